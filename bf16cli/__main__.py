@@ -1,0 +1,37 @@
+"""The `bf16` process: what must be set before anything else loads."""
+
+import gc
+import io
+import os
+import signal
+import sys
+from types import FrameType
+
+
+def _unwind(number: int, frame: FrameType | None) -> None:
+    """Ends by an exception, so that a half-written temporary file is removed."""
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    # Collections during imports cost a fifth of a short run, and the work makes few cycles.
+    gc.set_threshold(1_000_000)
+    # The engine has threads of its own, and BLAS threads would make sums depend on their count.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    signal.signal(signal.SIGTERM, _unwind)
+    if os.name == "posix":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, _unwind)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+    from bf16cli.cli.app import run
+
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

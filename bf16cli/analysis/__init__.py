@@ -1,0 +1,1 @@
+"""Turns inputs into plain records: statistics, findings and diagnoses."""

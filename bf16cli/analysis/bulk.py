@@ -1,0 +1,18 @@
+"""Many operands of `encode` or `decode` at once, as bare lines."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bf16cli.floats.arrays import round_array
+from bf16cli.floats.decimals import read_decimals
+from bf16cli.floats.encoding import hex_lines, to_bits
+from bf16cli.floats.formats import Format
+from bf16cli.floats.rounding import Rounding
+
+
+def encode_lines(tokens: Sequence[str], fmt: Format, rounding: Rounding, position: int) -> str:
+    """Raises ValueError unless all tokens are plain decimals."""
+    with np.errstate(all="ignore"):
+        values = read_decimals(tokens, fmt, is_strict=True)
+        return hex_lines(to_bits(round_array(values, fmt, rounding, position), fmt), b"0x").decode()

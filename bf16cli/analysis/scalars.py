@@ -1,0 +1,198 @@
+"""One number or one bit pattern, explained. None of this needs NumPy."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from bf16cli.analysis.records import Inline, Omissible
+from bf16cli.floats.formats import BF16, F32, Format
+from bf16cli.floats.rounding import Mode, Rounding
+from bf16cli.floats.scalar import Number, encode, nearest_float, neighbours, split
+
+
+@dataclass(frozen=True)
+class Decoded:
+    input: str
+    bits: str
+    value: float
+    sign: int
+    exponent: int
+    fraction: int
+    class_: str
+    previous: float | None
+    next: float | None
+    spacing: float | None
+
+
+@dataclass(frozen=True)
+class Encoded:
+    decoded: Inline[Decoded]
+    abs_error: float | None
+    rel_error: float | None
+    ulp_error: float | None
+    direction: str
+    # In this mode, but through f32; and rounded once. One of the two is `bits`.
+    via_f32_bits: str
+    once_bits: str
+    truncated: float
+    below: float | None
+    above: float | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    bits: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Rounded:
+    input: str
+    f32_bits: str
+    lsb: int | None
+    bias: str | None
+    sum: str | None
+    bits: str
+    via_f32_bits: str
+    direction: str
+    value: float
+    once_bits: str
+    # exact, below-half, above-half, tie, overflow, flushed, infinity or nan.
+    reason: str
+    # The dropped part, as a share of one step; and the input less its f32 value.
+    dropped: float | None
+    f32_loss: float | None
+    modes: dict[str, Outcome]
+    below: Outcome | None
+    above: Outcome | None
+    # The chance of each neighbour under stochastic rounding.
+    probabilities: Omissible[dict[str, float]] = None
+
+
+def describe_bits(text: str, bits: int, fmt: Format) -> Decoded:
+    value = fmt.value(bits)
+    gap = fmt.spacing(value) if math.isfinite(value) else None
+    return Decoded(
+        text,
+        fmt.hex(bits),
+        value,
+        *fmt.fields(bits),
+        fmt.classify(bits),
+        *neighbours(bits, fmt),
+        gap,
+    )
+
+
+def _direction(number: Number, value: float) -> str:
+    if math.isnan(number.size) or value == number.signed:
+        return "exact"
+    # A NaN here stands for an overflow, in a format without infinity.
+    is_up = not number.negative if math.isnan(value) else value > number.signed
+    return "up" if is_up else "down"
+
+
+def _errors(number: Number, value: float, fmt: Format) -> tuple[float | None, ...]:
+    if math.isnan(number.size):
+        return None, None, None
+    if value == number.signed:
+        return 0.0, 0.0, 0.0
+    if not math.isfinite(value) or not isinstance(number.size, Fraction):
+        return math.inf, math.inf, math.inf
+    error = abs(Fraction(abs(value)) - number.size)
+    toward_zero = fmt.value(min(split(number.size, fmt)[0], fmt.max_bits))
+    return tuple(
+        map(nearest_float, (error, error / number.size, error / Fraction(fmt.spacing(toward_zero))))
+    )
+
+
+def _in_mode(number: Number, fmt: Format, rounding: Rounding, mode: Mode) -> Outcome:
+    bits = encode(number, fmt, replace(rounding, mode=mode))
+    return Outcome(fmt.hex(bits), fmt.value(bits))
+
+
+def _both_routes(number: Number, fmt: Format, rounding: Rounding, position: int) -> tuple[str, str]:
+    via, once = (encode(number, fmt, replace(rounding, via_f32=v), position) for v in (True, False))
+    return fmt.hex(via), fmt.hex(once)
+
+
+def describe_number(
+    text: str, number: Number, fmt: Format, rounding: Rounding, position: int
+) -> Encoded:
+    decoded = describe_bits(text, encode(number, fmt, rounding, position), fmt)
+    direction = _direction(number, decoded.value)
+    below, above = (
+        None if direction == "exact" else _in_mode(number, fmt, Rounding(), mode).value
+        for mode in (Mode.DOWN, Mode.UP)
+    )
+    absolute, relative, ulp = _errors(number, decoded.value, fmt)
+    via_f32, once = _both_routes(number, fmt, rounding, position)
+    truncated = _in_mode(number, fmt, rounding, Mode.TRUNCATE).value
+    return Encoded(
+        decoded, absolute, relative, ulp, direction, via_f32, once, truncated, below, above
+    )
+
+
+def _reason(
+    number: Number, value: float, fmt: Format, rounding: Rounding
+) -> tuple[str, Fraction | None]:
+    if not isinstance(number.size, Fraction):
+        return "nan" if math.isnan(number.size) else "infinity", None
+    kept, rest = split(number.size, fmt)
+    if kept > fmt.max_bits or not math.isfinite(value):
+        return "overflow", rest if kept == fmt.max_bits else None
+    if rounding.ftz and number.size and not value:
+        return "flushed", rest
+    half = Fraction(1, 2)
+    return (
+        "exact"
+        if not rest
+        else "tie"
+        if rest == half
+        else "below-half"
+        if rest < half
+        else "above-half",
+        rest,
+    )
+
+
+def explain_rounding(
+    text: str,
+    number: Number,
+    fmt: Format,
+    rounding: Rounding,
+    position: int,
+    f32_bits: int | None = None,
+) -> Rounded:
+    """`f32_bits` is the pattern that the user gave, whose NaN payload a Number does not hold."""
+    word = encode(number, F32) if f32_bits is None else f32_bits
+    in_f32 = Number.of(F32.value(word))
+    bits = encode(number, fmt, rounding, position)
+    lsb = bias = None
+    if fmt is BF16 and not math.isnan(number.size):
+        lsb = word >> 16 & 1 if rounding.mode is Mode.NEAREST_EVEN else None
+        bias = 0x7FFF + lsb if lsb is not None else 0x8000 if rounding.is_nearest else None
+    seen = in_f32 if rounding.via_f32 else number
+    reason, rest = _reason(seen, fmt.value(bits), fmt, rounding)
+    is_finite = isinstance(number.size, Fraction) and isinstance(in_f32.size, Fraction)
+    modes = {m.value: _in_mode(number, fmt, rounding, m) for m in Mode if m is not Mode.STOCHASTIC}
+    chance_up = None if not rest else float(1 - rest if number.negative else rest)
+    via_f32, once = _both_routes(number, fmt, rounding, position)
+    return Rounded(
+        input=text,
+        f32_bits=F32.hex(word),
+        lsb=lsb,
+        bias=None if bias is None else f"0x{bias:04X}",
+        sum=None if bias is None else F32.hex(word + bias),
+        bits=fmt.hex(bits),
+        via_f32_bits=via_f32,
+        direction=_direction(number, fmt.value(bits)),
+        value=fmt.value(bits),
+        once_bits=once,
+        reason=reason,
+        dropped=None if rest is None else float(rest),
+        f32_loss=nearest_float(number.signed - in_f32.signed) if is_finite else None,
+        modes=modes,
+        below=modes[Mode.DOWN] if rest else None,
+        above=modes[Mode.UP] if rest else None,
+        probabilities=None if chance_up is None else {"below": 1 - chance_up, "above": chance_up},
+    )

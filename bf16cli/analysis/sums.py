@@ -1,0 +1,46 @@
+"""Sums that are nearly as quick as f32 and nearly as accurate as f64."""
+
+import numpy as np
+
+from bf16cli.floats.arrays import Array
+
+# Rows this short are added in f32 with a relative error near 1e-7; their sums are added in f64.
+ROW = 1024
+_ONES = np.ones(ROW, np.float32)
+# Outside this range, squares may have overflowed or underflowed in f32.
+_SAFE_SQUARES = (1e-25, 1e37)
+
+
+def is_blocked(values: Array) -> bool:
+    return values.itemsize == 4 and values.size > 4 * ROW and values.size % ROW == 0
+
+
+def total(values: Array) -> float:
+    """The sum of values that are not negative."""
+    if is_blocked(values):
+        quick = float(np.add.reduce(values.reshape(-1, ROW) @ _ONES, dtype=np.float64))
+        if quick < np.inf:
+            return quick
+    return float(values.sum(dtype=np.float64))
+
+
+def total_of_squares(values: Array) -> float:
+    if is_blocked(values):
+        rows = values.reshape(-1, ROW)
+        quick = float(np.add.reduce(np.vecdot(rows, rows), dtype=np.float64))
+        if _SAFE_SQUARES[0] < quick < _SAFE_SQUARES[1] or (quick == 0 and not (values != 0).any()):
+            return quick
+    return float(np.square(values, dtype=np.float64).sum())
+
+
+def how_many(marked: Array) -> int:
+    return int(np.count_nonzero(marked))
+
+
+def largest(values: Array) -> float:
+    """NaN if there is one."""
+    return float(values[values.argmax()])
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

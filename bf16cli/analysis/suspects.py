@@ -1,0 +1,226 @@
+"""The mistakes that kernels make. Each suspect is a function that predicts the output."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bf16cli.analysis.job import Recipe
+from bf16cli.analysis.problem import Problem
+from bf16cli.errors import InputError
+from bf16cli.floats.arrays import Array, flush, round_array
+from bf16cli.floats.encoding import same_values
+from bf16cli.floats.rounding import NEAREST, Mode, Rounding
+from bf16cli.ops import catalogue
+from bf16cli.ops.call import bind
+from bf16cli.ops.compiler import JITTER_PATTERNS
+from bf16cli.ops.expression import walk
+from bf16cli.ops.records import Compute, Family, Form
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A sample of the elements, on which any recipe can be run."""
+
+    problem: Problem
+    run: Callable[[Recipe], Array]
+    got: Array
+    expected: Array
+
+    def stored(self, values: Array, rounding: Rounding | None = None) -> Array:
+        return round_array(values, self.problem.fmt, rounding or self.sound_rounding)
+
+    @property
+    def sound_rounding(self) -> Rounding:
+        return NEAREST if self.problem.rounding.is_random else self.problem.rounding
+
+    @property
+    def fused(self) -> Recipe:
+        return self.problem.recipe(Compute.FUSED)
+
+    @property
+    def forms(self) -> list[Recipe]:
+        """The usual formula and its textbook variants, in f32."""
+        textbook = self.problem.call.forms.textbook if self.problem.call else ()
+        return [self.fused, *map(self.fused.written_as, textbook)]
+
+    def before_the_store(self) -> Iterator[Array]:
+        """What a sound kernel may hold just before it rounds."""
+        exact = self.run(self.problem.exact)
+        yield exact
+        yield exact.astype(np.float32)
+        yield self.run(replace(self.fused, stored=False))
+
+
+@dataclass(frozen=True)
+class Prediction:
+    values: Array
+    # What the same kernel would give without the mistake.
+    otherwise: Array
+    message: str
+    # The framework whose usual behaviour this is, if it is one's.
+    usual_in: str | None = None
+
+
+def _other_mode(scene: Scene, mode: Mode, message: str) -> Iterator[Prediction]:
+    rounding, problem = replace(scene.sound_rounding, mode=mode), scene.problem
+    for values in scene.before_the_store():
+        yield Prediction(scene.stored(values, rounding), scene.stored(values), message)
+    if problem.call:
+        for sound in (scene.fused, problem.recipe(Compute.STEPWISE)):
+            faulty = sound.computed(sound.policy.compute, rounding=rounding)
+            for recipe in (
+                faulty,
+                replace(faulty, input_rounding=rounding),
+                replace(sound, input_rounding=rounding),
+            ):
+                yield Prediction(scene.run(recipe), scene.run(sound), message)
+
+
+def truncation(scene: Scene) -> Iterator[Prediction]:
+    message = (
+        "The cast drops the low bits, which shrinks every value a little. Round to nearest-even"
+        " (for bf16, add 0x7FFF plus the lowest kept bit before the shift)."
+    )
+    return _other_mode(scene, Mode.TRUNCATE, message)
+
+
+def ties_away(scene: Scene) -> Iterator[Prediction]:
+    message = (
+        "Ties go away from zero, as when 0x8000 is added before the shift."
+        " Send them to even: add 0x7FFF plus the lowest kept bit."
+    )
+    return _other_mode(scene, Mode.NEAREST_AWAY, message)
+
+
+def flush_to_zero(scene: Scene) -> Iterator[Prediction]:
+    fmt = scene.problem.fmt
+    message = (
+        "Subnormal values become 0, as FTZ and DAZ modes make them. If that is meant, add --ftz."
+    )
+    for values in scene.before_the_store():
+        sound = scene.stored(values)
+        yield Prediction(flush(sound, fmt), sound, message)
+        yield Prediction(scene.stored(flush(values, fmt)), sound, message)
+    if scene.problem.call:
+        for recipe in (scene.problem.recipe(Compute.IDEAL), scene.fused):
+            inputs_flushed = scene.run(replace(recipe, input_rounding=Rounding(ftz=True)))
+            yield Prediction(inputs_flushed, scene.run(recipe), message)
+            yield Prediction(flush(inputs_flushed, fmt), scene.run(recipe), message)
+
+
+def via_f32(scene: Scene) -> Iterator[Prediction]:
+    exact = scene.run(scene.problem.exact)
+    message = (
+        "The value is rounded to f32 first, and so twice, as in PyTorch. Add --via-f32 to match."
+    )
+    yield Prediction(scene.stored(exact.astype(np.float32)), scene.stored(exact), message)
+
+
+def stepwise(scene: Scene) -> Iterator[Prediction]:
+    problem, call = scene.problem, scene.problem.call
+    if call is None:
+        return
+    sound = scene.run(scene.fused)
+    is_usual = call.op.family is Family.LOSS or problem.partly_rounded
+    advice = (
+        "Judge against that with --compute stepwise."
+        if is_usual
+        else "Compute in f32 and round once."
+    )
+    message = f"Intermediate results are rounded to {problem.fmt.name}."
+    usual = scene.run(problem.recipe(Compute.STEPWISE))
+    yield Prediction(usual, sound, f"{message} {advice}", "PyTorch" if is_usual else None)
+    for form in scene.forms:
+        if _stores_midway(form):
+            from_y = (
+                "The gradient is taken from the stored result. Check it with --from-output, on y."
+            )
+            yield Prediction(scene.run(form), sound, from_y, "PyTorch")
+        for literals in ({}, {"wide_factors": True}, {"wide_literals": True}):
+            values = scene.run(form.computed(Compute.STEPWISE, **literals))
+            yield Prediction(values, sound, f"{message} Compute in f32 and round once.")
+
+
+def _stores_midway(recipe: Recipe) -> bool:
+    return any(node.function == "store" for node in walk(recipe.root))
+
+
+def bf16_accumulator(scene: Scene) -> Iterator[Prediction]:
+    problem = scene.problem
+    if not problem.call or not (
+        problem.usual.totals or (not problem.job.result_shape and problem.call.reduction)
+    ):
+        return
+    message = f"Every partial sum is rounded to {problem.fmt.name}. Accumulate in f32."
+    for compute in (Compute.FUSED, Compute.STEPWISE):
+        sound = problem.recipe(compute)
+        yield Prediction(
+            scene.run(replace(sound, accumulator=problem.fmt)), scene.run(sound), message
+        )
+
+
+def other_op(scene: Scene) -> Iterator[Prediction]:
+    problem, call = scene.problem, scene.problem.call
+    if call is None:
+        return
+    for name in (n for group in catalogue.LOOKALIKES if call.op.name in group for n in group):
+        try:
+            other = bind(name, len(call.inputs), problem.fmt, replace(call.variant, parameters={}))
+        except InputError:
+            continue
+        if (other.op.name, other.parameters) == (call.op.name, call.parameters):
+            continue
+        message = (
+            f"The kernel computes {name}, not {call.op.name}. Check it as {name}, or change it."
+        )
+        for recipe, form in (
+            (scene.fused, other.forms.usual),
+            (problem.recipe(Compute.IDEAL), other.forms.accurate),
+        ):
+            changed = replace(recipe.written_as(form), parameters=tuple(other.parameters.items()))
+            yield Prediction(scene.run(changed), scene.run(recipe), message)
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The outputs that one f32 formula can give, whichever math library it runs on."""
+
+    low: Array
+    high: Array
+    values: Array
+    formula: Form | None
+
+    def holds(self, outputs: Array) -> Array:
+        inside: Array = (self.low <= outputs) & (outputs <= self.high)
+        return inside | same_values(outputs, self.values)
+
+
+def f32_formula(scene: Scene) -> Iterator[Envelope]:
+    """Matches by region, since every math library cancels in its own way."""
+    call = scene.problem.call
+    if call is None:
+        return
+    for form, recipe in zip((None, *call.forms.textbook), scene.forms, strict=True):
+        if _stores_midway(recipe):
+            continue
+        raw = replace(recipe, stored=False)
+        centre = scene.run(raw)
+        nudged = [scene.run(raw.computed(Compute.FUSED, jitter=n)) for n in JITTER_PATTERNS]
+        distances = np.abs(np.array(nudged) - centre)
+        radius = np.max(distances, axis=0, initial=0, where=np.isfinite(distances))
+        yield Envelope(
+            scene.stored(centre - radius), scene.stored(centre + radius), scene.stored(centre), form
+        )
+
+
+# Simplest first: of two that explain equally much, the earlier one is named.
+SUSPECTS: dict[str, Callable[[Scene], Iterator[Prediction]]] = {
+    "via-f32": via_f32,
+    "truncation": truncation,
+    "ties-away": ties_away,
+    "flush-to-zero": flush_to_zero,
+    "bf16-accumulator": bf16_accumulator,
+    "stepwise": stepwise,
+    "other-op": other_op,
+}

@@ -1,0 +1,31 @@
+"""The common end of `op` and `eval`."""
+
+from bf16cli.analysis.evaluate import with_trace
+from bf16cli.analysis.op import run_op
+from bf16cli.analysis.problem import Problem
+from bf16cli.cli.options import ReportOptions
+from bf16cli.cli.reporting import checked_output, deliver, save, save_plot, wishes_of
+from bf16cli.cli.session import Session
+from bf16cli.files.tensor import Source
+from bf16cli.render.errors import op_name, way
+from bf16cli.render.op import show_op
+
+
+def compute_and_report(
+    problem: Problem, session: Session, options: ReportOptions, out: str | None, steps: bool
+) -> None:
+    output = None if out is None else checked_output(out, problem.fmt, options.force, session)
+    outcome = run_op(problem, wishes_of(options, session, output is not None), session.workers)
+    report = outcome.report
+    shown = with_trace(problem, report, session.workers) if steps else report
+    if output and outcome.results:
+        save(output, Source([outcome.results]), session)
+    save_plot(
+        options,
+        f"{op_name(report.subject)} · {way(report.subject)}",
+        outcome.profile,
+        report.errors,
+    )
+    session.end_progress()
+    failed = report.gate is not None and not report.gate.passed
+    deliver(shown, options.as_json, lambda screen: show_op(screen, shown), output, failed)

@@ -1,0 +1,78 @@
+"""Bytes and integers that are really bit patterns: raw dumps, and `@TYPE` on an array."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.files.storage import Blob
+from bf16cli.files.tensor import Element, Request, Source, Tensor
+from bf16cli.floats.arrays import Array
+from bf16cli.text import typed
+
+
+def read_raw(blob: Blob, request: Request) -> Source:
+    element = request.bits_of
+    if element is None:
+        raise InputError(
+            f"{request.place} holds raw bytes, which do not tell their type. Name it:"
+            f" {typed(request.path + '@bf16')}, or @f32, @f16, or @bf16be for big-endian."
+        )
+    size = element.storage.itemsize
+    if blob.size % size:
+        raise InputError(
+            f"{request.place} has {blob.size:,} bytes, not a multiple of {size}, the size of"
+            f" {element.name}. It is truncated, or of another type."
+        )
+    read = blob.reader(0, element.storage.newbyteorder(">" if request.big_endian else "<"))
+    shape = (blob.size // size,)
+    return Source([Tensor(request.place, request.path, shape, element, read, has_shape=False)])
+
+
+def can_hold_bits(tensor: Tensor, element: Element) -> bool:
+    same_size = tensor.element.storage.itemsize == element.storage.itemsize
+    return same_size and not tensor.element.is_float
+
+
+def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
+    """The tensor's integers or untyped bytes as bit patterns of `element`."""
+    if tensor.element == element:
+        return tensor
+    size = element.storage.itemsize
+    is_wider = tensor.element.is_integer and tensor.element.storage.itemsize > size
+    if not is_wider and not can_hold_bits(tensor, element):
+        raise InputError(
+            f"{tensor.label} holds {tensor.element.name}, not bit patterns of {element.name}."
+            f" Drop the @ suffix; --dtype {element.name} is what chooses a format to round to."
+        )
+
+    def read(start: int, stop: int) -> Array:
+        stored = tensor.read(start, stop)
+        if is_wider:
+            outside = np.flatnonzero((stored < -(1 << 8 * size - 1)) | (stored >= 1 << 8 * size))
+            if outside.size:
+                raise InputError(
+                    f"{tensor.label}: element {start + outside[0]} is {stored[outside[0]]},"
+                    f" which does not fit the {8 * size} bits of {element.name}."
+                )
+            stored = stored.astype(f"u{size}")
+        words = stored.view(element.storage)
+        return words.byteswap() if big_endian else words
+
+    return replace(tensor, element=element, read=read)
+
+
+def refuse_if_ambiguous(tensor: Tensor, request: Request) -> None:
+    """People dump bf16 as int16 and fp8 as uint8, so such integers may not be numbers."""
+    fmt = request.options.fmt
+    if tensor.element.name not in ("int16", "uint16", "uint8") or fmt.integer_range:
+        return
+    if all(np.isin(tensor.read(*span), (0, 1)).all() for span in tensor.spans()):
+        return
+    width = 8 * tensor.element.storage.itemsize
+    likely = fmt.name if fmt.width == width else {16: "bf16", 8: "e4m3"}[width]
+    raise InputError(
+        f"{tensor.label} holds {tensor.element.name}, which is ambiguous: bit patterns or"
+        f" integers? Type {typed(f'{tensor.label}@{likely}')} for bits,"
+        f" or {typed(tensor.label + '@int')} for numbers."
+    )

@@ -1,0 +1,140 @@
+"""NumPy's .npy. The header is read here, because np.load rejects some that np.save writes."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.files.storage import Blob
+from bf16cli.files.tensor import (
+    ELEMENTS,
+    MAX_RANK,
+    Element,
+    Reader,
+    Request,
+    Source,
+    Tensor,
+    opaque,
+)
+from bf16cli.files.transpose import transposed
+from bf16cli.floats.arrays import Array
+from bf16cli.text import quoted, shape_text
+
+MAGIC = b"\x93NUMPY"
+MAX_HEADER = 1 << 16
+
+_FLOATS = {"f1": "e5m2", "f2": "f16", "f4": "f32", "f8": "f64", "V2": "bf16"}
+_NOTES = {
+    "V2": "its elements are 2 untyped bytes, which is how NumPy saves bf16. Read as bf16.",
+    "f1": "its elements are 1-byte floats, which is how NumPy saves e5m2. Read as e5m2.",
+}
+_NOT_NUMBERS = {
+    "O": "pickled Python objects, which are never loaded. Save a numeric array",
+    "c": "complex numbers. Save the real and the imaginary part apart",
+    "U": "strings. Save numbers",
+    "S": "strings. Save numbers",
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    length: int
+    code: str
+    byte_order: str
+    shape: tuple[int, ...]
+    is_fortran: bool
+
+
+def read_header(file: IO[bytes], place: str) -> Header:
+    lead = file.read(8)
+    if not lead.startswith(MAGIC):
+        raise InputError(f"{place} is not a .npy array.")
+    size_bytes = 2 if lead[6:7] == b"\x01" else 4
+    size = int.from_bytes(file.read(size_bytes), "little")
+    if size > MAX_HEADER:
+        raise InputError(f"{place} claims a header of {size:,} bytes; the limit is {MAX_HEADER:,}.")
+    text = file.read(size)
+    if not text or len(text) < size:
+        raise InputError(f"{place} is truncated: it ends inside its header. Save or copy it again.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            fields = ast.literal_eval(text.decode("latin-1"))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        fields = None
+    match fields:
+        case {"descr": list()}:
+            raise InputError(f"{place} holds records with fields. Save one field as an array.")
+        case {"descr": str(descr), "fortran_order": bool(is_fortran), "shape": tuple(shape)} if len(
+            shape
+        ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
+            byte_order = ">" if descr.startswith(">") else "<"
+            return Header(
+                8 + size_bytes + size, descr.lstrip("<>|="), byte_order, shape, is_fortran
+            )
+    raise InputError(f"{place} has a damaged .npy header. Save or copy it again.")
+
+
+def _element(code: str, label: str) -> Element:
+    if code in _FLOATS:
+        return ELEMENTS[_FLOATS[code]]
+    if re.fullmatch(r"[iu][1248]|b1", code):
+        return ELEMENTS[np.dtype(code).name]
+    if code in ("V1", "V4"):
+        return opaque("untyped", int(code[1]))
+    problem = _NOT_NUMBERS.get(code[:1], f"elements of type {quoted(code)}. Save f32 or f64")
+    raise InputError(f"{label} holds {problem}.")
+
+
+def as_tensor(
+    header: Header,
+    size: int,
+    name: str,
+    label: str,
+    request: Request,
+    reader: Callable[[np.dtype[Any]], Reader],
+) -> Tensor:
+    """Checks the header against the `size` in bytes of header and data together."""
+    element = _element(header.code, label)
+    needed, present = math.prod(header.shape) * element.storage.itemsize, size - header.length
+    if present < needed:
+        raise InputError(
+            f"{label} is truncated: shape {shape_text(header.shape)} needs {needed:,} bytes"
+            f" of data, but there are {present:,}. Save or copy it again."
+        )
+    if present > needed:
+        raise InputError(
+            f"{label} has {present - needed:,} bytes of trailing data after its array, perhaps"
+            " from a second np.save. Save one array to a file, or use np.savez."
+        )
+    if header.code in _NOTES and not request.bits_of:
+        request.note(_NOTES[header.code])
+    read = reader(element.storage.newbyteorder(">" if header.byte_order == ">" else "<"))
+    if not header.is_fortran:
+        return Tensor(name, label, header.shape, element, read)
+    stored = Tensor(name, label, header.shape[::-1], element, read)
+    return transposed(stored, range(len(header.shape))[::-1])
+
+
+def read(blob: Blob, request: Request) -> Source:
+    with blob.opened() as file:
+        header = read_header(file, request.place)
+
+    def reader(dtype: np.dtype[Any]) -> Reader:
+        return blob.reader(header.length, dtype)
+
+    return Source([as_tensor(header, blob.size, request.place, request.path, request, reader)])
+
+
+def write(
+    file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Iterable[Array]
+) -> None:
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for chunk in chunks:
+        file.write(chunk.astype(dtype, copy=False).tobytes())

@@ -1,0 +1,73 @@
+"""NumPy's .npz: a zip of .npy members, each unpacked to a spool when it is first read."""
+
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.files import npy
+from bf16cli.files.storage import Blob, DiskFile, Spool, deferred
+from bf16cli.files.tensor import MAX_TENSORS, Reader, Request, Source, Tensor
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    OSError,
+)
+
+
+@contextmanager
+def _reporting_damage(place: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise InputError(
+            f"{place} is a damaged or truncated zip archive ({error}). Save or copy it again."
+        ) from None
+
+
+def open_zip(blob: Blob, place: str) -> zipfile.ZipFile:
+    """It stays open, since members are unpacked later. Nothing else may read a spooled blob."""
+    with _reporting_damage(place), blob.opened() as file:
+        return zipfile.ZipFile(blob.path if isinstance(blob, DiskFile) else file)
+
+
+def read(archive: zipfile.ZipFile, request: Request) -> Source:
+    spool = Spool()
+
+    def member_tensor(member: zipfile.ZipInfo, name: str) -> Tensor:
+        label = f"{request.path}:{name}"
+        with archive.open(member) as file:
+            header = npy.read_header(file, label)
+
+        def unpack(dtype: np.dtype[Any]) -> Reader:
+            with _reporting_damage(request.place), archive.open(member) as file:
+                offset = spool.append_stream(file, request.options.progress, f"unpacking {name}")
+                if file.tell() != member.file_size:
+                    raise EOFError(f"{name} ends early")
+            return spool.reader(offset + header.length, dtype)
+
+        def reader(dtype: np.dtype[Any]) -> Reader:
+            return deferred(lambda: unpack(dtype))
+
+        return npy.as_tensor(header, member.file_size, name, label, request, reader)
+
+    with _reporting_damage(request.place):
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if len(members) > MAX_TENSORS:
+            raise InputError(f"{request.place} has over {MAX_TENSORS:,} members, the limit.")
+        if len(members) < len(archive.infolist()):
+            raise InputError(f"{request.place} has two members of one name.")
+        # Other members may be of kinds that we refuse, which must not stand in the way.
+        wanted = [request.name] if request.name in members else list(members)
+        tensors = [member_tensor(members[str(name)], str(name)) for name in wanted]
+    return Source(tensors, is_checkpoint=len(members) > 1)

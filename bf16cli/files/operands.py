@@ -1,0 +1,104 @@
+"""Takes an INPUT operand apart, and makes the tensors of those that name no file."""
+
+import os
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from bf16cli.errors import InputError, suggestion
+from bf16cli.files.tensor import (
+    ELEMENTS,
+    Element,
+    ReadOptions,
+    Request,
+    Tensor,
+    element_of,
+    in_memory,
+)
+from bf16cli.files.text.numbers import BadCell, Cells, Numbers
+from bf16cli.files.text.words import Words
+from bf16cli.floats.encoding import all_values, word_type
+from bf16cli.floats.formats import BF16, F32, find_format
+from bf16cli.floats.parsing import parse_number
+from bf16cli.floats.scalar import keep_side
+from bf16cli.text import quoted
+
+_TYPES = "bf16, f16, e4m3, e5m2, f32, f64, u8, s8 or int, with be for big-endian (bf16be)"
+
+
+def names_a_file(path: str) -> bool:
+    return path == "-" or os.path.lexists(path)
+
+
+def _element(name: str) -> Element | None:
+    fmt = find_format(name)
+    return element_of(fmt) if fmt else ELEMENTS["f64"] if name in ("f64", "float64") else None
+
+
+def _with_type(request: Request, suffix: str) -> Request | None:
+    suffix = suffix.lower()
+    if suffix == "int":
+        return replace(request, as_integers=True)
+    element = _element(suffix) or _element(re.sub(r"[-_]?[bl]e$", "", suffix))
+    return replace(request, bits_of=element, big_endian=suffix.endswith("be")) if element else None
+
+
+def parse_operand(operand: str, options: ReadOptions) -> Request:
+    """An existing file wins over any other reading of its name."""
+    request = Request(operand, options)
+    if names_a_file(operand):
+        return request
+    stem, at, suffix = operand.rpartition("@")
+    if at and (typed := _with_type(Request(stem, options), suffix)):
+        request = typed
+    elif at and names_a_file(stem):
+        raise InputError(f"Unknown type {quoted(suffix)} in {operand}. Choose from {_TYPES}.")
+    if not names_a_file(request.path):
+        for colon in reversed([match.start() for match in re.finditer(":", request.path)]):
+            if names_a_file(request.path[:colon]):
+                return replace(request, path=request.path[:colon], name=request.path[colon + 1 :])
+    return request
+
+
+def _every_pattern(request: Request) -> Tensor:
+    fmt = BF16 if request.options.fmt is F32 else request.options.fmt
+    words = np.arange(1 << fmt.width, dtype=word_type(fmt))
+    _, *bounds = request.path.split(":")
+    if bounds:
+        if len(bounds) != 2:
+            raise InputError(f"{quoted(request.path)} needs two bounds, as in all:-8:8.")
+        low, high = (
+            keep_side(parse_number(bound or open_end))
+            for bound, open_end in zip(bounds, ("-inf", "inf"), strict=True)
+        )
+        with np.errstate(invalid="ignore"):
+            values = all_values(fmt).astype(np.float64)
+        words = words[(low <= values) & (values <= high)]
+        if not words.size:
+            raise InputError(f"{request.path} is empty: {fmt.name} has no value in that range.")
+    element = element_of(fmt)
+    read = in_memory(words.view(element.storage))
+    return Tensor(request.path, request.path, words.shape, element, read, False, is_typed=True)
+
+
+def _missing(path: str) -> InputError:
+    folder, name = os.path.split(re.sub(r"(\.\w+):.*", r"\1", path))
+    siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+    return InputError(f"{os.path.join(folder, name)}: no such file.{suggestion(name, siblings)}")
+
+
+def typed_tensor(request: Request) -> Tensor:
+    """`all`, a range of it, or literal values."""
+    text = request.path
+    if text.split(":")[0] == "all":
+        return _every_pattern(request)
+    tokens = text.strip("[] ").rstrip(",").split(",")
+    cells: Cells = Words(request.bits_of) if request.bits_of else Numbers(request.options.fmt)
+    try:
+        stored = cells.read(tokens)
+    except BadCell as bad:
+        if re.match(r"\[?[-+]?\.?[0-9]", text) and not re.search(r"/\D|\.[A-Za-z]{2}", text):
+            parse_number(tokens[bad.position])
+        raise (_missing(text) if text else InputError("An input is empty.")) from None
+    return Tensor(text, text, stored.shape, cells.element, in_memory(stored), False, is_typed=True)

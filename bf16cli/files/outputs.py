@@ -1,0 +1,104 @@
+"""Writes an OUTPUT in the form that its extension names."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.files import npy, safetensors
+from bf16cli.files.destination import replacing
+from bf16cli.files.inputs import only_tensor
+from bf16cli.files.tensor import Progress, Source, Tensor
+from bf16cli.floats.arrays import Array
+from bf16cli.floats.encoding import from_bits, hex_lines, word_type
+from bf16cli.floats.formats import Format, find_format
+from bf16cli.floats.printing import exact
+
+_SUFFIXES = (".npy", ".safetensors", ".bin", ".hex", ".txt")
+
+
+@dataclass(frozen=True)
+class Output:
+    # None is stdout.
+    path: Path | None
+    suffix: str
+    fmt: Format
+    as_bits: bool = False
+    big_endian: bool = False
+
+
+def parse_output(operand: str, fmt: Format) -> Output:
+    stem, at, written_type = operand.rpartition("@")
+    named = find_format(written_type.lower().removesuffix("be")) if at else None
+    path = stem if named else operand
+    suffix = (".bin" if named else ".txt") if path == "-" else Path(path).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise InputError(f"{operand}: an output must end in {', '.join(_SUFFIXES)}, or be -.")
+    if named and named is not fmt:
+        raise InputError(
+            f"{operand} asks for bits of {named.name}, but the format is {fmt.name}."
+            f" Add --dtype {named.name}."
+        )
+    big_endian = bool(named) and written_type.lower().endswith("be")
+    if big_endian and suffix != ".bin":
+        raise InputError(f"{operand}: only a .bin file can be big-endian.")
+    return Output(None if path == "-" else Path(path), suffix, fmt, bool(named), big_endian)
+
+
+def fitted(source: Source, output: Output) -> Source:
+    """Only .safetensors holds a checkpoint; every other output takes one plain tensor."""
+    if output.suffix == ".safetensors":
+        return source
+    return Source([only_tensor(source, "(or write a .safetensors file)")])
+
+
+def _write_lines(file: BinaryIO, chunks: Iterable[Array], fmt: Format) -> None:
+    @lru_cache(1 << 16)
+    def line(word: int) -> str:
+        return f"{word if fmt.integer_range else exact(fmt.value(word))}\n"
+
+    for chunk in chunks:
+        file.write("".join(map(line, chunk.tolist())).encode())
+
+
+def _write(
+    file: BinaryIO, output: Output, source: Source, chunks: Callable[[Tensor], Iterator[Array]]
+) -> None:
+    fmt, tensor = output.fmt, source.tensors[0]
+    words = (chunk.view(word_type(fmt)) for chunk in chunks(tensor))
+    if output.suffix == ".safetensors":
+        safetensors.write(file, source.tensors, source.metadata, chunks)
+    elif output.suffix == ".npy" and output.as_bits:
+        npy.write(file, tensor.shape, word_type(fmt), words)
+    elif output.suffix == ".npy":
+        npy.write(file, tensor.shape, np.dtype("<f4"), (from_bits(chunk, fmt) for chunk in words))
+    elif output.suffix == ".bin":
+        file.writelines((c.byteswap() if output.big_endian else c).tobytes() for c in words)
+    elif output.suffix == ".hex" or output.as_bits:
+        file.writelines(map(hex_lines, words))
+    else:
+        _write_lines(file, chunks(tensor), fmt)
+
+
+def write_output(output: Output, source: Source, progress: Progress) -> None:
+    """The source's float tensors already hold the output's format."""
+    total, done = sum(tensor.count for tensor in source.tensors), 0
+
+    def chunks(tensor: Tensor) -> Iterator[Array]:
+        nonlocal done
+        for start, stop in tensor.spans():
+            yield tensor.read(start, stop)
+            done += stop - start
+            progress(f"writing {output.path}", done, total)
+
+    if output.path is None:
+        _write(sys.stdout.buffer, output, source, chunks)
+        sys.stdout.buffer.flush()
+    else:
+        with replacing(output.path) as file:
+            _write(file, output, source, chunks)

@@ -1,0 +1,128 @@
+"""The safetensors format: an 8-byte length, a JSON header, then the tensors' bytes."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from bf16cli.errors import InputError
+from bf16cli.files.storage import Blob
+from bf16cli.files.tensor import ELEMENTS, MAX_RANK, MAX_TENSORS, Request, Source, Tensor, opaque
+from bf16cli.floats.arrays import Array
+from bf16cli.text import quoted, shape_text
+
+# About 150 bytes describe a tensor, so this leaves room for MAX_TENSORS.
+MAX_HEADER = 32 << 20
+_METADATA = "__metadata__"
+
+_ELEMENTS = {
+    **{name.upper(): ELEMENTS[name] for name in ("bf16", "f16", "f32", "f64", "bool")},
+    **{f"F8_{name.upper()}": ELEMENTS[name] for name in ("e4m3", "e5m2")},
+    **{f"I{bits}": ELEMENTS[f"int{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": ELEMENTS[f"uint{bits}"] for bits in (8, 16, 32, 64)},
+    **{name: opaque(name, 1) for name in ("F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ")},
+    "C64": opaque("C64", 8),
+}
+_CODES = {element: code for code, element in _ELEMENTS.items()}
+
+
+def recognises(head: bytes) -> bool:
+    # Text has no zero bytes, and UTF-16 or UTF-32 never has four in a row.
+    return head[4:8] == bytes(4) and head[8:].lstrip().startswith((b'{"', b"{}", b"{ ", b"{\n"))
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        raise ValueError("a name occurs twice")
+    return entries
+
+
+def _read_header(blob: Blob, place: str) -> tuple[dict[str, Any], int]:
+    size = int.from_bytes(blob.bytes_at(0, 8), "little")
+    if size > blob.size - 8:
+        raise InputError(
+            f"{place} is truncated or is not safetensors: it claims a header of {size:,} bytes"
+            f" but has {blob.size:,} in all."
+        )
+    if size > MAX_HEADER:
+        raise InputError(f"{place} has a header of {size:,} bytes; the limit is {MAX_HEADER:,}.")
+    try:
+        header = json.loads(blob.bytes_at(8, size), object_pairs_hook=_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} has a damaged safetensors header: {error}.") from None
+    if not isinstance(header, dict):
+        raise InputError(f"{place} has a damaged safetensors header: it is not a JSON object.")
+    if len(header) > MAX_TENSORS:
+        raise InputError(f"{place} has over {MAX_TENSORS:,} tensors, which is the limit.")
+    return header, 8 + size
+
+
+def _checked_entry(label: str, entry: object) -> tuple[str, tuple[int, ...], int, int]:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end)):
+            if code not in _ELEMENTS:
+                raise InputError(f"{label} has dtype {quoted(code)}, which bf16 cannot read.")
+            needed = math.prod(shape) * _ELEMENTS[code].storage.itemsize
+            if needed != end - begin:
+                raise InputError(
+                    f"{label}: the header is damaged. Shape {shape_text(shape)} of {code} needs"
+                    f" {needed:,} bytes, but its offsets span {end - begin:,}."
+                )
+            return code, tuple(shape), begin, end
+    raise InputError(f"{label}: the header lacks a valid dtype, shape or data_offsets.")
+
+
+def read(blob: Blob, request: Request) -> Source:
+    header, data_start = _read_header(blob, request.place)
+    metadata = header.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise InputError(f"{request.place} has a damaged header: its metadata must be strings.")
+    tensors, extents = [], []
+    for name, entry in header.items():
+        label = f"{request.path}:{name}"
+        code, shape, begin, end = _checked_entry(label, entry)
+        element = _ELEMENTS[code]
+        read_stored = blob.reader(data_start + begin, element.storage)
+        tensors.append(Tensor(name, label, shape, element, read_stored))
+        extents.append((begin, end, label))
+    covered, present = 0, blob.size - data_start
+    for begin, end, label in sorted(extents):
+        if begin != covered:
+            problem = "overlap another tensor" if begin < covered else "leave a gap"
+            raise InputError(f"{label}: the header is damaged. Its offsets {problem}.")
+        covered = end
+    if covered != present:
+        problem = "is truncated" if covered > present else "has trailing data"
+        raise InputError(
+            f"{request.place} {problem}: its header describes {covered:,} bytes of data,"
+            f" but there are {present:,}. Download or save it again."
+        )
+    return Source(tensors, is_checkpoint=True, metadata=metadata)
+
+
+def write(
+    file: BinaryIO,
+    tensors: Sequence[Tensor],
+    metadata: Mapping[str, str],
+    chunks: Callable[[Tensor], Iterable[Array]],
+) -> None:
+    # Widest first, so that every tensor is aligned for readers that map the file.
+    ordered = sorted(tensors, key=lambda tensor: -tensor.element.storage.itemsize)
+    header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
+    begin = 0
+    for tensor in ordered:
+        if tensor.element not in _CODES or tensor.name == _METADATA:
+            raise InputError(f"{tensor.label} ({tensor.element.name}) cannot go in safetensors.")
+        end = begin + tensor.count * tensor.element.storage.itemsize
+        code = _CODES[tensor.element]
+        header[tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [begin, end]}
+        begin = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for tensor in ordered:
+        for chunk in chunks(tensor):
+            file.write(chunk.tobytes())

@@ -1,0 +1,68 @@
+"""Checkpoints in several files: a folder, or the JSON index that maps tensors to shards."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from bf16cli.errors import InputError
+from bf16cli.files.tensor import MAX_TENSORS, Request, Source, Tensor
+from bf16cli.text import listed, quoted, typed
+
+_CANDIDATES = (".safetensors.index.json", ".safetensors", ".bin.index.json", "pytorch_model.bin")
+
+
+def entry_file(folder: Path) -> Path:
+    """The file that stands for a checkpoint's folder."""
+    files = sorted(folder.iterdir())
+    for ending in _CANDIDATES:
+        found = [file for file in files if file.name.lower().endswith(ending)]
+        if any(re.search(r"-\d+-of-\d+\.", file.name) for file in found):
+            raise InputError(
+                f"{folder} has shards but no index, so a missing shard would go unnoticed."
+                f" Add the .index.json, or name one file: {typed(str(found[0]))}"
+            )
+        if len(found) > 1:
+            names = listed([file.name for file in found])
+            raise InputError(f"{folder} holds {names}. Name one: {typed(str(found[0]))}")
+        if found:
+            return found[0]
+    raise InputError(f"{folder} is a folder with no checkpoint in it. Name a file.")
+
+
+def _shard_path(index: Path, shard: str) -> Path:
+    path = index.parent / shard
+    # A model hub's cache links every file of a folder, the index too, into one store of blobs.
+    homes = [index.parent.resolve(), index.resolve().parent]
+    is_plain = (
+        shard.isprintable() and not os.path.isabs(shard) and ".." not in re.split(r"[/\\]", shard)
+    )
+    if not is_plain or not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
+        raise InputError(f"{index} names the shard {quoted(shard)}, which is outside its folder.")
+    if not path.is_file():
+        raise InputError(f"The shard {path} is missing, though {index.name} lists it.")
+    return path
+
+
+def read(
+    weight_map: object, index: Path, request: Request, read_shard: Callable[[Path], Source]
+) -> Source:
+    if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+        raise InputError(f"{index} is damaged: weight_map must map tensor names to file names.")
+    if len(weight_map) > MAX_TENSORS:
+        raise InputError(f"{index} lists over {MAX_TENSORS:,} tensors, which is the limit.")
+    paths = {shard: _shard_path(index, shard) for shard in dict.fromkeys(weight_map.values())}
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    for shard, path in paths.items():
+        source = read_shard(path)
+        metadata |= source.metadata
+        for tensor in source.tensors:
+            if weight_map.get(tensor.name) != shard:
+                raise InputError(f"{path} holds {tensor.name}, which the index does not put there.")
+            tensors[tensor.name] = replace(tensor, label=f"{request.path}:{tensor.name}")
+    for name, shard in weight_map.items():
+        if name not in tensors:
+            raise InputError(f"{paths[shard]} lacks {name}, which the index puts there.")
+    return Source([tensors[name] for name in weight_map], True, metadata, tuple(paths.values()))

@@ -1,0 +1,1 @@
+"""Numbers as text: tables, bracketed lists, JSON and hex words."""

@@ -1,0 +1,1 @@
+"""Formats, and exact rounding into them. The scalar modules load without NumPy."""

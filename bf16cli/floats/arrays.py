@@ -1,0 +1,114 @@
+"""Rounding of whole arrays. Values of a format are held as f32, which is exact for all."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bf16cli.floats.formats import BF16, F32, Format
+from bf16cli.floats.rounding import (
+    NEAREST,
+    STEPS_AWAY,
+    Mode,
+    Rounding,
+    overflows_outward,
+    uniform_draw,
+)
+
+Array = NDArray[Any]
+
+_EXPONENT_MASKS = {4: (np.uint32, 0x7F80_0000), 8: (np.uint64, 0x7FF0_0000_0000_0000)}
+
+
+def has_nan(values: Array) -> bool:
+    """One pass and no temporary: argmax stops at the first NaN."""
+    return bool(values.size) and bool(np.isnan(values.flat[values.argmax()]))
+
+
+def select(condition: Array, chosen: Array, other: Array) -> Array:
+    """np.where by bit masks, which is several times faster where the condition is random."""
+    word = np.dtype(f"i{chosen.itemsize}")
+    mask = np.negative(condition, dtype=word)
+    picked: Array = ((chosen.view(word) ^ other.view(word)) & mask) ^ other.view(word)
+    return picked.view(chosen.dtype)
+
+
+def spacing(values: Array, fmt: Format) -> Array:
+    """The format's spacing at each value, in the values' own type."""
+    if fmt.integer_range:
+        return np.ones_like(values)
+    word, mask = _EXPONENT_MASKS[values.itemsize]
+    binade: Array = (values.view(word) & mask).view(values.dtype)
+    binade.clip(fmt.min_normal, np.finfo(values.dtype).max, out=binade)
+    binade *= fmt.epsilon
+    return binade
+
+
+def draws(rounding: Rounding, stream: int, start: int, shape: tuple[int, ...]) -> Array:
+    """The random draws of the elements that begin at position `start`."""
+    positions = np.arange(start, start + int(np.prod(shape)), dtype=np.uint64)
+    drawn: Array = uniform_draw(rounding.seed, stream, positions)
+    return drawn.reshape(shape)
+
+
+def _bias_round(values: Array) -> Array:
+    """f32 to bf16, nearest-even: add 0x7FFF and the kept half's lowest bit, then cut."""
+    words = values.view(np.uint32)
+    biased: Array = words >> 16
+    biased &= 1
+    biased += words
+    biased += 0x7FFF
+    biased &= 0xFFFF0000
+    rounded = biased.view(np.float32)
+    if has_nan(values):
+        rounded[np.isnan(values)] = np.nan
+    return rounded
+
+
+def _scale_round(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> Array:
+    """Any format and mode: count in steps of the spacing, round the count, scale back."""
+    step = spacing(values, fmt)
+    rounded: Array = values / step
+    if mode is Mode.NEAREST_EVEN:
+        np.rint(rounded, out=rounded)
+    else:
+        size = np.abs(rounded)
+        kept = np.floor(size)
+        kept += STEPS_AWAY[mode](size - kept, False, np.signbit(values), draw)
+        np.copysign(kept, values, out=rounded)
+    rounded *= step
+    if fmt.integer_range:
+        # Adding zero clears the sign of a zero, which an integer does not have.
+        rounded = np.nan_to_num(rounded.clip(*fmt.integer_range)) + 0.0
+    elif not np.abs(rounded).max(initial=0) <= fmt.max_value:
+        beyond = np.abs(rounded) > fmt.max_value
+        outward = overflows_outward(mode, np.signbit(values)) | np.isinf(values)
+        size = np.where(outward, fmt.value(fmt.overflow_bits), fmt.max_value)
+        rounded[beyond] = np.copysign(size, values)[beyond]
+        rounded[np.isnan(rounded)] = np.nan
+    return rounded.astype(np.float32, copy=False)
+
+
+def flush(values: Array, fmt: Format) -> Array:
+    return values if fmt.integer_range else values * (np.abs(values) >= fmt.min_normal)
+
+
+def round_array(
+    values: Array, fmt: Format, rounding: Rounding = NEAREST, start: int = 0, stream: int = 0
+) -> Array:
+    """Round f32 or f64 values once. `start` and `stream` pick the stochastic draws."""
+    with np.errstate(all="ignore"):
+        if rounding.via_f32 and fmt is not F32:
+            values = values.astype(np.float32, copy=False)
+        if fmt is BF16 and values.itemsize == 4 and rounding.mode is Mode.NEAREST_EVEN:
+            rounded = _bias_round(values)
+        else:
+            draw = draws(rounding, stream, start, values.shape) if rounding.is_random else None
+            rounded = _scale_round(values, fmt, rounding.mode, draw)
+        return flush(rounded, fmt) if rounding.ftz else rounded
+
+
+def is_exact(values: Array, fmt: Format) -> Array:
+    """Which values the format holds as they are. Any NaN counts."""
+    same: Array = (round_array(values, fmt) == values) | np.isnan(values)
+    return same

@@ -1,0 +1,47 @@
+"""Many decimal numbers at once, read as fast as float() but rounding as their digits do."""
+
+from collections.abc import Sequence
+from decimal import Context, Decimal, InvalidOperation
+
+import numpy as np
+
+from bf16cli.floats.arrays import Array, spacing
+from bf16cli.floats.formats import Format
+from bf16cli.floats.parsing import try_number
+from bf16cli.floats.scalar import is_tie, keep_side
+
+
+def _prints(token: str, value: float) -> bool:
+    """Whether the token is `value` printed to that many digits."""
+    try:
+        written = Decimal(token)
+    except InvalidOperation:
+        return False
+    return Context(prec=len(written.as_tuple().digits)).create_decimal(value) == written
+
+
+def _settle(token: str, fmt: Format, is_strict: bool) -> float:
+    value = float(token)
+    # A dump's 1.0011717677116394e-08 names a value of the format, though it lacks some digits.
+    if not is_strict and not is_tie(value, fmt) and _prints(token, value):
+        return value
+    number = try_number(token)
+    if number is None:
+        raise ValueError(token)
+    return keep_side(number)
+
+
+def read_decimals(tokens: Sequence[str], fmt: Format, is_strict: bool = False) -> Array:
+    """Doubles for plain decimals, each on the same side of every tie of `fmt` as its text.
+
+    With `is_strict`, that holds for the format's values too.
+    Raises ValueError for a token that float() does not read.
+    """
+    values = np.fromiter(map(float, tokens), np.float64, len(tokens))
+    half_steps = values / spacing(values, fmt) * 2
+    # Only a double that fell on a value or a tie of the format can have lost its side.
+    places = np.flatnonzero(half_steps == np.rint(half_steps))
+    doubtful = [tokens[place] for place in places.tolist()]
+    settled = {token: _settle(token, fmt, is_strict) for token in set(doubtful)}
+    values[places] = [settled[token] for token in doubtful]
+    return values

@@ -1,0 +1,107 @@
+"""Numbers and bit patterns, as people type them."""
+
+import math
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+from bf16cli.errors import InputError
+from bf16cli.floats.formats import Format
+from bf16cli.floats.scalar import Number
+from bf16cli.text import quoted
+
+# The exact decimal of any double has under 1,100 characters.
+MAX_NUMBER_LENGTH = 2000
+# Past these powers every format has long overflowed or underflowed, so larger ones are clamped.
+_MAX_DECIMAL_EXPONENT = 2 * MAX_NUMBER_LENGTH
+_MAX_BINARY_EXPONENT = 8 * MAX_NUMBER_LENGTH
+
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_DECIMAL = re.compile(rf"({_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e([+-]?[0-9]+))?f?")
+_HEX_FLOAT = re.compile(r"0x(?=\.?[0-9a-f])([0-9a-f]*)(?:\.([0-9a-f]*))?p([+-]?[0-9]+)f?")
+_RATIO = re.compile(r"([0-9]+)/([0-9]+)")
+_NAN = re.compile(r"[qs]?nan(\(\w*\))?|1\.#(ind|qnan|snan)0*")
+_INFINITY = re.compile(r"inf(inity)?|\N{INFINITY}|1\.#inf0*")
+_VERILOG = re.compile(r"([0-9]{0,3})'([hbd])([0-9a-f]+)")
+
+
+def _clamp(exponent: str | None, limit: int) -> int:
+    return max(-limit, min(limit, int(exponent or 0)))
+
+
+def _size(body: str) -> Fraction | float | None:
+    if match := _DECIMAL.fullmatch(body):
+        return Fraction(Decimal(f"{match[1]}e{_clamp(match[2], _MAX_DECIMAL_EXPONENT)}"))
+    if match := _HEX_FLOAT.fullmatch(body):
+        fraction = match[2] or ""
+        exponent = _clamp(match[3], _MAX_BINARY_EXPONENT) - 4 * len(fraction)
+        return int(match[1] + fraction, 16) * Fraction(2) ** exponent
+    if (match := _RATIO.fullmatch(body)) and int(match[2]):
+        return Fraction(int(match[1]), int(match[2]))
+    if _INFINITY.fullmatch(body):
+        return math.inf
+    return math.nan if _NAN.fullmatch(body) else None
+
+
+def try_number(text: str) -> Number | None:
+    """The exact value of a decimal, hex float, fraction, inf or nan; None for anything else."""
+    if len(text) > MAX_NUMBER_LENGTH:
+        return None
+    body = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    size = _size(body[1:] if body.startswith(("-", "+")) else body)
+    return None if size is None else Number(body.startswith("-"), size)
+
+
+def parse_number(text: str) -> Number:
+    number = try_number(text)
+    if number is not None:
+        return number
+    if len(text) > MAX_NUMBER_LENGTH:
+        raise InputError(f"{quoted(text)} is too long: the limit is {MAX_NUMBER_LENGTH:,} digits.")
+    if re.fullmatch(r"0[xXbB][0-9a-fA-F_]+", text.strip()):
+        raise InputError(
+            f"{quoted(text)} looks like a bit pattern, not a number. Try: bf16 decode {text}"
+            " (a hex float needs its p, as in 0x1.8p3)."
+        )
+    raise InputError(
+        f"{quoted(text)} is not a number. Write it like 3.14, -1e-3, 1/3, 0x1.8p3, inf or nan."
+    )
+
+
+def _read_word(word: str, fmt: Format, decimal: bool) -> int:
+    if decimal and re.fullmatch(r"[+-]?[0-9]+", word):
+        value = int(word)
+        return value + (1 << fmt.width) if -(1 << fmt.width - 1) <= value < 0 else value
+    digits = re.sub(r"[\s_|.:-]", "", word)
+    if word[:1] in "01" and re.fullmatch(rf"(0b)?[01]{{{fmt.width}}}", digits):
+        return int(digits, 2)
+    word = word.replace("_", "")
+    if (match := _VERILOG.fullmatch(word)) and int(match[1] or fmt.width) == fmt.width:
+        return int(match[3], {"h": 16, "b": 2, "d": 10}[match[2]])
+    # A full-width word is hex even where it reads as binary: 0b10 is 0x0B10.
+    if len(word) != fmt.width // 4 and re.fullmatch(r"0b[01]+", word):
+        return int(word, 2)
+    if re.fullmatch(r"0x[0-9a-f]+" if decimal else r"(0x)?[0-9a-f]+", word):
+        return int(word, 16)
+    raise ValueError(word)
+
+
+def parse_bits(text: str, fmt: Format, decimal: bool = False) -> int:
+    word = text.strip().lower()
+    try:
+        bits = _read_word(word, fmt, decimal) if len(word) <= MAX_NUMBER_LENGTH else -1
+    except ValueError:
+        bits = -1
+    if 0 <= bits < 1 << fmt.width:
+        return bits
+    if not decimal and re.fullmatch(r"-?[0-9]{1,10}", word):
+        advice = "Digits are read as hex; add --decimal for a decimal integer."
+    elif re.fullmatch(r"(0x)?[0-9a-f]{5,8}", word) and not decimal:
+        advice = f"It has more than {fmt.width} bits; for an f32 pattern add --dtype f32."
+    elif decimal:
+        advice = f"Give an integer from {-(1 << fmt.width - 1)} to {(1 << fmt.width) - 1}."
+    elif try_number(word):
+        advice = f"It looks like a number. Try: bf16 encode {text}"
+    else:
+        advice = f"Write {fmt.width // 4} hex digits or {fmt.width} binary digits."
+    raise InputError(f"{quoted(text)} is not a bit pattern of {fmt.name}. {advice}")

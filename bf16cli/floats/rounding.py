@@ -1,0 +1,74 @@
+"""The rounding modes, each one predicate that serves scalars and arrays alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class Mode(StrEnum):
+    NEAREST_EVEN = "nearest-even"
+    NEAREST_AWAY = "nearest-away"
+    TRUNCATE = "truncate"
+    UP = "up"
+    DOWN = "down"
+    STOCHASTIC = "stochastic"
+
+
+@dataclass(frozen=True)
+class Rounding:
+    mode: Mode = Mode.NEAREST_EVEN
+    seed: int = 0
+    ftz: bool = False
+    via_f32: bool = False
+
+    @property
+    def is_random(self) -> bool:
+        return self.mode is Mode.STOCHASTIC
+
+    @property
+    def is_nearest(self) -> bool:
+        return self.mode in (Mode.NEAREST_EVEN, Mode.NEAREST_AWAY)
+
+    def for_inputs(self) -> "Rounding":
+        """An op's inputs are cast to nearest-even, whatever mode its results take."""
+        return Rounding(ftz=self.ftz, via_f32=self.via_f32)
+
+
+NEAREST = Rounding()
+
+# Whether the magnitude steps up, given the dropped part `rest` in [0, 1) of one step,
+# whether the kept part is odd, whether the number is negative, and a uniform draw in [0, 1).
+STEPS_AWAY: dict[Mode, Callable[[Any, Any, Any, Any], Any]] = {
+    Mode.NEAREST_EVEN: lambda rest, odd, negative, draw: (rest > 0.5) | ((rest == 0.5) & odd),
+    Mode.NEAREST_AWAY: lambda rest, odd, negative, draw: rest >= 0.5,
+    Mode.TRUNCATE: lambda rest, odd, negative, draw: rest < 0,
+    Mode.UP: lambda rest, odd, negative, draw: (rest > 0) & (negative ^ True),
+    Mode.DOWN: lambda rest, odd, negative, draw: (rest > 0) & negative,
+    Mode.STOCHASTIC: lambda rest, odd, negative, draw: rest > draw,
+}
+
+
+def overflows_outward(mode: Mode, negative: Any) -> Any:
+    """False where the mode rounds toward zero, and so stops at the largest finite value."""
+    return STEPS_AWAY[mode](0.75, False, negative, 0.0)
+
+
+_MASK = (1 << 64) - 1
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+
+
+def _scramble(word: Any) -> Any:
+    """The finalizer of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & _MASK
+    return word ^ word >> 31
+
+
+def uniform_draw(seed: int, stream: int, position: Any) -> Any:
+    """A number in [0, 1) for an int or uint64 array of positions.
+
+    It has no state, so chunk size and thread count cannot change it.
+    """
+    key = _scramble((_scramble((seed + _GOLDEN_GAMMA) & _MASK) + stream) & _MASK)
+    return (_scramble((position * _GOLDEN_GAMMA + key) & _MASK) >> 11) * 2.0**-53

@@ -1,0 +1,94 @@
+"""Exact rounding of one number, in rational arithmetic."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from bf16cli.floats.formats import F32, Format
+from bf16cli.floats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward, uniform_draw
+
+
+@dataclass(frozen=True)
+class Number:
+    """A real number, a signed zero, an infinity or NaN. Only the last two have a float size."""
+
+    negative: bool
+    size: Fraction | float
+
+    @classmethod
+    def of(cls, value: float) -> "Number":
+        size = Fraction(abs(value)) if math.isfinite(value) else abs(value)
+        return cls(math.copysign(1, value) < 0, size)
+
+    @property
+    def signed(self) -> Fraction | float:
+        return -self.size if self.negative else self.size
+
+    def __float__(self) -> float:
+        return math.copysign(nearest_float(self.size), -1 if self.negative else 1)
+
+
+def nearest_float(value: Fraction | float) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def split(size: Fraction, fmt: Format) -> tuple[int, Fraction]:
+    """The pattern at or below `size`, as if exponents had no end, and the rest in steps."""
+    exponent = size.numerator.bit_length() - size.denominator.bit_length()
+    if size < Fraction(2) ** exponent:
+        exponent -= 1
+    exponent = max(exponent, fmt.min_exponent) if size else fmt.min_exponent
+    steps, rest = divmod(size / Fraction(2) ** (exponent - fmt.fraction_bits), 1)
+    return ((exponent - fmt.min_exponent) << fmt.fraction_bits) + steps, rest
+
+
+def encode(number: Number, fmt: Format, rounding: Rounding = NEAREST, position: int = 0) -> int:
+    """The bits of `number`. `position` picks the draw of stochastic rounding."""
+    if rounding.via_f32 and fmt is not F32:
+        number = Number.of(F32.value(encode(number, F32)))
+    if not isinstance(number.size, Fraction):
+        bits = fmt.nan_bits if math.isnan(number.size) else fmt.overflow_bits
+    else:
+        bits, rest = split(number.size, fmt)
+        draw = uniform_draw(rounding.seed, 0, position) if rounding.is_random else 0.0
+        bits += STEPS_AWAY[rounding.mode](rest, bits % 2 == 1, number.negative, draw)
+        if bits > fmt.max_bits:
+            bits = fmt.max_bits + overflows_outward(rounding.mode, number.negative)
+        if rounding.ftz and not bits >> fmt.fraction_bits:
+            bits = 0
+    return bits | fmt.sign_mask if number.negative and bits != fmt.nan_bits else bits
+
+
+def neighbours(bits: int, fmt: Format) -> tuple[float | None, float | None]:
+    """The values just below and just above, where there are such."""
+    if math.isnan(fmt.value(bits)):
+        return None, None
+    magnitude = bits & (fmt.sign_mask - 1)
+    ordinal = -magnitude if bits & fmt.sign_mask else magnitude
+
+    def value_at(place: int) -> float | None:
+        if abs(place) > fmt.max_bits + fmt.has_infinity:
+            return None
+        return math.copysign(fmt.value(abs(place)), place or ordinal)
+
+    return value_at(ordinal - 1), value_at(ordinal + 1)
+
+
+def is_tie(value: float, fmt: Format) -> bool:
+    return math.isfinite(value) and abs(value) / fmt.spacing(value) % 1 == 0.5
+
+
+def keep_side(number: Number) -> float:
+    """The nearest double, moved off any value or tie of f32 that `number` is not quite on.
+
+    It then rounds as `number` does, into every format and in every mode.
+    """
+    nearest = float(number)
+    if nearest == number.signed or math.isnan(nearest):
+        return nearest
+    if math.isfinite(nearest) and abs(nearest) / F32.spacing(nearest) % 0.5:
+        return nearest
+    return math.nextafter(nearest, math.inf if number.signed > nearest else -math.inf)

@@ -1,0 +1,258 @@
+"""oneDNN's eltwise ops. `g` is the incoming gradient and `y` the stored forward result."""
+
+from functools import partial
+
+from bf16cli.ops.records import Family, Op, written
+
+_activation = partial(Op, family=Family.ACTIVATION, system="oneDNN")
+
+_ROOT_2_OVER_PI = "0.7978845608028654"
+_ROOT_HALF = "0.7071067811865476"
+_HARD = {"alpha": 1 / 6, "beta": 0.5}
+_HARD_GATE = "min(max(alpha*x + beta, 0), 1)"
+_CLIP = written("min(max(x, alpha), beta)")
+_GELU_TANH_CUBED = f"tanh({_ROOT_2_OVER_PI}*(x + 0.044715*x**3))"
+_GELU_TANH_PRODUCT = f"tanh({_ROOT_2_OVER_PI}*(x + 0.044715*x*x*x))"
+
+ACTIVATIONS = (
+    _activation(
+        "relu",
+        summary="max(x, 0), with slope alpha below 0",
+        forward=written("where(alpha == 0, max(x, 0), where(x > 0, x, x*alpha))"),
+        backward=written("where(x > 0, g, g*alpha)"),
+        from_output=written("where(y > 0, g, g*alpha)"),
+        parameters={"alpha": 0},
+        takes_integers=True,
+    ),
+    _activation(
+        "tanh",
+        summary="hyperbolic tangent",
+        forward=written(
+            "tanh(x)",
+            textbook=(
+                "(exp(2*x) - 1)/(exp(2*x) + 1)",
+                "(exp(x) - exp(-x))/(exp(x) + exp(-x))",
+                "(1 - exp(-2*x))/(1 + exp(-2*x))",
+                "1 - 2/(exp(2*x) + 1)",
+                "2*logistic(2*x) - 1",
+            ),
+        ),
+        backward=written(
+            "t = tanh(x); g*(1 - t)*(1 + t)",
+            "g*4*logistic(2*x)*logistic(-2*x)",
+            textbook=("t = tanh(x); g*(1 - t*t)", "t = store(tanh(x)); g*(1 - t*t)"),
+        ),
+        from_output=written("g*(1 - y)*(1 + y)", textbook=("g*(1 - y*y)",)),
+        findings=("saturated-output", "vanishing-gradient"),
+    ),
+    _activation(
+        "elu",
+        summary="x above 0, alpha*(exp(x) - 1) below",
+        forward=written(
+            "where(x > 0, x, alpha*expm1(x))", textbook=("where(x > 0, x, alpha*(exp(x) - 1))",)
+        ),
+        backward=written("g*where(x > 0, 1, alpha*exp(x))"),
+        from_output=written("g*where(y > 0, 1, y + alpha)"),
+        parameters={"alpha": 1},
+    ),
+    _activation("square", summary="x*x", forward=written("x*x"), backward=written("g*2*x")),
+    _activation(
+        "abs",
+        summary="clears the sign bit",
+        forward=written("abs(x)"),
+        backward=written("where(x > 0, g, where(x < 0, -g, 0))"),
+    ),
+    _activation(
+        "sqrt",
+        summary="square root",
+        forward=written("sqrt(x)"),
+        backward=written("g/(2*sqrt(x))", textbook=("g/(2*store(sqrt(x)))",)),
+        from_output=written("g/(2*y)"),
+        findings=("vanishing-gradient",),
+    ),
+    _activation(
+        "swish",
+        summary="x*logistic(alpha*x)",
+        forward=written(
+            "x*logistic(alpha*x)",
+            "v = finite(x); v*logistic(alpha*v)",
+            textbook=(
+                "x/(1 + exp(-alpha*x))",
+                "x*(1/(1 + exp(-alpha*x)))",
+                "e = exp(alpha*x); x*e/(1 + e)",
+                "e = exp(alpha*x); x*(e/(1 + e))",
+            ),
+        ),
+        backward=written(
+            "s = logistic(alpha*x); g*(s + x*alpha*s*(1 - s))",
+            "u = alpha*finite(x); g*logistic(u)*(1 + u*logistic(-u))",
+            textbook=("s = logistic(alpha*x); g*s*(1 + alpha*x*(1 - s))",),
+        ),
+        parameters={"alpha": 1},
+    ),
+    _activation(
+        "linear",
+        summary="alpha*x + beta",
+        forward=written("alpha*x + beta", "alpha*finite(x) + beta"),
+        backward=written("g*alpha"),
+        parameters={"alpha": 1, "beta": 0},
+        takes_integers=True,
+    ),
+    _activation(
+        "soft_relu",
+        summary="log(1 + exp(alpha*x))/alpha",
+        forward=written(
+            "u = alpha*x; where(u < 88.72283172607422, log1p(exp(u)), u)/alpha",
+            "-log_sigmoid(-alpha*x)/alpha",
+            textbook=(
+                "log1p(exp(alpha*x))/alpha",
+                "log(1 + exp(alpha*x))/alpha",
+                "u = alpha*x; where(u < 20, log(1 + exp(u)), u)/alpha",
+            ),
+        ),
+        backward=written("g*logistic(alpha*x)", textbook=("e = exp(alpha*x); g*e/(e + 1)",)),
+        parameters={"alpha": 1},
+    ),
+    _activation(
+        "mish",
+        summary="x*tanh(soft_relu(x))",
+        forward=written(
+            "x*tanh(soft_relu(x))",
+            "finite(x)*tanh(soft_relu(x))",
+            textbook=(
+                "x*tanh(log1p(exp(x)))",
+                "x*tanh(log(1 + exp(x)))",
+                "e = exp(x); n = e*(e + 2); x*n/(n + 2)",
+                "s = square(1 + exp(min(x, 20))); x*(s - 1)/(s + 1)",
+            ),
+        ),
+        backward=written(
+            "t = tanh(soft_relu(x)); g*(t + x*logistic(x)*(1 - square(t)))",
+            "s = soft_relu(x); g*(tanh(s) + finite(x)*logistic(x)*4*logistic(2*s)*logistic(-2*s))",
+        ),
+    ),
+    _activation(
+        "logistic",
+        summary="1/(1 + exp(-x))",
+        forward=written(
+            "1/(1 + exp(-x))", textbook=("exp(x)/(1 + exp(x))", "0.5*(1 + tanh(0.5*x))")
+        ),
+        backward=written(
+            "s = logistic(x); g*s*(1 - s)",
+            "g*logistic(x)*logistic(-x)",
+            textbook=(
+                "s = store(logistic(x)); g*(1 - s)*s",
+                "s = logistic(x); g*(s*(1 - s))",
+                "g*exp(-x)/square(1 + exp(-x))",
+                "g*exp(x)/square(1 + exp(x))",
+            ),
+        ),
+        from_output=written("g*y*(1 - y)", textbook=("g*(1 - y)*y",)),
+        findings=("saturated-output", "vanishing-gradient"),
+    ),
+    _activation(
+        "exp",
+        summary="e to the power x",
+        forward=written("exp(x)"),
+        backward=written("g*exp(x)", textbook=("g*store(exp(x))",)),
+        from_output=written("g*y"),
+        findings=("vanishing-gradient",),
+    ),
+    _activation(
+        "gelu_tanh",
+        summary="GELU, the tanh approximation",
+        forward=written(
+            f"0.5*x*(1 + tanh({_ROOT_2_OVER_PI}*x*(1 + 0.044715*x*x)))",
+            # The constants are -2*sqrt(2/pi), and that times 0.044715.
+            "v = finite(x); v/(1 + exp(v*(-1.5957691216057308 - 0.07135481627260025*(v*v))))",
+            textbook=(
+                f"0.5*x*(1 + {_GELU_TANH_CUBED})",
+                f"0.5*x*(1 + {_GELU_TANH_PRODUCT})",
+                f"x*(1 + {_GELU_TANH_PRODUCT})*0.5",
+                f"e = exp(2*{_ROOT_2_OVER_PI}*(x + 0.044715*x**3)); 0.5*x*(1 + (e - 1)/(e + 1))",
+            ),
+        ),
+        backward=written(
+            f"t = tanh(x*{_ROOT_2_OVER_PI}*(1 + 0.044715*x*x));"
+            f" g*0.5*(1 + t)*(1 + x*(1 - t)*({_ROOT_2_OVER_PI}*(1 + 3*0.044715*x*x)))",
+            f"v = finite(x); k = 2*{_ROOT_2_OVER_PI}*v; u = k*(1 + 0.044715*v*v);"
+            " g*logistic(u)*(1 + logistic(-u)*k*(1 + 3*0.044715*v*v))",
+            textbook=(
+                f"t = {_GELU_TANH_PRODUCT};"
+                f" g*(0.5*(1 + t) + 0.5*x*(1 - t*t)*({_ROOT_2_OVER_PI}*(1 + 3*0.044715*(x*x))))",
+            ),
+        ),
+    ),
+    _activation(
+        "gelu_erf",
+        summary="GELU, x times the normal distribution function",
+        forward=written(
+            f"0.5*x*(1 + erf(x*{_ROOT_HALF}))",
+            "finite(x)*ndtr(x)",
+            textbook=(f"x*(1 + erf(x*{_ROOT_HALF}))*0.5", "0.5*x*(1 + erf(x/1.4142135623730951))"),
+        ),
+        backward=written(
+            f"v = x*{_ROOT_HALF}; g*0.5*(1 + erf(v) + v*1.1283791670955126*exp(-square(v)))",
+            "g*(ndtr(x) + finite(x)*0.3989422804014327*exp(-0.5*x*x))",
+            textbook=(f"g*(0.5*(1 + erf(x*{_ROOT_HALF})) + x*(exp(-0.5*x*x)*0.3989422804014327))",),
+        ),
+    ),
+    _activation(
+        "log",
+        summary="natural logarithm",
+        forward=written("log(x)"),
+        backward=written("g*(1/x)", textbook=("g/x",)),
+    ),
+    _activation(
+        "clip",
+        summary="limits x to [alpha, beta]; gradient 1 at beta",
+        forward=_CLIP,
+        backward=written("g*where(alpha < x <= beta, 1, 0)"),
+        parameters={"alpha": 0, "beta": 6},
+        takes_integers=True,
+    ),
+    _activation(
+        "clip_v2",
+        summary="limits x to [alpha, beta]; gradient 0 at beta",
+        forward=_CLIP,
+        backward=written("g*where(alpha < x < beta, 1, 0)"),
+        from_output=written("g*where(alpha < y < beta, 1, 0)"),
+        parameters={"alpha": 0, "beta": 6},
+    ),
+    _activation(
+        "pow",
+        summary="alpha*x**beta; given two inputs, a**b",
+        forward=written("where(beta == 0, where(isnan(x), x, alpha), alpha*x**beta)"),
+        backward=written("where(beta == 0, 0, g*(alpha*beta*x**(beta - 1)))"),
+        parameters={"alpha": 1, "beta": 2},
+    ),
+    _activation("round", summary="nearest integer, ties to even", forward=written("round(x)")),
+    _activation(
+        "hardsigmoid",
+        summary="alpha*x + beta, limited to [0, 1]",
+        forward=written(_HARD_GATE, textbook=("min(max(x + 3, 0), 6)/6",)),
+        backward=written("where(0 < alpha*x + beta < 1, g*alpha, 0)"),
+        parameters=_HARD,
+    ),
+    _activation(
+        "hardswish",
+        summary="x*hardsigmoid(x)",
+        forward=written(
+            f"x*{_HARD_GATE}", f"finite(x)*{_HARD_GATE}", textbook=("x*min(max(x + 3, 0), 6)/6",)
+        ),
+        backward=written(
+            "u = alpha*x + beta; where(u <= 0, 0, where(u >= 1, g, g*(2*alpha*x + beta)))"
+        ),
+        parameters=_HARD,
+    ),
+    Op(
+        "log_sigmoid",
+        Family.ACTIVATION,
+        "log(logistic(x)), without its underflow",
+        written(
+            "min(x, 0) - log1p(exp(-abs(x)))", textbook=("log(logistic(x))", "-log(1 + exp(-x))")
+        ),
+        backward=written("g*logistic(-x)", textbook=("g*(1 - logistic(x))",)),
+        system="PyTorch",
+    ),
+)

@@ -1,0 +1,59 @@
+"""The operators and functions of MindSpore's BFloat16, and a few more of their kind."""
+
+from bf16cli.ops.records import Family, Op, written
+
+_PAIR = ("a", "b")
+
+
+def _binary(name: str, summary: str, formula: str, *findings: str) -> Op:
+    return Op(name, Family.ARITHMETIC, summary, written(formula), inputs=_PAIR, findings=findings)
+
+
+def _comparison(name: str, symbol: str) -> Op:
+    formula = f"a {symbol} b"
+    return Op(name, Family.COMPARISON, f"1 if {formula}, else 0", written(formula), inputs=_PAIR)
+
+
+def _math(name: str, summary: str, *textbook: str, system: str = "MindSpore") -> Op:
+    return Op(name, Family.MATH, summary, written(f"{name}(x)", textbook=textbook), system=system)
+
+
+# `pow` with one input is oneDNN's; the catalogue picks this one when there are two.
+POWER = _binary("pow", "a to the power b", "a**b")
+
+ARITHMETIC = (
+    _binary("add", "a + b", "a + b", "absorption"),
+    _binary("sub", "a - b", "a - b", "absorption"),
+    _binary("mul", "a*b", "a*b"),
+    _binary("div", "a/b", "a/b"),
+    Op(
+        "div_count",
+        Family.ARITHMETIC,
+        "x over a count n, which stays f32",
+        written("x/f32(n)"),
+        inputs=("x", "n"),
+    ),
+    Op("neg", Family.ARITHMETIC, "flips the sign bit", written("-x")),
+    _binary("min", "the lesser; a on a tie or a NaN", "min(a, b)"),
+    _binary("max", "the greater; a on a tie or a NaN", "max(a, b)"),
+    _comparison("eq", "=="),
+    _comparison("ne", "!="),
+    _comparison("lt", "<"),
+    _comparison("le", "<="),
+    _comparison("gt", ">"),
+    _comparison("ge", ">="),
+    Op("isnan", Family.COMPARISON, "1 for a NaN, else 0", written("isnan(x)")),
+    Op("isinf", Family.COMPARISON, "1 for an infinity, else 0", written("isinf(x)")),
+    Op("isfinite", Family.COMPARISON, "1 for a finite value, else 0", written("isfinite(x)")),
+    _math("log1p", "log(1 + x), accurate near 0", "log(1 + x)"),
+    _math("log10", "logarithm to base 10"),
+    _math("sin", "sine"),
+    _math("cos", "cosine"),
+    _math("tan", "tangent"),
+    _math("floor", "rounds down to an integer"),
+    _math("ceil", "rounds up to an integer"),
+    _math("expm1", "exp(x) - 1, accurate near 0", "exp(x) - 1", system="PyTorch"),
+    _math("erf", "error function", system="PyTorch"),
+    Op("rsqrt", Family.MATH, "1/sqrt(x)", written("1/sqrt(x)"), system="PyTorch"),
+    Op("reciprocal", Family.MATH, "1/x", written("1/x"), system="PyTorch"),
+)

@@ -1,0 +1,78 @@
+"""Every op, found by any of its names."""
+
+from dataclasses import replace
+
+from bf16cli.errors import InputError, suggestion
+from bf16cli.ops.activations import ACTIVATIONS
+from bf16cli.ops.arithmetic import ARITHMETIC, POWER
+from bf16cli.ops.losses import LOSSES
+from bf16cli.ops.records import Op
+from bf16cli.ops.reductions import REDUCTIONS
+from bf16cli.text import quoted
+
+OPS = {op.name: op for op in (*LOSSES, *ACTIVATIONS, *ARITHMETIC, *REDUCTIONS)}
+
+# Each alias, with its op and the defaults that it changes.
+ALIASES: dict[str, tuple[str, dict[str, float]]] = {
+    "sigmoid": ("logistic", {}),
+    "silu": ("swish", {}),
+    "quick_gelu": ("swish", {"alpha": 1.702}),
+    "softplus": ("soft_relu", {}),
+    "gelu": ("gelu_erf", {}),
+    "leaky_relu": ("relu", {"alpha": 0.01}),
+    "relu6": ("clip_v2", {}),
+    "logsigmoid": ("log_sigmoid", {}),
+    "binary_cross_entropy": ("bce", {}),
+    "binary_cross_entropy_with_logits": ("bce_with_logits", {}),
+}
+
+# Ops that a kernel's author may take for one another.
+LOOKALIKES = (
+    ("gelu_erf", "gelu_tanh", "quick_gelu", "swish", "mish", "hardswish"),
+    ("logistic", "hardsigmoid"),
+    ("relu", "leaky_relu", "clip", "clip_v2", "elu"),
+    ("log", "log10", "log1p"),
+    ("exp", "expm1"),
+    ("round", "floor", "ceil"),
+    ("rms_norm", "layer_norm"),
+)
+
+FROM_OUTPUT_SUFFIX = "_use_dst_for_bwd"
+
+
+def names() -> list[str]:
+    return [*OPS, *ALIASES]
+
+
+def aliases_of(op: Op) -> list[str]:
+    return [alias for alias, (target, _) in ALIASES.items() if target == op.name]
+
+
+def onednn_names(op: Op) -> list[str]:
+    if op.system != "oneDNN":
+        return []
+    suffixes = ["", FROM_OUTPUT_SUFFIX] if op.from_output else [""]
+    return [f"eltwise_{op.name}{suffix}" for suffix in suffixes]
+
+
+def normal_name(name: str) -> str:
+    return name.lower().replace("-", "_").removeprefix("dnnl_")
+
+
+def find(name: str, input_count: int = 1) -> Op | None:
+    name = normal_name(name)
+    if name == POWER.name and input_count == len(POWER.inputs):
+        return POWER
+    if name in ALIASES:
+        target, defaults = ALIASES[name]
+        return replace(OPS[target], parameters={**OPS[target].parameters, **defaults})
+    full_name = "eltwise_" + name.removeprefix("eltwise_")
+    return OPS.get(name) or next((op for op in OPS.values() if full_name in onednn_names(op)), None)
+
+
+def lookup(name: str, input_count: int = 1) -> Op:
+    op = find(name, input_count)
+    if op is None:
+        advice = suggestion(normal_name(name).removeprefix("eltwise_"), names())
+        raise InputError(f"Unknown op {quoted(name)}.{advice} `bf16 ops` lists them all.")
+    return op

@@ -1,0 +1,171 @@
+"""Turns a formula into a graph of array steps, with the roundings that a policy asks for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bf16cli.floats.arrays import Array, round_array
+from bf16cli.floats.formats import Format, find_format
+from bf16cli.floats.rounding import NEAREST, Rounding
+from bf16cli.ops import catalogue
+from bf16cli.ops.expression import Node
+from bf16cli.ops.parser import CASTS, parse
+from bf16cli.ops.primitives import PRIMITIVES
+from bf16cli.ops.records import Compute
+
+# The run-time value that holds each element's position, for stochastic rounding.
+POSITION = "@position"
+# Four f32 steps, which covers the vector math libraries of oneDNN and PyTorch.
+_JITTER = 2.0**-21
+JITTER_PATTERNS = range(4)
+
+
+@dataclass(frozen=True)
+class Policy:
+    fmt: Format
+    compute: Compute
+    rounding: Rounding = NEAREST
+    # PyTorch keeps a scalar factor or divisor in f32, where MindSpore rounds it.
+    wide_factors: bool = False
+    wide_literals: bool = False
+    # One of JITTER_PATTERNS: nudges every inexact step, to show how far f32 can be trusted.
+    jitter: int | None = None
+
+    @property
+    def dtype(self) -> type[np.floating]:
+        return np.float64 if self.compute is Compute.IDEAL else np.float32
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An array that is computed from `args`, or else given by `name`, or else `constant`."""
+
+    run: Callable[..., Array] | None = None
+    args: tuple["Step", ...] = ()
+    name: str | None = None
+    constant: Array | None = None
+    # Every value is one of the format's.
+    narrow: bool = False
+    # The given arrays that it depends on, and the rough time to compute it from them.
+    needs: frozenset[str] = frozenset()
+    cost: int = 0
+
+
+def given(name: str, narrow: bool) -> Step:
+    return Step(name=name, narrow=narrow, needs=frozenset([name]))
+
+
+def computed(run: Callable[..., Array], *args: Step, narrow: bool = False, cost: int = 1) -> Step:
+    needs = frozenset[str]().union(*(arg.needs for arg in args))
+    if not needs:
+        with np.errstate(all="ignore"):
+            return Step(constant=run(*(arg.constant for arg in args)), narrow=narrow)
+    cost = min(1000, cost + sum(arg.cost for arg in args))
+    return Step(run, args, narrow=narrow, needs=needs, cost=cost)
+
+
+@dataclass
+class Compiler:
+    policy: Policy
+    # What each name stands for, and what it stands for as `f32(name)` if that differs.
+    scope: Mapping[str, Step]
+    unrounded: Mapping[str, Step] = field(default_factory=dict)
+    # Each rounding takes a stream of draws of its own, from this one up.
+    stream: int = 1
+    steps: dict[tuple[Node, bool], Step] = field(default_factory=dict)
+    _inexact_steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.scope = {name: self._widened(step) for name, step in self.scope.items()}
+        self.unrounded = {name: self._widened(step) for name, step in self.unrounded.items()}
+
+    def _widened(self, step: Step) -> Step:
+        dtype = self.policy.dtype
+        return computed(lambda v: v.astype(dtype, copy=False), step, narrow=step.narrow, cost=0)
+
+    def value(self, node: Node) -> Step:
+        """The node's value, before any rounding that only a stored result gets."""
+        return self._step(node, self.policy.compute is Compute.STEPWISE)
+
+    def result(self, node: Node) -> Step:
+        step = self.value(node)
+        fmt, rounding = self.policy.fmt, self.policy.rounding
+        if step.narrow and not rounding.ftz and self.policy.dtype is np.float32:
+            return step
+        return self._rounded(step, fmt, stream=0)
+
+    def _rounded(self, step: Step, fmt: Format, stream: int | None = None) -> Step:
+        rounding, narrow = self.policy.rounding, fmt is self.policy.fmt
+        if not rounding.is_random:
+            return computed(lambda v: round_array(v, fmt, rounding), step, narrow=narrow, cost=3)
+        self.stream += 1
+        chosen = self.stream if stream is None else stream
+
+        def run(values: Array, position: Array) -> Array:
+            spread = np.broadcast_to(values, position.shape)
+            return round_array(spread, fmt, rounding, int(position.flat[0]), chosen)
+
+        return computed(run, step, given(POSITION, narrow=False), narrow=narrow)
+
+    def _step(self, node: Node, rounds: bool) -> Step:
+        if (node, rounds) not in self.steps:
+            self.steps[node, rounds] = self._build(node, rounds)
+        return self.steps[node, rounds]
+
+    def _build(self, node: Node, rounds: bool) -> Step:
+        function, args = node.function, node.args
+        if function == "name":
+            return self.scope[node.text]
+        if function == "literal":
+            return self._literal(float(node.text), rounds and not self.policy.wide_literals)
+        if function == "f32":
+            is_kept = args[0].function == "name" and args[0].text in self.unrounded
+            return self.unrounded[args[0].text] if is_kept else self._step(args[0], False)
+        if function in CASTS:
+            inner = self._step(args[0], rounds)
+            is_reference = self.policy.compute is Compute.IDEAL
+            target = find_format(function) or self.policy.fmt
+            return inner if is_reference else self._rounded(inner, target)
+        if function == "where" and (test := self._step(args[0], rounds).constant) is not None:
+            step = self._step(args[1] if test.item() else args[2], rounds)
+        elif function in PRIMITIVES and (function != "pow" or len(args) == 2):
+            step = self._primitive(node, rounds)
+        else:
+            step = self._call(node, rounds)
+        return self._rounded(step, self.policy.fmt) if rounds and not step.narrow else step
+
+    def _literal(self, value: float, rounds: bool) -> Step:
+        values = np.array([value])
+        if rounds:
+            values = round_array(values, self.policy.fmt, self.policy.rounding.for_inputs())
+        with np.errstate(over="ignore"):
+            return Step(constant=values.astype(self.policy.dtype), narrow=rounds)
+
+    def _primitive(self, node: Node, rounds: bool) -> Step:
+        primitive = PRIMITIVES[node.function]
+        is_product = self.policy.wide_factors and node.function in ("mul", "div")
+        args = [
+            self._step(arg, rounds and not (is_product and arg.function == "literal"))
+            for arg in node.args
+        ]
+        # Negation leaves an integer format's range, so there nothing is exact.
+        narrow = primitive.is_exact and all(arg.narrow for arg in args)
+        narrow = narrow and not self.policy.fmt.integer_range
+        step = computed(primitive.run, *args, narrow=narrow, cost=primitive.cost)
+        if self.policy.jitter is None or primitive.is_exact:
+            return step
+        self._inexact_steps += 1
+        alternating, first_sign = divmod(self.policy.jitter, 2)
+        factor = 1 + _JITTER * (-1) ** (first_sign + alternating * self._inexact_steps)
+        return computed(lambda values: values * factor, step)
+
+    def _call(self, node: Node, rounds: bool) -> Step:
+        """Another op is one step: its own formula runs unrounded."""
+        op = catalogue.lookup(node.function, len(node.args))
+        scope = {
+            slot: self._step(arg, rounds and slot not in (*op.parameters, "n"))
+            for slot, arg in zip([*op.inputs, *op.parameters], node.args, strict=True)
+        }
+        form = op.forward.accurate if self.policy.compute is Compute.IDEAL else op.forward.usual
+        return Compiler(self.policy, scope)._step(parse(form.formula).root, rounds=False)

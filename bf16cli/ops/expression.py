@@ -1,0 +1,112 @@
+"""Formulas as graphs of nodes, and their way back to text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A function applied to `args`, or a leaf: a `name` or a `literal`, spelled `text`."""
+
+    function: str
+    args: tuple["Node", ...]
+    text: str
+    depth: int
+
+    @property
+    def is_leaf(self) -> bool:
+        return not self.args
+
+
+@cache
+def _interned(function: str, args: tuple[Node, ...], text: str) -> Node:
+    return Node(function, args, text, 1 + max((arg.depth for arg in args), default=0))
+
+
+def apply(function: str, *args: Node) -> Node:
+    """Equal parts become one node, so each is computed once and compares by identity."""
+    return _interned(function, args, "")
+
+
+def name(text: str) -> Node:
+    return _interned("name", (), text)
+
+
+def literal(value: float) -> Node:
+    return _interned("literal", (), repr(float(value)).removesuffix(".0"))
+
+
+def walk(root: Node) -> list[Node]:
+    """Each node once, operands before their use."""
+    seen: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in seen:
+            for arg in node.args:
+                visit(arg)
+            seen[node] = None
+
+    visit(root)
+    return list(seen)
+
+
+def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    done = dict(replacements)
+    for node in walk(root):
+        if node not in done:
+            done[node] = (
+                apply(node.function, *map(done.__getitem__, node.args)) if node.args else node
+            )
+    return done[root]
+
+
+# Each operator's symbol and how tightly it binds.
+OPERATORS = {
+    "and": (" and ", 0),
+    "lt": (" < ", 1),
+    "le": (" <= ", 1),
+    "gt": (" > ", 1),
+    "ge": (" >= ", 1),
+    "eq": (" == ", 1),
+    "ne": (" != ", 1),
+    "add": (" + ", 2),
+    "sub": (" - ", 2),
+    "mul": ("*", 3),
+    "div": ("/", 3),
+    "pow": ("**", 5),
+}
+_NEGATION, _ATOM = 4, 6
+
+
+@dataclass(frozen=True)
+class Formula:
+    root: Node
+    labels: Mapping[Node, str] = field(default_factory=dict)
+    # How many trailing arguments of a call are defaults that the text left out.
+    unwritten: Mapping[Node, int] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [node.text for node in walk(self.root) if node.function == "name"]
+
+    def spell(self, node: Node) -> str:
+        """The node as text, in which named parts stand by their names."""
+        if node.is_leaf:
+            return node.text
+        if node.function == "neg":
+            return "-" + self._operand(node.args[0], _NEGATION + 1)
+        if node.function in OPERATORS and len(node.args) == 2:
+            symbol, binding = OPERATORS[node.function]
+            left = self._operand(node.args[0], binding + (binding in (1, 5)))
+            return left + symbol + self._operand(node.args[1], binding + 1)
+        written = node.args[: len(node.args) - self.unwritten.get(node, 0)]
+        return f"{node.function}({', '.join(self._operand(arg, 0) for arg in written)})"
+
+    def _operand(self, node: Node, needed: int) -> str:
+        if node in self.labels:
+            return self.labels[node]
+        text = self.spell(node)
+        is_negation = node.function == "neg" or node.text.startswith("-")
+        binding = _NEGATION if is_negation else OPERATORS.get(node.function, ("", _ATOM))[1]
+        return text if binding >= needed else f"({text})"

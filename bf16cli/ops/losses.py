@@ -1,0 +1,74 @@
+"""PyTorch's CPU binary cross-entropy. `t` is the target, `q` pos_weight, `g` the gradient."""
+
+from bf16cli.ops.records import Family, Op, written
+
+
+def _logit_gradient(positive: str) -> str:
+    # Near 0 both logistic terms are close to one half, so their difference is taken from tanh.
+    return (
+        f"a = 1 - t; b = {positive}; g*where(abs(x) < 1,"
+        " ((a - b) + (a + b)*tanh(x/2))/2, a*logistic(x) - b*logistic(-x))"
+    )
+
+
+def _logit_loss(positive: str) -> str:
+    return (
+        f"v = finite(x); s = log1p(exp(-abs(x))); a = 1 - t; b = {positive};"
+        " a*(max(v, 0) + s) + b*(max(-v, 0) + s)"
+    )
+
+
+def _through_logistic(positive: str) -> str:
+    return f"s = logistic(x); -({positive}*log(s) + (1 - t)*log(1 - s))"
+
+
+LOSSES = (
+    Op(
+        "bce",
+        Family.LOSS,
+        "binary cross-entropy of probabilities",
+        written(
+            "(t - 1)*max(log1p(-p), -100) - t*max(log(p), -100)",
+            textbook=(
+                "-(t*log(p) + (1 - t)*log(1 - p))",
+                "-(t*max(log(p), -100) + (1 - t)*max(log(1 - p), -100))",
+            ),
+        ),
+        backward=written(
+            "g*(p - t)/max((1 - p)*p, 1e-12)", textbook=("g*((1 - t)/(1 - p) - t/p)",)
+        ),
+        inputs=("p", "t"),
+        takes_weight=True,
+        system="PyTorch",
+        findings=("saturated-probability", "epsilon-underflow"),
+    ),
+    Op(
+        "bce_with_logits",
+        Family.LOSS,
+        "binary cross-entropy of logits",
+        written(
+            "(1 - t)*x - log_sigmoid(x)",
+            _logit_loss("t"),
+            textbook=(
+                _through_logistic("t"),
+                "(1 - t)*x + log1p(exp(-x))",
+                "log1p(exp(x)) - t*x",
+                "log(1 + exp(x)) - t*x",
+                "max(x, 0) - x*t + log1p(exp(-abs(x)))",
+                "max(x, 0) - x*t + log(1 + exp(-abs(x)))",
+            ),
+        ),
+        backward=written("(logistic(x) - t)*g", _logit_gradient("t")),
+        inputs=("x", "t"),
+        with_pos_weight=(
+            written(
+                "(1 - t)*x - log_sigmoid(x)*((q - 1)*t + 1)",
+                _logit_loss("q*t"),
+                textbook=(_through_logistic("q*t"),),
+            ),
+            written("((q*t + 1 - t)*logistic(x) - q*t)*g", _logit_gradient("q*t")),
+        ),
+        takes_weight=True,
+        system="PyTorch",
+    ),
+)

@@ -1,0 +1,80 @@
+"""The screens and the JSON of `ops`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from bf16cli.floats.printing import brief
+from bf16cli.ops import catalogue
+from bf16cli.ops.records import Family, Form, Op, Pass
+from bf16cli.render.screen import FAINT, Screen, styled
+
+_HEADINGS = {
+    Family.LOSS: "Losses",
+    Family.ACTIVATION: "Activations",
+    Family.ARITHMETIC: "Arithmetic",
+    Family.COMPARISON: "Comparisons",
+    Family.MATH: "Math functions",
+    Family.REDUCTION: "Reductions",
+}
+
+
+def _form_text(form: Form) -> str:
+    totals = (f"{t.name} = {t.kind.replace('running', 'cumsum')}({t.term})" for t in form.totals)
+    return "; ".join([*totals, form.formula])
+
+
+def _usual(forms: Pass | None) -> str | None:
+    return _form_text(forms.usual) if forms else None
+
+
+def op_entry(op: Op) -> dict[str, Any]:
+    with_pos_weight = op.with_pos_weight or (None, None)
+    return {
+        "name": op.name,
+        "family": op.family.value,
+        "summary": op.summary,
+        "inputs": op.inputs,
+        "parameters": dict(op.parameters),
+        "aliases": [*catalogue.aliases_of(op), *catalogue.onednn_names(op)],
+        "system": op.system,
+        "compute": op.default_compute.value,
+        "forward": _usual(op.forward),
+        "accurate": _form_text(op.forward.accurate),
+        "backward": _usual(op.backward),
+        "backward_from_output": _usual(op.from_output),
+        "forward_pos_weight": _usual(with_pos_weight[0]),
+        "backward_pos_weight": _usual(with_pos_weight[1]),
+    }
+
+
+def show_ops(screen: Screen, ops: Iterable[Op]) -> None:
+    everything = list(ops)
+    for family, heading in _HEADINGS.items():
+        screen.title(heading)
+        for op in (op for op in everything if op.family is family):
+            aliases = catalogue.aliases_of(op)
+            also = f" (also {', '.join(aliases)})" if aliases else ""
+            screen.paragraph(op.summary + also, styled(op.name.ljust(17), "bold"))
+        screen.gap()
+    screen.paragraph("`bf16 ops NAME` shows an op's formulas and parameters.", style=FAINT)
+
+
+def show_op(screen: Screen, op: Op) -> None:
+    entry = op_entry(op)
+    screen.title(op.name, op.summary)
+    screen.gap()
+    facts = {
+        "inputs": ", ".join(op.inputs),
+        "parameters": ", ".join(
+            f"--{name} {brief(value)}" for name, value in op.parameters.items()
+        ),
+        "forward": entry["forward"],
+        "backward": entry["backward"],
+        "from output": entry["backward_from_output"],
+        "with --pos-weight q": entry["forward_pos_weight"],
+        "its backward": entry["backward_pos_weight"],
+        "accurate form": entry["accurate"] if entry["accurate"] != entry["forward"] else None,
+        "default": f"--compute {entry['compute']}, as {op.system}",
+        "also named": ", ".join(entry["aliases"]),
+    }
+    screen.facts((label, text) for label, text in facts.items() if text)

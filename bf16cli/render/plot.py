@@ -1,0 +1,88 @@
+"""The picture of a report: the error against the input, and its histogram."""
+
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+
+from bf16cli.analysis.profile import ErrorProfile
+from bf16cli.analysis.records import Errors
+from bf16cli.floats.printing import rough
+from bf16cli.render.errors import bin_label
+from bf16cli.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_FINE, _OFF, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
+# Inputs that reach past this take a logarithmic axis.
+_WIDE_RANGE = 1000
+
+
+def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str) -> None:
+    is_off, drawn = profile.ulp > 1, np.isfinite(errors)
+    size = 4 if errors.size > 2000 else 12
+    for chosen, colour, name in ((~is_off, _FINE, "within 1 ULP"), (is_off, _OFF, "beyond 1 ULP")):
+        points = chosen & drawn
+        if points.any():
+            axes.scatter(
+                profile.inputs[points],
+                errors[points],
+                size,
+                colour,
+                linewidths=0,
+                label=name,
+                rasterized=True,
+            )
+    if not drawn.all():
+        top = np.full(np.count_nonzero(~drawn), 0.97)
+        axes.plot(
+            profile.inputs[~drawn],
+            top,
+            "x",
+            color="black",
+            transform=axes.get_xaxis_transform(),
+            label="NaN or inf",
+            rasterized=True,
+        )
+    if np.abs(profile.inputs).max(initial=0) > _WIDE_RANGE:
+        axes.set_xscale(
+            "symlog", linthresh=10, linscale=max(1, np.log10(np.abs(profile.inputs).max()) / 3)
+        )
+    axes.set_ylabel(label)
+    axes.grid(alpha=0.25)
+
+
+def write_plot(
+    file: BinaryIO, kind: str, title: str, profile: ErrorProfile, errors: Errors
+) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 6.2), 130, layout="constrained")
+    grid = figure.add_gridspec(2, 2, width_ratios=(2.6, 1), height_ratios=(1.5, 1))
+    ulp = figure.add_subplot(grid[0, 0])
+    absolute, histogram = figure.add_subplot(grid[1, 0], sharex=ulp), figure.add_subplot(grid[:, 1])
+    summary = (
+        f"max {rough(errors.ulp_error.max)} ULP · max absolute {rough(errors.abs_error.max)}"
+        f" · relative L2 {rough(errors.rel_error.l2)} · bias {errors.ulp_error.bias:+z.2f} steps"
+    )
+    figure.suptitle(f"{printable(title)}\n{summary}", parse_math=False)
+
+    _scatter(ulp, profile, profile.ulp, "largest error (ULP)")
+    ulp.axhline(0.5, color=_GUIDE, linestyle="--", linewidth=1, label="correct rounding, 0.5 ULP")
+    ulp.set_yscale("symlog", linthresh=1)
+    ulp.set_ylim(0, max(1.3, 3 * errors.ulp_error.max if errors.ulp_error.max > 1 else 0))
+    ulp.legend(loc="best", markerscale=2)
+
+    _scatter(absolute, profile, profile.absolute, "largest absolute error")
+    if errors.abs_error.max:
+        absolute.set_yscale("log")
+        absolute.set_ylim(errors.abs_error.max * 1e-12, errors.abs_error.max * 10)
+    absolute.set_xlabel(printable(profile.axis), parse_math=False)
+
+    counts = [part.count for part in errors.histogram]
+    colours = [_FINE if part.high <= 1 else _OFF for part in errors.histogram]
+    bars = histogram.barh([bin_label(part) for part in errors.histogram], counts, color=colours)
+    histogram.bar_label(bars, [f"{count:,}" if count else "" for count in counts], padding=3)
+    histogram.set_xlim(0.5, 30 * max(1, *counts))
+    histogram.set(xscale="log", xlabel="elements", ylabel="error (ULP)")
+    figure.savefig(file, format=kind)

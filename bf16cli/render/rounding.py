@@ -1,0 +1,97 @@
+"""The screen of `round`: the steps in aligned binary, and one sentence of why."""
+
+from rich.text import Text
+
+from bf16cli.analysis.scalars import Rounded
+from bf16cli.floats.formats import BF16, F32, Format
+from bf16cli.floats.printing import brief, rough
+from bf16cli.floats.rounding import Mode
+from bf16cli.render.scalars import bit_fields, route_note
+from bf16cli.render.screen import ACCENT, FAINT, Cell, Screen, styled
+from bf16cli.text import percent
+
+_MODE_RULES = {
+    Mode.TRUNCATE: "truncation drops it",
+    Mode.UP: "this mode rounds toward +inf",
+    Mode.DOWN: "this mode rounds toward -inf",
+    Mode.STOCHASTIC: "that is the chance of rounding away from zero",
+}
+
+
+def _why(record: Rounded, fmt: Format, mode: Mode) -> str:
+    fixed = {
+        "exact": f"The value is exact in {fmt.name}: nothing is dropped.",
+        "nan": "NaN is tested first and becomes the quiet NaN. Adding the bias could turn it into inf or -0.",
+        "infinity": "Infinity stays infinity."
+        if fmt.has_infinity
+        else f"{fmt.name} has no infinity, so it becomes NaN.",
+        "flushed": f"The value underflows below {brief(fmt.min_normal)}, and --ftz flushes it to zero.",
+        "overflow": f"Overflow: {fmt.name} ends at {brief(fmt.max_value)}, and this mode gives {brief(record.value)}.",
+    }
+    if record.reason in fixed:
+        return fixed[record.reason]
+    dropped = f"The dropped part is {brief(record.dropped or 0, 4 if abs((record.dropped or 0) - 0.5) > 0.001 else 12)} of a step"
+    if mode in _MODE_RULES:
+        return f"{dropped}, and {_MODE_RULES[mode]}."
+    if record.reason == "tie":
+        target = "to the even neighbour" if mode is Mode.NEAREST_EVEN else "away from zero"
+        return f"The dropped part is exactly half a step: a tie, which goes {target}."
+    side, effect = ("below", "stay") if record.reason == "below-half" else ("above", "go up by one")
+    return f"{dropped}, {side} half, so the kept bits {effect}."
+
+
+def _halves(word: int) -> Text:
+    return Text.assemble(bit_fields(word >> 16, BF16), "  ", (f"{word & 0xFFFF:016b}", ACCENT))
+
+
+def _bias_steps(record: Rounded, bias: str, total: str) -> list[tuple[Cell, ...]]:
+    word, added = int(record.f32_bits, 16), int(total, 16)
+    kept, carry = added >> 16, (added >> 16) - (word >> 16)
+    rule = "" if record.lsb is None else "0x7FFF + lsb"
+    return [
+        ("", styled("kept half".ljust(20) + "dropped half", FAINT), "", ""),
+        ("f32", _halves(word), record.f32_bits, ""),
+        *(
+            []
+            if record.lsb is None
+            else [("lsb", str(record.lsb).rjust(18), "", "lowest kept bit")]
+        ),
+        ("+ bias", styled(f"{int(bias, 16):016b}".rjust(36), ACCENT), bias, rule),
+        ("= sum", _halves(added), total, f"carry {carry}"),
+        (">> 16", bit_fields(kept, BF16), BF16.hex(kept), brief(BF16.value(kept), 9)),
+    ]
+
+
+def show_rounding(screen: Screen, record: Rounded, fmt: Format, mode: Mode) -> None:
+    moved = "" if record.direction == "exact" else f"rounded {record.direction}"
+    screen.title(
+        f"{record.input} → {record.bits} = {brief(record.value, 12)}",
+        f"{fmt.name}, {mode.value}",
+        moved,
+    )
+    screen.paragraph(_why(record, fmt, mode))
+    route_note(screen, record.once_bits, record.via_f32_bits, fmt)
+    if record.once_bits != record.via_f32_bits and record.f32_loss:
+        in_f32 = F32.value(int(record.f32_bits, 16))
+        screen.paragraph(
+            f"f32 holds {in_f32!r}, and so loses the last {rough(record.f32_loss)} of it.", "  "
+        )
+    screen.gap()
+    rows: list[tuple[Cell, ...]] = [
+        ("f32", bit_fields(int(record.f32_bits, 16), F32), record.f32_bits, "")
+    ]
+    if record.bias and record.sum:
+        rows = _bias_steps(record, record.bias, record.sum)
+    if rows[-1][2] != record.bits or len(rows) == 1:
+        rows.append(
+            ("result", bit_fields(int(record.bits, 16), fmt), record.bits, brief(record.value, 9))
+        )
+    screen.table((), rows, "l")
+    screen.gap()
+    if record.below and record.above and record.probabilities:
+        outcomes = [(name, o.bits, brief(o.value, 9), "") for name, o in record.modes.items()]
+        for side, outcome in (("below", record.below), ("above", record.above)):
+            chance = f"probability {percent(record.probabilities[side])}"
+            outcomes.append((Mode.STOCHASTIC.value, outcome.bits, brief(outcome.value, 9), chance))
+        screen.table((), outcomes, "l")
+        screen.gap()

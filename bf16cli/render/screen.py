@@ -1,0 +1,141 @@
+"""A page of Rich text and tables. Nothing on it is read as markup, and no number is cut."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bf16cli.analysis.records import Finding
+from bf16cli.text import printable
+
+WIDTH = 80
+# These stay legible on light and dark backgrounds, as yellow and white do not.
+GOOD, BAD, NOTICE, ACCENT, FAINT = "bold green", "bold red", "bold magenta", "cyan", "dim"
+_INDENT = "  "
+_UNBOUNDED = 10_000
+
+Cell = str | Text
+
+
+def styled(text: Cell, style: str = "") -> Text:
+    return text if isinstance(text, Text) else Text(printable(text), style)
+
+
+def faint(text: str) -> Text:
+    return styled(text, FAINT)
+
+
+def bar(share: float, width: int = 10) -> Text:
+    filled = max(round(share * width), 1 if share >= 0.005 else 0)
+    return Text.assemble(("█" * filled, ACCENT), ("·" * (width - filled), FAINT))
+
+
+def spark(count: float, most: float) -> Text:
+    """One character whose height shows the count, and which any count above zero makes visible."""
+    return Text("▁▂▃▄▅▆▇█"[round(7 * count / most)] if count else " ", ACCENT)
+
+
+class Screen:
+    def __init__(self, console: Console | None = None, file: IO[str] | None = None) -> None:
+        self.console = console or Console(file=file, highlight=False)
+        self.width = min(WIDTH, self.console.width) if self.console.is_terminal else WIDTH
+        self.lines: list[Text] = []
+
+    def title(self, *parts: str) -> None:
+        first, *rest = filter(None, parts)
+        line = styled(first, "bold")
+        for part in rest:
+            if len(line) + len(part) + 3 > self.width:
+                self.lines.append(line)
+                line = styled(_INDENT + part)
+            else:
+                line.append(styled(f" · {part}"))
+        self.lines.append(line)
+
+    def gap(self) -> None:
+        if self.lines and self.lines[-1].plain:
+            self.lines.append(Text())
+
+    def line(self, *parts: Cell) -> None:
+        line = Text.assemble(_INDENT, *map(styled, parts))
+        line.rstrip()
+        self.lines.append(line)
+
+    def paragraph(self, text: str, lead: Cell = "", style: str = "") -> None:
+        """Wrapped between words, with later lines under the first one's text."""
+        lead = styled(lead)
+        room = max(20, self.width - len(_INDENT) - len(lead))
+        wrapped = textwrap.wrap(
+            printable(text), room, break_long_words=False, break_on_hyphens=False
+        )
+        for number, part in enumerate(wrapped):
+            self.line(" " * len(lead) if number else lead, styled(part, style))
+
+    def findings(self, findings: Sequence[Finding]) -> None:
+        self.gap()
+        for finding in findings:
+            self.paragraph(finding.message, styled("! ", NOTICE))
+        self.gap()
+
+    def _laid_out(
+        self, header: Sequence[Cell], rows: Sequence[Sequence[Cell]], align: str
+    ) -> list[Text]:
+        table = Table(box=None, pad_edge=False, show_header=bool(header), header_style=FAINT)
+        for number in range(len(header or rows[0])):
+            is_left = align[min(number, len(align) - 1)] == "l"
+            title = styled(header[number]) if header else ""
+            table.add_column(title, justify="left" if is_left else "right", no_wrap=True)
+        for row in rows:
+            table.add_row(*map(styled, row))
+        options = self.console.options.update(width=_UNBOUNDED)
+        lines = [
+            Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            for segments in self.console.render_lines(table, options, pad=False)
+        ]
+        for line in lines:
+            line.rstrip()
+        return lines
+
+    def table(
+        self, header: Sequence[Cell], rows: Iterable[Sequence[Cell]], align: str = "lr"
+    ) -> None:
+        """`align` has l or r for each column; its last letter repeats.
+
+        A first cell that would make the table too wide takes a line of its own.
+        """
+        rows = list(rows)
+        if not rows:
+            return
+        lines = self._laid_out(header, rows, align)
+        excess = max(map(len, lines)) + len(_INDENT) - self.width
+        room = max(len(row[0]) for row in rows) - excess
+        if excess > 0:
+            narrowed = [["" if len(row[0]) > room else row[0], *row[1:]] for row in rows]
+            title = [header[0] if len(header[0]) <= room else "", *header[1:]] if header else ()
+            lines = self._laid_out(title, narrowed, align)
+        if header:
+            self.line(lines.pop(0))
+        for row, line in zip(rows, lines, strict=True):
+            if len(row[0]) > room:
+                self.line(row[0])
+            self.line(line)
+
+    def facts(self, rows: Iterable[tuple[str, Cell] | None]) -> None:
+        """Labels beside values. Plain values wrap."""
+        present = [row for row in rows if row]
+        width = max(len(label) for label, _ in present) + 2
+        for label, value in present:
+            lead = styled(label.ljust(width), FAINT)
+            if isinstance(value, Text):
+                self.line(lead, value)
+            else:
+                self.paragraph(value, lead)
+
+    def show(self) -> None:
+        while self.lines and not self.lines[-1].plain:
+            self.lines.pop()
+        self.console.print(Text("\n").join(self.lines), soft_wrap=True)
+        self.lines = []

@@ -1,0 +1,206 @@
+"""The report of `check` and `compare`."""
+
+import math
+
+from rich.text import Text
+
+from bf16cli.analysis.checkpoints import CheckpointReport
+from bf16cli.analysis.diagnosis import Cause
+from bf16cli.analysis.records import Subject
+from bf16cli.analysis.regions import Region
+from bf16cli.analysis.verdict import CheckReport, Judgement
+from bf16cli.floats.printing import brief, rough
+from bf16cli.render.errors import (
+    counts_line,
+    gate_message,
+    input_cells,
+    modes,
+    op_name,
+    telling_inputs,
+    way,
+)
+from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, styled
+from bf16cli.render.trace import show_trace
+from bf16cli.text import counted, index_text, listed, percent, shape_text
+
+
+def _badge(verdict: str) -> Text:
+    return styled(verdict.upper() + "  ", BAD if verdict == "fail" else GOOD)
+
+
+def _summary(j: Judgement, count: int) -> str:
+    if j.verdict == "exact":
+        return (
+            "Every element has the expected value." if count > 1 else "It has the expected value."
+        )
+    differ = f"{j.mismatches:,} of {count:,} {'differs' if j.mismatches == 1 else 'differ'}"
+    if j.failures:
+        unbounded = j.errors.nonfinite_mismatches
+        kinds = {
+            f"beyond one step (up to {j.max_steps:,})": j.failures - unbounded,
+            "NaN or inf on one side only": unbounded,
+        }
+        parts = [
+            f"{n:,} of {count:,} {'is' if n == 1 else 'are'} {kind}"
+            for kind, n in kinds.items()
+            if n
+        ]
+        return ", and ".join(parts) + "."
+    if j.one_sided:
+        side = "toward" if j.toward_zero > j.away_from_zero else "away from"
+        moved = max(j.toward_zero, j.away_from_zero)
+        which = "all" if moved == j.mismatches else f"{moved:,} of them"
+        return f"{differ}, {which} {side} zero. Such a bias passes tolerance tests, yet adds up."
+    if j.forgiven:
+        return f"{differ}: by one step, or in {j.forgiven:,} by a tiny amount where a sum cancels."
+    return f"{differ} by one step, with no sign of a bias."
+
+
+def _cause(cause: Cause, verdict: str) -> str:
+    if cause.id == "unexplained":
+        is_normal = " Sound kernels differ like this too." if verdict == "close" else ""
+        return f"unexplained. {cause.message}{is_normal}"
+    return (
+        f"{cause.id}, which explains {percent(cause.explained)} of the mismatches. {cause.message}"
+    )
+
+
+def _region(region: Region, axis: str) -> str:
+    example = region.example
+    low, high = brief(region.low), brief(region.high)
+    where = f"{axis} = {low}" if low == high else f"{low} <= {axis} <= {high}"
+    size = (
+        f", off by at most {rough(region.max_abs_error)}"
+        if math.isfinite(region.max_abs_error)
+        else ""
+    )
+    at = "" if low == high else f" at {brief(example.input, 4)}"
+    instance = f"{at} it is {example.result:.4g}, not {example.reference:.4g}"
+    return f"{where}: {region.count:,} fail{'s' * (region.count == 1)}{size};{instance}"
+
+
+def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
+    sentences = [summary or (gate_message(j.gate, count) if j.gate else _summary(j, count))]
+    if j.cause and j.cause.usual_in and j.verdict == "fail":
+        sentences.insert(0, f"This is the usual behaviour of {j.cause.usual_in}.")
+    if summary and j.gate:
+        sentences.append(gate_message(j.gate, count))
+    screen.paragraph(" ".join(sentences), _badge(j.verdict))
+    screen.gap()
+    errors, passes = j.errors, j.passes_with
+    floor = "" if j.floor_ratio is None else f"{j.floor_ratio:.2f} times the floor; "
+    facts: list[tuple[str, Cell] | None] = [
+        ("cause", _cause(j.cause, j.verdict)) if j.cause else None
+    ]
+    facts += [("" if n else "where", _region(region, j.axis)) for n, region in enumerate(j.regions)]
+    facts.append(
+        (
+            "error",
+            f"{floor}max absolute {rough(errors.abs_error.max)}, max ULP {rough(errors.ulp_error.max)}",
+        )
+    )
+    facts.append(("", counts_line(errors)))
+    if passes.mixed and (j.mismatches or j.verdict == "fail"):
+        rtol, atol = passes.mixed.rtol, passes.mixed.atol
+        facts += [
+            ("passes", f"--atol {passes.atol:g}, or --max-ulp {passes.max_ulp:g}"),
+            ("", f"or --rtol {rtol:g} --atol {atol:g}"),
+            ("", styled(f"torch.testing.assert_close(got, want, rtol={rtol:g}, atol={atol:g})")),
+        ]
+    screen.facts(facts)
+    screen.gap()
+
+
+def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
+    worst = [
+        e for e in j.errors.worst if e.bits != e.expected_bits or (j.gate and not j.gate.passed)
+    ]
+    for heading, elements in (("worst", worst), ("not gated", j.apart[:3])):
+        if elements:
+            shown = telling_inputs(subject.input_names, elements)[:2]
+            header = [
+                heading,
+                *(subject.input_names[n] for n in shown),
+                "reference",
+                "expected",
+                "",
+                "got",
+                "",
+            ]
+            rows: list[list[Cell]] = [
+                [
+                    index_text(e.index),
+                    *input_cells(e, shown),
+                    f"{e.reference:.5g}",
+                    f"{e.expected:.5g}",
+                    styled(e.expected_bits, FAINT),
+                    f"{e.result:.5g}",
+                    styled(e.bits, FAINT),
+                ]
+                for e in elements
+            ]
+            screen.table(header, rows)
+            screen.gap()
+
+
+def title_of(subject: Subject) -> str:
+    return f"check {op_name(subject)}" if subject.input_names else "compare"
+
+
+def show_check(screen: Screen, report: CheckReport) -> None:
+    subject = report.subject
+    count = math.prod(subject.result_shape)
+    screen.title(
+        title_of(subject),
+        counted(count, "element"),
+        f"against {way(subject)}",
+        modes(subject.rounding, subject.ftz),
+    )
+    screen.gap()
+    _show_judgement(screen, report.judgement, count)
+    _show_worst(screen, report.judgement, subject)
+    if report.trace:
+        show_trace(screen, report.trace, subject)
+
+
+def show_checkpoints(screen: Screen, report: CheckpointReport, top: int) -> None:
+    tensors = report.tensors
+    screen.title(
+        "compare", counted(len(tensors), "tensor"), counted(report.count, "element"), report.dtype
+    )
+    screen.gap()
+    verdicts = [row.verdict for row in tensors]
+    unpaired = {
+        "Only in GOT": report.only_in_got,
+        "Only in the reference": report.only_in_reference,
+        "Shapes differ": [
+            f"{m.name} {shape_text(m.got)} against {shape_text(m.reference)}"
+            for m in report.shape_mismatches
+        ],
+    }
+    summary = (
+        "Tensors: "
+        + ", ".join(f"{verdicts.count(v):,} {v}" for v in ("fail", "close", "exact"))
+        + "."
+    )
+    summary += "".join(f" {label}: {listed(names)}." for label, names in unpaired.items() if names)
+    _show_judgement(screen, report.total, report.count, summary)
+    rows = [
+        (
+            row.name,
+            styled(row.verdict, BAD if row.verdict == "fail" else ""),
+            f"{row.mismatches:,}",
+            "" if row.max_steps is None else f"{row.max_steps:,}",
+            row.dtype if row.rel_l2 is None else rough(row.rel_l2),
+            "" if row.bias is None else f"{row.bias:+z.2f}",
+            row.cause.id if row.cause else "",
+        )
+        for row in tensors[:top]
+    ]
+    screen.table(
+        ("tensor", "verdict", "differ", "steps", "rel L2", "bias", "cause"), rows, "llrrrrl"
+    )
+    if len(tensors) > top:
+        screen.paragraph(
+            f"and {len(tensors) - top:,} more; --top {len(tensors)} shows all", style=FAINT
+        )

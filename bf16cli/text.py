@@ -1,0 +1,47 @@
+"""Small pieces of wording that messages in every layer share."""
+
+import shlex
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quoted(text: str, limit: int = 40) -> str:
+    """A piece of the user's text, short enough to stand inside a sentence."""
+    return f"'{text}'" if len(text) <= limit else f"'{text[:limit]}...'"
+
+
+def typed(operand: str) -> str:
+    """An operand as it must be typed in a shell."""
+    return shlex.quote(operand)
+
+
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def listed(names: Sequence[str], limit: int = 6) -> str:
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def percent(share: float) -> str:
+    """A share that reads 0% or 100% only when it is exactly that."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return "99.9%"
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def index_text(index: Sequence[int]) -> str:
+    return f"[{','.join(map(str, index))}]"
