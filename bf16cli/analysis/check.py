@@ -36,7 +36,9 @@ def run_check(
             f"Shapes do not match: {describe(got)}, but {problem.name} gives"
             f" {shape_text(job.result_shape)} here. An output is never broadcast."
         )
-    judgement, tally = Trial(problem, job.in_batch_order(got), wishes).run(workers)
+    trial = Trial(problem, job.in_batch_order(got), wishes)
+    tally = trial.tally(workers)
+    judgement = trial.judge(tally)
     if judgement.errors.nonfinite_inputs == job.result_count:
         raise InputError(f"No input is finite in {problem.fmt.name}, so there is nothing to judge.")
     profile = tally.profile.record(judgement.axis) if tally.profile else None

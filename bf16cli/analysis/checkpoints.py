@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bf16cli.analysis.compare import cast_trial
+from bf16cli.analysis.compare import judge_cast
 from bf16cli.analysis.diagnosis import Cause
 from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.gate import Wishes
@@ -102,8 +102,8 @@ def compare_checkpoints(
             rows.append(_unrounded(tensor, other))
             continue
         fmt = chosen or tensor.narrow_format or main
-        trial = cast_trial(tensor, other, fmt, rounding, wishes, workers)
-        judgement, tally = trial.run(Workers(workers.threads))
+        checked, tally = judge_cast(tensor, other, fmt, rounding, wishes, Workers(workers.count))
+        judgement = checked.judgement
         errors = judgement.errors
         rows.append(
             TensorVerdict(

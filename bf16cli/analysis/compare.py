@@ -12,9 +12,8 @@ from bf16cli.analysis.pairing import describe, fits
 from bf16cli.analysis.problem import expression_problem
 from bf16cli.analysis.profile import ErrorProfile
 from bf16cli.analysis.trial import Trial
-from bf16cli.analysis.verdict import CheckReport
+from bf16cli.analysis.verdict import CheckReport, VerdictTally
 from bf16cli.errors import InputError
-from bf16cli.files.storage import once
 from bf16cli.files.tensor import Tensor
 from bf16cli.floats.arrays import Array
 from bf16cli.floats.formats import Format
@@ -24,10 +23,11 @@ from bf16cli.ops.records import Compute
 # Sums cancel, so an error under this share of the spacing at the median |reference| is forgiven.
 FORGIVEN_SHARE = 1 / 16
 _F64_EXPONENTS = 2048
+_SAMPLED_CHUNKS = 8
 
 
-def _median_size(reference: Tensor, workers: Workers) -> float:
-    """The power of two at or below the median non-zero |reference|: all that its spacing needs."""
+def _forgiven_below(reference: Tensor, fmt: Format, parts: list[Span], workers: Workers) -> float:
+    """The spacing at the median needs only the median's power of two, which a count gives."""
 
     def count_exponents(span: Span) -> Array:
         counts = np.zeros(_F64_EXPONENTS, np.int64)
@@ -36,24 +36,20 @@ def _median_size(reference: Tensor, workers: Workers) -> float:
             counts += np.bincount(sizes.view(np.int64) >> 52, minlength=_F64_EXPONENTS)
         return counts
 
-    tasks = spans(0, reference.count, 32 * CHUNK)
     # The first exponent holds the zeros, and the last one NaN and infinity.
-    below = reduce(np.add, workers.map("median", count_exponents, tasks))[1:-1].cumsum()
-    return (
-        math.ldexp(1, int(np.searchsorted(below, below[-1] // 2, "right")) - 1022)
-        if below[-1]
-        else 0
-    )
+    below = reduce(np.add, workers.map("median", count_exponents, parts))[1:-1].cumsum()
+    power = int(np.searchsorted(below, below[-1] // 2, "right")) - 1022
+    return FORGIVEN_SHARE * fmt.spacing(math.ldexp(1, power) if below[-1] else 0)
 
 
-def cast_trial(
+def judge_cast(
     got: Tensor,
     reference: Tensor,
     fmt: Format,
     rounding: Rounding,
     wishes: Wishes,
     workers: Workers,
-) -> Trial:
+) -> tuple[CheckReport, VerdictTally]:
     problem = expression_problem(
         "x", {"x": replace(reference, shape=got.shape)}, fmt, rounding, Compute.IDEAL
     )
@@ -63,11 +59,17 @@ def cast_trial(
         usual=replace(problem.usual, input_rounding=None),
         exact=replace(problem.exact, input_rounding=None),
     )
-    # Most comparisons never need the median, so it is found at the first element that does.
-    limit = once(
-        lambda: FORGIVEN_SHARE * fmt.spacing(_median_size(reference, Workers(workers.threads)))
-    )
-    return Trial(problem, got, wishes, limit)
+    # A few chunks nearly always give the median's power of two. It is verified only if it matters.
+    chunks = spans(0, reference.count, CHUNK)
+    sample = chunks[:: 1 + len(chunks) // _SAMPLED_CHUNKS]
+    trial = Trial(problem, got, wishes, _forgiven_below(reference, fmt, sample, Workers(1)))
+    tally = trial.tally(workers)
+    if tally.max_steps > 1 and sample != chunks and not wishes.gate:
+        limit = _forgiven_below(reference, fmt, problem.job.tasks(), workers.reading([reference]))
+        if limit != trial.forgiven_below:
+            trial = replace(trial, forgiven_below=limit)
+            tally = trial.tally(workers)
+    return CheckReport(replace(problem.subject(), input_names=()), trial.judge(tally)), tally
 
 
 def compare_tensors(
@@ -80,7 +82,5 @@ def compare_tensors(
 ) -> tuple[CheckReport, ErrorProfile | None]:
     if not fits(got, reference.shape, reference.has_shape):
         raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
-    trial = cast_trial(got, reference, fmt, rounding, wishes, workers)
-    judgement, tally = trial.run(workers)
-    profile = tally.profile.record("reference") if tally.profile else None
-    return CheckReport(replace(trial.problem.subject(), input_names=()), judgement), profile
+    report, tally = judge_cast(got, reference, fmt, rounding, wishes, workers)
+    return report, tally.profile.record("reference") if tally.profile else None

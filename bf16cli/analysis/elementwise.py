@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK, CHUNKS_PER_TASK, Span, spans
+from bf16cli.analysis.engine import CHUNK, TASK, Span, spans
 from bf16cli.analysis.job import Batch, Job, Recipe, Stream, constants
-from bf16cli.analysis.sums import largest
+from bf16cli.analysis.sums import how_many, largest
 from bf16cli.errors import InputError
 from bf16cli.files.tensor import Tensor
 from bf16cli.floats.arrays import Array
@@ -16,7 +16,7 @@ from bf16cli.floats.formats import Format
 from bf16cli.floats.printing import brief
 from bf16cli.floats.rounding import Rounding
 from bf16cli.ops.compiler import Compiler, Step, given
-from bf16cli.ops.program import Program, tabulated
+from bf16cli.ops.program import Program, labelled_domain, narrow_domain, tabulated
 from bf16cli.text import index_text
 
 # Under this many elements, building a table costs more than it saves.
@@ -25,6 +25,10 @@ TABLE_THRESHOLD = 4 * CHUNK
 _BATCH_VALUES = 32 * CHUNK
 
 _ROLES = {"p": "a probability", "t": "a target"}
+
+
+def _are_labels(values: Array) -> bool:
+    return values[0] in (0, 1) and how_many(values == 0) + how_many(values == 1) == values.size
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class ElementwiseJob(Job):
     wide_inputs: tuple[str, ...] = ()
 
     def tasks(self) -> list[Span]:
-        return spans(0, self.result_count, CHUNK * CHUNKS_PER_TASK)
+        return spans(0, self.result_count, TASK)
 
     def stream(self, recipes: Sequence[Recipe]) -> Stream:
         scalars = {name: t.values(0, 1) for name, t in self.tensors.items() if t.count == 1}
@@ -48,21 +52,29 @@ class ElementwiseJob(Job):
         for name, values in scalars.items():
             self._check_range(name, values, 0)
         casts = list(dict.fromkeys(r.input_rounding for r in recipes if r.input_rounding))
-        program = Program(self._compile(recipes, casts, scalars))
+        program, for_labels = self._programs(
+            self._compile(recipes, casts, scalars), varying, len(casts)
+        )
         scalars |= {f"{n}@0": self.cast(n, v, casts[0]) for n, v in scalars.items() if casts}
         size = min(CHUNK, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
 
         def batches(span: Span) -> Iterator[Batch]:
             for start, stop in spans(*span, size):
                 arrays = {name: self.tensors[name].values(start, stop) for name in varying}
+                is_labelled = for_labels and _are_labels(arrays["t"])
                 for name in varying:
+                    if is_labelled and name == "t":
+                        arrays["t@0"] = arrays["t"].astype(np.float32, copy=False)
+                        continue
                     self._check_range(name, arrays[name], start)
                     for number, rounding in enumerate(casts):
                         arrays[f"{name}@{number}"] = self.cast(name, arrays[name], rounding)
                 known = arrays | scalars
                 inputs = {name: known[name] for name in self.tensors}
                 rounded = {name: known[f"{name}@0"] for name in self.tensors if casts}
-                outputs = program.run(arrays, (stop - start,), start)
+                outputs = (for_labels if for_labels and is_labelled else program).run(
+                    arrays, (stop - start,), start
+                )
                 yield Batch(start, (start, stop), inputs, rounded, outputs)
 
         return batches
@@ -87,12 +99,21 @@ class ElementwiseJob(Job):
                 wide = {name: input_step(name, None) for name in self.wide_inputs}
                 scope = constants(recipe, math.prod(self.shape)) | scope
                 compilers[key] = Compiler(recipe.policy, scope, wide)
-            compiler = compilers[key]
-            outputs.append((compiler.result if recipe.stored else compiler.value)(recipe.root))
-        if self.result_count < TABLE_THRESHOLD:
-            return outputs
-        names = [f"{name}@{number}" for name in self.tensors for number in range(len(casts))]
-        return tabulated(outputs, names, self.fmt)
+            outputs.append(recipe.compile(compilers[key]))
+        return outputs
+
+    def _programs(
+        self, outputs: list[Step], varying: list[str], casts: int
+    ) -> tuple[Program, Program | None]:
+        """The program, and a quicker one for a loss's chunks whose targets are all 0 or 1."""
+        if self.result_count <= TABLE_THRESHOLD:
+            return Program(outputs), None
+        domains = [narrow_domain(f"{name}@{n}", self.fmt) for name in varying for n in range(casts)]
+        program = Program(tabulated(outputs, domains))
+        if not self.unit_inputs or casts != 1 or varying[1:2] != ["t"]:
+            return program, None
+        labelled = labelled_domain(f"{varying[0]}@0", "t@0", self.fmt)
+        return program, Program(tabulated(outputs, [labelled, *domains]))
 
     def _check_range(self, name: str, values: Array, start: int) -> None:
         if name not in self.unit_inputs or (largest(values) <= 1 and values.min() >= 0):

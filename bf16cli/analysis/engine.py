@@ -1,24 +1,23 @@
-"""Runs chunked work on threads. The split is fixed, so the thread count never changes a number."""
+"""Runs chunked work in parallel. The split is fixed, so the worker count never changes a number."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bf16cli.files.tensor import Progress, no_progress
+from bf16cli.analysis.pools import Item, Result, in_processes, in_threads
+from bf16cli.files.tensor import Progress, Tensor, no_progress
 
-# A chunk's temporaries stay in the L2 cache; smaller chunks lose their time to the GIL.
+# A chunk's temporaries stay in the L2 cache; smaller chunks lose their time to the interpreter.
 CHUNK = 1 << 16
-CHUNKS_PER_TASK = 32
-# More threads than this only queue for the GIL, and each holds its own temporaries.
-_MAX_DEFAULT_THREADS = 4
+TASK = 32 * CHUNK
+# Each worker holds its own temporaries, and more than this many mostly wait for memory.
+_MAX_DEFAULT_WORKERS = 4
+_WORTH_FORKING = 2 * TASK
 
 Span = tuple[int, int]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def spans(start: int, stop: int, size: int) -> list[Span]:
@@ -30,40 +29,36 @@ def _keep_freed_memory() -> None:
     np.empty(30 << 20, np.uint8)
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 @dataclass(frozen=True)
 class Workers:
-    threads: int | None = None
+    count: int | None = None
     progress: Progress = no_progress
+    forks: bool = False
+
+    def reading(self, tensors: Iterable[Tensor]) -> "Workers":
+        """For work that only reads these tensors and returns plain data, which processes can do."""
+        inputs = list(tensors)
+        is_large = sum(tensor.count for tensor in inputs) > _WORTH_FORKING
+        can_fork = sys.platform == "linux" and all(tensor.is_forkable for tensor in inputs)
+        return replace(self, forks=is_large and can_fork)
 
     def map(
-        self, label: str, work: Callable[[Item], Result], items: Iterable[Item]
+        self, label: str, work: Callable[[Item], Result], items: Sequence[Item]
     ) -> Iterator[Result]:
         """The results in the order of the items, with few of them waiting at a time."""
-        tasks = list(items)
-        threads = min(len(tasks), self.threads or min(os.cpu_count() or 1, _MAX_DEFAULT_THREADS))
+        count = min(len(items), self.count or min(_cores(), _MAX_DEFAULT_WORKERS))
         _keep_freed_memory()
 
         def quietly(item: Item) -> Result:
             with np.errstate(all="ignore"):
                 return work(item)
 
-        results = _threaded(quietly, tasks, threads) if threads > 1 else map(quietly, tasks)
+        pool = in_processes if self.forks else in_threads
+        results = pool(quietly, items, count) if count > 1 else map(quietly, items)
         for done, result in enumerate(results, 1):
-            self.progress(label, done, len(tasks))
+            self.progress(label, done, len(items))
             yield result
-
-
-def _threaded(work: Callable[[Item], Result], items: list[Item], threads: int) -> Iterator[Result]:
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(threads)
-    waiting: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            waiting.append(pool.submit(work, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

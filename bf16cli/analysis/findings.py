@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -29,10 +29,21 @@ ABSORBED_SHARE = 0.1
 @dataclass
 class Sighting:
     count: int
-    # Words the finding from the count and from the sums over all batches.
-    message: Callable[[int, Sums], str]
+    # Words the finding from the sums over all batches. Workers send it, so it is no closure.
+    message: Callable[[Sums], str]
     sums: dict[str, float] = field(default_factory=dict)
     min_share: float = 0.0
+
+
+def _fill(template: str, sums: Sums) -> str:
+    """{n} is the count, and {s} and {verb_s} are the endings of a noun and a verb that agree."""
+    count = sums["count"]
+    return template.format(n=f"{count:,}", s="s" * (count != 1), verb_s="s" * (count == 1))
+
+
+def _sighted(found: Array, template: str, min_share: float = 0.0) -> Sighting | None:
+    count = how_many(found)
+    return Sighting(count, partial(_fill, template), min_share=min_share) if count else None
 
 
 @dataclass
@@ -76,21 +87,30 @@ class Evidence:
         return f"{where}it is {brief(self.result[at])}, not {brief(self.reference[at])}"
 
     def sighting(self, found: Array, what: str, remedy: str) -> Sighting | None:
-        """`what` continues 'N results ...', with {s} for the ending of a singular verb."""
+        """`found` marks damaged elements, and `what` continues 'N results ...'."""
         if not found.any():
             return None
-        example = self.example(found)
-
-        def message(count: int, sums: Sums) -> str:
-            verb = what.format(s="s" * (count == 1))
-            return f"{counted(count, 'result')} {verb}: {example}. {remedy}"
-
-        return Sighting(int(found.sum()), message)
+        return _sighted(found, f"{{n}} result{{s}} {what}: {self.example(found)}. {remedy}")
 
 
 def _spelled(count: int) -> str:
     words = ("One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
     return words[count - 1] if count <= len(words) else f"{count:,}"
+
+
+def _word_saturation(is_plain_loss: bool, sums: Sums) -> str:
+    count, saturated = sums["count"], sums["saturated"]
+    side = "0" if sums["low"] == saturated else "0 or 1" if sums["low"] else "1.0"
+    have, cost = ("has", "costs 100") if count == 1 else ("have", "cost 100 each")
+    harm = "a target on the other side"
+    if is_plain_loss and sums["hard"] == count and side != "0 or 1":
+        harm = f"target {int(side == '0')} and {cost}"
+    if share := min(1, ratio(sums["error"], sums["absolute"])):
+        harm += f": {percent(share)} of the error"
+    return (
+        f"{counted(saturated, 'prediction rounds', 'predictions round')} to {side} (saturation)."
+        f" {_spelled(count)} {have} {harm}. Use bce_with_logits, or keep the loss in f32."
+    )
 
 
 def saturated_probability(seen: Evidence) -> Sighting | None:
@@ -100,29 +120,14 @@ def saturated_probability(seen: Evidence) -> Sighting | None:
     p, cast, target = (seen.pick(v) for v in (inputs["p"], rounded["p"], rounded["t"]))
     high, low = (cast == 1) & (p < 1), (cast == 0) & (p > 0)
     wrong = (high & (target < 1)) | (low & (target > 0))
-    is_plain = "w" not in inputs and "g" not in inputs
-
-    def message(count: int, sums: Sums) -> str:
-        saturated = int(sums["saturated"])
-        side = "0" if sums["low"] == saturated else "0 or 1" if sums["low"] else "1.0"
-        is_hard = is_plain and sums["hard"] == count and side != "0 or 1"
-        have, cost = ("has", "costs 100") if count == 1 else ("have", "cost 100 each")
-        harm = f"target {int(side == '0')} and {cost}" if is_hard else "a target on the other side"
-        share = min(1, ratio(sums["error"], sums["absolute"]))
-        return (
-            f"{counted(saturated, 'prediction saturates', 'predictions saturate')}:"
-            f" {'it rounds' if saturated == 1 else 'they round'} to {side}."
-            f" {_spelled(count)} {have} {harm}{f': {percent(share)} of the error' if share else ''}."
-            " Use bce_with_logits, or keep the loss in f32."
-        )
-
     sums = {
         "saturated": how_many(high | low),
         "low": how_many(low),
         "hard": how_many(wrong & (target == 1 - cast)),
         "error": float(seen.pick(seen.deviation.absolute)[wrong].sum(dtype=np.float64)),
     }
-    return Sighting(how_many(wrong), message, sums)
+    is_plain_loss = "w" not in inputs and "g" not in inputs
+    return Sighting(how_many(wrong), partial(_word_saturation, is_plain_loss), sums)
 
 
 def epsilon_underflow(seen: Evidence) -> Sighting | None:
@@ -131,7 +136,7 @@ def epsilon_underflow(seen: Evidence) -> Sighting | None:
     at_edge = np.isin(seen.pick(seen.batch.rounded["p"]), (0, 1))
     return seen.sighting(
         at_edge & ~np.isfinite(seen.result),
-        f"divide{{s}} by zero, since the epsilon 1e-12 rounds to 0 in {seen.problem.fmt.name}",
+        f"divide{{verb_s}} by zero, since the epsilon 1e-12 rounds to 0 in {seen.problem.fmt.name}",
         "Use bce_with_logits, or keep the loss in f32.",
     )
 
@@ -140,31 +145,24 @@ def saturated_output(seen: Evidence) -> Sighting | None:
     d = seen.deviation
     if "g" in seen.batch.inputs:
         return None
-    count = how_many((np.abs(d.result) == 1) & (d.size < 1))
-
-    def message(count: int, sums: Sums) -> str:
-        return (
-            f"{counted(count, 'result saturates', 'results saturate')} at a magnitude of exactly 1,"
-            " so 1 - y, its log and a gradient taken from y are lost."
-            " Work from the input (log_sigmoid, bce_with_logits), or keep y in f32."
-        )
-
-    return Sighting(count, message, min_share=SATURATED_SHARE)
+    return _sighted(
+        (np.abs(d.result) == 1) & (d.size < 1),
+        "{n} result{s} saturate{verb_s} at a magnitude of exactly 1, so 1 - y, its log and a"
+        " gradient taken from y are lost. Work from the input (log_sigmoid, bce_with_logits),"
+        " or keep y in f32.",
+        SATURATED_SHARE,
+    )
 
 
 def vanishing_gradient(seen: Evidence) -> Sighting | None:
     if seen.from_output is None:
         return None
-    lost = (seen.from_output == 0) & (seen.deviation.result != 0)
-
-    def message(count: int, sums: Sums) -> str:
-        return (
-            f"PyTorch takes this gradient from the stored result y, and there it is 0 for"
-            f" {counted(count, 'element')} whose gradient from x, shown here, is not."
-            " Keep the forward result in f32, or differentiate from x."
-        )
-
-    return Sighting(how_many(lost), message)
+    return _sighted(
+        (seen.from_output == 0) & (seen.deviation.result != 0),
+        "PyTorch takes this gradient from the stored result y, and there it vanishes for {n}"
+        " element{s} whose gradient from x, shown here, does not. Keep the forward result in f32,"
+        " or differentiate from x.",
+    )
 
 
 def absorption(seen: Evidence) -> Sighting | None:
@@ -172,30 +170,28 @@ def absorption(seen: Evidence) -> Sighting | None:
     size = np.abs(seen.deviation.result)
     lost = (size == np.maximum(a, b)) & (np.minimum(a, b) > 0)
     first = float(size[np.argmax(lost)])
-
-    def message(count: int, sums: Sums) -> str:
-        return (
-            f"In {counted(count, 'result')} the smaller operand is absorbed and changes nothing:"
-            f" at {brief(first)} the spacing is {brief(seen.problem.fmt.spacing(first))}."
-            " Keep the larger operand in f32, or round stochastically."
-        )
-
-    return Sighting(how_many(lost), message, min_share=ABSORBED_SHARE)
+    return _sighted(
+        lost,
+        f"In {{n}} result{{s}} the smaller operand is absorbed and changes nothing: at"
+        f" {brief(first)} the spacing is {brief(seen.problem.fmt.spacing(first))}."
+        " Keep the larger operand in f32, or round stochastically.",
+        ABSORBED_SHARE,
+    )
 
 
 def overflow(seen: Evidence) -> Sighting | None:
     fmt = seen.problem.fmt
-    too_large = np.abs(seen.reference) > fmt.max_value
     if fmt.integer_range:
-        d, (low, high) = seen.deviation, fmt.integer_range
-        count = how_many((d.reference < low - 0.5) | (d.reference > high + 0.5))
-        advice = f"at the ends of {fmt.name}, {low} and {high}. Choose a smaller scale."
-        return Sighting(
-            count, lambda n, _: f"{counted(n, 'result saturates', 'results saturate')} {advice}"
+        reference, (low, high) = seen.deviation.reference, fmt.integer_range
+        return _sighted(
+            (reference < low - 0.5) | (reference > high + 0.5),
+            f"{{n}} result{{s}} saturate{{verb_s}} at the ends of {fmt.name}, {low} and {high}."
+            " Choose a smaller scale.",
         )
+    is_beyond = np.isinf(seen.result) | (np.abs(seen.reference) > fmt.max_value)
     return seen.sighting(
-        (np.isinf(seen.result) | too_large) & np.isfinite(seen.reference),
-        f"overflow{{s}} ({fmt.name} ends at {brief(fmt.max_value)})",
+        is_beyond & np.isfinite(seen.reference),
+        f"overflow{{verb_s}} ({fmt.name} ends at {brief(fmt.max_value)})",
         "Scale the data down" + (", or use bf16." if fmt is not BF16 else ", or work in logs."),
     )
 
@@ -205,7 +201,7 @@ def new_nan(seen: Evidence) -> Sighting | None:
     is_overflow = not fmt.has_infinity and np.abs(seen.reference) > fmt.max_value
     return seen.sighting(
         np.isnan(seen.result) & ~np.asarray(is_overflow),
-        "become{s} NaN",
+        "become{verb_s} NaN",
         "Look for 0/0, 0*inf or inf - inf with --steps, and keep that step in f32.",
     )
 
@@ -217,7 +213,7 @@ def underflow(seen: Evidence) -> Sighting | None:
     limit = fmt.min_normal if seen.problem.rounding.ftz else fmt.min_subnormal
     return seen.sighting(
         (seen.result == 0) & (np.abs(seen.reference) < limit),
-        f"underflow{{s}} to 0 ({fmt.name} ends at {brief(limit, 3)})",
+        f"underflow{{verb_s}} to 0 ({fmt.name} ends at {brief(limit, 3)})",
         "If they matter, scale the data up" + (", or use bf16." if fmt is F16 else "."),
     )
 
@@ -234,19 +230,19 @@ def cancellation(seen: Evidence) -> Sighting | None:
     else:
         where = "the f32 formula"
         remedy = "The usual kernels do the same; it matters only if you need such small values."
-    return seen.sighting(lost, f"lose{{s}} all digits to cancellation in {where}", remedy)
+    return seen.sighting(lost, f"lose{{verb_s}} all digits to cancellation in {where}", remedy)
 
 
 def input_overflow(seen: Evidence) -> Sighting | None:
     fmt, batch = seen.problem.fmt, seen.batch
-    count = 0
-    if fmt is not BF16 or seen.damaged.size:
-        for name, cast in batch.rounded.items():
-            count += how_many(np.isfinite(batch.inputs[name]) & ~np.isfinite(cast))
-    advice = f"in the cast, as {fmt.name} ends at {brief(fmt.max_value)}. Scale the data down."
-    return Sighting(
-        count, lambda n, _: f"{counted(n, 'input overflows', 'inputs overflow')} {advice}"
-    )
+    for name, cast in batch.rounded.items():
+        if not (held := np.isfinite(cast)).all():
+            return _sighted(
+                np.isfinite(batch.inputs[name]) & ~held,
+                f"{{n}} input{{s}} overflow{{verb_s}} in the cast, as {fmt.name} ends at"
+                f" {brief(fmt.max_value)}. Scale the data down.",
+            )
+    return None
 
 
 Detector = Callable[[Evidence], Sighting | None]
@@ -296,4 +292,4 @@ class FindingTally:
                 sums = self._sums[name]
                 sums.add(absolute=absolute_error)
                 if sums["count"] >= sighting.min_share * results:
-                    yield Finding(name, sums["count"], sighting.message(sums["count"], sums))
+                    yield Finding(name, sums["count"], sighting.message(sums))

@@ -13,7 +13,7 @@ from bf16cli.floats.arrays import Array, round_array
 from bf16cli.floats.formats import Format
 from bf16cli.floats.rounding import Rounding
 from bf16cli.ops.accumulators import Stall
-from bf16cli.ops.compiler import Policy, Step
+from bf16cli.ops.compiler import Compiler, Policy, Step, computed
 from bf16cli.ops.expression import Node
 from bf16cli.ops.parser import parse
 from bf16cli.ops.records import Compute, Form, Total
@@ -29,8 +29,16 @@ class Recipe:
     parameters: tuple[tuple[str, float], ...] = ()
     # Whether the result is rounded to the format, or left in the policy's own type.
     stored: bool = True
+    # An unstored result ends as f32, which is all that error measures need.
+    as_f32: bool = False
     # The format of a narrow accumulator. None is the policy's own type.
     accumulator: Format | None = None
+
+    def compile(self, compiler: Compiler) -> Step:
+        if self.stored:
+            return compiler.result(self.root)
+        value = compiler.value(self.root)
+        return computed(lambda v: v.astype(np.float32), value) if self.as_f32 else value
 
     def written_as(self, form: Form) -> "Recipe":
         return replace(self, root=parse(form.formula).root, totals=form.totals)

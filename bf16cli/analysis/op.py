@@ -112,7 +112,7 @@ def _gradient_from_output(problem: Problem) -> Recipe | None:
 
 class _Tally:
     def __init__(self, problem: Problem, wishes: Wishes, alternatives: dict[str, Recipe]) -> None:
-        self.problem, self.wishes = problem, wishes
+        self.gate = wishes.gate
         self.errors, self.findings, self.sums = (
             ErrorTally(wishes.top),
             FindingTally(problem),
@@ -126,19 +126,19 @@ class _Tally:
         call = problem.call
         self._needs_totals = bool(call and (call.reduction or "row-sum" in call.op.findings))
 
-    def add(self, batch: Batch, outputs: dict[str, Array]) -> None:
-        problem, fmt = self.problem, self.problem.fmt
+    def add(self, problem: Problem, batch: Batch, outputs: dict[str, Array]) -> None:
+        fmt = problem.fmt
         result = outputs["result"]
-        reference, exact = (outputs[name].astype(np.float32) for name in ("reference", "exact"))
+        reference, exact = outputs["reference"], outputs["exact"]
         apart = nonfinite_inputs(batch.inputs.values(), result.size)
         deviation = Deviation(result, reference, round_array(reference, fmt), fmt, apart)
         self.errors.add(deviation, batch.start, batch.inputs)
-        self._add_budget(deviation, exact, batch.start)
+        self._add_budget(problem, deviation, exact, batch.start)
         self.findings.add(Evidence(problem, batch, deviation, exact, outputs.get("from output")))
         if self._needs_totals:
-            self.sums.add(result=result.sum(dtype=np.float64), reference=outputs["reference"].sum())
-        if self.wishes.gate:
-            self.wishes.gate.count(deviation, self.sums)
+            self.sums.add(result=total(result), reference=total(reference))
+        if self.gate:
+            self.gate.count(deviation, self.sums)
         if self.profile:
             self.profile.add(deviation, axis_values(batch.inputs, reference))
         for label, tally in self.others.items():
@@ -154,8 +154,7 @@ class _Tally:
             self.sums.add(stalled_rows=rows)
             self.stall = self.stall or stall
 
-    def _add_budget(self, d: Deviation, exact: Array, start: int) -> None:
-        problem = self.problem
+    def _add_budget(self, problem: Problem, d: Deviation, exact: Array, start: int) -> None:
         is_ideal = problem.compute is Compute.IDEAL
         best = d.given_result if is_ideal else round_array(exact, d.fmt, problem.rounding, start)
         parts = {
@@ -185,8 +184,7 @@ class _Tally:
         return self
 
 
-def _reduced(tally: _Tally) -> Reduced | None:
-    problem = tally.problem
+def _reduced(problem: Problem, tally: _Tally) -> Reduced | None:
     count, call = problem.job.result_count, problem.call
     if call and call.reduction:
         reference = reduced_value(tally.sums["reference"], count, call.reduction, problem.reference)
@@ -196,9 +194,9 @@ def _reduced(tally: _Tally) -> Reduced | None:
 
 
 def _findings(
-    tally: _Tally, errors: Errors, budget: Budget, reduced: Reduced | None
+    problem: Problem, tally: _Tally, errors: Errors, budget: Budget, reduced: Reduced | None
 ) -> list[Finding]:
-    problem, sums, job = tally.problem, tally.sums, tally.problem.job
+    sums, job = tally.sums, problem.job
     found = list(tally.findings.findings(job.result_count, tally.errors.sums["absolute"]))
     if reduced and not errors.nonfinite_mismatches and not errors.nonfinite_inputs:
         found += whole_findings.overflowing_total(reduced.reference, reduced.result, problem.fmt)
@@ -216,12 +214,12 @@ def _findings(
     return [*found, *whole_findings.already_rounded(problem)]
 
 
-def _report(tally: _Tally) -> OpReport:
-    problem, sums = tally.problem, tally.sums
+def _report(problem: Problem, tally: _Tally) -> OpReport:
+    sums = tally.sums
     fmt, job = problem.fmt, problem.job
     errors = tally.errors.record(fmt, job.index)
     parts = [sums[name] for name in ("inputs", "arithmetic", "output")]
-    budget, reduced = Budget(*(ratio(part, sum(parts)) for part in parts)), _reduced(tally)
+    budget, reduced = Budget(*(ratio(part, sum(parts)) for part in parts)), _reduced(problem, tally)
     alternatives = {}
     for label, other in tally.others.items():
         e = other.record(fmt, job.index)
@@ -238,9 +236,9 @@ def _report(tally: _Tally) -> OpReport:
         problem.subject(),
         errors,
         budget,
-        _findings(tally, errors, budget, reduced),
+        _findings(problem, tally, errors, budget, reduced),
         reduced,
-        tally.wishes.gate.record(sums),
+        tally.gate.record(sums),
         [sample.record(fmt, job.index) for sample in tally.few]
         if tally.few and is_listed
         else None,
@@ -253,7 +251,8 @@ def _report(tally: _Tally) -> OpReport:
 
 def run_op(problem: Problem, wishes: Wishes, workers: Workers) -> Outcome:
     job, fmt, alternatives = problem.job, problem.fmt, _alternatives(problem)
-    wanted = {"result": problem.result, "reference": problem.reference, "exact": problem.exact}
+    reference, exact = (replace(r, as_f32=True) for r in (problem.reference, problem.exact))
+    wanted = {"result": problem.result, "reference": reference, "exact": exact}
     if from_output := _gradient_from_output(problem):
         wanted["from output"] = from_output
     wanted |= alternatives
@@ -265,19 +264,21 @@ def run_op(problem: Problem, wishes: Wishes, workers: Workers) -> Outcome:
         tally = _Tally(problem, wishes, alternatives)
         for batch in stream(span):
             outputs = {label: batch.outputs[place] for label, place in places.items()}
-            tally.add(batch, outputs)
+            tally.add(problem, batch, outputs)
             if wishes.results:
                 spool.write_at(
                     batch.start * element.storage.itemsize, to_bits(outputs["result"], fmt)
                 )
         return tally
 
+    # Results go to a spool, which only threads share.
+    workers = workers if wishes.results else workers.reading(job.tensors.values())
     tally = reduce(_Tally.merge, workers.map(problem.name, work, job.tasks()))
     stored = Tensor(
         "tensor", problem.name, (job.result_count,), element, spool.reader(0, element.storage)
     )
     return Outcome(
-        _report(tally),
+        _report(problem, tally),
         job.in_result_order(stored) if wishes.results else None,
         tally.profile.record(axis_name(job)) if tally.profile else None,
     )

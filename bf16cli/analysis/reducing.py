@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK, CHUNKS_PER_TASK, Span, spans
+from bf16cli.analysis.engine import CHUNK, TASK, Span, spans
 from bf16cli.analysis.job import Batch, Job, Recipe, Stream, constants
 from bf16cli.analysis.pairing import fits, pair, repeated
 from bf16cli.errors import InputError
@@ -59,7 +59,7 @@ class ReductionJob(Job):
         return math.prod(self.shape) // self.length
 
     def tasks(self) -> list[Span]:
-        return spans(0, self.rows, max(1, CHUNK * CHUNKS_PER_TASK // self.length))
+        return spans(0, self.rows, max(1, TASK // self.length))
 
     def index(self, position: int) -> tuple[int, ...]:
         if self.axes is None:
@@ -119,7 +119,7 @@ class _Plan:
         scope |= {total.name: given(total.name, narrow=False) for total in recipe.totals}
         compiler = Compiler(recipe.policy, scope)
         self.terms = {t: Program([compiler.value(parse(t.term).root)]) for t in recipe.totals}
-        self.result = Program([(compiler.result if recipe.stored else compiler.value)(recipe.root)])
+        self.result = Program([recipe.compile(compiler)])
 
 
 @dataclass

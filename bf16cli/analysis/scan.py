@@ -212,7 +212,8 @@ def scan(
     whole, effects = Census(cast.fmt), {}
     with np.errstate(all="ignore"):
         for number, parts in groupby(
-            workers.map("scanning", work, tasks), key=lambda part: part[0]
+            workers.reading(tensor for tensor, _ in entries).map("scanning", work, tasks),
+            key=lambda part: part[0],
         ):
             census = reduce(Census.merge, (part for _, part in parts))
             effects[number] = _effect(census, update)

@@ -16,10 +16,9 @@ def is_blocked(values: Array) -> bool:
 
 
 def total(values: Array) -> float:
-    """The sum of values that are not negative."""
     if is_blocked(values):
         quick = float(np.add.reduce(values.reshape(-1, ROW) @ _ONES, dtype=np.float64))
-        if quick < np.inf:
+        if abs(quick) < np.inf:
             return quick
     return float(values.sum(dtype=np.float64))
 

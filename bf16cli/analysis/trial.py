@@ -1,8 +1,8 @@
 """Sets an output that someone else computed against what it should be."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -31,12 +31,12 @@ class Trial:
     problem: Problem
     got: Tensor
     wishes: Wishes
-    # Gives the absolute error under which an element is forgiven, however many steps off.
-    forgiven_below: Callable[[], float] = lambda: 0.0
+    # An absolute error under this is forgiven, however many steps it is.
+    forgiven_below: float = 0.0
 
-    def deviations(self, span: Span) -> Iterator[tuple[Batch, Deviation]]:
+    def _deviations(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, Deviation]]:
         problem, fmt = self.problem, self.problem.fmt
-        for batch in self._stream(span):
+        for batch in batches:
             exact = batch.outputs[0] if problem.call else batch.inputs["x"]
             is_stored = problem.compute is not Compute.IDEAL
             expected = (
@@ -69,12 +69,13 @@ class Trial:
             swap = "" if self.problem.call else ", or swap the operands: GOT comes first"
             raise InputError(
                 f"{self.got.label} is not {fmt.name} data: at index"
-                f" {index_text(self.problem.job.index(start + at))} it holds {brief(values[at], 9)}."
-                f" An output is never rounded before it is judged. Name its format with --dtype{swap}."
+                f" {index_text(self.problem.job.index(start + at))} it holds"
+                f" {brief(values[at], 9)}. An output is never rounded before it is judged."
+                f" Name its format with --dtype{swap}."
             )
         return values.astype(np.float32, copy=False)
 
-    def failures(self, d: Deviation, sums: Sums) -> tuple[Array, int]:
+    def _failures(self, d: Deviation, sums: Sums) -> tuple[Array, int]:
         """The positions that fail, and the most steps that any element is off beyond one."""
         # Under this ULP error no element can be two steps from the expected value.
         near = 1.0 if self.problem.rounding.is_nearest else 0.5
@@ -87,20 +88,25 @@ class Trial:
             return self.wishes.gate.count(d, sums), most
         if not far.size and not d.one_sided.size:
             return far, most
-        unforgiven = far[d.absolute[far] >= self.forgiven_below()] if far.size else far
+        unforgiven = far[d.absolute[far] >= self.forgiven_below]
         sums.add(failures=unforgiven.size + d.one_sided.size, forgiven=far.size - unforgiven.size)
         return np.sort(np.concatenate([unforgiven, d.one_sided])), most
 
-    def run(self, workers: Workers) -> tuple[Judgement, VerdictTally]:
+    def tally(self, workers: Workers) -> VerdictTally:
         problem, job = self.problem, self.problem.job
-        tally = reduce(VerdictTally.merge, workers.map(problem.name, self._tally, job.tasks()))
-        judgement = tally.summary(job.index, axis_name(job) if problem.call else "reference")
-        return replace(judgement, cause=self._cause(tally, judgement.one_sided)), tally
+        workers = workers.reading([self.got, *job.tensors.values()])
+        work = partial(self._tally, self._stream)
+        return reduce(VerdictTally.merge, workers.map(problem.name, work, job.tasks()))
 
-    def _tally(self, span: Span) -> VerdictTally:
+    def judge(self, tally: VerdictTally) -> Judgement:
+        job = self.problem.job
+        judgement = tally.summary(job.index, axis_name(job) if self.problem.call else "reference")
+        return replace(judgement, cause=self._cause(tally, judgement.one_sided))
+
+    def _tally(self, stream: Stream, span: Span) -> VerdictTally:
         tally = VerdictTally(self.problem.fmt, self.wishes)
-        for batch, deviation in self.deviations(span):
-            tally.add(batch, deviation, *self.failures(deviation, tally.sums))
+        for batch, deviation in self._deviations(stream(span)):
+            tally.add(batch, deviation, *self._failures(deviation, tally.sums))
         return tally
 
     def _cause(self, tally: VerdictTally, one_sided: bool) -> Cause | None:
@@ -109,11 +115,12 @@ class Trial:
         sample = choose_sample(tally.suspicious)
         expected, judged, failing = [], [], []
         for part in sample:
-            d = next(d for batch, d in self.deviations(part.span) if batch.start == part.start)
+            batches = (b for b in self._stream(part.span) if b.start == part.start)
+            _, d = next(self._deviations(batches))
             expected.append(d.given_expected)
             judged.append(np.ones(d.result.size, bool) if d.apart is None else ~d.apart)
             fails = np.zeros(d.result.size, bool)
-            fails[self.failures(d, Sums())[0]] = not one_sided
+            fails[self._failures(d, Sums())[0]] = not one_sided
             failing.append(fails & ~same_values(d.given_result, d.given_expected))
         scene = stage(self.problem, self.got, sample, np.concatenate(expected))
         return diagnose(scene, np.concatenate(judged), np.concatenate(failing))

@@ -26,7 +26,8 @@ def read_raw(blob: Blob, request: Request) -> Source:
         )
     read = blob.reader(0, element.storage.newbyteorder(">" if request.big_endian else "<"))
     shape = (blob.size // size,)
-    return Source([Tensor(request.place, request.path, shape, element, read, has_shape=False)])
+    tensor = Tensor(request.place, request.path, shape, element, read, has_shape=False)
+    return Source([replace(tensor, is_forkable=blob.is_forkable)])
 
 
 def can_hold_bits(tensor: Tensor, element: Element) -> bool:

@@ -98,6 +98,7 @@ def as_tensor(
     label: str,
     request: Request,
     reader: Callable[[np.dtype[Any]], Reader],
+    is_forkable: bool = False,
 ) -> Tensor:
     """Checks the header against the `size` in bytes of header and data together."""
     element = _element(header.code, label)
@@ -116,7 +117,7 @@ def as_tensor(
         request.note(_NOTES[header.code])
     read = reader(element.storage.newbyteorder(">" if header.byte_order == ">" else "<"))
     if not header.is_fortran:
-        return Tensor(name, label, header.shape, element, read)
+        return Tensor(name, label, header.shape, element, read, is_forkable=is_forkable)
     stored = Tensor(name, label, header.shape[::-1], element, read)
     return transposed(stored, range(len(header.shape))[::-1])
 
@@ -128,7 +129,8 @@ def read(blob: Blob, request: Request) -> Source:
     def reader(dtype: np.dtype[Any]) -> Reader:
         return blob.reader(header.length, dtype)
 
-    return Source([as_tensor(header, blob.size, request.place, request.path, request, reader)])
+    name, label = request.place, request.path
+    return Source([as_tensor(header, blob.size, name, label, request, reader, blob.is_forkable)])
 
 
 def write(

@@ -79,7 +79,16 @@ def _every_pattern(request: Request) -> Tensor:
             raise InputError(f"{request.path} is empty: {fmt.name} has no value in that range.")
     element = element_of(fmt)
     read = in_memory(words.view(element.storage))
-    return Tensor(request.path, request.path, words.shape, element, read, False, is_typed=True)
+    return Tensor(
+        request.path,
+        request.path,
+        words.shape,
+        element,
+        read,
+        False,
+        is_typed=True,
+        is_forkable=True,
+    )
 
 
 def _missing(path: str) -> InputError:
@@ -101,4 +110,13 @@ def typed_tensor(request: Request) -> Tensor:
         if re.match(r"\[?[-+]?\.?[0-9]", text) and not re.search(r"/\D|\.[A-Za-z]{2}", text):
             parse_number(tokens[bad.position])
         raise (_missing(text) if text else InputError("An input is empty.")) from None
-    return Tensor(text, text, stored.shape, cells.element, in_memory(stored), False, is_typed=True)
+    return Tensor(
+        text,
+        text,
+        stored.shape,
+        cells.element,
+        in_memory(stored),
+        False,
+        is_typed=True,
+        is_forkable=True,
+    )

@@ -86,7 +86,9 @@ def read(blob: Blob, request: Request) -> Source:
         code, shape, begin, end = _checked_entry(label, entry)
         element = _ELEMENTS[code]
         read_stored = blob.reader(data_start + begin, element.storage)
-        tensors.append(Tensor(name, label, shape, element, read_stored))
+        tensors.append(
+            Tensor(name, label, shape, element, read_stored, is_forkable=blob.is_forkable)
+        )
         extents.append((begin, end, label))
     covered, present = 0, blob.size - data_start
     for begin, end, label in sorted(extents):

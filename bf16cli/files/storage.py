@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, BinaryIO, TypeVar, cast
+from typing import IO, Any, BinaryIO, cast
 
 import numpy as np
 
@@ -18,11 +18,10 @@ from bf16cli.floats.arrays import Array
 
 BLOCK = 1 << 20
 
-Prepared = TypeVar("Prepared")
-
 
 class Blob(ABC):
     size: int
+    is_forkable = False
 
     @abstractmethod
     def opened(self, offset: int = 0) -> AbstractContextManager[BinaryIO]:
@@ -48,15 +47,16 @@ class Blob(ABC):
 class DiskFile(Blob):
     """Opened for each read, so that hundreds of shards hold no descriptors."""
 
+    is_forkable = True
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = path.stat().st_size
 
-    @contextmanager
-    def opened(self, offset: int = 0) -> Iterator[BinaryIO]:
-        with open(self.path, "rb", buffering=4096) as file:
-            file.seek(offset)
-            yield file
+    def opened(self, offset: int = 0) -> BinaryIO:
+        file = open(self.path, "rb", buffering=512)  # noqa: SIM115
+        file.seek(offset)
+        return file
 
 
 class Spool(Blob):
@@ -103,17 +103,13 @@ class Spool(Blob):
             return offset
 
 
-def once(prepare: Callable[[], Prepared]) -> Callable[[], Prepared]:
-    """Runs costly work at the first call, whichever thread makes it, and keeps the result."""
-    lock, cached = threading.Lock(), cache(prepare)
-
-    def prepared() -> Prepared:
-        with lock:
-            return cached()
-
-    return prepared
-
-
 def deferred(prepare: Callable[[], Reader]) -> Reader:
-    prepared = once(prepare)
-    return lambda start, stop: prepared()(start, stop)
+    """A reader whose costly preparation runs once, at the first read, in whichever thread."""
+    lock, prepared = threading.Lock(), cache(prepare)
+
+    def read(start: int, stop: int) -> Array:
+        with lock:
+            ready = prepared()
+        return ready(start, stop)
+
+    return read

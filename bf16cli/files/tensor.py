@@ -86,6 +86,8 @@ class Tensor:
     has_shape: bool = True
     # Typed on the command line: literal values, or `all`.
     is_typed: bool = False
+    # `read` shares no open file and no lazy state, so a forked process may call it.
+    is_forkable: bool = False
 
     @property
     def count(self) -> int:

@@ -59,4 +59,4 @@ def transposed(tensor: Tensor, axes: Sequence[int]) -> Tensor:
                 turned = turned[stop - start :]
         return spool.reader(0, storage)
 
-    return replace(tensor, shape=shape, read=deferred(copy))
+    return replace(tensor, shape=shape, read=deferred(copy), is_forkable=False)

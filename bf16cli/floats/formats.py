@@ -70,6 +70,10 @@ class Format:
     def min_subnormal(self) -> float:
         return self.min_normal * self.epsilon
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A format that a worker process sends back is the same record again."""
+        return find_format, (self.name,)
+
     def fields(self, bits: int) -> tuple[int, int, int]:
         """The sign, the biased exponent and the fraction."""
         exponent, fraction = divmod(bits & (self.sign_mask - 1), 1 << self.fraction_bits)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from bf16cli.floats.rounding import NEAREST, Rounding
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Node
 from bf16cli.ops.parser import CASTS, parse
-from bf16cli.ops.primitives import PRIMITIVES
+from bf16cli.ops.primitives import PRIMITIVES, through_f64
 from bf16cli.ops.records import Compute
 
 # The run-time value that holds each element's position, for stochastic rounding.
@@ -50,19 +51,28 @@ class Step:
     # The given arrays that it depends on, and the rough time to compute it from them.
     needs: frozenset[str] = frozenset()
     cost: int = 0
+    # `run` returns a new array, never one of its operands.
+    is_fresh: bool = False
 
 
 def given(name: str, narrow: bool) -> Step:
     return Step(name=name, narrow=narrow, needs=frozenset([name]))
 
 
-def computed(run: Callable[..., Array], *args: Step, narrow: bool = False, cost: int = 1) -> Step:
+def computed(
+    run: Callable[..., Array],
+    *args: Step,
+    narrow: bool = False,
+    cost: int = 1,
+    is_fresh: bool = False,
+) -> Step:
     needs = frozenset[str]().union(*(arg.needs for arg in args))
     if not needs:
         with np.errstate(all="ignore"):
             return Step(constant=run(*(arg.constant for arg in args)), narrow=narrow)
     cost = min(1000, cost + sum(arg.cost for arg in args))
-    return Step(run, args, narrow=narrow, needs=needs, cost=cost)
+    is_fresh = is_fresh or isinstance(run, np.ufunc)
+    return Step(run, args, narrow=narrow, needs=needs, cost=cost, is_fresh=is_fresh)
 
 
 @dataclass
@@ -98,7 +108,13 @@ class Compiler:
     def _rounded(self, step: Step, fmt: Format, stream: int | None = None) -> Step:
         rounding, narrow = self.policy.rounding, fmt is self.policy.fmt
         if not rounding.is_random:
-            return computed(lambda v: round_array(v, fmt, rounding), step, narrow=narrow, cost=3)
+            return computed(
+                partial(round_array, fmt=fmt, rounding=rounding),
+                step,
+                narrow=narrow,
+                cost=3,
+                is_fresh=True,
+            )
         self.stream += 1
         chosen = self.stream if stream is None else stream
 
@@ -152,7 +168,10 @@ class Compiler:
         # Negation leaves an integer format's range, so there nothing is exact.
         narrow = primitive.is_exact and all(arg.narrow for arg in args)
         narrow = narrow and not self.policy.fmt.integer_range
-        step = computed(primitive.run, *args, narrow=narrow, cost=primitive.cost)
+        run = primitive.run
+        if primitive.needs_f64 and self.policy.dtype is np.float32:
+            run = through_f64(run)
+        step = computed(run, *args, narrow=narrow, cost=primitive.cost, is_fresh=True)
         if self.policy.jitter is None or primitive.is_exact:
             return step
         self._inexact_steps += 1

@@ -18,16 +18,20 @@ class Primitive:
     is_exact: bool = False
     # Rough time per element, where one table lookup is 4.
     cost: int = 1
+    needs_f64: bool = False
 
 
-def _through_f64(function: Callable[..., Array]) -> Primitive:
+def through_f64(function: Callable[..., Array]) -> Callable[..., Array]:
     """NumPy's own f32 functions vary with the CPU, and cancellation magnifies that."""
 
     def run(*args: Array) -> Array:
-        result = function(*(arg.astype(np.float64, copy=False) for arg in args))
-        return result.astype(args[0].dtype, copy=False)
+        return function(*(arg.astype(np.float64) for arg in args)).astype(np.float32)
 
-    return Primitive(run, cost=8)
+    return run
+
+
+def _transcendental(function: Callable[..., Array]) -> Primitive:
+    return Primitive(function, cost=8, needs_f64=True)
 
 
 def _special(name: str) -> Primitive:
@@ -37,7 +41,7 @@ def _special(name: str) -> Primitive:
         result: Array = getattr(special, name)(values)
         return result
 
-    return _through_f64(run)
+    return _transcendental(run)
 
 
 def _test(function: Callable[..., Array]) -> Primitive:
@@ -82,9 +86,9 @@ PRIMITIVES = {
     "max": Primitive(_max, is_exact=True, cost=3),
     "min": Primitive(_min, is_exact=True, cost=3),
     "where": Primitive(lambda test, a, b: select(test != 0, a, b), is_exact=True, cost=4),
-    "pow": _through_f64(np.power),
+    "pow": _transcendental(np.power),
     **{
-        name: _through_f64(getattr(np, name))
+        name: _transcendental(getattr(np, name))
         for name in ("exp", "expm1", "log", "log1p", "log10", "sin", "cos", "tan", "tanh")
     },
     **{name: _special(name) for name in ("erf", "erfc", "ndtr")},

@@ -1,11 +1,12 @@
 """Runs a graph of steps on chunks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import all_values, table_index
+from bf16cli.floats.encoding import all_values, table_index, to_bits
 from bf16cli.floats.formats import Format
 from bf16cli.ops.compiler import POSITION, Step, computed, given
 
@@ -35,6 +36,14 @@ class Program:
         for step, user in last_user.items():
             if step not in outputs:
                 self._spent[user].append(step)
+        # A ufunc writes over an operand that nothing needs any more and that nothing may alias.
+        aliased = {arg for step in self._steps if not step.is_fresh for arg in step.args}
+        self._spare = {
+            user: step
+            for user, spent in self._spent.items()
+            for step in spent
+            if isinstance(user.run, np.ufunc) and step.is_fresh and step not in aliased
+        }
 
     def run(
         self, inputs: Mapping[str, Array], shape: tuple[int, ...], start: int = 0
@@ -44,7 +53,11 @@ class Program:
         with np.errstate(all="ignore"):
             for step in self._steps:
                 if step.run is not None:
-                    values[step] = step.run(*[values[arg] for arg in step.args])
+                    args = [values[arg] for arg in step.args]
+                    spare = self._spare.get(step)
+                    if spare and values[spare].shape == shape:
+                        args.append(values[spare])
+                    values[step] = step.run(*args)
                     for spent in self._spent[step]:
                         del values[spent]
                 elif step.constant is not None:
@@ -57,30 +70,50 @@ class Program:
         return [v if v.shape == shape else np.broadcast_to(v, shape).copy() for v in results]
 
 
-def tabulated(outputs: Sequence[Step], narrow_names: Sequence[str], fmt: Format) -> list[Step]:
-    """The same outputs, with each costly part that hangs on one narrow input looked up."""
-    domain = all_values(fmt)
-    indexes = {
-        name: computed(lambda values: table_index(values, fmt), given(name, narrow=True))
-        for name in narrow_names
-    }
+@dataclass(frozen=True)
+class Domain:
+    """Every value that some inputs can take together, and each element's place among those."""
 
-    def is_single(step: Step) -> bool:
-        return len(step.needs) == 1 and step.needs <= indexes.keys()
+    values: Mapping[str, Array]
+    index: Step
 
-    def lookup(step: Step) -> Step:
-        (name,) = step.needs
-        (table,) = Program([step]).run({name: domain}, domain.shape)
-        return computed(lambda index: table.take(index, mode="wrap"), indexes[name])
 
+def narrow_domain(name: str, fmt: Format) -> Domain:
+    index = computed(lambda values: table_index(values, fmt), given(name, narrow=True))
+    return Domain({name: all_values(fmt)}, index)
+
+
+def labelled_domain(name: str, label: str, fmt: Format) -> Domain:
+    """A narrow input beside one that is 0 or 1."""
+
+    def index(values: Array, labels: Array) -> Array:
+        places = to_bits(values, fmt).astype(np.int32)
+        places += labels.astype(np.int32) << fmt.width
+        return places.astype(np.intp)
+
+    every = all_values(fmt)
+    values = {name: np.tile(every, 2), label: np.repeat(np.array([0, 1], np.float32), every.size)}
+    return Domain(values, computed(index, given(name, narrow=True), given(label, narrow=True)))
+
+
+def tabulated(outputs: Sequence[Step], domains: Sequence[Domain]) -> list[Step]:
+    """The same outputs, with each costly part that hangs on one domain alone looked up."""
     replaced: dict[Step, Step] = {}
+
+    def domain_of(step: Step) -> Domain | None:
+        return next((d for d in domains if step.needs and step.needs <= d.values.keys()), None)
+
+    def lookup(step: Step, domain: Domain) -> Step:
+        (table,) = Program([step]).run(domain.values, next(iter(domain.values.values())).shape)
+        return computed(lambda index: table.take(index, mode="wrap"), domain.index, is_fresh=True)
 
     def final(step: Step) -> Step:
         if step not in replaced:
-            replaced[step] = lookup(step) if is_single(step) and step.cost > _LOOKUP_COST else step
+            domain = domain_of(step) if step.cost > _LOOKUP_COST else None
+            replaced[step] = lookup(step, domain) if domain else step
         return replaced[step]
 
     for step in _in_order(outputs):
-        if step.run is not None and not is_single(step):
-            replaced[step] = computed(step.run, *map(final, step.args))
+        if step.run is not None and not domain_of(step):
+            replaced[step] = replace(step, args=tuple(map(final, step.args)))
     return [final(step) for step in outputs]
