@@ -10,6 +10,10 @@ from bf16cli.floats.arrays import Array, spacing
 from bf16cli.floats.encoding import same_values
 from bf16cli.floats.formats import Format
 
+# A result that is off by this share of its reference is damaged.
+DAMAGED = 0.25
+# Where under this share of the elements matter, picking them out beats a pass over all.
+SPARSE = 1 / 32
 NO_POSITIONS: Array = np.empty(0, np.intp)
 
 
@@ -80,3 +84,19 @@ class Deviation:
     @cached_property
     def mismatches(self) -> int:
         return how_many(self.differs)
+
+    @cached_property
+    def differing(self) -> Array | slice:
+        """Selects the mismatches, and perhaps other elements too if that is quicker."""
+        is_sparse = self.mismatches < SPARSE * self.result.size
+        return self.differs.nonzero()[0] if is_sparse else slice(None)
+
+    @cached_property
+    def damaged(self) -> Array:
+        if self.max_relative < DAMAGED and not (self.zero_references and self.max_ulp > 1):
+            return self.one_sided
+        is_off = self.relative >= DAMAGED
+        if self.zero_references:
+            is_off |= (self.size == 0) & (self.absolute > 0)
+        is_off[self.one_sided] = True
+        return is_off.nonzero()[0]

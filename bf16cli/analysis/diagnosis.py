@@ -9,6 +9,7 @@ import numpy as np
 from bf16cli.analysis.engine import Span
 from bf16cli.analysis.job import Recipe
 from bf16cli.analysis.problem import Problem
+from bf16cli.analysis.sums import how_many
 from bf16cli.analysis.suspects import SUSPECTS, Envelope, Prediction, Scene, f32_formula
 from bf16cli.files.tensor import Tensor
 from bf16cli.floats.arrays import Array
@@ -23,7 +24,7 @@ MIN_BORNE_OUT = 0.75
 MAX_LUCK = 0.05
 # A more involved suspect must score this much better than a simpler one.
 _SIMPLICITY = 1.02
-SAMPLED_BATCHES = 4
+SAMPLED_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class _Court:
         self.scene, self.judged, self.failing = scene, judged, failing
         self.wrong = judged & ~same_values(scene.got, scene.expected)
         self.right = judged & ~self.wrong
-        self.far = self.wrong & (steps_between(scene.got, scene.expected, scene.problem.fmt) > 1)
+        self.far = self.wrong.copy()
+        sides = scene.got[self.wrong], scene.expected[self.wrong]
+        self.far[self.wrong] = steps_between(*sides, scene.problem.fmt) > 1
         envelopes = [(self._envelope_score(envelope), envelope) for envelope in f32_formula(scene)]
         self.envelope = None
         self.by_f32 = np.zeros_like(judged)
@@ -84,15 +87,15 @@ class _Court:
     def _envelope_score(self, envelope: Envelope) -> int:
         explained = self.wrong & envelope.holds(self.scene.got)
         refuted = self.right & ~envelope.holds(self.scene.got)
-        return int(explained.sum() - refuted.sum())
+        return how_many(explained) - how_many(refuted)
 
     def share(self, explained: Array) -> float:
-        return float(explained.sum() / self.wrong.sum())
+        return how_many(explained) / how_many(self.wrong)
 
     def accounts_for(self, explained: Array) -> bool:
         """Most mismatches, and most of those that fail: harmless ones must not hide a fault."""
-        covers_failures = 2 * (explained & self.failing).sum() >= self.failing.sum()
-        return bool(covers_failures) and self.share(explained) >= MIN_COVERAGE
+        covers_failures = 2 * how_many(explained & self.failing) >= how_many(self.failing)
+        return covers_failures and self.share(explained) >= MIN_COVERAGE
 
     def score(self, prediction: Prediction) -> int:
         """The mismatches that it explains, less those that it predicts in vain; 0 if refuted."""
@@ -101,14 +104,14 @@ class _Court:
         telling = self.judged & ~same_values(prediction.values, prediction.otherwise)
         borne_out = telling & matches & self.wrong
         in_vain = telling & ~matches & ~self.by_f32
-        hits, misses = int(borne_out.sum()), int(in_vain.sum())
+        hits, misses = how_many(borne_out), how_many(in_vain)
         if not hits or hits < MIN_BORNE_OUT * (hits + misses):
             return 0
-        luck = (telling.sum() / (2 * self.judged.sum())) ** hits
+        luck = (how_many(telling) / (2 * how_many(self.judged))) ** hits
         is_proof = luck < MAX_LUCK or (borne_out & self.far & ~self.by_f32).any()
         explained = self.wrong & matches
         return (
-            int(explained.sum()) - misses
+            how_many(explained) - misses
             if is_proof and self.accounts_for(explained | self.by_f32)
             else 0
         )

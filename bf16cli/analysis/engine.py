@@ -12,10 +12,9 @@ from bf16cli.files.tensor import Progress, Tensor, no_progress
 
 # A chunk's temporaries stay in the L2 cache; smaller chunks lose their time to the interpreter.
 CHUNK = 1 << 16
-TASK = 32 * CHUNK
+TASK = 64 * CHUNK
 # Each worker holds its own temporaries, and more than this many mostly wait for memory.
 _MAX_DEFAULT_WORKERS = 4
-_WORTH_FORKING = 2 * TASK
 
 Span = tuple[int, int]
 
@@ -42,7 +41,7 @@ class Workers:
     def reading(self, tensors: Iterable[Tensor]) -> "Workers":
         """For work that only reads these tensors and returns plain data, which processes can do."""
         inputs = list(tensors)
-        is_large = sum(tensor.count for tensor in inputs) > _WORTH_FORKING
+        is_large = sum(tensor.count for tensor in inputs) > TASK
         can_fork = sys.platform == "linux" and all(tensor.is_forkable for tensor in inputs)
         return replace(self, forks=is_large and can_fork)
 

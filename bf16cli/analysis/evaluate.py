@@ -1,14 +1,14 @@
 """`eval`, and `op --steps`: an op's report with the trace and the findings that it adds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bf16cli.analysis.engine import Span, Workers
-from bf16cli.analysis.op import OpReport
+from bf16cli.analysis.op import OpReport, Results
 from bf16cli.analysis.problem import Problem
-from bf16cli.analysis.records import Finding, Inline, Omissible
+from bf16cli.analysis.records import Finding, Trace
 from bf16cli.analysis.sums import how_many
-from bf16cli.analysis.trace import Trace, trace
+from bf16cli.analysis.trace import trace
 from bf16cli.floats.encoding import same_values
 from bf16cli.floats.printing import brief
 from bf16cli.floats.scalar import Number, encode
@@ -38,20 +38,6 @@ _MARK_FINDINGS = {
         "Rewrite the formula without this difference.",
     ),
 }
-
-
-@dataclass(frozen=True)
-class Results:
-    reference: float
-    stepwise: float
-    fused: float
-
-
-@dataclass(frozen=True)
-class TracedReport:
-    report: Inline[OpReport]
-    trace: Inline[Trace]
-    results: Omissible[Results] = None
 
 
 def _step_findings(traced: Trace, problem: Problem) -> Iterator[Finding]:
@@ -100,10 +86,10 @@ def _rounded_factors(problem: Problem, workers: Workers) -> Iterator[Finding]:
         )
 
 
-def with_trace(problem: Problem, report: OpReport, workers: Workers) -> TracedReport:
+def with_trace(problem: Problem, report: OpReport, workers: Workers) -> OpReport:
     traced = trace(problem, workers)
     if problem.call:
-        return TracedReport(report, traced)
+        return replace(report, trace=traced)
     findings = list(_step_findings(traced, problem))
     if problem.compute is Compute.STEPWISE:
         findings += _rounded_factors(problem, workers)
@@ -117,4 +103,4 @@ def with_trace(problem: Problem, report: OpReport, workers: Workers) -> TracedRe
             (report.alternatives[way].results or [])[0] for way in ("stepwise", "fused")
         )
         results = Results(report.reduced.reference, stepwise, fused)
-    return TracedReport(replace(report, findings=findings), traced, results)
+    return replace(report, findings=findings, trace=traced, results=results)

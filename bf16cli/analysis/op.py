@@ -8,7 +8,8 @@ import numpy as np
 from bf16cli.analysis import whole_findings
 from bf16cli.analysis.deviation import Deviation, nonfinite_inputs
 from bf16cli.analysis.engine import Span, Workers
-from bf16cli.analysis.findings import Evidence, FindingTally
+from bf16cli.analysis.evidence import Evidence
+from bf16cli.analysis.findings import FindingTally
 from bf16cli.analysis.gate import Wishes
 from bf16cli.analysis.job import Batch, Recipe
 from bf16cli.analysis.problem import Problem
@@ -23,6 +24,7 @@ from bf16cli.analysis.records import (
     Omissible,
     RelativeError,
     Subject,
+    Trace,
     UlpError,
 )
 from bf16cli.analysis.reduced_loss import reduced_value
@@ -43,6 +45,13 @@ FEW = 12
 class Reduced:
     reference: float
     result: float
+
+
+@dataclass(frozen=True)
+class Results:
+    reference: float
+    stepwise: float
+    fused: float
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,8 @@ class OpReport:
     elements: Omissible[list[ElementError]] = None
     accumulator: Omissible[str] = None
     alternatives: Omissible[dict[str, Alternative]] = None
+    trace: Inline[Trace | None] = None
+    results: Omissible[Results] = None
 
 
 @dataclass(frozen=True)
@@ -130,11 +141,14 @@ class _Tally:
         fmt = problem.fmt
         result = outputs["result"]
         reference, exact = outputs["reference"], outputs["exact"]
-        apart = nonfinite_inputs(batch.inputs.values(), result.size)
+        nonfinite_cast = nonfinite_inputs(batch.rounded.values(), result.size)
+        is_finite = nonfinite_cast is None and not fmt.integer_range
+        apart = None if is_finite else nonfinite_inputs(batch.inputs.values(), result.size)
         deviation = Deviation(result, reference, round_array(reference, fmt), fmt, apart)
         self.errors.add(deviation, batch.start, batch.inputs)
         self._add_budget(problem, deviation, exact, batch.start)
-        self.findings.add(Evidence(problem, batch, deviation, exact, outputs.get("from output")))
+        from_output = outputs.get("from output")
+        self.findings.add(Evidence(problem, batch, deviation, exact, from_output, nonfinite_cast))
         if self._needs_totals:
             self.sums.add(result=total(result), reference=total(reference))
         if self.gate:
@@ -269,6 +283,7 @@ def run_op(problem: Problem, wishes: Wishes, workers: Workers) -> Outcome:
                 spool.write_at(
                     batch.start * element.storage.itemsize, to_bits(outputs["result"], fmt)
                 )
+        tally.findings.flush(problem)
         return tally
 
     # Results go to a spool, which only threads share.

@@ -105,3 +105,33 @@ class Subject:
     system: str | None
     reduction: str | None
     ftz: bool
+
+
+@dataclass(frozen=True)
+class TraceStep:
+    expression: str
+    # The same, with the earlier steps that it uses as #1, #2 and so on.
+    short: str
+    # The name that the formula gives this part, if any.
+    label: str | None
+    # For one element, the step's value in the reference and in the format.
+    reference: float | None
+    result: float | None
+    # What this step alone adds: for one element signed, and otherwise the largest.
+    added_error: float
+    added_ulp: float
+    # The error so far, this step's included.
+    rel_error_max: float
+    rel_error_mean: float
+    # Its share of the growth in the final error.
+    blame: float
+    marks: dict[str, int]
+    cure: str | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    # Inputs and literals, where the cast changes them.
+    operands: list[TraceStep]
+    steps: list[TraceStep]
+    blame: str | None

@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from bf16cli.analysis.census import Cast, Census, take_census
-from bf16cli.analysis.engine import CHUNK, Span, Workers, spans
+from bf16cli.analysis.engine import TASK, Span, Workers, spans
 from bf16cli.analysis.records import Finding, Inline, Omissible
 from bf16cli.analysis.sums import ratio
 from bf16cli.files.tensor import Source, Tensor
@@ -20,7 +20,6 @@ from bf16cli.floats.printing import brief
 from bf16cli.text import counted, percent
 
 SUBNORMAL_SHARE = 0.01
-_TASK = 128 * CHUNK
 
 
 @dataclass(frozen=True)
@@ -202,7 +201,7 @@ def scan(
         (number, span)
         for number, (tensor, source) in enumerate(entries)
         if is_cast(tensor, source)
-        for span in spans(0, tensor.count, _TASK) or [(0, 0)]
+        for span in spans(0, tensor.count, TASK) or [(0, 0)]
     ]
 
     def work(task: tuple[int, Span]) -> tuple[int, Census]:

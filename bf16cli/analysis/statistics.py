@@ -1,13 +1,14 @@
 """Error statistics that are gathered batch by batch and merged in order."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from bf16cli.analysis.deviation import Deviation
+from bf16cli.analysis.deviation import SPARSE, Deviation
 from bf16cli.analysis.records import (
     AbsoluteError,
     Bin,
@@ -107,7 +108,8 @@ class Sums(Counter[str]):
     """Named sums, which `update` merges. Unlike a Counter's, they may be floats."""
 
     def add(self, **terms: float) -> None:
-        self.update(terms)
+        for name, term in terms.items():
+            self[name] = self.get(name, 0) + term  # type: ignore[assignment]
 
 
 class ErrorTally:
@@ -150,14 +152,21 @@ class ErrorTally:
         self._raise_maxima(
             {"absolute": largest(d.absolute), "relative": d.max_relative, "ulp": d.max_ulp}
         )
+        errors = d.ulp
         for place, edge in enumerate(HISTOGRAM_EDGES):
             if edge < d.max_ulp:
-                self.above[place] += how_many(d.ulp > edge)
+                is_above = errors > edge
+                count = how_many(is_above)
+                self.above[place] += count
+                if count < SPARSE * errors.size and place + 1 < bisect_left(
+                    HISTOGRAM_EDGES, d.max_ulp
+                ):
+                    errors = errors.compress(is_above)
         if d.mismatches:
-            outward = how_many(np.abs(d.result) > np.abs(d.expected))
+            outward = how_many(np.abs(d.result[d.differing]) > np.abs(d.expected[d.differing]))
             sums.add(outward=outward, inward=d.mismatches - outward)
         if d.max_relative >= 1:
-            sums.add(new_zero=how_many((d.result == 0) & (d.size > 0)))
+            sums.add(new_zero=how_many(d.given_result[d.damaged] == 0))
 
     def _raise_maxima(self, others: Mapping[str, float]) -> None:
         self.maxima = {name: max(value, others[name]) for name, value in self.maxima.items()}

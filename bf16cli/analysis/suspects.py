@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -44,12 +45,15 @@ class Scene:
         textbook = self.problem.call.forms.textbook if self.problem.call else ()
         return [self.fused, *map(self.fused.written_as, textbook)]
 
-    def before_the_store(self) -> Iterator[Array]:
-        """What a sound kernel may hold just before it rounds."""
+    @cached_property
+    def before_the_store(self) -> list[tuple[Array, Array]]:
+        """What a sound kernel may hold just before it rounds, and what it then stores."""
         exact = self.run(self.problem.exact)
-        yield exact
-        yield exact.astype(np.float32)
-        yield self.run(replace(self.fused, stored=False))
+        held = [exact.astype(np.float32)]
+        for values in (exact, self.run(replace(self.fused, stored=False))):
+            if not np.array_equal(values, held[0], equal_nan=True):
+                held.append(values)
+        return [(values, self.stored(values)) for values in held]
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,8 @@ class Prediction:
 
 def _other_mode(scene: Scene, mode: Mode, message: str) -> Iterator[Prediction]:
     rounding, problem = replace(scene.sound_rounding, mode=mode), scene.problem
-    for values in scene.before_the_store():
-        yield Prediction(scene.stored(values, rounding), scene.stored(values), message)
+    for values, stored in scene.before_the_store:
+        yield Prediction(scene.stored(values, rounding), stored, message)
     if problem.call:
         for sound in (scene.fused, problem.recipe(Compute.STEPWISE)):
             faulty = sound.computed(sound.policy.compute, rounding=rounding)
@@ -98,10 +102,9 @@ def flush_to_zero(scene: Scene) -> Iterator[Prediction]:
     message = (
         "Subnormal values become 0, as FTZ and DAZ modes make them. If that is meant, add --ftz."
     )
-    for values in scene.before_the_store():
-        sound = scene.stored(values)
-        yield Prediction(flush(sound, fmt), sound, message)
-        yield Prediction(scene.stored(flush(values, fmt)), sound, message)
+    for values, stored in scene.before_the_store:
+        yield Prediction(flush(stored, fmt), stored, message)
+        yield Prediction(scene.stored(flush(values, fmt)), stored, message)
     if scene.problem.call:
         for recipe in (scene.problem.recipe(Compute.IDEAL), scene.fused):
             inputs_flushed = scene.run(replace(recipe, input_rounding=Rounding(ftz=True)))

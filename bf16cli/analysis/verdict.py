@@ -11,11 +11,18 @@ from bf16cli.analysis.diagnosis import Cause, Suspicious
 from bf16cli.analysis.gate import Wishes
 from bf16cli.analysis.job import Batch
 from bf16cli.analysis.profile import ProfileTally, axis_values
-from bf16cli.analysis.records import ElementError, Errors, GateResult, Inline, Omissible, Subject
+from bf16cli.analysis.records import (
+    ElementError,
+    Errors,
+    GateResult,
+    Inline,
+    Omissible,
+    Subject,
+    Trace,
+)
 from bf16cli.analysis.regions import Region, RegionTally
 from bf16cli.analysis.statistics import ErrorTally, Indexer, Sample, Sums, Worst
 from bf16cli.analysis.sums import largest, total_of_squares
-from bf16cli.analysis.trace import Trace
 from bf16cli.floats.arrays import Array
 from bf16cli.floats.encoding import same_values
 from bf16cli.floats.formats import Format
@@ -93,8 +100,11 @@ class VerdictTally:
         if d.mismatches or d.one_sided.size:
             stop = batch.start + d.result.size
             self.suspicious.append(Suspicious(batch.span, batch.start, stop, bool(failures.size)))
-            floor = np.abs(d.expected - d.reference)
-            self.sums.add(over_floor=total_of_squares(d.absolute) - total_of_squares(floor))
+            error, floor = (
+                d.absolute[d.differing],
+                d.expected[d.differing] - d.reference[d.differing],
+            )
+            self.sums.add(over_floor=total_of_squares(error) - total_of_squares(floor))
         if d.max_relative > self.fmt.epsilon / 2 or d.zero_references:
             for side in (d.reference, d.expected):
                 excess = np.abs(d.result - side) - self.fmt.epsilon * np.abs(side)

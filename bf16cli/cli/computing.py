@@ -1,6 +1,5 @@
 """The common end of `op` and `eval`."""
 
-from bf16cli.analysis.evaluate import with_trace
 from bf16cli.analysis.op import run_op
 from bf16cli.analysis.problem import Problem
 from bf16cli.cli.options import ReportOptions
@@ -17,7 +16,10 @@ def compute_and_report(
     output = None if out is None else checked_output(out, problem.fmt, options.force, session)
     outcome = run_op(problem, wishes_of(options, session, output is not None), session.workers)
     report = outcome.report
-    shown = with_trace(problem, report, session.workers) if steps else report
+    if steps:
+        from bf16cli.analysis.evaluate import with_trace
+
+        report = with_trace(problem, report, session.workers)
     if output and outcome.results:
         save(output, Source([outcome.results]), session)
     save_plot(
@@ -28,4 +30,4 @@ def compute_and_report(
     )
     session.end_progress()
     failed = report.gate is not None and not report.gate.passed
-    deliver(shown, options.as_json, lambda screen: show_op(screen, shown), output, failed)
+    deliver(report, options.as_json, lambda screen: show_op(screen, report), output, failed)

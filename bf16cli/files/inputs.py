@@ -12,7 +12,6 @@ from bf16cli.files import bits, npy, pytorch, safetensors, sharded
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
 from bf16cli.files.storage import Blob, DiskFile, Spool
 from bf16cli.files.tensor import ReadOptions, Request, Source, Tensor
-from bf16cli.files.text import reader as text
 from bf16cli.floats.formats import Format
 from bf16cli.text import counted, listed, quoted, typed
 
@@ -74,6 +73,8 @@ def _read_blob(blob: Blob, request: Request) -> Source:
 
     if source := _read_container(blob, request):
         return source
+    from bf16cli.files.text import reader as text
+
     if text.is_text(blob.bytes_at(0, _HEAD), request):
         return text.read(blob, request, read_index)
     if request.suffix == ".safetensors":

@@ -16,8 +16,6 @@ from bf16cli.files.tensor import (
     element_of,
     in_memory,
 )
-from bf16cli.files.text.numbers import BadCell, Cells, Numbers
-from bf16cli.files.text.words import Words
 from bf16cli.floats.encoding import all_values, word_type
 from bf16cli.floats.formats import BF16, F32, find_format
 from bf16cli.floats.parsing import parse_number
@@ -99,6 +97,9 @@ def _missing(path: str) -> InputError:
 
 def typed_tensor(request: Request) -> Tensor:
     """`all`, a range of it, or literal values."""
+    from bf16cli.files.text.numbers import BadCell, Cells, Numbers
+    from bf16cli.files.text.words import Words
+
     text = request.path
     if text.split(":")[0] == "all":
         return _every_pattern(request)

@@ -1,5 +1,6 @@
 """Rounding of whole arrays. Values of a format are held as f32, which is exact for all."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from bf16cli.floats.rounding import (
 
 Array = NDArray[Any]
 
-_EXPONENT_MASKS = {4: (np.uint32, 0x7F80_0000), 8: (np.uint64, 0x7FF0_0000_0000_0000)}
+# By item size: the word type, the exponent's mask and the largest power of two.
+_LAYOUTS = {4: (np.uint32, 0x7F80_0000, 2.0**127), 8: (np.uint64, 0x7FF0_0000_0000_0000, 2.0**1023)}
 
 
 def has_nan(values: Array) -> bool:
     """One pass and no temporary: argmax stops at the first NaN."""
-    return bool(values.size) and bool(np.isnan(values.flat[values.argmax()]))
+    return bool(values.size) and math.isnan(values.item(values.argmax()))
 
 
 def select(condition: Array, chosen: Array, other: Array) -> Array:
@@ -37,9 +39,9 @@ def spacing(values: Array, fmt: Format) -> Array:
     """The format's spacing at each value, in the values' own type."""
     if fmt.integer_range:
         return np.ones_like(values)
-    word, mask = _EXPONENT_MASKS[values.itemsize]
+    word, mask, largest = _LAYOUTS[values.itemsize]
     binade: Array = (values.view(word) & mask).view(values.dtype)
-    binade.clip(fmt.min_normal, np.finfo(values.dtype).max, out=binade)
+    binade.clip(fmt.min_normal, largest, out=binade)
     binade *= fmt.epsilon
     return binade
 
@@ -97,14 +99,14 @@ def round_array(
     values: Array, fmt: Format, rounding: Rounding = NEAREST, start: int = 0, stream: int = 0
 ) -> Array:
     """Round f32 or f64 values once. `start` and `stream` pick the stochastic draws."""
+    is_biased = fmt is BF16 and rounding.mode is Mode.NEAREST_EVEN
+    if is_biased and values.itemsize == 4 and not rounding.ftz:
+        return _bias_round(values)
     with np.errstate(all="ignore"):
         if rounding.via_f32 and fmt is not F32:
             values = values.astype(np.float32, copy=False)
-        if fmt is BF16 and values.itemsize == 4 and rounding.mode is Mode.NEAREST_EVEN:
-            rounded = _bias_round(values)
-        else:
-            draw = draws(rounding, stream, start, values.shape) if rounding.is_random else None
-            rounded = _scale_round(values, fmt, rounding.mode, draw)
+        draw = draws(rounding, stream, start, values.shape) if rounding.is_random else None
+        rounded = _scale_round(values, fmt, rounding.mode, draw)
         return flush(rounded, fmt) if rounding.ftz else rounded
 
 

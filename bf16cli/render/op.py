@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from bf16cli.analysis.evaluate import TracedReport
 from bf16cli.analysis.op import Alternative, OpReport
 from bf16cli.analysis.records import ElementError
 from bf16cli.floats.printing import brief, rough
@@ -133,8 +132,7 @@ def _show_statistics(screen: Screen, report: OpReport) -> None:
         _show_elements(screen, report, worst, "worst")
 
 
-def show_op(screen: Screen, shown: OpReport | TracedReport) -> None:
-    report = shown.report if isinstance(shown, TracedReport) else shown
+def show_op(screen: Screen, report: OpReport) -> None:
     subject = report.subject
     accumulator = (
         f"{report.accumulator} accumulator" if report.accumulator and not report.reduced else ""
@@ -154,8 +152,8 @@ def show_op(screen: Screen, shown: OpReport | TracedReport) -> None:
     if report.elements and not (is_one_number and report.alternatives):
         _show_elements(screen, report, report.elements, "index")
         screen.gap()
-    if isinstance(shown, TracedReport):
-        show_trace(screen, shown.trace, subject)
+    if report.trace:
+        show_trace(screen, report.trace, subject)
         screen.gap()
     if not report.elements:
         _show_statistics(screen, report)
