@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from bf16cli.analysis.census import Cast
-from bf16cli.analysis.scan import ScanReport, is_cast
+from bf16cli.analysis.scan import is_cast
+from bf16cli.analysis.scan_records import ScanReport
 from bf16cli.errors import InputError
 from bf16cli.files.tensor import Source, Tensor, element_of
 from bf16cli.floats.arrays import Array
@@ -17,7 +18,7 @@ def refuse_overflow(report: ScanReport, cast: Cast) -> None:
         fmt, worst = cast.fmt, max(report.tensors, key=lambda row: row.effect.overflow)
         size = max(abs(worst.effect.min or 0), abs(worst.effect.max or 0))
         raise InputError(
-            f"{counted(count, 'finite value')} would overflow to {'inf' if fmt.has_infinity else 'NaN'}:"
+            f"{counted(count, 'finite value')} would overflow to {fmt.overflow_name}:"
             f" {worst.name} reaches {brief(size)}, and {fmt.name} ends at {brief(fmt.max_value)}."
             " Nothing was written. Add --overflow saturate or --overflow allow."
         )

@@ -225,7 +225,8 @@ def _findings(
             )
         if problem.call and "row-sum" in problem.call.op.findings:
             found[:0] = whole_findings.row_sum(sums["result"], rows)
-    return [*found, *whole_findings.already_rounded(problem)]
+    data = [t for role, t in job.tensors.items() if role != "t" or not problem.call]
+    return [*found, *whole_findings.already_rounded(data, problem.fmt)]
 
 
 def _report(problem: Problem, tally: _Tally) -> OpReport:

@@ -1,49 +1,49 @@
 """Findings that come from an input or a result as a whole, not from single elements."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from bf16cli.analysis.engine import CHUNK
-from bf16cli.analysis.problem import Problem
 from bf16cli.analysis.records import Errors, Finding
 from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import is_exact, spacing
+from bf16cli.floats.arrays import Array, is_exact, spacing
 from bf16cli.floats.formats import Format
 from bf16cli.floats.printing import brief, rough
 from bf16cli.ops.accumulators import Stall
-from bf16cli.text import counted, percent
+from bf16cli.text import counted, listed, percent
 
 # A relative L2 error of this many epsilons, if the cast causes most of it, is ill-conditioning.
 AMPLIFIED_EPSILONS = 8
 ROW_SUM_TOLERANCE = 0.02
 
 
-def was_rounded_before(tensor: Tensor, fmt: Format) -> bool:
-    """Wide data that is all exact in the format, and uses its last bits as labels never do."""
-    if tensor.is_typed or tensor.narrow_format or not tensor.element.is_float or fmt.integer_range:
-        return False
-    uses_last_bits = False
-    for span in tensor.spans(CHUNK):
-        values = tensor.values(*span)
-        if not is_exact(values, fmt).all():
-            return False
-        if not uses_last_bits:
-            fractional = values[np.isfinite(values) & (values != np.rint(values))]
-            uses_last_bits = bool((fractional / spacing(fractional, fmt) % 4).any())
-    return uses_last_bits
+def _uses_last_bits(values: Array, fmt: Format) -> bool:
+    """As measured data does, and labels such as 1 and 0.5 do not."""
+    fractional = values[np.isfinite(values) & (values != np.rint(values))]
+    return bool((fractional / spacing(fractional, fmt) % 4).any())
 
 
-def already_rounded(problem: Problem) -> Iterator[Finding]:
-    name = problem.fmt.name
-    data = [t for role, t in problem.job.tensors.items() if role != "t" or not problem.call]
-    if rounded := [tensor for tensor in data if was_rounded_before(tensor, problem.fmt)]:
-        labels = " and ".join("stdin" if t.label == "-" else t.label for t in rounded)
+def already_rounded(
+    tensors: Iterable[Tensor], fmt: Format, is_known_exact: bool = False
+) -> Iterator[Finding]:
+    def chunks(tensor: Tensor) -> Iterator[Array]:
+        return (tensor.values(*span) for span in tensor.spans(CHUNK))
+
+    rounded = [
+        tensor
+        for tensor in tensors
+        if tensor.element.is_float and not tensor.is_typed and not tensor.narrow_format
+        if is_known_exact or all(is_exact(values, fmt).all() for values in chunks(tensor))
+        if any(_uses_last_bits(values, fmt) for values in chunks(tensor))
+    ]
+    if rounded:
+        names = listed([tensor.name for tensor in rounded], 2)
         yield Finding(
             "already-rounded",
             sum(tensor.count for tensor in rounded),
-            f"Every value of {labels} is already exact in {name}, so it was rounded before it was"
-            " saved and the cast only looks harmless. Save it from an f32 run to see the real cost.",
+            f"Every value of {names} is already exact in {fmt.name}: it was rounded before it was"
+            " saved, so the cast only looks harmless. Save it from an f32 run to see the cost.",
         )
 
 
@@ -53,8 +53,8 @@ def amplified_input(errors: Errors, input_share: float, fmt: Format) -> Iterator
         yield Finding(
             "input-rounding",
             errors.measured,
-            f"Casting the inputs causes {percent(input_share)} of the error, and the op magnifies it"
-            f" (relative L2 {rough(l2)}), as cancellation of near-equal values does."
+            f"Casting the inputs causes {percent(input_share)} of the error, and the op magnifies"
+            f" it (relative L2 {rough(l2)}), as cancellation of near-equal values does."
             " No kernel can undo that: keep the inputs in f32.",
         )
 

@@ -1,16 +1,15 @@
 """Builds the Typer application, and turns every way of ending into an exit code."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from bf16cli import __version__
+from bf16cli.cli.command import OperandCommand
 from bf16cli.errors import InputError
 from bf16cli.text import printable
 
@@ -29,6 +28,7 @@ COMMANDS = (
     "completions",
 )
 BAD_INPUT = 2
+_SETTINGS = {"help_option_names": ["-h", "--help"]}
 
 _EXAMPLES = """\
 bf16 encode 3.14
@@ -36,50 +36,6 @@ bf16 op bce preds.npy targets.npy
 bf16 eval 'log(1 + x)' x=0.001
 bf16 check gelu in.npy --got out.npy
 bf16 scan model.safetensors --dtype f16"""
-# Operands that begin with a dash: a negative number, or stdin with a name or a type.
-_DASHED_OPERAND = re.compile(r"-($|[0-9.@:]|inf|[qs]?nan|\N{INFINITY})", re.I)
-
-
-class OperandCommand(TyperCommand):
-    """Moves the operands behind `--`, so that -1e-3 is a number and --jsno is still an error."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [param for param in self.params if isinstance(param, TyperOption)]
-        valued = {name for option in options if not option.is_flag for name in option.opts}
-        flags: list[str] = []
-        operands: list[str] = []
-        words = iter(args)
-        for word in words:
-            is_formula = self.name == "eval" and word != "-h" and not word.startswith("--")
-            if word == "--":
-                operands += words
-            elif not word.startswith("-") or is_formula or _DASHED_OPERAND.match(word):
-                operands.append(word)
-            elif word not in valued:
-                flags.append(word)
-            elif (value := next(words, None)) is None:
-                raise InputError(f"{word} needs a value.")
-            else:
-                flags += [word, value]
-        return super().parse_args(ctx, [*flags, "--", *operands])
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(metavar for metavar, _ in self._operand_help())]
-
-    def _operand_help(self) -> list[tuple[str, str]]:
-        return [
-            (p.metavar or "", p.help or "") for p in self.params if isinstance(p, TyperArgument)
-        ]
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Typer's own version shows the operands' Python types."""
-        options = [
-            p.get_help_record(ctx) for p in self.get_params(ctx) if isinstance(p, TyperOption)
-        ]
-        for title, rows in (("Operands", self._operand_help()), ("Options", options)):
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows, col_max=22)
 
 
 def _epilog(examples: str) -> str:
@@ -98,7 +54,7 @@ def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings=_SETTINGS,
     )
 
     @app.callback(epilog=_epilog(_EXAMPLES))
@@ -117,7 +73,10 @@ def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
     for name in names:
         module = import_module(f"bf16cli.cli.{name}")
-        app.command(name, cls=OperandCommand, epilog=_epilog(module.EXAMPLES))(module.command)
+        epilog = _epilog(module.EXAMPLES)
+        app.command(name, cls=OperandCommand, epilog=epilog, context_settings=_SETTINGS)(
+            module.command
+        )
     return app
 
 
@@ -126,12 +85,20 @@ def _fail(*lines: str) -> int:
     return BAD_INPUT
 
 
-def run(args: Sequence[str]) -> int:
+def _dispatch(args: list[str]) -> None:
+    if not args or args[0] not in COMMANDS:
+        typer.main.get_command(build()).main(args or ["--help"], "bf16")
+        return
     # Only the command that runs is loaded, which keeps start-up short.
-    names = args[:1] if args and args[0] in COMMANDS else COMMANDS
+    name, *words = args
+    group: Any = typer.main.get_command(build([name]))
+    group.commands[name].main(words, f"bf16 {name}")
+
+
+def run(args: Sequence[str]) -> int:
     try:
         try:
-            typer.main.get_command(build(names)).main(list(args) or ["--help"], "bf16")
+            _dispatch(list(args))
         finally:
             sys.stdout.flush()
     except SystemExit as ending:

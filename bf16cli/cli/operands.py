@@ -72,7 +72,7 @@ def split_values(text: str, are_numbers: bool) -> list[str]:
 
 
 def joined_fields(text: str, fmt: Format) -> str:
-    """Makes one word of binary digits that are written as sign, exponent and fraction, or as bytes."""
+    """Joins binary digits that are grouped as sign, exponent and fraction, or as bytes."""
     if " " not in text:
         return text
     fields = rf"[01] [01]{{{fmt.exponent_bits}}} [01]{{{fmt.fraction_bits}}}"
@@ -83,7 +83,7 @@ def joined_fields(text: str, fmt: Format) -> str:
 
 
 def stdin_blocks(context: typer.Context) -> Iterator[str]:
-    """Whatever has arrived, up to its last line end, so that a slow producer is answered at once."""
+    """What has arrived, up to its last line end, so that a slow producer is answered at once."""
     if sys.stdin.isatty():
         print(context.get_help())
         raise typer.Exit
@@ -104,7 +104,7 @@ def stdin_blocks(context: typer.Context) -> Iterator[str]:
 
 
 def streamed(blocks: Iterable[str], convert: Callable[[str], Record]) -> Iterator[Record]:
-    """Converts block by block. A faulty one is redone by lines, to answer those before the fault."""
+    """Converts block by block. A faulty one is redone by lines, to find the fault."""
     line = 1
     for block in blocks:
         try:

@@ -51,6 +51,10 @@ class Format:
         return self.exponent_mask if self.has_infinity else self.nan_bits
 
     @cached_property
+    def overflow_name(self) -> str:
+        return "inf" if self.has_infinity else "NaN"
+
+    @cached_property
     def max_bits(self) -> int:
         return self.overflow_bits - 1
 

@@ -55,7 +55,7 @@ def _bash(commands: Sequence[CommandSpec]) -> str:
   case ${{COMP_WORDS[1]}} in
 {"".join(cases)}  esac
   for ((i = 2; i < COMP_CWORD; i++)); do
-    [[ ${{COMP_WORDS[i]}} == --* || ${{COMP_WORDS[i]}} == = || ${{COMP_WORDS[i-1]}} == = ]] && continue
+    [[ ${{COMP_WORDS[i]}} =~ ^(--|=$) || ${{COMP_WORDS[i-1]}} == = ]] && continue
     [[ " $valued " == *" ${{COMP_WORDS[i-1]}} "* ]] || operands=1
   done
   if ((COMP_CWORD == 1)); then

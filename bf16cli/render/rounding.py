@@ -21,16 +21,18 @@ _MODE_RULES = {
 def _why(record: Rounded, fmt: Format, mode: Mode) -> str:
     fixed = {
         "exact": f"The value is exact in {fmt.name}: nothing is dropped.",
-        "nan": "NaN is tested first and becomes the quiet NaN. Adding the bias could turn it into inf or -0.",
-        "infinity": "Infinity stays infinity."
-        if fmt.has_infinity
-        else f"{fmt.name} has no infinity, so it becomes NaN.",
-        "flushed": f"The value underflows below {brief(fmt.min_normal)}, and --ftz flushes it to zero.",
-        "overflow": f"Overflow: {fmt.name} ends at {brief(fmt.max_value)}, and this mode gives {brief(record.value)}.",
+        "nan": "NaN is tested first and stays NaN. Adding the bias could turn it into inf or -0.",
+        "infinity": f"An infinity becomes {fmt.overflow_name} in {fmt.name}, in every mode.",
+        "flushed": f"The value is under {brief(fmt.min_normal)}, and --ftz flushes it to zero.",
+        "overflow": f"Overflow: {fmt.name} ends at {brief(fmt.max_value)},"
+        f" and this mode gives {brief(record.value)}.",
     }
     if record.reason in fixed:
         return fixed[record.reason]
-    dropped = f"The dropped part is {brief(record.dropped or 0, 4 if abs((record.dropped or 0) - 0.5) > 0.001 else 12)} of a step"
+    share = record.dropped or 0
+    # Near a tie or a whole step, four digits would hide which side the value is on.
+    digits = 4 if abs(share - round(2 * share) / 2) > 0.001 or share < 0.25 else 12
+    dropped = f"The dropped part is {brief(share, digits)} of a step"
     if mode in _MODE_RULES:
         return f"{dropped}, and {_MODE_RULES[mode]}."
     if record.reason == "tie":

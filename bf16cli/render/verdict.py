@@ -89,6 +89,7 @@ def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | Non
     screen.gap()
     errors, passes = j.errors, j.passes_with
     floor = "" if j.floor_ratio is None else f"{j.floor_ratio:.2f} times the floor; "
+    largest = f"max absolute {rough(errors.abs_error.max)}, max ULP {rough(errors.ulp_error.max)}"
     facts: list[tuple[str, Cell] | None] = [
         ("cause", _cause(j.cause, j.verdict)) if j.cause else None
     ]
@@ -96,7 +97,7 @@ def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | Non
     facts.append(
         (
             "error",
-            f"{floor}max absolute {rough(errors.abs_error.max)}, max ULP {rough(errors.ulp_error.max)}",
+            floor + largest,
         )
     )
     facts.append(("", counts_line(errors)))

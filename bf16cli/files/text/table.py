@@ -59,7 +59,7 @@ class _Collector:
     def __init__(self, layout: Layout, columns: Sequence[int], cells: Cells, place: str) -> None:
         self.layout, self.columns, self.cells, self.place = layout, columns, cells, place
         self.spool = Spool()
-        # Numbers that merely wrap, as `fold` or a C initialiser leaves them, may end on a short row.
+        # Numbers that merely wrap, as in a C initialiser, may end on a short row.
         self.may_wrap = (
             layout.names is None
             and len(columns) > 1

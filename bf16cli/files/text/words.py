@@ -120,7 +120,8 @@ def choose_words(
             name = "f32"
         elif widths and max(widths) <= 2 and fmt.width != 8:
             raise InputError(
-                f"{request.place} holds 8-bit words. Name their type: {typed(request.label + '@e4m3')}"
+                f"{request.place} holds 8-bit words. Name their type:"
+                f" {typed(request.label + '@e4m3')}"
             )
         else:
             fits = fmt.width == (8 if max(widths, default=4) <= 2 else 16)
