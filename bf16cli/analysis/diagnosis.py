@@ -7,17 +7,21 @@ from functools import lru_cache
 import numpy as np
 
 from bf16cli.analysis.engine import Span
+from bf16cli.analysis.f32_errors import F32Errors, known_formula, unknown_formula
 from bf16cli.analysis.job import Recipe
 from bf16cli.analysis.problem import Problem
+from bf16cli.analysis.scene import Scene
 from bf16cli.analysis.sums import how_many
-from bf16cli.analysis.suspects import SUSPECTS, Envelope, Prediction, Scene, f32_formula
+from bf16cli.analysis.suspects import SUSPECTS, Prediction
 from bf16cli.files.tensor import Tensor
 from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import same_values, steps_between
+from bf16cli.floats.encoding import same_values
 from bf16cli.text import percent
 
 # A suspect must account for this share of the mismatches, together with f32's own errors.
 MIN_COVERAGE = 0.7
+# One that by itself explains under this share needs nearly all the rest to be accounted for.
+MINOR_SHARE = 0.1
 # Where the mistake would change the output, it must be borne out this often.
 MIN_BORNE_OUT = 0.75
 # One-step matches count as proof only if luck would give them less often than this.
@@ -51,7 +55,9 @@ def choose_sample(batches: Sequence[Suspicious]) -> list[Suspicious]:
     return [pool[place] for place in dict.fromkeys(places.tolist())]
 
 
-def stage(problem: Problem, got: Tensor, sample: Sequence[Suspicious], expected: Array) -> Scene:
+def stage(problem: Problem, got: Tensor, sample: Sequence[Suspicious], *marks: Array) -> Scene:
+    """`marks` are the scene's expected values and its masks."""
+
     # Few recipes are asked for twice, and those soon after each other.
     @lru_cache(8)
     def run(recipe: Recipe) -> Array:
@@ -63,110 +69,75 @@ def stage(problem: Problem, got: Tensor, sample: Sequence[Suspicious], expected:
         return np.concatenate(parts)
 
     outputs = np.concatenate([got.values(part.start, part.stop) for part in sample])
-    return Scene(problem, run, outputs.astype(np.float32), expected)
+    return Scene(problem, run, outputs.astype(np.float32), *marks)
 
 
-class _Court:
-    def __init__(self, scene: Scene, judged: Array, failing: Array) -> None:
-        self.scene, self.judged, self.failing = scene, judged, failing
-        self.wrong = judged & ~same_values(scene.got, scene.expected)
-        self.right = judged & ~self.wrong
-        self.far = self.wrong.copy()
-        sides = scene.got[self.wrong], scene.expected[self.wrong]
-        self.far[self.wrong] = steps_between(*sides, scene.problem.fmt) > 1
-        envelopes = [(self._envelope_score(envelope), envelope) for envelope in f32_formula(scene)]
-        self.envelope = None
-        self.by_f32 = np.zeros_like(judged)
-        if envelopes:
-            best = max(score for score, _ in envelopes)
-            self.envelope = next(
-                e for score, e in envelopes if score >= min(best, best / _SIMPLICITY)
-            )
-            self.by_f32 = self.wrong & self.envelope.holds(scene.got)
-
-    def _envelope_score(self, envelope: Envelope) -> int:
-        explained = self.wrong & envelope.holds(self.scene.got)
-        refuted = self.right & ~envelope.holds(self.scene.got)
-        return how_many(explained) - how_many(refuted)
-
-    def share(self, explained: Array) -> float:
-        return how_many(explained) / how_many(self.wrong)
-
-    def accounts_for(self, explained: Array) -> bool:
-        """Most mismatches, and most of those that fail: harmless ones must not hide a fault."""
-        covers_failures = 2 * how_many(explained & self.failing) >= how_many(self.failing)
-        return covers_failures and self.share(explained) >= MIN_COVERAGE
-
-    def score(self, prediction: Prediction) -> int:
-        """The mismatches that it explains, less those that it predicts in vain; 0 if refuted."""
-        got = self.scene.got
-        matches = same_values(prediction.values, got)
-        telling = self.judged & ~same_values(prediction.values, prediction.otherwise)
-        borne_out = telling & matches & self.wrong
-        in_vain = telling & ~matches & ~self.by_f32
-        hits, misses = how_many(borne_out), how_many(in_vain)
-        if not hits or hits < MIN_BORNE_OUT * (hits + misses):
-            return 0
-        luck = (how_many(telling) / (2 * how_many(self.judged))) ** hits
-        is_proof = luck < MAX_LUCK or (borne_out & self.far & ~self.by_f32).any()
-        explained = self.wrong & matches
-        return (
-            how_many(explained) - misses
-            if is_proof and self.accounts_for(explained | self.by_f32)
-            else 0
-        )
-
-    def f32_cause(self) -> Cause | None:
-        call = self.scene.problem.call
-        if not call or not self.envelope or not self.accounts_for(self.by_f32):
-            return None
-        share, form = self.share(self.by_f32), self.envelope.formula
-        if not (self.by_f32 & self.far).any():
-            return Cause(
-                "f32-formula",
-                share,
-                "f32 arithmetic lands just across a rounding boundary. That is normal.",
-            )
-        unbounded = ~np.isfinite(self.scene.got) & self.by_f32
-        fault = "overflows" if unbounded.any() else "cancels"
-        if form is None:
-            advice = "Other math libraries differ there too, so allow for it with a tolerance."
-            system = call.op.system if call.op.system != "oneDNN" else "PyTorch and oneDNN"
-            return Cause(
-                "f32-formula",
-                share,
-                f"The usual f32 formula {fault} on these inputs. {advice}",
-                system,
-            )
-        message = (
-            f"The output is that of {form.formula}, which {fault} in f32."
-            f" `bf16 ops {call.op.name}` shows a form that does not."
-        )
-        return Cause("f32-formula", share, message)
+def _share(scene: Scene, explained: Array) -> float:
+    return how_many(explained) / how_many(scene.wrong)
 
 
-def diagnose(scene: Scene, judged: Array, failing: Array) -> Cause:
-    """`judged` marks the elements that count, and `failing` those that fail the gate."""
-    court = _Court(scene, judged, failing)
+def _accounts_for(scene: Scene, explained: Array, coverage: float = MIN_COVERAGE) -> bool:
+    """Most mismatches, and most of those that fail: harmless ones must not hide a fault."""
+    covers_failures = 2 * how_many(explained & scene.failing) >= how_many(scene.failing)
+    return covers_failures and _share(scene, explained) >= coverage
+
+
+def _score(scene: Scene, prediction: Prediction, f32: F32Errors, is_part_of_f32: bool) -> int:
+    """The mismatches that it explains, less those that it predicts in vain; 0 if it is refuted."""
+    matches = same_values(prediction.values, scene.got)
+    telling = scene.judged & ~same_values(prediction.values, prediction.otherwise)
+    explained = scene.wrong & matches
+    # An error that the f32 formula makes anyway proves nothing more.
+    anyway = f32.explained & (scene.far | (f32.predicted & (not is_part_of_f32)))
+    borne_out = telling & explained & ~anyway
+    hits, misses = how_many(borne_out), how_many(telling & ~matches & ~f32.explained)
+    if not hits or hits < MIN_BORNE_OUT * (hits + misses):
+        return 0
+    luck = (how_many(telling) / (2 * how_many(scene.judged))) ** hits
+    if luck >= MAX_LUCK and not (borne_out & scene.far).any():
+        return 0
+    if is_part_of_f32:
+        return how_many(explained) * _accounts_for(scene, explained, 1)
+    coverage = MIN_COVERAGE if _share(scene, explained) >= MINOR_SHARE else 0.95
+    return (how_many(explained) - misses) * _accounts_for(
+        scene, explained | f32.explained, coverage
+    )
+
+
+def _f32_cause(scene: Scene, f32: F32Errors) -> Cause | None:
+    call = scene.problem.call
+    is_known = _accounts_for(scene, f32.explained)
+    explained = f32.explained if is_known else f32.explained | unknown_formula(scene)
+    if not call or not _accounts_for(scene, explained):
+        return None
+    fault = "overflows" if (explained & ~np.isfinite(scene.got)).any() else "cancels"
+    cure = f"`bf16 ops {call.op.name}` shows a form that does not."
+    usual_in = None
+    if not (explained & scene.far).any():
+        message = "f32 arithmetic lands just across a rounding boundary. That is normal."
+    elif not is_known:
+        message = f"The errors are those of some formula that {fault} in f32. {cure}"
+    elif f32.form:
+        message = f"The errors are like those of {f32.form.formula}, which {fault} in f32. {cure}"
+    else:
+        message = f"The usual f32 formula {fault} on these inputs. Allow for it with a tolerance."
+        usual_in = "PyTorch and oneDNN" if call.op.system == "oneDNN" else call.op.system
+    return Cause("f32-formula", _share(scene, explained), message, usual_in)
+
+
+def diagnose(scene: Scene) -> Cause:
+    f32 = known_formula(scene)
     best: tuple[int, str, Prediction] | None = None
     for name, suspect in SUSPECTS.items():
         for prediction in suspect(scene):
-            score = court.score(prediction)
+            score = _score(scene, prediction, f32, name == "via-f32" and bool(scene.problem.call))
             if score > (best[0] * _SIMPLICITY if best else 0):
                 best = score, name, prediction
-    by_f32 = court.f32_cause()
-    if best:
-        _, name, prediction = best
-        explained = court.wrong & same_values(prediction.values, scene.got)
-        rest = court.by_f32 & ~explained
-        # Rounding through f32 is part of any f32 formula, so it is no cause beside one.
-        if not (name == "via-f32" and by_f32 and rest.any()):
-            also = (
-                f" The f32 formula explains {percent(court.share(rest))} more."
-                if court.share(rest) > 0.05
-                else ""
-            )
-            return Cause(
-                name, court.share(explained), prediction.message + also, prediction.usual_in
-            )
-    return by_f32 or Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
+    if best is None:
+        unexplained = Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
+        return _f32_cause(scene, f32) or unexplained
+    _, name, prediction = best
+    explained = scene.wrong & same_values(prediction.values, scene.got)
+    rest = _share(scene, f32.explained & ~explained)
+    also = f" The f32 formula explains {percent(rest)} more." * (rest > 0.05)
+    return Cause(name, _share(scene, explained), prediction.message + also, prediction.usual_in)

@@ -19,6 +19,7 @@ from bf16cli.text import counted, percent
 
 # Arithmetic that changes a result by this share has cancelled it.
 CANCELLED = 0.5
+CROSSING_SHARE = 0.01
 SATURATED_SHARE = 0.01
 ABSORBED_SHARE = 0.1
 
@@ -161,7 +162,11 @@ def cancellation(seen: Damage) -> Sighting | None:
     else:
         where = "the f32 formula"
         remedy = "The usual kernels do the same; it matters only if you need such small values."
-    return seen.sighting(lost, f"lose{{verb_s}} all digits to cancellation in {where}", remedy)
+    found = seen.sighting(lost, f"lose{{verb_s}} all digits to cancellation in {where}", remedy)
+    # Gradients and expressions cross zero on healthy data, where a few always cancel.
+    if found and (not problem.call or problem.call.variant.backward):
+        found.min_share = CROSSING_SHARE
+    return found
 
 
 def input_overflow(seen: Evidence) -> Sighting | None:

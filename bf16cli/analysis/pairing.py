@@ -1,8 +1,9 @@
 """Which elements of several inputs belong together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -30,6 +31,14 @@ def describe(tensor: Tensor) -> str:
         f"shape {shape_text(tensor.shape)}" if tensor.has_shape else counted(tensor.count, "value")
     )
     return f"{'stdin' if tensor.label == '-' else tensor.label} has {size}"
+
+
+def squeeze_note(tensors: Iterable[Tensor]) -> str | None:
+    """NumPy would broadcast (N, 1) against (N), so say that it was not."""
+    for first, other in combinations([t for t in tensors if t.has_shape and t.count > 1], 2):
+        if first.shape != other.shape and fits(first, other.shape):
+            return f"{describe(first)} and {describe(other)}. Axes of size 1 are ignored."
+    return None
 
 
 def repeated(row: Tensor, shape: tuple[int, ...]) -> Tensor:

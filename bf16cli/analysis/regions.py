@@ -48,10 +48,11 @@ class RegionTally:
         self._absorb(position_keys(axis[failures], self.fmt), facts)
 
     def merge(self, later: "RegionTally") -> None:
-        if later.keys.size:
-            self._absorb(later.keys, later.facts)
+        self._absorb(later.keys, later.facts)
 
     def _absorb(self, keys: Array, facts: Array) -> None:
+        if not keys.size:
+            return
         keys, facts = np.concatenate([self.keys, keys]), np.concatenate([self.facts, facts], axis=1)
         furthest = np.zeros(1 << 16)
         np.maximum.at(furthest, keys, facts[1])
@@ -74,7 +75,8 @@ class RegionTally:
         found = []
         for places in np.split(np.arange(inputs.size), cuts):
             counts, absolute, ulp, reference, result = facts[:, places]
-            at = int(ulp.argmax())
+            # The nearest to zero of those that have lost all their digits, or else the worst.
+            at = int(np.lexsort((np.abs(inputs[places]), -ulp.clip(max=1 / self.fmt.epsilon)))[0])
             low, high, example = (float(inputs[places[n]]) for n in (0, -1, at))
             sample = Example(example, float(reference[at]), float(result[at]))
             found.append(Region(low, high, int(counts.sum()), float(absolute.max()), sample))

@@ -84,7 +84,7 @@ def describe_bits(text: str, bits: int, fmt: Format) -> Decoded:
 
 
 def _direction(number: Number, value: float) -> str:
-    if math.isnan(number.size) or value == number.signed:
+    if number.is_nan or value == number.signed:
         return "exact"
     # A NaN here stands for an overflow, in a format without infinity.
     is_up = not number.negative if math.isnan(value) else value > number.signed
@@ -92,7 +92,7 @@ def _direction(number: Number, value: float) -> str:
 
 
 def _errors(number: Number, value: float, fmt: Format) -> tuple[float | None, ...]:
-    if math.isnan(number.size):
+    if number.is_nan:
         return None, None, None
     if value == number.signed:
         return 0.0, 0.0, 0.0
@@ -136,7 +136,7 @@ def _reason(
     number: Number, value: float, fmt: Format, rounding: Rounding
 ) -> tuple[str, Fraction | None]:
     if not isinstance(number.size, Fraction):
-        return "nan" if math.isnan(number.size) else "infinity", None
+        return "nan" if number.is_nan else "infinity", None
     kept, rest = split(number.size, fmt)
     if kept > fmt.max_bits or not math.isfinite(value):
         return "overflow", rest if kept == fmt.max_bits else None
@@ -168,7 +168,7 @@ def explain_rounding(
     in_f32 = Number.of(F32.value(word))
     bits = encode(number, fmt, rounding, position)
     lsb = bias = None
-    if fmt is BF16 and not math.isnan(number.size):
+    if fmt is BF16 and not number.is_nan:
         lsb = word >> 16 & 1 if rounding.mode is Mode.NEAREST_EVEN else None
         bias = 0x7FFF + lsb if lsb is not None else 0x8000 if rounding.is_nearest else None
     seen = in_f32 if rounding.via_f32 else number

@@ -2,58 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from bf16cli.analysis.job import Recipe
-from bf16cli.analysis.problem import Problem
+from bf16cli.analysis.reduced_loss import ReducedLossJob
+from bf16cli.analysis.scene import Scene, stores_midway
 from bf16cli.errors import InputError
-from bf16cli.floats.arrays import Array, flush, round_array
-from bf16cli.floats.encoding import same_values
-from bf16cli.floats.rounding import NEAREST, Mode, Rounding
+from bf16cli.floats.arrays import Array, flush
+from bf16cli.floats.rounding import Mode, Rounding
 from bf16cli.ops import catalogue
 from bf16cli.ops.call import bind
-from bf16cli.ops.compiler import JITTER_PATTERNS
-from bf16cli.ops.expression import walk
-from bf16cli.ops.records import Compute, Family, Form
-
-
-@dataclass(frozen=True)
-class Scene:
-    """A sample of the elements, on which any recipe can be run."""
-
-    problem: Problem
-    run: Callable[[Recipe], Array]
-    got: Array
-    expected: Array
-
-    def stored(self, values: Array, rounding: Rounding | None = None) -> Array:
-        return round_array(values, self.problem.fmt, rounding or self.sound_rounding)
-
-    @property
-    def sound_rounding(self) -> Rounding:
-        return NEAREST if self.problem.rounding.is_random else self.problem.rounding
-
-    @property
-    def fused(self) -> Recipe:
-        return self.problem.recipe(Compute.FUSED)
-
-    @property
-    def forms(self) -> list[Recipe]:
-        """The usual formula and its textbook variants, in f32."""
-        textbook = self.problem.call.forms.textbook if self.problem.call else ()
-        return [self.fused, *map(self.fused.written_as, textbook)]
-
-    @cached_property
-    def before_the_store(self) -> list[tuple[Array, Array]]:
-        """What a sound kernel may hold just before it rounds, and what it then stores."""
-        exact = self.run(self.problem.exact)
-        held = [exact.astype(np.float32)]
-        for values in (exact, self.run(replace(self.fused, stored=False))):
-            if not np.array_equal(values, held[0], equal_nan=True):
-                held.append(values)
-        return [(values, self.stored(values)) for values in held]
+from bf16cli.ops.records import Compute, Family
 
 
 @dataclass(frozen=True)
@@ -135,25 +94,20 @@ def stepwise(scene: Scene) -> Iterator[Prediction]:
     usual = scene.run(problem.recipe(Compute.STEPWISE))
     yield Prediction(usual, sound, f"{message} {advice}", "PyTorch" if is_usual else None)
     for form in scene.forms:
-        if _stores_midway(form):
+        if stores_midway(form):
             from_y = (
                 "The gradient is taken from the stored result. Check it with --from-output, on y."
             )
             yield Prediction(scene.run(form), sound, from_y, "PyTorch")
         for literals in ({}, {"wide_factors": True}, {"wide_literals": True}):
             values = scene.run(form.computed(Compute.STEPWISE, **literals))
-            yield Prediction(values, sound, f"{message} Compute in f32 and round once.")
-
-
-def _stores_midway(recipe: Recipe) -> bool:
-    return any(node.function == "store" for node in walk(recipe.root))
+            otherwise = sound if stores_midway(form) else scene.run(form)
+            yield Prediction(values, otherwise, f"{message} Compute in f32 and round once.")
 
 
 def bf16_accumulator(scene: Scene) -> Iterator[Prediction]:
     problem = scene.problem
-    if not problem.call or not (
-        problem.usual.totals or (not problem.job.result_shape and problem.call.reduction)
-    ):
+    if not problem.usual.totals and not isinstance(problem.job, ReducedLossJob):
         return
     message = f"Every partial sum is rounded to {problem.fmt.name}. Accumulate in f32."
     for compute in (Compute.FUSED, Compute.STEPWISE):
@@ -183,38 +137,6 @@ def other_op(scene: Scene) -> Iterator[Prediction]:
         ):
             changed = replace(recipe.written_as(form), parameters=tuple(other.parameters.items()))
             yield Prediction(scene.run(changed), scene.run(recipe), message)
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """The outputs that one f32 formula can give, whichever math library it runs on."""
-
-    low: Array
-    high: Array
-    values: Array
-    formula: Form | None
-
-    def holds(self, outputs: Array) -> Array:
-        inside: Array = (self.low <= outputs) & (outputs <= self.high)
-        return inside | same_values(outputs, self.values)
-
-
-def f32_formula(scene: Scene) -> Iterator[Envelope]:
-    """Matches by region, since every math library cancels in its own way."""
-    call = scene.problem.call
-    if call is None:
-        return
-    for form, recipe in zip((None, *call.forms.textbook), scene.forms, strict=True):
-        if _stores_midway(recipe):
-            continue
-        raw = replace(recipe, stored=False)
-        centre = scene.run(raw)
-        nudged = [scene.run(raw.computed(Compute.FUSED, jitter=n)) for n in JITTER_PATTERNS]
-        distances = np.abs(np.array(nudged) - centre)
-        radius = np.max(distances, axis=0, initial=0, where=np.isfinite(distances))
-        yield Envelope(
-            scene.stored(centre - radius), scene.stored(centre + radius), scene.stored(centre), form
-        )
 
 
 # Simplest first: of two that explain equally much, the earlier one is named.

@@ -131,14 +131,20 @@ class _Tracer:
             node for node in self.nodes if accurate.get(node) in set(walk(accurate[root]))
         }
 
-    def _live(self, values: Mapping[Node, Array]) -> dict[Node, Array]:
-        """The elements for which each step counts, since `where` ignores one branch."""
+    def _live(
+        self, values: Mapping[Node, Array], references: Mapping[Node, Array]
+    ) -> dict[Node, Array]:
+        """The elements for which each step counts: `where` and a factor of 0 mute some."""
         live = {self.root: np.ones(values[self.root].shape, bool)}
         for node in reversed(self.nodes):
             for position, operand in enumerate(_operands(node)):
                 mask = live[node]
                 if node.function == "where" and position:
                     mask = mask & ((values[node.args[0]] != 0) == (position == 1))
+                elif node.function == "mul":
+                    other = node.args[1 - position]
+                    is_muted = (values[other] == 0) & (references[other] == 0) & (values[node] == 0)
+                    mask = mask & ~(is_muted & (references[operand] != 0))
                 live[operand] = live.get(operand, False) | mask
         return live
 
@@ -153,7 +159,7 @@ class _Tracer:
         miss = np.where(errors[self.root] > 0, np.abs(values[self.root] - final), 0)
         by_ulp = np.where(miss == 0, 0, np.fmin(miss / spacing(final, fmt), _MAX_WEIGHT))
         by_size = np.where(np.isfinite(miss), miss, 0)
-        live, inexact = self._live(values), dict[Node, Array]()
+        live, inexact = self._live(values, references), dict[Node, Array]()
         for node in self.nodes:
             operands, value, row = _operands(node), values[node], rows[node]
             args = [values[operand] for operand in operands]
@@ -282,13 +288,17 @@ def trace(problem: Problem, workers: Workers) -> Trace:
     for row in rows.values():
         totals.update(row.sums)
 
+    # A step that `where` never chooses is left out, but one that a factor of 0 mutes is not.
+    has_branches = any(node.function == "where" for node in rows)
+
     def is_operand(node: Node) -> bool:
         return node.is_leaf or (node.function == "f32" and node.args[0].is_leaf)
 
     def is_telling(node: Node) -> bool:
         varies = any(part.text in problem.job.tensors for part in walk(node))
         is_step = not is_operand(node) and (varies or not problem.call)
-        return bool(rows[node].sums["live"]) and (is_step or rows[node].maxima["rel"] > F32.epsilon)
+        is_run = bool(rows[node].sums["live"]) or not has_branches
+        return is_run and (is_step or rows[node].maxima["rel"] > F32.epsilon)
 
     shown = list(filter(is_telling, rows))
     numbers = {node: f"#{n}" for n, node in enumerate(filterfalse(is_operand, shown), 1)}

@@ -122,5 +122,5 @@ class Trial:
             fails = np.zeros(d.result.size, bool)
             fails[self._failures(d, Sums())[0]] = not one_sided
             failing.append(fails & ~same_values(d.given_result, d.given_expected))
-        scene = stage(self.problem, self.got, sample, np.concatenate(expected))
-        return diagnose(scene, np.concatenate(judged), np.concatenate(failing))
+        marks = map(np.concatenate, (expected, judged, failing))
+        return diagnose(stage(self.problem, self.got, sample, *marks))

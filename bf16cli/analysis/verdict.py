@@ -63,6 +63,8 @@ class Judgement:
     cause: Cause | None
     axis: str
     regions: list[Region]
+    # Where failing elements even have the wrong sign.
+    wrong_sign: list[Region]
     errors: Inline[Errors]
     # Elements with an input that is not finite, where the output is not the expected one.
     apart: list[ElementError]
@@ -85,7 +87,7 @@ class VerdictTally:
     def __init__(self, fmt: Format, wishes: Wishes) -> None:
         self.fmt, self.wishes = fmt, wishes
         self.errors, self.failing, self.sums = ErrorTally(wishes.top), Worst(wishes.top), Sums()
-        self.regions = RegionTally(self.fmt)
+        self.regions, self.wrong_sign = RegionTally(fmt), RegionTally(fmt)
         self.profile = ProfileTally(self.fmt) if wishes.profile else None
         self.suspicious: list[Suspicious] = []
         self.apart: list[Sample] = []
@@ -112,6 +114,8 @@ class VerdictTally:
         if failures.size:
             self.failing.add(d, batch.start, batch.inputs, among=failures)
             self.regions.add(d, failures, axis)
+            signs = np.sign(d.result[failures]) * np.sign(d.expected[failures])
+            self.wrong_sign.add(d, failures[signs < 0], axis)
         if d.apart is not None:
             differing = np.flatnonzero(d.apart & ~same_values(d.given_result, d.given_expected))
             room = differing[: _LISTED_APART - len(self.apart)].tolist()
@@ -124,6 +128,7 @@ class VerdictTally:
         self.failing.merge(later.failing.samples)
         self.sums.update(later.sums)
         self.regions.merge(later.regions)
+        self.wrong_sign.merge(later.wrong_sign)
         if self.profile and later.profile:
             self.profile.merge(later.profile)
         self.suspicious += later.suspicious
@@ -166,6 +171,7 @@ class VerdictTally:
             cause=None,
             axis=axis,
             regions=self.regions.regions(),
+            wrong_sign=self.wrong_sign.regions(),
             errors=errors,
             apart=[sample.record(fmt, index) for sample in self.apart],
             gate=self.wishes.gate.record(self.sums),

@@ -48,5 +48,5 @@ def command(
         output = session.inputs.tensor(got)
         fmt = chosen or output.narrow_format or BF16
         session.inputs.use_format(fmt)
-        problem = op.problem(name, operands, session.inputs, fmt, rounding.settled(), Compute.IDEAL)
+        problem = op.problem(name, operands, session, fmt, rounding.settled(), Compute.IDEAL)
         check_and_report(problem, output, session, report, out, steps)

@@ -71,6 +71,6 @@ def command(
     with Session(reading, fmt) as session:
         for name in (name for name in operands if name not in used):
             session.note(f"the formula does not use {name}.")
-        tensors = {name: session.inputs.tensor(operands[name]) for name in operands if name in used}
+        tensors = session.tensors({name: operands[name] for name in operands if name in used})
         problem = expression_problem(expression, tensors, fmt, rounding.settled(), compute)
         compute_and_report(problem, session, report, out, steps=True)

@@ -36,5 +36,5 @@ def command(
 
     fmt = choose_format(dtype, OP_FORMATS)
     with Session(reading, fmt) as session:
-        problem = op.problem(name, operands, session.inputs, fmt, rounding.settled())
+        problem = op.problem(name, operands, session, fmt, rounding.settled())
         compute_and_report(problem, session, report, out, steps)

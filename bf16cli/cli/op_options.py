@@ -14,7 +14,7 @@ from bf16cli.ops.records import Compute
 
 if TYPE_CHECKING:
     from bf16cli.analysis.problem import Problem
-    from bf16cli.files.inputs import Inputs
+    from bf16cli.cli.session import Session
 
 OpName = Annotated[str, Argument(metavar="NAME", help="An op from `bf16 ops`.")]
 OpInputs = Annotated[
@@ -68,7 +68,7 @@ class OpOptions:
         self,
         name: str,
         operands: list[str],
-        inputs: "Inputs",
+        session: "Session",
         fmt: Format,
         rounding: Rounding,
         default_compute: Compute | None = None,
@@ -98,8 +98,6 @@ class OpOptions:
         grad = "1" if self.backward and self.grad is None else self.grad
         extras = {"g": grad, "w": self.weight, "q": self.pos_weight}
         given = dict(zip(call.inputs, operands, strict=True)) | extras
-        tensors = {
-            role: inputs.tensor(operand) for role, operand in given.items() if operand is not None
-        }
+        tensors = session.tensors({role: text for role, text in given.items() if text is not None})
         compute = self.compute or (None if narrow else default_compute)
         return op_problem(call, tensors, fmt, rounding, compute, self.axis, narrow)

@@ -3,15 +3,17 @@
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bf16cli.analysis.engine import Workers
+from bf16cli.analysis.pairing import squeeze_note
 from bf16cli.cli.options import ReadingOptions
 from bf16cli.files.inputs import Inputs
-from bf16cli.files.tensor import ReadOptions
+from bf16cli.files.tensor import ReadOptions, Tensor
 from bf16cli.floats.formats import Format
 from bf16cli.text import printable
 
@@ -36,6 +38,12 @@ class Session(AbstractContextManager["Session"]):
         if message not in self._notes:
             self._notes.add(message)
             print(f"Note: {printable(message)}", file=sys.stderr)
+
+    def tensors(self, operands: Mapping[str, str]) -> dict[str, Tensor]:
+        tensors = {name: self.inputs.tensor(operand) for name, operand in operands.items()}
+        if note := squeeze_note(tensors.values()):
+            self.note(note)
+        return tensors
 
     def progress(self, task: str, done: int, total: int | None) -> None:
         if time.monotonic() - self._started < PROGRESS_AFTER_SECONDS or not sys.stderr.isatty():

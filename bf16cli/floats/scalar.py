@@ -21,6 +21,10 @@ class Number:
         return cls(math.copysign(1, value) < 0, size)
 
     @property
+    def is_nan(self) -> bool:
+        return isinstance(self.size, float) and math.isnan(self.size)
+
+    @property
     def signed(self) -> Fraction | float:
         return -self.size if self.negative else self.size
 
@@ -50,7 +54,7 @@ def encode(number: Number, fmt: Format, rounding: Rounding = NEAREST, position: 
     if rounding.via_f32 and fmt is not F32:
         number = Number.of(F32.value(encode(number, F32)))
     if not isinstance(number.size, Fraction):
-        bits = fmt.nan_bits if math.isnan(number.size) else fmt.overflow_bits
+        bits = fmt.nan_bits if number.is_nan else fmt.overflow_bits
     else:
         bits, rest = split(number.size, fmt)
         draw = uniform_draw(rounding.seed, 0, position) if rounding.is_random else 0.0

@@ -123,6 +123,7 @@ ACTIVATIONS = (
                 "x*tanh(log1p(exp(x)))",
                 "x*tanh(log(1 + exp(x)))",
                 "e = exp(x); n = e*(e + 2); x*n/(n + 2)",
+                "s = square(1 + exp(x)); x*(s - 1)/(s + 1)",
                 "s = square(1 + exp(min(x, 20))); x*(s - 1)/(s + 1)",
             ),
         ),

@@ -94,6 +94,8 @@ def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | Non
         ("cause", _cause(j.cause, j.verdict)) if j.cause else None
     ]
     facts += [("" if n else "where", _region(region, j.axis)) for n, region in enumerate(j.regions)]
+    if j.axis != "reference":
+        facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
     facts.append(
         (
             "error",

@@ -9,18 +9,19 @@ from itertools import islice
 from bf16cli.errors import InputError
 from bf16cli.files.tensor import Request
 from bf16cli.files.text.numbers import DECIMAL_COMMA, MISSING
-from bf16cli.text import quoted
+from bf16cli.text import counted, quoted
 
 Row = tuple[int, list[str]]
 
 _SAMPLE_LINES = 200
 _SEPARATORS = (";", "\t", "|", ",")
 _COMMENT = re.compile(
-    r"\s*(#(?!N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|[,;\t])|//|sep=.$|\|?\s*:?--+[-:|\s]*$)"
+    r"\s*(#(?!N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|[,;\t])|//|```|sep=.$|\|?\s*:?--+[-:|\s]*$)"
 )
 _TRAILING_COMMENT = re.compile(r"\s(#\s|//).*")
 _QUOTED = re.compile(r'"[^"]*"')
-_NUMBER_START = re.compile(r"[-+\N{MINUS SIGN}]?\.?[0-9]\S*")
+_NUMBER_START = re.compile(r"[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*")
+_ONLY_NUMBERS = re.compile(r"[-+.]?[0-9][-+.0-9eE,;|\s]*")
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
@@ -36,7 +37,7 @@ class Layout:
 
 def _lines(first_line: int, block: str) -> Iterator[tuple[int, str]]:
     numbered = enumerate(block.split("\n"), first_line)
-    if not any(mark in block for mark in ("#", "//", "--", "sep=")):
+    if not any(mark in block for mark in ("#", "//", "--", "sep=", "```")):
         return numbered
     return (
         (number, line if '"' in line else _TRAILING_COMMENT.sub("", line))
@@ -73,7 +74,10 @@ def split_rows(first_line: int, block: str, separator: str | None, place: str) -
 def _choose_separator(head: str, request: Request) -> str | None:
     lines = [_QUOTED.sub("q", line) for _, line in islice(_lines(1, head), _SAMPLE_LINES)]
     lines = [line.strip(" ") for line in lines if re.search(r"\w", line)]
-    body = [line for line in lines[len(lines) // 2 :] if re.search(r"[0-9q]", line)] or lines
+    # Titles and headers stand in the first half, where only lines of bare numbers are surely data.
+    half = len(lines) // 2
+    body = [line for line in lines[half:] if re.search(r"[0-9q]", line)] or lines[half:]
+    body += filter(_ONLY_NUMBERS.fullmatch, lines[:half])
     separator = next((mark for mark in _SEPARATORS if any(mark in line for line in body)), None)
     if separator == "\t" and not any(
         '"' in head or re.search(r"[A-Za-z]{2}|\t\t", line) for line in lines
@@ -109,15 +113,26 @@ def _first_data_row(rows: Sequence[Row], is_value: Callable[[str], bool]) -> int
     width = len(body[0]) if body else 0
     numeric = {n for row in body if len(row) == width for n, c in enumerate(row) if is_value(c)}
     has_header = False
-    for position, (_, row) in enumerate(rows):
+    for position, (number, row) in enumerate(rows):
         filled = [cell for cell in row if cell]
         # pandas heads unnamed columns with an empty cell and then 0, 1, 2.
         if not has_header and len(row) > 1 and not row[0] and _is_counting(row[1:]):
             has_header = True
             continue
-        if all(map(is_value, filled)) or (
-            len(row) == 1 and (_NUMBER_START.fullmatch(row[0]) or MISSING.fullmatch(row[0]))
-        ):
+        if filled and all(map(is_value, filled)):
+            return position
+        # A damaged first value must be reported, and not pass for a header.
+        is_last_above = any(
+            any(map(is_value, later)) for _, later in rows[position + 1 : position + 2]
+        )
+        is_missing = all(map(MISSING.fullmatch, row)) and is_last_above
+        is_under_a_header = position and rows[position - 1][0] == number - 1 and width == 1
+        is_mistyped = (len(row) == 1 and _NUMBER_START.fullmatch(row[0])) or (
+            is_under_a_header
+            and is_last_above
+            and re.search(r"(?<!\w)[0-9]*\.[0-9]", " ".join(row))
+        )
+        if is_missing or is_mistyped:
             return position
         if len(row) == width:
             found = [row[n] for n in numeric if is_value(row[n])]
@@ -129,15 +144,19 @@ def _first_data_row(rows: Sequence[Row], is_value: Callable[[str], bool]) -> int
 
 
 def _header_names(
-    above: Sequence[Row], first_row: list[str], separator: str | None
+    above: Sequence[Row], sample: Sequence[Row], separator: str | None
 ) -> list[str] | None:
     if not above:
         return None
-    names, width = above[-1][1], len(first_row)
+    names, first_row = above[-1][1], sample[0][1]
+    width = len(first_row)
     if width == 1:
         return [(separator or " ").join(names)]
     if len(names) == width - 1 and not first_row[-1]:
         return [*names, ""]
+    # print(frame) gives its index no heading.
+    if len(names) == width - 1 and len(sample) > 1 and _is_counting([row[0] for _, row in sample]):
+        return ["", *names]
     is_padded_title = len(names) > 1 and names[0] and not any(names[1:])
     return names if len(names) == width and not is_padded_title else None
 
@@ -158,10 +177,11 @@ def find_layout(head: str, is_value: Callable[[str], bool], request: Request) ->
         raise InputError(f"{request.place}{what}. The text holds no numbers.")
     above, sample = rows[:first], rows[first:]
     width = len(sample[0][1])
-    names = _header_names(above, sample[0][1], separator)
+    names = _header_names(above, sample, separator)
     titles = above[:-1] if names else above
     if titles:
-        request.note(f"skipped {quoted(' '.join(titles[0][1]).strip())} above the data as a title.")
+        title = quoted(" ".join(titles[0][1]).strip())
+        request.note(f"skipped {counted(len(titles), 'line')} above the data as a title: {title}.")
     is_unsettled = request.options.header is None and not above and len(sample) > 1
     if is_unsettled and _is_counting(sample[0][1]) and "." in sample[1][1][0]:
         request.note(

@@ -13,7 +13,7 @@ from bf16cli.text import quoted
 _CALL = r"(\w+\.)*([Tt]ensor|[Aa]rray|b?float[0-9]+)\("
 _VALUE = r"[-+\N{MINUS SIGN}]?(\.?[0-9]|(?i:nan|inf|true|false|null|none))"
 _START = re.compile(
-    rf"^[ \t]*(\w+ *= *)?({_CALL}|\[[\[\s]*([\"']?{_VALUE}|{_CALL}|\]|\Z)|\({_VALUE}[^()]*,)", re.M
+    rf"^[ \t]*(\w+ *= *)?({_CALL}|\[[\[\s]*(\"|'?{_VALUE}|{_CALL}|\]|\Z)|\({_VALUE}[^()]*,)", re.M
 )
 _KEYWORD = re.compile(
     r",?\s{0,200}\b[a-z_]{1,20}=(\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)"
@@ -97,7 +97,7 @@ def _bare(text: str, request: Request) -> str:
         raise InputError(f"{request.place} has an empty element between two commas.")
     if any("," in cell[0] for cell in re.finditer(r'"[^"]*"', text)):
         raise InputError(f"{request.place} has commas inside quotes. Use a decimal point.")
-    text = re.sub(r"^\s*\w+ *= *", "", text).replace("nan(ind)", "nan")
+    text = re.sub(r"^\s*\w+ *= *", "", text).replace("nan(ind)", "nan").rstrip().removesuffix("```")
     if "(" in text:
         text = _WRAPPER.sub(" ", _KEYWORD.sub(" ", text) if "=" in text else text)
     return text.replace('"', " ").replace("'", " ")

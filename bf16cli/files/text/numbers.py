@@ -16,10 +16,14 @@ from bf16cli.text import quoted
 
 MISSING = re.compile(r"|n/?a|<na>|null|none|-+|\?|#(n/a|div/0!|num!|value!|ref!|name\?)", re.I)
 _TRUTHS = {"true": "1", "false": "0"}
+# Full-width forms, no-break spaces and the typographic minus.
+_PLAIN_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "\xa0\u202f\N{MINUS SIGN}", "  -"
+)
 _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 # 1,234 and 1.234 each mean two things, depending on where the file was written.
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
-_GROUPED = re.compile(rf"({_LEAD}([.,' \xa0\u202f])[0-9]{{3}}(?:\2[0-9]{{3}})*)((?!\2)[.,][0-9]+)?")
+_GROUPED = re.compile(rf"({_LEAD}([.,' ])[0-9]{{3}}(?:\2[0-9]{{3}})*)((?!\2)[.,][0-9]+)?")
 DECIMAL_COMMA = re.compile(r"[-+\N{MINUS SIGN}]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 
 
@@ -60,7 +64,7 @@ class Numbers:
 
     def _plain(self, cell: str) -> str:
         """The cell with a decimal point, and without digit groups or a percent sign."""
-        cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+        cell = cell.translate(_PLAIN_CHARACTERS).strip()
         if cell.endswith("%"):
             return self._plain(cell.rstrip("%")) + "e-2"
         if _ONE_GROUP.fullmatch(cell):

@@ -27,6 +27,7 @@ MAX_WHOLE_TEXT = 64 << 20
 # A table's line; a file that is one single line may be of any length.
 MAX_LINE = 16 << 20
 _RAW_SUFFIXES = (".bin", ".raw", ".dump")
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *words.HEX_SUFFIXES)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f\x7f]")
 
 
@@ -41,9 +42,10 @@ def is_text(head: bytes, request: Request) -> bool:
         return not text
     if request.bits_of or request.suffix in _RAW_SUFFIXES:
         # A few raw values can happen to be printable, so these need a word and a separator.
-        word = r"(^|[\s,;\[{(])-?(0x)?[0-9a-f_.]+[\s,;\]})]"
-        is_delimited = re.search(word, text + "\n" * (request.suffix not in _RAW_SUFFIXES), re.I)
-        return bool(is_delimited) and plain > 0.8 * len(text)
+        is_short_dump = request.suffix in _RAW_SUFFIXES and (len(text) < 5 or "\n" not in text)
+        word = re.search(r"(^|[\s,;\[{(\"])-?(0x)?[0-9a-f_.]{2,}($|[\s,;\]})\"])", text, re.I)
+        is_file_of_text = request.suffix in _TEXT_SUFFIXES
+        return (is_file_of_text or (bool(word) and not is_short_dump)) and plain > 0.8 * len(text)
     return plain > 0.7 * len(text) or bool(re.search(r"[0-9]\s", text))
 
 
