@@ -23,14 +23,16 @@ def main() -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
             signal.signal(signal.SIGHUP, _unwind)
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 
     from bf16cli.cli.app import run
 
     status = run(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    # All is written and closed. Tearing down the interpreter would only take time, and would
+    # try again to flush a stdout that has failed.
+    os._exit(status)
 
 
 if __name__ == "__main__":

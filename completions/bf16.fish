@@ -85,7 +85,7 @@ complete -c bf16 -n '__bf16_in op' -l header -d 'Whether a text\'s first row is 
 complete -c bf16 -n '__bf16_in op' -l no-header -d 'Whether a text\'s first row is a header.'
 complete -c bf16 -n '__bf16_in op' -l decimal-comma -d 'Whether 0,5 in a text is one number.'
 complete -c bf16 -n '__bf16_in op' -l no-decimal-comma -d 'Whether 0,5 in a text is one number.'
-complete -c bf16 -n '__bf16_in op' -l threads -x -d 'Threads to use. They never change a result.'
+complete -c bf16 -n '__bf16_in op' -l threads -x -d 'Parallel workers. They never change a result.'
 complete -c bf16 -n '__bf16_in op' -l help -d 'Show the help.'
 complete -c bf16 -n __fish_use_subcommand -a eval -d 'Which step of my formula loses the digits?'
 complete -c bf16 -n '__bf16_in eval' -F
@@ -107,7 +107,7 @@ complete -c bf16 -n '__bf16_in eval' -l header -d 'Whether a text\'s first row i
 complete -c bf16 -n '__bf16_in eval' -l no-header -d 'Whether a text\'s first row is a header.'
 complete -c bf16 -n '__bf16_in eval' -l decimal-comma -d 'Whether 0,5 in a text is one number.'
 complete -c bf16 -n '__bf16_in eval' -l no-decimal-comma -d 'Whether 0,5 in a text is one number.'
-complete -c bf16 -n '__bf16_in eval' -l threads -x -d 'Threads to use. They never change a result.'
+complete -c bf16 -n '__bf16_in eval' -l threads -x -d 'Parallel workers. They never change a result.'
 complete -c bf16 -n '__bf16_in eval' -l help -d 'Show the help.'
 complete -c bf16 -n __fish_use_subcommand -a check -d 'Is my kernel\'s output right? If not, what is its mistake?'
 complete -c bf16 -n '__bf16_in check; and __bf16_first --got --dtype --compute --alpha --beta --grad --reduction --weight --pos-weight --axis --accumulate --eps --out --max-ulp --rtol --atol --top --plot --rounding --seed --threads' -a 'bce bce_with_logits relu tanh elu square abs sqrt swish linear soft_relu mish logistic exp gelu_tanh gelu_erf log clip clip_v2 pow round hardsigmoid hardswish log_sigmoid add sub mul div div_count neg min max eq ne lt le gt ge isnan isinf isfinite log1p log10 sin cos tan floor ceil expm1 erf rsqrt reciprocal sum mean cumsum dot softmax log_softmax logsumexp rms_norm layer_norm sigmoid silu quick_gelu softplus gelu leaky_relu relu6 logsigmoid binary_cross_entropy binary_cross_entropy_with_logits'
@@ -143,7 +143,7 @@ complete -c bf16 -n '__bf16_in check' -l header -d 'Whether a text\'s first row 
 complete -c bf16 -n '__bf16_in check' -l no-header -d 'Whether a text\'s first row is a header.'
 complete -c bf16 -n '__bf16_in check' -l decimal-comma -d 'Whether 0,5 in a text is one number.'
 complete -c bf16 -n '__bf16_in check' -l no-decimal-comma -d 'Whether 0,5 in a text is one number.'
-complete -c bf16 -n '__bf16_in check' -l threads -x -d 'Threads to use. They never change a result.'
+complete -c bf16 -n '__bf16_in check' -l threads -x -d 'Parallel workers. They never change a result.'
 complete -c bf16 -n '__bf16_in check' -l help -d 'Show the help.'
 complete -c bf16 -n __fish_use_subcommand -a compare -d 'How far apart are these two tensors or checkpoints?'
 complete -c bf16 -n '__bf16_in compare' -F
@@ -163,7 +163,7 @@ complete -c bf16 -n '__bf16_in compare' -l header -d 'Whether a text\'s first ro
 complete -c bf16 -n '__bf16_in compare' -l no-header -d 'Whether a text\'s first row is a header.'
 complete -c bf16 -n '__bf16_in compare' -l decimal-comma -d 'Whether 0,5 in a text is one number.'
 complete -c bf16 -n '__bf16_in compare' -l no-decimal-comma -d 'Whether 0,5 in a text is one number.'
-complete -c bf16 -n '__bf16_in compare' -l threads -x -d 'Threads to use. They never change a result.'
+complete -c bf16 -n '__bf16_in compare' -l threads -x -d 'Parallel workers. They never change a result.'
 complete -c bf16 -n '__bf16_in compare' -l help -d 'Show the help.'
 complete -c bf16 -n __fish_use_subcommand -a scan -d 'What would a cast do to this file or checkpoint?'
 complete -c bf16 -n '__bf16_in scan' -F
@@ -179,7 +179,7 @@ complete -c bf16 -n '__bf16_in scan' -l header -d 'Whether a text\'s first row i
 complete -c bf16 -n '__bf16_in scan' -l no-header -d 'Whether a text\'s first row is a header.'
 complete -c bf16 -n '__bf16_in scan' -l decimal-comma -d 'Whether 0,5 in a text is one number.'
 complete -c bf16 -n '__bf16_in scan' -l no-decimal-comma -d 'Whether 0,5 in a text is one number.'
-complete -c bf16 -n '__bf16_in scan' -l threads -x -d 'Threads to use. They never change a result.'
+complete -c bf16 -n '__bf16_in scan' -l threads -x -d 'Parallel workers. They never change a result.'
 complete -c bf16 -n '__bf16_in scan' -l help -d 'Show the help.'
 complete -c bf16 -n __fish_use_subcommand -a convert -d 'Write the cast of a tensor or a checkpoint.'
 complete -c bf16 -n '__bf16_in convert' -F
@@ -195,7 +195,7 @@ complete -c bf16 -n '__bf16_in convert' -l header -d 'Whether a text\'s first ro
 complete -c bf16 -n '__bf16_in convert' -l no-header -d 'Whether a text\'s first row is a header.'
 complete -c bf16 -n '__bf16_in convert' -l decimal-comma -d 'Whether 0,5 in a text is one number.'
 complete -c bf16 -n '__bf16_in convert' -l no-decimal-comma -d 'Whether 0,5 in a text is one number.'
-complete -c bf16 -n '__bf16_in convert' -l threads -x -d 'Threads to use. They never change a result.'
+complete -c bf16 -n '__bf16_in convert' -l threads -x -d 'Parallel workers. They never change a result.'
 complete -c bf16 -n '__bf16_in convert' -l help -d 'Show the help.'
 complete -c bf16 -n __fish_use_subcommand -a completions -d 'Print the completion script for a shell.'
 complete -c bf16 -n '__bf16_in completions; and __bf16_first' -a 'bash zsh fish'

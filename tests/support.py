@@ -8,7 +8,6 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
-CASES = ROOT / "tests" / "data" / "cases"
 FILES = ROOT / "tests" / "data" / "files"
 RECORDINGS = ROOT / "tests" / "conformance" / "recordings"
 COMMAND = [sys.executable, "-m", "bf16cli"]

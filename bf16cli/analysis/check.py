@@ -31,6 +31,10 @@ def run_check(
 ) -> tuple[CheckReport, ErrorProfile | None]:
     problem = _with_reduced_loss(problem, got)
     job = problem.job
+    if isinstance(job, ElementwiseJob) and job.result_count == 1:
+        # Scalar inputs pair with an output of any shape.
+        job = replace(job, shape=got.shape, result_shape=got.shape)
+        problem = replace(problem, job=job)
     if not fits(got, job.result_shape, job.has_shape):
         raise InputError(
             f"Shapes do not match: {describe(got)}, but {problem.name} gives"

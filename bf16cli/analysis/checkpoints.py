@@ -14,6 +14,7 @@ from bf16cli.analysis.records import Inline
 from bf16cli.analysis.sums import how_many
 from bf16cli.analysis.verdict import Judgement, VerdictTally
 from bf16cli.files.tensor import Source, Tensor
+from bf16cli.floats.arrays import is_exact
 from bf16cli.floats.formats import BF16, Format
 from bf16cli.floats.rounding import Rounding
 
@@ -69,6 +70,10 @@ def _unrounded(got: Tensor, reference: Tensor) -> TensorVerdict:
     return TensorVerdict(got.name, got.element.name, got.shape, got.count, verdict, mismatches)
 
 
+def _is_all_exact(tensor: Tensor, fmt: Format) -> bool:
+    return all(is_exact(tensor.values(*span), fmt).all() for span in tensor.spans())
+
+
 def _severity(row: TensorVerdict) -> tuple[int, bool, float]:
     return _SEVERITY[row.verdict], row.rel_l2 is None and row.verdict == "fail", row.rel_l2 or 0
 
@@ -91,16 +96,14 @@ def compare_checkpoints(
     for done, name in enumerate(paired):
         tensor, other = mine[name], theirs[name]
         workers.progress("comparing", done, len(paired))
+        is_numeric = tensor.count and tensor.element.is_float and not other.element.is_opaque
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
-        is_left_wide = narrow and not tensor.narrow_format and not chosen
-        if (
-            is_left_wide
-            or not tensor.count
-            or not tensor.element.is_float
-            or other.element.is_opaque
-        ):
-            rows.append(_unrounded(tensor, other))
-            continue
+        is_wide = narrow and not tensor.narrow_format and not chosen
+        if not is_numeric or is_wide:
+            plain = _unrounded(tensor, other)
+            if not is_numeric or not plain.mismatches or not _is_all_exact(tensor, main):
+                rows.append(plain)
+                continue
         fmt = chosen or tensor.narrow_format or main
         checked, tally = judge_cast(tensor, other, fmt, rounding, wishes, Workers(workers.count))
         judgement = checked.judgement

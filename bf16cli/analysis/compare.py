@@ -8,7 +8,7 @@ import numpy as np
 
 from bf16cli.analysis.engine import CHUNK, Span, Workers, spans
 from bf16cli.analysis.gate import Wishes
-from bf16cli.analysis.pairing import describe, fits
+from bf16cli.analysis.pairing import describe, fits, repeated
 from bf16cli.analysis.problem import expression_problem
 from bf16cli.analysis.profile import ErrorProfile
 from bf16cli.analysis.trial import Trial
@@ -80,6 +80,8 @@ def compare_tensors(
     wishes: Wishes,
     workers: Workers,
 ) -> tuple[CheckReport, ErrorProfile | None]:
+    if reference.count == 1:
+        reference = repeated(reference, got.shape)
     if not fits(got, reference.shape, reference.has_shape):
         raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
     report, tally = judge_cast(got, reference, fmt, rounding, wishes, workers)

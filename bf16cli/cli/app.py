@@ -110,5 +110,7 @@ def run(args: Sequence[str]) -> int:
     except Exception as error:
         if os.environ.get("BF16_DEBUG"):
             raise
-        return _fail(f"bf16 crashed with {error!r}. Please report it; BF16_DEBUG=1 shows where.")
+        return _fail(
+            f"bf16 crashed with {error!r:.200}. Please report it; BF16_DEBUG=1 shows where."
+        )
     return 0

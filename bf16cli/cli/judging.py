@@ -70,7 +70,13 @@ def compare_and_report(
     options: ReportOptions,
 ) -> None:
     wishes, workers = wishes_of(options, session), session.workers
-    if got.is_checkpoint and reference.is_checkpoint:
+    contents = [
+        [(t.name, t.shape, t.element.is_float) for t in s.tensors] for s in (got, reference)
+    ]
+    is_one_pair = (
+        contents[0] == contents[1] and len(got.tensors) == 1 and got.tensors[0].element.is_float
+    )
+    if got.is_checkpoint and reference.is_checkpoint and not is_one_pair:
         report, profile = compare_checkpoints(got, reference, chosen, rounding, wishes, workers)
         save_plot(options, f"compare: {report.total.verdict}", profile, report.total.errors)
         session.end_progress()

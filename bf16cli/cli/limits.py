@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from bf16cli.cli.options import AsJson, choices
 from bf16cli.floats.formats import FLOAT_FORMATS, choose_format
@@ -16,6 +16,9 @@ _NAMES = [fmt.name for fmt in FLOAT_FORMATS]
 
 
 def command(
+    names: Annotated[
+        list[str] | None, Argument(metavar="[FORMAT]...", help="The same as --dtype.")
+    ] = None,
     dtype: Annotated[
         list[str] | None,
         Option(metavar=choices(*_NAMES, "all"), help="One or more formats. Default: bf16."),
@@ -23,7 +26,12 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """What can the format hold?"""
-    asked = ",".join(dtype or ["bf16"]).lower().replace("all", ",".join(_NAMES)).split(",")
+    asked = (
+        ",".join([*(dtype or ()), *(names or ())] or ["bf16"])
+        .lower()
+        .replace("all", ",".join(_NAMES))
+        .split(",")
+    )
     tables = {
         fmt.name: limits(fmt) for fmt in (choose_format(name, FLOAT_FORMATS) for name in asked)
     }

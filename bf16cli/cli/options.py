@@ -101,7 +101,10 @@ class ReadingOptions:
     threads: Annotated[
         int | None,
         Option(
-            min=1, max=MAX_THREADS, metavar="N", help="Threads to use. They never change a result."
+            min=1,
+            max=MAX_THREADS,
+            metavar="N",
+            help="Parallel workers. They never change a result.",
         ),
     ] = None
 

@@ -155,6 +155,7 @@ class Inputs:
         self.options = options
         # Every file that was opened, so that no output replaces one.
         self.paths: list[Path] = []
+        self.awaits_keyboard = False
         self._streams: dict[str, Spool] = {}
 
     def use_format(self, fmt: Format) -> None:
@@ -175,7 +176,9 @@ class Inputs:
             task, progress = f"reading {request.place}", self.options.progress
             if request.path == "-":
                 self.paths.append(Path("/dev/stdin"))
+                self.awaits_keyboard = sys.stdin.isatty()
                 spool.append_stream(sys.stdin.buffer, progress, task)
+                self.awaits_keyboard = False
             else:
                 with open(request.path, "rb") as stream:
                     spool.append_stream(stream, progress, task)

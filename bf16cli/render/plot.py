@@ -48,6 +48,7 @@ def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str
         axes.set_xscale(
             "symlog", linthresh=10, linscale=max(1, np.log10(np.abs(profile.inputs).max()) / 3)
         )
+        axes.xaxis.get_major_locator().set_params(numticks=7)  # type: ignore[call-arg]
     axes.set_ylabel(label)
     axes.grid(alpha=0.25)
 

@@ -20,16 +20,11 @@ def _answer(total: Effect, dtype: str) -> tuple[str, str]:
         return "There are no floating-point values to cast.", ""
     if total.exact:
         return f"Every value is already exact in {dtype}.", GOOD
-    parts = [
-        f"{total.overflow:,} overflow" if total.overflow else "None overflows",
-        f"{total.underflow:,} become zero" if total.underflow else "none becomes zero",
-    ]
-    answer = ", ".join(parts).replace("1 overflow,", "1 overflows,", total.overflow == 1)
-    answer = answer.replace("1 become ", "1 becomes ", total.underflow == 1)
-    return (
-        f"{answer}, and the relative L2 error is {rough(total.rel_l2 or 0)}.",
-        BAD if total.overflow else "bold",
-    )
+    overflow, underflow = total.overflow, total.underflow
+    over = f"{overflow:,} overflow{'s' * (overflow == 1)}" if overflow else "None overflows"
+    under = f"{underflow:,} become{'s' * (underflow == 1)}" if underflow else "none becomes"
+    answer = f"{over}, {under} zero, and the relative L2 error is {rough(total.rel_l2 or 0)}."
+    return answer, BAD if overflow else "bold"
 
 
 def _row(name: Cell, effect: Effect, columns: Sequence[str]) -> list[Cell]:

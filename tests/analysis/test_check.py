@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import CASES, DTYPES, cast, every_value, normal
+from support import DTYPES, EXAMPLES, cast, every_value, normal
 
 INPUTS = {"all": every_value(), "random": cast(normal(10_000, scale=3))}
 each_input = pytest.mark.parametrize("x", INPUTS.values(), ids=INPUTS)
@@ -142,7 +142,7 @@ def test_pytorchs_matmul_is_close_until_one_element_is_spoiled(bf16, torch):
 
 
 def test_the_suggested_tolerances_pass_in_pytorch(bf16, torch):
-    x, got = np.load(CASES / "pre_gelu.npy"), f"{CASES}/gelu_torch_bf16_bits.npy@bf16"
+    x, got = np.load(EXAMPLES / "pre_gelu.npy"), f"{EXAMPLES}/gelu_torch_bf16_bits.npy@bf16"
     tolerance = bf16.json("check gelu", x, "--got", [got], status=1)["passes_with"]["mixed"]
     exact = torch.nn.functional.gelu(torch.from_numpy(cast(x)).double())
     output = torch.from_numpy(np.load(got[:-5]).view(np.int16)).view(torch.bfloat16)
@@ -153,9 +153,9 @@ def test_the_suggested_tolerances_pass_in_pytorch(bf16, torch):
 def test_pytorchs_gelu_is_the_usual_f32_formula(bf16):
     words = [
         "check gelu",
-        CASES / "pre_gelu.npy",
+        EXAMPLES / "pre_gelu.npy",
         "--got",
-        [f"{CASES}/gelu_torch_bf16_bits.npy@bf16"],
+        [f"{EXAMPLES}/gelu_torch_bf16_bits.npy@bf16"],
     ]
     report = bf16.json(*words, status=1)
     assert (report["cause"]["id"], report["cause"]["explained"]) == ("f32-formula", 1)
@@ -242,6 +242,11 @@ def test_a_right_overflow_is_exact_and_non_finite_inputs_are_not_gated(bf16):
 )
 def test_refusals(bf16, words, cause):
     assert cause in bf16.error(*words)
+
+
+def test_a_scalar_pairs_with_any_output(bf16):
+    assert bf16.json("compare 1,1,2 1", status=1)["worst"][0]["index"] == [2]
+    assert bf16.json("check exp 0 --got 1,1,2", status=1)["worst"][0]["index"] == [2]
 
 
 def test_a_reduced_loss(bf16):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import CASES
+from support import EXAMPLES
 
 
 @pytest.mark.parametrize(
@@ -16,9 +16,9 @@ from support import CASES
         ("encode 3e-39 --ftz", ["0x0000"]),
         ("op add 4096 15", ["bf16 4096", "the spacing is 32"]),
         ("eval 'w*f32(0.99997)' w=all:1e-30:1e30", ["no value changes"]),
-        (f"scan '{CASES}/acts.safetensors' --dtype f16", ["2 overflow, 1 becomes zero"]),
+        (f"scan '{EXAMPLES}/acts.safetensors' --dtype f16", ["2 overflow, 1 becomes zero"]),
         (
-            f"op log_softmax '{CASES}/row.npy'",
+            f"op log_softmax '{EXAMPLES}/row.npy'",
             ["-0.474077 -0.474609375", "-0.4765625", "(PyTorch)"],
         ),
         (
@@ -53,7 +53,7 @@ def test_a_softmax_row_does_not_add_up(bf16):
 
 
 def test_a_cast_is_one_step_off_half_the_time(bf16):
-    report = bf16.json("compare", CASES / "cast_out.npy", CASES / "cast_in.npy", status=1)
+    report = bf16.json("compare", EXAMPLES / "cast_out.npy", EXAMPLES / "cast_in.npy", status=1)
     assert (report["verdict"], report["cause"]["id"], report["cause"]["explained"]) == (
         "fail",
         "truncation",
@@ -63,7 +63,7 @@ def test_a_cast_is_one_step_off_half_the_time(bf16):
 
 def test_where_a_gelu_kernel_is_wrong(bf16):
     report = bf16.json(
-        "check gelu", CASES / "gelu_in.npy", "--got", CASES / "gelu_out.npy", status=1
+        "check gelu", EXAMPLES / "gelu_in.npy", "--got", EXAMPLES / "gelu_out.npy", status=1
     )
     (region,) = report["regions"]
     assert (report["count"], region["count"], region["high"]) == (449, 170, -4.40625)
@@ -71,9 +71,9 @@ def test_where_a_gelu_kernel_is_wrong(bf16):
 
 
 def test_a_matmul_test_that_cannot_pass(bf16):
-    reference = CASES / "mm_ref.npy"
-    assert bf16.json("compare", CASES / "mm_out.npy", reference)["verdict"] == "close"
-    gate = bf16.json("compare", CASES / "mm_out.npy", reference, "--atol 0.01", status=1)["gate"]
+    reference = EXAMPLES / "mm_ref.npy"
+    assert bf16.json("compare", EXAMPLES / "mm_out.npy", reference)["verdict"] == "close"
+    gate = bf16.json("compare", EXAMPLES / "mm_out.npy", reference, "--atol 0.01", status=1)["gate"]
     assert (gate["failures"], gate["floor_failures"]) == (2853, 2853)
-    split = bf16.json("compare", CASES / "mm_splitk.npy", reference, status=1)
+    split = bf16.json("compare", EXAMPLES / "mm_splitk.npy", reference, status=1)
     assert split["floor_ratio"] == pytest.approx(1.41, abs=0.005)

@@ -84,6 +84,7 @@ def test_variants_read_as_the_clean_file(read, content, suffix, encoding, newlin
         ("1.2.3\n2\n", "line 1: '1.2.3' is not a number"),
         ("pred\nabout 0.9\n2\n", "line 2"),
         ("a,b\nNA,NA\n1,2\n", "line 2, column a: 'NA' marks a missing value"),
+        ("1" * 3000, "characters long"),
         ("1 2 abc", "'abc' is not a number"),
         ("1,,3\n", "the cell is empty"),
         ("NA\n1.5\n", "line 1: 'NA' marks a missing value"),

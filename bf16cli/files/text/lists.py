@@ -15,9 +15,7 @@ _VALUE = r"[-+\N{MINUS SIGN}]?(\.?[0-9]|(?i:nan|inf|true|false|null|none))"
 _START = re.compile(
     rf"^[ \t]*(\w+ *= *)?({_CALL}|\[[\[\s]*(\"|'?{_VALUE}|{_CALL}|\]|\Z)|\({_VALUE}[^()]*,)", re.M
 )
-_KEYWORD = re.compile(
-    r",?\s{0,200}\b[a-z_]{1,20}=(\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)"
-)
+_KEYWORD = re.compile(r"\b[a-z_]{1,20}=(\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
 _WRAPPER = re.compile(r"\b[A-Za-z_][\w.]{0,40}\(|[()]")
 _BRACKET = re.compile(r"[\[\]]")
 _GAP = re.compile(r"[\s,]")
@@ -93,7 +91,7 @@ def _bare(text: str, request: Request) -> str:
         )
     if "tensor(" in text and "." in text:
         request.note("PyTorch prints about four decimals, so these may not be the stored values.")
-    if re.search(r"[\[,]\s*,", text):
+    if re.search(r"[\[,]\s*+,", text):
         raise InputError(f"{request.place} has an empty element between two commas.")
     if any("," in cell[0] for cell in re.finditer(r'"[^"]*"', text)):
         raise InputError(f"{request.place} has commas inside quotes. Use a decimal point.")

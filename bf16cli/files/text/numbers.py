@@ -10,7 +10,7 @@ from bf16cli.files.tensor import ELEMENTS, Element
 from bf16cli.floats.arrays import Array
 from bf16cli.floats.decimals import read_decimals
 from bf16cli.floats.formats import Format
-from bf16cli.floats.parsing import try_number
+from bf16cli.floats.parsing import MAX_NUMBER_LENGTH, try_number
 from bf16cli.floats.scalar import keep_side
 from bf16cli.text import quoted
 
@@ -60,6 +60,9 @@ class Numbers:
         return ELEMENTS["text"]
 
     def accepts(self, cell: str) -> bool:
+        with suppress(ValueError):
+            float(cell)
+            return True
         return try_number(self._plain(cell)) is not None
 
     def _plain(self, cell: str) -> str:
@@ -91,8 +94,12 @@ class Numbers:
                     position, f"{quoted(cell)} is ambiguous among decimal commas. {advice}"
                 )
         plain = self._plain(cell)
+        if len(plain) > MAX_NUMBER_LENGTH:
+            raise BadCell(
+                position, f"{quoted(cell)} is over {MAX_NUMBER_LENGTH:,} characters long."
+            )
         with suppress(ValueError):
-            float(plain)
+            float(plain.encode("ascii"))
             return plain
         if number := try_number(plain):
             return repr(keep_side(number))

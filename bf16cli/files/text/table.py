@@ -40,13 +40,14 @@ def choose_columns(layout: Layout, request: Request) -> list[int]:
     if request.name is not None:
         return [_named_column(layout, request)]
     columns, names = layout.numeric, layout.names
+    others = set(range(layout.width)) - set(columns)
     if names and names[0] in ("", "Unnamed: 0") and len(columns) > 1 and columns[0] == 0:
         columns = columns[1:]
         if len(columns) == 1:
             request.note("skipped the header and the index column that pandas writes.")
     elif names and layout.width == 1:
         request.note(f"read {quoted(names[0])} as a header.")
-    elif any(c for _, row in layout.sample for n, c in enumerate(row) if n not in columns):
+    elif any(row[n] for _, row in layout.sample for n in others if n < len(row)):
         request.note("skipped the columns that hold no numbers.")
     if not columns:
         raise InputError(f"{request.place}, line {layout.first_line}: there are no numbers.")
