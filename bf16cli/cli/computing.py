@@ -1,7 +1,7 @@
 """The common end of `op` and `eval`."""
 
-from bf16cli.analysis.op import run_op
-from bf16cli.analysis.problem import Problem
+from bf16cli.analysis.inspection.op import run_op
+from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.cli.options import ReportOptions
 from bf16cli.cli.reporting import checked_output, deliver, save, save_plot, wishes_of
 from bf16cli.cli.session import Session
@@ -17,7 +17,7 @@ def compute_and_report(
     outcome = run_op(problem, wishes_of(options, session, output is not None), session.workers)
     report = outcome.report
     if steps:
-        from bf16cli.analysis.evaluate import with_trace
+        from bf16cli.analysis.inspection.evaluate import with_trace
 
         report = with_trace(problem, report, session.workers)
     if output and outcome.results:

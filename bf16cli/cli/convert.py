@@ -49,9 +49,9 @@ def command(
     reading: ReadingOptions,
 ) -> None:
     """Write the cast of a tensor or a checkpoint."""
-    from bf16cli.analysis.census import Cast
-    from bf16cli.analysis.convert import converted, refuse_overflow
-    from bf16cli.analysis.scan import scan
+    from bf16cli.analysis.casting.census import Cast
+    from bf16cli.analysis.casting.convert import converted, refuse_overflow
+    from bf16cli.analysis.casting.scan import scan
     from bf16cli.cli.reporting import checked_output, deliver, save
     from bf16cli.cli.session import Session
     from bf16cli.files.outputs import fitted

@@ -61,7 +61,7 @@ def command(
     reading: ReadingOptions,
 ) -> None:
     """Which step of my formula loses the digits?"""
-    from bf16cli.analysis.problem import expression_problem
+    from bf16cli.analysis.jobs.problem import expression_problem
     from bf16cli.cli.computing import compute_and_report
     from bf16cli.cli.session import Session
     from bf16cli.ops.parser import parse

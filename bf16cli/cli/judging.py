@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from bf16cli.analysis.check import run_check
-from bf16cli.analysis.checkpoints import compare_checkpoints
-from bf16cli.analysis.compare import compare_tensors
-from bf16cli.analysis.gate import Wishes
-from bf16cli.analysis.problem import Problem
-from bf16cli.analysis.profile import ErrorProfile
-from bf16cli.analysis.verdict import CheckReport
+from bf16cli.analysis.jobs.problem import Problem
+from bf16cli.analysis.judging.check import run_check
+from bf16cli.analysis.judging.checkpoints import compare_checkpoints
+from bf16cli.analysis.judging.compare import compare_tensors
+from bf16cli.analysis.judging.verdict import CheckReport
+from bf16cli.analysis.measures.gate import Wishes
+from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.cli.options import ReportOptions
 from bf16cli.cli.reporting import checked_output, deliver, save, save_plot, wishes_of
 from bf16cli.cli.session import Session
@@ -49,8 +49,8 @@ def check_and_report(
     out: str | None,
     steps: bool,
 ) -> None:
-    from bf16cli.analysis.op import run_op
-    from bf16cli.analysis.trace import trace
+    from bf16cli.analysis.inspection.op import run_op
+    from bf16cli.analysis.inspection.trace import trace
 
     output = None if out is None else checked_output(out, problem.fmt, options.force, session)
     report, profile = run_check(problem, got, wishes_of(options, session), session.workers)

@@ -13,7 +13,7 @@ from bf16cli.floats.rounding import Rounding
 from bf16cli.ops.records import Compute
 
 if TYPE_CHECKING:
-    from bf16cli.analysis.problem import Problem
+    from bf16cli.analysis.jobs.problem import Problem
     from bf16cli.cli.session import Session
 
 OpName = Annotated[str, Argument(metavar="NAME", help="An op from `bf16 ops`.")]
@@ -73,7 +73,7 @@ class OpOptions:
         rounding: Rounding,
         default_compute: Compute | None = None,
     ) -> "Problem":
-        from bf16cli.analysis.problem import op_problem
+        from bf16cli.analysis.jobs.problem import op_problem
         from bf16cli.ops.call import Variant, bind
 
         if self.grad is not None and not self.backward:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import typer
 
-from bf16cli.analysis.gate import Gate, Wishes
-from bf16cli.analysis.profile import ErrorProfile
+from bf16cli.analysis.measures.gate import Gate, Wishes
+from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.analysis.records import Errors
 from bf16cli.cli.options import ReportOptions, number_option
 from bf16cli.cli.session import Session

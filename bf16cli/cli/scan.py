@@ -36,8 +36,8 @@ def command(
     reading: ReadingOptions,
 ) -> None:
     """What would a cast do to this file or checkpoint?"""
-    from bf16cli.analysis.census import Cast
-    from bf16cli.analysis.scan import scan
+    from bf16cli.analysis.casting.census import Cast
+    from bf16cli.analysis.casting.scan import scan
     from bf16cli.cli.reporting import deliver
     from bf16cli.cli.session import Session
     from bf16cli.render.scan import show_scan

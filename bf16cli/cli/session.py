@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.pairing import squeeze_note
+from bf16cli.analysis.jobs.pairing import squeeze_note
 from bf16cli.cli.options import ReadingOptions
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.tensor import ReadOptions, Tensor

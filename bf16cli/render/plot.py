@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from bf16cli.analysis.profile import ErrorProfile
+from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.analysis.records import Errors
 from bf16cli.floats.printing import rough
 from bf16cli.render.errors import bin_label

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from bf16cli.analysis.scan_records import Effect, ExponentCount, ScanReport, TensorScan
+from bf16cli.analysis.casting.records import Effect, ExponentCount, ScanReport, TensorScan
 from bf16cli.floats.formats import Format
 from bf16cli.floats.printing import brief, rough
 from bf16cli.render.errors import modes

@@ -104,7 +104,8 @@ class Screen:
     ) -> None:
         """`align` has l or r for each column; its last letter repeats.
 
-        A first cell that would make the table too wide takes a line of its own.
+        A first cell that would make the table too wide takes a line of its own. If that is
+        not enough, the other columns are shared between two tables.
         """
         rows = list(rows)
         if not rows:
@@ -112,6 +113,13 @@ class Screen:
         lines = self._laid_out(header, rows, align)
         excess = max(map(len, lines)) + len(_INDENT) - self.width
         room = max(len(row[0]) for row in rows) - excess
+        if room < 0 and len(rows[0]) > 2:
+            half = (len(rows[0]) + 1) // 2
+            self.table(header[:half], [row[:half] for row in rows], align)
+            self.gap()
+            rest = align[0] + (align[half:] or align[-1])
+            self.table([*header[:1], *header[half:]], [[row[0], *row[half:]] for row in rows], rest)
+            return
         if excess > 0:
             narrowed = [["" if len(row[0]) > room else row[0], *row[1:]] for row in rows]
             title = [header[0] if len(header[0]) <= room else "", *header[1:]] if header else ()

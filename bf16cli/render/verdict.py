@@ -4,11 +4,11 @@ import math
 
 from rich.text import Text
 
-from bf16cli.analysis.checkpoints import CheckpointReport
-from bf16cli.analysis.diagnosis import Cause
+from bf16cli.analysis.judging.checkpoints import CheckpointReport
+from bf16cli.analysis.judging.diagnosis import Cause
+from bf16cli.analysis.judging.regions import Region
+from bf16cli.analysis.judging.verdict import CheckReport, Judgement
 from bf16cli.analysis.records import Subject
-from bf16cli.analysis.regions import Region
-from bf16cli.analysis.verdict import CheckReport, Judgement
 from bf16cli.floats.printing import brief, rough
 from bf16cli.render.errors import (
     counts_line,

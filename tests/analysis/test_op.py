@@ -5,7 +5,7 @@ import pytest
 from support import EXAMPLES, cast, finding_ids, normal
 
 from bf16cli.analysis import engine
-from bf16cli.analysis.elementwise import TABLE_THRESHOLD
+from bf16cli.analysis.jobs.elementwise import TABLE_THRESHOLD
 
 REAL = [EXAMPLES / "preds.npy", EXAMPLES / "targets.npy"]
 

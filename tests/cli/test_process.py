@@ -11,7 +11,7 @@ import pytest
 from support import COMMAND, EXAMPLES
 
 from bf16cli import __version__
-from bf16cli.analysis import op
+from bf16cli.analysis.inspection import op
 from bf16cli.cli.app import COMMANDS
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs pipes, signals and terminals")
@@ -46,6 +46,25 @@ def test_every_help_page_has_examples_and_fits(bf16, name):
     ran = bf16(name, "-h")
     assert (ran.status, "Examples:" in ran.out) == (0, True)
     assert max(map(len, ran.out.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "limits all",
+        "ops",
+        "encode -1.2345e-30 2 3 4 --dtype f32 --table",
+        "decode 8001 FF7F 7FA0 0 --table",
+        "round -1.17549435e-39",
+        "op bce_with_logits -1.2345e-9,2 0.123 --backward --weight 1.23 --pos-weight 2.12 --grad 3",
+        "op gelu_tanh all --backward --steps",
+        "op softmax all:-1e30:1e30",
+        "check add all:-1:1 1.234e-20 --got all:-1:1",
+        "scan all --dtype e4m3 --update 1e-5",
+    ],
+)
+def test_screens_fit_80_columns(bf16, command):
+    assert max(map(len, bf16(command).out.splitlines())) <= 80
 
 
 def test_version(bf16):

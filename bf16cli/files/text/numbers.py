@@ -63,7 +63,7 @@ class Numbers:
         with suppress(ValueError):
             float(cell)
             return True
-        return try_number(self._plain(cell)) is not None
+        return bool(cell) and try_number(self._plain(cell)) is not None
 
     def _plain(self, cell: str) -> str:
         """The cell with a decimal point, and without digit groups or a percent sign."""

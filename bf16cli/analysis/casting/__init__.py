@@ -1,0 +1,1 @@
+"""`scan` and `convert`: what a cast does to stored tensors."""

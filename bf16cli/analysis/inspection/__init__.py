@@ -1,0 +1,1 @@
+"""`op` and `eval`: our own computation against the reference."""

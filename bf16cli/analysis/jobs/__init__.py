@@ -1,0 +1,1 @@
+"""How inputs are paired, cut into batches and computed on."""

@@ -1,0 +1,1 @@
+"""`check` and `compare`: someone else's output against what it should be."""

@@ -1,0 +1,143 @@
+"""Weighs the suspects against the output. A wrong cause is worse than none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from bf16cli.analysis.engine import Span
+from bf16cli.analysis.jobs.job import Recipe
+from bf16cli.analysis.jobs.problem import Problem
+from bf16cli.analysis.judging.f32_errors import F32Errors, known_formula, unknown_formula
+from bf16cli.analysis.judging.scene import Scene
+from bf16cli.analysis.judging.suspects import SUSPECTS, Prediction
+from bf16cli.analysis.measures.sums import how_many
+from bf16cli.files.tensor import Tensor
+from bf16cli.floats.arrays import Array
+from bf16cli.floats.encoding import same_values
+from bf16cli.text import percent
+
+# A suspect must account for this share of the mismatches, together with f32's own errors.
+MIN_COVERAGE = 0.7
+# One that by itself explains under this share needs nearly all the rest to be accounted for.
+MINOR_SHARE = 0.1
+# Where the mistake would change the output, it must be borne out this often.
+MIN_BORNE_OUT = 0.75
+# One-step matches count as proof only if luck would give them less often than this.
+MAX_LUCK = 0.05
+# A more involved suspect must score this much better than a simpler one.
+_SIMPLICITY = 1.02
+SAMPLED_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    explained: float
+    message: str
+    usual_in: str | None = None
+
+
+@dataclass(frozen=True)
+class Suspicious:
+    """A batch with mismatches, and what a diagnosis needs of it."""
+
+    span: Span
+    start: int
+    stop: int
+    has_failures: bool
+
+
+def choose_sample(batches: Sequence[Suspicious]) -> list[Suspicious]:
+    pool = [batch for batch in batches if batch.has_failures] or batches
+    places = np.linspace(0, len(pool) - 1, SAMPLED_BATCHES).round().astype(int)
+    return [pool[place] for place in dict.fromkeys(places.tolist())]
+
+
+def stage(problem: Problem, got: Tensor, sample: Sequence[Suspicious], *marks: Array) -> Scene:
+    """`marks` are the scene's expected values and its masks."""
+
+    # Few recipes are asked for twice, and those soon after each other.
+    @lru_cache(8)
+    def run(recipe: Recipe) -> Array:
+        stream = problem.job.stream([recipe])
+        parts = [
+            next(batch.outputs[0] for batch in stream(part.span) if batch.start == part.start)
+            for part in sample
+        ]
+        return np.concatenate(parts)
+
+    outputs = np.concatenate([got.values(part.start, part.stop) for part in sample])
+    return Scene(problem, run, outputs.astype(np.float32), *marks)
+
+
+def _share(scene: Scene, explained: Array) -> float:
+    return how_many(explained) / how_many(scene.wrong)
+
+
+def _accounts_for(scene: Scene, explained: Array, coverage: float = MIN_COVERAGE) -> bool:
+    """Most mismatches, and most of those that fail: harmless ones must not hide a fault."""
+    covers_failures = 2 * how_many(explained & scene.failing) >= how_many(scene.failing)
+    return covers_failures and _share(scene, explained) >= coverage
+
+
+def _score(scene: Scene, prediction: Prediction, f32: F32Errors, is_part_of_f32: bool) -> int:
+    """The mismatches that it explains, less those that it predicts in vain; 0 if it is refuted."""
+    matches = same_values(prediction.values, scene.got)
+    telling = scene.judged & ~same_values(prediction.values, prediction.otherwise)
+    explained = scene.wrong & matches
+    # An error that the f32 formula makes anyway proves nothing more.
+    anyway = f32.explained & (scene.far | (f32.predicted & (not is_part_of_f32)))
+    borne_out = telling & explained & ~anyway
+    hits, misses = how_many(borne_out), how_many(telling & ~matches & ~f32.explained)
+    if not hits or hits < MIN_BORNE_OUT * (hits + misses):
+        return 0
+    luck = (how_many(telling) / (2 * how_many(scene.judged))) ** hits
+    if luck >= MAX_LUCK and not (borne_out & scene.far).any():
+        return 0
+    if is_part_of_f32:
+        return how_many(explained) * _accounts_for(scene, explained, 1)
+    coverage = MIN_COVERAGE if _share(scene, explained) >= MINOR_SHARE else 0.95
+    return (how_many(explained) - misses) * _accounts_for(
+        scene, explained | f32.explained, coverage
+    )
+
+
+def _f32_cause(scene: Scene, f32: F32Errors) -> Cause | None:
+    call = scene.problem.call
+    is_known = _accounts_for(scene, f32.explained)
+    explained = f32.explained if is_known else f32.explained | unknown_formula(scene)
+    if not call or not _accounts_for(scene, explained):
+        return None
+    fault = "overflows" if (explained & ~np.isfinite(scene.got)).any() else "cancels"
+    cure = f"`bf16 ops {call.op.name}` shows a form that does not."
+    usual_in = None
+    if not (explained & scene.far).any():
+        message = "f32 arithmetic lands just across a rounding boundary. That is normal."
+    elif not is_known:
+        message = f"The errors are those of some formula that {fault} in f32. {cure}"
+    elif f32.form:
+        message = f"The errors are like those of {f32.form.formula}, which {fault} in f32. {cure}"
+    else:
+        message = f"The usual f32 formula {fault} on these inputs. Allow for it with a tolerance."
+        usual_in = "PyTorch and oneDNN" if call.op.system == "oneDNN" else call.op.system
+    return Cause("f32-formula", _share(scene, explained), message, usual_in)
+
+
+def diagnose(scene: Scene) -> Cause:
+    f32 = known_formula(scene)
+    best: tuple[int, str, Prediction] | None = None
+    for name, suspect in SUSPECTS.items():
+        for prediction in suspect(scene):
+            score = _score(scene, prediction, f32, name == "via-f32" and bool(scene.problem.call))
+            if score > (best[0] * _SIMPLICITY if best else 0):
+                best = score, name, prediction
+    if best is None:
+        unexplained = Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
+        return _f32_cause(scene, f32) or unexplained
+    _, name, prediction = best
+    explained = scene.wrong & same_values(prediction.values, scene.got)
+    rest = _share(scene, f32.explained & ~explained)
+    also = f" The f32 formula explains {percent(rest)} more." * (rest > 0.05)
+    return Cause(name, _share(scene, explained), prediction.message + also, prediction.usual_in)

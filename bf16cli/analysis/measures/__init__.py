@@ -1,0 +1,1 @@
+"""The error measures that every report shares."""
