@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -40,13 +41,25 @@ def command(
     The output is judged against the correctly rounded result, or against the way that --compute
     names. --out writes that expected result.
     """
-    from bf16cli.cli.judging import check_and_report
+    from bf16cli.analysis.inspection.op import run_op
+    from bf16cli.analysis.inspection.trace import trace
+    from bf16cli.analysis.judging.check import run_check
+    from bf16cli.analysis.measures.gate import Wishes
+    from bf16cli.cli.judging import report_verdict
+    from bf16cli.cli.reporting import checked_output, save, wishes_of
     from bf16cli.cli.session import Session
+    from bf16cli.files.tensor import Source
 
     chosen = None if dtype is None else choose_format(dtype, OP_FORMATS)
     with Session(reading, chosen or BF16) as session:
-        output = session.inputs.tensor(got)
-        fmt = chosen or output.narrow_format or BF16
+        judged, workers = session.inputs.tensor(got), session.workers
+        fmt = chosen or judged.narrow_format or BF16
         session.inputs.use_format(fmt)
         problem = op.problem(name, operands, session, fmt, rounding.settled(), Compute.IDEAL)
-        check_and_report(problem, output, session, report, out, steps)
+        output = None if out is None else checked_output(out, fmt, report.force, session)
+        verdict, profile = run_check(problem, judged, wishes_of(report, session), workers)
+        if steps:
+            verdict = replace(verdict, trace=trace(problem, workers))
+        if output and (expected := run_op(problem, Wishes(results=True), workers).results):
+            save(output, Source([expected]), session)
+        report_verdict(verdict, profile, session, report, output)

@@ -31,12 +31,22 @@ def command(
 
     GOT is judged against the reference rounded to the format. Checkpoints pair by tensor name.
     """
-    from bf16cli.cli.judging import compare_and_report
+    from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
+    from bf16cli.analysis.judging.compare import compare_tensors
+    from bf16cli.cli.judging import report_checkpoints, report_verdict
+    from bf16cli.cli.reporting import wishes_of
     from bf16cli.cli.session import Session
+    from bf16cli.files.inputs import only_tensor
 
     chosen = None if dtype is None else choose_format(dtype, NARROW_FORMATS)
     with Session(reading, chosen or BF16) as session:
-        output = session.inputs.source(got)
-        session.inputs.use_format(chosen or output.tensors[0].narrow_format or BF16)
+        judged = session.inputs.source(got)
+        fmt = chosen or judged.tensors[0].narrow_format or BF16
+        session.inputs.use_format(fmt)
         wanted = session.inputs.source(reference)
-        compare_and_report(output, wanted, chosen, rounding.settled(), session, report)
+        how = rounding.settled(), wishes_of(report, session), session.workers
+        if pairs_by_name(judged, wanted):
+            report_checkpoints(*compare_checkpoints(judged, wanted, chosen, *how), session, report)
+        else:
+            verdict, profile = compare_tensors(only_tensor(judged), only_tensor(wanted), fmt, *how)
+            report_verdict(verdict, profile, session, report)

@@ -4,10 +4,7 @@ import math
 
 from rich.text import Text
 
-from bf16cli.analysis.judging.checkpoints import CheckpointReport
-from bf16cli.analysis.judging.diagnosis import Cause
-from bf16cli.analysis.judging.regions import Region
-from bf16cli.analysis.judging.verdict import CheckReport, Judgement
+from bf16cli.analysis.judging.records import Cause, CheckpointReport, CheckReport, Judgement, Region
 from bf16cli.analysis.records import Subject
 from bf16cli.floats.printing import brief, rough
 from bf16cli.render.errors import (
@@ -28,29 +25,28 @@ def _badge(verdict: str) -> Text:
     return styled(verdict.upper() + "  ", BAD if verdict == "fail" else GOOD)
 
 
+def _failures(j: Judgement, count: int) -> str:
+    unbounded = j.errors.nonfinite_mismatches
+    kinds = {
+        f"beyond one step (up to {j.max_steps:,})": j.failures - unbounded,
+        "NaN or inf on one side only": unbounded,
+    }
+    parts = [f"{n:,} of {count:,} {'is' if n == 1 else 'are'} {kind}" for kind, n in kinds.items() if n]
+    return ", and ".join(parts) + "."
+
+
 def _summary(j: Judgement, count: int) -> str:
     if j.verdict == "exact":
-        return (
-            "Every element has the expected value." if count > 1 else "It has the expected value."
-        )
+        return "Every element has the expected value." if count > 1 else "It has the expected value."
     differ = f"{j.mismatches:,} of {count:,} {'differs' if j.mismatches == 1 else 'differ'}"
+    side = "toward" if j.toward_zero > j.away_from_zero else "away from"
+    moved = max(j.toward_zero, j.away_from_zero)
+    bias = f"{differ}, {'all' if moved == j.mismatches else f'{moved:,} of them'} {side} zero."
     if j.failures:
-        unbounded = j.errors.nonfinite_mismatches
-        kinds = {
-            f"beyond one step (up to {j.max_steps:,})": j.failures - unbounded,
-            "NaN or inf on one side only": unbounded,
-        }
-        parts = [
-            f"{n:,} of {count:,} {'is' if n == 1 else 'are'} {kind}"
-            for kind, n in kinds.items()
-            if n
-        ]
-        return ", and ".join(parts) + "."
+        is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures
+        return f"{bias} " * is_mostly_bias + _failures(j, count)
     if j.one_sided:
-        side = "toward" if j.toward_zero > j.away_from_zero else "away from"
-        moved = max(j.toward_zero, j.away_from_zero)
-        which = "all" if moved == j.mismatches else f"{moved:,} of them"
-        return f"{differ}, {which} {side} zero. Such a bias passes tolerance tests, yet adds up."
+        return f"{bias} Such a bias passes tolerance tests, yet adds up."
     if j.forgiven:
         return f"{differ}: by one step, or in {j.forgiven:,} by a tiny amount where a sum cancels."
     return f"{differ} by one step, with no sign of a bias."

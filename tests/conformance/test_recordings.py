@@ -41,7 +41,7 @@ def test_onednn_bf16(bf16, key):
 def test_onednn_f16(bf16, key):
     steps = differences(bf16, "onednn_f16_via_f32_ref.npz", key, "f16")
     assert steps.max() <= 1
-    assert steps.sum() <= 20
+    assert steps.sum() <= 3
 
 
 @pytest.mark.parametrize("key", keys("onednn_int8.npz"))

@@ -7,8 +7,8 @@ from bf16cli.analysis.jobs.elementwise import ElementwiseJob
 from bf16cli.analysis.jobs.pairing import describe, fits
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.jobs.reduced_loss import ReducedLossJob
+from bf16cli.analysis.judging.records import CheckReport
 from bf16cli.analysis.judging.trial import Trial
-from bf16cli.analysis.judging.verdict import CheckReport
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.errors import InputError

@@ -1,18 +1,22 @@
 """`compare` on two checkpoints, which pairs their tensors by name."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.jobs.pairing import fits
 from bf16cli.analysis.judging.compare import judge_cast
-from bf16cli.analysis.judging.diagnosis import Cause
-from bf16cli.analysis.judging.verdict import Judgement, VerdictTally
+from bf16cli.analysis.judging.records import (
+    CheckpointReport,
+    Judgement,
+    ShapeMismatch,
+    TensorVerdict,
+)
+from bf16cli.analysis.judging.verdict import VerdictTally
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.analysis.measures.sums import how_many
-from bf16cli.analysis.records import Inline
 from bf16cli.files.tensor import Source, Tensor
 from bf16cli.floats.arrays import is_exact
 from bf16cli.floats.formats import BF16, Format
@@ -21,37 +25,11 @@ from bf16cli.floats.rounding import Rounding
 _SEVERITY = {"exact": 0, "close": 1, "fail": 2}
 
 
-@dataclass(frozen=True)
-class TensorVerdict:
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    count: int
-    verdict: str
-    mismatches: int
-    max_steps: int | None = None
-    rel_l2: float | None = None
-    bias: float | None = None
-    cause: Cause | None = None
-
-
-@dataclass(frozen=True)
-class ShapeMismatch:
-    name: str
-    got: tuple[int, ...]
-    reference: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class CheckpointReport:
-    dtype: str
-    count: int
-    # Over all tensors of that format; the elements that it lists are the worst tensor's.
-    total: Inline[Judgement]
-    tensors: list[TensorVerdict]
-    only_in_got: list[str]
-    only_in_reference: list[str]
-    shape_mismatches: list[ShapeMismatch]
+def pairs_by_name(got: Source, reference: Source) -> bool:
+    """Two checkpoints do, unless both hold one and the same tensor: that gets a full report."""
+    mine, theirs = ([(t.name, t.shape) for t in source.tensors] for source in (got, reference))
+    is_one_pair = mine == theirs and len(mine) == 1 and got.tensors[0].element.is_float
+    return got.is_checkpoint and reference.is_checkpoint and not is_one_pair
 
 
 def _unrounded(got: Tensor, reference: Tensor) -> TensorVerdict:

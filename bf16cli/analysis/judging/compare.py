@@ -9,8 +9,9 @@ import numpy as np
 from bf16cli.analysis.engine import CHUNK, Span, Workers, spans
 from bf16cli.analysis.jobs.pairing import describe, fits, repeated
 from bf16cli.analysis.jobs.problem import expression_problem
+from bf16cli.analysis.judging.records import CheckReport
 from bf16cli.analysis.judging.trial import Trial
-from bf16cli.analysis.judging.verdict import CheckReport, VerdictTally
+from bf16cli.analysis.judging.verdict import VerdictTally
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.errors import InputError

@@ -10,6 +10,7 @@ from bf16cli.analysis.engine import Span
 from bf16cli.analysis.jobs.job import Recipe
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.judging.f32_errors import F32Errors, known_formula, unknown_formula
+from bf16cli.analysis.judging.records import Cause
 from bf16cli.analysis.judging.scene import Scene
 from bf16cli.analysis.judging.suspects import SUSPECTS, Prediction
 from bf16cli.analysis.measures.sums import how_many
@@ -28,15 +29,7 @@ MIN_BORNE_OUT = 0.75
 MAX_LUCK = 0.05
 # A more involved suspect must score this much better than a simpler one.
 _SIMPLICITY = 1.02
-SAMPLED_BATCHES = 3
-
-
-@dataclass(frozen=True)
-class Cause:
-    id: str
-    explained: float
-    message: str
-    usual_in: str | None = None
+SAMPLED_BATCHES = 2
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """The ranges of the input in which a kernel fails."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from bf16cli.analysis.judging.records import Example, Region
 from bf16cli.analysis.measures.deviation import Deviation
 from bf16cli.analysis.measures.profile import position_format, position_keys
 from bf16cli.floats.arrays import Array
@@ -13,22 +12,6 @@ from bf16cli.floats.formats import Format
 MAX_REGIONS = 4
 # Failures more than this many binades apart lie in different regions.
 _GAP_BINADES = 2
-
-
-@dataclass(frozen=True)
-class Example:
-    input: float
-    reference: float
-    result: float
-
-
-@dataclass(frozen=True)
-class Region:
-    low: float
-    high: float
-    count: int
-    max_abs_error: float
-    example: Example
 
 
 class RegionTally:

@@ -62,7 +62,10 @@ class Scene:
 
     @cached_property
     def before_the_store(self) -> list[tuple[Array, Array]]:
-        """What a sound kernel may hold just before it rounds, and what it then stores."""
+        """What a sound kernel may hold just before it rounds, and what it then stores.
+
+        The exact value as an f32 comes first; the others follow only if they differ from it.
+        """
         exact = self.run(self.problem.exact)
         held = [exact.astype(np.float32)]
         for values in (exact, self.run(replace(self.fused, stored=False))):

@@ -72,11 +72,11 @@ def flush_to_zero(scene: Scene) -> Iterator[Prediction]:
 
 
 def via_f32(scene: Scene) -> Iterator[Prediction]:
-    exact = scene.run(scene.problem.exact)
-    message = (
-        "The value is rounded to f32 first, and so twice, as in PyTorch. Add --via-f32 to match."
-    )
-    yield Prediction(scene.stored(exact.astype(np.float32)), scene.stored(exact), message)
+    message = "The value is rounded to f32 first, and so twice, as in PyTorch. Add --via-f32."
+    (_, twice), *others = scene.before_the_store
+    for values, once in others:
+        if values.dtype == np.float64:
+            yield Prediction(twice, once, message)
 
 
 def stepwise(scene: Scene) -> Iterator[Prediction]:

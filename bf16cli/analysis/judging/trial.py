@@ -9,8 +9,9 @@ import numpy as np
 from bf16cli.analysis.engine import Span, Workers
 from bf16cli.analysis.jobs.job import Batch, Stream
 from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.analysis.judging.diagnosis import Cause, choose_sample, diagnose, stage
-from bf16cli.analysis.judging.verdict import Judgement, VerdictTally
+from bf16cli.analysis.judging.diagnosis import choose_sample, diagnose, stage
+from bf16cli.analysis.judging.records import Cause, Judgement
+from bf16cli.analysis.judging.verdict import VerdictTally
 from bf16cli.analysis.measures.deviation import NO_POSITIONS, Deviation, nonfinite_inputs
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import axis_name

@@ -1,28 +1,20 @@
 """The verdict of `check` and `compare`, and the tally from which it follows."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import ROUND_CEILING, Context
 
 import numpy as np
 
 from bf16cli.analysis.jobs.job import Batch
-from bf16cli.analysis.judging.diagnosis import Cause, Suspicious
-from bf16cli.analysis.judging.regions import Region, RegionTally
+from bf16cli.analysis.judging.diagnosis import Suspicious
+from bf16cli.analysis.judging.records import Judgement, PassesWith, Tolerance
+from bf16cli.analysis.judging.regions import RegionTally
 from bf16cli.analysis.measures.deviation import Deviation
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ProfileTally, axis_values
 from bf16cli.analysis.measures.statistics import ErrorTally, Indexer, Sample, Sums, Worst
 from bf16cli.analysis.measures.sums import largest, total_of_squares
-from bf16cli.analysis.records import (
-    ElementError,
-    Errors,
-    GateResult,
-    Inline,
-    Omissible,
-    Subject,
-    Trace,
-)
 from bf16cli.floats.arrays import Array
 from bf16cli.floats.encoding import same_values
 from bf16cli.floats.formats import Format
@@ -31,51 +23,6 @@ from bf16cli.floats.formats import Format
 ONE_SIDED_COUNT = 20
 ONE_SIDED_SHARE = 0.95
 _LISTED_APART = 8
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    rtol: float
-    atol: float
-
-
-@dataclass(frozen=True)
-class PassesWith:
-    """Each passes by itself. All are null when a NaN or an infinity is on one side only."""
-
-    max_ulp: float | None
-    atol: float | None
-    mixed: Tolerance | None
-
-
-@dataclass(frozen=True)
-class Judgement:
-    verdict: str
-    mismatches: int
-    toward_zero: int
-    away_from_zero: int
-    one_sided: bool
-    failures: int
-    forgiven: int
-    max_steps: int
-    floor_ratio: float | None
-    passes_with: PassesWith
-    cause: Cause | None
-    axis: str
-    regions: list[Region]
-    # Where failing elements even have the wrong sign.
-    wrong_sign: list[Region]
-    errors: Inline[Errors]
-    # Elements with an input that is not finite, where the output is not the expected one.
-    apart: list[ElementError]
-    gate: Omissible[GateResult] = None
-
-
-@dataclass(frozen=True)
-class CheckReport:
-    subject: Inline[Subject]
-    judgement: Inline[Judgement]
-    trace: Inline[Trace | None] = None
 
 
 def _round_up(value: float) -> float:
@@ -107,10 +54,12 @@ class VerdictTally:
                 d.expected[d.differing] - d.reference[d.differing],
             )
             self.sums.add(over_floor=total_of_squares(error) - total_of_squares(floor))
-        if d.max_relative > self.fmt.epsilon / 2 or d.zero_references:
-            for side in (d.reference, d.expected):
-                excess = np.abs(d.result - side) - self.fmt.epsilon * np.abs(side)
-                self.excess = max(self.excess, largest(excess))
+        if d.mismatches:
+            self._raise_excess(d.result[d.differing], d.expected[d.differing])
+            self._raise_excess(d.result[d.differing], d.reference[d.differing])
+        # A correctly rounded element needs an atol only where it is subnormal.
+        if d.max_relative > self.fmt.epsilon:
+            self._raise_excess(d.result, d.reference)
         if failures.size:
             self.failing.add(d, batch.start, batch.inputs, among=failures)
             self.regions.add(d, failures, axis)
@@ -122,6 +71,10 @@ class VerdictTally:
             self.apart += [Sample.of(d, at, batch.start, batch.inputs) for at in room]
         if self.profile:
             self.profile.add(d, axis)
+
+    def _raise_excess(self, result: Array, wanted: Array) -> None:
+        excess = np.abs(result - wanted) - self.fmt.epsilon * np.abs(wanted)
+        self.excess = max(self.excess, largest(excess))
 
     def merge(self, later: "VerdictTally") -> "VerdictTally":
         self.errors.merge(later.errors)

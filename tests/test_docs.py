@@ -1,0 +1,46 @@
+import re
+import shutil
+from html import unescape
+
+import pytest
+import transcripts
+from support import ROOT
+
+from bf16cli.cli.completions import describe_commands
+
+pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="the examples are for bash")
+HINT = "run: python tests/transcripts.py"
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in transcripts.PAGES)
+
+
+@pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
+def test_examples_show_the_real_output(page):
+    assert page.read_text(encoding="utf-8") == transcripts.refreshed(page), HINT
+
+
+def test_the_picture_shows_the_real_output():
+    def words(drawing):
+        return unescape(" ".join(re.findall(r">([^<]+)</text>", drawing))).split()
+
+    assert words(transcripts.PICTURE.read_text(encoding="utf-8")) == words(transcripts.picture()), (
+        HINT
+    )
+
+
+@pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_option_is_in_the_manual():
+    flags = {option.flag for command in describe_commands() for option in command.options}
+    assert [flag for flag in sorted(flags) if flag not in MANUAL] == []
+
+
+def test_every_finding_and_cause_is_in_the_manual():
+    sources = "".join(path.read_text() for path in (ROOT / "bf16cli" / "analysis").rglob("*.py"))
+    ids = set(re.findall(r'(?:Finding|Cause)\(\s*"([\w-]+)"', sources))
+    ids |= set(re.findall(r'^    "([a-z0-9-]+)": [a-z0-9_]+,$', sources, re.M))
+    assert len(ids) > 20
+    assert [name for name in sorted(ids) if f"`{name}`" not in MANUAL] == []
