@@ -31,13 +31,17 @@ def _failures(j: Judgement, count: int) -> str:
         f"beyond one step (up to {j.max_steps:,})": j.failures - unbounded,
         "NaN or inf on one side only": unbounded,
     }
-    parts = [f"{n:,} of {count:,} {'is' if n == 1 else 'are'} {kind}" for kind, n in kinds.items() if n]
+    parts = [
+        f"{n:,} of {count:,} {'is' if n == 1 else 'are'} {kind}" for kind, n in kinds.items() if n
+    ]
     return ", and ".join(parts) + "."
 
 
 def _summary(j: Judgement, count: int) -> str:
     if j.verdict == "exact":
-        return "Every element has the expected value." if count > 1 else "It has the expected value."
+        return (
+            "Every element has the expected value." if count > 1 else "It has the expected value."
+        )
     differ = f"{j.mismatches:,} of {count:,} {'differs' if j.mismatches == 1 else 'differ'}"
     side = "toward" if j.toward_zero > j.away_from_zero else "away from"
     moved = max(j.toward_zero, j.away_from_zero)

@@ -116,6 +116,14 @@ def test_a_truncating_backward_kernel(bf16, torch, name):
     )
 
 
+def test_f32_noise_at_ties_is_not_taken_for_ties_away(bf16, torch):
+    x = cast(normal(10_000, 1, 2), "f16")
+    leaf = torch.from_numpy(x).requires_grad_()
+    torch.nn.functional.gelu(leaf).sum().backward()
+    got = cast(leaf.grad.numpy(), "f16")
+    assert cause(bf16, "gelu --backward --dtype f16", x, got=got) == "f32-formula"
+
+
 def test_pytorchs_own_behaviour_is_called_usual(bf16, torch):
     x, t = INPUTS["random"], (normal(10_000, 1) > 0).astype(np.float32)
     leaf, target = torch.from_numpy(x).bfloat16().requires_grad_(), torch.from_numpy(t).bfloat16()

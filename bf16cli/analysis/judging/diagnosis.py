@@ -83,7 +83,8 @@ def _score(scene: Scene, prediction: Prediction, f32: F32Errors, is_part_of_f32:
     # An error that the f32 formula makes anyway proves nothing more.
     anyway = f32.explained & (scene.far | (f32.predicted & (not is_part_of_f32)))
     borne_out = telling & explained & ~anyway
-    hits, misses = how_many(borne_out), how_many(telling & ~matches & ~f32.explained)
+    is_sound = same_values(prediction.otherwise, scene.got)
+    hits, misses = how_many(borne_out), how_many(telling & ~matches & (is_sound | ~f32.explained))
     if not hits or hits < MIN_BORNE_OUT * (hits + misses):
         return 0
     luck = (how_many(telling) / (2 * how_many(scene.judged))) ** hits

@@ -14,7 +14,7 @@ from bf16cli.ops.expression import name
 from bf16cli.ops.records import Compute, Form
 
 # A formula that cancels must be wrong at least this often where it predicts a gross error.
-MIN_BORNE_OUT = 0.6
+MIN_BORNE_OUT = 0.75
 # From here up, exp(4*x) overflows f32.
 _OVERFLOW_ONSET = 22.0
 # A few f32 steps of terms as large as 1 or as the input.
