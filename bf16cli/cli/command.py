@@ -1,8 +1,9 @@
 """How a command takes its words apart, and how it lays out its help."""
 
+import inspect
 import re
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Any, cast, get_args
 
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
@@ -51,9 +52,11 @@ class OperandCommand(TyperCommand):
         if set(flags) & set(ctx.help_option_names):
             print(ctx.get_help())
             ctx.exit()
-        hints = get_type_hints(self.callback)
+        declared = inspect.signature(cast(Any, self.callback)).parameters
         for param in self.get_params(ctx):
-            converting = _converting_only_if_needed(param, hints.get(param.name or "", bool))
+            # Only --help is not declared. The others are Annotated[type, Option(...)].
+            hint = get_args(declared[param.name].annotation)[0] if param.name in declared else bool
+            converting = _converting_only_if_needed(param, hint)
             param.process_value = converting  # type: ignore[method-assign, assignment]
         return super().parse_args(ctx, [*flags, "--", *operands])
 

@@ -27,6 +27,8 @@ MINOR_SHARE = 0.1
 MIN_BORNE_OUT = 0.75
 # One-step matches count as proof only if luck would give them less often than this.
 MAX_LUCK = 0.05
+# About how often f32 noise alone moves a tie in a given direction, and off the expected value.
+_NOISY_TIE = 0.2
 # A more involved suspect must score this much better than a simpler one.
 _SIMPLICITY = 1.02
 SAMPLED_BATCHES = 2
@@ -75,6 +77,18 @@ def _accounts_for(scene: Scene, explained: Array, coverage: float = MIN_COVERAGE
     return covers_failures and _share(scene, explained) >= coverage
 
 
+def _luck(scene: Scene, telling: Array, borne_out: Array, f32: F32Errors) -> float:
+    """The chance that one-step differences which have another cause match this well."""
+    chance = how_many(telling) / (2 * how_many(scene.judged))
+    # A kernel whose f32 noise is not our formula's goes either way at a tie, and a repeated
+    # input repeats its luck.
+    noise = f32.explained & ~scene.far & ~telling
+    is_foreign = how_many(noise & ~f32.predicted) > how_many(noise & f32.predicted)
+    if is_foreign and f32.explained[borne_out].all():
+        return float(_NOISY_TIE ** np.unique(scene.got[borne_out]).size)
+    return chance ** how_many(borne_out)
+
+
 def _score(scene: Scene, prediction: Prediction, f32: F32Errors, is_part_of_f32: bool) -> int:
     """The mismatches that it explains, less those that it predicts in vain; 0 if it is refuted."""
     matches = same_values(prediction.values, scene.got)
@@ -87,8 +101,7 @@ def _score(scene: Scene, prediction: Prediction, f32: F32Errors, is_part_of_f32:
     hits, misses = how_many(borne_out), how_many(telling & ~matches & (is_sound | ~f32.explained))
     if not hits or hits < MIN_BORNE_OUT * (hits + misses):
         return 0
-    luck = (how_many(telling) / (2 * how_many(scene.judged))) ** hits
-    if luck >= MAX_LUCK and not (borne_out & scene.far).any():
+    if _luck(scene, telling, borne_out, f32) >= MAX_LUCK and not (borne_out & scene.far).any():
         return 0
     if is_part_of_f32:
         return how_many(explained) * _accounts_for(scene, explained, 1)
