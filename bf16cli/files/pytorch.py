@@ -22,6 +22,8 @@ from bf16cli.floats.formats import find_format
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 MAX_NESTING = 32
+# Older ones have CVE-2025-32434 or CVE-2026-24747. PyTorch's version compares as a version.
+_FIRST_SAFE_VERSION = "2.10"
 
 
 def _load(blob: Blob, place: str, is_zip: bool) -> Any:
@@ -32,6 +34,11 @@ def _load(blob: Blob, place: str, is_zip: bool) -> Any:
             f"{place} is a PyTorch file, which needs the torch extra. Install it with:"
             " pip install torch"
         ) from None
+    if torch.__version__ < _FIRST_SAFE_VERSION:
+        raise InputError(
+            f"PyTorch {torch.__version__} can be made to run code by a file such as {place},"
+            f" even when it loads only tensors. Install torch>={_FIRST_SAFE_VERSION}."
+        )
     try:
         with blob.opened() as file, warnings.catch_warnings(action="ignore"):
             path = blob.path if is_zip and isinstance(blob, DiskFile) else None

@@ -54,7 +54,7 @@ class DiskFile(Blob):
         self.size = path.stat().st_size
 
     def opened(self, offset: int = 0) -> BinaryIO:
-        file = open(self.path, "rb", buffering=512)  # noqa: SIM115
+        file = open(self.path, "rb", buffering=0)  # noqa: SIM115
         file.seek(offset)
         return file
 

@@ -53,10 +53,6 @@ def test_a_faulty_store_is_named_wherever_it_changes_the_output(
     ideal = bf16.results("op", name, x, "--compute ideal")
     harms = np.isfinite(x) & ~np.isnan(y) & (store(y) != cast(y)) & (store(y) != ideal)
     named = cause(bf16, name, x, got=store(y))
-    if np.unique(x[harms]).size == 1 and name == "gelu":
-        # One tie in the cancelling tail is no proof, since a sound kernel's noise can match it.
-        assert x[harms][0] < -2
-        mistake = "f32-formula"
     assert named == mistake if harms.any() else named != mistake
 
 

@@ -139,6 +139,11 @@ def test_every_pytorch_dtype(bf16, torch):
     assert read("m.pt:one") == 3
 
 
+def test_a_pytorch_that_cannot_load_safely_is_refused(bf16, torch, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    assert "Install torch>=2.10" in bf16.error("scan", FILES / "tensor.pt")
+
+
 SAMPLES = ["f32.npy", "fortran.npy", "bundle.npz", "single.npz", "mixed.safetensors"]
 
 

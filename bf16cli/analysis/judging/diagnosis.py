@@ -84,7 +84,7 @@ def _luck(scene: Scene, telling: Array, borne_out: Array, f32: F32Errors) -> flo
     # input repeats its luck.
     noise = f32.explained & ~scene.far & ~telling
     is_foreign = how_many(noise & ~f32.predicted) > how_many(noise & f32.predicted)
-    if is_foreign and f32.explained[borne_out].all():
+    if is_foreign and f32.toss_up[borne_out].all():
         return float(_NOISY_TIE ** np.unique(scene.got[borne_out]).size)
     return chance ** how_many(borne_out)
 

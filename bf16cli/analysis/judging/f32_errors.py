@@ -27,6 +27,8 @@ class F32Errors:
     # The mismatches that it accounts for, and among them those that it gives to the bit.
     explained: Array
     predicted: Array
+    # Where its noise decides between just two neighbouring values.
+    toss_up: Array
     # None is the op's usual formula.
     form: Form | None = None
 
@@ -49,13 +51,17 @@ def _by_form(scene: Scene) -> Iterator[tuple[int, F32Errors]]:
         if refuted > (1 - MIN_BORNE_OUT) * how_many(gross):
             # The kernel is better than this formula, which then only stands for f32's noise.
             explained, refuted = explained & ~scene.far & (form is None), 0
-        yield how_many(explained) - refuted, F32Errors(explained, predicted & explained, form)
+        toss_up = explained & (high - low <= 2 * spacing(values, scene.problem.fmt))
+        yield (
+            how_many(explained) - refuted,
+            F32Errors(explained, predicted & explained, toss_up, form),
+        )
 
 
 def known_formula(scene: Scene) -> F32Errors:
     """The formula that explains the most; the usual one, unless another does clearly better."""
     if scene.problem.call is None:
-        return F32Errors(*np.zeros((2, scene.got.size), bool))
+        return F32Errors(*np.zeros((3, scene.got.size), bool))
     candidates = list(_by_form(scene))
     best = max(score for score, _ in candidates)
     return next(errors for score, errors in candidates if score >= min(best, 0.98 * best))
