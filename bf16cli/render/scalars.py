@@ -13,7 +13,7 @@ from bf16cli.render.screen import FAINT, NOTICE, Screen, faint, styled
 
 # Up to this many operands each get a card; more share one table.
 CARDS = 3
-FIELD_STYLES = ("red", "green", "blue")
+FIELD_STYLES = ("red", "green", "bright_blue")
 
 _LIMIT_NOTES = {
     "max": "largest finite value",

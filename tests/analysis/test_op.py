@@ -120,6 +120,7 @@ def test_an_error_in_a_worker_names_the_first_index(bf16):
         ("div 1e-9 1e-9 --dtype f16", "new-nan", 1),
         ("add 4096 15", "absorption", 1),
         ("sub 1.001 1", "input-rounding", 1),
+        ("bce 0.9999 1", "input-rounding", 1),
         ("linear 100,1 --alpha 3 --dtype u8", "integer-saturation", 1),
     ],
 )
@@ -182,7 +183,7 @@ def test_a_weight_may_match_the_last_axis_across_chunks(bf16):
     p, w = np.full((30_000, 3), 0.5, np.float32), np.array([1, 2, 4], np.float32)
     expected = np.tile(cast(np.log(2)) * w, (30_000, 1))
     np.testing.assert_array_equal(bf16.results("op bce", p, "1 --weight", w), expected)
-    assert bf16.json("op bce 0.5,0.5 1 --weight 1,3")["reduced"]["reference"] == pytest.approx(
+    assert bf16.json("op bce 0.5 1 --weight 1,3")["reduced"]["reference"] == pytest.approx(
         2 * np.log(2)
     )
 

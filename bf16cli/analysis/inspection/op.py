@@ -78,7 +78,7 @@ def _findings(
     if reduced and not errors.nonfinite_mismatches and not errors.nonfinite_inputs:
         found += whole_findings.overflowing_total(reduced.reference, reduced.result, problem.fmt)
     if not found:
-        found += whole_findings.amplified_input(errors, budget.inputs, problem.fmt)
+        found += whole_findings.amplified_input(problem, errors, budget.inputs)
     if problem.usual.totals:
         rows = job.rows
         if tally.stall:

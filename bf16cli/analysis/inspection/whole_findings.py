@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.records import Errors, Finding
 from bf16cli.floats.formats import Format
 from bf16cli.floats.printing import brief, rough
@@ -15,16 +16,19 @@ AMPLIFIED_EPSILONS = 8
 ROW_SUM_TOLERANCE = 0.02
 
 
-def amplified_input(errors: Errors, input_share: float, fmt: Format) -> Iterator[Finding]:
-    l2 = errors.rel_error.l2
-    if input_share > 0.5 and l2 > AMPLIFIED_EPSILONS * fmt.epsilon and not fmt.integer_range:
-        yield Finding(
-            "input-rounding",
-            errors.measured,
-            f"Casting the inputs causes {percent(input_share)} of the error, and the op magnifies"
-            f" it (relative L2 {rough(l2)}), as the cancellation of near-equal values does."
-            " No kernel can undo that: keep the inputs in f32.",
-        )
+def amplified_input(problem: Problem, errors: Errors, input_share: float) -> Iterator[Finding]:
+    fmt, l2 = problem.fmt, errors.rel_error.l2
+    if input_share <= 0.5 or l2 <= AMPLIFIED_EPSILONS * fmt.epsilon or fmt.integer_range:
+        return
+    why = "as the cancellation of near-equal values does. No kernel can undo that: keep"
+    if problem.call and "saturated-probability" in problem.call.op.findings:
+        why = "as predictions near 1 saturate. Use bce_with_logits, or keep"
+    yield Finding(
+        "input-rounding",
+        errors.measured,
+        f"Casting the inputs causes {percent(input_share)} of the error, and the op magnifies it"
+        f" (relative L2 {rough(l2)}), {why} the inputs in f32.",
+    )
 
 
 def stalled_sum(rows: int, stall: Stall, accumulator: Format, has_rows: bool) -> Finding:

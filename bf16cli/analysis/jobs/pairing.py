@@ -62,6 +62,7 @@ def pair(
 ) -> tuple[dict[str, Tensor], tuple[int, ...], bool]:
     """The tensors, each a scalar or of one common shape; that shape; whether a file gave it."""
     arrays = [t for name, t in tensors.items() if t.count > 1 and name not in per_channel]
+    arrays = arrays or [tensor for tensor in tensors.values() if tensor.count > 1]
     first = next(iter([*arrays, *tensors.values()]), None)
     if first is None:
         return {}, (1,), False
