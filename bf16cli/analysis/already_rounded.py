@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK
 from bf16cli.analysis.records import Finding
 from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array, is_exact, spacing
+from bf16cli.floats.arrays import Array, spacing
 from bf16cli.floats.formats import Format
 from bf16cli.text import listed
 
@@ -21,15 +20,12 @@ def _uses_last_bits(values: Array, fmt: Format) -> bool:
 def already_rounded(
     tensors: Iterable[Tensor], fmt: Format, is_known_exact: bool = False
 ) -> Iterator[Finding]:
-    def chunks(tensor: Tensor) -> Iterator[Array]:
-        return (tensor.values(*span) for span in tensor.spans(CHUNK))
-
     rounded = [
         tensor
         for tensor in tensors
         if tensor.element.is_float and not tensor.is_typed and not tensor.narrow_format
-        if is_known_exact or all(is_exact(values, fmt).all() for values in chunks(tensor))
-        if any(_uses_last_bits(values, fmt) for values in chunks(tensor))
+        if is_known_exact or tensor.is_exact_in(fmt)
+        if any(_uses_last_bits(values, fmt) for values in tensor.chunks())
     ]
     if rounded:
         names = listed([tensor.name for tensor in rounded], 2)

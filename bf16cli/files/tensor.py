@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array
+from bf16cli.floats.arrays import Array, is_exact
 from bf16cli.floats.encoding import from_bits, word_type
 from bf16cli.floats.formats import BF16, F32, FLOAT_FORMATS, S8, U8, Format
 
@@ -106,9 +106,15 @@ class Tensor:
             return stored
         return stored.astype(np.float32) if stored.itemsize <= 2 else _widen_integers(stored)
 
-    def spans(self, size: int = _COPY_CHUNK) -> Iterator[tuple[int, int]]:
-        count = self.count
+    def spans(self) -> Iterator[tuple[int, int]]:
+        count, size = self.count, _COPY_CHUNK
         return ((start, min(start + size, count)) for start in range(0, count, size))
+
+    def chunks(self) -> Iterator[Array]:
+        return (self.values(*span) for span in self.spans())
+
+    def is_exact_in(self, fmt: Format) -> bool:
+        return all(is_exact(values, fmt).all() for values in self.chunks())
 
 
 def in_memory(stored: Array) -> Reader:

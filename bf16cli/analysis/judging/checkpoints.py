@@ -18,7 +18,7 @@ from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.analysis.measures.sums import how_many
 from bf16cli.files.tensor import Source, Tensor
-from bf16cli.floats.arrays import is_exact
+from bf16cli.floats.encoding import same_values
 from bf16cli.floats.formats import BF16, Format
 from bf16cli.floats.rounding import Rounding
 
@@ -41,15 +41,10 @@ def _unrounded(got: Tensor, reference: Tensor) -> TensorVerdict:
         elif got.element.is_opaque or reference.element.is_opaque:
             differs = np.ones(span[1] - span[0], bool)
         else:
-            mine, theirs = got.values(*span), reference.values(*span)
-            differs = (mine != theirs) & ~(np.isnan(mine) & np.isnan(theirs))
+            differs = ~same_values(got.values(*span), reference.values(*span))
         mismatches += how_many(differs)
     verdict = "fail" if mismatches else "exact"
     return TensorVerdict(got.name, got.element.name, got.shape, got.count, verdict, mismatches)
-
-
-def _is_all_exact(tensor: Tensor, fmt: Format) -> bool:
-    return all(is_exact(tensor.values(*span), fmt).all() for span in tensor.spans())
 
 
 def _severity(row: TensorVerdict) -> tuple[int, bool, float]:
@@ -79,7 +74,7 @@ def compare_checkpoints(
         is_wide = narrow and not tensor.narrow_format and not chosen
         if not is_numeric or is_wide:
             plain = _unrounded(tensor, other)
-            if not is_numeric or not plain.mismatches or not _is_all_exact(tensor, main):
+            if not is_numeric or not plain.mismatches or not tensor.is_exact_in(main):
                 rows.append(plain)
                 continue
         fmt = chosen or tensor.narrow_format or main
@@ -123,6 +118,5 @@ def compare_checkpoints(
         cause=worst[1].cause if worst else None,
         errors=replace(report.total.errors, worst=worst[1].errors.worst if worst else []),
     )
-    return replace(report, total=summary), total.profile.record(
-        "reference"
-    ) if total.profile else None
+    profile = total.profile.record("reference") if total.profile else None
+    return replace(report, total=summary), profile

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from bf16cli.analysis.engine import Span
-from bf16cli.analysis.jobs.job import Recipe
+from bf16cli.analysis.jobs.job import Batch, Recipe, Stream
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.judging.f32_errors import F32Errors, known_formula, unknown_formula
 from bf16cli.analysis.judging.records import Cause
@@ -43,6 +43,9 @@ class Suspicious:
     stop: int
     has_failures: bool
 
+    def again(self, stream: Stream) -> Batch:
+        return next(batch for batch in stream(self.span) if batch.start == self.start)
+
 
 def choose_sample(batches: Sequence[Suspicious]) -> list[Suspicious]:
     pool = [batch for batch in batches if batch.has_failures] or batches
@@ -57,11 +60,7 @@ def stage(problem: Problem, got: Tensor, sample: Sequence[Suspicious], *marks: A
     @lru_cache(8)
     def run(recipe: Recipe) -> Array:
         stream = problem.job.stream([recipe])
-        parts = [
-            next(batch.outputs[0] for batch in stream(part.span) if batch.start == part.start)
-            for part in sample
-        ]
-        return np.concatenate(parts)
+        return np.concatenate([part.again(stream).outputs[0] for part in sample])
 
     outputs = np.concatenate([got.values(part.start, part.stop) for part in sample])
     return Scene(problem, run, outputs.astype(np.float32), *marks)

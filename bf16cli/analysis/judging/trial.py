@@ -1,6 +1,5 @@
 """Sets an output that someone else computed against what it should be."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
@@ -35,27 +34,21 @@ class Trial:
     # An absolute error under this is forgiven, however many steps it is.
     forgiven_below: float = 0.0
 
-    def _deviations(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, Deviation]]:
+    def _deviation(self, batch: Batch) -> Deviation:
         problem, fmt = self.problem, self.problem.fmt
-        for batch in batches:
-            exact = batch.outputs[0] if problem.call else batch.inputs["x"]
-            is_stored = problem.compute is not Compute.IDEAL
-            expected = (
-                exact if is_stored else round_array(exact, fmt, problem.rounding, batch.start)
-            )
-            reference = exact.astype(np.float32, copy=False) if problem.call else exact
-            # Where the right answer is an infinity, the kernel is not to blame for the overflow.
-            if not np.isfinite(expected).all():
-                reference = np.where(np.isfinite(expected), reference, expected)
-            if problem.call and not np.isfinite(reference).all():
-                reference = np.where(np.isfinite(reference), reference, expected)
-            if fmt.integer_range:
-                reference = reference.clip(*fmt.integer_range)
-            apart = nonfinite_inputs(batch.rounded.values(), exact.size)
-            yield (
-                batch,
-                Deviation(self._outputs(batch.start, exact.size), reference, expected, fmt, apart),
-            )
+        exact = batch.outputs[0] if problem.call else batch.inputs["x"]
+        is_stored = problem.compute is not Compute.IDEAL
+        expected = exact if is_stored else round_array(exact, fmt, problem.rounding, batch.start)
+        reference = exact.astype(np.float32, copy=False) if problem.call else exact
+        # Where the right answer is an infinity, the kernel is not to blame for the overflow.
+        if not np.isfinite(expected).all():
+            reference = np.where(np.isfinite(expected), reference, expected)
+        if problem.call and not np.isfinite(reference).all():
+            reference = np.where(np.isfinite(reference), reference, expected)
+        if fmt.integer_range:
+            reference = reference.clip(*fmt.integer_range)
+        apart = nonfinite_inputs(batch.rounded.values(), exact.size)
+        return Deviation(self._outputs(batch.start, exact.size), reference, expected, fmt, apart)
 
     @cached_property
     def _stream(self) -> Stream:
@@ -96,6 +89,7 @@ class Trial:
     def tally(self, workers: Workers) -> VerdictTally:
         problem, job = self.problem, self.problem.job
         workers = workers.reading([self.got, *job.tensors.values()])
+        # The stream is compiled here, once, and not again in each worker.
         work = partial(self._tally, self._stream)
         return reduce(VerdictTally.merge, workers.map(problem.name, work, job.tasks()))
 
@@ -106,7 +100,8 @@ class Trial:
 
     def _tally(self, stream: Stream, span: Span) -> VerdictTally:
         tally = VerdictTally(self.problem.fmt, self.wishes)
-        for batch, deviation in self._deviations(stream(span)):
+        for batch in stream(span):
+            deviation = self._deviation(batch)
             tally.add(batch, deviation, *self._failures(deviation, tally.sums))
         return tally
 
@@ -116,8 +111,7 @@ class Trial:
         sample = choose_sample(tally.suspicious)
         expected, judged, failing = [], [], []
         for part in sample:
-            batches = (b for b in self._stream(part.span) if b.start == part.start)
-            _, d = next(self._deviations(batches))
+            d = self._deviation(part.again(self._stream))
             expected.append(d.given_expected)
             judged.append(np.ones(d.result.size, bool) if d.apart is None else ~d.apart)
             fails = np.zeros(d.result.size, bool)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Spool
-from bf16cli.files.tensor import MAX_RANK, Request, Source, Tensor
-from bf16cli.files.text.numbers import BadCell, Cells, Numbers
+from bf16cli.files.tensor import MAX_RANK, Request, Source
+from bf16cli.files.text.numbers import Cells, Numbers
+from bf16cli.files.text.spooling import CellSpool
 from bf16cli.files.text.words import choose_words
 from bf16cli.text import quoted
 
@@ -105,17 +106,7 @@ def read_list(text: str, request: Request) -> Source:
     text = _bare(text, request)
     sample = _BRACKET.sub(" ", text[:_BATCH]).replace(",", " ").split()[:1000]
     cells: Cells = choose_words(sample, request, in_brackets=True) or Numbers(request.options.fmt)
-    spool, nesting, pending = Spool(), _Nesting(request.place), list[str]()
-    size = cells.element.storage.itemsize
-
-    def flush() -> None:
-        try:
-            spool.append(cells.read(pending))
-        except BadCell as bad:
-            position = spool.size // size + bad.position
-            raise InputError(f"{request.place}, element {position}: {bad.problem}") from None
-        pending.clear()
-
+    spool, nesting, pending = CellSpool(cells, request), _Nesting(request.place), list[str]()
     start = 0
     for bracket in _BRACKET.finditer(text + "]"):
         for tokens in _windows(text, start, bracket.start()):
@@ -124,12 +115,11 @@ def read_list(text: str, request: Request) -> Source:
             nesting.values(len(tokens))
             pending += tokens
             if len(pending) > _BATCH:
-                flush()
+                spool.add_elements(pending)
+                pending.clear()
         if bracket.start() < len(text):
             nesting.bracket(bracket[0])
         start = bracket.end()
-    flush()
+    spool.add_elements(pending)
     shape = nesting.shape()
-    read = spool.reader(0, cells.element.storage)
-    name = request.name or request.place
-    return Source([Tensor(name, request.label, shape, cells.element, read, len(shape) > 1)])
+    return Source([replace(spool.flat(), shape=shape, has_shape=len(shape) > 1)])

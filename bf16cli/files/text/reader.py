@@ -8,17 +8,17 @@ from contextlib import closing
 from dataclasses import replace
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import BLOCK, Blob, Spool
-from bf16cli.files.tensor import Request, Source, Tensor
+from bf16cli.files.storage import BLOCK, Blob
+from bf16cli.files.tensor import Request, Source
 from bf16cli.files.text import lists, objects, words
 from bf16cli.files.text.layout import find_layout
 from bf16cli.files.text.numbers import (
-    BadCell,
     Cells,
     Numbers,
     lost_digits_note,
     uses_decimal_comma,
 )
+from bf16cli.files.text.spooling import CellSpool
 from bf16cli.files.text.table import choose_columns, read_table
 from bf16cli.text import quoted
 
@@ -90,18 +90,14 @@ def _whole(blob: Blob, request: Request) -> str:
 def _read_long_line(blob: Blob, head: str, cells: Cells, request: Request) -> Source:
     """One row of any length, as ndarray.tofile(sep=...) writes it."""
     separator = next((mark for mark in ";," if mark in head), None)
-    spool, rest, size = Spool(), "", cells.element.storage.itemsize
+    spool, rest = CellSpool(cells, request), ""
 
     def add(text: str) -> None:
         if "\n" in text.strip():
             raise InputError(
                 f"{request.place} has rows of over {BLOCK:,} characters. Save it as .npy."
             )
-        try:
-            spool.append(cells.read(text.split(separator) if text.strip() else []))
-        except BadCell as bad:
-            position = spool.size // size + bad.position
-            raise InputError(f"{request.place}, element {position}: {bad.problem}") from None
+        spool.add_elements(text.split(separator) if text.strip() else [])
 
     for _, block in _blocks(blob, request, whole_lines=False):
         whole, _, rest = (rest + block).rpartition(separator or ("\t" if "\t" in head else " "))
@@ -109,10 +105,7 @@ def _read_long_line(blob: Blob, head: str, cells: Cells, request: Request) -> So
             raise InputError(f"{request.place}: {quoted(rest)} is too long to be a number.")
         add(whole)
     add(rest)
-    read = spool.reader(0, cells.element.storage)
-    return Source(
-        [Tensor(request.place, request.path, (spool.size // size,), cells.element, read, False)]
-    )
+    return Source([spool.flat()])
 
 
 def _read_rows(blob: Blob, head: str, request: Request) -> Source:

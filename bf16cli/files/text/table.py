@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files.storage import Spool
 from bf16cli.files.tensor import Request, Source, Tensor
 from bf16cli.files.text.layout import Layout, split_rows
 from bf16cli.files.text.numbers import BadCell, Cells
+from bf16cli.files.text.spooling import CellSpool
 from bf16cli.files.transpose import transposed
 from bf16cli.text import counted, listed, quoted
 
@@ -57,9 +57,10 @@ def choose_columns(layout: Layout, request: Request) -> list[int]:
 class _Collector:
     """Checks rows against the layout, and spools the chosen cells in row order."""
 
-    def __init__(self, layout: Layout, columns: Sequence[int], cells: Cells, place: str) -> None:
-        self.layout, self.columns, self.cells, self.place = layout, columns, cells, place
-        self.spool = Spool()
+    def __init__(
+        self, layout: Layout, columns: Sequence[int], spool: CellSpool, place: str
+    ) -> None:
+        self.layout, self.columns, self.spool, self.place = layout, columns, spool, place
         # Numbers that merely wrap, as in a C initialiser, may end on a short row.
         self.may_wrap = (
             layout.names is None
@@ -73,7 +74,7 @@ class _Collector:
     def add(self, first_line: int, block: str) -> None:
         if self.layout.width == 1 and first_line >= self.layout.first_line:
             with suppress(BadCell):
-                self.spool.append(self.cells.read(list(filter(None, block.split("\n")))))
+                self.spool.add(list(filter(None, block.split("\n"))))
                 return
         lines, chosen = [], []
         for number, row in split_rows(first_line, block, self.layout.separator, self.place):
@@ -86,7 +87,7 @@ class _Collector:
             lines.append(number)
             self.last_row = number, row
         try:
-            self.spool.append(self.cells.read(chosen))
+            self.spool.add(chosen)
         except BadCell as bad:
             row_index, position = divmod(bad.position, len(self.columns))
             column, names = self.columns[position], self.layout.names
@@ -122,7 +123,7 @@ def read_table(
     cells: Cells,
     request: Request,
 ) -> Source:
-    collector = _Collector(layout, columns, cells, request.place)
+    collector = _Collector(layout, columns, CellSpool(cells, request), request.place)
     for first_line, block in blocks:
         collector.add(first_line, block)
     number, last = collector.last_row
@@ -130,13 +131,8 @@ def read_table(
         raise InputError(
             f"{request.place}, line {number}: remove this summary row; it is not data."
         )
-    storage = cells.element.storage
-    count = collector.spool.size // storage.itemsize
-    read = collector.spool.reader(0, storage)
-    flat = Tensor(
-        request.name or request.place, request.label, (count,), cells.element, read, False
-    )
-    rows = count // len(columns)
+    flat = replace(collector.spool.flat(), name=request.name or request.place, label=request.label)
+    rows = flat.count // len(columns)
     if len(columns) == 1 or collector.short_row or (rows == 1 and not layout.names):
         return Source([flat])
     matrix = replace(flat, shape=(rows, len(columns)), has_shape=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Spool
-from bf16cli.files.tensor import ELEMENTS, Element, Request, Source, Tensor
+from bf16cli.files.tensor import ELEMENTS, Element, Request, Source
 from bf16cli.files.text.numbers import BadCell
+from bf16cli.files.text.spooling import CellSpool
 from bf16cli.floats.arrays import Array
 from bf16cli.text import quoted, typed
 
@@ -150,12 +150,12 @@ def _without_comments(blocks: Iterable[tuple[int, str]], place: str) -> Iterator
 
 
 def read_words(blocks: Iterable[tuple[int, str]], words: Words, request: Request) -> Source:
-    spool, size = Spool(), words.element.storage.itemsize
+    spool = CellSpool(words, request)
 
     def add(line: int, text: str) -> None:
         tokens = _tokens(text)
         try:
-            spool.append(words.read(tokens))
+            spool.add(tokens)
         except BadCell as bad:
             lines = (
                 line + n
@@ -169,13 +169,9 @@ def read_words(blocks: Iterable[tuple[int, str]], words: Words, request: Request
             if position % 2 == 0:
                 add(line, part)
                 line += part.count("\n")
-            elif int(part, 16) != spool.size // size:
+            elif int(part, 16) != spool.count:
                 raise InputError(
                     f"{request.place}, line {line}: the address jumps to @{part}, but the next"
-                    f" element is @{spool.size // size:x}. Fill the gap, or remove the address."
+                    f" element is @{spool.count:x}. Fill the gap, or remove the address."
                 )
-    read = spool.reader(0, words.element.storage)
-    shape = (spool.size // size,)
-    return Source(
-        [Tensor(request.place, request.path, shape, words.element, read, has_shape=False)]
-    )
+    return Source([spool.flat()])
