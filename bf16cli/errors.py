@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 
 
-class InputError(Exception):
-    """Bad usage or bad input. The message names the place, the cause and what to type.
+class InputError(ValueError):
+    """Bad usage or bad input. The message names the place, the cause and what to do."""
 
-    Further arguments are lines to show below it as they are.
-    """
+    # Further arguments are lines to show below the message as they are. A message names an
+    # option as a keyword in backticks, `overflow="allow"`, which the command spells as its flag.
+    __module__ = "bf16cli"
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return "\n  ".join(self.args)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

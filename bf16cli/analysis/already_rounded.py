@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from bf16cli.analysis.records import Finding
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array, spacing
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import Format
+from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import listed
 
 
@@ -23,7 +23,7 @@ def already_rounded(
     rounded = [
         tensor
         for tensor in tensors
-        if tensor.element.is_float and not tensor.is_typed and not tensor.narrow_format
+        if tensor.element.is_float and not tensor.is_literal and not tensor.narrow_format
         if is_known_exact or tensor.is_exact_in(fmt)
         if any(_uses_last_bits(values, fmt) for values in tensor.chunks())
     ]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bf16cli.floats.arrays import round_array
-from bf16cli.floats.decimals import read_decimals
-from bf16cli.floats.encoding import hex_lines, to_bits
-from bf16cli.floats.formats import Format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.arrays import round_array
+from bf16cli.formats.decimals import read_decimals
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import hex_lines, to_bits
+from bf16cli.formats.rounding import Rounding
 
 
 def encode_lines(tokens: Sequence[str], fmt: Format, rounding: Rounding, position: int) -> str:

@@ -3,24 +3,16 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bf16cli.analysis.pools import Item, Result, in_processes, in_threads
-from bf16cli.files.tensor import Progress, Tensor, no_progress
+from bf16cli.host import Host, Item, Result
+from bf16cli.tensors.tensor import CHUNK, Tensor
 
-# A chunk's temporaries stay in the L2 cache; smaller chunks lose their time to the interpreter.
-CHUNK = 1 << 16
 TASK = 64 * CHUNK
 # Each worker holds its own temporaries, and more than this many mostly wait for memory.
 _MAX_DEFAULT_WORKERS = 4
-
-Span = tuple[int, int]
-
-
-def spans(start: int, stop: int, size: int) -> list[Span]:
-    return [(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def _keep_freed_memory() -> None:
@@ -35,7 +27,7 @@ def _cores() -> int:
 @dataclass(frozen=True)
 class Workers:
     count: int | None = None
-    progress: Progress = no_progress
+    host: Host = field(default_factory=Host)
     forks: bool = False
 
     def reading(self, tensors: Iterable[Tensor]) -> "Workers":
@@ -56,8 +48,11 @@ class Workers:
             with np.errstate(all="ignore"):
                 return work(item)
 
-        pool = in_processes if self.forks else in_threads
-        results = pool(quietly, items, count) if count > 1 else map(quietly, items)
+        results = (
+            self.host.in_parallel(quietly, items, count, self.forks)
+            if count > 1
+            else map(quietly, items)
+        )
         for done, result in enumerate(results, 1):
-            self.progress(label, done, len(items))
+            self.host.progress(label, done, len(items))
             yield result

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from bf16cli.analysis.records import Inline, Omissible
-from bf16cli.floats.formats import BF16, F32, Format
-from bf16cli.floats.rounding import Mode, Rounding
-from bf16cli.floats.scalar import Number, encode, nearest_float, neighbours, split
+from bf16cli.formats.elements import BF16, F32, Format
+from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.formats.scalar import Number, encode, nearest_float, neighbours, split
 
 
 @dataclass(frozen=True)

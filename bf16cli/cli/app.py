@@ -10,6 +10,7 @@ import typer
 
 from bf16cli import __version__
 from bf16cli.cli.command import OperandCommand
+from bf16cli.cli.spelling import as_flags
 from bf16cli.errors import InputError
 from bf16cli.text import printable
 
@@ -81,7 +82,7 @@ def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 
 def _fail(*lines: str) -> int:
-    print("Error: " + "\n  ".join(map(printable, lines)), file=sys.stderr)
+    print("Error: " + "\n  ".join(map(printable, map(as_flags, lines))), file=sys.stderr)
     return BAD_INPUT
 
 

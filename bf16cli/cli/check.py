@@ -12,7 +12,7 @@ from bf16cli.cli.options import (
     dtype_option,
     grouped,
 )
-from bf16cli.floats.formats import BF16, OP_FORMATS, choose_format
+from bf16cli.formats.elements import BF16, OP_FORMATS, choose_format
 from bf16cli.ops.records import Compute
 
 EXAMPLES = """\
@@ -48,7 +48,7 @@ def command(
     from bf16cli.cli.judging import report_verdict
     from bf16cli.cli.reporting import checked_output, save, wishes_of
     from bf16cli.cli.session import Session
-    from bf16cli.files.tensor import Source
+    from bf16cli.tensors.tensor import Source
 
     chosen = None if dtype is None else choose_format(dtype, OP_FORMATS)
     with Session(reading, chosen or BF16) as session:

@@ -9,7 +9,7 @@ from bf16cli.cli.options import (
     dtype_option,
     grouped,
 )
-from bf16cli.floats.formats import BF16, NARROW_FORMATS, choose_format
+from bf16cli.formats.elements import BF16, NARROW_FORMATS, choose_format
 
 EXAMPLES = """\
 bf16 compare out_bf16.npy ref_f32.npy
@@ -36,7 +36,7 @@ def command(
     from bf16cli.cli.judging import report_checkpoints, report_verdict
     from bf16cli.cli.reporting import wishes_of
     from bf16cli.cli.session import Session
-    from bf16cli.files.inputs import only_tensor
+    from bf16cli.tensors.tensor import only_tensor
 
     chosen = None if dtype is None else choose_format(dtype, NARROW_FORMATS)
     with Session(reading, chosen or BF16) as session:

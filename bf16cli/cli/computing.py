@@ -5,9 +5,9 @@ from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.cli.options import ReportOptions
 from bf16cli.cli.reporting import checked_output, deliver, save, save_plot, wishes_of
 from bf16cli.cli.session import Session
-from bf16cli.files.tensor import Source
 from bf16cli.render.errors import op_name, way
 from bf16cli.render.op import show_op
+from bf16cli.tensors.tensor import Source
 
 
 def compute_and_report(

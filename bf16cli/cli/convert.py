@@ -12,7 +12,8 @@ from bf16cli.cli.options import (
     choices,
     grouped,
 )
-from bf16cli.floats.formats import FLOAT_FORMATS, choose_format
+from bf16cli.formats.elements import FLOAT_FORMATS, choose_format
+from bf16cli.tensors.tensor import Source, only_tensor
 
 EXAMPLES = """\
 bf16 convert model.safetensors model-bf16.safetensors
@@ -54,7 +55,6 @@ def command(
     from bf16cli.analysis.casting.scan import scan
     from bf16cli.cli.reporting import checked_output, deliver, save
     from bf16cli.cli.session import Session
-    from bf16cli.files.outputs import fitted
     from bf16cli.render.scan import show_conversion
 
     fmt = choose_format(dtype, FLOAT_FORMATS)
@@ -62,10 +62,11 @@ def command(
     with Session(reading, fmt) as session:
         source = session.inputs.source(operand)
         output = checked_output(destination, fmt, force, session)
-        source = fitted(source, output)
+        if not output.holds_checkpoints:
+            source = Source([only_tensor(source, "(or write a .safetensors file)")])
         report = scan([source], cast, None, session.workers)
         if overflow is Overflow.REFUSE:
             refuse_overflow(report, cast)
         save(output, converted(source, cast), session)
-    name = str(output.path or "stdout")
+    name = output.name
     deliver(report, as_json, lambda screen: show_conversion(screen, report, name), output)

@@ -6,9 +6,9 @@ import typer
 from bf16cli.analysis.scalars import Decoded, describe_bits
 from bf16cli.cli.operands import LayoutOptions, answer, joined_fields, split_values
 from bf16cli.cli.options import FloatDtype, grouped
-from bf16cli.floats.formats import FLOAT_FORMATS, Format, choose_format
-from bf16cli.floats.parsing import parse_bits
-from bf16cli.floats.printing import exact
+from bf16cli.formats.elements import FLOAT_FORMATS, Format, choose_format
+from bf16cli.formats.parsing import parse_bits
+from bf16cli.formats.printing import exact
 
 if TYPE_CHECKING:
     from bf16cli.render.screen import Screen

@@ -7,8 +7,8 @@ import typer
 from bf16cli.analysis.scalars import Encoded, describe_number
 from bf16cli.cli.operands import FromBits, LayoutOptions, answer, number_reader, split_values
 from bf16cli.cli.options import FloatDtype, RoundingOptions, grouped
-from bf16cli.floats.formats import FLOAT_FORMATS, choose_format
-from bf16cli.floats.scalar import encode
+from bf16cli.formats.elements import FLOAT_FORMATS, choose_format
+from bf16cli.formats.scalar import encode
 
 if TYPE_CHECKING:
     from bf16cli.render.screen import Screen

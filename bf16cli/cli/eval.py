@@ -12,7 +12,7 @@ from bf16cli.cli.options import (
     grouped,
 )
 from bf16cli.errors import InputError
-from bf16cli.floats.formats import NARROW_FORMATS, choose_format
+from bf16cli.formats.elements import NARROW_FORMATS, choose_format
 from bf16cli.ops.records import Compute
 from bf16cli.text import quoted
 

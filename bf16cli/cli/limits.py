@@ -3,8 +3,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from bf16cli.cli.options import AsJson, choices
-from bf16cli.floats.formats import FLOAT_FORMATS, choose_format
-from bf16cli.floats.limits import limits
+from bf16cli.formats.elements import FLOAT_FORMATS, choose_format
+from bf16cli.formats.limits import limits
 from bf16cli.render.json import to_json
 
 EXAMPLES = """\

@@ -7,7 +7,7 @@ from bf16cli.cli.options import (
     RoundingOptions,
     grouped,
 )
-from bf16cli.floats.formats import OP_FORMATS, choose_format
+from bf16cli.formats.elements import OP_FORMATS, choose_format
 
 EXAMPLES = """\
 bf16 op bce preds.npy targets.npy

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from bf16cli.cli.options import choices, number_option
 from bf16cli.errors import InputError
-from bf16cli.floats.formats import F32, FLOAT_FORMATS, Format, choose_format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.elements import F32, FLOAT_FORMATS, Format, choose_format
+from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.records import Compute
 
 if TYPE_CHECKING:

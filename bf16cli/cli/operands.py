@@ -13,9 +13,9 @@ from typer import Option
 
 from bf16cli.cli.options import AsJson
 from bf16cli.errors import InputError
-from bf16cli.floats.formats import FLOAT_FORMATS, Format, choose_format
-from bf16cli.floats.parsing import MAX_NUMBER_LENGTH, parse_bits, parse_number
-from bf16cli.floats.scalar import Number
+from bf16cli.formats.elements import FLOAT_FORMATS, Format, choose_format
+from bf16cli.formats.parsing import MAX_NUMBER_LENGTH, parse_bits, parse_number
+from bf16cli.formats.scalar import Number
 from bf16cli.render.json import to_json
 from bf16cli.text import quoted
 

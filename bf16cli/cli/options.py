@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from bf16cli.errors import InputError
-from bf16cli.floats.formats import FLOAT_FORMATS, NARROW_FORMATS, OP_FORMATS, Format
-from bf16cli.floats.parsing import try_number
-from bf16cli.floats.rounding import Mode, Rounding
-from bf16cli.floats.scalar import keep_side
+from bf16cli.formats.elements import FLOAT_FORMATS, NARROW_FORMATS, OP_FORMATS, Format
+from bf16cli.formats.parsing import try_number
+from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.formats.scalar import keep_side
 from bf16cli.text import quoted
 
 MAX_THREADS = 64

@@ -13,12 +13,12 @@ from bf16cli.analysis.records import Errors
 from bf16cli.cli.options import ReportOptions, number_option
 from bf16cli.cli.session import Session
 from bf16cli.errors import InputError
-from bf16cli.files.destination import check_destination, replacing
+from bf16cli.files.destination import Destination
 from bf16cli.files.outputs import Output, parse_output, write_output
-from bf16cli.files.tensor import Source, no_progress
-from bf16cli.floats.formats import Format
+from bf16cli.formats.elements import Format
 from bf16cli.render.json import to_json
 from bf16cli.render.screen import Screen
+from bf16cli.tensors.tensor import Source
 
 GATE_FAILED = 1
 
@@ -30,23 +30,21 @@ def wishes_of(options: ReportOptions, session: Session, wants_results: bool = Fa
             raise InputError(f"{options.plot}: a plot must end in .png or .svg.")
         if find_spec("matplotlib") is None:
             raise InputError("--plot needs the plot extra. Install it with: pip install matplotlib")
-        check_destination(Path(options.plot), options.force, session.inputs.paths)
+        Destination(Path(options.plot), options.force).check(session.inputs.paths)
     limits = {"--max-ulp": options.max_ulp, "--rtol": options.rtol, "--atol": options.atol}
     gate = Gate(*(number_option(name, text, at_least=0) for name, text in limits.items()))
     return Wishes(options.top, gate, wants_results, options.plot is not None)
 
 
 def checked_output(operand: str, fmt: Format, force: bool, session: Session) -> Output:
-    output = parse_output(operand, fmt)
-    if output.path:
-        check_destination(output.path, force, session.inputs.paths)
+    output = parse_output(operand, fmt, force)
+    if output.destination:
+        output.destination.check(session.inputs.paths)
     return output
 
 
 def save(output: Output, source: Source, session: Session) -> None:
-    if output.path is None:
-        session.end_progress()
-    write_output(output, source, session.progress if output.path else no_progress)
+    write_output(output, source, session.inputs)
 
 
 def save_plot(
@@ -56,7 +54,7 @@ def save_plot(
         from bf16cli.render.plot import write_plot
 
         path = Path(options.plot)
-        with replacing(path) as file:
+        with Destination(path, options.force).writing() as file:
             write_plot(file, path.suffix.lower()[1:], title, profile, errors)
 
 
@@ -68,7 +66,7 @@ def deliver(
     failed: bool = False,
 ) -> None:
     """Where the data goes to stdout, the report goes to stderr."""
-    file = sys.stderr if output and output.path is None else sys.stdout
+    file = sys.stderr if output and output.destination is None else sys.stdout
     if as_json:
         print(to_json(record), file=file)
     else:

@@ -6,8 +6,8 @@ from typer import Argument
 from bf16cli.analysis.scalars import Rounded, explain_rounding
 from bf16cli.cli.operands import FromBits, number_reader, print_records
 from bf16cli.cli.options import AsJson, FloatDtype, RoundingOptions, grouped
-from bf16cli.floats.formats import F32, FLOAT_FORMATS, choose_format, find_format
-from bf16cli.floats.parsing import parse_bits
+from bf16cli.formats.elements import F32, FLOAT_FORMATS, choose_format, find_format
+from bf16cli.formats.parsing import parse_bits
 
 if TYPE_CHECKING:
     from bf16cli.render.screen import Screen

@@ -11,7 +11,7 @@ from bf16cli.cli.options import (
     grouped,
     number_option,
 )
-from bf16cli.floats.formats import NARROW_FORMATS, choose_format
+from bf16cli.formats.elements import NARROW_FORMATS, choose_format
 
 EXAMPLES = """\
 bf16 scan model.safetensors --dtype f16

@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.jobs.pairing import squeeze_note
 from bf16cli.cli.options import ReadingOptions
+from bf16cli.cli.spelling import as_flags
 from bf16cli.files.inputs import Inputs
-from bf16cli.files.tensor import ReadOptions, Tensor
-from bf16cli.floats.formats import Format
+from bf16cli.files.request import ReadOptions
+from bf16cli.formats.elements import Format
+from bf16cli.host import Host
+from bf16cli.tensors.pairing import squeeze_note
+from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import printable
 
 if TYPE_CHECKING:
     from bf16cli.render.progress import DelayedBar
 
 
-class Session(AbstractContextManager["Session"]):
+class Session(Host, AbstractContextManager["Session"]):
     def __init__(self, reading: ReadingOptions, fmt: Format) -> None:
-        options = ReadOptions(fmt, reading.header, reading.decimal_comma, self.note, self.progress)
+        options = ReadOptions(fmt, reading.header, reading.decimal_comma, host=self)
         self.inputs = Inputs(options)
-        self.workers = Workers(reading.threads, self.progress)
+        self.workers = Workers(reading.threads, self)
         self._notes: set[str] = set()
         self._bar: DelayedBar | None = None
         self._quiet_numpy = np.errstate(all="ignore")
@@ -31,7 +34,7 @@ class Session(AbstractContextManager["Session"]):
     def note(self, message: str) -> None:
         if message not in self._notes:
             self._notes.add(message)
-            print(f"Note: {printable(message)}", file=sys.stderr)
+            print(f"Note: {printable(as_flags(message))}", file=sys.stderr)
 
     def tensors(self, operands: Mapping[str, str]) -> dict[str, Tensor]:
         tensors = {name: self.inputs.tensor(operand) for name, operand in operands.items()}
@@ -53,7 +56,7 @@ class Session(AbstractContextManager["Session"]):
         if sys.stderr.isatty():
             from bf16cli.render.progress import DelayedBar
 
-            self._bar = DelayedBar(may_show=lambda: not self.inputs.awaits_keyboard)
+            self._bar = DelayedBar(may_show=lambda: True)
         return self
 
     def __exit__(self, *details: object) -> None:

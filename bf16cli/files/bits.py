@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Blob
-from bf16cli.files.tensor import Element, Request, Source, Tensor
-from bf16cli.floats.arrays import Array
+from bf16cli.files.request import Request
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.tensors.storage import Blob
+from bf16cli.tensors.tensor import Element, Source, Tensor, may_be_bits
 from bf16cli.text import typed
 
 
@@ -44,7 +46,7 @@ def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
     if not is_wider and not can_hold_bits(tensor, element):
         raise InputError(
             f"{tensor.label} holds {tensor.element.name}, not bit patterns of {element.name}."
-            f" Drop the @ suffix; --dtype {element.name} is what chooses a format to round to."
+            " Drop the @ suffix; `dtype` is what chooses a format to round to."
         )
 
     def read(start: int, stop: int) -> Array:
@@ -60,15 +62,11 @@ def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
         words = stored.view(element.storage)
         return words.byteswap() if big_endian else words
 
-    return replace(tensor, element=element, read=read)
+    return replace(tensor, element=element, read=read, array=None)
 
 
-def refuse_if_ambiguous(tensor: Tensor, request: Request) -> None:
-    """People dump bf16 as int16 and fp8 as uint8, so such integers may not be numbers."""
-    fmt = request.options.fmt
-    if tensor.element.name not in ("int16", "uint16", "uint8") or fmt.integer_range:
-        return
-    if all(np.isin(tensor.read(*span), (0, 1)).all() for span in tensor.spans()):
+def refuse_if_ambiguous(tensor: Tensor, fmt: Format) -> None:
+    if not may_be_bits(tensor, fmt):
         return
     width = 8 * tensor.element.storage.itemsize
     likely = fmt.name if fmt.width == width else {16: "bf16", 8: "e4m3"}[width]

@@ -3,40 +3,60 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from bf16cli.errors import InputError
 
 
-def check_destination(path: Path, force: bool, inputs: Iterable[Path]) -> None:
-    """Refuses, before any work is done, a path that must not or cannot be written."""
-    if not path.exists():
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    may_replace: bool
+
+    def _exists(self) -> InputError:
+        return InputError(f"{self.path} exists. Add `force=True` to replace it.")
+
+    def check(self, inputs: Iterable[Path]) -> None:
+        """Refuses, before any work is done, a path that must not or cannot be written."""
+        path = self.path
         if not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
-        return
-    if any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"{path} is also an input, and is never overwritten. Choose another name.")
-    if not path.is_file():
-        raise InputError(f"Cannot write {path}: it is a folder or a device. Use - for stdout.")
-    if not force:
-        raise InputError(f"{path} exists. Add --force to replace it.")
+        if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+            raise InputError(
+                f"{path} is also an input, and is never overwritten. Choose another name."
+            )
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write {path}: it is a folder or a device. Use - for stdout.")
+        if os.path.lexists(path) and not self.may_replace:
+            raise self._exists()
 
+    def _publish(self, temporary: Path) -> None:
+        if not self.may_replace:
+            # Unlike a rename, a link fails if a file has taken the name in the meantime.
+            with suppress(OSError):
+                return os.link(temporary, self.path)
+            if os.path.lexists(self.path):
+                raise self._exists()
+        temporary.replace(self.path)
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A temporary file beside `path`, which takes its name only once it is complete."""
-    temporary = path.with_name(f".bf16-{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if path.exists():
-                shutil.copymode(path, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. It is left as it was.") from None
-    finally:
-        temporary.unlink(missing_ok=True)
+    @contextmanager
+    def writing(self) -> Iterator[BinaryIO]:
+        """A temporary file beside the path, which takes its name only once it is complete."""
+        temporary = self.path.with_name(f".bf16-{os.urandom(6).hex()}.tmp")
+        try:
+            with open(temporary, "xb") as file:
+                if self.path.exists():
+                    shutil.copymode(self.path, temporary)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            self._publish(temporary)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {self.path}: {error.strerror}. It is left as it was."
+            ) from None
+        finally:
+            temporary.unlink(missing_ok=True)

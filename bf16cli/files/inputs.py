@@ -1,19 +1,22 @@
 """Opens an INPUT: recognises the file by its content, then applies :NAME and @TYPE."""
 
-import re
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files import bits, npy, pytorch, safetensors, sharded
+from bf16cli.files.disk import DiskFile
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
-from bf16cli.files.storage import Blob, DiskFile, Spool
-from bf16cli.files.tensor import ReadOptions, Request, Source, Tensor
-from bf16cli.floats.formats import Format
-from bf16cli.text import counted, listed, quoted, typed
+from bf16cli.files.request import ReadOptions, Request
+from bf16cli.files.scales import refuse_scaled
+from bf16cli.formats.elements import Format
+from bf16cli.tensors.storage import Blob, Spool
+from bf16cli.tensors.tensor import Source, Tensor, only_tensor
+from bf16cli.text import listed, quoted, typed
 
 _HEAD = 4096
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -23,6 +26,21 @@ _OTHER_KINDS: Mapping[bytes, str] = {
     b"\x89HDF": "an HDF5 file, which bf16 cannot read. Save the array as .npy",
     b"GGUF": "a GGUF file, which bf16 cannot read. Use the model's safetensors",
     b"PAR1": "a Parquet file, which bf16 cannot read. Save the column as .npy or CSV",
+    b"ARROW1": "an Arrow file, which bf16 cannot read. Save the column as .npy or CSV",
+    b"MATLAB 5.0": "a MATLAB file, which bf16 cannot read. Save the array as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first, or use: <(zstdcat FILE)",
+    b"\xfd7zXZ\x00": "compressed with xz. Unpack it first, or use: <(xzcat FILE)",
+    b"\x89PNG": "a picture, which bf16 cannot read. Save its pixels as .npy",
+}
+# These have no magic bytes, and their headers would pass for values in a raw dump.
+_OTHER_SUFFIXES = {
+    ".onnx": "an ONNX model",
+    ".pb": "a protobuf",
+    ".tflite": "a LiteRT model",
+    ".msgpack": "a Flax checkpoint",
+    ".ckpt": "a checkpoint that torch.save did not write",
+    ".pkl": "a pickle",
+    ".pickle": "a pickle",
 }
 
 
@@ -53,23 +71,25 @@ def _read_container(blob: Blob, request: Request) -> Source | None:
             raise InputError(f"{request.place} is {kind}")
     if safetensors.recognises(head):
         return safetensors.read(blob, request)
+    if request.suffix in _OTHER_SUFFIXES:
+        raise InputError(
+            f"{request.place} is {_OTHER_SUFFIXES[request.suffix]}, which bf16 cannot read."
+            " Save its tensors as safetensors or .npz."
+        )
     return None
 
 
-def _read_shard(path: Path, options: ReadOptions) -> Source:
-    blob, request = DiskFile(path), Request(str(path), options)
-    return _read_container(blob, request) or safetensors.read(blob, request)
+def _read_blob(blob: Blob, request: Request, open_file: Callable[[Path], DiskFile]) -> Source:
+    def read_shard(path: Path) -> Source:
+        shard, asked = open_file(path), Request(str(path), request.options)
+        return _read_container(shard, asked) or safetensors.read(shard, asked)
 
-
-def _read_blob(blob: Blob, request: Request) -> Source:
     def read_index(weight_map: object) -> Source:
         if not isinstance(blob, DiskFile):
             raise InputError(
                 "A checkpoint's index must be a file, so that its shards can be found."
             )
-        return sharded.read(
-            weight_map, blob.path, request, lambda p: _read_shard(p, request.options)
-        )
+        return sharded.read(weight_map, blob.path, request, read_shard)
 
     if source := _read_container(blob, request):
         return source
@@ -96,19 +116,10 @@ def _select(source: Source, request: Request) -> Source:
             f"{request.place} has no tensor {quoted(request.name or '')}.{advice} {held}"
         )
     chosen = source.tensors[names.index(request.name or "")]
-    return replace(source, tensors=[chosen], is_checkpoint=False)
+    return Source([chosen])
 
 
-def _note_unapplied_scales(source: Source, request: Request) -> None:
-    has_fp8 = any(t.element.fmt and t.element.fmt.width == 8 for t in source.tensors)
-    scales = [t.name for t in source.tensors if re.search(r"scale(_inv)?$", t.name)]
-    if has_fp8 and scales:
-        request.note(
-            f"8-bit values are read as stored; a scale such as {scales[0]} is not applied."
-        )
-
-
-def _settle_types(source: Source, request: Request, may_be_bits: bool) -> Source:
+def _settle_types(source: Source, request: Request, is_dump: bool) -> Source:
     element, big_endian = request.bits_of, request.big_endian
     if source.is_checkpoint:
         tensors = [
@@ -121,83 +132,65 @@ def _settle_types(source: Source, request: Request, may_be_bits: bool) -> Source
     (tensor,) = source.tensors
     if element:
         return replace(source, tensors=[bits.reinterpreted(tensor, element, big_endian)])
-    if may_be_bits and not request.as_integers:
-        bits.refuse_if_ambiguous(tensor, request)
+    if is_dump and not request.as_integers:
+        bits.refuse_if_ambiguous(tensor, request.options.fmt)
     return source
 
 
-def only_tensor(source: Source, other_way: str = "") -> Tensor:
-    """The one tensor of a source that must have exactly one."""
-    tensor = source.tensors[0]
-    if len(source.tensors) > 1:
-        kind = "tensor" if tensor.has_shape else "column"
-        example = next((t for t in source.tensors if t.element.is_float), tensor)
-        raise InputError(
-            f"{tensor.label.removesuffix(':' + tensor.name)} has"
-            f" {counted(len(source.tensors), kind)}: {listed([t.name for t in source.tensors])}."
-            f" Name one, as in {typed(example.label)}{other_way and ' ' + other_way}"
-        )
-    if tensor.element.name == "untyped":
-        types = "@e4m3 or @e5m2" if tensor.element.storage.itemsize == 1 else "@f32"
-        raise InputError(
-            f"{tensor.label} holds untyped bytes, which is ambiguous: several formats are saved so."
-            f" Name the type: {typed(tensor.label)}{types}"
-        )
-    if tensor.element.is_opaque:
-        raise InputError(f"{tensor.label} holds {tensor.element.name}, which bf16 cannot read.")
-    return tensor
-
-
 class Inputs:
-    """Opens the operands of one command. It reads each stream once, however often it is named."""
+    """Opens the operands of one call. It reads each stream once, however often it is named."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
-        # Every file that was opened, so that no output replaces one.
-        self.paths: list[Path] = []
-        self.awaits_keyboard = False
+        self._files: list[DiskFile] = []
         self._streams: dict[str, Spool] = {}
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that was opened, so that no output replaces one."""
+        return [file.path for file in self._files] + [Path("/dev/stdin")] * ("-" in self._streams)
+
+    def confirm_unchanged(self) -> None:
+        for file in self._files:
+            file.confirm_unchanged()
 
     def use_format(self, fmt: Format) -> None:
         self.options = replace(self.options, fmt=fmt)
+
+    def _open_file(self, path: Path) -> DiskFile:
+        self._files.append(DiskFile(path))
+        return self._files[-1]
 
     def _blob(self, request: Request) -> Blob:
         if request.path != "-":
             path = Path(request.path)
             path = sharded.entry_file(path) if path.is_dir() else path
-            self.paths.append(path)
             mode = path.stat().st_mode
             if stat.S_ISREG(mode):
-                return DiskFile(path)
+                return self._open_file(path)
             if not stat.S_ISFIFO(mode):
                 raise InputError(f"{path} is a device. Give a file, a pipe, or - for stdin.")
         if request.path not in self._streams:
             spool = self._streams[request.path] = Spool()
-            task, progress = f"reading {request.place}", self.options.progress
-            if request.path == "-":
-                self.paths.append(Path("/dev/stdin"))
-                self.awaits_keyboard = sys.stdin.isatty()
-                spool.append_stream(sys.stdin.buffer, progress, task)
-                self.awaits_keyboard = False
-            else:
-                with open(request.path, "rb") as stream:
-                    spool.append_stream(stream, progress, task)
+            is_stdin = request.path == "-"
+            with nullcontext(sys.stdin.buffer) if is_stdin else open(request.path, "rb") as stream:
+                spool.append_stream(stream, self.options.host, f"reading {request.place}")
         return self._streams[request.path]
 
     def source(self, operand: str) -> Source:
         request = parse_operand(operand, self.options)
         if not names_a_file(request.path):
             return Source([typed_tensor(request)])
-        source = _read_blob(self._blob(request), request)
-        self.paths += source.paths
-        _note_unapplied_scales(source, request)
-        # An .npz is often a handful of dumped arrays, where a checkpoint's integers are indexes.
-        may_be_bits = not source.is_checkpoint or request.suffix == ".npz"
-        if request.name is not None:
-            source = _select(source, request)
+        whole = _read_blob(self._blob(request), request, self._open_file)
+        source = whole if request.name is None else _select(whole, request)
+        if source.is_checkpoint or not request.bits_of:
+            refuse_scaled(source.tensors, whole.tensors)
         if not any(tensor.count for tensor in source.tensors):
             raise InputError(f"{request.label} is empty: it has no elements.")
-        source = _settle_types(source, request, may_be_bits)
+        if not source.is_checkpoint and source.tensors[0].refusal:
+            raise InputError(source.tensors[0].refusal)
+        # An .npz is often a handful of dumped arrays, where a checkpoint's integers are indexes.
+        source = _settle_types(source, request, not whole.is_checkpoint or request.suffix == ".npz")
         if not source.is_checkpoint:
             only_tensor(source)
         return source

@@ -11,19 +11,11 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Blob
-from bf16cli.files.tensor import (
-    ELEMENTS,
-    MAX_RANK,
-    Element,
-    Reader,
-    Request,
-    Source,
-    Tensor,
-    opaque,
-)
-from bf16cli.files.transpose import transposed
-from bf16cli.floats.arrays import Array
+from bf16cli.files.request import Request
+from bf16cli.formats.arrays import Array
+from bf16cli.tensors.storage import Blob
+from bf16cli.tensors.tensor import ELEMENTS, MAX_RANK, Element, Reader, Source, Tensor, opaque
+from bf16cli.tensors.views import transposed
 from bf16cli.text import quoted, shape_text
 
 MAGIC = b"\x93NUMPY"

@@ -11,8 +11,10 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files import npy
-from bf16cli.files.storage import Blob, DiskFile, Spool, deferred
-from bf16cli.files.tensor import MAX_TENSORS, Reader, Request, Source, Tensor
+from bf16cli.files.disk import DiskFile
+from bf16cli.files.request import Request
+from bf16cli.tensors.storage import Blob, Spool, deferred
+from bf16cli.tensors.tensor import MAX_TENSORS, Reader, Source, Tensor, unreadable
 
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -51,7 +53,7 @@ def read(archive: zipfile.ZipFile, request: Request) -> Source:
 
         def unpack(dtype: np.dtype[Any]) -> Reader:
             with _reporting_damage(request.place), archive.open(member) as file:
-                offset = spool.append_stream(file, request.options.progress, f"unpacking {name}")
+                offset = spool.append_stream(file, request.options.host, f"unpacking {name}")
                 if file.tell() != member.file_size:
                     raise EOFError(f"{name} ends early")
             return spool.reader(offset + header.length, dtype)
@@ -67,7 +69,10 @@ def read(archive: zipfile.ZipFile, request: Request) -> Source:
             raise InputError(f"{request.place} has over {MAX_TENSORS:,} members, the limit.")
         if len(members) < len(archive.infolist()):
             raise InputError(f"{request.place} has two members of one name.")
-        # Other members may be of kinds that we refuse, which must not stand in the way.
-        wanted = [request.name] if request.name in members else list(members)
-        tensors = [member_tensor(members[str(name)], str(name)) for name in wanted]
+        tensors = []
+        for name, member in members.items():
+            try:
+                tensors.append(member_tensor(member, name))
+            except InputError as error:
+                tensors.append(unreadable(name, f"{request.path}:{name}", (), "other", str(error)))
     return Source(tensors, is_checkpoint=len(members) > 1)

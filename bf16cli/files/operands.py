@@ -7,19 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files.tensor import (
-    ELEMENTS,
-    Element,
-    ReadOptions,
-    Request,
-    Tensor,
-    element_of,
-    in_memory,
-)
-from bf16cli.floats.encoding import all_values, word_type
-from bf16cli.floats.formats import BF16, F32, find_format
-from bf16cli.floats.parsing import parse_number
-from bf16cli.floats.scalar import keep_side
+from bf16cli.files.request import ReadOptions, Request
+from bf16cli.formats.elements import BF16, F32, find_format
+from bf16cli.formats.encoding import all_values, word_type
+from bf16cli.formats.parsing import parse_number
+from bf16cli.formats.scalar import keep_side
+from bf16cli.tensors.adapters import literal_tensor
+from bf16cli.tensors.tensor import Element, Tensor, element_named, element_of
 from bf16cli.text import quoted
 
 _TYPES = "bf16, f16, e4m3, e5m2, f32, f64, u8, s8 or int, with be for big-endian (bf16be)"
@@ -30,8 +24,7 @@ def names_a_file(path: str) -> bool:
 
 
 def _element(name: str) -> Element | None:
-    fmt = find_format(name)
-    return element_of(fmt) if fmt else ELEMENTS["f64"] if name in ("f64", "float64") else None
+    return element_named(name) if find_format(name) or name in ("f64", "float64") else None
 
 
 def _with_type(request: Request, suffix: str) -> Request | None:
@@ -75,18 +68,7 @@ def _every_pattern(request: Request) -> Tensor:
         words = words[(low <= values) & (values <= high)]
         if not words.size:
             raise InputError(f"{request.path} is empty: {fmt.name} has no value in that range.")
-    element = element_of(fmt)
-    read = in_memory(words.view(element.storage))
-    return Tensor(
-        request.path,
-        request.path,
-        words.shape,
-        element,
-        read,
-        False,
-        is_typed=True,
-        is_forkable=True,
-    )
+    return literal_tensor(request.path, words, element_of(fmt))
 
 
 def _missing(path: str) -> InputError:
@@ -111,13 +93,4 @@ def typed_tensor(request: Request) -> Tensor:
         if re.match(r"\[?[-+]?\.?[0-9]", text) and not re.search(r"/\D|\.[A-Za-z]{2}", text):
             parse_number(tokens[bad.position])
         raise (_missing(text) if text else InputError("An input is empty.")) from None
-    return Tensor(
-        text,
-        text,
-        stored.shape,
-        cells.element,
-        in_memory(stored),
-        False,
-        is_typed=True,
-        is_forkable=True,
-    )
+    return literal_tensor(text, stored, cells.element)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,13 +12,13 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files import npy, safetensors
-from bf16cli.files.destination import replacing
-from bf16cli.files.inputs import only_tensor
-from bf16cli.files.tensor import Progress, Source, Tensor
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import from_bits, hex_lines, word_type
-from bf16cli.floats.formats import Format, find_format
-from bf16cli.floats.printing import exact
+from bf16cli.files.destination import Destination
+from bf16cli.files.inputs import Inputs
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
+from bf16cli.formats.encoding import from_bits, hex_lines, word_type
+from bf16cli.formats.printing import exact
+from bf16cli.tensors.tensor import Source, Tensor
 
 _SUFFIXES = (".npy", ".safetensors", ".bin", ".hex", ".txt")
 
@@ -25,14 +26,22 @@ _SUFFIXES = (".npy", ".safetensors", ".bin", ".hex", ".txt")
 @dataclass(frozen=True)
 class Output:
     # None is stdout.
-    path: Path | None
+    destination: Destination | None
     suffix: str
     fmt: Format
     as_bits: bool = False
     big_endian: bool = False
 
+    @property
+    def name(self) -> str:
+        return str(self.destination.path) if self.destination else "stdout"
 
-def parse_output(operand: str, fmt: Format) -> Output:
+    @property
+    def holds_checkpoints(self) -> bool:
+        return self.suffix == ".safetensors"
+
+
+def parse_output(operand: str, fmt: Format, may_replace: bool) -> Output:
     stem, at, written_type = operand.rpartition("@")
     named = find_format(written_type.lower().removesuffix("be")) if at else None
     path = stem if named else operand
@@ -42,25 +51,19 @@ def parse_output(operand: str, fmt: Format) -> Output:
     if named and named is not fmt:
         raise InputError(
             f"{operand} asks for bits of {named.name}, but the format is {fmt.name}."
-            f" Add --dtype {named.name}."
+            f' Add `dtype="{named.name}"`.'
         )
     big_endian = bool(named) and written_type.lower().endswith("be")
     if big_endian and suffix != ".bin":
         raise InputError(f"{operand}: only a .bin file can be big-endian.")
-    return Output(None if path == "-" else Path(path), suffix, fmt, bool(named), big_endian)
-
-
-def fitted(source: Source, output: Output) -> Source:
-    """Only .safetensors holds a checkpoint; every other output takes one plain tensor."""
-    if output.suffix == ".safetensors":
-        return source
-    return Source([only_tensor(source, "(or write a .safetensors file)")])
+    destination = None if path == "-" else Destination(Path(path), may_replace)
+    return Output(destination, suffix, fmt, bool(named), big_endian)
 
 
 def _write_lines(file: BinaryIO, chunks: Iterable[Array], fmt: Format) -> None:
     @lru_cache(1 << 16)
     def line(word: int) -> str:
-        return f"{word if fmt.integer_range else exact(fmt.value(word))}\n"
+        return f"{word if fmt in INTEGER_FORMATS else exact(fmt.value(word))}\n"
 
     for chunk in chunks:
         file.write("".join(map(line, chunk.tolist())).encode())
@@ -85,7 +88,7 @@ def _write(
         _write_lines(file, chunks(tensor), fmt)
 
 
-def write_output(output: Output, source: Source, progress: Progress) -> None:
+def write_output(output: Output, source: Source, inputs: Inputs) -> None:
     """The source's float tensors already hold the output's format."""
     total, done = sum(tensor.count for tensor in source.tensors), 0
 
@@ -94,11 +97,10 @@ def write_output(output: Output, source: Source, progress: Progress) -> None:
         for start, stop in tensor.spans():
             yield tensor.read(start, stop)
             done += stop - start
-            progress(f"writing {output.path}", done, total)
+            inputs.options.host.progress(f"writing {output.name}", done, total)
 
-    if output.path is None:
-        _write(sys.stdout.buffer, output, source, chunks)
-        sys.stdout.buffer.flush()
-    else:
-        with replacing(output.path) as file:
-            _write(file, output, source, chunks)
+    destination = output.destination
+    with destination.writing() if destination else nullcontext(sys.stdout.buffer) as file:
+        _write(file, output, source, chunks)
+        file.flush()
+        inputs.confirm_unchanged()

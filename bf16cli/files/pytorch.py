@@ -1,24 +1,19 @@
 """Files of torch.save, through PyTorch's own loader for tensors. No other pickle is ever run."""
 
+import json
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Blob, DiskFile, deferred
-from bf16cli.files.tensor import (
-    ELEMENTS,
-    MAX_TENSORS,
-    Reader,
-    Request,
-    Source,
-    Tensor,
-    in_memory,
-    opaque,
-)
-from bf16cli.floats.formats import find_format
+from bf16cli.files.disk import DiskFile
+from bf16cli.files.request import Request
+from bf16cli.tensors.adapters import from_torch, is_torch_tensor
+from bf16cli.tensors.storage import Blob
+from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 MAX_NESTING = 32
@@ -44,6 +39,11 @@ def _load(blob: Blob, place: str, is_zip: bool) -> Any:
             path = blob.path if is_zip and isinstance(blob, DiskFile) else None
             return torch.load(path or file, "cpu", weights_only=True, mmap=path is not None)
     except pickle.UnpicklingError as error:
+        if operand := re.search(r"Unsupported operand (\d+)", str(error)):
+            raise InputError(
+                f"PyTorch's safe loader cannot read the pickle protocol of {place} (opcode"
+                f" {operand[1]}). Save it again without pickle_protocol, or as safetensors."
+            ) from None
         culprit = re.search(r"GLOBAL ([\w.]+)", str(error))
         raise InputError(
             f"{place} holds a pickled object that is not a tensor"
@@ -55,51 +55,35 @@ def _load(blob: Blob, place: str, is_zip: bool) -> Any:
         raise InputError(f"PyTorch cannot load {place}: {reason}") from None
 
 
-def _leaves(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[str, Any]]:
     if len(path) > MAX_NESTING:
         raise InputError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
-    yield path, value
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, (*path, str(key)), place)
-
-
-def _as_tensor(loaded: Any, name: str, label: str) -> Tensor:
-    import torch
-
-    if (
-        loaded.layout is not torch.strided
-        or loaded.is_quantized
-        or loaded.is_meta
-        or loaded.is_nested
-    ):
-        raise InputError(f"{label} is sparse, quantized or without data. Save a dense tensor.")
-    dtype = str(loaded.dtype).removeprefix("torch.").replace("float64", "f64")
-    fmt = find_format(dtype)
-    element = ELEMENTS.get(dtype) or (fmt and ELEMENTS[fmt.name]) or opaque(dtype, loaded.itemsize)
-
-    def flatten() -> Reader:
-        flat = loaded.detach().resolve_neg().resolve_conj().reshape(-1)
-        # A one-element view can keep a stride that a byte view rejects.
-        flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-        return in_memory(flat.view(torch.uint8).numpy().view(element.storage))
-
-    return Tensor(name, label, tuple(loaded.shape), element, deferred(flatten))
+    is_list = isinstance(value, list | tuple)
+    if isinstance(value, Mapping) and value:
+        items: Iterable[tuple[Any, Any]] = value.items()
+    elif is_list and not all(isinstance(item, int | float | str) for item in value):
+        items = enumerate(value)
+    else:
+        yield ".".join(path), value
+        return
+    for key, item in items:
+        yield from _leaves(item, (*path, str(key)), place)
 
 
 def read(blob: Blob, request: Request, is_zip: bool) -> Source:
     loaded = _load(blob, request.place, is_zip)
-    import torch
-
-    if isinstance(loaded, torch.Tensor):
-        return Source([_as_tensor(loaded, request.place, request.path)])
+    if is_torch_tensor(loaded):
+        return Source([replace(from_torch(request.path, loaded), name=request.place)])
     tensors: dict[str, Tensor] = {}
-    for visited, (path, value) in enumerate(_leaves(loaded, (), request.place)):
-        if visited > 10 * MAX_TENSORS or len(tensors) > MAX_TENSORS:
+    metadata: dict[str, str] = {}
+    for name, value in _leaves(loaded, (), request.place):
+        if len(tensors) > MAX_TENSORS or len(metadata) > MAX_TENSORS:
             raise InputError(f"{request.place} has over {MAX_TENSORS:,} entries, the limit.")
-        name = ".".join(path)
-        if isinstance(value, torch.Tensor):
-            if name in tensors:
-                raise InputError(f"{request.place} has two tensors named {name}.")
-            tensors[name] = _as_tensor(value, name, f"{request.path}:{name}")
-    return Source(list(tensors.values()), is_checkpoint=True)
+        if name in tensors or name in metadata:
+            raise InputError(f"{request.place} has two entries named {name}.")
+        if is_torch_tensor(value):
+            tensors[name] = replace(from_torch(f"{request.path}:{name}", value), name=name)
+        else:
+            metadata[name] = value if isinstance(value, str) else json.dumps(value, default=repr)
+    # Loaders refuse safetensors whose metadata does not name its framework.
+    return Source(list(tensors.values()), True, {"format": "pt"} | metadata if metadata else {})

@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Blob
-from bf16cli.files.tensor import ELEMENTS, MAX_RANK, MAX_TENSORS, Request, Source, Tensor, opaque
-from bf16cli.floats.arrays import Array
+from bf16cli.files.request import Request
+from bf16cli.formats.arrays import Array
+from bf16cli.tensors.storage import Blob
+from bf16cli.tensors.tensor import (
+    ELEMENTS,
+    MAX_RANK,
+    MAX_TENSORS,
+    Source,
+    Tensor,
+    opaque,
+    unreadable,
+)
 from bf16cli.text import quoted, shape_text
 
 # About 150 bytes describe a tensor, so this leaves room for MAX_TENSORS.
@@ -63,9 +72,8 @@ def _checked_entry(label: str, entry: object) -> tuple[str, tuple[int, ...], int
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if len(
             shape
         ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end)):
-            if code not in _ELEMENTS:
-                raise InputError(f"{label} has dtype {quoted(code)}, which bf16 cannot read.")
-            needed = math.prod(shape) * _ELEMENTS[code].storage.itemsize
+            known = _ELEMENTS.get(code)
+            needed = math.prod(shape) * known.storage.itemsize if known else abs(end - begin)
             if needed != end - begin:
                 raise InputError(
                     f"{label}: the header is damaged. Shape {shape_text(shape)} of {code} needs"
@@ -84,11 +92,13 @@ def read(blob: Blob, request: Request) -> Source:
     for name, entry in header.items():
         label = f"{request.path}:{name}"
         code, shape, begin, end = _checked_entry(label, entry)
-        element = _ELEMENTS[code]
-        read_stored = blob.reader(data_start + begin, element.storage)
-        tensors.append(
-            Tensor(name, label, shape, element, read_stored, is_forkable=blob.is_forkable)
-        )
+        if element := _ELEMENTS.get(code):
+            stored = blob.reader(data_start + begin, element.storage)
+            tensor = Tensor(name, label, shape, element, stored, is_forkable=blob.is_forkable)
+        else:
+            why = f"{label} has dtype {quoted(code)}, which bf16 cannot read."
+            tensor = unreadable(name, label, shape, code, why)
+        tensors.append(tensor)
         extents.append((begin, end, label))
     covered, present = 0, blob.size - data_start
     for begin, end, label in sorted(extents):

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import MAX_TENSORS, Request, Source, Tensor
+from bf16cli.files.request import Request
+from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 from bf16cli.text import listed, quoted, typed
 
 _CANDIDATES = (".safetensors.index.json", ".safetensors", ".bin.index.json", "pytorch_model.bin")
@@ -65,4 +66,4 @@ def read(
     for name, shard in weight_map.items():
         if name not in tensors:
             raise InputError(f"{paths[shard]} lacks {name}, which the index puts there.")
-    return Source([tensors[name] for name in weight_map], True, metadata, tuple(paths.values()))
+    return Source([tensors[name] for name in weight_map], True, metadata)

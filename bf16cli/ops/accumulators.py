@@ -7,9 +7,9 @@ from itertools import chain
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array, draws, round_array
-from bf16cli.floats.formats import BF16, F16, Format
-from bf16cli.floats.rounding import STEPS_AWAY, Mode, Rounding, overflows_outward
+from bf16cli.formats.arrays import Array, draws, round_array
+from bf16cli.formats.elements import BF16, F16, Format
+from bf16cli.formats.rounding import STEPS_AWAY, Mode, Rounding, overflows_outward
 
 # Under this many elements a plain loop ends before ml_dtypes has loaded.
 LOOP_LIMIT = 300_000
@@ -121,7 +121,9 @@ class NarrowRunningSum:
                     kept, rest = divmod(abs(total) / step, 1)
                     size = (kept + steps_away(rest, kept % 2 == 1, total < 0, draw)) * step
                     if size > fmt.max_value:
-                        size = fmt.value(fmt.max_bits + overflows_outward(mode, total < 0))
+                        size = fmt.value(
+                            fmt.max_bits + overflows_outward(self._rounding, total < 0)
+                        )
                     total = math.copysign(0.0 if size < smallest else size, total)
                 partial.append(total)
         return np.array(partial, np.float32).reshape(terms.shape)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from bf16cli.errors import InputError
-from bf16cli.floats.formats import Format
+from bf16cli.formats.elements import INTEGER_FORMATS, Format
 from bf16cli.ops import catalogue
 from bf16cli.ops.records import Family, Form, Op, Pass
 from bf16cli.text import counted
@@ -90,7 +90,7 @@ def bind(name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
         raise InputError("--from-output belongs to a gradient. Add --backward.")
     if catalogue.normal_name(name).endswith(catalogue.FROM_OUTPUT_SUFFIX):
         variant = replace(variant, from_output=True)
-    if fmt.integer_range and (variant.backward or not op.takes_integers):
+    if fmt in INTEGER_FORMATS and (variant.backward or not op.takes_integers):
         raise InputError(f"{fmt.name} works only with the forward pass of relu, linear and clip.")
     if variant.weight and not op.takes_weight:
         raise InputError(f"{op.name} takes no --weight; the losses and the norms do.")

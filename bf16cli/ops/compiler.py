@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.formats import Format, find_format
-from bf16cli.floats.rounding import NEAREST, Rounding
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
+from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Node
 from bf16cli.ops.parser import CASTS, parse
@@ -167,7 +167,7 @@ class Compiler:
         ]
         # Negation leaves an integer format's range, so there nothing is exact.
         narrow = primitive.is_exact and all(arg.narrow for arg in args)
-        narrow = narrow and not self.policy.fmt.integer_range
+        narrow = narrow and self.policy.fmt not in INTEGER_FORMATS
         run = primitive.run
         if primitive.needs_f64 and self.policy.dtype is np.float32:
             run = through_f64(run)

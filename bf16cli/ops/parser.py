@@ -7,8 +7,8 @@ from functools import cache, reduce
 from typing import NoReturn
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.floats.parsing import try_number
-from bf16cli.floats.scalar import keep_side
+from bf16cli.formats.parsing import try_number
+from bf16cli.formats.scalar import keep_side
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Formula, Node, apply, literal, name
 from bf16cli.text import counted, printable, quoted

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array, select
+from bf16cli.formats.arrays import Array, select
 
 # Past every format's range, yet its cube is still a finite double.
 _HUGE = 1e100

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import all_values, table_index, to_bits
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import all_values, table_index, to_bits
 from bf16cli.ops.compiler import POSITION, Step, computed, given
 
 _LOOKUP_COST = 4

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from bf16cli.floats.printing import brief
+from bf16cli.formats.printing import brief
 from bf16cli.ops import catalogue
 from bf16cli.ops.records import Family, Form, Op, Pass
 from bf16cli.render.screen import FAINT, Screen, styled

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from bf16cli.analysis.records import Bin, ElementError, Errors, GateResult, Subject
-from bf16cli.floats.printing import brief, rough
+from bf16cli.formats.printing import brief, rough
 from bf16cli.render.screen import Cell, Screen, spark
 from bf16cli.text import counted
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from bf16cli.analysis.inspection.records import Alternative, OpReport
 from bf16cli.analysis.records import ElementError
-from bf16cli.floats.printing import brief, rough
+from bf16cli.formats.printing import brief, rough
 from bf16cli.render.errors import (
     counts_line,
     error_rows,

@@ -6,7 +6,7 @@ import numpy as np
 
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.analysis.records import Errors
-from bf16cli.floats.printing import rough
+from bf16cli.formats.printing import rough
 from bf16cli.render.errors import bin_label
 from bf16cli.text import printable
 

@@ -3,9 +3,9 @@
 from rich.text import Text
 
 from bf16cli.analysis.scalars import Rounded
-from bf16cli.floats.formats import BF16, F32, Format
-from bf16cli.floats.printing import brief, rough
-from bf16cli.floats.rounding import Mode
+from bf16cli.formats.elements import BF16, F32, Format
+from bf16cli.formats.printing import brief, rough
+from bf16cli.formats.rounding import Mode
 from bf16cli.render.scalars import bit_fields, route_note
 from bf16cli.render.screen import ACCENT, FAINT, Cell, Screen, styled
 from bf16cli.text import percent

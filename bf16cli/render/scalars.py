@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from bf16cli.analysis.scalars import Decoded, Encoded
-from bf16cli.floats.formats import Format
-from bf16cli.floats.limits import Limit, Pattern
-from bf16cli.floats.printing import brief, exact, rough
+from bf16cli.formats.elements import Format
+from bf16cli.formats.limits import Limit, Pattern
+from bf16cli.formats.printing import brief, exact, rough
 from bf16cli.render.screen import FAINT, NOTICE, Screen, faint, styled
 
 # Up to this many operands each get a card; more share one table.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from bf16cli.analysis.casting.records import Effect, ExponentCount, ScanReport, TensorScan
-from bf16cli.floats.formats import Format
-from bf16cli.floats.printing import brief, rough
+from bf16cli.formats.elements import Format
+from bf16cli.formats.printing import brief, rough
 from bf16cli.render.errors import modes
 from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, spark, styled
 from bf16cli.text import counted, listed, shape_text

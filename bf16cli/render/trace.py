@@ -1,7 +1,7 @@
 """A formula's steps as a table."""
 
 from bf16cli.analysis.records import Subject, Trace, TraceStep
-from bf16cli.floats.printing import brief, rough
+from bf16cli.formats.printing import brief, rough
 from bf16cli.render.screen import BAD, NOTICE, Cell, Screen, styled
 from bf16cli.text import percent
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from bf16cli.analysis.judging.records import Cause, CheckpointReport, CheckReport, Judgement, Region
 from bf16cli.analysis.records import Subject
-from bf16cli.floats.printing import brief, rough
+from bf16cli.formats.printing import brief, rough
 from bf16cli.render.errors import (
     counts_line,
     gate_message,

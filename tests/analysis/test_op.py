@@ -93,7 +93,6 @@ def test_the_worker_count_changes_nothing(bf16, command, monkeypatch):
     alone = bf16.json(command, "--threads 1", status=None)
     assert bf16.json(command, "--threads 3", status=None) == alone
     if sys.platform == "linux":
-        monkeypatch.setattr(engine, "in_processes", engine.in_threads)
         assert bf16.json(command, "--threads 2", status=None) == alone
 
 

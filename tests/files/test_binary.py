@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from support import DTYPES, FILES, assert_same, cast, normal
 
-from bf16cli.files import transpose
 from bf16cli.files.inputs import Inputs
-from bf16cli.files.tensor import ELEMENTS, ReadOptions, Tensor, in_memory
+from bf16cli.files.request import ReadOptions
+from bf16cli.tensors import views
+from bf16cli.tensors.tensor import ELEMENTS, Tensor
 
 
 def read(operand):
@@ -33,12 +34,12 @@ def test_npy_and_npz_read_as_numpy_does(bf16, dtype, order, shape):
 
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=4), st.randoms(use_true_random=False))
 def test_transposing_by_tiles(monkeypatch, shape, random):
-    monkeypatch.setattr(transpose, "TILE_ELEMENTS", 16)
+    monkeypatch.setattr(views, "TILE_ELEMENTS", 16)
     array = np.arange(np.prod(shape), dtype=np.int64).reshape(shape)
     axes = random.sample(range(len(shape)), len(shape))
-    tensor = Tensor("x", "x", array.shape, ELEMENTS["int64"], in_memory(array.ravel()))
+    tensor = Tensor("x", "x", array.shape, ELEMENTS["int64"], lambda a, b: array.ravel()[a:b])
     assert (
-        transpose.transposed(tensor, axes).read(0, array.size).tolist()
+        views.transposed(tensor, axes).read(0, array.size).tolist()
         == array.transpose(axes).ravel().tolist()
     )
 
@@ -86,7 +87,6 @@ def entry(shape, begin, end, dtype="F32"):
         ({"a": entry([2], 0, 8), "b": entry([2], 4, 12)}, 12, "overlap"),
         ({"a": entry([1], 4, 8)}, 8, "gap"),
         ({"a": entry([1], 0, 4)}, 8, "trailing data"),
-        ({"a": entry([2], 0, 1, "F4")}, 1, "cannot read"),
         ({"a": entry([1] * 40, 0, 4)}, 4, "valid dtype, shape"),
         (b'{"a": {}, "a": {}}', 0, "twice"),
         (b'{"a":' + b"[" * 100_000, 0, "damaged"),

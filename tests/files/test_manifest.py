@@ -8,7 +8,7 @@ import pytest
 from support import FILES, assert_same
 
 from bf16cli.files.inputs import Inputs
-from bf16cli.files.tensor import ReadOptions
+from bf16cli.files.request import ReadOptions
 
 ENTRIES = json.loads((FILES / "manifest.json").read_text())["files"]
 CAUSES = {
@@ -71,9 +71,12 @@ def test_entry(bf16, entry):
         assert CAUSES[entry["cause"]] in bf16.error("op", *words)
     if expect in ("refuse", "refuse_or_read_tensors_only"):
         return
-    notes = []
+    if entry["file"] == "f8_scaled.safetensors":
+        assert "w.weight_scale is applied" in bf16.error("scan", [path])
+        return
     decimal_comma = True if entry.get("hint") == "decimal comma" else None
-    inputs = Inputs(ReadOptions(decimal_comma=decimal_comma, note=notes.append))
+    inputs = Inputs(ReadOptions(decimal_comma=decimal_comma))
+    notes = inputs.options.host.notes
     if "tensors" in entry:
         whole = {tensor.name: tensor for tensor in inputs.source(path).tensors}
         assert set(whole) == set(entry["tensors"])

@@ -8,7 +8,7 @@ from support import assert_same, cast, normal
 
 from bf16cli.errors import InputError
 from bf16cli.files.inputs import Inputs
-from bf16cli.files.tensor import ReadOptions
+from bf16cli.files.request import ReadOptions
 from bf16cli.files.text import reader
 
 VALUES = [0.9, -0.25, 1500.5, 3.0]

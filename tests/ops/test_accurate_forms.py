@@ -4,7 +4,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from bf16cli.floats.formats import BF16, F16
+from bf16cli.formats.elements import BF16, F16
 from bf16cli.ops import catalogue
 from bf16cli.ops.records import Family
 

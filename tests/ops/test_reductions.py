@@ -3,8 +3,8 @@ import pytest
 from scipy import special
 from support import DTYPES, assert_same, cast, finding_ids, normal, steps_apart
 
-from bf16cli.analysis.engine import CHUNK
 from bf16cli.ops.accumulators import LOOP_LIMIT
+from bf16cli.tensors.tensor import CHUNK
 
 ORACLES = {
     "sum": np.sum,

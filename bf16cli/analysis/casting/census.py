@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK, Span, spans
 from bf16cli.analysis.measures.statistics import Sums
 from bf16cli.analysis.measures.sums import how_many, largest, total_of_squares
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.encoding import all_values, table_index, to_bits
-from bf16cli.floats.formats import F32, Format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.encoding import all_values, table_index, to_bits
+from bf16cli.formats.rounding import Rounding
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
 
 # Counting costs a pass over all 65,536 bins, so it takes several chunks at a time.
 _COUNTED_AT_ONCE = 4 * CHUNK

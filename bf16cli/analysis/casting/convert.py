@@ -6,10 +6,10 @@ from bf16cli.analysis.casting.census import Cast
 from bf16cli.analysis.casting.records import ScanReport
 from bf16cli.analysis.casting.scan import is_cast
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Source, Tensor, element_of
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import to_bits
-from bf16cli.floats.printing import brief
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.encoding import to_bits
+from bf16cli.formats.printing import brief
+from bf16cli.tensors.tensor import Source, Tensor, element_of
 from bf16cli.text import counted
 
 

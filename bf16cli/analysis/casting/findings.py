@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from bf16cli.analysis.casting.census import Census
 from bf16cli.analysis.casting.records import Effect, TensorScan
 from bf16cli.analysis.records import Finding
-from bf16cli.floats.formats import BF16, Format
-from bf16cli.floats.printing import brief
+from bf16cli.formats.elements import BF16, Format
+from bf16cli.formats.printing import brief
 from bf16cli.text import counted, percent
 
 SUBNORMAL_SHARE = 0.01

@@ -12,12 +12,12 @@ from bf16cli.analysis.already_rounded import already_rounded
 from bf16cli.analysis.casting.census import Cast, Census, take_census
 from bf16cli.analysis.casting.findings import precision_findings, range_findings
 from bf16cli.analysis.casting.records import Effect, ExponentCount, ScanReport, TensorScan, Total
-from bf16cli.analysis.engine import TASK, Span, Workers, spans
+from bf16cli.analysis.engine import TASK, Workers
 from bf16cli.analysis.measures.sums import ratio
-from bf16cli.files.tensor import Source, Tensor
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.encoding import all_values
-from bf16cli.floats.formats import F32, Format
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.encoding import all_values
+from bf16cli.tensors.tensor import Source, Span, Tensor, spans
 
 
 @cache

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bf16cli.analysis.engine import Span, Workers
+from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.inspection.records import OpReport, Results
 from bf16cli.analysis.inspection.trace import trace
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.measures.sums import how_many
 from bf16cli.analysis.records import Finding, Trace
-from bf16cli.floats.encoding import same_values
-from bf16cli.floats.printing import brief
-from bf16cli.floats.scalar import Number, encode
+from bf16cli.formats.encoding import same_values
+from bf16cli.formats.printing import brief
+from bf16cli.formats.scalar import Number, encode
 from bf16cli.ops.expression import walk
 from bf16cli.ops.records import Compute
+from bf16cli.tensors.tensor import Span
 from bf16cli.text import counted
 
 # A known trap is a finding once it costs this many epsilons.

@@ -11,8 +11,8 @@ from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.measures.deviation import Deviation
 from bf16cli.analysis.measures.statistics import Sums
 from bf16cli.analysis.measures.sums import how_many
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.printing import brief
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.printing import brief
 
 
 @dataclass

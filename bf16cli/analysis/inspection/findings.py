@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK
 from bf16cli.analysis.inspection.evidence import Damage, Evidence, Sighting, sighted
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.measures.statistics import Sums
 from bf16cli.analysis.measures.sums import how_many, ratio
 from bf16cli.analysis.records import Finding
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.formats import BF16, F16
-from bf16cli.floats.printing import brief
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import BF16, F16, INTEGER_FORMATS
+from bf16cli.formats.printing import brief
 from bf16cli.ops.records import Compute
+from bf16cli.tensors.tensor import CHUNK
 from bf16cli.text import counted, percent
 
 # Arithmetic that changes a result by this share has cancelled it.
@@ -110,9 +110,9 @@ def absorption(seen: Evidence) -> Sighting | None:
 
 def integer_saturation(seen: Evidence) -> Sighting | None:
     fmt, reference = seen.problem.fmt, seen.deviation.reference
-    if not fmt.integer_range:
+    if fmt not in INTEGER_FORMATS:
         return None
-    low, high = fmt.integer_range
+    low, high = fmt.lowest, fmt.max_value
     return sighted(
         (reference < low - 0.5) | (reference > high + 0.5),
         f"{{n}} result{{s}} saturate{{verb_s}} at the ends of {fmt.name}, {low} and {high}."
@@ -132,7 +132,7 @@ def overflow(seen: Damage) -> Sighting | None:
 
 def new_nan(seen: Damage) -> Sighting | None:
     fmt = seen.problem.fmt
-    is_overflow = not fmt.has_infinity and np.abs(seen.reference) > fmt.max_value
+    is_overflow = np.isnan(fmt.overflow_value) and np.abs(seen.reference) > fmt.max_value
     return seen.sighting(
         np.isnan(seen.result) & ~np.asarray(is_overflow),
         "become{verb_s} NaN",
@@ -142,7 +142,7 @@ def new_nan(seen: Damage) -> Sighting | None:
 
 def underflow(seen: Damage) -> Sighting | None:
     fmt = seen.problem.fmt
-    limit = fmt.min_normal if seen.problem.rounding.ftz else fmt.min_subnormal
+    limit = fmt.min_normal if seen.problem.rounding.ftz else fmt.min_positive
     return seen.sighting(
         (seen.result == 0) & (np.abs(seen.reference) < limit),
         f"underflow{{verb_s}} to 0 ({fmt.name} ends at {brief(limit, 3)})",
@@ -202,7 +202,9 @@ _GENERAL = ("input-overflow", "overflow", "new-nan", "cancellation", "underflow"
 class FindingTally:
     def __init__(self, problem: Problem) -> None:
         declared = problem.call.op.findings if problem.call else ()
-        self._ids = ("integer-saturation",) if problem.fmt.integer_range else declared + _GENERAL
+        self._ids = (
+            ("integer-saturation",) if problem.fmt in INTEGER_FORMATS else declared + _GENERAL
+        )
         self._first: dict[str, Sighting] = {}
         self._sums: dict[str, Sums] = {}
         self._damaged: list[list[Array]] = []

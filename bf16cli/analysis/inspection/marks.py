@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import same_values
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import same_values
 from bf16cli.ops.primitives import PRIMITIVES
 
 # A step that is off by this many epsilons has lost digits that rounding alone would have kept.

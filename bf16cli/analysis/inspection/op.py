@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from bf16cli.analysis.already_rounded import already_rounded
-from bf16cli.analysis.engine import Span, Workers
+from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.inspection import whole_findings
 from bf16cli.analysis.inspection.records import Alternative, Budget, OpReport, Reduced
 from bf16cli.analysis.inspection.tally import OpTally
@@ -20,11 +20,11 @@ from bf16cli.analysis.records import (
     Errors,
     Finding,
 )
-from bf16cli.files.storage import Spool
-from bf16cli.files.tensor import Tensor, element_of
-from bf16cli.floats.encoding import to_bits
-from bf16cli.floats.formats import F32
+from bf16cli.formats.elements import F32
+from bf16cli.formats.encoding import to_bits
 from bf16cli.ops.records import Compute, Form
+from bf16cli.tensors.storage import Spool
+from bf16cli.tensors.tensor import Span, Tensor, element_of
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ def _report(problem: Problem, tally: OpTally) -> OpReport:
             e.abs_error, e.rel_error, e.ulp_error, e.nonfinite_mismatches, results
         )
     is_reduction = bool(problem.usual.totals)
-    is_typed = all(tensor.is_typed for tensor in job.tensors.values())
-    is_listed = is_reduction or is_typed or job.result_count == 1
+    is_literal = all(tensor.is_literal for tensor in job.tensors.values())
+    is_listed = is_reduction or is_literal or job.result_count == 1
     elements = [sample.record(fmt, job.index) for sample in tally.few if is_listed]
     return OpReport(
         subject=problem.subject(),

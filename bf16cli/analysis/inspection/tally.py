@@ -11,7 +11,8 @@ from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ProfileTally, axis_values
 from bf16cli.analysis.measures.statistics import ErrorTally, Sample, Sums
 from bf16cli.analysis.measures.sums import total
-from bf16cli.floats.arrays import Array, round_array
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import INTEGER_FORMATS
 from bf16cli.ops.accumulators import Stall
 from bf16cli.ops.records import Compute
 
@@ -38,7 +39,7 @@ class OpTally:
         result = outputs["result"]
         reference, exact = outputs["reference"], outputs["exact"]
         nonfinite_cast = nonfinite_inputs(batch.rounded.values(), result.size)
-        is_finite = nonfinite_cast is None and not fmt.integer_range
+        is_finite = nonfinite_cast is None and fmt not in INTEGER_FORMATS
         apart = None if is_finite else nonfinite_inputs(batch.inputs.values(), result.size)
         deviation = Deviation(result, reference, round_array(reference, fmt), fmt, apart)
         self.errors.add(deviation, batch.start, batch.inputs)

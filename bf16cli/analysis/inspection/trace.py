@@ -7,7 +7,7 @@ from itertools import filterfalse
 
 import numpy as np
 
-from bf16cli.analysis.engine import Span, Workers
+from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.inspection.marks import MARKS, StepValues
 from bf16cli.analysis.jobs.job import Batch
 from bf16cli.analysis.jobs.problem import Problem
@@ -15,14 +15,15 @@ from bf16cli.analysis.measures.statistics import Sums
 from bf16cli.analysis.measures.sums import how_many, ratio
 from bf16cli.analysis.records import Trace, TraceStep
 from bf16cli.errors import InputError
-from bf16cli.floats.arrays import Array, spacing
-from bf16cli.floats.formats import F32, Format
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import F32, Format
 from bf16cli.ops import catalogue
 from bf16cli.ops.compiler import Compiler, Policy, given
 from bf16cli.ops.expression import Formula, Node, apply, name, walk
 from bf16cli.ops.program import Program
 from bf16cli.ops.records import Compute
 from bf16cli.ops.traps import accurate_nodes, cured, find_trap
+from bf16cli.tensors.tensor import Span
 
 # Keeps one hopeless element from deciding the blame alone.
 _MAX_WEIGHT = 4096

@@ -6,8 +6,8 @@ import numpy as np
 
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.records import Errors, Finding
-from bf16cli.floats.formats import Format
-from bf16cli.floats.printing import brief, rough
+from bf16cli.formats.elements import INTEGER_FORMATS, Format
+from bf16cli.formats.printing import brief, rough
 from bf16cli.ops.accumulators import Stall
 from bf16cli.text import counted, percent
 
@@ -18,7 +18,7 @@ ROW_SUM_TOLERANCE = 0.02
 
 def amplified_input(problem: Problem, errors: Errors, input_share: float) -> Iterator[Finding]:
     fmt, l2 = problem.fmt, errors.rel_error.l2
-    if input_share <= 0.5 or l2 <= AMPLIFIED_EPSILONS * fmt.epsilon or fmt.integer_range:
+    if input_share <= 0.5 or l2 <= AMPLIFIED_EPSILONS * fmt.epsilon or fmt in INTEGER_FORMATS:
         return
     why = "as the cancellation of near-equal values does. No kernel can undo that: keep"
     if problem.call and "saturated-probability" in problem.call.op.findings:

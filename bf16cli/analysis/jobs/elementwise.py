@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK, TASK, Span, spans
+from bf16cli.analysis.engine import TASK
 from bf16cli.analysis.jobs.job import Batch, Job, Recipe, Stream, constants
 from bf16cli.analysis.measures.sums import how_many, largest
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.formats import Format
-from bf16cli.floats.printing import brief
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.printing import brief
+from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.compiler import Compiler, Step, given
 from bf16cli.ops.program import Program, labelled_domain, narrow_domain, tabulated
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
 from bf16cli.text import index_text
 
 # Under this many elements, building a table costs more than it saves.
@@ -129,7 +129,7 @@ class ElementwiseJob(Job):
             advice = "Map labels of -1 and +1 to 0 and 1."
         else:
             advice = "The predictions come first, then the targets."
-        source = "The input" if tensor.is_typed else tensor.label
+        source = "The input" if tensor.is_literal else tensor.label
         raise InputError(
             f"{source} holds {brief(value)}{where}, but {_ROLES[name]} must be in [0, 1]. {advice}"
         )

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bf16cli.analysis.engine import Span
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.formats import Format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.accumulators import Stall
 from bf16cli.ops.compiler import Compiler, Policy, Step, computed
 from bf16cli.ops.expression import Node
 from bf16cli.ops.parser import parse
 from bf16cli.ops.records import Compute, Form, Total
+from bf16cli.tensors.tensor import Span, Tensor
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 from bf16cli.analysis.jobs.elementwise import ElementwiseJob
 from bf16cli.analysis.jobs.job import Job, Recipe
-from bf16cli.analysis.jobs.pairing import WEIGHTS, pair
 from bf16cli.analysis.records import Subject
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.formats import Format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.elements import Format
+from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.call import Call
 from bf16cli.ops.compiler import Policy
 from bf16cli.ops.expression import Formula, Node
 from bf16cli.ops.parser import parse
 from bf16cli.ops.records import Compute, Family, Form
 from bf16cli.ops.traps import accurate_nodes
+from bf16cli.tensors.pairing import pair, spread_weight
+from bf16cli.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,13 @@ def op_problem(
     elif axis is not None:
         raise InputError(f"--axis belongs to the reductions, and {op.name} is not one.")
     else:
-        paired, shape, has_shape = pair(tensors, WEIGHTS)
+        weights = {name: t for name, t in tensors.items() if name in ("w", "q")}
+        _, first = pair({name: t for name, t in tensors.items() if name not in weights})
+        if first and first.count > 1:
+            weights = {n: spread_weight(t, first.shape, first.label) for n, t in weights.items()}
+        paired, first = pair({**tensors, **weights})
+        assert first
+        shape, has_shape = first.shape, first.has_shape
         unit_inputs = ("p", "t") if op.family is Family.LOSS else ()
         wide_inputs = ("n",) if "n" in op.inputs else ()
         job = ElementwiseJob(fmt, paired, shape, has_shape, shape, unit_inputs, wide_inputs)
@@ -132,9 +138,10 @@ def expression_problem(
     text: str, tensors: Mapping[str, Tensor], fmt: Format, rounding: Rounding, compute: Compute
 ) -> Problem:
     formula = parse(text, frozenset(tensors))
-    paired, shape, has_shape = pair(tensors)
+    paired, first = pair(tensors)
+    shape, has_shape = (first.shape, first.has_shape) if first else ((1,), False)
     # A typed number is like a Python scalar in PyTorch, so f32(n) sees all its digits.
-    wide = tuple(name for name, tensor in paired.items() if tensor.is_typed and tensor.count == 1)
+    wide = tuple(name for name, tensor in paired.items() if tensor.is_literal and tensor.count == 1)
     job = ElementwiseJob(fmt, paired, shape, has_shape, shape, wide_inputs=wide)
     usual = _recipe(formula.root, fmt, rounding)
     exact = _exact(replace(usual, root=accurate_nodes(formula.root)[formula.root]))

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bf16cli.analysis.engine import Span
 from bf16cli.analysis.jobs.elementwise import ElementwiseJob
 from bf16cli.analysis.jobs.job import Batch, Job, Recipe, Stream
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import Format
 from bf16cli.ops.accumulators import LOOP_LIMIT, NarrowRunningSum
+from bf16cli.tensors.tensor import Span, Tensor
 
 _STREAM = 1 << 21
 

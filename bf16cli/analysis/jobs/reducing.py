@@ -6,14 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK, TASK, Span, spans
+from bf16cli.analysis.engine import TASK
 from bf16cli.analysis.jobs.job import Batch, Job, Recipe, Stream, constants
-from bf16cli.analysis.jobs.pairing import fits, pair, repeated
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Tensor
-from bf16cli.files.transpose import transposed
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import Format
 from bf16cli.ops.accumulators import (
     LOOP_LIMIT,
     NarrowRunningSum,
@@ -26,6 +23,9 @@ from bf16cli.ops.compiler import Compiler, given
 from bf16cli.ops.parser import parse
 from bf16cli.ops.program import Program
 from bf16cli.ops.records import Compute, Op, Total
+from bf16cli.tensors.pairing import fits, pair, spread_weight
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
+from bf16cli.tensors.views import transposed
 from bf16cli.text import shape_text
 
 # By default these reduce everything; the others work along the last axis.
@@ -199,7 +199,9 @@ class _Run:
 def reduction_job(
     op: Op, tensors: Mapping[str, Tensor], fmt: Format, axis: int | None
 ) -> ReductionJob:
-    data, shape, has_shape = pair({name: tensors[name] for name in op.inputs})
+    data, first = pair({name: tensors[name] for name in op.inputs})
+    assert first
+    shape, has_shape = first.shape, first.has_shape
     rank = len(shape)
     if axis is not None and not -max(rank, 1) <= axis < max(rank, 1):
         raise InputError(f"--axis {axis} is out of range for shape {shape_text(shape)}.")
@@ -215,7 +217,11 @@ def reduction_job(
     ready = {name: moved(tensor) for name, tensor in data.items()}
     if weight := tensors.get("w"):
         is_per_row = weight.count > 1 and fits(weight, (length,))
-        ready["w"] = repeated(weight, shape) if is_per_row else moved(pair(tensors, ("w",))[0]["w"])
+        along = (
+            replace(weight, shape=(length,) + (1,) * (rank - 1 - axis)) if is_per_row else weight
+        )
+        spread = spread_weight(along, shape, first.label)
+        ready["w"] = moved(replace(spread, shape=shape) if spread.count > 1 else spread)
     used = parse(op.forward.usual.formula).names
     if any(name in used for name in op.inputs) or op.totals[0].kind == "running":
         return ReductionJob(fmt, ready, shape, has_shape, shape, length, axes)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.jobs.elementwise import ElementwiseJob
-from bf16cli.analysis.jobs.pairing import describe, fits
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.jobs.reduced_loss import ReducedLossJob
 from bf16cli.analysis.judging.records import CheckReport
@@ -12,7 +11,8 @@ from bf16cli.analysis.judging.trial import Trial
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Tensor
+from bf16cli.tensors.pairing import describe, fits
+from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import shape_text
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.jobs.pairing import fits
 from bf16cli.analysis.judging.compare import judge_cast
 from bf16cli.analysis.judging.records import (
     CheckpointReport,
@@ -17,10 +16,11 @@ from bf16cli.analysis.judging.verdict import VerdictTally
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.analysis.measures.sums import how_many
-from bf16cli.files.tensor import Source, Tensor
-from bf16cli.floats.encoding import same_values
-from bf16cli.floats.formats import BF16, Format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.elements import BF16, Format
+from bf16cli.formats.encoding import same_values
+from bf16cli.formats.rounding import Rounding
+from bf16cli.tensors.pairing import fits
+from bf16cli.tensors.tensor import Source, Tensor
 
 _SEVERITY = {"exact": 0, "close": 1, "fail": 2}
 
@@ -68,7 +68,7 @@ def compare_checkpoints(
     worst: tuple[TensorVerdict, Judgement] | None = None
     for done, name in enumerate(paired):
         tensor, other = mine[name], theirs[name]
-        workers.progress("comparing", done, len(paired))
+        workers.host.progress("comparing", done, len(paired))
         is_numeric = tensor.count and tensor.element.is_float and not other.element.is_opaque
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
         is_wide = narrow and not tensor.narrow_format and not chosen

@@ -6,8 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from bf16cli.analysis.engine import CHUNK, Span, Workers, spans
-from bf16cli.analysis.jobs.pairing import describe, fits, repeated
+from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.jobs.problem import expression_problem
 from bf16cli.analysis.judging.records import CheckReport
 from bf16cli.analysis.judging.trial import Trial
@@ -15,11 +14,13 @@ from bf16cli.analysis.judging.verdict import VerdictTally
 from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ErrorProfile
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.formats import Format
-from bf16cli.floats.rounding import Rounding
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.records import Compute
+from bf16cli.tensors.pairing import describe, fits
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
+from bf16cli.tensors.views import broadcast
 
 # Sums cancel, so an error under this share of the spacing at the median |reference| is forgiven.
 FORGIVEN_SHARE = 1 / 16
@@ -82,7 +83,7 @@ def compare_tensors(
     workers: Workers,
 ) -> tuple[CheckReport, ErrorProfile | None]:
     if reference.count == 1:
-        reference = repeated(reference, got.shape)
+        reference = broadcast(replace(reference, shape=()), got.shape)
     if not fits(got, reference.shape, reference.has_shape):
         raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
     report, tally = judge_cast(got, reference, fmt, rounding, wishes, workers)

@@ -6,7 +6,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from bf16cli.analysis.engine import Span
 from bf16cli.analysis.jobs.job import Batch, Recipe, Stream
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.judging.f32_errors import F32Errors, known_formula, unknown_formula
@@ -14,9 +13,9 @@ from bf16cli.analysis.judging.records import Cause
 from bf16cli.analysis.judging.scene import Scene
 from bf16cli.analysis.judging.suspects import SUSPECTS, Prediction
 from bf16cli.analysis.measures.sums import how_many
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import same_values
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.encoding import same_values
+from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import percent
 
 # A suspect must account for this share of the mismatches, together with f32's own errors.

@@ -7,8 +7,8 @@ import numpy as np
 
 from bf16cli.analysis.judging.scene import Scene, stores_midway
 from bf16cli.analysis.measures.sums import how_many
-from bf16cli.floats.arrays import Array, spacing
-from bf16cli.floats.encoding import same_values
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.encoding import same_values
 from bf16cli.ops.compiler import JITTER_PATTERNS
 from bf16cli.ops.expression import name
 from bf16cli.ops.records import Compute, Form

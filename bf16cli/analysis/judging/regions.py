@@ -5,9 +5,9 @@ import numpy as np
 from bf16cli.analysis.judging.records import Example, Region
 from bf16cli.analysis.measures.deviation import Deviation
 from bf16cli.analysis.measures.profile import position_format, position_keys
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import all_values, ordinals
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import all_values, ordinals
 
 MAX_REGIONS = 4
 # Failures more than this many binades apart lie in different regions.

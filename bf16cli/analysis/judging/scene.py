@@ -8,9 +8,9 @@ import numpy as np
 
 from bf16cli.analysis.jobs.job import Recipe
 from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.encoding import same_values, steps_between
-from bf16cli.floats.rounding import NEAREST, Rounding
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.encoding import same_values, steps_between
+from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.ops.expression import walk
 from bf16cli.ops.records import Compute
 

@@ -8,8 +8,8 @@ import numpy as np
 from bf16cli.analysis.jobs.reduced_loss import ReducedLossJob
 from bf16cli.analysis.judging.scene import Scene, stores_midway
 from bf16cli.errors import InputError
-from bf16cli.floats.arrays import Array, flush
-from bf16cli.floats.rounding import Mode, Rounding
+from bf16cli.formats.arrays import Array, flush
+from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.ops import catalogue
 from bf16cli.ops.call import bind
 from bf16cli.ops.records import Compute, Family

@@ -5,7 +5,7 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 
-from bf16cli.analysis.engine import Span, Workers
+from bf16cli.analysis.engine import Workers
 from bf16cli.analysis.jobs.job import Batch, Stream
 from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.judging.diagnosis import choose_sample, diagnose, stage
@@ -16,11 +16,12 @@ from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import axis_name
 from bf16cli.analysis.measures.statistics import Sums
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Tensor
-from bf16cli.floats.arrays import Array, is_exact, round_array
-from bf16cli.floats.encoding import same_values, steps_between
-from bf16cli.floats.printing import brief
+from bf16cli.formats.arrays import Array, is_exact, round_array
+from bf16cli.formats.elements import INTEGER_FORMATS
+from bf16cli.formats.encoding import same_values, steps_between
+from bf16cli.formats.printing import brief
 from bf16cli.ops.records import Compute
+from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import index_text
 
 
@@ -45,8 +46,8 @@ class Trial:
             reference = np.where(np.isfinite(expected), reference, expected)
         if problem.call and not np.isfinite(reference).all():
             reference = np.where(np.isfinite(reference), reference, expected)
-        if fmt.integer_range:
-            reference = reference.clip(*fmt.integer_range)
+        if fmt in INTEGER_FORMATS:
+            reference = reference.clip(fmt.lowest, fmt.max_value)
         apart = nonfinite_inputs(batch.rounded.values(), exact.size)
         return Deviation(self._outputs(batch.start, exact.size), reference, expected, fmt, apart)
 

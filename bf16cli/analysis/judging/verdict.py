@@ -15,9 +15,9 @@ from bf16cli.analysis.measures.gate import Wishes
 from bf16cli.analysis.measures.profile import ProfileTally, axis_values
 from bf16cli.analysis.measures.statistics import ErrorTally, Indexer, Sample, Sums, Worst
 from bf16cli.analysis.measures.sums import largest, total_of_squares
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import same_values
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import same_values
 
 # Truncation gave over 2000 down and none up; sound kernels at worst 207 and 121.
 ONE_SIDED_COUNT = 20

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.analysis.measures.sums import how_many, is_blocked, largest
-from bf16cli.floats.arrays import Array, spacing
-from bf16cli.floats.encoding import same_values
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import same_values
 
 # A result that is off by this share of its reference is damaged.
 DAMAGED = 0.25

@@ -7,7 +7,7 @@ import numpy as np
 from bf16cli.analysis.measures.deviation import Deviation
 from bf16cli.analysis.measures.statistics import Sums
 from bf16cli.analysis.records import GateResult
-from bf16cli.floats.arrays import Array
+from bf16cli.formats.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 
 from bf16cli.analysis.jobs.job import Job
 from bf16cli.analysis.measures.deviation import Deviation
-from bf16cli.floats.arrays import Array, round_array
-from bf16cli.floats.encoding import all_values, table_index
-from bf16cli.floats.formats import BF16, F16, Format
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, Format
+from bf16cli.formats.encoding import all_values, table_index
 
 
 @dataclass(frozen=True)

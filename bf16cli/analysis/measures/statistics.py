@@ -18,9 +18,9 @@ from bf16cli.analysis.records import (
     RelativeError,
     UlpError,
 )
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.encoding import to_bits
-from bf16cli.floats.formats import Format
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import to_bits
 
 HISTOGRAM_EDGES = (0.0, 0.5, 1.0, 4.0, 16.0, 64.0, 256.0)
 

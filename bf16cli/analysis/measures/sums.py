@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array
+from bf16cli.formats.arrays import Array
 
 # Rows this short are added in f32 with a relative error near 1e-7; their sums are added in f64.
 ROW = 1024

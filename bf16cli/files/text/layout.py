@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Request
+from bf16cli.files.request import Request
 from bf16cli.files.text.numbers import DECIMAL_COMMA, MISSING
 from bf16cli.text import counted, quoted
 

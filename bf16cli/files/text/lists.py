@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import MAX_RANK, Request, Source
+from bf16cli.files.request import Request
 from bf16cli.files.text.numbers import Cells, Numbers
 from bf16cli.files.text.spooling import CellSpool
 from bf16cli.files.text.words import choose_words
+from bf16cli.tensors.tensor import MAX_RANK, Source
 from bf16cli.text import quoted
 
 _CALL = r"(\w+\.)*([Tt]ensor|[Aa]rray|b?float[0-9]+)\("

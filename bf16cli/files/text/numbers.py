@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from bf16cli.files.tensor import ELEMENTS, Element
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.decimals import read_decimals
-from bf16cli.floats.formats import Format
-from bf16cli.floats.parsing import MAX_NUMBER_LENGTH, try_number
-from bf16cli.floats.scalar import keep_side
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.decimals import read_decimals
+from bf16cli.formats.elements import Format
+from bf16cli.formats.parsing import MAX_NUMBER_LENGTH, try_number
+from bf16cli.formats.scalar import keep_side
+from bf16cli.tensors.tensor import ELEMENTS, Element
 from bf16cli.text import quoted
 
 MISSING = re.compile(r"|n/?a|<na>|null|none|-+|\?|#(n/a|div/0!|num!|value!|ref!|name\?)", re.I)

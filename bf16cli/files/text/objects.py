@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import MAX_RANK, MAX_TENSORS, Request, Source
+from bf16cli.files.request import Request
 from bf16cli.files.text.lists import read_list
-from bf16cli.floats.parsing import try_number
+from bf16cli.formats.parsing import try_number
+from bf16cli.tensors.tensor import MAX_RANK, MAX_TENSORS, Source
 
 
 def load(text: str, place: str) -> Any:

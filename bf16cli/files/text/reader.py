@@ -8,8 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import BLOCK, Blob
-from bf16cli.files.tensor import Request, Source
+from bf16cli.files.request import Request
 from bf16cli.files.text import lists, objects, words
 from bf16cli.files.text.layout import find_layout
 from bf16cli.files.text.numbers import (
@@ -20,6 +19,8 @@ from bf16cli.files.text.numbers import (
 )
 from bf16cli.files.text.spooling import CellSpool
 from bf16cli.files.text.table import choose_columns, read_table
+from bf16cli.tensors.storage import BLOCK, Blob
+from bf16cli.tensors.tensor import Source
 from bf16cli.text import quoted
 
 # JSON and pasted lists are held whole.
@@ -73,7 +74,7 @@ def _blocks(blob: Blob, request: Request, whole_lines: bool = True) -> Generator
                 # DOS programs end a file with Ctrl-Z, and a joined file has a mark in its middle.
                 yield line, block.replace("\x1a", "").replace("\ufeff", "")
                 line += block.count("\n")
-                request.options.progress(f"reading {request.place}", file.tell(), blob.size)
+                request.options.host.progress(f"reading {request.place}", file.tell(), blob.size)
         finally:
             text.detach()
 

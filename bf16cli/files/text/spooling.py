@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from bf16cli.errors import InputError
-from bf16cli.files.storage import Spool
-from bf16cli.files.tensor import Request, Tensor
+from bf16cli.files.request import Request
 from bf16cli.files.text.numbers import BadCell, Cells
+from bf16cli.tensors.storage import Spool
+from bf16cli.tensors.tensor import Tensor
 
 
 class CellSpool:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files.tensor import Request, Source, Tensor
+from bf16cli.files.request import Request
 from bf16cli.files.text.layout import Layout, split_rows
 from bf16cli.files.text.numbers import BadCell, Cells
 from bf16cli.files.text.spooling import CellSpool
-from bf16cli.files.transpose import transposed
+from bf16cli.tensors.tensor import Source, Tensor
+from bf16cli.tensors.views import transposed
 from bf16cli.text import counted, listed, quoted
 
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.I)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import ELEMENTS, Element, Request, Source
+from bf16cli.files.request import Request
 from bf16cli.files.text.numbers import BadCell
 from bf16cli.files.text.spooling import CellSpool
-from bf16cli.floats.arrays import Array
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import INTEGER_FORMATS
+from bf16cli.tensors.tensor import ELEMENTS, Element, Source
 from bf16cli.text import quoted, typed
 
 HEX_SUFFIXES = (".hex", ".mem", ".vmem")
@@ -125,7 +127,7 @@ def choose_words(
             )
         else:
             fits = fmt.width == (8 if max(widths, default=4) <= 2 else 16)
-            name = fmt.name if fits and not fmt.integer_range else "bf16"
+            name = fmt.name if fits and fmt not in INTEGER_FORMATS else "bf16"
         if is_hex_file or name != fmt.name:
             request.note(f"read as hex words of {name}. Another type needs a suffix such as @f16.")
         return Words(ELEMENTS[name])

@@ -1,7 +1,7 @@
 """The rounding modes, each one predicate that serves scalars and arrays alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -21,6 +21,8 @@ class Rounding:
     seed: int = 0
     ftz: bool = False
     via_f32: bool = False
+    # Whatever lies past the largest finite value becomes that value, an infinity too.
+    saturate: bool = False
 
     @property
     def is_random(self) -> bool:
@@ -32,7 +34,7 @@ class Rounding:
 
     def for_inputs(self) -> "Rounding":
         """An op's inputs are cast to nearest-even, whatever mode its results take."""
-        return Rounding(ftz=self.ftz, via_f32=self.via_f32)
+        return replace(self, mode=Mode.NEAREST_EVEN, seed=0)
 
 
 NEAREST = Rounding()
@@ -49,9 +51,10 @@ STEPS_AWAY: dict[Mode, Callable[[Any, Any, Any, Any], Any]] = {
 }
 
 
-def overflows_outward(mode: Mode, negative: Any) -> Any:
-    """False where the mode rounds toward zero, and so stops at the largest finite value."""
-    return STEPS_AWAY[mode](0.75, False, negative, 0.0)
+def overflows_outward(rounding: Rounding, negative: Any, is_infinite: Any = False) -> Any:
+    """False where it stops at the largest finite value, as a mode that rounds toward zero does."""
+    is_outward = STEPS_AWAY[rounding.mode](0.75, False, negative, 0.0) | is_infinite
+    return is_outward & (not rounding.saturate)
 
 
 _MASK = (1 << 64) - 1

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from bf16cli.floats.formats import Format
-from bf16cli.floats.scalar import Number, encode
+from bf16cli.formats.elements import FloatFormat
+from bf16cli.formats.scalar import Number, encode
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Pattern:
 Limit = Pattern | float | int | bool | str | None
 
 
-def limits(fmt: Format) -> dict[str, Limit]:
+def limits(fmt: FloatFormat) -> dict[str, Limit]:
     def pattern(bits: int) -> Pattern:
         return Pattern(fmt.hex(bits), fmt.value(bits))
 
@@ -32,8 +32,8 @@ def limits(fmt: Format) -> dict[str, Limit]:
         "denorm_min": pattern(1),
         "epsilon": holding(fmt.epsilon),
         "round_error": holding(0.5),
-        "infinity": pattern(fmt.overflow_bits) if fmt.has_infinity else None,
-        "quiet_nan": pattern(fmt.nan_bits),
+        "infinity": holding(math.inf) if fmt.has_infinity else None,
+        "quiet_nan": holding(math.nan),
         "signaling_nan": pattern(signaling_nan) if fmt.has_infinity else None,
         "integers_up_to": 2**digits,
         "rounds_to_one": 1 - fmt.epsilon / 4,

@@ -5,10 +5,10 @@ from decimal import Context, Decimal, InvalidOperation
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array, spacing
-from bf16cli.floats.formats import Format
-from bf16cli.floats.parsing import try_number
-from bf16cli.floats.scalar import is_tie, keep_side
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import Format
+from bf16cli.formats.parsing import try_number
+from bf16cli.formats.scalar import is_tie, keep_side
 
 
 def _prints(token: str, value: float) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bf16cli.floats.formats import BF16, F32, Format
-from bf16cli.floats.rounding import (
+from bf16cli.formats.elements import BF16, F32, FloatFormat, Format, IntegerFormat, no_nan
+from bf16cli.formats.rounding import (
     NEAREST,
     STEPS_AWAY,
     Mode,
@@ -37,7 +37,7 @@ def select(condition: Array, chosen: Array, other: Array) -> Array:
 
 def spacing(values: Array, fmt: Format) -> Array:
     """The format's spacing at each value, in the values' own type."""
-    if fmt.integer_range:
+    if isinstance(fmt, IntegerFormat):
         return np.ones_like(values)
     word, mask, largest = _LAYOUTS[values.itemsize]
     binade: Array = (values.view(word) & mask).view(values.dtype)
@@ -67,8 +67,8 @@ def _bias_round(values: Array) -> Array:
     return rounded
 
 
-def _scale_round(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> Array:
-    """Any format and mode: count in steps of the spacing, round the count, scale back."""
+def _round_to_steps(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> Array:
+    """As if the range had no end: count in steps of the spacing, round the count, scale back."""
     step = spacing(values, fmt)
     rounded: Array = values / step
     if mode is Mode.NEAREST_EVEN:
@@ -79,34 +79,51 @@ def _scale_round(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> 
         kept += STEPS_AWAY[mode](size - kept, False, np.signbit(values), draw)
         np.copysign(kept, values, out=rounded)
     rounded *= step
-    if fmt.integer_range:
-        # Adding zero clears the sign of a zero, which an integer does not have.
-        rounded = np.nan_to_num(rounded.clip(*fmt.integer_range)) + 0.0
-    elif not np.abs(rounded).max(initial=0) <= fmt.max_value:
+    return rounded
+
+
+def _fit_range(rounded: Array, values: Array, fmt: FloatFormat, rounding: Rounding) -> None:
+    """Replaces, in place, each rounded value that the format lacks."""
+    if not np.abs(rounded).max(initial=0) <= fmt.max_value:
+        if fmt.nan_bits is None and has_nan(values):
+            raise no_nan(fmt)
         beyond = np.abs(rounded) > fmt.max_value
-        outward = overflows_outward(mode, np.signbit(values)) | np.isinf(values)
-        size = np.where(outward, fmt.value(fmt.overflow_bits), fmt.max_value)
+        outward = overflows_outward(rounding, np.signbit(values), np.isinf(values))
+        size = np.where(outward, fmt.overflow_value, fmt.max_value)
         rounded[beyond] = np.copysign(size, values)[beyond]
         rounded[np.isnan(rounded)] = np.nan
-    return rounded.astype(np.float32, copy=False)
+    if not fmt.has_negative_zero:
+        rounded += 0.0
+    if not fmt.has_subnormals:
+        rounded[np.abs(rounded) < fmt.min_normal] = fmt.min_normal
+        rounded[values == 0] = np.nan
+    if not fmt.is_signed:
+        rounded[values < 0] = np.nan
 
 
 def flush(values: Array, fmt: Format) -> Array:
-    return values if fmt.integer_range else values * (np.abs(values) >= fmt.min_normal)
+    flushed: Array = values * (np.abs(values) >= fmt.min_normal)
+    return flushed
 
 
 def round_array(
     values: Array, fmt: Format, rounding: Rounding = NEAREST, start: int = 0, stream: int = 0
 ) -> Array:
     """Round f32 or f64 values once. `start` and `stream` pick the stochastic draws."""
-    is_biased = fmt is BF16 and rounding.mode is Mode.NEAREST_EVEN
-    if is_biased and values.itemsize == 4 and not rounding.ftz:
+    is_plain = rounding.mode is Mode.NEAREST_EVEN and not rounding.ftz and not rounding.saturate
+    if is_plain and fmt is BF16 and values.itemsize == 4:
         return _bias_round(values)
     with np.errstate(all="ignore"):
         if rounding.via_f32 and fmt is not F32:
             values = values.astype(np.float32, copy=False)
         draw = draws(rounding, stream, start, values.shape) if rounding.is_random else None
-        rounded = _scale_round(values, fmt, rounding.mode, draw)
+        rounded = _round_to_steps(values, fmt, rounding.mode, draw)
+        if isinstance(fmt, FloatFormat):
+            _fit_range(rounded, values, fmt, rounding)
+        elif isinstance(fmt, IntegerFormat):
+            # Adding zero clears the sign of a zero, which an integer does not have.
+            rounded = np.nan_to_num(rounded.clip(fmt.lowest, fmt.max_value)) + 0.0
+        rounded = rounded.astype(np.float32, copy=False)
         return flush(rounded, fmt) if rounding.ftz else rounded
 
 

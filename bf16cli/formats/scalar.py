@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from bf16cli.floats.formats import F32, Format
-from bf16cli.floats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward, uniform_draw
+from bf16cli.formats.elements import F32, FloatFormat, Format, no_nan
+from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward, uniform_draw
 
 
 @dataclass(frozen=True)
@@ -39,34 +39,50 @@ def nearest_float(value: Fraction | float) -> float:
         return math.inf if value > 0 else -math.inf
 
 
-def split(size: Fraction, fmt: Format) -> tuple[int, Fraction]:
+def split(size: Fraction, fmt: FloatFormat) -> tuple[int, Fraction]:
     """The pattern at or below `size`, as if exponents had no end, and the rest in steps."""
     exponent = size.numerator.bit_length() - size.denominator.bit_length()
     if size < Fraction(2) ** exponent:
         exponent -= 1
     exponent = max(exponent, fmt.min_exponent) if size else fmt.min_exponent
     steps, rest = divmod(size / Fraction(2) ** (exponent - fmt.fraction_bits), 1)
-    return ((exponent - fmt.min_exponent) << fmt.fraction_bits) + steps, rest
+    binade = exponent - fmt.min_exponent - (not fmt.has_subnormals)
+    return (binade << fmt.fraction_bits) + steps, rest
 
 
-def encode(number: Number, fmt: Format, rounding: Rounding = NEAREST, position: int = 0) -> int:
+def _magnitude(number: Number, fmt: FloatFormat, rounding: Rounding, position: int) -> int | None:
+    """The bits beside the sign, or None for NaN."""
+    is_held = (fmt.has_subnormals or number.size) and (fmt.is_signed or not number.negative)
+    if number.is_nan or not is_held:
+        return None
+    if isinstance(number.size, Fraction):
+        bits, rest = split(number.size, fmt)
+        draw = uniform_draw(rounding.seed, 0, position) if rounding.is_random else 0.0
+        # Without a fraction, the kept part is the leading 1 alone.
+        is_odd = bits % 2 == 1 or not fmt.fraction_bits
+        bits = max(0, bits + STEPS_AWAY[rounding.mode](rest, is_odd, number.negative, draw))
+        if bits <= fmt.max_bits:
+            return 0 if rounding.ftz and fmt.value(bits) < fmt.min_normal else bits
+    if not overflows_outward(rounding, number.negative, number.size == math.inf):
+        return fmt.max_bits
+    return None if math.isnan(fmt.overflow_value) else fmt.max_bits + fmt.has_infinity
+
+
+def encode(
+    number: Number, fmt: FloatFormat, rounding: Rounding = NEAREST, position: int = 0
+) -> int:
     """The bits of `number`. `position` picks the draw of stochastic rounding."""
     if rounding.via_f32 and fmt is not F32:
         number = Number.of(F32.value(encode(number, F32)))
-    if not isinstance(number.size, Fraction):
-        bits = fmt.nan_bits if number.is_nan else fmt.overflow_bits
-    else:
-        bits, rest = split(number.size, fmt)
-        draw = uniform_draw(rounding.seed, 0, position) if rounding.is_random else 0.0
-        bits += STEPS_AWAY[rounding.mode](rest, bits % 2 == 1, number.negative, draw)
-        if bits > fmt.max_bits:
-            bits = fmt.max_bits + overflows_outward(rounding.mode, number.negative)
-        if rounding.ftz and not bits >> fmt.fraction_bits:
-            bits = 0
-    return bits | fmt.sign_mask if number.negative and bits != fmt.nan_bits else bits
+    bits = _magnitude(number, fmt, rounding, position)
+    if bits is not None:
+        return bits | fmt.sign_mask if number.negative and (bits or fmt.has_negative_zero) else bits
+    if fmt.nan_bits is None:
+        raise no_nan(fmt)
+    return fmt.nan_bits
 
 
-def neighbours(bits: int, fmt: Format) -> tuple[float | None, float | None]:
+def neighbours(bits: int, fmt: FloatFormat) -> tuple[float | None, float | None]:
     """The values just below and just above, where there are such."""
     if math.isnan(fmt.value(bits)):
         return None, None

@@ -1,4 +1,4 @@
-"""Bytes that can be read in any order by any thread: a file, or a temporary spool."""
+"""Bytes that can be read in any order by any thread."""
 
 import tempfile
 import threading
@@ -7,14 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.tensor import Progress, Reader
-from bf16cli.floats.arrays import Array
+from bf16cli.formats.arrays import Array
+from bf16cli.host import Host
+from bf16cli.tensors.tensor import Reader
 
 BLOCK = 1 << 20
 
@@ -42,21 +42,6 @@ class Blob(ABC):
             return stored if dtype.isnative else stored.astype(dtype.newbyteorder("="))
 
         return read
-
-
-class DiskFile(Blob):
-    """Opened for each read, so that hundreds of shards hold no descriptors."""
-
-    is_forkable = True
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.size = path.stat().st_size
-
-    def opened(self, offset: int = 0) -> BinaryIO:
-        file = open(self.path, "rb", buffering=0)  # noqa: SIM115
-        file.seek(offset)
-        return file
 
 
 class Spool(Blob):
@@ -93,13 +78,13 @@ class Spool(Blob):
     def append(self, data: bytes | Array) -> None:
         self.write_at(self.size, data)
 
-    def append_stream(self, stream: IO[bytes], progress: Progress, task: str) -> int:
+    def append_stream(self, stream: IO[bytes], host: Host, task: str) -> int:
         """Copies a whole stream in, and returns the offset at which it begins."""
         with self._lock:
             offset = self.size
             while block := stream.read(BLOCK):
                 self.append(block)
-                progress(task, self.size - offset, None)
+                host.progress(task, self.size - offset, None)
             return offset
 
 

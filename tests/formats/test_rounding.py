@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, assert_same, cast, every_value
 
-from bf16cli.floats.arrays import round_array
-from bf16cli.floats.encoding import all_values, from_bits, to_bits
-from bf16cli.floats.formats import BF16, F32, NARROW_FORMATS
-from bf16cli.floats.parsing import parse_number
-from bf16cli.floats.rounding import Mode, Rounding
-from bf16cli.floats.scalar import Number, encode
+from bf16cli.formats.arrays import round_array
+from bf16cli.formats.elements import BF16, F32, NARROW_FORMATS
+from bf16cli.formats.encoding import all_values, from_bits, to_bits
+from bf16cli.formats.parsing import parse_number
+from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.formats.scalar import Number, encode
 
 ORACLES = {
     "bf16": gfloat.formats.format_info_bfloat16,

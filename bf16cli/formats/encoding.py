@@ -4,24 +4,22 @@ from functools import cache
 
 import numpy as np
 
-from bf16cli.floats.arrays import Array
-from bf16cli.floats.formats import BF16, F16, F32, Format
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
 
 
 def word_type(fmt: Format) -> np.dtype[np.unsignedinteger]:
-    return np.dtype(f"<u{fmt.width // 8}")
+    return np.min_scalar_type((1 << fmt.width) - 1)
 
 
 @cache
 def all_values(fmt: Format) -> Array:
-    """Every value of a format of at most 16 bits, so that index = bits."""
+    """Every value of a narrow format, so that index = bits."""
     words = np.arange(1 << fmt.width, dtype=word_type(fmt))
     if fmt is BF16:
         values = from_bits(words, fmt)
     elif fmt is F16:
         values = words.view(np.float16).astype(np.float32)
-    elif fmt.integer_range:
-        values = words.view(np.int8 if fmt.integer_range[0] else np.uint8).astype(np.float32)
     else:
         values = np.array([fmt.value(bits) for bits in words.tolist()], dtype=np.float32)
     values.flags.writeable = False
@@ -41,7 +39,8 @@ def from_bits(words: Array, fmt: Format) -> Array:
 @cache
 def _byte_patterns(fmt: Format) -> Array:
     """An 8-bit format's patterns by their bf16 pattern: bf16 holds each such value exactly."""
-    table = np.full(1 << 16, 0 if fmt.integer_range else fmt.nan_bits, dtype=np.uint8)
+    nan_bits = fmt.nan_bits if isinstance(fmt, FloatFormat) else None
+    table = np.full(1 << 16, nan_bits or 0, dtype=np.uint8)
     values = all_values(fmt)
     numbers = np.flatnonzero(~np.isnan(values))
     table[0x8000] = 0
@@ -67,9 +66,7 @@ def to_bits(values: Array, fmt: Format) -> Array:
 
 def ordinals(values: Array, fmt: Format) -> Array:
     """Each value's place among the format's values, with both zeros at 0."""
-    if fmt.integer_range:
-        return values.astype(np.int32)
-    magnitude = to_bits(np.abs(values), fmt).astype(np.int32)
+    magnitude = to_bits(np.abs(values), fmt).astype(np.int64)
     return np.where(np.signbit(values), -magnitude, magnitude)
 
 

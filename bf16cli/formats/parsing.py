@@ -6,8 +6,8 @@ from decimal import Decimal
 from fractions import Fraction
 
 from bf16cli.errors import InputError
-from bf16cli.floats.formats import Format
-from bf16cli.floats.scalar import Number
+from bf16cli.formats.elements import Format
+from bf16cli.formats.scalar import Number
 from bf16cli.text import quoted
 
 # The exact decimal of any double has under 1,100 characters.
@@ -60,7 +60,7 @@ def parse_number(text: str) -> Number:
         raise InputError(f"{quoted(text)} is too long: the limit is {MAX_NUMBER_LENGTH:,} digits.")
     if re.fullmatch(r"0[xXbB][0-9a-fA-F_]+", text.strip()):
         raise InputError(
-            f"{quoted(text)} looks like a bit pattern, not a number. Try: bf16 decode {text}"
+            f"{quoted(text)} looks like a bit pattern, not a number. Use decode {text}"
             " (a hex float needs its p, as in 0x1.8p3)."
         )
     raise InputError(
@@ -95,13 +95,13 @@ def parse_bits(text: str, fmt: Format, decimal: bool = False) -> int:
     if 0 <= bits < 1 << fmt.width:
         return bits
     if not decimal and re.fullmatch(r"-?[0-9]{1,10}", word):
-        advice = "Digits are read as hex; add --decimal for a decimal integer."
+        advice = "Digits are read as hex; add `decimal=True` for a decimal integer."
     elif re.fullmatch(r"(0x)?[0-9a-f]{5,8}", word) and not decimal:
-        advice = f"It has more than {fmt.width} bits; for an f32 pattern add --dtype f32."
+        advice = f'It has more than {fmt.width} bits; for an f32 pattern add `dtype="f32"`.'
     elif decimal:
         advice = f"Give an integer from {-(1 << fmt.width - 1)} to {(1 << fmt.width) - 1}."
     elif try_number(word):
-        advice = f"It looks like a number. Try: bf16 encode {text}"
+        advice = f"It looks like a number. Use encode {text}"
     else:
         advice = f"Write {fmt.width // 4} hex digits or {fmt.width} binary digits."
     raise InputError(f"{quoted(text)} is not a bit pattern of {fmt.name}. {advice}")

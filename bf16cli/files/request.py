@@ -1,0 +1,47 @@
+"""What a reader is asked to read, and how."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bf16cli.formats.elements import BF16, Format
+from bf16cli.host import Host
+from bf16cli.tensors.tensor import Element
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    # The format that the values are bound for.
+    fmt: Format = BF16
+    header: bool | None = None
+    decimal_comma: bool | None = None
+    # Where nothing is paired, a table's missing cells may be left out, with a note.
+    skips_missing: bool = False
+    host: Host = field(default_factory=Host)
+
+
+@dataclass(frozen=True)
+class Request:
+    """An operand taken apart: PATH[:NAME][@TYPE]."""
+
+    path: str
+    options: ReadOptions
+    name: str | None = None
+    bits_of: Element | None = None
+    big_endian: bool = False
+    as_integers: bool = False
+
+    @property
+    def label(self) -> str:
+        """The operand without its type."""
+        return self.path if self.name is None else f"{self.path}:{self.name}"
+
+    @property
+    def place(self) -> str:
+        return "stdin" if self.path == "-" else self.path
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.path).suffix.lower()
+
+    def note(self, message: str) -> None:
+        self.options.host.note(f"{self.place}: {message}")

@@ -1,0 +1,213 @@
+"""The formats of single numbers, as records of independent facts. Everything else is derived."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from bf16cli.errors import InputError
+from bf16cli.text import quoted
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    name: str
+    # The first is the name that NumPy, ml_dtypes and PyTorch use, if they have the format.
+    aliases: tuple[str, ...]
+    width: int
+
+    @abstractmethod
+    def value(self, bits: int) -> float:
+        """The number that a pattern stands for. A double holds each one exactly."""
+
+    @abstractmethod
+    def spacing(self, value: float) -> float:
+        """The gap from the values of this size to the next one out."""
+
+    @property
+    @abstractmethod
+    def max_value(self) -> float: ...
+
+    @property
+    @abstractmethod
+    def overflow_value(self) -> float:
+        """What a magnitude past the largest becomes: infinity, NaN, or else the largest."""
+
+    @property
+    @abstractmethod
+    def min_normal(self) -> float: ...
+
+    @cached_property
+    def min_positive(self) -> float:
+        return self.spacing(0)
+
+    @cached_property
+    def epsilon(self) -> float:
+        return self.spacing(1)
+
+    @cached_property
+    def overflow_name(self) -> str:
+        return f"{self.overflow_value:g}".replace("nan", "NaN")
+
+    def hex(self, bits: int) -> str:
+        return f"0x{bits:0{-(-self.width // 4)}X}"
+
+
+@dataclass(frozen=True)
+class IntegerFormat(Format):
+    """It rounds half to even, and saturates."""
+
+    lowest: int
+
+    def value(self, bits: int) -> float:
+        return (bits - self.lowest) % (1 << self.width) + self.lowest
+
+    def spacing(self, value: float) -> float:
+        return 1
+
+    @property
+    def max_value(self) -> float:
+        return self.lowest + (1 << self.width) - 1
+
+    @property
+    def overflow_value(self) -> float:
+        return self.max_value
+
+    @property
+    def min_normal(self) -> float:
+        return 1
+
+
+@dataclass(frozen=True)
+class FloatFormat(Format):
+    """A sign, if the width leaves a bit for one, then the exponent, then the fraction."""
+
+    exponent_bits: int
+    fraction_bits: int
+    bias: int
+    # How many of the highest magnitudes are NaN. An infinity lies just under them.
+    high_nans: int = 0
+    has_infinity: bool = False
+    # Without one, the pattern of -0 is NaN.
+    has_negative_zero: bool = True
+    # Without them, the lowest exponent is like any other, and there is no zero.
+    has_subnormals: bool = True
+
+    @cached_property
+    def magnitude_bits(self) -> int:
+        return self.exponent_bits + self.fraction_bits
+
+    @cached_property
+    def is_signed(self) -> bool:
+        return self.width > self.magnitude_bits
+
+    @cached_property
+    def sign_mask(self) -> int:
+        return 1 << self.magnitude_bits
+
+    @cached_property
+    def exponent_mask(self) -> int:
+        return self.sign_mask - (1 << self.fraction_bits)
+
+    @cached_property
+    def min_exponent(self) -> int:
+        """The power of two of the smallest normal value."""
+        return self.has_subnormals - self.bias
+
+    @cached_property
+    def max_bits(self) -> int:
+        return self.sign_mask - 1 - self.high_nans - self.has_infinity
+
+    @cached_property
+    def nan_bits(self) -> int | None:
+        if self.high_nans:
+            return self.sign_mask - (self.high_nans + 1) // 2
+        return None if self.has_negative_zero else self.sign_mask
+
+    @cached_property
+    def max_value(self) -> float:
+        return self.value(self.max_bits)
+
+    @cached_property
+    def overflow_value(self) -> float:
+        if self.has_infinity:
+            return math.inf
+        return self.max_value if self.nan_bits is None else math.nan
+
+    @cached_property
+    def min_normal(self) -> float:
+        return math.ldexp(1, self.min_exponent)
+
+    def fields(self, bits: int) -> tuple[int, int, int]:
+        """The sign, the biased exponent and the fraction."""
+        exponent, fraction = divmod(bits & (self.sign_mask - 1), 1 << self.fraction_bits)
+        return bits >> self.magnitude_bits, exponent, fraction
+
+    def value(self, bits: int) -> float:
+        sign, exponent, fraction = self.fields(bits)
+        beyond = (bits & (self.sign_mask - 1)) - self.max_bits
+        if beyond > self.has_infinity or bits == self.nan_bits:
+            return math.nan
+        is_normal = bool(exponent) or not self.has_subnormals
+        power = max(exponent - self.bias, self.min_exponent) - self.fraction_bits
+        significand = fraction + (is_normal << self.fraction_bits)
+        size = math.inf if beyond > 0 else math.ldexp(significand, power)
+        return -size if sign else size
+
+    def classify(self, bits: int) -> str:
+        size = abs(self.value(bits))
+        if math.isnan(size):
+            is_signaling = 0 < bits & (self.sign_mask - 1) < (self.nan_bits or 0)
+            return "signaling-nan" if is_signaling else "quiet-nan"
+        if math.isinf(size):
+            return "infinity"
+        return "normal" if size >= self.min_normal else "subnormal" if size else "zero"
+
+    def spacing(self, value: float) -> float:
+        exponent = math.frexp(max(abs(value), self.min_normal))[1] - 1
+        return math.ldexp(1, exponent - self.fraction_bits)
+
+
+def ieee_like(name: str, exponent_bits: int, fraction_bits: int, *aliases: str) -> FloatFormat:
+    width, bias = 1 + exponent_bits + fraction_bits, (1 << exponent_bits - 1) - 1
+    nans = (1 << fraction_bits) - 1
+    return FloatFormat(name, aliases, width, exponent_bits, fraction_bits, bias, nans, True)
+
+
+BF16 = ieee_like("bf16", 8, 7, "bfloat16")
+F16 = ieee_like("f16", 5, 10, "float16", "fp16", "half")
+F32 = ieee_like("f32", 8, 23, "float32", "fp32", "float", "single")
+E5M2 = ieee_like("e5m2", 5, 2, "float8_e5m2", "f8_e5m2", "fp8_e5m2")
+E4M3 = FloatFormat(
+    "e4m3", ("float8_e4m3fn", "f8_e4m3fn", "f8_e4m3", "fp8_e4m3", "e4m3fn"), 8, 4, 3, 7, high_nans=1
+)
+U8 = IntegerFormat("u8", ("uint8",), 8, lowest=0)
+S8 = IntegerFormat("s8", ("int8", "i8"), 8, lowest=-128)
+
+NARROW_FORMATS = (BF16, F16, E4M3, E5M2)
+FLOAT_FORMATS = (*NARROW_FORMATS, F32)
+INTEGER_FORMATS = (U8, S8)
+OP_FORMATS: tuple[Format, ...] = (*NARROW_FORMATS, *INTEGER_FORMATS)
+
+_BY_NAME = {name: fmt for fmt in (*OP_FORMATS, F32) for name in (fmt.name, *fmt.aliases)}
+
+Chosen = TypeVar("Chosen", bound=Format)
+
+
+def find_format(name: str) -> Format | None:
+    return _BY_NAME.get(name.strip().lower().removeprefix("torch."))
+
+
+def choose_format(name: str, allowed: Sequence[Chosen]) -> Chosen:
+    found = find_format(name)
+    for fmt in allowed:
+        if fmt is found:
+            return fmt
+    names = ", ".join(fmt.name for fmt in allowed)
+    raise InputError(f"There is no format {quoted(name)} here. Choose from {names}.")
+
+
+def no_nan(fmt: Format) -> InputError:
+    return InputError(f"{fmt.name} has no NaN, so a NaN cannot be cast to it.")

@@ -1,0 +1,1 @@
+"""One Tensor type, whatever holds the elements, and views of it."""

@@ -1,0 +1,70 @@
+"""Which elements of several inputs belong together."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import combinations
+
+from bf16cli.errors import InputError
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.tensors.views import broadcast
+from bf16cli.text import counted, shape_text
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def fits(tensor: Tensor, shape: tuple[int, ...], has_shape: bool = True) -> bool:
+    if tensor.has_shape and has_shape:
+        return squeezed(tensor.shape) == squeezed(shape)
+    return tensor.count == math.prod(shape)
+
+
+def describe(tensor: Tensor) -> str:
+    size = (
+        f"shape {shape_text(tensor.shape)}" if tensor.has_shape else counted(tensor.count, "value")
+    )
+    return f"{'stdin' if tensor.label == '-' else tensor.label} has {size}"
+
+
+def squeeze_note(tensors: Iterable[Tensor]) -> str | None:
+    """NumPy would broadcast (N, 1) against (N), so say that it was not."""
+    for first, other in combinations([t for t in tensors if t.has_shape and t.count > 1], 2):
+        if first.shape != other.shape and fits(first, other.shape):
+            return f"{describe(first)} and {describe(other)}. Axes of size 1 are ignored."
+    return None
+
+
+def pair(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | None]:
+    """The tensors, each a scalar or of one shape, and the one that gives that shape."""
+    arrays = [tensor for tensor in tensors.values() if tensor.count > 1]
+    first = next(iter([*arrays, *tensors.values()]), None)
+    if first is None:
+        return {}, None
+    # A dump fits any shape of its count, so two shaped inputs are also held to each other.
+    shaped = next((tensor for tensor in arrays if tensor.has_shape), first)
+    for tensor in arrays:
+        other = first if tensor is shaped else shaped
+        if not fits(tensor, other.shape, other.has_shape):
+            raise InputError(
+                f"Shapes do not match: {describe(other)}, but {describe(tensor)}."
+                " Inputs are never broadcast; give a scalar or the same shape."
+            )
+    paired = {n: replace(t, shape=first.shape) if t.count > 1 else t for n, t in tensors.items()}
+    return paired, replace(shaped, shape=first.shape, has_shape=first.has_shape)
+
+
+def spread_weight(weight: Tensor, shape: tuple[int, ...], label: str) -> Tensor:
+    """A weight, broadcast as PyTorch does it: from the last axis back."""
+    if weight.count == 1 or fits(weight, shape, has_shape=True):
+        return weight
+    # PyTorch would refuse leading axes of size 1 too many, but they can mean only one thing.
+    own = weight.shape[-len(shape) :] if shape else ()
+    is_whole = math.prod(own) == weight.count
+    if is_whole and all(n in (1, size) for n, size in zip(own[::-1], shape[::-1], strict=False)):
+        return broadcast(replace(weight, shape=own), shape)
+    raise InputError(
+        f"Shapes do not match: {describe(weight)}, but {label} has shape {shape_text(shape)}."
+        " A weight is broadcast as in PyTorch, so each of its last axes must match or be 1."
+    )

@@ -1,0 +1,204 @@
+"""The one type that every reader returns and every writer takes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.formats.arrays import Array, is_exact
+from bf16cli.formats.elements import (
+    F32,
+    FLOAT_FORMATS,
+    INTEGER_FORMATS,
+    Format,
+    IntegerFormat,
+    find_format,
+)
+from bf16cli.formats.encoding import from_bits, word_type
+from bf16cli.text import counted, listed, typed
+
+MAX_TENSORS = 200_000
+MAX_RANK = 32
+# A chunk's temporaries stay in the L2 cache; smaller chunks lose their time to the interpreter.
+CHUNK = 1 << 16
+# Reading this many unwanted elements takes about as long as starting another read.
+_WORTH_SKIPPING = 1 << 13
+
+Span = tuple[int, int]
+Reader = Callable[[int, int], Array]
+
+
+def spans(start: int, stop: int, size: int = CHUNK) -> list[Span]:
+    return [(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+@dataclass(frozen=True)
+class Element:
+    """What a tensor's elements are. Those of a float format are stored as its bit patterns."""
+
+    name: str
+    storage: np.dtype[np.generic]
+    fmt: Format | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.fmt is None and self.storage.kind in "biu"
+
+    @property
+    def is_opaque(self) -> bool:
+        """Bytes that can be copied but not read as numbers."""
+        return self.storage.kind == "V"
+
+    @property
+    def is_float(self) -> bool:
+        return not self.is_integer and not self.is_opaque
+
+
+def opaque(name: str, size: int) -> Element:
+    return Element(name, np.dtype(f"V{size}"))
+
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+ELEMENTS = {
+    **{fmt.name: Element(fmt.name, word_type(fmt), fmt) for fmt in FLOAT_FORMATS},
+    **{name: Element(name, np.dtype(name)) for name in (*_INTEGERS, "bool")},
+    "f64": Element("f64", np.dtype(np.float64)),
+    "text": Element("text", np.dtype(np.float64)),
+}
+
+
+def element_of(fmt: Format) -> Element:
+    return ELEMENTS[fmt.aliases[0] if isinstance(fmt, IntegerFormat) else fmt.name]
+
+
+def element_named(dtype: str) -> Element | None:
+    """By the name that NumPy, PyTorch or a user gives it."""
+    name = dtype.removeprefix("torch.").replace("float64", "f64")
+    fmt = find_format(name)
+    return element_of(fmt) if fmt else ELEMENTS.get(name)
+
+
+def _widen_integers(integers: Array) -> Array:
+    """Doubles that round as the integers do: past 2^53 the low bits fold into one sticky bit."""
+    values = integers.astype(np.float64)
+    if integers.size and max(-values.min(), values.max()) >= 2.0**53:
+        sticky = (integers & 0xFFF != 0).astype(integers.dtype) << 11
+        folded = (integers >> 12 << 12 | sticky).astype(np.float64)
+        values = np.where(np.abs(values) >= 2.0**53, folded, values)
+    return values
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    # The operand that selects it, for messages.
+    label: str
+    shape: tuple[int, ...]
+    element: Element
+    # Stored elements from one position up to another, in C order. Any thread may call it.
+    read: Reader
+    # False for a raw dump or a column of text, which pairs with any shape of its count.
+    has_shape: bool = True
+    # Written out by the user, as 1,2,3 or `all` is, and not saved from a run.
+    is_literal: bool = False
+    # `read` shares no open file and no lazy state, so a forked process may call it.
+    is_forkable: bool = False
+    # The stored elements in their shape, if they lie in memory.
+    array: Array | None = None
+    # Why it cannot be read, if it cannot.
+    refusal: str | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def narrow_format(self) -> Format | None:
+        return None if self.element.fmt is F32 else self.element.fmt
+
+    def as_numbers(self, stored: Array) -> Array:
+        """f32 where that is exact, and else f64."""
+        if self.element.fmt:
+            return from_bits(stored, self.element.fmt)
+        if stored.dtype.kind == "f":
+            return stored
+        return stored.astype(np.float32) if stored.itemsize <= 2 else _widen_integers(stored)
+
+    def values(self, start: int, stop: int) -> Array:
+        return self.as_numbers(self.read(start, stop))
+
+    def take(self, positions: Array) -> Array:
+        """The values at any positions, of which there is at least one."""
+        order = np.argsort(positions, kind="stable")
+        rising = positions[order]
+        cuts = np.flatnonzero((np.diff(rising) > _WORTH_SKIPPING) | (np.diff(rising // CHUNK) > 0))
+        stored = np.empty(positions.size, self.element.storage)
+        stored[order] = np.concatenate(
+            [
+                self.read(int(part[0]), int(part[-1]) + 1)[part - part[0]]
+                for part in np.split(rising, cuts + 1)
+            ]
+        )
+        return self.as_numbers(stored)
+
+    def spans(self) -> list[Span]:
+        return spans(0, self.count, 4 * CHUNK)
+
+    def chunks(self) -> Iterator[Array]:
+        return (self.values(*span) for span in self.spans())
+
+    def is_exact_in(self, fmt: Format) -> bool:
+        return self.element.fmt is fmt or all(is_exact(part, fmt).all() for part in self.chunks())
+
+
+def unreadable(name: str, label: str, shape: tuple[int, ...], dtype: str, why: str) -> Tensor:
+    """It is listed among its neighbours, and refused only when its elements are wanted."""
+
+    def read(start: int, stop: int) -> Array:
+        raise InputError(why)
+
+    return Tensor(name, label, shape, opaque(dtype, 1), read, refusal=why)
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that one input holds."""
+
+    tensors: list[Tensor]
+    # Named tensors, of which the integer ones are indexes and masks rather than data.
+    is_checkpoint: bool = False
+    # What it holds beside its tensors, as text.
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+def may_be_bits(tensor: Tensor, fmt: Format) -> bool:
+    """People dump bf16 as int16 and fp8 as uint8, so such integers may not be numbers."""
+    if tensor.element.name not in ("int16", "uint16", "uint8") or fmt in INTEGER_FORMATS:
+        return False
+    return not all(np.isin(tensor.read(*span), (0, 1)).all() for span in tensor.spans())
+
+
+def only_tensor(source: Source, other_way: str = "") -> Tensor:
+    """The one tensor of a source that must have exactly one, and that one of numbers."""
+    tensor = source.tensors[0]
+    if len(source.tensors) > 1:
+        kind = "tensor" if tensor.has_shape else "column"
+        example = next((t for t in source.tensors if t.element.is_float), tensor)
+        raise InputError(
+            f"{tensor.label.removesuffix(':' + tensor.name)} has"
+            f" {counted(len(source.tensors), kind)}: {listed([t.name for t in source.tensors])}."
+            f" Name one, as in {typed(example.label)}{other_way and ' ' + other_way}"
+        )
+    if tensor.refusal:
+        raise InputError(tensor.refusal)
+    if tensor.element.name == "untyped":
+        types = "@e4m3 or @e5m2" if tensor.element.storage.itemsize == 1 else "@f32"
+        raise InputError(
+            f"{tensor.label} holds untyped bytes, which is ambiguous: several formats are saved so."
+            f" Name the type: {typed(tensor.label)}{types}"
+        )
+    if tensor.element.is_opaque:
+        raise InputError(f"{tensor.label} holds {tensor.element.name}, which bf16 cannot read.")
+    return tensor

@@ -1,0 +1,117 @@
+"""Tensors that show other elements in another shape or order, in bounded memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array
+from bf16cli.tensors.storage import Spool, deferred
+from bf16cli.tensors.tensor import Element, Reader, Tensor
+
+TILE_ELEMENTS = 1 << 21
+
+
+def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """Cuts a stretch of a C-order array into a few boxes, each whole along its later axes."""
+    while start < stop:
+        index = [int(n) for n in np.unravel_index(start, shape)]
+        axis, inner = len(shape) - 1, 1
+        while axis and not index[axis] and inner * shape[axis] <= stop - start:
+            axis, inner = axis - 1, inner * shape[axis]
+        length = min(shape[axis] - index[axis], (stop - start) // inner)
+        extents = [*[1] * axis, length, *shape[axis + 1 :]]
+        yield tuple(slice(first, first + n) for first, n in zip(index, extents, strict=True))
+        start += length * inner
+
+
+def _joined(parts: list[Array], element: Element) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, element.storage), *parts])
+
+
+def in_memory(name: str, array: Array, element: Element) -> Tensor:
+    """The array may have any strides and byte order. It is neither copied whole nor changed."""
+    array = array.view(element.storage.newbyteorder(array.dtype.byteorder))
+    array.flags.writeable = False
+    is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    flat = array.reshape(-1) if is_plain else np.atleast_1d(array)
+
+    def read(start: int, stop: int) -> Array:
+        if is_plain:
+            return flat[start:stop]
+        boxes = _boxes(flat.shape, start, stop)
+        return _joined([flat[box].astype(element.storage, "C").ravel() for box in boxes], element)
+
+    return Tensor(name, name, array.shape, element, read, is_forkable=True, array=array)
+
+
+def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Repeated along its axes of size 1, and along the leading axes that it lacks."""
+    own = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
+
+    def part(box: tuple[slice, ...]) -> Array:
+        extents = [cut.stop - cut.start for cut in box]
+        held = list(map(min, extents, own))
+        first = int(np.ravel_multi_index([cut.start for cut in box], own, mode="clip"))
+        stored = tensor.read(first, first + math.prod(held)).reshape(held)
+        return np.broadcast_to(stored, extents).ravel()
+
+    def read(start: int, stop: int) -> Array:
+        return _joined(list(map(part, _boxes(shape, start, stop))), tensor.element)
+
+    return replace(tensor, shape=shape, read=read if shape else tensor.read, array=None)
+
+
+def _tile_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    """The largest tile whose runs are about as long in the source as in the result."""
+
+    def with_runs(length: int) -> list[int]:
+        extents = [1] * len(shape)
+        for order in (range(len(shape)), axes):
+            wanted = length
+            for axis in reversed(order):
+                extents[axis] = max(extents[axis], min(shape[axis], wanted))
+                wanted = -(-wanted // shape[axis])
+        return extents
+
+    tiles = (with_runs(1 << power) for power in range(TILE_ELEMENTS.bit_length(), -1, -1))
+    return next(tile for tile in tiles if math.prod(tile) <= TILE_ELEMENTS)
+
+
+def _runs(shape: Sequence[int], box: Sequence[range]) -> Iterator[tuple[int, int]]:
+    """The contiguous stretches of a box inside a C-order array."""
+    last = max((axis for axis, span in enumerate(box) if len(span) < shape[axis]), default=0)
+    inner = math.prod(shape[last + 1 :])
+    for outer in product(*box[:last]):
+        start = int(np.ravel_multi_index((*outer, box[last].start), shape[: last + 1])) * inner
+        yield start, start + len(box[last]) * inner
+
+
+def transposed(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """With its axes in this order. What is not in memory is copied to a spool, tile by tile."""
+    old_shape, storage = tensor.shape, tensor.element.storage
+    shape = tuple(old_shape[axis] for axis in axes)
+    moving = [axis for axis in axes if old_shape[axis] > 1]
+    if moving == sorted(moving) or not tensor.count:
+        return replace(tensor, shape=shape)
+    if tensor.array is not None:
+        moved = tensor.array.reshape(old_shape).transpose(axes)
+        return replace(in_memory(tensor.name, moved, tensor.element), label=tensor.label)
+
+    def copy() -> Reader:
+        spool = Spool()
+        cuts = [
+            [range(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(old_shape, _tile_shape(old_shape, axes), strict=True)
+        ]
+        for box in product(*cuts):
+            tile = np.concatenate([tensor.read(*run) for run in _runs(old_shape, box)])
+            turned = tile.reshape([len(span) for span in box]).transpose(axes).ravel()
+            for start, stop in _runs(shape, [box[axis] for axis in axes]):
+                spool.write_at(start * storage.itemsize, turned[: stop - start])
+                turned = turned[stop - start :]
+        return spool.reader(0, storage)
+
+    return replace(tensor, shape=shape, read=deferred(copy), is_forkable=False)
