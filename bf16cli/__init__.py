@@ -1,3 +1,61 @@
-"""A command-line inspector for bfloat16 numerics."""
+"""Inspect bfloat16 numerics: how wrong a number is, why, and what to do.
+
+Each function does what the `bf16` command of its name does, and returns a report.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from bf16cli.api.casting import ConversionReport, ScanReport, cast, convert, scan
+    from bf16cli.api.catalogue import list_ops
+    from bf16cli.api.computing import OpReport, evaluate, op
+    from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
+    from bf16cli.api.report import Report
+    from bf16cli.api.scalars import decode, encode, limits, round
+    from bf16cli.errors import InputError
+
+# Loaded at first use, so that importing the package loads no NumPy.
+_HOMES = {
+    "api.casting": ("ConversionReport", "ScanReport", "cast", "convert", "scan"),
+    "api.catalogue": ("list_ops",),
+    "api.computing": ("OpReport", "evaluate", "op"),
+    "api.judging": ("CheckpointReport", "CheckReport", "check", "compare"),
+    "api.report": ("Report",),
+    "api.scalars": ("decode", "encode", "limits", "round"),
+    "errors": ("InputError",),
+}
+__all__ = [
+    "CheckReport",
+    "CheckpointReport",
+    "ConversionReport",
+    "InputError",
+    "OpReport",
+    "Report",
+    "ScanReport",
+    "cast",
+    "check",
+    "compare",
+    "convert",
+    "decode",
+    "encode",
+    "evaluate",
+    "limits",
+    "list_ops",
+    "op",
+    "round",
+    "scan",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -21,6 +21,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _unwind)
     if os.name == "posix":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        # Where a parent left it ignored, workers could not be waited for.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
             signal.signal(signal.SIGHUP, _unwind)
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())

@@ -25,6 +25,12 @@ def counted(count: int, singular: str, plural: str | None = None) -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
 
 
+def spelled(count: int) -> str:
+    """To begin a sentence."""
+    words = ("One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
+    return words[count - 1] if 0 < count <= len(words) else f"{count:,}"
+
+
 def listed(names: Sequence[str], limit: int = 6) -> str:
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
@@ -45,3 +51,8 @@ def shape_text(shape: Sequence[int]) -> str:
 
 def index_text(index: Sequence[int]) -> str:
     return f"[{','.join(map(str, index))}]"
+
+
+def joined(words: Sequence[str]) -> str:
+    """As in 'a, b and c'."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

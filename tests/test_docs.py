@@ -6,7 +6,10 @@ import pytest
 import transcripts
 from support import ROOT
 
-from bf16cli.cli.completions import describe_commands
+from bf16cli.analysis.casting.findings import FINDINGS
+from bf16cli.analysis.inspection.findings import WATCHES
+from bf16cli.analysis.judging.suspects import SUSPECTS
+from bf16cli.cli.app import build
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="the examples are for bash")
 HINT = "run: python tests/transcripts.py"
@@ -34,13 +37,19 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_is_in_the_manual():
-    flags = {option.flag for command in describe_commands() for option in command.options}
+    flags = {
+        flag
+        for command in build().commands.values()
+        for option in command.params
+        for flag in (*option.opts, *option.secondary_opts)
+        if flag.startswith("--")
+    }
     assert [flag for flag in sorted(flags) if flag not in MANUAL] == []
 
 
 def test_every_finding_and_cause_is_in_the_manual():
-    sources = "".join(path.read_text() for path in (ROOT / "bf16cli" / "analysis").rglob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "bf16cli").rglob("*.py"))
     ids = set(re.findall(r'(?:Finding|Cause)\(\s*"([\w-]+)"', sources))
-    ids |= set(re.findall(r'^    "([a-z0-9-]+)": [a-z0-9_]+,$', sources, re.M))
+    ids |= {watch.id for watch in WATCHES} | {*FINDINGS, *SUSPECTS}
     assert len(ids) > 20
     assert [name for name in sorted(ids) if f"`{name}`" not in MANUAL] == []

@@ -1,1 +1,1 @@
-"""Turns inputs into plain records: statistics, findings and diagnoses."""
+"""One folder for each question. Each turns tensors into a record."""

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bf16cli.analysis.records import Finding
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import Format
+from bf16cli.records.common import Finding
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import listed
 

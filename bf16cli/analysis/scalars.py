@@ -1,75 +1,16 @@
 """One number or one bit pattern, explained. None of this needs NumPy."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 
-from bf16cli.analysis.records import Inline, Omissible
-from bf16cli.formats.elements import BF16, F32, Format
+from bf16cli.formats.elements import BF16, F32, FloatFormat
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.formats.scalar import Number, encode, nearest_float, neighbours, split
+from bf16cli.records.scalars import Decoded, Encoded, Pattern, Rounded
 
 
-@dataclass(frozen=True)
-class Decoded:
-    input: str
-    bits: str
-    value: float
-    sign: int
-    exponent: int
-    fraction: int
-    class_: str
-    previous: float | None
-    next: float | None
-    spacing: float | None
-
-
-@dataclass(frozen=True)
-class Encoded:
-    decoded: Inline[Decoded]
-    abs_error: float | None
-    rel_error: float | None
-    ulp_error: float | None
-    direction: str
-    # In this mode, but through f32; and rounded once. One of the two is `bits`.
-    via_f32_bits: str
-    once_bits: str
-    truncated: float
-    below: float | None
-    above: float | None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    bits: str
-    value: float
-
-
-@dataclass(frozen=True)
-class Rounded:
-    input: str
-    f32_bits: str
-    lsb: int | None
-    bias: str | None
-    sum: str | None
-    bits: str
-    via_f32_bits: str
-    direction: str
-    value: float
-    once_bits: str
-    # exact, below-half, above-half, tie, overflow, flushed, infinity or nan.
-    reason: str
-    # The dropped part, as a share of one step; and the input less its f32 value.
-    dropped: float | None
-    f32_loss: float | None
-    modes: dict[str, Outcome]
-    below: Outcome | None
-    above: Outcome | None
-    # The chance of each neighbour under stochastic rounding.
-    probabilities: Omissible[dict[str, float]] = None
-
-
-def describe_bits(text: str, bits: int, fmt: Format) -> Decoded:
+def describe_bits(text: str, bits: int, fmt: FloatFormat) -> Decoded:
     value = fmt.value(bits)
     gap = fmt.spacing(value) if math.isfinite(value) else None
     return Decoded(
@@ -91,7 +32,7 @@ def _direction(number: Number, value: float) -> str:
     return "up" if is_up else "down"
 
 
-def _errors(number: Number, value: float, fmt: Format) -> tuple[float | None, ...]:
+def _errors(number: Number, value: float, fmt: FloatFormat) -> tuple[float | None, ...]:
     if number.is_nan:
         return None, None, None
     if value == number.signed:
@@ -105,18 +46,20 @@ def _errors(number: Number, value: float, fmt: Format) -> tuple[float | None, ..
     )
 
 
-def _in_mode(number: Number, fmt: Format, rounding: Rounding, mode: Mode) -> Outcome:
+def _in_mode(number: Number, fmt: FloatFormat, rounding: Rounding, mode: Mode) -> Pattern:
     bits = encode(number, fmt, replace(rounding, mode=mode))
-    return Outcome(fmt.hex(bits), fmt.value(bits))
+    return Pattern(fmt.hex(bits), fmt.value(bits))
 
 
-def _both_routes(number: Number, fmt: Format, rounding: Rounding, position: int) -> tuple[str, str]:
+def _both_routes(
+    number: Number, fmt: FloatFormat, rounding: Rounding, position: int
+) -> tuple[str, str]:
     via, once = (encode(number, fmt, replace(rounding, via_f32=v), position) for v in (True, False))
     return fmt.hex(via), fmt.hex(once)
 
 
 def describe_number(
-    text: str, number: Number, fmt: Format, rounding: Rounding, position: int
+    text: str, number: Number, fmt: FloatFormat, rounding: Rounding, position: int
 ) -> Encoded:
     decoded = describe_bits(text, encode(number, fmt, rounding, position), fmt)
     direction = _direction(number, decoded.value)
@@ -128,12 +71,21 @@ def describe_number(
     via_f32, once = _both_routes(number, fmt, rounding, position)
     truncated = _in_mode(number, fmt, rounding, Mode.TRUNCATE).value
     return Encoded(
-        decoded, absolute, relative, ulp, direction, via_f32, once, truncated, below, above
+        **vars(decoded),
+        abs_error=absolute,
+        rel_error=relative,
+        ulp_error=ulp,
+        direction=direction,
+        via_f32_bits=via_f32,
+        once_bits=once,
+        truncated=truncated,
+        below=below,
+        above=above,
     )
 
 
 def _reason(
-    number: Number, value: float, fmt: Format, rounding: Rounding
+    number: Number, value: float, fmt: FloatFormat, rounding: Rounding
 ) -> tuple[str, Fraction | None]:
     if not isinstance(number.size, Fraction):
         return "nan" if number.is_nan else "infinity", None
@@ -142,23 +94,15 @@ def _reason(
         return "overflow", rest if kept == fmt.max_bits else None
     if rounding.ftz and number.size and not value:
         return "flushed", rest
-    half = Fraction(1, 2)
-    return (
-        "exact"
-        if not rest
-        else "tie"
-        if rest == half
-        else "below-half"
-        if rest < half
-        else "above-half",
-        rest,
-    )
+    if rest in (0, 0.5):
+        return "tie" if rest else "exact", rest
+    return "below-half" if rest < 0.5 else "above-half", rest
 
 
 def explain_rounding(
     text: str,
     number: Number,
-    fmt: Format,
+    fmt: FloatFormat,
     rounding: Rounding,
     position: int,
     f32_bits: int | None = None,
@@ -191,6 +135,7 @@ def explain_rounding(
         reason=reason,
         dropped=None if rest is None else float(rest),
         f32_loss=nearest_float(number.signed - in_f32.signed) if is_finite else None,
+        mode=rounding.mode.value,
         modes=modes,
         below=modes[Mode.DOWN] if rest else None,
         above=modes[Mode.UP] if rest else None,

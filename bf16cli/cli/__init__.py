@@ -1,1 +1,1 @@
-"""The commands, one to a file."""
+"""Parses arguments, calls the API, and prints. Only this package owns the process."""

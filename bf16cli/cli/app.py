@@ -1,47 +1,42 @@
 """Builds the Typer application, and turns every way of ending into an exit code."""
 
+import inspect
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from importlib import import_module
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from bf16cli import __version__
-from bf16cli.cli.command import OperandCommand
+from bf16cli.cli import casting, completions, computing, judging, scalars
+from bf16cli.cli.command import OperandCommand, with_flags
 from bf16cli.cli.spelling import as_flags
 from bf16cli.errors import InputError
 from bf16cli.text import printable
 
-COMMANDS = (
-    "encode",
-    "decode",
-    "round",
-    "limits",
-    "ops",
-    "op",
-    "eval",
-    "check",
-    "compare",
-    "scan",
-    "convert",
-    "completions",
-)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "encode": scalars.encode,
+    "decode": scalars.decode,
+    "round": scalars.explain_rounding,
+    "limits": scalars.limits,
+    "ops": computing.ops,
+    "op": computing.op,
+    "eval": computing.evaluate,
+    "check": judging.check,
+    "compare": judging.compare,
+    "scan": casting.scan,
+    "convert": casting.convert,
+    "completions": completions.completions,
+}
 BAD_INPUT = 2
 _SETTINGS = {"help_option_names": ["-h", "--help"]}
 
-_EXAMPLES = """\
-bf16 encode 3.14
-bf16 op bce preds.npy targets.npy
-bf16 eval 'log(1 + x)' x=0.001
-bf16 check gelu in.npy --got out.npy
-bf16 scan model.safetensors --dtype f16"""
 
-
-def _epilog(examples: str) -> str:
+def _help(function: Callable[..., None]) -> dict[str, Any]:
+    text, heading, examples = inspect.cleandoc(function.__doc__ or "").partition("Examples:")
     # A backspace tells the help formatter to leave the paragraph's lines as they are.
-    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in examples.splitlines())
+    return {"help": text.strip(), "epilog": f"\b\n{heading}{examples}"}
 
 
 def _print_version(asked: bool) -> None:
@@ -50,50 +45,53 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
+def _bf16(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Inspect bfloat16 numerics: how wrong a number is, why, and what to do.
+
+    Exit status: 0 done or within tolerance, 1 a gate failed, 2 bad usage or input.
+
+    Examples:
+      bf16 encode 3.14
+      bf16 op bce preds.npy targets.npy
+      bf16 eval 'log(1 + x)' x=0.001
+      bf16 check gelu in.npy --got out.npy
+      bf16 scan model.safetensors --dtype f16
+    """
+
+
+def build(names: Iterable[str] = COMMANDS) -> Any:
     app = typer.Typer(
-        add_completion=False,
+        add_completion=completions.VARIABLE in os.environ,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings=_SETTINGS,
     )
-
-    @app.callback(epilog=_epilog(_EXAMPLES))
-    def bf16(
-        version: Annotated[
-            bool,
-            typer.Option(
-                "--version", callback=_print_version, is_eager=True, help="Show the version."
-            ),
-        ] = False,
-    ) -> None:
-        """Inspect bfloat16 numerics: how wrong a number is, why, and what to do.
-
-        Exit status: 0 done or within tolerance, 1 a gate failed, 2 bad usage or input.
-        """
-
+    app.callback(**_help(_bf16))(_bf16)
     for name in names:
-        module = import_module(f"bf16cli.cli.{name}")
-        epilog = _epilog(module.EXAMPLES)
-        app.command(name, cls=OperandCommand, epilog=epilog, context_settings=_SETTINGS)(
-            module.command
+        register = app.command(
+            name, cls=OperandCommand, context_settings=_SETTINGS, **_help(COMMANDS[name])
         )
-    return app
+        register(with_flags(COMMANDS[name]))
+    return typer.main.get_command(app)
 
 
-def _fail(*lines: str) -> int:
-    print("Error: " + "\n  ".join(map(printable, map(as_flags, lines))), file=sys.stderr)
+def _fail(message: str, *lines: str) -> int:
+    print("Error: " + "\n  ".join(map(printable, [as_flags(message), *lines])), file=sys.stderr)
     return BAD_INPUT
 
 
 def _dispatch(args: list[str]) -> None:
-    if not args or args[0] not in COMMANDS:
-        typer.main.get_command(build()).main(args or ["--help"], "bf16")
-        return
-    # Only the command that runs is loaded, which keeps start-up short.
-    name, *words = args
-    group: Any = typer.main.get_command(build([name]))
-    group.commands[name].main(words, f"bf16 {name}")
+    if args and args[0] in COMMANDS:
+        # Only the command that runs is built, which keeps start-up short.
+        name, *words = args
+        build([name]).commands[name].main(words, f"bf16 {name}")
+    else:
+        build().main(args or ["--help"], "bf16")
 
 
 def run(args: Sequence[str]) -> int:

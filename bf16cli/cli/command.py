@@ -1,44 +1,76 @@
-"""How a command takes its words apart, and how it lays out its help."""
+"""Makes a Typer command of a function whose options are those of the API."""
 
 import inspect
 import re
-from collections.abc import Callable
-from typing import Any, cast, get_args
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, get_args
 
+import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
+from bf16cli.api.options import About
+from bf16cli.api.settings import declared
 from bf16cli.errors import InputError
 
-_NEEDS_NO_CONVERSION = (str, str | None, list[str], list[str] | None, bool, bool | None)
-# Operands that begin with a dash: a negative number, or stdin with a name or a type.
-_DASHED_OPERAND = re.compile(r"-($|[0-9.@:]|inf|[qs]?nan|\N{INFINITY})", re.I)
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+# Operands that begin with a dash: a negative number or formula, or stdin with a name or a type.
+_DASHED_OPERAND = re.compile(r"-($|[0-9.@:(]|inf|[qs]?nan|\N{INFINITY})", re.I)
+_FORMULA_METAVAR = "EXPR"
 
 
-def _converting_only_if_needed(param: Any, hint: object) -> Callable[[Any, Any], Any]:
-    """Typer converts each value through pydantic, whose import is a third of a short run."""
-    convert = param.process_value
+def _parameter(name: str, kind: Any, about: About) -> inspect.Parameter:
+    flag = name.replace("_", "-")
+    if kind is bool:
+        flags = f"--{flag}" + f"/--no-{flag}" * about.has_negation
+        hint: Any = Annotated[bool | None, typer.Option(flags, help=about.help)]
+    else:
+        choices = [fmt.name for fmt in about.formats] or [
+            c for c in get_args(kind) if type(c) is str
+        ]
+        metavar = about.metavar or "|".join(choices) or ("N" if kind is int else "X")
+        completion = (lambda: choices) if choices else None
+        option = typer.Option(
+            f"--{flag}", metavar=metavar, help=about.help, autocompletion=completion
+        )
+        hint = Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
 
-    def process_value(ctx: Any, value: Any) -> Any:
-        if param.required and not value:
-            return convert(ctx, value)
-        if value is param.default or hint in _NEEDS_NO_CONVERSION:
-            return list(value) if isinstance(value, tuple) else value
-        return convert(ctx, value)
 
-    return process_value
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as Typer must see it: with a parameter for each of its `**options`."""
+
+    def parameters() -> Iterator[inspect.Parameter]:
+        for parameter in inspect.signature(command).parameters.values():
+            if parameter.kind is not parameter.VAR_KEYWORD:
+                yield parameter.replace(kind=parameter.KEYWORD_ONLY)
+                continue
+            (options,) = get_args(parameter.annotation)
+            yield from (_parameter(name, *facts) for name, facts in declared(options).items())
+
+    def flagged(**given: Any) -> None:
+        command(**given)
+
+    flat = list(parameters())
+    flagged.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    flagged.__doc__ = command.__doc__
+    return flagged
 
 
 class OperandCommand(TyperCommand):
-    """Moves the operands behind `--`, so that -1e-3 is a number and --jsno is still an error."""
+    @property
+    def _operands(self) -> list[TyperArgument]:
+        return [param for param in self.params if isinstance(param, TyperArgument)]
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+    def _operands_last(self, args: list[str]) -> list[str]:
+        """Moves the operands behind `--`, so that -1e-3 is a number and --jsno still an error."""
         options = [param for param in self.params if isinstance(param, TyperOption)]
         valued = {name for option in options if not option.is_flag for name in option.opts}
-        flags: list[str] = []
-        operands: list[str] = []
-        words = iter(args)
+        takes_formula = any(_FORMULA_METAVAR in (p.metavar or "") for p in self._operands)
+        flags, operands, words = list[str](), list[str](), iter(args)
         for word in words:
-            is_formula = self.name == "eval" and word != "-h" and not word.startswith("--")
+            is_formula = takes_formula and word != "-h" and not word.startswith("--")
             if word == "--":
                 operands += words
             elif not word.startswith("-") or is_formula or _DASHED_OPERAND.match(word):
@@ -49,31 +81,30 @@ class OperandCommand(TyperCommand):
                 raise InputError(f"{word} needs a value.")
             else:
                 flags += [word, value]
-        if set(flags) & set(ctx.help_option_names):
+        return [*flags, "--", *operands]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        args = self._operands_last(args)
+        given, extra, _ = self.make_parser(ctx).parse_args(list(args))
+        if any(given.get(p.name) for p in self.get_params(ctx) if p not in self.params):
             print(ctx.get_help())
             ctx.exit()
-        declared = inspect.signature(cast(Any, self.callback)).parameters
-        for param in self.get_params(ctx):
-            # Only --help is not declared. The others are Annotated[type, Option(...)].
-            hint = get_args(declared[param.name].annotation)[0] if param.name in declared else bool
-            converting = _converting_only_if_needed(param, hint)
-            param.process_value = converting  # type: ignore[method-assign, assignment]
-        return super().parse_args(ctx, [*flags, "--", *operands])
+        if extra or any(p.required and given.get(p.name) in (None, ()) for p in self.params):
+            return super().parse_args(ctx, args)
+        # The API checks the values, and loading Typer's checks would double a short run.
+        ctx.params.update({p.name: given.get(p.name, p.default) for p in self.params})
+        return []
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(metavar for metavar, _ in self._operand_help())]
-
-    def _operand_help(self) -> list[tuple[str, str]]:
-        return [
-            (p.metavar or "", p.help or "") for p in self.params if isinstance(p, TyperArgument)
-        ]
+        return ["[OPTIONS]", *(operand.metavar or "" for operand in self._operands)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Typer's own version shows the operands' Python types."""
-        options = [
-            p.get_help_record(ctx) for p in self.get_params(ctx) if isinstance(p, TyperOption)
-        ]
-        for title, rows in (("Operands", self._operand_help()), ("Options", options)):
+        operands = [(operand.metavar, operand.help) for operand in self._operands]
+        options = [p.get_help_record(ctx) for p in self.get_params(ctx) if p not in self._operands]
+        for title, rows in (("Operands", operands), ("Options", options)):
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows, col_max=22)

@@ -1,33 +1,100 @@
-"""The common end of `op` and `eval`."""
+"""The commands that compute: `ops`, `op` and `eval`."""
 
-from bf16cli.analysis.inspection.op import run_op
-from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.cli.options import ReportOptions
-from bf16cli.cli.reporting import checked_output, deliver, save, save_plot, wishes_of
-from bf16cli.cli.session import Session
-from bf16cli.render.errors import op_name, way
-from bf16cli.render.op import show_op
-from bf16cli.tensors.tensor import Source
+from typing import Annotated, Unpack
+
+from typer import Argument
+
+import bf16cli
+from bf16cli.api.options import EvalOptions, OpOptions
+from bf16cli.cli.command import AsJson
+from bf16cli.cli.terminal import answer, show
+from bf16cli.errors import InputError
+from bf16cli.text import quoted
 
 
-def compute_and_report(
-    problem: Problem, session: Session, options: ReportOptions, out: str | None, steps: bool
+def _op_names() -> list[str]:
+    from bf16cli.ops import catalogue
+
+    return catalogue.names()
+
+
+OpName = Annotated[
+    str, Argument(metavar="NAME", help="An op from `bf16 ops`.", autocompletion=_op_names)
+]
+OpInputs = Annotated[
+    list[str],
+    Argument(metavar="INPUT...", help="A file, - for stdin, values such as 1,2,3, or all."),
+]
+
+
+def named_inputs(bindings: list[str]) -> dict[str, str]:
+    operands: dict[str, str] = {}
+    for binding in bindings:
+        name, equals, operand = binding.partition("=")
+        if not equals or not name.isidentifier():
+            raise InputError(
+                f"{quoted(binding)} is not NAME=INPUT. Put the formula in quotes, and give its"
+                " names after it: bf16 eval 'a + b' a=256 b=1"
+            )
+        if name in operands:
+            raise InputError(f"{name} is given twice.")
+        operands[name] = operand
+    return operands
+
+
+def ops(
+    name: Annotated[
+        str | None,
+        Argument(metavar="[NAME]", help="An op to show in full.", autocompletion=_op_names),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    output = None if out is None else checked_output(out, problem.fmt, options.force, session)
-    outcome = run_op(problem, wishes_of(options, session, output is not None), session.workers)
-    report = outcome.report
-    if steps:
-        from bf16cli.analysis.inspection.evaluate import with_trace
+    """Which ops are there, with what formula and parameters?
 
-        report = with_trace(problem, report, session.workers)
-    if output and outcome.results:
-        save(output, Source([outcome.results]), session)
-    save_plot(
-        options,
-        f"{op_name(report.subject)} · {way(report.subject)}",
-        outcome.profile,
-        report.errors,
-    )
-    session.end_progress()
-    failed = report.gate is not None and not report.gate.passed
-    deliver(report, options.as_json, lambda screen: show_op(screen, report), output, failed)
+    Examples:
+      bf16 ops
+      bf16 ops gelu
+      bf16 ops --json
+    """
+    show(bf16cli.list_ops(name), as_json)
+
+
+def op(
+    name: OpName, inputs: OpInputs, as_json: AsJson = False, **options: Unpack[OpOptions]
+) -> None:
+    """How wrong is this op in bf16 on my data, and why?
+
+    Examples:
+      bf16 op bce preds.npy targets.npy
+      bf16 op gelu all:-8:8 --plot gelu.png
+      bf16 op tanh acts.safetensors:h.0 --backward --max-ulp 2
+      bf16 op add 4096 15
+      seq 3000 | bf16 op sum -
+    """
+    answer(bf16cli.op, [name, *inputs], options, as_json, options["out"])
+
+
+def evaluate(
+    formula: Annotated[
+        str,
+        Argument(
+            metavar="EXPR", help="A formula of + - * / **, any elementwise op, bf16() and f32()."
+        ),
+    ],
+    bindings: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME=INPUT]...", help="A value or a file for each name."),
+    ] = None,
+    as_json: AsJson = False,
+    **options: Unpack[EvalOptions],
+) -> None:
+    """Which step of my formula loses the digits?
+
+    Examples:
+      bf16 eval 'a*b + c' a=1.0625 b=1.0625 c=-1.125
+      bf16 eval 'log(1 + x)' x=acts.npy
+      bf16 eval 's = sigmoid(x); s*(1 - s)' x=7
+      bf16 eval 'w*f32(0.99997)' w=all:1e-30:1e30
+    """
+    values = named_inputs(bindings or [])
+    answer(bf16cli.evaluate, [formula, values], options, as_json, options["out"])

@@ -1,44 +1,50 @@
-"""The common end of `check` and `compare`."""
+"""The commands that judge: `check` and `compare`."""
 
-from bf16cli.analysis.judging.records import CheckpointReport, CheckReport
-from bf16cli.analysis.measures.profile import ErrorProfile
-from bf16cli.cli.options import ReportOptions
-from bf16cli.cli.reporting import deliver, save_plot
-from bf16cli.cli.session import Session
-from bf16cli.files.outputs import Output
-from bf16cli.render.verdict import show_check, show_checkpoints, title_of
+from typing import Annotated, Unpack
+
+from typer import Argument, Option
+
+import bf16cli
+from bf16cli.api.options import CheckOptions, CompareOptions
+from bf16cli.cli.command import AsJson
+from bf16cli.cli.computing import OpInputs, OpName
+from bf16cli.cli.terminal import answer
 
 
-def report_verdict(
-    report: CheckReport,
-    profile: ErrorProfile | None,
-    session: Session,
-    options: ReportOptions,
-    output: Output | None = None,
+def check(
+    name: OpName,
+    inputs: OpInputs,
+    got: Annotated[str, Option(metavar="INPUT", help="The kernel's output.")],
+    as_json: AsJson = False,
+    **options: Unpack[CheckOptions],
 ) -> None:
-    judgement = report.judgement
-    save_plot(
-        options, f"{title_of(report.subject)}: {judgement.verdict}", profile, judgement.errors
-    )
-    session.end_progress()
-    deliver(
-        report,
-        options.as_json,
-        lambda screen: show_check(screen, report),
-        output,
-        judgement.verdict == "fail",
-    )
+    """Is my kernel's output right? If not, what is its mistake?
+
+    The output is judged against the correctly rounded result, or against the way that --compute
+    names. --out writes that expected result.
+
+    Examples:
+      bf16 check gelu in.npy --got out.npy
+      bf16 check gelu all --got dump.bin@bf16 --plot gelu.png
+      bf16 check tanh x.npy --backward --grad dy.npy --got dx.npy
+      bf16 check bce p.npy t.npy --got loss.npy --compute stepwise
+    """
+    answer(bf16cli.check, [name, *inputs], {**options, "got": got}, as_json, options["out"])
 
 
-def report_checkpoints(
-    report: CheckpointReport, profile: ErrorProfile | None, session: Session, options: ReportOptions
+def compare(
+    got: Annotated[str, Argument(metavar="GOT", help="The tensor or checkpoint under test.")],
+    reference: Annotated[str, Argument(metavar="REFERENCE", help="What it should be.")],
+    as_json: AsJson = False,
+    **options: Unpack[CompareOptions],
 ) -> None:
-    save_plot(options, f"compare: {report.total.verdict}", profile, report.total.errors)
-    session.end_progress()
-    failed = report.total.verdict == "fail"
-    deliver(
-        report,
-        options.as_json,
-        lambda screen: show_checkpoints(screen, report, options.top),
-        failed=failed,
-    )
+    """How far apart are these two tensors or checkpoints?
+
+    GOT is judged against the reference rounded to the format. Checkpoints pair by tensor name.
+
+    Examples:
+      bf16 compare out_bf16.npy ref_f32.npy
+      bf16 compare dump.bin@bf16 ref.npy --rtol 0.01 --atol 1e-5
+      bf16 compare converted.safetensors original.safetensors
+    """
+    answer(bf16cli.compare, [got, reference], options, as_json)

@@ -13,7 +13,6 @@ from bf16cli.files.disk import DiskFile
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
 from bf16cli.files.request import ReadOptions, Request
 from bf16cli.files.scales import refuse_scaled
-from bf16cli.formats.elements import Format
 from bf16cli.tensors.storage import Blob, Spool
 from bf16cli.tensors.tensor import Source, Tensor, only_tensor
 from bf16cli.text import listed, quoted, typed
@@ -153,9 +152,6 @@ class Inputs:
     def confirm_unchanged(self) -> None:
         for file in self._files:
             file.confirm_unchanged()
-
-    def use_format(self, fmt: Format) -> None:
-        self.options = replace(self.options, fmt=fmt)
 
     def _open_file(self, path: Path) -> DiskFile:
         self._files.append(DiskFile(path))

@@ -127,6 +127,13 @@ def round_array(
         return flush(rounded, fmt) if rounding.ftz else rounded
 
 
+def is_beyond_range(values: Array, fmt: Format, rounding: Rounding) -> Array:
+    """Which values would round past the largest one, if the format went on."""
+    mode = Mode.TRUNCATE if rounding.is_random else rounding.mode
+    beyond: Array = np.abs(_round_to_steps(values, fmt, mode, None)) > fmt.max_value
+    return beyond
+
+
 def is_exact(values: Array, fmt: Format) -> Array:
     """Which values the format holds as they are. Any NaN counts."""
     same: Array = (round_array(values, fmt) == values) | np.isnan(values)

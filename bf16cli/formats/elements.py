@@ -51,6 +51,10 @@ class Format(ABC):
     def overflow_name(self) -> str:
         return f"{self.overflow_value:g}".replace("nan", "NaN")
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A format that a worker process sends back is the same record again."""
+        return find_format, (self.name,)
+
     def hex(self, bits: int) -> str:
         return f"0x{bits:0{-(-self.width // 4)}X}"
 

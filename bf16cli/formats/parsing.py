@@ -60,7 +60,7 @@ def parse_number(text: str) -> Number:
         raise InputError(f"{quoted(text)} is too long: the limit is {MAX_NUMBER_LENGTH:,} digits.")
     if re.fullmatch(r"0[xXbB][0-9a-fA-F_]+", text.strip()):
         raise InputError(
-            f"{quoted(text)} looks like a bit pattern, not a number. Use decode {text}"
+            f"{quoted(text)} looks like a bit pattern, not a number. Try: bf16 decode {text}"
             " (a hex float needs its p, as in 0x1.8p3)."
         )
     raise InputError(
@@ -101,7 +101,7 @@ def parse_bits(text: str, fmt: Format, decimal: bool = False) -> int:
     elif decimal:
         advice = f"Give an integer from {-(1 << fmt.width - 1)} to {(1 << fmt.width) - 1}."
     elif try_number(word):
-        advice = f"It looks like a number. Use encode {text}"
+        advice = f"It looks like a number. Try: bf16 encode {text}"
     else:
         advice = f"Write {fmt.width // 4} hex digits or {fmt.width} binary digits."
     raise InputError(f"{quoted(text)} is not a bit pattern of {fmt.name}. {advice}")

@@ -1,15 +1,19 @@
 """Ways to add up rows that arrive in pieces of shape (rows, columns)."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import chain, starmap
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array, draws, round_array
-from bf16cli.formats.elements import BF16, F16, Format
-from bf16cli.formats.rounding import STEPS_AWAY, Mode, Rounding, overflows_outward
+from bf16cli.formats.elements import Format
+from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward
+from bf16cli.ops.compiler import Step, Total
+from bf16cli.ops.op import Compute
 
 # Under this many elements a plain loop ends before ml_dtypes has loaded.
 LOOP_LIMIT = 300_000
@@ -19,7 +23,16 @@ _MANY_ROWS = 64
 _CANCELLED = 2.0**-30
 
 
-def exact_total(pieces: Callable[[], Iterator[Array]]) -> Array:
+# Far from the streams of draws that a formula's own steps take.
+_STREAM = 1 << 20
+# How far another order of f32 additions may move a sum, as a share of its terms' sizes.
+_REORDERING = 2.0**-22
+
+# Terms of shape (rows, columns), and the position of the first.
+Piece = tuple[Array, int]
+
+
+def _exact_total(pieces: Callable[[], Iterator[Array]]) -> Array:
     """Row sums in f64, added again without error where they cancel."""
     sums = [(piece.sum(axis=1), np.abs(piece).sum(axis=1)) for piece in pieces()]
     total, mass = np.sum(sums, axis=0)
@@ -33,14 +46,14 @@ def exact_total(pieces: Callable[[], Iterator[Array]]) -> Array:
     return result
 
 
-def pairwise_total(pieces: Iterator[Array]) -> Array:
+def _pairwise_total(pieces: Iterator[Array]) -> Array:
     """Row sums in the pieces' own type. Left to right, an f32 sum would stall at 2^24."""
     sums = np.stack([piece.sum(axis=1) for piece in pieces], axis=1)
     total: Array = sums.sum(axis=1, keepdims=True)
     return total
 
 
-class WideRunningSum:
+class _WideRunningSum:
     """Partial sums in the pieces' own type. The carry between pieces is added pairwise."""
 
     def __init__(self) -> None:
@@ -58,13 +71,15 @@ class WideRunningSum:
 class Stall:
     """From `column` on, the terms of a row, which add up to `lost`, changed nothing."""
 
+    # How many rows stall. The other fields are of the first.
+    rows: int
     row: int
     column: int
     value: float
     lost: float
 
 
-class NarrowRunningSum:
+class _NarrowRunningSum:
     """Adds left to right and rounds every term and every partial sum to the format."""
 
     def __init__(self, fmt: Format, rounding: Rounding, stream: int, is_large: bool) -> None:
@@ -78,7 +93,7 @@ class NarrowRunningSum:
         """The partial sums of the next piece, whose first element is at position `start`."""
         terms = round_array(piece, self._fmt, self._rounding, start, self._stream)
         carry = np.broadcast_to(self.total, (len(terms), 1))
-        if self._is_large and self._rounding.mode is Mode.NEAREST_EVEN and not self._rounding.ftz:
+        if self._is_large and replace(self._rounding, seed=0, via_f32=False) == NEAREST:
             partial = self._by_dtype(carry, terms)
         elif len(terms) >= _MANY_ROWS and not self._rounding.is_random:
             partial = self._by_column(carry, terms)
@@ -91,8 +106,8 @@ class NarrowRunningSum:
     def _by_dtype(self, carry: Array, terms: Array) -> Array:
         import ml_dtypes
 
-        names = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", BF16.name: "bfloat16"}
-        dtype = np.float16 if self._fmt is F16 else getattr(ml_dtypes, names[self._fmt.name])
+        name = self._fmt.aliases[0]
+        dtype = getattr(ml_dtypes, name, name)
         narrow = np.concatenate([carry, terms], axis=1).astype(dtype)
         return np.add.accumulate(narrow, axis=1)[:, 1:].astype(np.float32)
 
@@ -121,9 +136,8 @@ class NarrowRunningSum:
                     kept, rest = divmod(abs(total) / step, 1)
                     size = (kept + steps_away(rest, kept % 2 == 1, total < 0, draw)) * step
                     if size > fmt.max_value:
-                        size = fmt.value(
-                            fmt.max_bits + overflows_outward(self._rounding, total < 0)
-                        )
+                        is_outward = overflows_outward(self._rounding, total < 0)
+                        size = fmt.overflow_value if is_outward else fmt.max_value
                     total = math.copysign(0.0 if size < smallest else size, total)
                 partial.append(total)
         return np.array(partial, np.float32).reshape(terms.shape)
@@ -138,13 +152,61 @@ class NarrowRunningSum:
         self._stalled_from = np.where(moved, self._columns + idle_from, self._stalled_from)
         self._columns += width
 
-    def stalls(self) -> tuple[int, Stall | None]:
-        """How many rows lost over two steps' worth after their last change, and the first."""
+    def stall(self, first_row: int) -> Stall | None:
+        """The rows that lost over two steps' worth after their last change."""
         values = self.total[:, 0]
         limit = 2 * self._fmt.epsilon * np.abs(values)
         rows = np.flatnonzero(np.isfinite(values) & (np.abs(self._lost) > limit))
         if not rows.size:
-            return 0, None
+            return None
         row = int(rows[0])
         column = int(self._stalled_from[row])
-        return rows.size, Stall(row, column, float(values[row]), float(self._lost[row]))
+        return Stall(rows.size, first_row + row, column, float(values[row]), float(self._lost[row]))
+
+
+class Totals:
+    """Gives the steps that need whole rows their values, on one block of rows."""
+
+    def __init__(self, job_size: int) -> None:
+        self.known: dict[Step, Array] = {}
+        self._is_large = job_size > LOOP_LIMIT
+        self._running: dict[Step, _NarrowRunningSum | _WideRunningSum] = {}
+
+    def _running_sum(self, step: Step, total: Total) -> _NarrowRunningSum | _WideRunningSum:
+        if step not in self._running:
+            policy = total.policy
+            fmt, stream = policy.accumulator, _STREAM + 2 * total.number
+            self._running[step] = (
+                _NarrowRunningSum(fmt, policy.rounding, stream, self._is_large)
+                if fmt
+                else _WideRunningSum()
+            )
+        return self._running[step]
+
+    def of_row(self, step: Step, pieces: Callable[[], Iterator[Piece]]) -> Array:
+        assert step.total
+        function, policy = step.total.function, step.total.policy
+
+        def terms() -> Iterator[Array]:
+            return (piece for piece, _ in pieces())
+
+        if function == "amax":
+            return reduce(np.maximum, (part.max(axis=1, keepdims=True) for part in terms()))
+        if function == "cumsum" or policy.accumulator:
+            running = self._running_sum(step, step.total)
+            partial: Array = deque(starmap(running.add, pieces()), maxlen=1)[0]
+            return partial[:, -1:] if step.per_row else partial
+        if policy.compute is Compute.IDEAL:
+            return _exact_total(terms)
+        result = _pairwise_total(terms())
+        if policy.jitter is not None:
+            result += (-1) ** policy.jitter * _REORDERING * _pairwise_total(map(np.abs, terms()))
+        return result
+
+    def of_piece(self, step: Step, terms: Array, start: int) -> Array:
+        """For rows that are whole in one piece, and for a running sum."""
+        return self.of_row(step, lambda: iter([(terms, start)]))
+
+    def stalls(self, first_row: int) -> list[Stall]:
+        narrow = (sum_ for sum_ in self._running.values() if isinstance(sum_, _NarrowRunningSum))
+        return [stall for sum_ in narrow if (stall := sum_.stall(first_row))][:1]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bf16cli.ops.records import Family, Op, written
+from bf16cli.ops.op import Family, Forms, Op, Requirement
 
 _activation = partial(Op, family=Family.ACTIVATION, system="oneDNN")
 
@@ -10,7 +10,16 @@ _ROOT_2_OVER_PI = "0.7978845608028654"
 _ROOT_HALF = "0.7071067811865476"
 _HARD = {"alpha": 1 / 6, "beta": 0.5}
 _HARD_GATE = "min(max(alpha*x + beta, 0), 1)"
-_CLIP = written("min(max(x, alpha), beta)")
+_CLIP = Forms("min(max(x, alpha), beta)")
+_RISING_BOUNDS = Requirement(
+    lambda given: given["beta"] >= given["alpha"],
+    "needs beta >= alpha, but alpha is {alpha:g} and beta is {beta:g}.",
+)
+_KEEPS_SIGN = Requirement(
+    lambda given: given["alpha"] >= 0,
+    "from its output needs alpha >= 0: otherwise y does not tell x's sign.",
+    only_from_output=True,
+)
 _GELU_TANH_CUBED = f"tanh({_ROOT_2_OVER_PI}*(x + 0.044715*x**3))"
 _GELU_TANH_PRODUCT = f"tanh({_ROOT_2_OVER_PI}*(x + 0.044715*x*x*x))"
 
@@ -18,16 +27,17 @@ ACTIVATIONS = (
     _activation(
         "relu",
         summary="max(x, 0), with slope alpha below 0",
-        forward=written("where(alpha == 0, max(x, 0), where(x > 0, x, x*alpha))"),
-        backward=written("where(x > 0, g, g*alpha)"),
-        from_output=written("where(y > 0, g, g*alpha)"),
+        forward=Forms("where(alpha == 0, max(x, 0), where(x > 0, x, x*alpha))"),
+        backward=Forms("where(x > 0, g, g*alpha)"),
+        from_output=Forms("where(y > 0, g, g*alpha)"),
         parameters={"alpha": 0},
+        requirement=_KEEPS_SIGN,
         takes_integers=True,
     ),
     _activation(
         "tanh",
         summary="hyperbolic tangent",
-        forward=written(
+        forward=Forms(
             "tanh(x)",
             textbook=(
                 "(exp(2*x) - 1)/(exp(2*x) + 1)",
@@ -37,43 +47,44 @@ ACTIVATIONS = (
                 "2*logistic(2*x) - 1",
             ),
         ),
-        backward=written(
+        backward=Forms(
             "t = tanh(x); g*(1 - t)*(1 + t)",
             "g*4*logistic(2*x)*logistic(-2*x)",
             textbook=("t = tanh(x); g*(1 - t*t)", "t = store(tanh(x)); g*(1 - t*t)"),
         ),
-        from_output=written("g*(1 - y)*(1 + y)", textbook=("g*(1 - y*y)",)),
+        from_output=Forms("g*(1 - y)*(1 + y)", textbook=("g*(1 - y*y)",)),
         findings=("saturated-output", "vanishing-gradient"),
     ),
     _activation(
         "elu",
         summary="x above 0, alpha*(exp(x) - 1) below",
-        forward=written(
+        forward=Forms(
             "where(x > 0, x, alpha*expm1(x))", textbook=("where(x > 0, x, alpha*(exp(x) - 1))",)
         ),
-        backward=written("g*where(x > 0, 1, alpha*exp(x))"),
-        from_output=written("g*where(y > 0, 1, y + alpha)"),
+        backward=Forms("g*where(x > 0, 1, alpha*exp(x))"),
+        from_output=Forms("g*where(y > 0, 1, y + alpha)"),
         parameters={"alpha": 1},
+        requirement=_KEEPS_SIGN,
     ),
-    _activation("square", summary="x*x", forward=written("x*x"), backward=written("g*2*x")),
+    _activation("square", summary="x*x", forward=Forms("x*x"), backward=Forms("g*2*x")),
     _activation(
         "abs",
         summary="clears the sign bit",
-        forward=written("abs(x)"),
-        backward=written("where(x > 0, g, where(x < 0, -g, 0))"),
+        forward=Forms("abs(x)"),
+        backward=Forms("where(x > 0, g, where(x < 0, -g, 0))"),
     ),
     _activation(
         "sqrt",
         summary="square root",
-        forward=written("sqrt(x)"),
-        backward=written("g/(2*sqrt(x))", textbook=("g/(2*store(sqrt(x)))",)),
-        from_output=written("g/(2*y)"),
+        forward=Forms("sqrt(x)"),
+        backward=Forms("g/(2*sqrt(x))", textbook=("g/(2*store(sqrt(x)))",)),
+        from_output=Forms("g/(2*y)"),
         findings=("vanishing-gradient",),
     ),
     _activation(
         "swish",
         summary="x*logistic(alpha*x)",
-        forward=written(
+        forward=Forms(
             "x*logistic(alpha*x)",
             "v = finite(x); v*logistic(alpha*v)",
             textbook=(
@@ -83,7 +94,7 @@ ACTIVATIONS = (
                 "e = exp(alpha*x); x*(e/(1 + e))",
             ),
         ),
-        backward=written(
+        backward=Forms(
             "s = logistic(alpha*x); g*(s + x*alpha*s*(1 - s))",
             "u = alpha*finite(x); g*logistic(u)*(1 + u*logistic(-u))",
             textbook=("s = logistic(alpha*x); g*s*(1 + alpha*x*(1 - s))",),
@@ -93,15 +104,15 @@ ACTIVATIONS = (
     _activation(
         "linear",
         summary="alpha*x + beta",
-        forward=written("alpha*x + beta", "alpha*finite(x) + beta"),
-        backward=written("g*alpha"),
+        forward=Forms("alpha*x + beta", "alpha*finite(x) + beta"),
+        backward=Forms("g*alpha"),
         parameters={"alpha": 1, "beta": 0},
         takes_integers=True,
     ),
     _activation(
         "soft_relu",
         summary="log(1 + exp(alpha*x))/alpha",
-        forward=written(
+        forward=Forms(
             "u = alpha*x; where(u < 88.72283172607422, log1p(exp(u)), u)/alpha",
             "-log_sigmoid(-alpha*x)/alpha",
             textbook=(
@@ -110,13 +121,16 @@ ACTIVATIONS = (
                 "u = alpha*x; where(u < 20, log(1 + exp(u)), u)/alpha",
             ),
         ),
-        backward=written("g*logistic(alpha*x)", textbook=("e = exp(alpha*x); g*e/(e + 1)",)),
+        backward=Forms("g*logistic(alpha*x)", textbook=("e = exp(alpha*x); g*e/(e + 1)",)),
         parameters={"alpha": 1},
+        requirement=Requirement(
+            lambda given: given["alpha"] != 0, "divides by alpha, so `alpha` must not be 0."
+        ),
     ),
     _activation(
         "mish",
         summary="x*tanh(soft_relu(x))",
-        forward=written(
+        forward=Forms(
             "x*tanh(soft_relu(x))",
             "finite(x)*tanh(soft_relu(x))",
             textbook=(
@@ -127,7 +141,7 @@ ACTIVATIONS = (
                 "s = square(1 + exp(min(x, 20))); x*(s - 1)/(s + 1)",
             ),
         ),
-        backward=written(
+        backward=Forms(
             "t = tanh(soft_relu(x)); g*(t + x*logistic(x)*(1 - square(t)))",
             "s = soft_relu(x); g*(tanh(s) + finite(x)*logistic(x)*4*logistic(2*s)*logistic(-2*s))",
         ),
@@ -135,10 +149,8 @@ ACTIVATIONS = (
     _activation(
         "logistic",
         summary="1/(1 + exp(-x))",
-        forward=written(
-            "1/(1 + exp(-x))", textbook=("exp(x)/(1 + exp(x))", "0.5*(1 + tanh(0.5*x))")
-        ),
-        backward=written(
+        forward=Forms("1/(1 + exp(-x))", textbook=("exp(x)/(1 + exp(x))", "0.5*(1 + tanh(0.5*x))")),
+        backward=Forms(
             "s = logistic(x); g*s*(1 - s)",
             "g*logistic(x)*logistic(-x)",
             textbook=(
@@ -148,21 +160,21 @@ ACTIVATIONS = (
                 "g*exp(x)/square(1 + exp(x))",
             ),
         ),
-        from_output=written("g*y*(1 - y)", textbook=("g*(1 - y)*y",)),
+        from_output=Forms("g*y*(1 - y)", textbook=("g*(1 - y)*y",)),
         findings=("saturated-output", "vanishing-gradient"),
     ),
     _activation(
         "exp",
         summary="e to the power x",
-        forward=written("exp(x)"),
-        backward=written("g*exp(x)", textbook=("g*store(exp(x))",)),
-        from_output=written("g*y"),
+        forward=Forms("exp(x)"),
+        backward=Forms("g*exp(x)", textbook=("g*store(exp(x))",)),
+        from_output=Forms("g*y"),
         findings=("vanishing-gradient",),
     ),
     _activation(
         "gelu_tanh",
         summary="GELU, the tanh approximation",
-        forward=written(
+        forward=Forms(
             f"0.5*x*(1 + tanh({_ROOT_2_OVER_PI}*x*(1 + 0.044715*x*x)))",
             # The constants are -2*sqrt(2/pi), and that times 0.044715.
             "v = finite(x); v/(1 + exp(v*(-1.5957691216057308 - 0.07135481627260025*(v*v))))",
@@ -173,7 +185,7 @@ ACTIVATIONS = (
                 f"e = exp(2*{_ROOT_2_OVER_PI}*(x + 0.044715*x**3)); 0.5*x*(1 + (e - 1)/(e + 1))",
             ),
         ),
-        backward=written(
+        backward=Forms(
             f"t = tanh(x*{_ROOT_2_OVER_PI}*(1 + 0.044715*x*x));"
             f" g*0.5*(1 + t)*(1 + x*(1 - t)*({_ROOT_2_OVER_PI}*(1 + 3*0.044715*x*x)))",
             f"v = finite(x); k = 2*{_ROOT_2_OVER_PI}*v; u = k*(1 + 0.044715*v*v);"
@@ -187,12 +199,12 @@ ACTIVATIONS = (
     _activation(
         "gelu_erf",
         summary="GELU, x times the normal distribution function",
-        forward=written(
+        forward=Forms(
             f"0.5*x*(1 + erf(x*{_ROOT_HALF}))",
             "finite(x)*ndtr(x)",
             textbook=(f"x*(1 + erf(x*{_ROOT_HALF}))*0.5", "0.5*x*(1 + erf(x/1.4142135623730951))"),
         ),
-        backward=written(
+        backward=Forms(
             f"v = x*{_ROOT_HALF}; g*0.5*(1 + erf(v) + v*1.1283791670955126*exp(-square(v)))",
             "g*(ndtr(x) + finite(x)*0.3989422804014327*exp(-0.5*x*x))",
             textbook=(f"g*(0.5*(1 + erf(x*{_ROOT_HALF})) + x*(exp(-0.5*x*x)*0.3989422804014327))",),
@@ -201,47 +213,49 @@ ACTIVATIONS = (
     _activation(
         "log",
         summary="natural logarithm",
-        forward=written("log(x)"),
-        backward=written("g*(1/x)", textbook=("g/x",)),
+        forward=Forms("log(x)"),
+        backward=Forms("g*(1/x)", textbook=("g/x",)),
     ),
     _activation(
         "clip",
         summary="limits x to [alpha, beta]; gradient 1 at beta",
         forward=_CLIP,
-        backward=written("g*where(alpha < x <= beta, 1, 0)"),
+        backward=Forms("g*where(alpha < x <= beta, 1, 0)"),
         parameters={"alpha": 0, "beta": 6},
+        requirement=_RISING_BOUNDS,
         takes_integers=True,
     ),
     _activation(
         "clip_v2",
         summary="limits x to [alpha, beta]; gradient 0 at beta",
         forward=_CLIP,
-        backward=written("g*where(alpha < x < beta, 1, 0)"),
-        from_output=written("g*where(alpha < y < beta, 1, 0)"),
+        backward=Forms("g*where(alpha < x < beta, 1, 0)"),
+        from_output=Forms("g*where(alpha < y < beta, 1, 0)"),
         parameters={"alpha": 0, "beta": 6},
+        requirement=_RISING_BOUNDS,
     ),
     _activation(
         "pow",
         summary="alpha*x**beta; given two inputs, a**b",
-        forward=written("where(beta == 0, where(isnan(x), x, alpha), alpha*x**beta)"),
-        backward=written("where(beta == 0, 0, g*(alpha*beta*x**(beta - 1)))"),
+        forward=Forms("where(beta == 0, where(isnan(x), x, alpha), alpha*x**beta)"),
+        backward=Forms("where(beta == 0, 0, g*(alpha*beta*x**(beta - 1)))"),
         parameters={"alpha": 1, "beta": 2},
     ),
-    _activation("round", summary="nearest integer, ties to even", forward=written("round(x)")),
+    _activation("round", summary="nearest integer, ties to even", forward=Forms("round(x)")),
     _activation(
         "hardsigmoid",
         summary="alpha*x + beta, limited to [0, 1]",
-        forward=written(_HARD_GATE, textbook=("min(max(x + 3, 0), 6)/6",)),
-        backward=written("where(0 < alpha*x + beta < 1, g*alpha, 0)"),
+        forward=Forms(_HARD_GATE, textbook=("min(max(x + 3, 0), 6)/6",)),
+        backward=Forms("where(0 < alpha*x + beta < 1, g*alpha, 0)"),
         parameters=_HARD,
     ),
     _activation(
         "hardswish",
         summary="x*hardsigmoid(x)",
-        forward=written(
+        forward=Forms(
             f"x*{_HARD_GATE}", f"finite(x)*{_HARD_GATE}", textbook=("x*min(max(x + 3, 0), 6)/6",)
         ),
-        backward=written(
+        backward=Forms(
             "u = alpha*x + beta; where(u <= 0, 0, where(u >= 1, g, g*(2*alpha*x + beta)))"
         ),
         parameters=_HARD,
@@ -250,10 +264,10 @@ ACTIVATIONS = (
         "log_sigmoid",
         Family.ACTIVATION,
         "log(logistic(x)), without its underflow",
-        written(
+        Forms(
             "min(x, 0) - log1p(exp(-abs(x)))", textbook=("log(logistic(x))", "-log(1 + exp(-x))")
         ),
-        backward=written("g*logistic(-x)", textbook=("g*(1 - logistic(x))",)),
+        backward=Forms("g*logistic(-x)", textbook=("g*(1 - logistic(x))",)),
         system="PyTorch",
     ),
 )

@@ -1,21 +1,21 @@
 """The operators and functions of MindSpore's BFloat16, and a few more of their kind."""
 
-from bf16cli.ops.records import Family, Op, written
+from bf16cli.ops.op import A, B, Family, Forms, Input, Op, X
 
-_PAIR = ("a", "b")
+_PAIR = (A, B)
 
 
 def _binary(name: str, summary: str, formula: str, *findings: str) -> Op:
-    return Op(name, Family.ARITHMETIC, summary, written(formula), inputs=_PAIR, findings=findings)
+    return Op(name, Family.ARITHMETIC, summary, Forms(formula), inputs=_PAIR, findings=findings)
 
 
 def _comparison(name: str, symbol: str) -> Op:
     formula = f"a {symbol} b"
-    return Op(name, Family.COMPARISON, f"1 if {formula}, else 0", written(formula), inputs=_PAIR)
+    return Op(name, Family.COMPARISON, f"1 if {formula}, else 0", Forms(formula), inputs=_PAIR)
 
 
 def _math(name: str, summary: str, *textbook: str, system: str = "MindSpore") -> Op:
-    return Op(name, Family.MATH, summary, written(f"{name}(x)", textbook=textbook), system=system)
+    return Op(name, Family.MATH, summary, Forms(f"{name}(x)", textbook=textbook), system=system)
 
 
 # `pow` with one input is oneDNN's; the catalogue picks this one when there are two.
@@ -30,10 +30,10 @@ ARITHMETIC = (
         "div_count",
         Family.ARITHMETIC,
         "x over a count n, which stays f32",
-        written("x/f32(n)"),
-        inputs=("x", "n"),
+        Forms("x/n"),
+        inputs=(X, Input("n", is_cast=False)),
     ),
-    Op("neg", Family.ARITHMETIC, "flips the sign bit", written("-x")),
+    Op("neg", Family.ARITHMETIC, "flips the sign bit", Forms("-x")),
     _binary("min", "the lesser; a on a tie or a NaN", "min(a, b)"),
     _binary("max", "the greater; a on a tie or a NaN", "max(a, b)"),
     _comparison("eq", "=="),
@@ -42,9 +42,9 @@ ARITHMETIC = (
     _comparison("le", "<="),
     _comparison("gt", ">"),
     _comparison("ge", ">="),
-    Op("isnan", Family.COMPARISON, "1 for a NaN, else 0", written("isnan(x)")),
-    Op("isinf", Family.COMPARISON, "1 for an infinity, else 0", written("isinf(x)")),
-    Op("isfinite", Family.COMPARISON, "1 for a finite value, else 0", written("isfinite(x)")),
+    Op("isnan", Family.COMPARISON, "1 for a NaN, else 0", Forms("isnan(x)")),
+    Op("isinf", Family.COMPARISON, "1 for an infinity, else 0", Forms("isinf(x)")),
+    Op("isfinite", Family.COMPARISON, "1 for a finite value, else 0", Forms("isfinite(x)")),
     _math("log1p", "log(1 + x), accurate near 0", "log(1 + x)"),
     _math("log10", "logarithm to base 10"),
     _math("sin", "sine"),
@@ -54,6 +54,6 @@ ARITHMETIC = (
     _math("ceil", "rounds up to an integer"),
     _math("expm1", "exp(x) - 1, accurate near 0", "exp(x) - 1", system="PyTorch"),
     _math("erf", "error function", system="PyTorch"),
-    Op("rsqrt", Family.MATH, "1/sqrt(x)", written("1/sqrt(x)"), system="PyTorch"),
-    Op("reciprocal", Family.MATH, "1/x", written("1/x"), system="PyTorch"),
+    Op("rsqrt", Family.MATH, "1/sqrt(x)", Forms("1/sqrt(x)"), system="PyTorch"),
+    Op("reciprocal", Family.MATH, "1/x", Forms("1/x"), system="PyTorch"),
 )

@@ -1,14 +1,17 @@
-"""An op with its options settled: which formulas run, on which names, and what is refused."""
+"""An op with its options settled: which formulas run, on which inputs, and what is refused."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import INTEGER_FORMATS, Format
 from bf16cli.ops import catalogue
-from bf16cli.ops.records import Family, Form, Op, Pass
-from bf16cli.text import counted
+from bf16cli.ops.expression import Formula, Node, apply, name
+from bf16cli.ops.op import GRADIENT, POS_WEIGHT, STORED_RESULT, WEIGHT, Family, Forms, Input, Op
+from bf16cli.ops.parser import parse
+from bf16cli.ops.traps import accurate_nodes
+from bf16cli.text import counted, joined
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class Variant:
     parameters: Mapping[str, float] = field(default_factory=dict)
     backward: bool = False
     from_output: bool = False
-    weight: bool = False
-    pos_weight: bool = False
+    # The keywords of the optional inputs that are given.
+    keywords: frozenset[str] = frozenset()
     reduction: str | None = None
 
 
@@ -27,87 +30,117 @@ class Variant:
 class Call:
     op: Op
     variant: Variant
-    forms: Pass
-    inputs: tuple[str, ...]
+    forms: Forms
+    inputs: tuple[Input, ...]
     parameters: Mapping[str, float]
     # How a loss is reduced to one number, if it is.
     reduction: str | None = None
+    # Whether the formulas end in that reduction, or give a loss for each element.
+    ends_reduced: bool = False
+
+    @property
+    def is_formula(self) -> bool:
+        return self.op.family is Family.FORMULA
+
+    @property
+    def formula(self) -> Formula:
+        return replace(self._parsed(self.forms.usual), root=self.node(self.forms.usual))
+
+    @property
+    def accurate(self) -> Node:
+        root = self.node(self.forms.accurate or self.forms.usual)
+        return accurate_nodes(root)[root] if self.is_formula else root
+
+    def _parsed(self, form: str) -> Formula:
+        return parse(form, frozenset(i.name for i in self.inputs) if self.is_formula else None)
+
+    def node(self, form: str) -> Node:
+        """One of the forms, with the steps that the options add to it."""
+        root = self._parsed(form).root
+        if WEIGHT in self.inputs:
+            root = apply("mul", root, name(WEIGHT.name))
+        is_mean = self.op.family is Family.LOSS and self.variant.reduction in (None, "mean")
+        if is_mean and self.variant.backward:
+            root = apply("div", root, name("n"))
+        if self.reduction and self.ends_reduced:
+            root = apply(self.reduction, apply("store", root))
+        return root
 
 
-def _one_more_step(forms: Pass, step: str) -> Pass:
-    def extended(form: Form) -> Form:
-        parts, separator, last = form.formula.rpartition("; ")
-        return replace(form, formula=f"{parts}{separator}({last}){step}")
-
-    textbook = tuple(map(extended, forms.textbook))
-    return Pass(extended(forms.usual), extended(forms.accurate), textbook)
+def _those_that(names: Iterable[str]) -> str:
+    return f"That is for {joined(list(names))}."
 
 
-def _choose_pass(op: Op, variant: Variant) -> Pass:
-    if variant.pos_weight:
-        if op.with_pos_weight is None:
-            raise InputError(f"{op.name} takes no --pos-weight; only bce_with_logits does.")
+def _choose_forms(op: Op, variant: Variant) -> Forms:
+    if POS_WEIGHT.keyword in variant.keywords and op.with_pos_weight:
         return op.with_pos_weight[variant.backward]
     if not variant.backward:
         return op.forward
     if op.backward is None:
-        raise InputError(f"{op.name} has no gradient here. Drop --backward.")
+        raise InputError(f"{op.name} has no gradient here. Drop `backward`.")
     if not variant.from_output:
         return op.backward
     if op.from_output is None:
-        others = ", ".join(other.name for other in catalogue.OPS.values() if other.from_output)
-        raise InputError(f"{op.name} has no gradient from its output. These do: {others}.")
+        others = _those_that(other.name for other in catalogue.OPS.values() if other.from_output)
+        raise InputError(f"{op.name} has no gradient from its output. {others}")
     return op.from_output
 
 
+def _choose_inputs(op: Op, variant: Variant, count: int) -> tuple[Input, ...]:
+    inputs = (STORED_RESULT,) if variant.backward and variant.from_output else op.inputs
+    if count != len(inputs):
+        names = ", ".join(i.name for i in inputs)
+        raise InputError(
+            f"{op.name} takes {counted(len(inputs), 'input')} ({names}), but got {count}."
+            " Several values of one input go in one list: 1,2,3"
+        )
+    optional = [i for i in op.optional_inputs if i.keyword in variant.keywords]
+    for keyword in variant.keywords - {i.keyword for i in (GRADIENT, *optional)}:
+        others = (
+            o.name
+            for o in catalogue.OPS.values()
+            for i in o.optional_inputs
+            if i.keyword == keyword
+        )
+        raise InputError(f"{op.name} takes no `{keyword}`. {_those_that(others)}")
+    return (*inputs, *[GRADIENT] * variant.backward, *optional)
+
+
 def _settle_parameters(op: Op, variant: Variant) -> dict[str, float]:
-    for name, value in variant.parameters.items():
-        if name not in op.parameters:
-            takes = " and ".join(f"--{known}" for known in op.parameters) or "no parameter"
-            raise InputError(f"{op.name} has no --{name}: it takes {takes}.")
+    for given, value in variant.parameters.items():
+        if given not in op.parameters:
+            takes = joined([f"`{known}`" for known in op.parameters]) or "no parameter"
+            raise InputError(f"{op.name} has no `{given}`: it takes {takes}.")
         if math.isnan(value):
-            raise InputError(f"--{name} must be a number, not NaN.")
-    values = {**op.parameters, **variant.parameters}
-    if op.name in ("clip", "clip_v2") and values["beta"] < values["alpha"]:
-        raise InputError(
-            f"{op.name} needs beta >= alpha, but alpha is {values['alpha']:g}"
-            f" and beta is {values['beta']:g}."
-        )
-    if op.name in ("relu", "elu") and variant.from_output and values["alpha"] < 0:
-        raise InputError(
-            f"{op.name} from its output needs alpha >= 0: otherwise y does not tell x's sign."
-        )
-    if op.name == "soft_relu" and values["alpha"] == 0:
-        raise InputError("soft_relu divides by alpha, so --alpha must not be 0.")
-    if values.get("eps", 0) < 0:
-        raise InputError("--eps must not be negative.")
+            raise InputError(f"`{given}` must be a number, not NaN.")
+    values, rule = {**op.parameters, **variant.parameters}, op.requirement
+    if rule and (variant.from_output or not rule.only_from_output) and not rule.holds(values):
+        raise InputError(f"{op.name} {rule.complaint.format(**values)}")
     return values
 
 
-def bind(name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
-    op = catalogue.lookup(name, input_count)
-    if variant.from_output and not variant.backward:
-        raise InputError("--from-output belongs to a gradient. Add --backward.")
-    if catalogue.normal_name(name).endswith(catalogue.FROM_OUTPUT_SUFFIX):
+def bind(op_name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
+    op = catalogue.lookup(op_name, input_count)
+    if not variant.backward and (variant.from_output or GRADIENT.keyword in variant.keywords):
+        option = "from_output" if variant.from_output else GRADIENT.keyword
+        raise InputError(f"`{option}` belongs to a gradient. Add `backward=True`.")
+    if catalogue.normal_name(op_name).endswith(catalogue.FROM_OUTPUT_SUFFIX):
         variant = replace(variant, from_output=True)
     if fmt in INTEGER_FORMATS and (variant.backward or not op.takes_integers):
-        raise InputError(f"{fmt.name} works only with the forward pass of relu, linear and clip.")
-    if variant.weight and not op.takes_weight:
-        raise InputError(f"{op.name} takes no --weight; the losses and the norms do.")
+        others = joined([other.name for other in catalogue.OPS.values() if other.takes_integers])
+        raise InputError(f"{fmt.name} works only with the forward pass of {others}.")
     if variant.reduction and op.family is not Family.LOSS:
-        raise InputError(f"--reduction belongs to the losses, and {op.name} is not one.")
-    forms = _choose_pass(op, variant)
-    inputs = ("y",) if variant.backward and variant.from_output else op.inputs
-    if input_count != len(inputs):
-        raise InputError(
-            f"{op.name} takes {counted(len(inputs), 'input')} ({', '.join(inputs)}),"
-            f" but got {input_count}. Join several values of one input with commas: 1,2,3"
-        )
-    if variant.weight:
-        forms = _one_more_step(forms, "*w")
-    reduction = (variant.reduction or "mean") if op.family is Family.LOSS else None
-    if variant.backward and reduction == "mean":
-        forms = _one_more_step(forms, "/n")
-    is_reduced = not variant.backward and reduction != "none"
-    parameters = _settle_parameters(op, variant)
-    return Call(op, variant, forms, inputs, parameters, reduction if is_reduced else None)
+        raise InputError(f"`reduction` belongs to the losses, and {op.name} is not one.")
+    forms, inputs = _choose_forms(op, variant), _choose_inputs(op, variant, input_count)
+    is_reduced = op.family is Family.LOSS and not variant.backward and variant.reduction != "none"
+    reduction = (variant.reduction or "mean") if is_reduced else None
+    return Call(op, variant, forms, inputs, _settle_parameters(op, variant), reduction)
+
+
+def bind_formula(text: str, names: Iterable[str]) -> Call:
+    """A formula is an op without a name. Its inputs are those of `names` that it uses."""
+    known = list(names)
+    used = parse(text, frozenset(known)).names
+    inputs = tuple(Input(given) for given in known if given in used)
+    op = Op(text, Family.FORMULA, "", Forms(text), inputs=inputs, system=None)
+    return Call(op, Variant(), op.forward, inputs, {})

@@ -6,11 +6,17 @@ from bf16cli.errors import InputError, suggestion
 from bf16cli.ops.activations import ACTIVATIONS
 from bf16cli.ops.arithmetic import ARITHMETIC, POWER
 from bf16cli.ops.losses import LOSSES
-from bf16cli.ops.records import Op
+from bf16cli.ops.op import GRADIENT, Op
 from bf16cli.ops.reductions import REDUCTIONS
 from bf16cli.text import quoted
 
 OPS = {op.name: op for op in (*LOSSES, *ACTIVATIONS, *ARITHMETIC, *REDUCTIONS)}
+
+# The options that some op takes as a number, and as an input.
+PARAMETERS = frozenset(name for op in OPS.values() for name in op.parameters)
+INPUT_KEYWORDS = frozenset(
+    str(i.keyword) for op in OPS.values() for i in (GRADIENT, *op.optional_inputs)
+)
 
 # Each alias, with its op and the defaults that it changes.
 ALIASES: dict[str, tuple[str, dict[str, float]]] = {
@@ -74,5 +80,7 @@ def lookup(name: str, input_count: int = 1) -> Op:
     op = find(name, input_count)
     if op is None:
         advice = suggestion(normal_name(name).removeprefix("eltwise_"), names())
-        raise InputError(f"Unknown op {quoted(name)}.{advice} `bf16 ops` lists them all.")
+        raise InputError(
+            f"Unknown op {quoted(name)}.{advice} The catalogue lists them all: bf16 ops"
+        )
     return op

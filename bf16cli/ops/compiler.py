@@ -10,13 +10,13 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
 from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.ops import catalogue
-from bf16cli.ops.expression import Node
-from bf16cli.ops.parser import CASTS, parse
+from bf16cli.ops.expression import Node, apply
+from bf16cli.ops.op import Compute
+from bf16cli.ops.parser import CASTS, ROW_FUNCTIONS, parse
 from bf16cli.ops.primitives import PRIMITIVES, through_f64
-from bf16cli.ops.records import Compute
 
-# The run-time value that holds each element's position, for stochastic rounding.
-POSITION = "@position"
+# The run-time values that hold each element's position and each row's, for stochastic rounding.
+POSITION, ROW = "@position", "@row"
 # Four f32 steps, which covers the vector math libraries of oneDNN and PyTorch.
 _JITTER = 2.0**-21
 JITTER_PATTERNS = range(4)
@@ -32,10 +32,22 @@ class Policy:
     wide_literals: bool = False
     # One of JITTER_PATTERNS: nudges every inexact step, to show how far f32 can be trusted.
     jitter: int | None = None
+    # The format of a narrow accumulator. None is the policy's own type.
+    accumulator: Format | None = None
 
     @property
     def dtype(self) -> type[np.floating]:
         return np.float64 if self.compute is Compute.IDEAL else np.float32
+
+
+@dataclass(frozen=True)
+class Total:
+    """What a step does along each row: one of ROW_FUNCTIONS, under a policy."""
+
+    function: str
+    policy: Policy
+    # Among the formula's sums, each of which takes stochastic draws of its own.
+    number: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +65,13 @@ class Step:
     cost: int = 0
     # `run` returns a new array, never one of its operands.
     is_fresh: bool = False
+    # It stands in for `run` where a step needs whole rows.
+    total: Total | None = None
+    per_row: bool = False
 
 
 def given(name: str, narrow: bool) -> Step:
-    return Step(name=name, narrow=narrow, needs=frozenset([name]))
+    return Step(name=name, narrow=narrow, needs=frozenset([name]), per_row=name == ROW)
 
 
 def computed(
@@ -68,11 +83,11 @@ def computed(
 ) -> Step:
     needs = frozenset[str]().union(*(arg.needs for arg in args))
     if not needs:
-        with np.errstate(all="ignore"):
-            return Step(constant=run(*(arg.constant for arg in args)), narrow=narrow)
+        return Step(constant=run(*(arg.constant for arg in args)), narrow=narrow)
     cost = min(1000, cost + sum(arg.cost for arg in args))
     is_fresh = is_fresh or isinstance(run, np.ufunc)
-    return Step(run, args, narrow=narrow, needs=needs, cost=cost, is_fresh=is_fresh)
+    per_row = all(arg.per_row or not arg.needs for arg in args)
+    return Step(run, args, None, None, narrow, needs, cost, is_fresh, per_row=per_row)
 
 
 @dataclass
@@ -81,6 +96,8 @@ class Compiler:
     # What each name stands for, and what it stands for as `f32(name)` if that differs.
     scope: Mapping[str, Step]
     unrounded: Mapping[str, Step] = field(default_factory=dict)
+    # What `n` stands for, unless the scope says otherwise.
+    count: int = 1
     # Each rounding takes a stream of draws of its own, from this one up.
     stream: int = 1
     steps: dict[tuple[Node, bool], Step] = field(default_factory=dict)
@@ -122,7 +139,7 @@ class Compiler:
             spread = np.broadcast_to(values, position.shape)
             return round_array(spread, fmt, rounding, int(position.flat[0]), chosen)
 
-        return computed(run, step, given(POSITION, narrow=False), narrow=narrow)
+        return computed(run, step, given(ROW if step.per_row else POSITION, False), narrow=narrow)
 
     def _step(self, node: Node, rounds: bool) -> Step:
         if (node, rounds) not in self.steps:
@@ -132,7 +149,7 @@ class Compiler:
     def _build(self, node: Node, rounds: bool) -> Step:
         function, args = node.function, node.args
         if function == "name":
-            return self.scope[node.text]
+            return self.scope.get(node.text) or self._literal(self.count, rounds=False)
         if function == "literal":
             return self._literal(float(node.text), rounds and not self.policy.wide_literals)
         if function == "f32":
@@ -145,6 +162,8 @@ class Compiler:
             return inner if is_reference else self._rounded(inner, target)
         if function == "where" and (test := self._step(args[0], rounds).constant) is not None:
             step = self._step(args[1] if test.item() else args[2], rounds)
+        elif function in ROW_FUNCTIONS:
+            step = self._total(function, self._step(args[0], rounds))
         elif function in PRIMITIVES and (function != "pow" or len(args) == 2):
             step = self._primitive(node, rounds)
         else:
@@ -152,11 +171,20 @@ class Compiler:
         return self._rounded(step, self.policy.fmt) if rounds and not step.narrow else step
 
     def _literal(self, value: float, rounds: bool) -> Step:
-        values = np.array([value])
+        values = np.array([value], np.float64)
         if rounds:
             values = round_array(values, self.policy.fmt, self.policy.rounding.for_inputs())
-        with np.errstate(over="ignore"):
-            return Step(constant=values.astype(self.policy.dtype), narrow=rounds)
+        return Step(constant=values.astype(self.policy.dtype), narrow=rounds)
+
+    def _total(self, function: str, terms: Step) -> Step:
+        sums = [s for s in self.steps.values() if s.total and s.total.function != "amax"]
+        return Step(
+            args=(terms,),
+            narrow=terms.narrow and function == "amax",
+            needs=terms.needs | {ROW},
+            total=Total(function, self.policy, len(sums)),
+            per_row=function != "cumsum",
+        )
 
     def _primitive(self, node: Node, rounds: bool) -> Step:
         primitive = PRIMITIVES[node.function]
@@ -170,7 +198,7 @@ class Compiler:
         narrow = narrow and self.policy.fmt not in INTEGER_FORMATS
         run = primitive.run
         if primitive.needs_f64 and self.policy.dtype is np.float32:
-            run = through_f64(run)
+            run = primitive.in_f32 or through_f64(run)
         step = computed(run, *args, narrow=narrow, cost=primitive.cost, is_fresh=True)
         if self.policy.jitter is None or primitive.is_exact:
             return step
@@ -182,9 +210,17 @@ class Compiler:
     def _call(self, node: Node, rounds: bool) -> Step:
         """Another op is one step: its own formula runs unrounded."""
         op = catalogue.lookup(node.function, len(node.args))
-        scope = {
-            slot: self._step(arg, rounds and slot not in (*op.parameters, "n"))
-            for slot, arg in zip([*op.inputs, *op.parameters], node.args, strict=True)
-        }
-        form = op.forward.accurate if self.policy.compute is Compute.IDEAL else op.forward.usual
-        return Compiler(self.policy, scope)._step(parse(form.formula).root, rounds=False)
+        names = [*(i.name for i in op.inputs), *op.parameters]
+        operands = (self._step(operand, rounds) for operand in operands_of(node))
+        callee = Compiler(self.policy, dict(zip(names, operands, strict=True)), count=self.count)
+        accurate = op.forward.accurate if self.policy.compute is Compute.IDEAL else None
+        return callee._step(parse(accurate or op.forward.usual).root, rounds=False)
+
+
+def operands_of(node: Node) -> tuple[Node, ...]:
+    """A call's arguments, with f32(...) around an op's parameters and its uncast inputs."""
+    op = catalogue.find(node.function, len(node.args))
+    is_cast = [i.is_cast for i in op.inputs] + [False] * len(op.parameters) if op else None
+    return tuple(
+        arg if not is_cast or is_cast[n] else apply("f32", arg) for n, arg in enumerate(node.args)
+    )

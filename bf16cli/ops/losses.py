@@ -1,6 +1,18 @@
 """PyTorch's CPU binary cross-entropy. `t` is the target, `q` pos_weight, `g` the gradient."""
 
-from bf16cli.ops.records import Family, Op, written
+from bf16cli.ops.op import POS_WEIGHT, WEIGHT, Domain, Family, Forms, Input, Op, Role, X
+
+
+def _doubt_the_targets(value: float) -> str:
+    if value == -1:
+        return "Map labels of -1 and +1 to 0 and 1."
+    return "The predictions come first, then the targets."
+
+
+_PROBABILITY = Input(
+    "p", domain=Domain("a probability", 0, 1, lambda _: "If these are logits, use bce_with_logits.")
+)
+_TARGET = Input("t", Role.TARGET, domain=Domain("a target", 0, 1, _doubt_the_targets))
 
 
 def _logit_gradient(positive: str) -> str:
@@ -27,18 +39,16 @@ LOSSES = (
         "bce",
         Family.LOSS,
         "binary cross-entropy of probabilities",
-        written(
+        Forms(
             "(t - 1)*max(log1p(-p), -100) - t*max(log(p), -100)",
             textbook=(
                 "-(t*log(p) + (1 - t)*log(1 - p))",
                 "-(t*max(log(p), -100) + (1 - t)*max(log(1 - p), -100))",
             ),
         ),
-        backward=written(
-            "g*(p - t)/max((1 - p)*p, 1e-12)", textbook=("g*((1 - t)/(1 - p) - t/p)",)
-        ),
-        inputs=("p", "t"),
-        takes_weight=True,
+        backward=Forms("g*(p - t)/max((1 - p)*p, 1e-12)", textbook=("g*((1 - t)/(1 - p) - t/p)",)),
+        inputs=(_PROBABILITY, _TARGET),
+        optional_inputs=(WEIGHT,),
         system="PyTorch",
         findings=("saturated-probability", "epsilon-underflow"),
     ),
@@ -46,7 +56,7 @@ LOSSES = (
         "bce_with_logits",
         Family.LOSS,
         "binary cross-entropy of logits",
-        written(
+        Forms(
             "(1 - t)*x - log_sigmoid(x)",
             _logit_loss("t"),
             textbook=(
@@ -58,17 +68,17 @@ LOSSES = (
                 "max(x, 0) - x*t + log(1 + exp(-abs(x)))",
             ),
         ),
-        backward=written("(logistic(x) - t)*g", _logit_gradient("t")),
-        inputs=("x", "t"),
+        backward=Forms("(logistic(x) - t)*g", _logit_gradient("t")),
+        inputs=(X, _TARGET),
+        optional_inputs=(WEIGHT, POS_WEIGHT),
         with_pos_weight=(
-            written(
+            Forms(
                 "(1 - t)*x - log_sigmoid(x)*((q - 1)*t + 1)",
                 _logit_loss("q*t"),
                 textbook=(_through_logistic("q*t"),),
             ),
-            written("((q*t + 1 - t)*logistic(x) - q*t)*g", _logit_gradient("q*t")),
+            Forms("((q*t + 1 - t)*logistic(x) - q*t)*g", _logit_gradient("q*t")),
         ),
-        takes_weight=True,
         system="PyTorch",
     ),
 )

@@ -19,6 +19,8 @@ MAX_DEPTH = 100
 CASTS = ("bf16", "f16", "e4m3", "e5m2", "store")
 # Functions that are no op of the catalogue, with their argument counts.
 HELPERS = {"where": 3, "f32": 1, "erfc": 1, "ndtr": 1, "finite": 1} | dict.fromkeys(CASTS, 1)
+# What all reductions are made of.
+ROW_FUNCTIONS = ("sum", "amax", "cumsum")
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -125,6 +127,8 @@ class _Parser:
 
     def call(self, tree: ast.Call, function: str, depth: int) -> Node:
         args = [self.node(arg, depth) for arg in tree.args]
+        if function in ROW_FUNCTIONS and self.known is None:
+            return apply(function, *args)
         if function in HELPERS:
             if len(args) != HELPERS[function] or tree.keywords:
                 self.refuse(tree, f"{function} takes {counted(HELPERS[function], 'argument')}.")
@@ -133,9 +137,9 @@ class _Parser:
         if op is None:
             advice = suggestion(function, [*catalogue.names(), *HELPERS])
             self.refuse(tree, f"Unknown function {quoted(function)}.{advice}")
-        if op.totals:
-            self.refuse(tree, f"{function} is not elementwise. Use: bf16 op {function}")
-        slots = [*op.inputs, *op.parameters]
+        if op.reduces:
+            self.refuse(tree, f"{function} is not elementwise. Use it as an op.")
+        slots = [*(i.name for i in op.inputs), *op.parameters]
         given = dict(zip(slots, args, strict=False))
         for keyword in tree.keywords:
             if not keyword.arg or keyword.arg not in op.parameters or keyword.arg in given:
@@ -168,5 +172,5 @@ def parse(text: str, known: frozenset[str] | None = None) -> Formula:
     except (RecursionError, MemoryError):
         raise InputError(_TOO_DEEP) from None
     if not statements:
-        raise InputError("The formula is empty. Try: bf16 eval 'a + b' a=256 b=1")
+        raise InputError("The formula is empty. Write one such as 'a + b'.")
     return _Parser(text, known).formula(statements)

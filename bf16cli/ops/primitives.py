@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bf16cli.formats.arrays import Array, select
+from bf16cli.formats.arrays import Array, has_nan, select
 
 # Past every format's range, yet its cube is still a finite double.
 _HUGE = 1e100
@@ -19,6 +19,8 @@ class Primitive:
     # Rough time per element, where one table lookup is 4.
     cost: int = 1
     needs_f64: bool = False
+    # Replaces the way through f64, where that would change a result.
+    in_f32: Callable[..., Array] | None = None
 
 
 def through_f64(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -71,6 +73,15 @@ def _finite(values: Array) -> Array:
     return values.clip(-bound, bound)
 
 
+def _power_in_f32(base: Array, exponent: Array) -> Array:
+    """As C's powf, in which a signalling NaN gives NaN even to the power 0. Widening quiets it."""
+    result = through_f64(np.power)(base, exponent)
+    for operand in filter(has_nan, (base, exponent)):
+        is_signalling = np.isnan(operand) & (operand.view(np.uint32) & 1 << 22 == 0)
+        result = np.where(is_signalling, np.float32(np.nan), result)
+    return result
+
+
 PRIMITIVES = {
     "add": Primitive(np.add),
     "sub": Primitive(np.subtract),
@@ -86,7 +97,7 @@ PRIMITIVES = {
     "max": Primitive(_max, is_exact=True, cost=3),
     "min": Primitive(_min, is_exact=True, cost=3),
     "where": Primitive(lambda test, a, b: select(test != 0, a, b), is_exact=True, cost=4),
-    "pow": _transcendental(np.power),
+    "pow": Primitive(np.power, cost=8, needs_f64=True, in_f32=_power_in_f32),
     **{
         name: _transcendental(getattr(np, name))
         for name in ("exp", "expm1", "log", "log1p", "log10", "sin", "cos", "tan", "tanh")

@@ -1,90 +1,68 @@
-"""Ops over a row of `n` elements, each a few totals and then a formula."""
+"""Ops over a row of `n` elements. `amax` is the row's largest value."""
 
 from functools import partial
 
-from bf16cli.ops.records import Family, Form, Op, Pass, Total
+from bf16cli.ops.op import WEIGHT, A, B, Extent, Family, Forms, Op, Requirement
 
-_reduction = partial(Op, family=Family.REDUCTION, system="PyTorch")
-
-_SUM = Total("total", "sum", "x")
-_PEAK = Total("peak", "max", "x")
-_EXPONENTIALS = (_PEAK, Total("total", "sum", "exp(x - peak)"))
-_UNSHIFTED = (Total("total", "sum", "exp(x)"),)
-# The peak's own term, 1, is kept apart, or it would swallow a tiny rest before the log.
-_REST = (
-    _PEAK,
-    Total("peaks", "sum", "x == peak"),
-    Total("rest", "sum", "where(x == peak, 0, exp(x - peak))"),
+_reduction = partial(Op, family=Family.REDUCTION, system="PyTorch", reduces=Extent.LAST_AXIS)
+_total = partial(_reduction, reduces=Extent.EVERYTHING, gives_one_per_row=True)
+_norm = partial(
+    _reduction,
+    parameters={"eps": 1e-5},
+    requirement=Requirement(
+        lambda given: given["eps"] >= 0, "needs an `eps` that is not negative."
+    ),
+    optional_inputs=(WEIGHT,),
 )
-_SQUARES = Total("squares", "sum", "x*x")
-_EPS = {"eps": 1e-5}
 
-
-def _plain(formula: str, *totals: Total, textbook: tuple[Form, ...] = ()) -> Pass:
-    return Pass(Form(formula, totals), Form(formula, totals), textbook)
-
+_SHIFTED = "m = amax(x); e = exp(x - m)"
+# The peak's own term, 1, is kept apart, or it would swallow a tiny rest before the log.
+_LOG_OF_REST = "m = amax(x); s = log1p(sum(x == m) - 1 + sum(where(x == m, 0, exp(x - m))))"
 
 REDUCTIONS = (
-    _reduction("sum", summary="adds the elements", forward=_plain("total", _SUM)),
-    _reduction("mean", summary="the sum over the count", forward=_plain("total/n", _SUM)),
-    _reduction(
-        "cumsum",
-        summary="every partial sum",
-        forward=_plain("so_far", Total("so_far", "running", "x")),
-    ),
-    _reduction(
-        "dot",
-        summary="adds the products of two inputs",
-        forward=_plain("total", Total("total", "sum", "a*b")),
-        inputs=("a", "b"),
+    _total("sum", summary="adds the elements", forward=Forms("sum(x)")),
+    _total("mean", summary="the sum over the count", forward=Forms("sum(x)/n")),
+    _reduction("cumsum", summary="every partial sum", forward=Forms("cumsum(x)")),
+    _total(
+        "dot", summary="adds the products of two inputs", forward=Forms("sum(a*b)"), inputs=(A, B)
     ),
     _reduction(
         "softmax",
         summary="exp(x), scaled so that a row adds up to 1",
-        forward=_plain(
-            "exp(x - peak)/total", *_EXPONENTIALS, textbook=(Form("exp(x)/total", _UNSHIFTED),)
-        ),
+        forward=Forms(f"{_SHIFTED}; e/sum(e)", textbook=("exp(x)/sum(exp(x))",)),
         findings=("row-sum",),
     ),
     _reduction(
         "log_softmax",
         summary="log(softmax(x))",
-        forward=Pass(
-            Form("x - peak - log(total)", _EXPONENTIALS),
-            Form("x - peak - log1p(peaks - 1 + rest)", _REST),
-            textbook=(
-                Form("x - log(total)", _UNSHIFTED),
-                Form("log(exp(x - peak)/total)", _EXPONENTIALS),
-            ),
-            partly_rounded=Form("x - peak - store(log(store(total)))", _EXPONENTIALS),
+        forward=Forms(
+            f"{_SHIFTED}; x - m - log(sum(e))",
+            f"{_LOG_OF_REST}; x - m - s",
+            textbook=("x - log(sum(exp(x)))", f"{_SHIFTED}; log(e/sum(e))"),
+            partly_rounded=f"{_SHIFTED}; x - m - store(log(store(sum(e))))",
         ),
     ),
     _reduction(
         "logsumexp",
         summary="log of the sum of exp(x)",
-        forward=Pass(
-            Form("where(isinf(peak), peak, peak + log(total))", _EXPONENTIALS),
-            Form("where(isinf(peak), peak, peak + log1p(peaks - 1 + rest))", _REST),
-            textbook=(Form("log(total)", _UNSHIFTED),),
+        forward=Forms(
+            f"{_SHIFTED}; where(isinf(m), m, m + log(sum(e)))",
+            f"{_LOG_OF_REST}; where(isinf(m), m, m + s)",
+            textbook=("log(sum(exp(x)))",),
         ),
+        gives_one_per_row=True,
     ),
-    _reduction(
+    _norm(
         "rms_norm",
         summary="x over the root of its mean square",
-        forward=_plain("x*rsqrt(squares/n + eps)", _SQUARES),
-        parameters=_EPS,
-        takes_weight=True,
+        forward=Forms("x*rsqrt(sum(x*x)/n + eps)"),
     ),
-    _reduction(
+    _norm(
         "layer_norm",
         summary="x less its mean, over its standard deviation",
-        forward=_plain(
-            "(x - total/n)*rsqrt(squares/n + eps)",
-            _SUM,
-            Total("squares", "sum", "square(x - total/n)"),
-            textbook=(Form("m = total/n; (x - m)*rsqrt(squares/n - m*m + eps)", (_SUM, _SQUARES)),),
+        forward=Forms(
+            "d = x - sum(x)/n; d*rsqrt(sum(square(d))/n + eps)",
+            textbook=("m = sum(x)/n; (x - m)*rsqrt(sum(x*x)/n - m*m + eps)",),
         ),
-        parameters=_EPS,
-        takes_weight=True,
     ),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from bf16cli.formats.printing import brief
 from bf16cli.ops import catalogue
-from bf16cli.ops.records import Family, Form, Op, Pass
+from bf16cli.ops.op import Family, Forms, Op
 from bf16cli.render.screen import FAINT, Screen, styled
 
 _HEADINGS = {
@@ -18,13 +18,8 @@ _HEADINGS = {
 }
 
 
-def _form_text(form: Form) -> str:
-    totals = (f"{t.name} = {t.kind.replace('running', 'cumsum')}({t.term})" for t in form.totals)
-    return "; ".join([*totals, form.formula])
-
-
-def _usual(forms: Pass | None) -> str | None:
-    return _form_text(forms.usual) if forms else None
+def _usual(forms: Forms | None) -> str | None:
+    return forms.usual if forms else None
 
 
 def op_entry(op: Op) -> dict[str, Any]:
@@ -33,13 +28,13 @@ def op_entry(op: Op) -> dict[str, Any]:
         "name": op.name,
         "family": op.family.value,
         "summary": op.summary,
-        "inputs": op.inputs,
+        "inputs": [i.name for i in op.inputs],
         "parameters": dict(op.parameters),
         "aliases": [*catalogue.aliases_of(op), *catalogue.onednn_names(op)],
         "system": op.system,
         "compute": op.default_compute.value,
         "forward": _usual(op.forward),
-        "accurate": _form_text(op.forward.accurate),
+        "accurate": op.forward.accurate or op.forward.usual,
         "backward": _usual(op.backward),
         "backward_from_output": _usual(op.from_output),
         "forward_pos_weight": _usual(with_pos_weight[0]),
@@ -59,22 +54,22 @@ def show_ops(screen: Screen, ops: Iterable[Op]) -> None:
     screen.paragraph("`bf16 ops NAME` shows an op's formulas and parameters.", style=FAINT)
 
 
-def show_op(screen: Screen, op: Op) -> None:
+def show_op_entry(screen: Screen, op: Op) -> None:
     entry = op_entry(op)
     screen.title(op.name, op.summary)
     screen.gap()
     facts = {
-        "inputs": ", ".join(op.inputs),
+        "inputs": ", ".join(entry["inputs"]),
         "parameters": ", ".join(
-            f"--{name} {brief(value)}" for name, value in op.parameters.items()
+            f"`{name}={brief(value)}`" for name, value in op.parameters.items()
         ),
         "forward": entry["forward"],
         "backward": entry["backward"],
         "from output": entry["backward_from_output"],
-        "with --pos-weight q": entry["forward_pos_weight"],
+        "with pos_weight q": entry["forward_pos_weight"],
         "its backward": entry["backward_pos_weight"],
         "accurate form": entry["accurate"] if entry["accurate"] != entry["forward"] else None,
-        "default": f"--compute {entry['compute']}, as {op.system}",
+        "default": f'`compute="{op.default_compute}"`, as {op.system}',
         "also named": ", ".join(entry["aliases"]),
     }
     screen.facts((label, text) for label, text in facts.items() if text)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from bf16cli.analysis.records import Bin, ElementError, Errors, GateResult, Subject
 from bf16cli.formats.printing import brief, rough
+from bf16cli.records.common import Bin, Errors, GateResult, Subject
 from bf16cli.render.screen import Cell, Screen, spark
 from bf16cli.text import counted
 
@@ -25,11 +25,7 @@ def op_name(subject: Subject) -> str:
 
 
 def way(subject: Subject) -> str:
-    how = (
-        "partly rounded"
-        if (subject.op, subject.compute) == ("log_softmax", "stepwise")
-        else _WAYS[subject.compute]
-    )
+    how = "partly rounded" if subject.is_partly_rounded else _WAYS[subject.compute]
     return f"{subject.dtype}, {how}" + (f" (as {subject.system})" if subject.system else "")
 
 
@@ -39,7 +35,14 @@ def modes(rounding: str, ftz: bool = False) -> str:
 
 def error_rows(errors: Errors) -> list[list[Cell]]:
     kinds = {"absolute": errors.abs_error, "relative": errors.rel_error, "ULP": errors.ulp_error}
-    return [[name, *map(rough, (e.max, e.mean, e.rms))] for name, e in kinds.items()]  # type: ignore[attr-defined]
+    return [[name, *map(rough, (e.max, e.mean, e.rms))] for name, e in kinds.items()]
+
+
+def l2_text(errors: Errors) -> str:
+    l2, finite = errors.rel_error.l2, errors.rel_error.l2_finite
+    if not errors.measured:
+        return "inf" if errors.nonfinite_mismatches else "undefined"
+    return rough(l2) if l2 == finite else f"inf ({rough(finite)} where finite)"
 
 
 def counts_line(errors: Errors) -> str:
@@ -49,10 +52,10 @@ def counts_line(errors: Errors) -> str:
         ("new inf", "new infs"): errors.new_inf,
         ("new zero", "new zeros"): errors.new_zero,
         ("lost NaN or inf", "lost NaNs or infs"): others,
-        ("non-finite input set apart", "non-finite inputs set apart"): errors.nonfinite_inputs,
+        ("non-finite input", "non-finite inputs"): errors.nonfinite_inputs,
     }
     parts = [
-        f"relative L2 {rough(errors.rel_error.l2)}",
+        f"relative L2 {l2_text(errors)}",
         f"bias {errors.ulp_error.bias:+z.2f} steps",
     ]
     return " · ".join(parts + [counted(count, *names) for names, count in counts.items() if count])
@@ -84,19 +87,15 @@ def show_histogram(screen: Screen, bins: Sequence[Bin]) -> None:
     screen.table(["ULP error", *map(bin_label, bins)], [["elements", *map(count, bins)]])
 
 
-def input_cells(element: ElementError, shown: Sequence[int]) -> list[str]:
-    return [brief(element.inputs[place]) for place in shown]
-
-
-def telling_inputs(names: Sequence[str], elements: Sequence[ElementError]) -> list[int]:
-    """The places of the inputs to show. A gradient of 1 says nothing."""
-    count = len(elements[0].inputs) if names else 0
-    return [n for n in range(count) if names[n] != "g" or any(e.inputs[n] != 1 for e in elements)]
+def input_cells(subject: Subject, values: Sequence[str]) -> list[str]:
+    """Of the inputs' names or values, those that are worth a column."""
+    named = zip(subject.input_names, values, strict=False)
+    return [value for name, value in named if name not in subject.implied_inputs]
 
 
 def gate_message(gate: GateResult, count: int) -> str:
-    limits = {"--max-ulp": gate.max_ulp, "--rtol": gate.rtol, "--atol": gate.atol}
-    asked = " ".join(f"{name} {value:g}" for name, value in limits.items() if value is not None)
+    limits = {"max_ulp": gate.max_ulp, "rtol": gate.rtol, "atol": gate.atol}
+    asked = " ".join(f"`{name}={value:g}`" for name, value in limits.items() if value is not None)
     if gate.passed:
         return f"Every element is within {asked}."
     message = f"{gate.failures:,} of {count:,} fail{'s' * (gate.failures == 1)} {asked}."

@@ -13,9 +13,8 @@ def plain(value: Any) -> Any:
         for field in fields(value):
             (role,) = getattr(field.type, "__metadata__", [None])
             item = getattr(value, field.name)
-            if role == "inline":
-                entries |= plain(item) or {}
-            elif role != "omissible" or item is not None:
+            deciding = getattr(value, role.removeprefix("omitted without "), item) if role else True
+            if role != "unlisted" and deciding is not None:
                 entries[field.name.removesuffix("_")] = plain(item)
         return entries
     if isinstance(value, dict):

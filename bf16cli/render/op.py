@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from bf16cli.analysis.inspection.records import Alternative, OpReport
-from bf16cli.analysis.records import ElementError
 from bf16cli.formats.printing import brief, rough
+from bf16cli.records.common import ElementError
+from bf16cli.records.op import Alternative, OpRecord
 from bf16cli.render.errors import (
     counts_line,
     error_rows,
@@ -14,11 +14,10 @@ from bf16cli.render.errors import (
     modes,
     op_name,
     show_histogram,
-    telling_inputs,
     way,
 )
 from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, bar, faint, styled
-from bf16cli.render.trace import show_trace
+from bf16cli.render.steps import show_steps
 from bf16cli.text import counted, index_text, percent
 
 
@@ -31,15 +30,15 @@ def _change(reference: float, result: float) -> str:
     return f"{'+' if change > 0 else ''}{rough(change)}%"
 
 
-def _way_label(label: str, report: OpReport) -> str:
+def _way_label(label: str, report: OpRecord) -> str:
     """Beside PyTorch's partly rounded form, the f32 accumulator's is the fused one."""
     if not report.accumulator or "stepwise" not in (report.alternatives or ()):
         return label
     return {"stepwise": "stepwise (PyTorch)", "f32 accumulator": "fused"}.get(label, label)
 
 
-def _show_answer(screen: Screen, report: OpReport) -> None:
-    subject, errors, reduced = report.subject, report.errors, report.reduced
+def _show_answer(screen: Screen, report: OpRecord) -> None:
+    reduced = report.reduced
     others = {
         _way_label(label, report): other for label, other in (report.alternatives or {}).items()
     }
@@ -53,26 +52,26 @@ def _show_answer(screen: Screen, report: OpReport) -> None:
             (), [("f32 reference", styled(brief(reduced.reference), "bold"), ""), *rows], "lr"
         )
     elif reduced:
-        what = f"{subject.reduction} loss" if subject.reduction and subject.count > 1 else "result"
+        what = f"{report.reduction} loss" if report.reduction and report.count > 1 else "result"
         screen.line(
             f"{what}    ",
             faint("f32 "),
             styled(brief(reduced.reference), "bold"),
-            faint(f"    {subject.dtype} "),
+            faint(f"    {report.dtype} "),
             styled(brief(reduced.result, 7), "bold"),
             f"    {_change(reduced.reference, reduced.result)}".rstrip(),
         )
     elif not report.elements:
-        total = errors.measured + errors.nonfinite_mismatches
-        within = sum(part.count for part in errors.histogram if part.high <= 1)
+        total = report.measured + report.nonfinite_mismatches
+        within = sum(part.count for part in report.histogram if part.high <= 1)
         screen.line(
             faint("relative L2 error "),
-            styled(rough(errors.rel_error.l2), "bold"),
+            styled(rough(report.rel_error.l2) if total else "undefined", "bold"),
             faint("    within 1 ULP "),
             styled(percent(within / total) if total else "none", "bold"),
             faint("    worst "),
             styled(
-                f"{rough(math.inf if errors.nonfinite_mismatches else errors.ulp_error.max)} ULP",
+                f"{rough(math.inf if report.nonfinite_mismatches else report.ulp_error.max)} ULP",
                 "bold",
             ),
         )
@@ -93,19 +92,21 @@ def _show_alternatives(screen: Screen, others: Mapping[str, Alternative]) -> Non
 
 
 def _show_elements(
-    screen: Screen, report: OpReport, elements: Sequence[ElementError], heading: str
+    screen: Screen, report: OpRecord, elements: Sequence[ElementError], heading: str
 ) -> None:
-    subject = report.subject
-    shown = telling_inputs(subject.input_names, elements)
-    header = [heading, *(subject.input_names[place] for place in shown), "f32"]
-    rows = [[index_text(e.index), *input_cells(e, shown), brief(e.reference)] for e in elements]
+    names = report.input_names[: len(elements[0].inputs)]
+    header = [heading, *input_cells(report, names), "f32"]
+    rows = [
+        [index_text(e.index), *input_cells(report, [*map(brief, e.inputs)]), brief(e.reference)]
+        for e in elements
+    ]
     if report.alternatives and elements is report.elements:
         for label, other in report.alternatives.items():
             header.append(_way_label(label, report).replace("accumulator", "acc."))
             for row, value in zip(rows, other.results or (), strict=True):
                 row.append(brief(value, 7))
     else:
-        header += [subject.dtype, *["bits"] * (elements is report.elements), "error", "ULP"]
+        header += [report.dtype, *["bits"] * (elements is report.elements), "error", "ULP"]
         for row, e in zip(rows, elements, strict=True):
             row += [
                 brief(e.result),
@@ -116,44 +117,48 @@ def _show_elements(
     screen.table(header, rows)
 
 
-def _show_statistics(screen: Screen, report: OpReport) -> None:
-    budget, errors = report.budget, report.errors
+def _show_statistics(screen: Screen, report: OpRecord) -> None:
+    budget = report.budget
     shares = {"inputs": budget.inputs, "arithmetic": budget.arithmetic, "output": budget.output}
     rows: list[list[Cell]] = [
         [*row, f"    {name}", bar(share), percent(share)]
-        for row, (name, share) in zip(error_rows(errors), shares.items(), strict=True)
+        for row, (name, share) in zip(error_rows(report), shares.items(), strict=True)
     ]
-    screen.table(("error", "max", "mean", "rms", "    comes from", "", ""), rows, "lrrrllr")
-    screen.paragraph(counts_line(errors), style=FAINT)
+    title = "finite error" if report.nonfinite_mismatches else "error"
+    screen.table((title, "max", "mean", "rms", "    comes from", "", ""), rows, "lrrrllr")
+    screen.paragraph(counts_line(report), style=FAINT)
     screen.gap()
-    show_histogram(screen, errors.histogram)
+    show_histogram(screen, report.histogram)
     screen.gap()
-    if worst := [element for element in errors.worst if element.ulp_error]:
+    if worst := [element for element in report.worst if element.ulp_error]:
         _show_elements(screen, report, worst, "worst")
 
 
-def show_op(screen: Screen, report: OpReport) -> None:
-    subject = report.subject
+def op_title(report: OpRecord) -> str:
+    return f"{op_name(report)} · {way(report)}"
+
+
+def show_op(screen: Screen, report: OpRecord) -> None:
     accumulator = (
         f"{report.accumulator} accumulator" if report.accumulator and not report.reduced else ""
     )
-    count = counted(subject.count, "element") if subject.count > 1 else ""
+    count = counted(report.count, "element") if report.count > 1 else ""
     screen.title(
-        op_name(subject), count, way(subject), modes(subject.rounding, subject.ftz), accumulator
+        op_name(report), count, way(report), modes(report.rounding, report.ftz), accumulator
     )
     screen.gap()
     if report.gate:
         badge = styled("PASS  ", GOOD) if report.gate.passed else styled("FAIL  ", BAD)
-        screen.paragraph(gate_message(report.gate, math.prod(subject.result_shape)), badge)
+        screen.paragraph(gate_message(report.gate, math.prod(report.result_shape)), badge)
     screen.gap()
     _show_answer(screen, report)
-    is_one_number = report.reduced and math.prod(subject.result_shape) == 1
+    is_one_number = report.reduced and math.prod(report.result_shape) == 1
     screen.findings(report.findings)
     if report.elements and not (is_one_number and report.alternatives):
         _show_elements(screen, report, report.elements, "index")
         screen.gap()
-    if report.trace:
-        show_trace(screen, report.trace, subject)
+    if report.steps is not None:
+        show_steps(screen, report, report)
         screen.gap()
-    if not report.elements:
+    if not report.elements and report.measured:
         _show_statistics(screen, report)

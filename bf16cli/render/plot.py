@@ -1,17 +1,17 @@
 """The picture of a report: the error against the input, and its histogram."""
 
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bf16cli.analysis.measures.profile import ErrorProfile
-from bf16cli.analysis.records import Errors
 from bf16cli.formats.printing import rough
+from bf16cli.records.common import ErrorProfile, Errors
 from bf16cli.render.errors import bin_label
 from bf16cli.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _FINE, _OFF, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
 # Inputs that reach past this take a logarithmic axis.
@@ -53,11 +53,10 @@ def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str
     axes.grid(alpha=0.25)
 
 
-def write_plot(
-    file: BinaryIO, kind: str, title: str, profile: ErrorProfile, errors: Errors
-) -> None:
+def error_figure(title: str, errors: Errors, profile: ErrorProfile | None) -> "Figure":
     from matplotlib.figure import Figure
 
+    assert profile
     figure = Figure((11, 6.2), 130, layout="constrained")
     grid = figure.add_gridspec(2, 2, width_ratios=(2.6, 1), height_ratios=(1.5, 1))
     ulp = figure.add_subplot(grid[0, 0])
@@ -86,4 +85,4 @@ def write_plot(
     histogram.bar_label(bars, [f"{count:,}" if count else "" for count in counts], padding=3)
     histogram.set_xlim(0.5, 30 * max(1, *counts))
     histogram.set(xscale="log", xlabel="elements", ylabel="error (ULP)")
-    figure.savefig(file, format=kind)
+    return figure

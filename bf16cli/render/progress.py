@@ -1,7 +1,6 @@
 """A progress bar that appears once work has taken a second, however coarse its steps."""
 
 import threading
-from collections.abc import Callable
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -12,21 +11,19 @@ DELAY_SECONDS = 1.0
 
 
 class DelayedBar:
-    def __init__(self, may_show: Callable[[], bool]) -> None:
+    def __init__(self) -> None:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         self._bar = Progress(
             *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
         )
         self._task = self._bar.add_task("working", total=None)
         self._closed = threading.Event()
-        self._waiter = threading.Thread(target=self._show_later, args=(may_show,), daemon=True)
+        self._waiter = threading.Thread(target=self._show_later, daemon=True)
         self._waiter.start()
 
-    def _show_later(self, may_show: Callable[[], bool]) -> None:
-        while not self._closed.wait(DELAY_SECONDS):
-            if may_show():
-                self._bar.start()
-                return
+    def _show_later(self) -> None:
+        if not self._closed.wait(DELAY_SECONDS):
+            self._bar.start()
 
     def update(self, task: str, done: int, total: int | None) -> None:
         # What follows a finished task has no known length.

@@ -2,11 +2,11 @@
 
 from rich.text import Text
 
-from bf16cli.analysis.scalars import Rounded
-from bf16cli.formats.elements import BF16, F32, Format
+from bf16cli.formats.elements import BF16, F32, FloatFormat
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.rounding import Mode
-from bf16cli.render.scalars import bit_fields, route_note
+from bf16cli.records.scalars import Rounded
+from bf16cli.render.bits import bit_fields, route_note
 from bf16cli.render.screen import ACCENT, FAINT, Cell, Screen, styled
 from bf16cli.text import percent
 
@@ -18,12 +18,12 @@ _MODE_RULES = {
 }
 
 
-def _why(record: Rounded, fmt: Format, mode: Mode) -> str:
+def _why(record: Rounded, fmt: FloatFormat, mode: Mode) -> str:
     fixed = {
         "exact": f"The value is exact in {fmt.name}: nothing is dropped.",
         "nan": "NaN is tested first and stays NaN. Adding the bias could turn it into inf or -0.",
-        "infinity": f"An infinity becomes {fmt.overflow_name} in {fmt.name}, in every mode.",
-        "flushed": f"The value is under {brief(fmt.min_normal)}, and --ftz flushes it to zero.",
+        "infinity": f"An infinity becomes {brief(record.value)} in {fmt.name}, in every mode.",
+        "flushed": f"The value is under {brief(fmt.min_normal)}, and `ftz` flushes it to zero.",
         "overflow": f"Overflow: {fmt.name} ends at {brief(fmt.max_value)},"
         f" and this mode gives {brief(record.value)}.",
     }
@@ -64,7 +64,8 @@ def _bias_steps(record: Rounded, bias: str, total: str) -> list[tuple[Cell, ...]
     ]
 
 
-def show_rounding(screen: Screen, record: Rounded, fmt: Format, mode: Mode) -> None:
+def show_rounding(screen: Screen, record: Rounded, fmt: FloatFormat) -> None:
+    mode = Mode(record.mode)
     moved = "" if record.direction == "exact" else f"rounded {record.direction}"
     screen.title(
         f"{record.input} → {record.bits} = {brief(record.value, 12)}",

@@ -1,14 +1,15 @@
 """A page of Rich text and tables. Nothing on it is read as markup, and no number is cut."""
 
+import io
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bf16cli.analysis.records import Finding
+from bf16cli.records.common import Finding
 from bf16cli.text import printable
 
 WIDTH = 80
@@ -16,6 +17,8 @@ WIDTH = 80
 GOOD, BAD, NOTICE, ACCENT, FAINT = "bold green", "bold red", "bold magenta", "cyan", "dim"
 _INDENT = "  "
 _UNBOUNDED = 10_000
+# For an output that is not Unicode. One character for one, so that tables stay aligned.
+_IN_ASCII = str.maketrans("≤→·±┄━▁▂▃▄▅▆▇█", "<>.+-=..::||##")
 
 Cell = str | Text
 
@@ -39,10 +42,16 @@ def spark(count: float, most: float) -> Text:
 
 
 class Screen:
-    def __init__(self, console: Console | None = None, file: IO[str] | None = None) -> None:
-        self.console = console or Console(file=file, highlight=False)
-        self.width = min(WIDTH, self.console.width) if self.console.is_terminal else WIDTH
+    def __init__(self, console: Console | None = None, spell: Callable[[str], str] = str) -> None:
+        """`spell` rewrites the keywords that sentences name."""
+        self.console = console or Console(file=io.StringIO(), force_jupyter=False)
+        self.width = min(WIDTH, self.console.width) if console and console.is_terminal else WIDTH
+        self.spell = spell
         self.lines: list[Text] = []
+
+    @classmethod
+    def on(cls, file: IO[str], spell: Callable[[str], str]) -> "Screen":
+        return cls(Console(file=file, highlight=False), spell)
 
     def title(self, *parts: str) -> None:
         first, *rest = filter(None, parts)
@@ -69,7 +78,7 @@ class Screen:
         lead = styled(lead)
         room = max(20, self.width - len(_INDENT) - len(lead))
         wrapped = textwrap.wrap(
-            printable(text), room, break_long_words=False, break_on_hyphens=False
+            printable(self.spell(text)), room, break_long_words=False, break_on_hyphens=False
         )
         for number, part in enumerate(wrapped):
             self.line(" " * len(lead) if number else lead, styled(part, style))
@@ -142,8 +151,13 @@ class Screen:
             else:
                 self.paragraph(value, lead)
 
+    def text(self) -> Text:
+        page = Text("\n").join(self.lines)
+        page.rstrip()
+        return page
+
     def show(self) -> None:
-        while self.lines and not self.lines[-1].plain:
-            self.lines.pop()
-        self.console.print(Text("\n").join(self.lines), soft_wrap=True)
-        self.lines = []
+        page = self.text()
+        if self.console.options.ascii_only:
+            page.plain = page.plain.translate(_IN_ASCII)
+        self.console.print(page, soft_wrap=True)

@@ -4,20 +4,12 @@ import math
 
 from rich.text import Text
 
-from bf16cli.analysis.judging.records import Cause, CheckpointReport, CheckReport, Judgement, Region
-from bf16cli.analysis.records import Subject
 from bf16cli.formats.printing import brief, rough
-from bf16cli.render.errors import (
-    counts_line,
-    gate_message,
-    input_cells,
-    modes,
-    op_name,
-    telling_inputs,
-    way,
-)
+from bf16cli.records.common import Subject
+from bf16cli.records.verdict import Cause, CheckpointRecord, CheckRecord, Judgement, Region
+from bf16cli.render.errors import counts_line, gate_message, input_cells, modes, op_name, way
 from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, styled
-from bf16cli.render.trace import show_trace
+from bf16cli.render.steps import show_steps
 from bf16cli.text import counted, index_text, listed, percent, shape_text
 
 
@@ -26,7 +18,7 @@ def _badge(verdict: str) -> Text:
 
 
 def _failures(j: Judgement, count: int) -> str:
-    unbounded = j.errors.nonfinite_mismatches
+    unbounded = j.nonfinite_mismatches
     kinds = {
         f"beyond one step (up to {j.max_steps:,})": j.failures - unbounded,
         "NaN or inf on one side only": unbounded,
@@ -86,8 +78,8 @@ def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | Non
     if summary and j.gate:
         sentences.append(gate_message(j.gate, count))
     screen.paragraph(" ".join(sentences), _badge(j.verdict))
-    screen.gap()
-    errors, passes = j.errors, j.passes_with
+    screen.findings(j.findings)
+    errors, passes = j, j.passes_with
     floor = "" if j.floor_ratio is None else f"{j.floor_ratio:.2f} times the floor; "
     largest = f"max absolute {rough(errors.abs_error.max)}, max ULP {rough(errors.ulp_error.max)}"
     facts: list[tuple[str, Cell] | None] = [
@@ -106,8 +98,8 @@ def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | Non
     if passes.mixed and (j.mismatches or j.verdict == "fail"):
         rtol, atol = passes.mixed.rtol, passes.mixed.atol
         facts += [
-            ("passes", f"--atol {passes.atol:g}, or --max-ulp {passes.max_ulp:g}"),
-            ("", f"or --rtol {rtol:g} --atol {atol:g}"),
+            ("passes", f"`atol={passes.atol:g}`, or `max_ulp={passes.max_ulp:g}`"),
+            ("", f"or `rtol={rtol:g}` `atol={atol:g}`"),
             ("", styled(f"torch.testing.assert_close(got, want, rtol={rtol:g}, atol={atol:g})")),
         ]
     screen.facts(facts)
@@ -115,15 +107,12 @@ def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | Non
 
 
 def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
-    worst = [
-        e for e in j.errors.worst if e.bits != e.expected_bits or (j.gate and not j.gate.passed)
-    ]
-    for heading, elements in (("worst", worst), ("not gated", j.apart[:3])):
+    worst = [e for e in j.worst if e.bits != e.expected_bits or (j.gate and not j.gate.passed)]
+    for heading, elements in (("worst", worst),):
         if elements:
-            shown = telling_inputs(subject.input_names, elements)[:2]
             header = [
                 heading,
-                *(subject.input_names[n] for n in shown),
+                *input_cells(subject, subject.input_names[: len(elements[0].inputs)])[:2],
                 "reference",
                 "expected",
                 "",
@@ -133,7 +122,7 @@ def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
             rows: list[list[Cell]] = [
                 [
                     index_text(e.index),
-                    *input_cells(e, shown),
+                    *input_cells(subject, [*map(brief, e.inputs)])[:2],
                     f"{e.reference:.5g}",
                     f"{e.expected:.5g}",
                     styled(e.expected_bits, FAINT),
@@ -146,27 +135,27 @@ def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
             screen.gap()
 
 
-def title_of(subject: Subject) -> str:
+def check_title(subject: Subject) -> str:
     return f"check {op_name(subject)}" if subject.input_names else "compare"
 
 
-def show_check(screen: Screen, report: CheckReport) -> None:
-    subject = report.subject
+def show_check(screen: Screen, report: CheckRecord) -> None:
+    subject = report
     count = math.prod(subject.result_shape)
     screen.title(
-        title_of(subject),
+        check_title(subject),
         counted(count, "element"),
         f"against {way(subject)}",
         modes(subject.rounding, subject.ftz),
     )
     screen.gap()
-    _show_judgement(screen, report.judgement, count)
-    _show_worst(screen, report.judgement, subject)
-    if report.trace:
-        show_trace(screen, report.trace, subject)
+    _show_judgement(screen, report, count)
+    _show_worst(screen, report, subject)
+    if report.steps is not None:
+        show_steps(screen, report, subject)
 
 
-def show_checkpoints(screen: Screen, report: CheckpointReport, top: int) -> None:
+def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:
     tensors = report.tensors
     screen.title(
         "compare", counted(len(tensors), "tensor"), counted(report.count, "element"), report.dtype
@@ -187,7 +176,7 @@ def show_checkpoints(screen: Screen, report: CheckpointReport, top: int) -> None
         + "."
     )
     summary += "".join(f" {label}: {listed(names)}." for label, names in unpaired.items() if names)
-    _show_judgement(screen, report.total, report.count, summary)
+    _show_judgement(screen, report, report.count, summary)
     rows = [
         (
             row.name,
@@ -205,5 +194,5 @@ def show_checkpoints(screen: Screen, report: CheckpointReport, top: int) -> None
     )
     if len(tensors) > top:
         screen.paragraph(
-            f"and {len(tensors) - top:,} more; --top {len(tensors)} shows all", style=FAINT
+            f"and {len(tensors) - top:,} more; `top={len(tensors)}` shows all", style=FAINT
         )

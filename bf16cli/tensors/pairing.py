@@ -52,19 +52,24 @@ def pair(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | Non
                 " Inputs are never broadcast; give a scalar or the same shape."
             )
     paired = {n: replace(t, shape=first.shape) if t.count > 1 else t for n, t in tensors.items()}
-    return paired, replace(shaped, shape=first.shape, has_shape=first.has_shape)
+    return paired, first
 
 
-def spread_weight(weight: Tensor, shape: tuple[int, ...], label: str) -> Tensor:
-    """A weight, broadcast as PyTorch does it: from the last axis back."""
-    if weight.count == 1 or fits(weight, shape, has_shape=True):
+def spread_weight(weight: Tensor, data: Tensor, axis: int | None = None) -> Tensor:
+    """Broadcast as PyTorch does it, from the last axis back. A vector lies along `axis`."""
+    shape, own = data.shape, weight.shape
+    if weight.count == 1:
         return weight
-    # PyTorch would refuse leading axes of size 1 too many, but they can mean only one thing.
-    own = weight.shape[-len(shape) :] if shape else ()
-    is_whole = math.prod(own) == weight.count
-    if is_whole and all(n in (1, size) for n, size in zip(own[::-1], shape[::-1], strict=False)):
+    if fits(weight, shape, data.has_shape):
+        return replace(weight, shape=shape)
+    if axis is not None and len(own) == 1 and -len(shape) <= axis < len(shape):
+        own += (1,) * (len(shape) - 1 - axis % len(shape))
+    # PyTorch refuses more axes than the data has, but leading ones of size 1 mean only one thing.
+    own = own[-len(shape) :]
+    sizes = zip(own[::-1], shape[::-1], strict=False)
+    if math.prod(own) == weight.count and all(size in (1, full) for size, full in sizes):
         return broadcast(replace(weight, shape=own), shape)
     raise InputError(
-        f"Shapes do not match: {describe(weight)}, but {label} has shape {shape_text(shape)}."
-        " A weight is broadcast as in PyTorch, so each of its last axes must match or be 1."
+        f"Shapes do not match: {describe(data)}, but {describe(weight)}. A weight is broadcast"
+        " as in PyTorch, so each of its axes, from the last one back, must match or be 1."
     )

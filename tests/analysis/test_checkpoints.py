@@ -30,7 +30,10 @@ def test_scan_equals_a_plain_computation(bf16, dtype, stored):
     }
     assert {key: total[key] for key in expected} == expected
     exact = wide[kept].astype(float)
-    assert total["rel_l2"] == pytest.approx(
+    assert total["rel_l2"] == (
+        "inf" if (~kept & (y != wide) & ~np.isnan(wide)).any() else total["rel_l2_finite"]
+    )
+    assert total["rel_l2_finite"] == pytest.approx(
         np.linalg.norm(y[kept] - exact) / np.linalg.norm(exact), rel=1e-6
     )
 

@@ -62,7 +62,7 @@ def test_casts(bf16):
 def test_every_elementwise_op_is_a_function(bf16):
     for name in catalogue.names():
         op = catalogue.lookup(name)
-        if not op.totals:
+        if not op.reduces:
             values = ["0.75", "0.5"][: len(op.inputs)]
             expected = bf16.json("op", name, *values, "--compute fused")["reduced"]["result"]
             assert (

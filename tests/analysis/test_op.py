@@ -1,11 +1,12 @@
-import sys
-
 import numpy as np
 import pytest
 from support import EXAMPLES, cast, finding_ids, normal
 
-from bf16cli.analysis import engine
-from bf16cli.analysis.jobs.elementwise import TABLE_THRESHOLD
+from bf16cli.cli.terminal import Terminal
+from bf16cli.engine.executor import TASK
+from bf16cli.engine.job import TABLE_THRESHOLD
+from bf16cli.host import Host
+from bf16cli.tensors.tensor import CHUNK
 
 REAL = [EXAMPLES / "preds.npy", EXAMPLES / "targets.npy"]
 
@@ -28,7 +29,7 @@ def test_the_report_fits_one_screen(bf16):
     assert max(map(len, lines)) <= 80
 
 
-@pytest.mark.parametrize("count", [1000, 3 * engine.CHUNK + 17, TABLE_THRESHOLD + 2 * engine.CHUNK])
+@pytest.mark.parametrize("count", [1000, 3 * CHUNK + 17, TABLE_THRESHOLD + 2 * CHUNK])
 @pytest.mark.parametrize("scale", [1e-12, 2, 1e15])
 def test_statistics_equal_a_plain_computation(bf16, count, scale):
     x = normal(count, scale=scale)
@@ -67,7 +68,7 @@ def test_tables_change_no_result(bf16, command, dtype):
     rng = np.random.default_rng(1)
     p = rng.random(TABLE_THRESHOLD + 5000, np.float32)
     t = (rng.random(p.size) < p).astype(np.float32)
-    t[engine.CHUNK + 3] = 0.3
+    t[CHUNK + 3] = 0.3
     whole = bf16.results("op", command, p, t, "--dtype", dtype)
     halves = [
         bf16.results("op", command, *pair, "--dtype", dtype)
@@ -87,17 +88,17 @@ def test_tables_change_no_result(bf16, command, dtype):
     ],
 )
 def test_the_worker_count_changes_nothing(bf16, command, monkeypatch):
-    x = normal((engine.TASK // 1000 + 300, 1000), scale=4)
+    x = normal((TASK // 1000 + 300, 1000), scale=4)
     np.save("x.npy", x)
     np.save("y.npy", cast(x + normal(x.shape, 1, 1e-3)))
     alone = bf16.json(command, "--threads 1", status=None)
     assert bf16.json(command, "--threads 3", status=None) == alone
-    if sys.platform == "linux":
-        assert bf16.json(command, "--threads 2", status=None) == alone
+    monkeypatch.setattr(Terminal, "in_parallel", Host.in_parallel)
+    assert bf16.json(command, "--threads 2", status=None) == alone
 
 
 def test_an_error_in_a_worker_names_the_first_index(bf16):
-    p = np.full(engine.TASK + 10, 0.5, np.float32)
+    p = np.full(TASK + 10, 0.5, np.float32)
     p[[-3, -1]] = 1.5
     assert f"index [{p.size - 3}]" in bf16.error("op bce", p, "1 --threads 2")
 
@@ -163,7 +164,12 @@ def test_non_finite_values_never_pass_and_never_enter_a_mean(bf16):
     assert (report["new_inf"], report["measured"]) == (1, 1)
     assert report["abs_error"]["mean"] < 0.001
     assert report["worst"][0]["ulp_error"] == "inf"
-    assert bf16.json("op gelu -inf,nan,1 --max-ulp 1")["nonfinite_inputs"] == 2
+    report = bf16.json("op gelu -inf,nan,1 --max-ulp 1", status=1)
+    assert (report["nonfinite_inputs"], report["new_nan"], report["rel_error"]["l2"]) == (
+        2,
+        1,
+        "inf",
+    )
 
 
 def test_pairing(bf16):

@@ -1,14 +1,19 @@
+import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import COMMAND, ROOT
 
 SCRIPTS = {"bash": "bf16.bash", "zsh": "_bf16", "fish": "bf16.fish"}
 
-BASH = """source "$1"; read -ra COMP_WORDS <<< "$2"; [[ $2 == *' ' ]] && COMP_WORDS+=('')
-COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _bf16; printf '%s\\n' "${COMPREPLY[@]}"
+BASH = """source "$1"; read -ra COMP_WORDS <<< "$2"; COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+_bf16_completion bf16
+# As `complete -o default` does.
+((${#COMPREPLY[@]})) || COMPREPLY=($(compgen -f -- "${COMP_WORDS[-1]}"))
+printf '%s\\n' "${COMPREPLY[@]}"
 """
 # zsh completes only in an interactive shell, so this types into one and reads back the line.
 ZSH = """zmodload zsh/zpty; zpty shell zsh -f
@@ -36,7 +41,17 @@ def complete(shell, line):
         "zsh": ["zsh", "-fc", ZSH, "-", script, line],
         "fish": ["fish", "-N", "-c", "source $argv[1]; complete -C $argv[2]", script, line],
     }[shell]
-    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    launcher = Path("bf16")
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"\n')
+    launcher.chmod(0o755)
+    environment = {
+        **os.environ,
+        "PATH": f"{Path.cwd()}:{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+    }
+    output = subprocess.run(
+        command, capture_output=True, text=True, check=True, timeout=60, env=environment
+    ).stdout
     return (
         output.split()[-1:]
         if shell == "zsh"

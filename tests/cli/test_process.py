@@ -73,7 +73,7 @@ def test_version(bf16):
 
 def test_a_crash_is_status_2_without_a_traceback(bf16, monkeypatch):
     monkeypatch.delenv("BF16_DEBUG")
-    monkeypatch.setattr(op, "_report", None)
+    monkeypatch.setattr(op, "_record", None)
     assert bf16.error("op relu 1").startswith("Error: bf16 crashed")
 
 

@@ -71,7 +71,7 @@ def test_overflow(bf16):
     assert bf16("convert 1,-1e5,inf - --dtype f16 --overflow saturate").out.split() == [
         "1.0",
         "-65504.0",
-        "inf",
+        "65504.0",
     ]
     assert bf16("convert 500 - --dtype e4m3 --overflow saturate").out == "448.0\n"
     assert "overflow" in bf16.error("convert 1e999 -")

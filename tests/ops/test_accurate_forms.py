@@ -6,9 +6,9 @@ import pytest
 
 from bf16cli.formats.elements import BF16, F16
 from bf16cli.ops import catalogue
-from bf16cli.ops.records import Family
+from bf16cli.ops.op import Family
 
-SIXTH = mp.mpf(float(np.float32(1 / 6)))
+SIXTH = mp.mpf(1) / 6
 
 
 def logistic(x):
@@ -29,7 +29,7 @@ def positive(function):
 
 FORWARD = {
     "relu": lambda x: max(x, 0),
-    "leaky_relu": lambda x: x if x > 0 else x * float(np.float32(0.01)),
+    "leaky_relu": lambda x: x if x > 0 else x * 0.01,
     "tanh": mp.tanh,
     "elu": lambda x: x if x > 0 else mp.expm1(x),
     "square": lambda x: x * x,

@@ -5,7 +5,7 @@ import pytest
 from support import DTYPES, assert_same, cast, every_value, steps_apart
 
 from bf16cli.ops import catalogue
-from bf16cli.ops.records import Family
+from bf16cli.ops.op import Family
 
 ALL = every_value()
 SHUFFLED = np.random.default_rng(0).permutation(ALL)

@@ -2,16 +2,16 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from bf16cli.analysis.measures.statistics import Sums
-from bf16cli.analysis.measures.sums import how_many, largest, total_of_squares
-from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.arrays import Array, is_beyond_range, round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import all_values, table_index, to_bits
 from bf16cli.formats.rounding import Rounding
+from bf16cli.measures.sums import how_many, largest, norm
+from bf16cli.measures.tally import Tally, first, merged_by
 from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
 
 # Counting costs a pass over all 65,536 bins, so it takes several chunks at a time.
@@ -22,79 +22,104 @@ _COUNTED_AT_ONCE = 4 * CHUNK
 class Cast:
     fmt: Format
     rounding: Rounding
-    saturate: bool = False
     # In a checkpoint each tensor takes stochastic draws of its own.
     by_name: bool = False
 
     def apply(self, tensor: Tensor, values: Array, start: int) -> Array:
-        if tensor.element.fmt is self.fmt and not self.rounding.ftz:
+        rounding = self.rounding
+        if tensor.element.fmt is self.fmt and not rounding.ftz and not rounding.saturate:
             return values
-        if self.saturate:
-            limit = self.fmt.max_value
-            values = np.where(np.isfinite(values), values.clip(-limit, limit), values)
         stream = zlib.crc32(tensor.name.encode(errors="replace")) if self.by_name else 0
         return round_array(values, self.fmt, self.rounding, start, stream)
 
 
-class Census:
-    def __init__(self, fmt: Format) -> None:
-        self.fmt, self.sums = fmt, Sums()
-        self.low, self.high = math.inf, -math.inf
-        # How often each pattern of the format results. f32 has too many to count.
-        self.patterns: Array = np.zeros(0 if fmt is F32 else 1 << fmt.width, np.int64)
-        # The values that overflow or become zero, by their power of two.
-        self.lost = Sums()
+@dataclass
+class Census(Tally):
+    fmt: Format = merged_by(first)
+    count: int = 0
+    low: float = merged_by(min, math.inf)
+    high: float = merged_by(max, -math.inf)
+    nan: int = 0
+    inf: int = 0
+    overflow: int = 0
+    clipped: int = 0
+    underflow: int = 0
+    # L2 norms over the values that are finite before and after.
+    error: float = merged_by(math.hypot, 0.0)
+    signal: float = merged_by(math.hypot, 0.0)
+    # Infinities that become NaN, and those that are clipped.
+    inf_to_nan: int = 0
+    clips_infinity: bool = merged_by(max, False)
+    has_fractions: bool = merged_by(max, False)
+    # The values that leave the range, by their power of two.
+    lost: dict[int, int] = field(default_factory=dict)
+    # How often each pattern of the format results. f32 has too many to count.
+    patterns: Array = field(init=False)
 
-    def merge(self, later: "Census") -> "Census":
-        self.sums.update(later.sums)
-        self.lost.update(later.lost)
-        self.low, self.high = min(self.low, later.low), max(self.high, later.high)
-        self.patterns += later.patterns
-        return self
+    def __post_init__(self) -> None:
+        self.patterns = np.zeros(0 if self.fmt is F32 else 1 << self.fmt.width, np.int64)
 
-    def _lose(self, kind: str, values: Array, weights: Array | None, which: Array) -> None:
-        exponents, groups = np.unique(np.frexp(values[which])[1] - 1, return_inverse=True)
-        counts = np.bincount(groups, None if weights is None else weights[which]).astype(np.int64)
-        self.lost.update(dict(zip(exponents.tolist(), counts.tolist(), strict=True)))
-        self.sums.add(**{kind: int(counts.sum())})
+    def _lose(self, values: Array, weights: Array | None, which: Array) -> int:
+        counts = np.ones(how_many(which), np.int64) if weights is None else weights[which]
+        is_finite = np.isfinite(values[which])
+        for exponent, count in by_exponent(values[which][is_finite], counts[is_finite]).items():
+            self.lost[exponent] = self.lost.get(exponent, 0) + count
+        return int(counts.sum())
 
-    def add(self, values: Array, rounded: Array, weights: Array | None = None) -> None:
+    def add(
+        self, values: Array, rounded: Array, rounding: Rounding, weights: Array | None = None
+    ) -> None:
         """`weights` tells how often each value occurs, where that is not once."""
-        error = total_of_squares(rounded - values) if weights is None else math.nan
-        if math.isfinite(error):
-            self.low, self.high = (
-                min(self.low, float(values.min())),
-                max(self.high, largest(values)),
-            )
-            self.sums.add(error=error, signal=total_of_squares(values))
+        error = norm(rounded - values) if weights is None else math.nan
+        low, high = float(values.min()), largest(values)
+        if math.isfinite(error) and max(-low, high) <= self.fmt.max_value:
+            self._add_finite(low, high, error, norm(values))
         else:
-            self._add_slowly(values, rounded, weights)
+            self._add_slowly(values, rounded, rounding, weights)
         if (zeros := rounded == 0).any() and (vanished := zeros & (values != 0)).any():
-            self._lose("underflow", values, weights, vanished)
-        if not self.sums["fractions"]:
-            self.sums.add(fractions=how_many(np.abs(values - np.rint(values)) > 0))
-
-    def _add_slowly(self, values: Array, rounded: Array, weights: Array | None) -> None:
-        counts = np.ones(values.size, np.int64) if weights is None else weights
-        finite, kept = np.isfinite(values), np.isfinite(rounded)
-        self.low = float(np.min(values, initial=self.low, where=finite))
-        self.high = float(np.max(values, initial=self.high, where=finite))
-        wide = values[kept].astype(np.float64)
-        self.sums.add(
-            nan=counts[np.isnan(values)].sum(),
-            inf=counts[np.isinf(values)].sum(),
-            error=(np.square(rounded[kept] - wide) * counts[kept]).sum(),
-            signal=(np.square(wide) * counts[kept]).sum(),
+            self.underflow += self._lose(values, weights, vanished)
+        self.has_fractions = self.has_fractions or bool(
+            (np.abs(values - np.rint(values)) > 0).any()
         )
-        if (finite & ~kept).any():
-            self._lose("overflow", values, weights, finite & ~kept)
+
+    def _add_finite(self, low: float, high: float, error: float, signal: float) -> None:
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.error, self.signal = math.hypot(self.error, error), math.hypot(self.signal, signal)
+
+    def _add_slowly(
+        self, values: Array, rounded: Array, rounding: Rounding, weights: Array | None
+    ) -> None:
+        counts = np.ones(values.size, np.int64) if weights is None else weights
+        finite, is_nan = np.isfinite(values), np.isnan(values)
+        kept = finite & np.isfinite(rounded)
+        wide, roots = values[kept].astype(np.float64), np.sqrt(counts[kept])
+        self._add_finite(
+            float(np.min(values, initial=math.inf, where=finite)),
+            float(np.max(values, initial=-math.inf, where=finite)),
+            norm((rounded[kept] - wide) * roots),
+            norm(wide * roots),
+        )
+        self.nan += int(counts[is_nan].sum())
+        self.inf += int(counts[~finite & ~is_nan].sum())
+        self.inf_to_nan += int(counts[np.isinf(values) & np.isnan(rounded)].sum())
+        overflows = finite & ~kept
+        clipped = np.isfinite(rounded) & is_beyond_range(values, self.fmt, rounding)
+        self.overflow += self._lose(values, weights, overflows)
+        self.clipped += self._lose(values, weights, clipped)
+        self.clips_infinity |= bool((clipped & ~finite).any())
+
+
+def by_exponent(values: Array, counts: Array) -> dict[int, int]:
+    exponents, groups = np.unique(np.frexp(values)[1] - 1, return_inverse=True)
+    totals = np.bincount(groups, counts).astype(np.int64)
+    return dict(zip(exponents.tolist(), totals.tolist(), strict=True))
 
 
 def take_census(tensor: Tensor, span: Span, cast: Cast) -> Census:
     census, fmt, stored = Census(cast.fmt), cast.fmt, tensor.narrow_format
     size = census.patterns.size
-    census.sums.add(count=span[1] - span[0])
-    if stored and not cast.rounding.is_random:
+    census.count = span[1] - span[0]
+    if stored and census.count and not cast.rounding.is_random:
         # One count of the stored patterns gives every statistic exactly.
         weights = np.zeros(1 << stored.width, np.int64)
         for part in spans(*span, _COUNTED_AT_ONCE):
@@ -102,16 +127,16 @@ def take_census(tensor: Tensor, span: Span, cast: Cast) -> Census:
         present = np.flatnonzero(weights)
         values = all_values(stored)[present]
         rounded = cast.apply(tensor, values, 0)
-        census.add(values, rounded, weights[present])
+        census.add(values, rounded, cast.rounding, weights[present])
         if size:
             np.add.at(census.patterns, table_index(rounded, fmt), weights[present])
         return census
-    for first, last in spans(*span, _COUNTED_AT_ONCE):
+    for part in spans(*span, _COUNTED_AT_ONCE):
         indexes = []
-        for start, stop in spans(first, last, CHUNK):
+        for start, stop in spans(*part):
             values = tensor.values(start, stop)
             rounded = cast.apply(tensor, values, start)
-            census.add(values, rounded)
+            census.add(values, rounded, cast.rounding)
             indexes.append(to_bits(rounded, fmt))
         if size:
             census.patterns += np.bincount(np.concatenate(indexes, dtype=np.intp), minlength=size)

@@ -3,24 +3,45 @@
 from dataclasses import replace
 
 from bf16cli.analysis.casting.census import Cast
-from bf16cli.analysis.casting.records import ScanReport
-from bf16cli.analysis.casting.scan import is_cast
+from bf16cli.analysis.casting.scan import is_data
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import to_bits
 from bf16cli.formats.printing import brief
+from bf16cli.records.scan import Effect, ScanRecord
 from bf16cli.tensors.tensor import Source, Tensor, element_of
 from bf16cli.text import counted
 
 
-def refuse_overflow(report: ScanReport, cast: Cast) -> None:
-    if count := report.total.effect.overflow:
-        fmt, worst = cast.fmt, max(report.tensors, key=lambda row: row.effect.overflow)
-        size = max(abs(worst.effect.min or 0), abs(worst.effect.max or 0))
+def is_converted(tensor: Tensor, source: Source) -> bool:
+    """A whole number without axes is a counter, such as Adam's step, and is copied as it is."""
+    if not is_data(tensor, source):
+        return False
+    is_scalar = len(source.tensors) > 1 and not tensor.shape and not tensor.narrow_format
+    return not (is_scalar and tensor.values(0, 1).item().is_integer())
+
+
+def refuse_unreadable(source: Source) -> None:
+    for tensor in source.tensors:
+        if tensor.refusal:
+            raise InputError(f"{tensor.refusal} Nothing was written, as it would be lost.")
+
+
+def refuse_overflow(record: ScanRecord, fmt: Format) -> None:
+    def lost(effect: Effect) -> int:
+        return effect.overflow + effect.inf_to_nan + effect.clipped
+
+    if count := lost(record.total):
+        worst = max(record.tensors, key=lost)
+        size = max(abs(worst.min or 0), abs(worst.max or 0))
+        is_clipped = record.total.clipped == count
+        fate = "overflow and be clipped" if is_clipped else f"overflow to {fmt.overflow_name}"
         raise InputError(
-            f"{counted(count, 'finite value')} would overflow to {fmt.overflow_name}:"
-            f" {worst.name} reaches {brief(size)}, and {fmt.name} ends at {brief(fmt.max_value)}."
-            " Nothing was written. Add --overflow saturate or --overflow allow."
+            f"{counted(count, 'value')} would {fate}: {worst.name} reaches"
+            f" {brief(size) if size > fmt.max_value else 'inf'}, and {fmt.name} ends at"
+            f" {brief(fmt.max_value)}. Nothing was written."
+            ' Add `overflow="saturate"` or `overflow="allow"`.'
         )
 
 
@@ -32,10 +53,9 @@ def converted(source: Source, cast: Cast) -> Source:
             return to_bits(cast.apply(tensor, tensor.values(start, stop), start), cast.fmt)
 
         # An array that has no name of its own does not take its file's path for one.
-        is_named = tensor.label.endswith(f":{tensor.name}")
+        is_named = source.is_checkpoint or tensor.label.endswith(f":{tensor.name}")
         name = tensor.name if is_named else "tensor"
-        return replace(tensor, name=name, element=element_of(cast.fmt), read=read)
+        return replace(tensor, name=name, element=element_of(cast.fmt), read=read, array=None)
 
-    return replace(
-        source, tensors=[convert(t) if is_cast(t, source) else t for t in source.tensors]
-    )
+    tensors = [convert(t) if is_converted(t, source) else t for t in source.tensors]
+    return replace(source, tensors=tensors)

@@ -1,19 +1,21 @@
-"""`eval`, and `op --steps`: an op's report with the trace and the findings that it adds."""
+"""`eval`, and `op --steps`: an op's record with its steps, and the findings that name a step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.inspection.records import OpReport, Results
-from bf16cli.analysis.inspection.trace import trace
-from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.analysis.measures.sums import how_many
-from bf16cli.analysis.records import Finding, Trace
+import numpy as np
+
+from bf16cli.analysis.inspection.steps import follow_steps
+from bf16cli.engine.executor import Workers
+from bf16cli.engine.problem import Problem
+from bf16cli.formats.arrays import round_array
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
-from bf16cli.formats.scalar import Number, encode
+from bf16cli.measures.sums import how_many
 from bf16cli.ops.expression import walk
-from bf16cli.ops.records import Compute
+from bf16cli.ops.op import Compute
+from bf16cli.records.common import Finding, Steps
+from bf16cli.records.op import OpRecord, ScalarResults
 from bf16cli.tensors.tensor import Span
 from bf16cli.text import counted
 
@@ -32,6 +34,11 @@ _MARK_FINDINGS = {
         "Keep the larger operand in f32, or round stochastically.",
     ),
     "overflow": (0, "overflows{where}", "Scale it down, or keep it in f32."),
+    "infinity": (
+        0,
+        "has a pole{where}, since rounding took an operand to 0 or to the end of its domain",
+        "Keep that operand in f32, or raise the epsilon that guards it.",
+    ),
     "underflow": (0, "underflows to 0{where}", "If that matters, scale it up or keep it in f32."),
     "f64-cancellation": (
         0,
@@ -39,11 +46,18 @@ _MARK_FINDINGS = {
         "Rewrite the formula without this difference.",
     ),
 }
+_EXPLAINS = {
+    "known-trap": ("cancellation", "input-rounding"),
+    "cancellation": ("input-rounding",),
+    "infinity": ("overflow", "new-nan"),
+}
 
 
-def _step_findings(traced: Trace, problem: Problem) -> Iterator[Finding]:
+def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
     total, cured = problem.job.result_count, set()
-    steps = sorted([*traced.steps, *traced.operands], key=lambda step: -step.blame)
+    steps = sorted(
+        [*(followed.steps or ()), *(followed.operands or ())], key=lambda step: -step.blame
+    )
     for mark, (min_share, what, remedy) in _MARK_FINDINGS.items():
         step = next((s for s in steps if s.marks.get(mark, 0) >= max(1, min_share * total)), None)
         if step:
@@ -62,18 +76,18 @@ def _step_findings(traced: Trace, problem: Problem) -> Iterator[Finding]:
 
 def _rounded_factors(problem: Problem, workers: Workers) -> Iterator[Finding]:
     fmt = problem.fmt
-    products = [node for node in walk(problem.formula.root) if node.function in ("mul", "div")]
+    products = [node for node in walk(problem.call.formula.root) if node.function in ("mul", "div")]
     factors = [
         float(arg.text) for node in products for arg in node.args if arg.function == "literal"
     ]
-    inexact = {v: cast for v in factors if (cast := fmt.value(encode(Number.of(v), fmt))) != v}
+    inexact = {v: cast for v in factors if (cast := round_array(np.array([v]), fmt).item()) != v}
     if not inexact:
         return
     stepwise = problem.recipe(Compute.STEPWISE)
-    stream = problem.job.stream([stepwise, stepwise.computed(Compute.STEPWISE, wide_factors=True)])
+    plan = problem.job.plan([stepwise, stepwise.under(wide_factors=True)])
 
     def work(span: Span) -> int:
-        return sum(how_many(~same_values(*batch.outputs)) for batch in stream(span))
+        return sum(how_many(~same_values(*batch.outputs)) for batch in plan.batches(span))
 
     if count := sum(workers.map("literals", work, problem.job.tasks())):
         value, cast = next(iter(inexact.items()))
@@ -87,21 +101,19 @@ def _rounded_factors(problem: Problem, workers: Workers) -> Iterator[Finding]:
         )
 
 
-def with_trace(problem: Problem, report: OpReport, workers: Workers) -> OpReport:
-    traced = trace(problem, workers)
-    if problem.call:
-        return replace(report, trace=traced)
-    findings = list(_step_findings(traced, problem))
-    if problem.compute is Compute.STEPWISE:
+def with_steps(problem: Problem, record: OpRecord, workers: Workers) -> OpRecord:
+    followed = follow_steps(problem, workers)
+    record = replace(record, **vars(followed))
+    if not problem.call.is_formula:
+        return record
+    findings = list(_step_findings(followed, problem))
+    if problem.method.compute is Compute.STEPWISE:
         findings += _rounded_factors(problem, workers)
-    # A finding that names the step says more than the general one of its kind.
-    known = {finding.id for finding in findings}
-    known |= {"cancellation", "input-rounding"} if known & {"known-trap", "cancellation"} else set()
-    findings += [finding for finding in report.findings if finding.id not in known]
+    # A finding that names the step says more than the general ones that it explains.
+    explained = {other for f in findings for other in (f.id, *_EXPLAINS.get(f.id, ()))}
+    findings += [finding for finding in record.findings if finding.id not in explained]
     results = None
-    if report.reduced and report.alternatives:
-        stepwise, fused = (
-            (report.alternatives[way].results or [])[0] for way in ("stepwise", "fused")
-        )
-        results = Results(report.reduced.reference, stepwise, fused)
-    return replace(report, findings=findings, trace=traced, results=results)
+    if record.reduced and (ways := record.alternatives):
+        stepwise, fused = ((ways[way].results or [])[0] for way in ("stepwise", "fused"))
+        results = ScalarResults(record.reduced.reference, stepwise, fused)
+    return replace(record, findings=findings, results=results)

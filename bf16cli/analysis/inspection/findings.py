@@ -1,243 +1,334 @@
-"""What a report notices by itself. Each finding is one function, with its threshold."""
+"""What `op` and `eval` notice by themselves. Each finding is one class, listed in WATCHES."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from bf16cli.analysis.inspection.evidence import Damage, Evidence, Sighting, sighted
-from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.analysis.measures.statistics import Sums
-from bf16cli.analysis.measures.sums import how_many, ratio
-from bf16cli.analysis.records import Finding
+from bf16cli.analysis.inspection.watch import Elements, Outcome, Watch
+from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import BF16, F16, INTEGER_FORMATS
-from bf16cli.formats.printing import brief
-from bf16cli.ops.records import Compute
-from bf16cli.tensors.tensor import CHUNK
-from bf16cli.text import counted, percent
+from bf16cli.formats.elements import BF16, F16, IntegerFormat
+from bf16cli.formats.printing import brief, rough
+from bf16cli.measures.deviation import nonfinite_inputs
+from bf16cli.measures.sums import how_many, ratio
+from bf16cli.ops.expression import walk
+from bf16cli.ops.op import Compute
+from bf16cli.records.common import Finding
+from bf16cli.text import counted, percent, spelled
 
-# Arithmetic that changes a result by this share has cancelled it.
-CANCELLED = 0.5
-CROSSING_SHARE = 0.01
-SATURATED_SHARE = 0.01
-ABSORBED_SHARE = 0.1
-
-
-def _spelled(count: int) -> str:
-    words = ("One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
-    return words[count - 1] if count <= len(words) else f"{count:,}"
+_USE_LOGITS = "Use bce_with_logits, or keep the loss in f32."
 
 
-def _word_saturation(is_plain_loss: bool, sums: Sums) -> str:
-    count, saturated = sums["count"], sums["saturated"]
-    side = "0" if sums["low"] == saturated else "0 or 1" if sums["low"] else "1.0"
-    have, cost = ("has", "costs 100") if count == 1 else ("have", "cost 100 each")
-    harm = "a target on the other side"
-    if is_plain_loss and sums["hard"] == count and side != "0 or 1":
-        harm = f"target {int(side == '0')} and {cost}"
-    if share := min(1, ratio(sums["error"], sums["absolute"])):
-        harm += f": {percent(share)} of the error"
-    return (
-        f"{counted(saturated, 'prediction rounds', 'predictions round')} to {side} (saturation)."
-        f" {_spelled(count)} {have} {harm}. Use bce_with_logits, or keep the loss in f32."
-    )
+def _ends(problem: Problem) -> str:
+    return f"{problem.fmt.name} ends at {brief(problem.fmt.max_value)}"
 
 
-def saturated_probability(seen: Damage) -> Sighting | None:
-    inputs = seen.inputs
-    p, cast, target = inputs["p"], seen.rounded["p"], seen.rounded["t"]
-    high, low = (cast == 1) & (p < 1), (cast == 0) & (p > 0)
-    wrong = (high & (target < 1)) | (low & (target > 0))
-    sums = {
-        "saturated": how_many(high | low),
-        "low": how_many(low),
-        "hard": how_many(wrong & (target == 1 - cast)),
-        "error": float(seen.absolute[wrong].sum(dtype=np.float64)),
-    }
-    is_plain_loss = "w" not in inputs and "g" not in inputs
-    return Sighting(how_many(wrong), partial(_word_saturation, is_plain_loss), sums)
+def _has_finite_inputs(seen: Elements) -> Array:
+    nonfinite = nonfinite_inputs(seen.inputs, seen.result.size)
+    return np.ones(seen.result.size, bool) if nonfinite is None else ~nonfinite
 
 
-def epsilon_underflow(seen: Damage) -> Sighting | None:
-    if "g" not in seen.inputs or seen.problem.fmt is BF16:
-        return None
-    at_edge = np.isin(seen.rounded["p"], (0, 1))
-    return seen.sighting(
-        at_edge & ~np.isfinite(seen.result),
-        f"divide{{verb_s}} by zero, since the epsilon 1e-12 rounds to 0 in {seen.problem.fmt.name}",
-        "Use bce_with_logits, or keep the loss in f32.",
-    )
+class RowSum(Watch):
+    id = "row-sum"
+    # Rounding each probability moves a row's sum by under 0.4%.
+    TOLERANCE = 0.02
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        rows = run.problem.job.count // run.problem.job.length
+        if abs(run.result_total / rows - 1) > self.TOLERANCE:
+            subject = "The row adds" if rows == 1 else "On average a row adds"
+            message = f"{subject} up to {run.result_total / rows:.4g}, not 1."
+            yield Finding(self.id, rows, f"{message} Take the softmax in f32.")
 
 
-def saturated_output(seen: Evidence) -> Sighting | None:
-    d = seen.deviation
-    if "g" in seen.batch.inputs:
-        return None
-    return sighted(
-        (np.abs(d.result) == 1) & (d.size < 1),
-        "{n} result{s} saturate{verb_s} at a magnitude of exactly 1, so 1 - y, its log and a"
-        " gradient taken from y are lost. Work from the input (log_sigmoid, bce_with_logits),"
-        " or keep y in f32.",
-        SATURATED_SHARE,
-    )
+class StalledSum(Watch):
+    id, is_general = "stalled-sum", True
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        if stall := run.stall:
+            fmt, job = run.problem.method.accumulator or run.problem.fmt, run.problem.job
+            rows = f"in {counted(run.stalled_rows, 'row')}. Row {stall.row}"
+            yield Finding(
+                self.id,
+                run.stalled_rows,
+                f"With a {fmt.name} accumulator the sum stops growing"
+                f" {rows if job.count > job.length else 'early. It'} stops at {brief(stall.value)},"
+                f" where the spacing is {brief(fmt.spacing(stall.value))}: from element"
+                f" {stall.column} on, terms worth {brief(stall.lost)} are lost."
+                " Accumulate in f32, or round stochastically.",
+            )
 
 
-def vanishing_gradient(seen: Evidence) -> Sighting | None:
-    if seen.from_output is None:
-        return None
-    return sighted(
-        (seen.from_output == 0) & (seen.deviation.result != 0),
-        "PyTorch takes this gradient from the stored result y, and there it vanishes for {n}"
-        " element{s} whose gradient from x, shown here, does not. Keep the forward result in f32,"
-        " or differentiate from x.",
-    )
+@dataclass
+class SaturatedProbability(Watch):
+    id = "saturated-probability"
+    at_zero: int = 0
+    at_one: int = 0
+    opposite_targets: int = 0
+    error: float = 0.0
 
+    def add(self, seen: Elements, problem: Problem) -> None:
+        given, (cast, target, *_) = seen.inputs[0], seen.rounded
+        high, low = (cast == 1) & (given < 1), (cast == 0) & (given > 0)
+        harmed = (high & (target < 1)) | (low & (target > 0))
+        self.count += how_many(harmed)
+        self.at_zero += how_many(low)
+        self.at_one += how_many(high)
+        self.opposite_targets += how_many(harmed & (target == 1 - cast))
+        self.error += float(seen.absolute[harmed].sum(dtype=np.float64))
 
-def absorption(seen: Evidence) -> Sighting | None:
-    a, b = (np.abs(seen.batch.rounded[name]) for name in ("a", "b"))
-    size = np.abs(seen.deviation.result)
-    lost = (size == np.maximum(a, b)) & (np.minimum(a, b) > 0)
-    first = float(size[np.argmax(lost)])
-    return sighted(
-        lost,
-        f"In {{n}} result{{s}} the smaller operand is absorbed and changes nothing: at"
-        f" {brief(first)} the spacing is {brief(seen.problem.fmt.spacing(first))}."
-        " Keep the larger operand in f32, or round stochastically.",
-        ABSORBED_SHARE,
-    )
-
-
-def integer_saturation(seen: Evidence) -> Sighting | None:
-    fmt, reference = seen.problem.fmt, seen.deviation.reference
-    if fmt not in INTEGER_FORMATS:
-        return None
-    low, high = fmt.lowest, fmt.max_value
-    return sighted(
-        (reference < low - 0.5) | (reference > high + 0.5),
-        f"{{n}} result{{s}} saturate{{verb_s}} at the ends of {fmt.name}, {low} and {high}."
-        " Choose a smaller scale.",
-    )
-
-
-def overflow(seen: Damage) -> Sighting | None:
-    fmt = seen.problem.fmt
-    is_beyond = np.isinf(seen.result) | (np.abs(seen.reference) > fmt.max_value)
-    return seen.sighting(
-        is_beyond & np.isfinite(seen.reference),
-        f"overflow{{verb_s}} ({fmt.name} ends at {brief(fmt.max_value)})",
-        "Scale the data down" + (", or use bf16." if fmt is not BF16 else ", or work in logs."),
-    )
-
-
-def new_nan(seen: Damage) -> Sighting | None:
-    fmt = seen.problem.fmt
-    is_overflow = np.isnan(fmt.overflow_value) and np.abs(seen.reference) > fmt.max_value
-    return seen.sighting(
-        np.isnan(seen.result) & ~np.asarray(is_overflow),
-        "become{verb_s} NaN",
-        "Look for 0/0, 0*inf or inf - inf with --steps, and keep that step in f32.",
-    )
-
-
-def underflow(seen: Damage) -> Sighting | None:
-    fmt = seen.problem.fmt
-    limit = fmt.min_normal if seen.problem.rounding.ftz else fmt.min_positive
-    return seen.sighting(
-        (seen.result == 0) & (np.abs(seen.reference) < limit),
-        f"underflow{{verb_s}} to 0 ({fmt.name} ends at {brief(limit, 3)})",
-        "If they matter, scale the data up" + (", or use bf16." if fmt is F16 else "."),
-    )
-
-
-def cancellation(seen: Damage) -> Sighting | None:
-    problem, exact = seen.problem, seen.exact
-    if problem.accumulator:
-        return None
-    lost = np.abs(seen.result - exact) >= CANCELLED * np.abs(exact)
-    lost &= np.isfinite(seen.result) & (np.abs(exact) >= problem.fmt.min_normal)
-    lost &= np.abs(exact) <= problem.fmt.max_value
-    if problem.compute is Compute.STEPWISE:
-        where, remedy = "the rounded steps", "Compute this in f32 and round once at the end."
-    else:
-        where = "the f32 formula"
-        remedy = "The usual kernels do the same; it matters only if you need such small values."
-    found = seen.sighting(lost, f"lose{{verb_s}} all digits to cancellation in {where}", remedy)
-    # Gradients and expressions cross zero on healthy data, where a few always cancel.
-    if found and (not problem.call or problem.call.variant.backward):
-        found.min_share = CROSSING_SHARE
-    return found
-
-
-def input_overflow(seen: Evidence) -> Sighting | None:
-    if seen.nonfinite_cast is None:
-        return None
-    fmt, apart = seen.problem.fmt, seen.deviation.apart
-    return sighted(
-        seen.nonfinite_cast if apart is None else seen.nonfinite_cast & ~apart,
-        f"{{n}} input{{s}} overflow{{verb_s}} in the cast, as {fmt.name} ends at"
-        f" {brief(fmt.max_value)}. Scale the data down.",
-    )
-
-
-_ON_DAMAGE: dict[str, Callable[[Damage], Sighting | None]] = {
-    "saturated-probability": saturated_probability,
-    "epsilon-underflow": epsilon_underflow,
-    "overflow": overflow,
-    "new-nan": new_nan,
-    "cancellation": cancellation,
-    "underflow": underflow,
-}
-_ON_BATCHES: dict[str, Callable[[Evidence], Sighting | None]] = {
-    "input-overflow": input_overflow,
-    "integer-saturation": integer_saturation,
-    "saturated-output": saturated_output,
-    "vanishing-gradient": vanishing_gradient,
-    "absorption": absorption,
-}
-# Every op has these; it asks for the others by id.
-_GENERAL = ("input-overflow", "overflow", "new-nan", "cancellation", "underflow")
-
-
-class FindingTally:
-    def __init__(self, problem: Problem) -> None:
-        declared = problem.call.op.findings if problem.call else ()
-        self._ids = (
-            ("integer-saturation",) if problem.fmt in INTEGER_FORMATS else declared + _GENERAL
+    def message(self, run: Outcome) -> str:
+        call, errors = run.problem.call, run.errors
+        side = "1.0" if not self.at_zero else "0 or 1" if self.at_one else "0"
+        have, cost = ("has", "costs 100") if self.count == 1 else ("have", "cost 100 each")
+        harm = "a target on the other side"
+        is_plain_loss = call.inputs == call.op.inputs
+        if is_plain_loss and self.opposite_targets == self.count and side != "0 or 1":
+            harm = f"target {int(side == '0')} and {cost}"
+        if share := min(1, ratio(self.error, errors.abs_error.mean * errors.measured)):
+            harm += f": {percent(share)} of the error"
+        saturated = counted(self.at_zero + self.at_one, "prediction rounds", "predictions round")
+        return (
+            f"{saturated} to {side} (saturation). {spelled(self.count)} {have} {harm}."
+            f" {_USE_LOGITS}"
         )
-        self._first: dict[str, Sighting] = {}
-        self._sums: dict[str, Sums] = {}
-        self._damaged: list[list[Array]] = []
 
-    def _note(self, name: str, sighting: Sighting | None) -> None:
-        if sighting:
-            self._sums.setdefault(name, Sums()).add(count=sighting.count, **sighting.sums)
-            if sighting.count:
-                self._first.setdefault(name, sighting)
 
-    def add(self, seen: Evidence) -> None:
-        for name in filter(_ON_BATCHES.__contains__, self._ids):
-            self._note(name, _ON_BATCHES[name](seen))
-        if seen.deviation.damaged.size:
-            self._damaged.append(seen.damaged_columns())
-            if sum(columns[0].size for columns in self._damaged) > CHUNK // 2:
-                self.flush(seen.problem)
+class EpsilonUnderflow(Watch):
+    id = "epsilon-underflow"
 
-    def flush(self, problem: Problem) -> None:
-        """Damaged elements are few, so those of many batches are examined together."""
-        if self._damaged:
-            damage, self._damaged = Damage.of(problem, self._damaged), []
-            for name in filter(_ON_DAMAGE.__contains__, self._ids):
-                self._note(name, _ON_DAMAGE[name](damage))
+    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+        if not problem.call.variant.backward or problem.fmt.min_positive < 1e-12:
+            return None
+        return np.isin(seen.rounded[0], (0, 1)) & ~np.isfinite(seen.result)
 
-    def merge(self, later: "FindingTally") -> None:
-        self._first = later._first | self._first
-        for name, sums in later._sums.items():
-            self._sums.setdefault(name, Sums()).update(sums)
+    def message(self, run: Outcome) -> str:
+        return (
+            f"{self.results('divide')} by zero, since the epsilon 1e-12 rounds to 0 in"
+            f" {run.problem.fmt.name}: {self.example(run)}. {_USE_LOGITS}"
+        )
 
-    def findings(self, results: int, absolute_error: float) -> Iterator[Finding]:
-        for name in filter(self._first.__contains__, self._ids):
-            sighting, sums = self._first[name], self._sums[name]
-            sums.add(absolute=absolute_error)
-            if sums["count"] >= sighting.min_share * results:
-                yield Finding(name, sums["count"], sighting.message(sums))
+
+class SaturatedOutput(Watch):
+    id, needs_damage = "saturated-output", False
+
+    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+        if problem.call.variant.backward:
+            return None
+        found: Array = (np.abs(seen.result) == 1) & (np.abs(seen.reference) < 1)
+        return found
+
+    def min_share(self, problem: Problem) -> float:
+        return 0.01
+
+    def message(self, run: Outcome) -> str:
+        return (
+            f"{self.results('saturate')} at a magnitude of exactly 1, so 1 - y, its log and a"
+            " gradient taken from y are lost. Work from the input (log_sigmoid, bce_with_logits),"
+            " or keep y in f32."
+        )
+
+
+class VanishingGradient(Watch):
+    id, needs_damage = "vanishing-gradient", False
+
+    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+        if seen.from_output is seen.result:
+            return None
+        found: Array = (seen.from_output == 0) & (seen.result != 0)
+        return found
+
+    def message(self, run: Outcome) -> str:
+        return (
+            "PyTorch takes this gradient from the stored result y, and there it vanishes for"
+            f" {counted(self.count, 'element')} whose gradient from x, shown here, does not."
+            " Keep the forward result in f32, or differentiate from x."
+        )
+
+
+class Absorption(Watch):
+    id, needs_damage = "absorption", False
+
+    def matches(self, seen: Elements, problem: Problem) -> Array:
+        a, b = map(np.abs, seen.rounded)
+        is_lost: Array = (np.abs(seen.result) == np.maximum(a, b)) & (np.minimum(a, b) > 0)
+        return is_lost & np.isfinite(seen.result)
+
+    def min_share(self, problem: Problem) -> float:
+        return 0.1
+
+    def message(self, run: Outcome) -> str:
+        size = abs(self.instance.result if self.instance else 0)
+        return (
+            f"In {counted(self.count, 'result')} the smaller operand is absorbed and changes"
+            f" nothing: at {brief(size)} the spacing is {brief(run.problem.fmt.spacing(size))}."
+            " Keep the larger operand in f32, or round stochastically."
+        )
+
+
+class IntegerSaturation(Watch):
+    id, needs_damage = "integer-saturation", False
+
+    def matches(self, seen: Elements, problem: Problem) -> Array:
+        assert isinstance(problem.fmt, IntegerFormat)
+        low, high = problem.fmt.lowest - 0.5, problem.fmt.max_value + 0.5
+        return (seen.reference < low) | (seen.reference > high)
+
+    def message(self, run: Outcome) -> str:
+        fmt = run.problem.fmt
+        assert isinstance(fmt, IntegerFormat)
+        return (
+            f"{self.results('saturate')} at the ends of {fmt.name}, {fmt.lowest} and"
+            f" {fmt.max_value}. Choose a smaller scale."
+        )
+
+
+class InputOverflow(Watch):
+    id, needs_damage, is_general = "input-overflow", False, True
+
+    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+        after = nonfinite_inputs(seen.rounded, seen.result.size)
+        return None if after is None else after & _has_finite_inputs(seen)
+
+    def message(self, run: Outcome) -> str:
+        overflow = self.results("overflow", "input")
+        return f"{overflow} in the cast, as {_ends(run.problem)}. Scale the data down."
+
+
+class Overflow(Watch):
+    id, is_general = "overflow", True
+
+    def matches(self, seen: Elements, problem: Problem) -> Array:
+        size = np.abs(seen.reference)
+        # An infinite reference is a pole, such as log(0), unless a function outgrew even f64.
+        grows = any(n.function in ("exp", "expm1", "pow") for n in walk(problem.exact.root))
+        is_true = np.isfinite(size) | (grows and bool(seen.inputs)) & _has_finite_inputs(seen)
+        is_beyond: Array = np.isinf(seen.result) | (size > problem.fmt.max_value)
+        return is_beyond & is_true
+
+    def message(self, run: Outcome) -> str:
+        fmt = run.problem.fmt
+        if self.instance and abs(self.instance.reference) <= fmt.max_value:
+            return (
+                f"{self.results('become')} infinite on the way: {self.example(run)}. An input or a"
+                f" step overflows ({_ends(run.problem)}), or a divisor underflows to 0."
+                " Keep that part in f32."
+            )
+        return (
+            f"{self.results('overflow')} ({_ends(run.problem)}): {self.example(run)}."
+            f" Scale the data down, or {'work in logs' if fmt is BF16 else 'use bf16'}."
+        )
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        yield from super().findings(run)
+        total = run.reduced
+        is_lost = total and math.isfinite(total.reference) and not math.isfinite(total.result)
+        if total and is_lost and not self.count and not run.errors.nonfinite_mismatches:
+            message = f"The total, {brief(total.reference)}, overflows: {_ends(run.problem)}."
+            yield Finding(self.id, 1, f"{message} Use the mean, or keep the total in f32.")
+
+
+class NewNan(Watch):
+    id, is_general = "new-nan", True
+
+    def matches(self, seen: Elements, problem: Problem) -> Array:
+        fmt = problem.fmt
+        is_overflow = math.isnan(fmt.overflow_value) & (np.abs(seen.reference) > fmt.max_value)
+        return np.logical_and(np.isnan(seen.result) & ~np.isnan(seen.reference), ~is_overflow)
+
+    def message(self, run: Outcome) -> str:
+        return (
+            f"{self.results('become')} NaN: {self.example(run)}. Look for the step that meets 0/0,"
+            " 0*inf or inf - inf, and keep it in f32."
+        )
+
+
+class Cancellation(Watch):
+    id, is_general = "cancellation", True
+
+    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+        if problem.method.accumulator:
+            return None
+        size, fmt = np.abs(seen.exact), problem.fmt
+        is_lost: Array = np.isfinite(seen.result) & (np.abs(seen.result - seen.exact) >= size / 2)
+        return np.logical_and(is_lost, (size >= fmt.min_normal) & (size <= fmt.max_value))
+
+    def min_share(self, problem: Problem) -> float:
+        # Gradients and formulas cross zero on healthy data, where a few always cancel.
+        return 0.01 if problem.call.is_formula or problem.call.variant.backward else 0
+
+    def message(self, run: Outcome) -> str:
+        where, remedy = "the rounded steps", "Compute this in f32 and round once at the end."
+        if run.problem.method.compute is not Compute.STEPWISE:
+            where = "the f32 formula"
+            remedy = "The usual kernels do the same; it matters only if you need such small values."
+        lose = self.results("lose")
+        return f"{lose} all digits to cancellation in {where}: {self.example(run)}. {remedy}"
+
+
+class Underflow(Watch):
+    id, is_general = "underflow", True
+
+    @staticmethod
+    def _limit(problem: Problem) -> float:
+        return problem.fmt.min_normal if problem.method.rounding.ftz else problem.fmt.min_positive
+
+    def matches(self, seen: Elements, problem: Problem) -> Array:
+        size = np.abs(seen.reference)
+        found: Array = (seen.result == 0) & ((size > 0) & (size < self._limit(problem)))
+        return found
+
+    def message(self, run: Outcome) -> str:
+        fmt, limit = run.problem.fmt, brief(self._limit(run.problem), 3)
+        return (
+            f"{self.results('underflow')} to 0 ({fmt.name} ends at {limit}): {self.example(run)}."
+            f" If they matter, scale the data up{', or use bf16' * (fmt is F16)}."
+        )
+
+
+class InputRounding(Watch):
+    id, is_general = "input-rounding", True
+    # A well-conditioned op stays near one epsilon.
+    EPSILONS = 8
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        l2, share = run.errors.rel_error.l2_finite, run.budget.inputs
+        is_explained = any(f.id not in (StalledSum.id, RowSum.id) for f in run.earlier)
+        if is_explained or share <= 0.5 or l2 <= self.EPSILONS * run.problem.fmt.epsilon:
+            return
+        why = "as the cancellation of near-equal values does. No kernel can undo that: keep"
+        if SaturatedProbability.id in run.problem.call.op.findings:
+            why = "as predictions near 1 saturate. Use bce_with_logits, or keep"
+        yield Finding(
+            self.id,
+            run.errors.measured,
+            f"Casting the inputs causes {percent(share)} of the error, and the op magnifies it"
+            f" (relative L2 {rough(l2)}), {why} the inputs in f32.",
+        )
+
+
+# In the order of a report.
+WATCHES = (
+    RowSum,
+    StalledSum,
+    SaturatedProbability,
+    EpsilonUnderflow,
+    SaturatedOutput,
+    VanishingGradient,
+    Absorption,
+    IntegerSaturation,
+    InputOverflow,
+    Overflow,
+    NewNan,
+    Cancellation,
+    Underflow,
+    InputRounding,
+)
+
+
+def watches_for(problem: Problem) -> dict[str, Watch]:
+    if isinstance(problem.fmt, IntegerFormat):
+        return {IntegerSaturation.id: IntegerSaturation()}
+    return {w.id: w() for w in WATCHES if w.is_general or w.id in problem.call.op.findings}

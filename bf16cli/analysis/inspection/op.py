@@ -1,158 +1,129 @@
 """`op` and `eval`: how far a computation in the format lies from the f32 reference, and why."""
 
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.analysis.already_rounded import already_rounded
-from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.inspection import whole_findings
-from bf16cli.analysis.inspection.records import Alternative, Budget, OpReport, Reduced
-from bf16cli.analysis.inspection.tally import OpTally
-from bf16cli.analysis.jobs.job import Recipe
-from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.analysis.jobs.reduced_loss import reduced_value
-from bf16cli.analysis.measures.gate import Wishes
-from bf16cli.analysis.measures.profile import ErrorProfile, axis_name
-from bf16cli.analysis.measures.sums import ratio
-from bf16cli.analysis.records import (
-    Errors,
-    Finding,
-)
+from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.inspection.findings import VanishingGradient, watches_for
+from bf16cli.analysis.inspection.tally import AlternativeTally, OpTally
+from bf16cli.analysis.inspection.watch import Outcome
+from bf16cli.engine.executor import Workers
+from bf16cli.engine.job import Ending, Recipe
+from bf16cli.engine.problem import Problem
+from bf16cli.engine.results import Results
+from bf16cli.errors import InputError
+from bf16cli.formats.arrays import round_array
 from bf16cli.formats.elements import F32
-from bf16cli.formats.encoding import to_bits
-from bf16cli.ops.records import Compute, Form
-from bf16cli.tensors.storage import Spool
-from bf16cli.tensors.tensor import Span, Tensor, element_of
+from bf16cli.measures.sums import ratio
+from bf16cli.ops.op import Compute, Role
+from bf16cli.records.op import Alternative, Budget, OpRecord, Reduced
+from bf16cli.tensors.tensor import Span
 
-
-@dataclass(frozen=True)
-class Outcome:
-    report: OpReport
-    results: Tensor | None
-    profile: ErrorProfile | None
+# The stream of stochastic draws of a loss's last rounding, far from those of its steps.
+_REDUCED_STREAM = 1 << 21
 
 
 def _alternatives(problem: Problem) -> dict[str, Recipe]:
-    if problem.call is None:
+    if problem.call.is_formula:
         return {way.value: problem.recipe(way) for way in (Compute.STEPWISE, Compute.FUSED)}
-    if not problem.usual.totals:
+    if not problem.rows:
         return {}
-    compute = Compute.FUSED if problem.compute is Compute.IDEAL else problem.compute
-    wide, narrow = problem.recipe(compute), problem.accumulator or problem.fmt
-    ways = {
-        "f32 accumulator": wide,
-        f"{narrow.name} accumulator": replace(wide, accumulator=narrow),
-    }
-    if problem.partly_rounded:
+    method = problem.method
+    compute = Compute.FUSED if method.compute is Compute.IDEAL else method.compute
+    wide, narrow = problem.recipe(compute), method.accumulator or problem.fmt
+    ways = {"f32 accumulator": wide, f"{narrow.name} accumulator": wide.under(accumulator=narrow)}
+    if problem.call.forms.partly_rounded:
         other = Compute.FUSED if compute is Compute.STEPWISE else Compute.STEPWISE
         ways[other.value] = problem.recipe(other)
     return ways
 
 
-def _gradient_from_output(problem: Problem) -> Recipe | None:
-    call = problem.call
-    if not call or "vanishing-gradient" not in call.op.findings or not call.op.from_output:
-        return None
-    if not call.variant.backward or call.variant.from_output:
-        return None
-    formula = f"y = store({call.op.name}(x)); {call.op.from_output.usual.formula}"
-    return problem.usual.written_as(Form(formula))
+def _gradient_from_output(problem: Problem) -> dict[str, Recipe]:
+    op, variant = problem.call.op, problem.call.variant
+    is_watched = (
+        VanishingGradient.id in op.findings and variant.backward and not variant.from_output
+    )
+    if not is_watched or not op.from_output:
+        return {}
+    return {"from output": problem.written_as(f"y = store({op.name}(x)); {op.from_output.usual}")}
 
 
 def _reduced(problem: Problem, tally: OpTally) -> Reduced | None:
-    count, call = problem.job.result_count, problem.call
-    if call and call.reduction:
-        reference = reduced_value(tally.sums["reference"], count, call.reduction, problem.reference)
-        result = reduced_value(tally.sums["result"], count, call.reduction, problem.result)
-        return Reduced(float(reference.astype(np.float32)[0]), float(result[0]))
-    return Reduced(tally.few[0].reference, tally.few[0].result) if count == 1 else None
+    count, reduction = problem.job.result_count, problem.call.reduction
+    if not reduction:
+        return Reduced(tally.few[0].reference, tally.few[0].got) if count == 1 else None
+    # The mean divides by the count, not by the sum of the weights, and is rounded once.
+    totals = np.array([tally.result_total, tally.reference_total])
+    totals /= count if reduction == "mean" else 1
+    result = round_array(totals[:1], problem.fmt, problem.method.rounding, 0, _REDUCED_STREAM)
+    reference = totals[1] if abs(totals[1]) > F32.max_value else np.float32(totals[1])
+    return Reduced(float(reference), result.item())
 
 
-def _findings(
-    problem: Problem, tally: OpTally, errors: Errors, budget: Budget, reduced: Reduced | None
-) -> list[Finding]:
-    sums, job = tally.sums, problem.job
-    found = list(tally.findings.findings(job.result_count, tally.errors.sums["absolute"]))
-    if reduced and not errors.nonfinite_mismatches and not errors.nonfinite_inputs:
-        found += whole_findings.overflowing_total(reduced.reference, reduced.result, problem.fmt)
-    if not found:
-        found += whole_findings.amplified_input(problem, errors, budget.inputs)
-    if problem.usual.totals:
-        rows = job.rows
-        if tally.stall:
-            narrow = problem.accumulator or problem.fmt
-            found.insert(
-                0, whole_findings.stalled_sum(sums["stalled_rows"], tally.stall, narrow, rows > 1)
-            )
-        if problem.call and "row-sum" in problem.call.op.findings:
-            found[:0] = whole_findings.row_sum(sums["result"], rows)
-    data = [t for role, t in job.tensors.items() if role != "t" or not problem.call]
-    return [*found, *already_rounded(data, problem.fmt)]
-
-
-def _report(problem: Problem, tally: OpTally) -> OpReport:
-    sums = tally.sums
+def _record(problem: Problem, tally: OpTally) -> OpRecord:
     fmt, job = problem.fmt, problem.job
-    errors = tally.errors.record(fmt, job.index)
-    parts = [sums[name] for name in ("inputs", "arithmetic", "output")]
-    budget, reduced = Budget(*(ratio(part, sum(parts)) for part in parts)), _reduced(problem, tally)
-    alternatives = {}
-    for label, other in tally.others.items():
-        e = other.record(fmt, job.index)
-        results = tally.few_others.get(label) or None
-        alternatives[label] = Alternative(
-            e.abs_error, e.rel_error, e.ulp_error, e.nonfinite_mismatches, results
+    errors = tally.errors.record(fmt, job.order.index)
+    if tally.gate and not errors.measured and not errors.nonfinite_mismatches:
+        raise InputError("No result is finite, so there is nothing to hold to the tolerance.")
+    budget = Budget(*(ratio(part, float(tally.budget.sum())) for part in tally.budget.tolist()))
+    reduced = _reduced(problem, tally)
+    run = Outcome(
+        problem, errors, budget, reduced, tally.result_total, tally.stall, tally.stalled_rows, []
+    )
+    for watch in tally.watches.values():
+        run.earlier.extend(list(watch.findings(run)))
+    data = [job.tensors[i.name] for i in job.signature if i.role is not Role.TARGET]
+    alternatives = {
+        label: Alternative(
+            e.abs_error, e.rel_error, e.ulp_error, e.nonfinite_mismatches, other.few or None
         )
-    is_reduction = bool(problem.usual.totals)
+        for label, other in tally.alternatives.items()
+        for e in [other.errors.record(fmt, job.order.index)]
+    }
     is_literal = all(tensor.is_literal for tensor in job.tensors.values())
-    is_listed = is_reduction or is_literal or job.result_count == 1
-    elements = [sample.record(fmt, job.index) for sample in tally.few if is_listed]
-    return OpReport(
-        subject=problem.subject(),
-        errors=errors,
+    listed = tally.few if problem.rows or is_literal or job.result_count == 1 else []
+    has_accumulator = problem.rows and not problem.call.is_formula
+    return OpRecord(
+        **vars(problem.subject()),
+        **vars(errors),
         budget=budget,
-        findings=_findings(problem, tally, errors, budget, reduced),
+        findings=[*run.earlier, *already_rounded(data, fmt)],
         reduced=reduced,
-        gate=tally.gate.record(sums),
-        elements=elements or None,
-        accumulator=(problem.accumulator or F32).name if is_reduction else None,
+        gate=tally.gate.record() if tally.gate else None,
+        elements=[example.record(fmt, job.order.index) for example in listed] or None,
+        accumulator=(problem.method.accumulator or F32).name if has_accumulator else None,
         alternatives=alternatives or None,
+        profile=tally.profile.record(job.axis_name) if tally.profile else None,
     )
 
 
-def run_op(problem: Problem, wishes: Wishes, workers: Workers) -> Outcome:
-    job, fmt, alternatives = problem.job, problem.fmt, _alternatives(problem)
-    reference, exact = (replace(r, as_f32=True) for r in (problem.reference, problem.exact))
-    wanted = {"result": problem.result, "reference": reference, "exact": exact}
-    if from_output := _gradient_from_output(problem):
-        wanted["from output"] = from_output
-    wanted |= alternatives
+def run_op(
+    problem: Problem, detail: Detail, workers: Workers, results: Results | None = None
+) -> OpRecord:
+    job, alternatives = problem.job, _alternatives(problem)
+    wanted = {
+        "result": problem.result,
+        "reference": replace(problem.reference, ending=Ending.F32_IF_HELD),
+        "exact": replace(problem.exact, ending=Ending.F32),
+        **_gradient_from_output(problem),
+        **alternatives,
+    }
     recipes = list(dict.fromkeys(wanted.values()))
     places = {label: recipes.index(recipe) for label, recipe in wanted.items()}
-    stream, spool, element = job.stream(recipes), Spool(), element_of(fmt)
+    plan = job.plan(recipes)
 
     def work(span: Span) -> OpTally:
-        tally = OpTally(problem, wishes, alternatives)
-        for batch in stream(span):
-            outputs = {label: batch.outputs[place] for label, place in places.items()}
-            tally.add(problem, batch, outputs)
-            if wishes.results:
-                spool.write_at(
-                    batch.start * element.storage.itemsize, to_bits(outputs["result"], fmt)
-                )
-        tally.findings.flush(problem)
+        others = {label: AlternativeTally() for label in alternatives}
+        tally = OpTally(*detail.tallies(problem.fmt), watches_for(problem), others)
+        for batch in plan.batches(span):
+            tally.add(problem, batch, {label: batch.outputs[n] for label, n in places.items()})
+            if results:
+                results.put(batch.start, batch.outputs[places["result"]])
+        tally.examine_damage(problem)
         return tally
 
     # Results go to a spool, which only threads share.
-    workers = workers if wishes.results else workers.reading(job.tensors.values())
-    tally = reduce(OpTally.merge, workers.map(problem.name, work, job.tasks()))
-    stored = Tensor(
-        "tensor", problem.name, (job.result_count,), element, spool.reader(0, element.storage)
-    )
-    return Outcome(
-        _report(problem, tally),
-        job.in_result_order(stored) if wishes.results else None,
-        tally.profile.record(axis_name(job)) if tally.profile else None,
-    )
+    workers = workers if results else workers.reading(job.tensors.values())
+    return _record(problem, workers.tally(problem.call.op.name, work, job.tasks()))

@@ -1,95 +1,113 @@
 """All that `op` and `eval` gather from the batches."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 import numpy as np
 
-from bf16cli.analysis.inspection.evidence import Evidence
-from bf16cli.analysis.inspection.findings import FindingTally
-from bf16cli.analysis.jobs.job import Batch, Recipe
-from bf16cli.analysis.jobs.problem import Problem
-from bf16cli.analysis.measures.deviation import Deviation, nonfinite_inputs
-from bf16cli.analysis.measures.gate import Wishes
-from bf16cli.analysis.measures.profile import ProfileTally, axis_values
-from bf16cli.analysis.measures.statistics import ErrorTally, Sample, Sums
-from bf16cli.analysis.measures.sums import total
+from bf16cli.analysis.inspection.watch import Elements, Watch
+from bf16cli.engine.job import Batch
+from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import INTEGER_FORMATS
+from bf16cli.measures.deviation import Deviation, nonfinite_inputs
+from bf16cli.measures.errors import ErrorTally, Example, Worst
+from bf16cli.measures.profile import ProfileTally, axis_values
+from bf16cli.measures.sums import how_many, total
+from bf16cli.measures.tally import Tally, first, merged_by
+from bf16cli.measures.tolerance import GateTally
 from bf16cli.ops.accumulators import Stall
-from bf16cli.ops.records import Compute
+from bf16cli.ops.op import Compute
+from bf16cli.tensors.tensor import CHUNK
 
 # Up to this many results are listed one by one.
 FEW = 12
 
 
-class OpTally:
-    def __init__(self, problem: Problem, wishes: Wishes, alternatives: dict[str, Recipe]) -> None:
-        self.gate = wishes.gate
-        self.errors = ErrorTally(wishes.top)
-        self.findings = FindingTally(problem)
-        self.sums = Sums()
-        self.others = {label: ErrorTally(0) for label in alternatives}
-        self.profile = ProfileTally(problem.fmt) if wishes.profile else None
-        self.few: list[Sample] = []
-        self.few_others: dict[str, list[float]] = {}
-        self.stall: Stall | None = None
-        call = problem.call
-        self._needs_totals = bool(call and (call.reduction or "row-sum" in call.op.findings))
+@dataclass
+class AlternativeTally(Tally):
+    errors: ErrorTally = field(default_factory=lambda: ErrorTally(Worst(0)))
+    few: list[float] = field(default_factory=list)
 
-    def add(self, problem: Problem, batch: Batch, outputs: dict[str, Array]) -> None:
-        fmt = problem.fmt
-        result = outputs["result"]
-        reference, exact = outputs["reference"], outputs["exact"]
-        nonfinite_cast = nonfinite_inputs(batch.rounded.values(), result.size)
-        is_finite = nonfinite_cast is None and fmt not in INTEGER_FORMATS
-        apart = None if is_finite else nonfinite_inputs(batch.inputs.values(), result.size)
-        deviation = Deviation(result, reference, round_array(reference, fmt), fmt, apart)
-        self.errors.add(deviation, batch.start, batch.inputs)
-        self._add_budget(problem, deviation, exact, batch.start)
-        from_output = outputs.get("from output")
-        self.findings.add(Evidence(problem, batch, deviation, exact, from_output, nonfinite_cast))
-        if self._needs_totals:
-            self.sums.add(result=total(result), reference=total(reference))
+
+@dataclass
+class OpTally(Tally):
+    errors: ErrorTally
+    gate: GateTally | None
+    profile: ProfileTally | None
+    watches: dict[str, Watch]
+    alternatives: dict[str, AlternativeTally]
+    # The absolute error that comes from the inputs, the arithmetic and the output.
+    budget: Array = field(default_factory=lambda: np.zeros(3))
+    result_total: float = 0.0
+    reference_total: float = 0.0
+    few: list[Example] = field(default_factory=list)
+    stall: Stall | None = merged_by(first, None)
+    stalled_rows: int = 0
+    _damaged: list[Elements] = field(default_factory=list)
+
+    def add(self, problem: Problem, batch: Batch, outputs: Mapping[str, Array]) -> None:
+        fmt, start, inputs = problem.fmt, batch.start, batch.inputs
+        result, reference = outputs["result"], outputs["reference"]
+        d = Deviation(result, reference, round_array(reference, fmt), fmt)
+        self.errors.add(d, start, inputs)
+        if (nonfinite := nonfinite_inputs(inputs.values(), result.size)) is not None:
+            self.errors.nonfinite_inputs += how_many(nonfinite)
+        self._add_budget(problem, d, outputs["exact"], start)
+        self._watch(problem, batch, outputs, d)
+        if problem.call.reduction or problem.rows:
+            self.result_total += total(result)
+            self.reference_total += total(reference)
         if self.gate:
-            self.gate.count(deviation, self.sums)
+            self.gate.add(d)
         if self.profile:
-            self.profile.add(deviation, axis_values(batch.inputs, reference))
-        for label, tally in self.others.items():
-            other = Deviation(outputs[label], reference, deviation.given_expected, fmt, apart)
-            tally.add(other, batch.start, batch.inputs)
-        if problem.job.result_count <= FEW:
-            self.few += [
-                Sample.of(deviation, n, batch.start, batch.inputs) for n in range(result.size)
-            ]
-            for label in self.others:
-                self.few_others.setdefault(label, []).extend(outputs[label].tolist())
-        for rows, stall in batch.stalls:
-            self.sums.add(stalled_rows=rows)
-            self.stall = self.stall or stall
+            self.profile.add(d, axis_values(inputs, reference))
+        is_few = problem.job.result_count <= FEW
+        if is_few:
+            self.few += [Example.of(d, at, start, inputs) for at in range(result.size)]
+        for label, other in self.alternatives.items():
+            other.errors.add(Deviation(outputs[label], reference, d.expected, fmt), start, inputs)
+            other.few += outputs[label].tolist() if is_few else []
+        for stall in batch.stalls:
+            self.stall, self.stalled_rows = self.stall or stall, self.stalled_rows + stall.rows
 
     def _add_budget(self, problem: Problem, d: Deviation, exact: Array, start: int) -> None:
-        is_ideal = problem.compute is Compute.IDEAL
-        best = d.given_result if is_ideal else round_array(exact, d.fmt, problem.rounding, start)
-        parts = {
-            "inputs": (exact, d.given_reference),
-            "arithmetic": (d.given_result, best),
-            "output": (best, exact),
-        }
-        for name, (later, earlier) in parts.items():
+        method = problem.method
+        is_ideal = method.compute is Compute.IDEAL
+        best = d.got if is_ideal else round_array(exact, d.fmt, method.rounding, start)
+        for part, (later, earlier) in enumerate(
+            ((exact, d.reference), (d.got, best), (best, exact))
+        ):
             gap = later - earlier
             np.abs(gap, out=gap)
             if d.unmeasured is not None:
                 gap[d.unmeasured] = 0
             size = total(gap)
-            self.sums.add(**{name: size if size < np.inf else total(gap[np.isfinite(gap)])})
+            self.budget[part] += size if size < np.inf else total(gap[np.isfinite(gap)])
 
-    def merge(self, later: "OpTally") -> "OpTally":
-        self.errors.merge(later.errors)
-        self.findings.merge(later.findings)
-        self.sums.update(later.sums)
-        for label, tally in self.others.items():
-            tally.merge(later.others[label])
-            self.few_others.setdefault(label, []).extend(later.few_others.get(label, []))
-        if self.profile and later.profile:
-            self.profile.merge(later.profile)
-        self.few += later.few
-        self.stall = self.stall or later.stall
-        return self
+    def _watch(
+        self, problem: Problem, batch: Batch, outputs: Mapping[str, Array], d: Deviation
+    ) -> None:
+        from_output = outputs.get("from output", d.got)
+        inputs, rounded = list(batch.inputs.values()), list(batch.rounded.values())
+        seen = Elements(
+            d.got, d.reference, outputs["exact"], from_output, d.absolute, inputs, rounded
+        )
+        for watch in self.watches.values():
+            if not watch.needs_damage:
+                watch.add(seen, problem)
+        damaged = d.damaged
+        if d.unmeasured is not None:
+            # An overflow that the reference shares is still one.
+            damaged = np.union1d(damaged, np.flatnonzero(np.isinf(d.reference)))
+        if damaged.size:
+            self._damaged.append(seen.at(damaged))
+            if sum(part.result.size for part in self._damaged) > CHUNK // 2:
+                self.examine_damage(problem)
+
+    def examine_damage(self, problem: Problem) -> None:
+        """Damaged elements are few, so those of many batches are examined together."""
+        if self._damaged:
+            damage, self._damaged = self._damaged[0].followed_by(self._damaged[1:]), []
+            for watch in self.watches.values():
+                if watch.needs_damage:
+                    watch.add(damage, problem)

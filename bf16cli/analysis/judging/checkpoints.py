@@ -4,25 +4,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.judging.compare import judge_cast
-from bf16cli.analysis.judging.records import (
-    CheckpointReport,
+from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.judging.compare import TensorStandard
+from bf16cli.analysis.judging.judge import Judge, refuse_if_nothing_is_judged
+from bf16cli.analysis.judging.tally import VerdictTally
+from bf16cli.engine.executor import Workers
+from bf16cli.formats.elements import BF16, F32, Format
+from bf16cli.formats.encoding import same_values
+from bf16cli.formats.rounding import Rounding
+from bf16cli.measures.deviation import Deviation
+from bf16cli.measures.sums import how_many
+from bf16cli.measures.tolerance import Tolerance
+from bf16cli.records.verdict import (
+    VERDICTS,
+    CheckpointRecord,
     Judgement,
     ShapeMismatch,
     TensorVerdict,
 )
-from bf16cli.analysis.judging.verdict import VerdictTally
-from bf16cli.analysis.measures.gate import Wishes
-from bf16cli.analysis.measures.profile import ErrorProfile
-from bf16cli.analysis.measures.sums import how_many
-from bf16cli.formats.elements import BF16, Format
-from bf16cli.formats.encoding import same_values
-from bf16cli.formats.rounding import Rounding
 from bf16cli.tensors.pairing import fits
 from bf16cli.tensors.tensor import Source, Tensor
-
-_SEVERITY = {"exact": 0, "close": 1, "fail": 2}
 
 
 def pairs_by_name(got: Source, reference: Source) -> bool:
@@ -32,23 +33,42 @@ def pairs_by_name(got: Source, reference: Source) -> bool:
     return got.is_checkpoint and reference.is_checkpoint and not is_one_pair
 
 
-def _unrounded(got: Tensor, reference: Tensor) -> TensorVerdict:
-    """Integers, and floats that were left wide, must simply be equal."""
-    mismatches = 0
+def _unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> TensorVerdict:
+    """Integers must be equal. So must floats that were left wide, unless a tolerance is given."""
+    mismatches = failures = 0
+    is_opaque = got.element.is_opaque or reference.element.is_opaque
     for span in got.spans():
-        if got.element == reference.element and not got.element.is_float:
-            differs = got.read(*span) != reference.read(*span)
-        elif got.element.is_opaque or reference.element.is_opaque:
+        if got.refusal or reference.refusal or (is_opaque and got.element != reference.element):
             differs = np.ones(span[1] - span[0], bool)
+        elif got.element == reference.element and not got.element.is_float:
+            differs = got.read(*span) != reference.read(*span)
         else:
             differs = ~same_values(got.values(*span), reference.values(*span))
         mismatches += how_many(differs)
-    verdict = "fail" if mismatches else "exact"
-    return TensorVerdict(got.name, got.element.name, got.shape, got.count, verdict, mismatches)
+        if tolerance and got.element.is_float and not is_opaque:
+            theirs = reference.values(*span)
+            failures += tolerance.failures(Deviation(got.values(*span), theirs, theirs, F32)).size
+        else:
+            failures += how_many(differs)
+    verdict = "fail" if failures else "close" if mismatches else "exact"
+    return TensorVerdict(
+        got.name, got.element.name, got.shape, got.count, verdict, mismatches, failures
+    )
 
 
 def _severity(row: TensorVerdict) -> tuple[int, bool, float]:
-    return _SEVERITY[row.verdict], row.rel_l2 is None and row.verdict == "fail", row.rel_l2 or 0
+    return (
+        VERDICTS.index(row.verdict),
+        row.rel_l2 is None and row.verdict == "fail",
+        row.rel_l2 or 0,
+    )
+
+
+def _row(tensor: Tensor, fmt: Format, j: Judgement) -> TensorVerdict:
+    figures = j.mismatches, j.failures, j.max_steps, j.rel_error.l2, j.ulp_error.bias
+    return TensorVerdict(
+        tensor.name, fmt.name, tensor.shape, tensor.count, j.verdict, *figures, j.cause
+    )
 
 
 def compare_checkpoints(
@@ -56,15 +76,15 @@ def compare_checkpoints(
     reference: Source,
     chosen: Format | None,
     rounding: Rounding,
-    wishes: Wishes,
+    detail: Detail,
     workers: Workers,
-) -> tuple[CheckpointReport, ErrorProfile | None]:
+) -> CheckpointRecord:
     theirs, mine = ({t.name: t for t in source.tensors} for source in (reference, got))
     common = [name for name in mine if name in theirs]
     paired = {name: None for name in common if fits(mine[name], theirs[name].shape)}
     narrow = [tensor for tensor in got.tensors if tensor.narrow_format]
     main = chosen or (max(narrow, key=lambda t: t.count).narrow_format if narrow else None) or BF16
-    rows, total = [], VerdictTally(main, wishes)
+    rows, total = [], VerdictTally.empty(main, detail)
     worst: tuple[TensorVerdict, Judgement] | None = None
     for done, name in enumerate(paired):
         tensor, other = mine[name], theirs[name]
@@ -73,50 +93,43 @@ def compare_checkpoints(
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
         is_wide = narrow and not tensor.narrow_format and not chosen
         if not is_numeric or is_wide:
-            plain = _unrounded(tensor, other)
+            plain = _unrounded(tensor, other, detail.tolerance)
             if not is_numeric or not plain.mismatches or not tensor.is_exact_in(main):
                 rows.append(plain)
                 continue
         fmt = chosen or tensor.narrow_format or main
-        checked, tally = judge_cast(tensor, other, fmt, rounding, wishes, Workers(workers.count))
-        judgement = checked.judgement
-        errors = judgement.errors
-        rows.append(
-            TensorVerdict(
-                name,
-                fmt.name,
-                tensor.shape,
-                tensor.count,
-                judgement.verdict,
-                judgement.mismatches,
-                judgement.max_steps,
-                errors.rel_error.l2,
-                errors.ulp_error.bias,
-                judgement.cause,
-            )
-        )
+        standard = TensorStandard(tensor, other, fmt, rounding)
+        court = Judge(standard, standard.order.applied(tensor), detail)
+        tally = court.tally(Workers(workers.count))
+        judgement = court.judgement(tally)
+        rows.append(_row(tensor, fmt, judgement))
         if worst is None or _severity(rows[-1]) > _severity(worst[0]):
             worst = rows[-1], judgement
         if fmt is main:
             total.merge(tally)
-    rows.sort(key=_severity, reverse=True)
-    report = CheckpointReport(
-        main.name,
-        sum(row.count for row in rows),
-        total.summary(lambda position: (position,), "reference"),
-        rows,
-        [name for name in mine if name not in theirs],
-        [name for name in theirs if name not in mine],
-        [ShapeMismatch(n, mine[n].shape, theirs[n].shape) for n in common if n not in paired],
-    )
-    verdicts = [report.total.verdict, *(row.verdict for row in rows)]
+    count = sum(row.count for row in rows)
+    if count:
+        refuse_if_nothing_is_judged(total, count)
+    summary, failures = total.summary(lambda at: (at,), "reference"), sum(r.failures for r in rows)
     is_unpaired = len(paired) < max(len(mine), len(theirs))
+    verdicts = [summary.verdict, *(row.verdict for row in rows), *["fail"] * is_unpaired]
     summary = replace(
-        report.total,
-        verdict="fail" if is_unpaired else max(verdicts, key=_SEVERITY.__getitem__),
+        summary,
+        verdict=max(verdicts, key=VERDICTS.index),
         mismatches=sum(row.mismatches for row in rows),
+        failures=failures,
+        gate=summary.gate and replace(summary.gate, failures=failures, passed=not failures),
         cause=worst[1].cause if worst else None,
-        errors=replace(report.total.errors, worst=worst[1].errors.worst if worst else []),
+        worst=worst[1].worst if worst else [],
     )
-    profile = total.profile.record("reference") if total.profile else None
-    return replace(report, total=summary), profile
+    return CheckpointRecord(
+        **vars(summary),
+        dtype=main.name,
+        count=count,
+        tensors=sorted(rows, key=_severity, reverse=True),
+        only_in_got=[name for name in mine if name not in theirs],
+        only_in_reference=[name for name in theirs if name not in mine],
+        shape_mismatches=[
+            ShapeMismatch(n, mine[n].shape, theirs[n].shape) for n in common if n not in paired
+        ],
+    )

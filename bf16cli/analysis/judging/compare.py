@@ -1,90 +1,69 @@
-"""`compare`: a tensor or a checkpoint against its reference, rounded to the format."""
+"""`compare`: the standard is a reference tensor, rounded to the format."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
-from bf16cli.analysis.engine import Workers
-from bf16cli.analysis.jobs.problem import expression_problem
-from bf16cli.analysis.judging.records import CheckReport
-from bf16cli.analysis.judging.trial import Trial
-from bf16cli.analysis.judging.verdict import VerdictTally
-from bf16cli.analysis.measures.gate import Wishes
-from bf16cli.analysis.measures.profile import ErrorProfile
+from bf16cli.analysis.judging.scene import Scene
+from bf16cli.analysis.judging.standard import References, Standard
+from bf16cli.engine.executor import TASK
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import Array
+from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
-from bf16cli.ops.records import Compute
+from bf16cli.measures.scale import neighbourhoods, typical_sizes
+from bf16cli.ops.op import Compute
+from bf16cli.records.common import Subject
+from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits
-from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
+from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.tensors.views import broadcast
 
-# Sums cancel, so an error under this share of the spacing at the median |reference| is forgiven.
-FORGIVEN_SHARE = 1 / 16
-_F64_EXPONENTS = 2048
-_SAMPLED_CHUNKS = 8
+# An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
+_F32_NOISE = 2.0**-16
 
 
-def _forgiven_below(reference: Tensor, fmt: Format, parts: list[Span], workers: Workers) -> float:
-    """The spacing at the median needs only the median's power of two, which a count gives."""
+class TensorStandard(Standard):
+    other_mix_up = ", or swap the operands: the output under test comes first"
 
-    def count_exponents(span: Span) -> Array:
-        counts = np.zeros(_F64_EXPONENTS, np.int64)
-        for start, stop in spans(*span, CHUNK):
-            sizes = np.abs(reference.values(start, stop), dtype=np.float64)
-            counts += np.bincount(sizes.view(np.int64) >> 52, minlength=_F64_EXPONENTS)
-        return counts
+    def __init__(self, got: Tensor, reference: Tensor, fmt: Format, rounding: Rounding) -> None:
+        if reference.count == 1:
+            reference = broadcast(replace(reference, shape=()), got.shape)
+        if not fits(got, reference.shape, reference.has_shape):
+            raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
+        shape = got.shape if got.has_shape or not reference.has_shape else reference.shape
+        self._reference = replace(reference, shape=shape)
+        self.fmt, self.rounding = fmt, rounding
+        self.order, self.tensors = Order.plain(shape), [reference]
+        self.subject = Subject(
+            op="compare",
+            dtype=fmt.name,
+            compute=Compute.IDEAL.value,
+            rounding=rounding.mode.value,
+            ftz=rounding.ftz,
+            count=got.count,
+            shape=shape,
+            result_shape=shape,
+        )
 
-    # The first exponent holds the zeros, and the last one NaN and infinity.
-    below = reduce(np.add, workers.map("median", count_exponents, parts))[1:-1].cumsum()
-    power = int(np.searchsorted(below, below[-1] // 2, "right")) - 1022
-    return FORGIVEN_SHARE * fmt.spacing(math.ldexp(1, power) if below[-1] else 0)
+    def tasks(self) -> list[Span]:
+        return spans(0, self._reference.count, TASK)
 
+    def references(self, span: Span) -> Iterator[References]:
+        for start, stop in spans(*span):
+            values = self._reference.values(start, stop)
+            yield References(start, values, round_array(values, self.fmt, self.rounding, start))
 
-def judge_cast(
-    got: Tensor,
-    reference: Tensor,
-    fmt: Format,
-    rounding: Rounding,
-    wishes: Wishes,
-    workers: Workers,
-) -> tuple[CheckReport, VerdictTally]:
-    problem = expression_problem(
-        "x", {"x": replace(reference, shape=got.shape)}, fmt, rounding, Compute.IDEAL
-    )
-    problem = replace(
-        problem,
-        name="compare",
-        usual=replace(problem.usual, input_rounding=None),
-        exact=replace(problem.exact, input_rounding=None),
-    )
-    # A few chunks nearly always give the median's power of two. It is verified only if it matters.
-    chunks = spans(0, reference.count, CHUNK)
-    sample = chunks[:: 1 + len(chunks) // _SAMPLED_CHUNKS]
-    trial = Trial(problem, got, wishes, _forgiven_below(reference, fmt, sample, Workers(1)))
-    tally = trial.tally(workers)
-    if tally.max_steps > 1 and sample != chunks and not wishes.gate:
-        limit = _forgiven_below(reference, fmt, problem.job.tasks(), workers.reading([reference]))
-        if limit != trial.forgiven_below:
-            trial = replace(trial, forgiven_below=limit)
-            tally = trial.tally(workers)
-    return CheckReport(replace(problem.subject(), input_names=()), trial.judge(tally)), tally
+    def allows(self, positions: Array, got: Array) -> Array:
+        reference = self._reference.take(positions).astype(np.float64)
+        around, which = neighbourhoods(positions, self.order.shape)
+        rows = self._reference.take(around.ravel()).reshape(around.shape)
+        noise = _F32_NOISE * typical_sizes(rows)[which]
+        low, high = (round_array(reference + side * noise, self.fmt) for side in (-1, 1))
+        allowed: Array = (low <= got) & (got <= high)
+        return allowed
 
-
-def compare_tensors(
-    got: Tensor,
-    reference: Tensor,
-    fmt: Format,
-    rounding: Rounding,
-    wishes: Wishes,
-    workers: Workers,
-) -> tuple[CheckReport, ErrorProfile | None]:
-    if reference.count == 1:
-        reference = broadcast(replace(reference, shape=()), got.shape)
-    if not fits(got, reference.shape, reference.has_shape):
-        raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
-    report, tally = judge_cast(got, reference, fmt, rounding, wishes, workers)
-    return report, tally.profile.record("reference") if tally.profile else None
+    def scene(self, positions: Array, got: Array, expected: Array, failing: Array) -> Scene:
+        exact = self._reference.take(positions).astype(np.float64)
+        return Scene(self.fmt, self.rounding, got, expected, exact, failing)

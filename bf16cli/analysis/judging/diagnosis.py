@@ -1,21 +1,14 @@
 """Weighs the suspects against the output. A wrong cause is worse than none."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-
 import numpy as np
 
-from bf16cli.analysis.jobs.job import Batch, Recipe, Stream
-from bf16cli.analysis.jobs.problem import Problem
 from bf16cli.analysis.judging.f32_errors import F32Errors, known_formula, unknown_formula
-from bf16cli.analysis.judging.records import Cause
 from bf16cli.analysis.judging.scene import Scene
 from bf16cli.analysis.judging.suspects import SUSPECTS, Prediction
-from bf16cli.analysis.measures.sums import how_many
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.encoding import same_values
-from bf16cli.tensors.tensor import Span, Tensor
+from bf16cli.measures.sums import how_many
+from bf16cli.records.verdict import Cause
 from bf16cli.text import percent
 
 # A suspect must account for this share of the mismatches, together with f32's own errors.
@@ -30,39 +23,6 @@ MAX_LUCK = 0.05
 _NOISY_TIE = 0.2
 # A more involved suspect must score this much better than a simpler one.
 _SIMPLICITY = 1.02
-SAMPLED_BATCHES = 2
-
-
-@dataclass(frozen=True)
-class Suspicious:
-    """A batch with mismatches, and what a diagnosis needs of it."""
-
-    span: Span
-    start: int
-    stop: int
-    has_failures: bool
-
-    def again(self, stream: Stream) -> Batch:
-        return next(batch for batch in stream(self.span) if batch.start == self.start)
-
-
-def choose_sample(batches: Sequence[Suspicious]) -> list[Suspicious]:
-    pool = [batch for batch in batches if batch.has_failures] or batches
-    places = np.linspace(0, len(pool) - 1, SAMPLED_BATCHES).round().astype(int)
-    return [pool[place] for place in dict.fromkeys(places.tolist())]
-
-
-def stage(problem: Problem, got: Tensor, sample: Sequence[Suspicious], *marks: Array) -> Scene:
-    """`marks` are the scene's expected values and its masks."""
-
-    # Few recipes are asked for twice, and those soon after each other.
-    @lru_cache(8)
-    def run(recipe: Recipe) -> Array:
-        stream = problem.job.stream([recipe])
-        return np.concatenate([part.again(stream).outputs[0] for part in sample])
-
-    outputs = np.concatenate([got.values(part.start, part.stop) for part in sample])
-    return Scene(problem, run, outputs.astype(np.float32), *marks)
 
 
 def _share(scene: Scene, explained: Array) -> float:
@@ -110,7 +70,7 @@ def _score(scene: Scene, prediction: Prediction, f32: F32Errors, is_part_of_f32:
 
 
 def _f32_cause(scene: Scene, f32: F32Errors) -> Cause | None:
-    call = scene.problem.call
+    call = scene.problem and scene.problem.call
     is_known = _accounts_for(scene, f32.explained)
     explained = f32.explained if is_known else f32.explained | unknown_formula(scene)
     if not call or not _accounts_for(scene, explained):
@@ -123,7 +83,7 @@ def _f32_cause(scene: Scene, f32: F32Errors) -> Cause | None:
     elif not is_known:
         message = f"The errors are those of some formula that {fault} in f32. {cure}"
     elif f32.form:
-        message = f"The errors are like those of {f32.form.formula}, which {fault} in f32. {cure}"
+        message = f"The errors are like those of {f32.form}, which {fault} in f32. {cure}"
     else:
         message = f"The usual f32 formula {fault} on these inputs. Allow for it with a tolerance."
         usual_in = "PyTorch and oneDNN" if call.op.system == "oneDNN" else call.op.system
@@ -135,7 +95,7 @@ def diagnose(scene: Scene) -> Cause:
     best: tuple[int, str, Prediction] | None = None
     for name, suspect in SUSPECTS.items():
         for prediction in suspect(scene):
-            score = _score(scene, prediction, f32, name == "via-f32" and bool(scene.problem.call))
+            score = _score(scene, prediction, f32, name == "via-f32" and bool(scene.problem))
             if score > (best[0] * _SIMPLICITY if best else 0):
                 best = score, name, prediction
     if best is None:

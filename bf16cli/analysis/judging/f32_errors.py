@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bf16cli.analysis.judging.scene import Scene, stores_midway
-from bf16cli.analysis.measures.sums import how_many
+from bf16cli.engine.job import Ending
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.encoding import same_values
+from bf16cli.measures.sums import how_many
 from bf16cli.ops.compiler import JITTER_PATTERNS
 from bf16cli.ops.expression import name
-from bf16cli.ops.records import Compute, Form
 
 # A formula that cancels must be wrong at least this often where it predicts a gross error.
 MIN_BORNE_OUT = 0.75
@@ -30,7 +30,7 @@ class F32Errors:
     # Where its noise decides between just two neighbouring values.
     toss_up: Array
     # None is the op's usual formula.
-    form: Form | None = None
+    form: str | None = None
 
 
 def _by_form(scene: Scene) -> Iterator[tuple[int, F32Errors]]:
@@ -38,9 +38,9 @@ def _by_form(scene: Scene) -> Iterator[tuple[int, F32Errors]]:
     for form, recipe in zip((None, *textbook), scene.forms, strict=True):
         if stores_midway(recipe):
             continue
-        raw = replace(recipe, stored=False)
+        raw = replace(recipe, ending=Ending.RAW)
         centre = scene.run(raw)
-        nudged = [scene.run(raw.computed(Compute.FUSED, jitter=n)) for n in JITTER_PATTERNS]
+        nudged = [scene.run(raw.under(jitter=n)) for n in JITTER_PATTERNS]
         distances = np.abs(np.array(nudged) - centre)
         radius = np.max(distances, axis=0, initial=0, where=np.isfinite(distances))
         low, values, high = (scene.stored(centre + side * radius) for side in (-1, 0, 1))
@@ -51,7 +51,7 @@ def _by_form(scene: Scene) -> Iterator[tuple[int, F32Errors]]:
         if refuted > (1 - MIN_BORNE_OUT) * how_many(gross):
             # The kernel is better than this formula, which then only stands for f32's noise.
             explained, refuted = explained & ~scene.far & (form is None), 0
-        toss_up = explained & (high - low <= 2 * spacing(values, scene.problem.fmt))
+        toss_up = explained & (high - low <= 2 * spacing(values, scene.fmt))
         yield (
             how_many(explained) - refuted,
             F32Errors(explained, predicted & explained, toss_up, form),
@@ -60,7 +60,7 @@ def _by_form(scene: Scene) -> Iterator[tuple[int, F32Errors]]:
 
 def known_formula(scene: Scene) -> F32Errors:
     """The formula that explains the most; the usual one, unless another does clearly better."""
-    if scene.problem.call is None:
+    if scene.problem is None or scene.problem.call.ends_reduced:
         return F32Errors(*np.zeros((3, scene.got.size), bool))
     candidates = list(_by_form(scene))
     best = max(score for score, _ in candidates)
@@ -74,11 +74,11 @@ def unknown_formula(scene: Scene) -> Array:
     results whose absolute error is that of f32 on terms near 1.
     """
     problem, explained = scene.problem, np.zeros(scene.got.size, bool)
-    if not problem.call or not problem.call.forms.textbook or problem.usual.totals:
+    if not problem or not problem.call.forms.textbook or problem.rows:
         return explained
     if problem.job.result_shape != problem.job.shape:
         return explained
-    x = scene.run(replace(problem.usual, root=name(problem.call.inputs[0])))
+    x = scene.run(replace(problem.fused, root=name(problem.call.inputs[0].name)))
     exact = scene.run(problem.exact)
     allowed = _CANCELLED_TERMS * np.abs(x).clip(1, 128) + spacing(exact, problem.fmt)
     cancels = scene.wrong & (np.abs(scene.got - exact) <= allowed)

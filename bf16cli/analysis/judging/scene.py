@@ -1,31 +1,36 @@
 """The sample of an output on which a diagnosis tries its suspects."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from bf16cli.analysis.jobs.job import Recipe
-from bf16cli.analysis.jobs.problem import Problem
+from bf16cli.engine.job import Ending, Recipe
 from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values, steps_between
 from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.ops.expression import walk
-from bf16cli.ops.records import Compute
 
 
 @dataclass(frozen=True)
 class Scene:
     """A sample of the elements, on which any recipe can be run."""
 
-    problem: Problem
-    run: Callable[[Recipe], Array]
+    fmt: Format
+    rounding: Rounding
     got: Array
     expected: Array
-    # The elements that count, and those that fail the gate.
-    judged: Array
+    exact: Array
     failing: Array
+    # These two are None where no op is known.
+    problem: Any = None
+    run: Any = None
+
+    @property
+    def judged(self) -> Array:
+        return np.ones(self.got.size, bool)
 
     @cached_property
     def wrong(self) -> Array:
@@ -40,25 +45,26 @@ class Scene:
     def is_far(self, values: Array) -> Array:
         """More than one step from the expected value."""
         far = ~same_values(values, self.expected)
-        far[far] = steps_between(values[far], self.expected[far], self.problem.fmt) > 1
+        far[far] = steps_between(values[far], self.expected[far], self.fmt) > 1
         return far
 
     def stored(self, values: Array, rounding: Rounding | None = None) -> Array:
-        return round_array(values, self.problem.fmt, rounding or self.sound_rounding)
+        return round_array(values, self.fmt, rounding or self.sound_rounding)
 
     @property
     def sound_rounding(self) -> Rounding:
-        return NEAREST if self.problem.rounding.is_random else self.problem.rounding
+        return NEAREST if self.rounding.is_random else self.rounding
 
     @property
     def fused(self) -> Recipe:
-        return self.problem.recipe(Compute.FUSED)
+        fused: Recipe = self.problem.fused
+        return fused
 
     @property
     def forms(self) -> list[Recipe]:
         """The usual formula and its textbook variants, in f32."""
-        textbook = self.problem.call.forms.textbook if self.problem.call else ()
-        return [self.fused, *map(self.fused.written_as, textbook)]
+        textbook = self.problem.call.forms.textbook
+        return [self.fused, *map(self.problem.written_as, textbook)]
 
     @cached_property
     def before_the_store(self) -> list[tuple[Array, Array]]:
@@ -66,9 +72,12 @@ class Scene:
 
         The exact value as an f32 comes first; the others follow only if they differ from it.
         """
-        exact = self.run(self.problem.exact)
+        exact = self.exact
         held = [exact.astype(np.float32)]
-        for values in (exact, self.run(replace(self.fused, stored=False))):
+        for values in (
+            exact,
+            *([self.run(replace(self.fused, ending=Ending.RAW))] if self.problem else []),
+        ):
             if not np.array_equal(values, held[0], equal_nan=True):
                 held.append(values)
         return [(values, self.stored(values)) for values in held]

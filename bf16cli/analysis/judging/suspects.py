@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bf16cli.analysis.jobs.reduced_loss import ReducedLossJob
 from bf16cli.analysis.judging.scene import Scene, stores_midway
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, flush
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.ops import catalogue
 from bf16cli.ops.call import bind
-from bf16cli.ops.records import Compute, Family
+from bf16cli.ops.op import Compute, Family
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,9 @@ def _other_mode(scene: Scene, mode: Mode, message: str) -> Iterator[Prediction]:
     rounding, problem = replace(scene.sound_rounding, mode=mode), scene.problem
     for values, stored in scene.before_the_store:
         yield Prediction(scene.stored(values, rounding), stored, message)
-    if problem.call:
+    if problem:
         for sound in (scene.fused, problem.recipe(Compute.STEPWISE)):
-            faulty = sound.computed(sound.policy.compute, rounding=rounding)
+            faulty = sound.under(rounding=rounding)
             for recipe in (
                 faulty,
                 replace(faulty, input_rounding=rounding),
@@ -57,14 +56,12 @@ def ties_away(scene: Scene) -> Iterator[Prediction]:
 
 
 def flush_to_zero(scene: Scene) -> Iterator[Prediction]:
-    fmt = scene.problem.fmt
-    message = (
-        "Subnormal values become 0, as FTZ and DAZ modes make them. If that is meant, add --ftz."
-    )
+    fmt = scene.fmt
+    message = "Subnormal values become 0, as FTZ and DAZ modes make them. If that is meant, add `ftz=True`."
     for values, stored in scene.before_the_store:
         yield Prediction(flush(stored, fmt), stored, message)
         yield Prediction(scene.stored(flush(values, fmt)), stored, message)
-    if scene.problem.call:
+    if scene.problem:
         for recipe in (scene.problem.recipe(Compute.IDEAL), scene.fused):
             inputs_flushed = scene.run(replace(recipe, input_rounding=Rounding(ftz=True)))
             yield Prediction(inputs_flushed, scene.run(recipe), message)
@@ -72,7 +69,7 @@ def flush_to_zero(scene: Scene) -> Iterator[Prediction]:
 
 
 def via_f32(scene: Scene) -> Iterator[Prediction]:
-    message = "The value is rounded to f32 first, and so twice, as in PyTorch. Add --via-f32."
+    message = "The value is rounded to f32 first, and so twice, as in PyTorch. Add `via_f32=True`."
     (_, twice), *others = scene.before_the_store
     for values, once in others:
         if values.dtype == np.float64:
@@ -80,13 +77,13 @@ def via_f32(scene: Scene) -> Iterator[Prediction]:
 
 
 def stepwise(scene: Scene) -> Iterator[Prediction]:
-    problem, call = scene.problem, scene.problem.call
+    problem, call = scene.problem, scene.problem and scene.problem.call
     if call is None:
         return
     sound = scene.run(scene.fused)
-    is_usual = call.op.family is Family.LOSS or problem.partly_rounded
+    is_usual = call.op.family is Family.LOSS or call.forms.partly_rounded
     advice = (
-        "Judge against that with --compute stepwise."
+        "Judge against that with `compute=stepwise`."
         if is_usual
         else "Compute in f32 and round once."
     )
@@ -95,35 +92,33 @@ def stepwise(scene: Scene) -> Iterator[Prediction]:
     yield Prediction(usual, sound, f"{message} {advice}", "PyTorch" if is_usual else None)
     for form in scene.forms:
         if stores_midway(form):
-            from_y = (
-                "The gradient is taken from the stored result. Check it with --from-output, on y."
-            )
+            from_y = "The gradient is taken from the stored result. Check it with `from_output=True`, on y."
             yield Prediction(scene.run(form), sound, from_y, "PyTorch")
         for literals in ({}, {"wide_factors": True}, {"wide_literals": True}):
-            values = scene.run(form.computed(Compute.STEPWISE, **literals))
+            values = scene.run(form.under(compute=Compute.STEPWISE, **literals))
             otherwise = sound if stores_midway(form) else scene.run(form)
             yield Prediction(values, otherwise, f"{message} Compute in f32 and round once.")
 
 
 def bf16_accumulator(scene: Scene) -> Iterator[Prediction]:
     problem = scene.problem
-    if not problem.usual.totals and not isinstance(problem.job, ReducedLossJob):
+    if not problem or not problem.rows:
         return
     message = f"Every partial sum is rounded to {problem.fmt.name}. Accumulate in f32."
     for compute in (Compute.FUSED, Compute.STEPWISE):
         sound = problem.recipe(compute)
-        yield Prediction(
-            scene.run(replace(sound, accumulator=problem.fmt)), scene.run(sound), message
-        )
+        yield Prediction(scene.run(sound.under(accumulator=problem.fmt)), scene.run(sound), message)
 
 
 def other_op(scene: Scene) -> Iterator[Prediction]:
-    problem, call = scene.problem, scene.problem.call
+    problem, call = scene.problem, scene.problem and scene.problem.call
     if call is None:
         return
     for name in (n for group in catalogue.LOOKALIKES if call.op.name in group for n in group):
         try:
-            other = bind(name, len(call.inputs), problem.fmt, replace(call.variant, parameters={}))
+            other = bind(
+                name, len(call.op.inputs), problem.fmt, replace(call.variant, parameters={})
+            )
         except InputError:
             continue
         if (other.op.name, other.parameters) == (call.op.name, call.parameters):
@@ -132,10 +127,10 @@ def other_op(scene: Scene) -> Iterator[Prediction]:
             f"The kernel computes {name}, not {call.op.name}. Check it as {name}, or change it."
         )
         for recipe, form in (
-            (scene.fused, other.forms.usual),
-            (problem.recipe(Compute.IDEAL), other.forms.accurate),
+            (scene.fused, other.formula.root),
+            (problem.recipe(Compute.IDEAL), other.accurate),
         ):
-            changed = replace(recipe.written_as(form), parameters=tuple(other.parameters.items()))
+            changed = replace(recipe, root=form, parameters=tuple(other.parameters.items()))
             yield Prediction(scene.run(changed), scene.run(recipe), message)
 
 

@@ -1,0 +1,20 @@
+"""What a caller asks for beside the statistics of some results."""
+
+from dataclasses import dataclass
+
+from bf16cli.formats.elements import Format
+from bf16cli.measures.errors import ErrorTally, Worst
+from bf16cli.measures.profile import ProfileTally
+from bf16cli.measures.tolerance import GateTally, Tolerance
+
+
+@dataclass(frozen=True)
+class Detail:
+    # How many of the worst elements to list.
+    top: int = 5
+    tolerance: Tolerance | None = None
+    is_plotted: bool = False
+
+    def tallies(self, fmt: Format) -> tuple[ErrorTally, GateTally | None, ProfileTally | None]:
+        gate = GateTally(self.tolerance) if self.tolerance else None
+        return ErrorTally(Worst(self.top)), gate, ProfileTally(fmt) if self.is_plotted else None

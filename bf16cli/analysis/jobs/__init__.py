@@ -1,1 +1,0 @@
-"""How inputs are paired, cut into batches and computed on."""

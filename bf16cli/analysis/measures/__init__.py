@@ -1,1 +1,0 @@
-"""The error measures that every report shares."""

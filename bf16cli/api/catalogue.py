@@ -1,0 +1,29 @@
+"""`list_ops`: the catalogue. It loads no NumPy."""
+
+from typing import Any
+
+from bf16cli.api.report import Report
+from bf16cli.ops import catalogue
+from bf16cli.ops.op import Op
+from bf16cli.render.catalogue import op_entry, show_op_entry, show_ops
+from bf16cli.render.json import plain
+from bf16cli.render.screen import Screen
+
+
+class OpsReport(Report):
+    def __init__(self, ops: list[Op]) -> None:
+        self.ops = ops
+
+    def to_dict(self) -> Any:
+        return plain([op_entry(op) for op in self.ops])
+
+    def draw(self, screen: Screen) -> None:
+        if len(self.ops) == 1:
+            show_op_entry(screen, self.ops[0])
+        else:
+            show_ops(screen, self.ops)
+
+
+def list_ops(name: str | None = None) -> OpsReport:
+    """Which ops are there? Given a name, that op with its formulas and parameters."""
+    return OpsReport(list(catalogue.OPS.values()) if name is None else [catalogue.lookup(name)])

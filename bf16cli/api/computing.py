@@ -1,0 +1,71 @@
+"""`op` and `evaluate`: our own computation against the reference."""
+
+from collections.abc import Mapping
+from typing import Unpack
+
+from bf16cli.analysis.inspection.evaluate import with_steps
+from bf16cli.analysis.inspection.op import run_op
+from bf16cli.api.options import Data, EvalOptions, OpOptions
+from bf16cli.api.posing import bind_formula_inputs, bind_op, method_of
+from bf16cli.api.report import Report
+from bf16cli.api.workspace import Workspace, working
+from bf16cli.engine.problem import Problem, pose
+from bf16cli.engine.results import Results
+from bf16cli.files.outputs import write_output
+from bf16cli.records.op import OpRecord
+from bf16cli.render.op import op_title, show_op
+from bf16cli.render.plot import error_figure
+from bf16cli.render.screen import Screen
+from bf16cli.tensors.tensor import Source
+
+
+class OpReport(Report, OpRecord):
+    """How wrong a computation is. See `rel_error`, `budget`, `findings` and `reduced`."""
+
+    @property
+    def passed(self) -> bool:
+        return self.gate is None or self.gate.passed
+
+    def draw(self, screen: Screen) -> None:
+        show_op(screen, self)
+
+
+def _run(problem: Problem, space: Workspace, has_steps: bool) -> OpReport:
+    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    results = Results(problem.fmt, problem.job.order) if output else None
+    record = run_op(problem, space.detail(), space.workers, results)
+    if has_steps:
+        record = with_steps(problem, record, space.workers)
+    if output and results:
+        write_output(output, Source([results.tensor()]), space.inputs)
+    space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
+    return OpReport.of(record, notes=space.host.notes)
+
+
+def op(name: str, /, *inputs: Data, **options: Unpack[OpOptions]) -> OpReport:
+    """How wrong is this op on my data in a narrow format, and why?
+
+    It computes the op as its framework does, and measures that against an f32 reference.
+
+    >>> op("bce", [0.999, 0.5], [0, 1]).findings[0].id
+    'saturated-probability'
+    """
+    with working(options, OpOptions) as space:
+        call, tensors = bind_op(name, inputs, space)
+        problem = pose(call, tensors, method_of(call, space))
+        return _run(problem, space, space.settings.get("steps", False))
+
+
+def evaluate(
+    formula: str, values: Mapping[str, Data] | None = None, /, **options: Unpack[EvalOptions]
+) -> OpReport:
+    """Which step of my formula loses the digits?
+
+    `values` gives each name in the formula its data. The formula is parsed, never run as Python.
+
+    >>> evaluate("log(1 + x)", {"x": 0.001}).steps[-1].cure
+    'log1p(x)'
+    """
+    with working(options, EvalOptions) as space:
+        call, tensors = bind_formula_inputs(formula, {} if values is None else values, space)
+        return _run(pose(call, tensors, method_of(call, space)), space, has_steps=True)

@@ -1,0 +1,115 @@
+"""`check` and `compare`: someone else's output against what it should be."""
+
+from dataclasses import replace
+from typing import Unpack
+
+from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.inspection.op import run_op
+from bf16cli.analysis.inspection.steps import follow_steps
+from bf16cli.analysis.judging.check import OpStandard, pose_for
+from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
+from bf16cli.analysis.judging.compare import TensorStandard
+from bf16cli.analysis.judging.judge import judge
+from bf16cli.api.options import CheckOptions, CompareOptions, Data
+from bf16cli.api.posing import bind_op, method_of
+from bf16cli.api.report import Report
+from bf16cli.api.workspace import Workspace, working
+from bf16cli.engine.results import Results
+from bf16cli.files.outputs import write_output
+from bf16cli.ops.op import Compute
+from bf16cli.records.verdict import CheckpointRecord, CheckRecord
+from bf16cli.render.plot import error_figure
+from bf16cli.render.screen import Screen
+from bf16cli.render.verdict import check_title, show_check, show_checkpoints
+from bf16cli.tensors.tensor import Source, only_tensor
+
+
+class CheckReport(Report, CheckRecord):
+    """The verdict on one output. See `verdict`, `cause`, `findings` and `worst`."""
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    def draw(self, screen: Screen) -> None:
+        show_check(screen, self)
+
+
+class CheckpointReport(Report, CheckpointRecord):
+    """The verdict on a checkpoint, with one for each of its `tensors`, worst first."""
+
+    _top: int
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    def draw(self, screen: Screen) -> None:
+        show_checkpoints(screen, self, self._top)
+
+
+def _open_output(got: Data, space: Workspace) -> Source:
+    """Its format is the one to judge in, unless that is given."""
+    source = space.source("got", got)
+    if "dtype" not in space.settings:
+        space.use_format(source.tensors[0].narrow_format or space.fmt)
+    return source
+
+
+def _reported(record: CheckRecord, space: Workspace) -> CheckReport:
+    title = f"{check_title(record)}: {record.verdict}"
+    space.save_plot(lambda: error_figure(title, record, record.profile))
+    return CheckReport.of(record, notes=space.host.notes)
+
+
+def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckOptions]) -> CheckReport:
+    """Is my kernel's output right? If not, what is its mistake?
+
+    `got` is judged against the correctly rounded result of the op on `inputs`, in its own format.
+    No tolerance is needed.
+
+    >>> check("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
+    'exact'
+    """
+    with working(options, CheckOptions) as space:
+        judged = only_tensor(_open_output(got, space))
+        call, tensors = bind_op(name, inputs, space)
+        problem = pose_for(judged, call, tensors, method_of(call, space, Compute.IDEAL))
+        output = space.output(space.settings["out"]) if "out" in space.settings else None
+        record = judge(OpStandard(problem), judged, space.detail(), space.workers)
+        if space.settings.get("steps"):
+            record = replace(record, **vars(follow_steps(problem, space.workers)))
+        if output:
+            results = Results(problem.fmt, problem.job.order)
+            run_op(problem, Detail(), space.workers, results)
+            write_output(output, Source([results.tensor()]), space.inputs)
+        return _reported(record, space)
+
+
+def compare(
+    got: Data, reference: Data, **options: Unpack[CompareOptions]
+) -> CheckReport | CheckpointReport:
+    """How far apart are two tensors, or two checkpoints?
+
+    `got` is judged against `reference` rounded to the format, so give the widest reference that
+    you have. Mappings pair by name.
+
+    >>> compare([3.140625], [3.14]).verdict
+    'exact'
+    """
+    with working(options, CompareOptions) as space:
+        judged, wanted = _open_output(got, space), space.source("reference", reference)
+        if not pairs_by_name(judged, wanted):
+            tensor = only_tensor(judged)
+            standard = TensorStandard(tensor, only_tensor(wanted), space.fmt, space.rounding)
+            return _reported(judge(standard, tensor, space.detail(), space.workers), space)
+        record = compare_checkpoints(
+            judged,
+            wanted,
+            space.settings.get("dtype"),
+            space.rounding,
+            space.detail(),
+            space.workers,
+        )
+        space.save_plot(lambda: error_figure(f"compare: {record.verdict}", record, record.profile))
+        return CheckpointReport.of(record, notes=space.host.notes, _top=space.top)

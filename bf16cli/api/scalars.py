@@ -1,0 +1,212 @@
+"""`encode`, `decode`, `round` and `limits`. None of them loads NumPy for a few values."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
+
+from bf16cli.analysis.limits import limits_of
+from bf16cli.analysis.scalars import describe_bits, describe_number, explain_rounding
+from bf16cli.api.options import DecodeOptions, Dtype, EncodeOptions
+from bf16cli.api.report import Report
+from bf16cli.api.settings import format_of, rounding_of, settle
+from bf16cli.errors import InputError
+from bf16cli.formats import scalar
+from bf16cli.formats.elements import BF16, F32, FLOAT_FORMATS, FloatFormat
+from bf16cli.formats.parsing import parse_bits, parse_number
+from bf16cli.formats.printing import exact
+from bf16cli.formats.scalar import Number
+from bf16cli.records.scalars import Decoded, Encoded, Limit, Rounded
+from bf16cli.render.json import plain
+
+if TYPE_CHECKING:
+    from bf16cli.render.screen import Screen
+
+# From this many values at once, loading NumPy pays.
+_BULK = 2000
+# Enough for every spelling of every 16-bit pattern that one dump is likely to use.
+_REMEMBERED = 1 << 18
+
+Record = TypeVar("Record", Decoded, Encoded, Rounded)
+
+
+class Numbers(Report, Generic[Record]):
+    """A record for each value, by index. With one value, its fields are attributes too."""
+
+    def __init__(self, records: list[Record], fmt: FloatFormat) -> None:
+        self._records: list[Record] = records
+        self._fmt = fmt
+
+    def __getitem__(self, index: int) -> Record:
+        return self._records[index]
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or len(self) != 1:
+            raise AttributeError(name)
+        return getattr(self[0], name)
+
+    def to_dict(self) -> Any:
+        """The command's JSON: a list with one object for each value."""
+        return plain(self._records)
+
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.render.scalars import show_numbers
+
+        show_numbers(screen, self._records, self._fmt)
+
+
+class LimitsReport(Report):
+    """The limits by format's name. With one format, its limits are attributes too."""
+
+    def __init__(self, tables: Mapping[str, Mapping[str, Limit]]) -> None:
+        self._tables = tables
+
+    def __getitem__(self, name: str) -> Mapping[str, Limit]:
+        return self._tables[name]
+
+    def __getattr__(self, name: str) -> Any:
+        first, *others = [{}] if name.startswith("_") else self._tables.values()
+        if others or name not in first:
+            raise AttributeError(name)
+        return first[name]
+
+    def to_dict(self) -> Any:
+        return plain(self._tables)
+
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.render.limits import show_limits
+
+        show_limits(screen, self._tables)
+
+
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for given in values:
+        value = given.tolist() if hasattr(given, "tolist") else given
+        yield from _flattened(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _pattern(word: Any, fmt: FloatFormat, decimal: bool = False) -> tuple[str, int]:
+    if isinstance(word, str):
+        return word, parse_bits(word, fmt, decimal)
+    try:
+        bits = parse_bits(str(operator.index(word)), fmt, decimal=True)
+    except TypeError:
+        raise InputError(f"Bits are an integer or text, not a {type(word).__name__}.") from None
+    return fmt.hex(bits), bits
+
+
+class Encoder:
+    """Takes values in any number of groups, and draws for each as if they came in one."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        settings = settle(options, EncodeOptions)
+        self.fmt: FloatFormat = settings.get("dtype", BF16)
+        self.bits_of: FloatFormat | None = settings.get("from_bits")
+        self._rounding, self._done = rounding_of(settings), 0
+
+    def _number(self, value: Any) -> tuple[str, Number]:
+        if self.bits_of:
+            text, bits = _pattern(value, self.bits_of)
+            return text, Number.of(self.bits_of.value(bits))
+        if isinstance(value, float):
+            return repr(value), Number.of(value)
+        return str(value), parse_number(str(value))
+
+    def _numbers(self, values: Iterable[Any]) -> list[tuple[int, str, Number]]:
+        numbers = [(n, *self._number(v)) for n, v in enumerate(_flattened(values), self._done)]
+        self._done += len(numbers)
+        return numbers
+
+    def report(self, values: Iterable[Any]) -> Numbers[Encoded]:
+        how = self.fmt, self._rounding
+        records = [describe_number(text, v, *how, n) for n, text, v in self._numbers(values)]
+        return Numbers(records, self.fmt)
+
+    def explain(self, values: Iterable[Any]) -> Numbers[Rounded]:
+        records = []
+        for n, text, number in self._numbers(values):
+            word = parse_bits(text, F32) if self.bits_of is F32 else None
+            records.append(explain_rounding(text, number, self.fmt, self._rounding, n, word))
+        return Numbers(records, self.fmt)
+
+    def lines(self, words: Sequence[str]) -> str:
+        """The bits alone, which is much quicker."""
+        fmt, rounding = self.fmt, self._rounding
+        if len(words) >= _BULK and not self.bits_of:
+            from bf16cli.analysis.bulk import encode_lines
+
+            with suppress(ValueError):
+                text = encode_lines(words, fmt, rounding, self._done)
+                self._done += len(words)
+                return text
+        numbers = self._numbers(words)
+        return "".join(f"{fmt.hex(scalar.encode(v, fmt, rounding, n))}\n" for n, _, v in numbers)
+
+
+class Decoder:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        settings = settle(options, DecodeOptions)
+        self.fmt: FloatFormat = settings.get("dtype", BF16)
+        self._decimal: bool = settings.get("decimal", False)
+        self._line = lru_cache(_REMEMBERED)(self._unremembered_line)
+
+    def _unremembered_line(self, word: str) -> str:
+        return exact(self.fmt.value(parse_bits(word, self.fmt, self._decimal))) + "\n"
+
+    def report(self, words: Iterable[Any]) -> Numbers[Decoded]:
+        patterns = (_pattern(word, self.fmt, self._decimal) for word in _flattened(words))
+        return Numbers([describe_bits(*pattern, self.fmt) for pattern in patterns], self.fmt)
+
+    def lines(self, words: Sequence[str]) -> str:
+        """The values alone, which is much quicker."""
+        return "".join(map(self._line, words))
+
+
+def encode(*values: Any, **options: Unpack[EncodeOptions]) -> Numbers[Encoded]:
+    """Which bits does this number get, and how far off is it?
+
+    A value is a number, or text such as "1/3", which is rounded from its digits.
+
+    >>> encode(3.14).bits
+    '0x4049'
+    """
+    return Encoder(options).report(values)
+
+
+def decode(*words: Any, **options: Unpack[DecodeOptions]) -> Numbers[Decoded]:
+    """Which number are these bits? They are an integer, or text such as "0x4049".
+
+    >>> decode(0x4049).value
+    3.140625
+    """
+    return Decoder(options).report(words)
+
+
+def round(*values: Any, **options: Unpack[EncodeOptions]) -> Numbers[Rounded]:
+    """Why did this number round that way?
+
+    >>> round(257).reason
+    'tie'
+    """
+    return Encoder(options).explain(values)
+
+
+def limits(*dtypes: Dtype, dtype: Dtype = None) -> LimitsReport:
+    """What can these formats hold? "all" names them all, and the default is bf16.
+
+    >>> limits("f16").max.value
+    65504.0
+    """
+    formats: list[FloatFormat] = []
+    for given in _flattened([*([] if dtype is None else [dtype]), *dtypes] or [BF16.name]):
+        for part in given.split(",") if isinstance(given, str) else [given]:
+            is_all = isinstance(part, str) and part.lower() == "all"
+            formats += FLOAT_FORMATS if is_all else [format_of(part, FLOAT_FORMATS)]
+    return LimitsReport({fmt.name: limits_of(fmt) for fmt in formats})

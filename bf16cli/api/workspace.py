@@ -1,0 +1,107 @@
+"""What a call on arrays works with: its settings, inputs, workers and outputs."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bf16cli.analysis.detail import Detail
+from bf16cli.api.options import Data
+from bf16cli.api.settings import Settings, rounding_of, settle
+from bf16cli.engine.executor import Workers
+from bf16cli.errors import InputError
+from bf16cli.files.destination import Destination
+from bf16cli.files.inputs import Inputs
+from bf16cli.files.objects import source_of
+from bf16cli.files.outputs import Output, parse_output
+from bf16cli.files.request import ReadOptions
+from bf16cli.formats.elements import BF16, Format
+from bf16cli.host import Host
+from bf16cli.measures.tolerance import Tolerance
+from bf16cli.tensors.pairing import squeeze_note
+from bf16cli.tensors.tensor import Source, Tensor, only_tensor
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TOP = 5
+
+
+class Workspace:
+    def __init__(self, settings: Settings, skips_missing: bool) -> None:
+        self.settings, self.rounding = settings, rounding_of(settings)
+        self.host: Host = settings.get("host") or Host()
+        self.workers = Workers(settings.get("threads"), self.host)
+        self.top: int = settings.get("top", TOP)
+        text = settings.get("header"), settings.get("decimal_comma"), skips_missing
+        self.inputs = Inputs(ReadOptions(settings.get("dtype", BF16), *text, self.host))
+
+    @property
+    def fmt(self) -> Format:
+        return self.inputs.options.fmt
+
+    def use_format(self, fmt: Format) -> None:
+        self.inputs.options = replace(self.inputs.options, fmt=fmt)
+
+    def source(self, name: str, given: Data) -> Source:
+        """`name` is what messages call data that has no name of its own."""
+        if isinstance(given, str | os.PathLike):
+            return self.inputs.source(os.fspath(given))
+        return source_of(name, given, self.fmt, self.tensor)
+
+    def tensor(self, name: str, given: Data) -> Tensor:
+        return only_tensor(self.source(name, given))
+
+    def tensors(self, given: Mapping[str, Data]) -> dict[str, Tensor]:
+        tensors = {name: self.tensor(name, data) for name, data in given.items()}
+        if note := squeeze_note(tensors.values()):
+            self.host.note(note)
+        return tensors
+
+    def output(self, operand: str) -> Output:
+        """Ask once the inputs are open and before the work, so that a bad path fails early."""
+        output = parse_output(operand, self.fmt, self.settings.get("force", False))
+        if output.destination:
+            output.destination.check(self.inputs.paths)
+        return output
+
+    def plot_destination(self) -> Destination | None:
+        """As `output`."""
+        if "plot" not in self.settings:
+            return None
+        destination = Destination(Path(self.settings["plot"]), self.settings.get("force", False))
+        if destination.path.suffix.lower() not in (".png", ".svg"):
+            raise InputError(f"{destination.path}: a plot must end in .png or .svg.")
+        if find_spec("matplotlib") is None:
+            raise InputError("`plot` needs the plot extra. Install it with: pip install matplotlib")
+        destination.check(self.inputs.paths)
+        return destination
+
+    def save_plot(self, draw: Callable[[], "Figure"]) -> None:
+        if destination := self.plot_destination():
+            with destination.writing() as file:
+                draw().savefig(file, format=destination.path.suffix.lower()[1:])
+
+    def detail(self) -> Detail:
+        limits = [self.settings.get(name) for name in ("max_ulp", "rtol", "atol")]
+        tolerance = Tolerance(*limits) if limits != [None] * 3 else None
+        return Detail(self.top, tolerance, self.plot_destination() is not None)
+
+
+@contextmanager
+def working(
+    given: Mapping[str, Any], options: type, skips_missing: bool = False
+) -> Iterator[Workspace]:
+    try:
+        # NaN and overflow are what is being studied.
+        with np.errstate(all="ignore"):
+            yield Workspace(settle(given, options), skips_missing)
+    except OSError as error:
+        if not error.filename:
+            raise
+        raise InputError(f"{error.filename}: {error.strerror}.") from None

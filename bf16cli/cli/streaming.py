@@ -1,0 +1,136 @@
+"""The operands of the scalar commands: from the command line, or from stdin as it arrives."""
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import typer
+
+from bf16cli.cli.terminal import show
+from bf16cli.errors import InputError
+from bf16cli.formats.elements import FloatFormat
+from bf16cli.formats.parsing import MAX_NUMBER_LENGTH
+from bf16cli.render.json import to_json
+from bf16cli.text import quoted
+
+if TYPE_CHECKING:
+    from bf16cli.api.scalars import Decoder, Encoder, Numbers
+
+_BLOCK = 1 << 20
+_ONE_COMMA = re.compile(
+    r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
+)
+
+Result = TypeVar("Result")
+
+
+class Form(Enum):
+    TABLE = auto()
+    PLAIN = auto()
+    JSON = auto()
+
+
+def choose_form(table: bool, plain: bool, as_json: bool) -> Form:
+    asked = [form for form, is_asked in zip(Form, (table, plain, as_json), strict=True) if is_asked]
+    if len(asked) > 1:
+        raise InputError("Choose one of --table, --plain and --json.")
+    return asked[0] if asked else Form.TABLE if sys.stdout.isatty() else Form.PLAIN
+
+
+def split_values(text: str, are_numbers: bool) -> list[str]:
+    """Values apart by blanks, commas or semicolons; # begins a comment."""
+    if "#" in text:
+        text = re.sub(r"(?<!\S)#.*", "", text)
+    if "," in text and are_numbers and (doubtful := _ONE_COMMA.search(text)):
+        raise InputError(
+            f"{quoted(doubtful[0])} is ambiguous: one number or two? Use a decimal point,"
+            " and put a space between values."
+        )
+    for mark in ',;[]"':
+        text = text.replace(mark, " ")
+    return text.split()
+
+
+def joined_fields(text: str, fmt: FloatFormat) -> str:
+    """Joins binary digits that are grouped as sign, exponent and fraction, or as bytes."""
+    if " " not in text:
+        return text
+    fields = rf"[01] [01]{{{fmt.exponent_bits}}} [01]{{{fmt.fraction_bits}}}"
+    octets = " ".join(["[01]{8}"] * (fmt.width // 8))
+    return re.sub(
+        rf"(?<!\S)({fields}|{octets})(?!\S)", lambda found: found[0].replace(" ", ""), text
+    )
+
+
+def _stdin_blocks(context: typer.Context) -> Iterator[str]:
+    """What has arrived, up to its last line end, so that a slow producer is answered at once."""
+    if sys.stdin.isatty():
+        print(context.get_help())
+        raise typer.Exit
+    read = cast(Any, sys.stdin.buffer).read1
+    data = read(_BLOCK)
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))(errors="replace")
+    rest = ""
+    while data:
+        text = rest + decoder.decode(data)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if not end and len(text) > _BLOCK:
+            end = max(map(text.rfind, " \t,;")) + 1
+            if len(text) - end > MAX_NUMBER_LENGTH:
+                raise InputError(f"stdin: {quoted(text[end:])} is too long to be a value.")
+        yield text[:end]
+        rest, data = text[end:], read(_BLOCK)
+    yield rest + decoder.decode(b"", final=True)
+
+
+def _converted(blocks: Iterable[str], convert: Callable[[str], Result]) -> Iterator[Result]:
+    """Converts block by block. A faulty one is redone by lines, to find the fault."""
+    line = 1
+    for block in blocks:
+        try:
+            yield convert(block)
+        except InputError:
+            for number, text in enumerate(block.split("\n"), line):
+                try:
+                    yield convert(text)
+                except InputError as error:
+                    raise InputError(f"stdin, line {number}: {error}") from None
+        line += block.count("\n")
+
+
+def print_numbers(groups: Iterable["Numbers[Any]"], as_json: bool) -> None:
+    opening = "["
+    for group in filter(len, groups):
+        if not as_json:
+            show(group, as_json=False)
+        for entry in group.to_dict() if as_json else ():
+            print(f"{opening}\n  {to_json(entry, indent=None)}", end="")
+            opening = ","
+    if as_json:
+        print("[]" if opening == "[" else "\n]")
+
+
+def stream(
+    context: typer.Context,
+    operands: list[str] | None,
+    split: Callable[[str], list[str]],
+    coder: "Encoder | Decoder",
+    form: Form,
+) -> None:
+    """Answers the operands, or else stdin's values."""
+
+    def groups(convert: Callable[[list[str]], Result]) -> Iterable[Result]:
+        if not operands:
+            return _converted(_stdin_blocks(context), lambda text: convert(split(text)))
+        return [convert([w for text in operands for w in (split(text) if "," in text else [text])])]
+
+    if form is not Form.PLAIN:
+        print_numbers(groups(coder.report), form is Form.JSON)
+        return
+    for text in groups(coder.lines):
+        sys.stdout.write(text)
+        sys.stdout.flush()

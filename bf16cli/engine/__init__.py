@@ -1,0 +1,1 @@
+"""Cuts paired inputs into batches, and computes on them in parallel."""

@@ -1,0 +1,70 @@
+"""The job of an op or a formula that works element by element."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bf16cli.engine.executor import TASK
+from bf16cli.engine.job import Batch, Excerpt, Job, Plan, Recipe
+from bf16cli.formats.arrays import Array
+from bf16cli.measures.sums import how_many
+from bf16cli.ops.compiler import POSITION
+from bf16cli.ops.op import Role
+from bf16cli.ops.program import Program, labelled_key, tabulated
+from bf16cli.tensors.tensor import CHUNK, Span, spans
+
+# Bounds the memory that the outputs of one batch take, when there are many recipes.
+_BATCH_VALUES = 32 * CHUNK
+
+
+def _are_labels(values: Array) -> bool:
+    return values[0] in (0, 1) and how_many(values == 0) + how_many(values == 1) == values.size
+
+
+class ElementwiseJob(Job):
+    def tasks(self) -> list[Span]:
+        return spans(0, self.result_count, TASK)
+
+    def plan(self, recipes: Sequence[Recipe]) -> Plan:
+        return _ElementwisePlan(self, recipes)
+
+    def excerpt(self, positions: Array) -> Excerpt:
+        arrays = {name: t.take(positions) for name, t in self.tensors.items() if t.count > 1}
+        return Excerpt(positions, arrays)
+
+
+class _ElementwisePlan(Plan):
+    def __init__(self, job: Job, recipes: Sequence[Recipe]) -> None:
+        super().__init__(job, recipes)
+        self._size = min(CHUNK, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
+        keys = self.table_keys()
+        self._program = Program(tabulated(self.outputs, keys))
+        # A quicker program, for the chunks of a loss whose targets are all 0 or 1.
+        self._for_labels = None
+        has_targets = [i.role for i in self.varying[:2]] == [Role.DATA, Role.TARGET]
+        if has_targets and len(keys) == len(self.varying):
+            (data,), (self._targets,) = keys[0].values, keys[1].values
+            labelled = labelled_key(data, self._targets, job.fmt)
+            self._for_labels = Program(tabulated(self.outputs, [labelled, *keys]))
+
+    def _run(self, inputs: dict[str, Array], start: int, count: int) -> Batch:
+        program, arrays = self._program, {POSITION: np.broadcast_to(start, count)}
+        for operand in self.varying:
+            values = inputs[operand.name]
+            if self._for_labels and operand.role is Role.TARGET and _are_labels(values):
+                program = self._for_labels
+                arrays |= {
+                    operand.name: values,
+                    self._targets: values.astype(np.float32, copy=False),
+                }
+            else:
+                arrays |= self.prepared(operand, values, start)
+        return self.batch(start, arrays, program.run(arrays, (count,)))
+
+    def batches(self, span: Span) -> Iterator[Batch]:
+        for start, stop in spans(*span, self._size):
+            inputs = {i.name: self.job.tensors[i.name].values(start, stop) for i in self.varying}
+            yield self._run(inputs, start, stop - start)
+
+    def on(self, excerpt: Excerpt) -> list[Array]:
+        return self._run(excerpt.inputs or {}, 0, excerpt.positions.size).outputs

@@ -1,0 +1,67 @@
+"""Runs chunked work in parallel. The split is fixed, so the worker count never changes a number."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
+
+from bf16cli.host import Host, Item, Result
+from bf16cli.measures.tally import Tally
+from bf16cli.tensors.tensor import CHUNK, Tensor
+
+TASK = 64 * CHUNK
+# Each worker holds its own temporaries, and more than this many mostly wait for memory.
+_MAX_DEFAULT_WORKERS = 4
+
+
+Merged = TypeVar("Merged", bound=Tally)
+
+
+def _keep_freed_memory() -> None:
+    """After one large free, glibc reuses the chunks' temporaries and no longer unmaps each."""
+    np.empty(30 << 20, np.uint8)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int | None = None
+    host: Host = field(default_factory=Host)
+    forks: bool = False
+
+    def tally(self, label: str, work: Callable[[Item], Merged], items: Sequence[Item]) -> Merged:
+        return reduce(Tally.merge, self.map(label, work, items))
+
+    def reading(self, tensors: Iterable[Tensor]) -> "Workers":
+        """For work that only reads these tensors and returns plain data, which processes can do."""
+        inputs = list(tensors)
+        is_large = sum(tensor.count for tensor in inputs) > TASK
+        can_fork = all(tensor.is_forkable for tensor in inputs)
+        return replace(self, forks=is_large and can_fork)
+
+    def map(
+        self, label: str, work: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        """The results in the order of the items, with few of them waiting at a time."""
+        count = min(len(items), self.count or min(_cores(), _MAX_DEFAULT_WORKERS))
+        _keep_freed_memory()
+
+        def quietly(item: Item) -> Result:
+            with np.errstate(all="ignore"):
+                return work(item)
+
+        results = (
+            self.host.in_parallel(quietly, items, count, self.forks)
+            if count > 1
+            else map(quietly, items)
+        )
+        for done, result in enumerate(results, 1):
+            self.host.progress(label, done, len(items))
+            yield result

@@ -1,0 +1,156 @@
+"""What the user asked to compute: a call on paired inputs, with the recipes that belong to it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bf16cli.engine.elementwise import ElementwiseJob
+from bf16cli.engine.job import Ending, Job, Recipe
+from bf16cli.engine.rows import RowJob
+from bf16cli.errors import InputError
+from bf16cli.formats.elements import Format
+from bf16cli.formats.rounding import Rounding
+from bf16cli.ops.call import Call
+from bf16cli.ops.compiler import Policy
+from bf16cli.ops.op import Compute, Extent, Role
+from bf16cli.records.common import Subject
+from bf16cli.tensors.pairing import pair, spread_weight
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.tensors.views import transposed
+from bf16cli.text import shape_text
+
+
+@dataclass(frozen=True)
+class Method:
+    """How to compute, beside the op's own options."""
+
+    fmt: Format
+    rounding: Rounding
+    compute: Compute
+    axis: int | None = None
+    # A narrow one. None is f32.
+    accumulator: Format | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    call: Call
+    method: Method
+    job: Job
+
+    @property
+    def fmt(self) -> Format:
+        return self.method.fmt
+
+    @property
+    def rows(self) -> RowJob | None:
+        return self.job if isinstance(self.job, RowJob) else None
+
+    @cached_property
+    def fused(self) -> Recipe:
+        """The usual formula in f32, on the cast inputs."""
+        rounding, parameters = self.method.rounding, tuple(self.call.parameters.items())
+        policy = Policy(self.fmt, Compute.FUSED, rounding)
+        return Recipe(self.call.formula.root, policy, rounding.for_inputs(), parameters)
+
+    @cached_property
+    def exact(self) -> Recipe:
+        """The accurate form on the cast inputs, left in f64."""
+        ideal = self.fused.under(compute=Compute.IDEAL)
+        return replace(ideal, root=self.call.accurate, ending=Ending.RAW)
+
+    @property
+    def reference(self) -> Recipe:
+        return replace(self.exact, input_rounding=None)
+
+    @property
+    def result(self) -> Recipe:
+        return self.recipe(self.method.compute).under(accumulator=self.method.accumulator)
+
+    def written_as(self, form: str) -> Recipe:
+        return replace(self.fused, root=self.call.node(form))
+
+    def recipe(self, compute: Compute) -> Recipe:
+        if compute is Compute.IDEAL:
+            return replace(self.exact, ending=Ending.STORED)
+        if compute is Compute.STEPWISE and (form := self.call.forms.partly_rounded):
+            is_last_axis = self.rows and self.rows.axes == tuple(sorted(self.rows.axes))
+            return self.written_as(form) if is_last_axis else self.fused
+        return self.fused.under(compute=compute)
+
+    def subject(self) -> Subject:
+        call, job, method = self.call, self.job, self.method
+        direction = "backward from y" if call.variant.from_output else "backward"
+        usual = Compute.STEPWISE if call.forms.partly_rounded else call.op.default_compute
+        return Subject(
+            op=call.op.name,
+            dtype=self.fmt.name,
+            compute=method.compute.value,
+            rounding=method.rounding.mode.value,
+            count=job.count,
+            shape=job.shape,
+            result_shape=job.result_shape,
+            input_names=tuple(job.tensors),
+            parameters=dict(call.parameters),
+            direction=direction if call.variant.backward else "forward",
+            system=call.op.system if method.compute is usual and not method.accumulator else None,
+            reduction=call.reduction,
+            ftz=method.rounding.ftz,
+            is_partly_rounded=bool(call.forms.partly_rounded) and method.compute is usual,
+            implied_inputs=tuple(
+                i.name for i in call.inputs if i.keyword not in (None, *call.variant.keywords)
+            ),
+        )
+
+
+def _elementwise_job(
+    call: Call, tensors: Mapping[str, Tensor], fmt: Format, axis: int | None = None
+) -> ElementwiseJob:
+    """A weight of one axis lies along `axis`."""
+    weights = {i.name: tensors[i.name] for i in call.inputs if i.role is Role.WEIGHT}
+    paired, leader = pair({name: t for name, t in tensors.items() if name not in weights})
+    if leader is None or leader.count == 1:
+        paired, leader = pair(tensors)
+    else:
+        for name, weight in weights.items():
+            paired[name] = spread_weight(weight, leader, axis)
+    shape, has_shape = (leader.shape, leader.has_shape) if leader else ((1,), False)
+    ordered = {i.name: paired[i.name] for i in call.inputs}
+    return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, math.prod(shape))
+
+
+def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJob:
+    flat = _elementwise_job(call, tensors, method.fmt, method.axis)
+    shape, rank, axis = flat.shape, len(flat.shape), method.axis
+    if axis is not None and not -max(rank, 1) <= axis < max(rank, 1):
+        raise InputError(f"`axis={axis}` is out of range for shape {shape_text(shape)}.")
+    if not rank or (axis is None and call.op.reduces is not Extent.LAST_AXIS):
+        kept, axes = tuple[int, ...](), tuple(range(rank))
+    else:
+        axis = (-1 if axis is None else axis) % rank
+        kept = tuple(other for other in range(rank) if other != axis)
+        axes = (*kept, axis)
+    rows = tuple(shape[other] for other in kept)
+    one_per_row = call.op.gives_one_per_row or call.ends_reduced
+    return RowJob(
+        method.fmt,
+        call.inputs,
+        {name: transposed(t, axes) if t.count > 1 else t for name, t in flat.tensors.items()},
+        shape,
+        flat.has_shape,
+        rows if one_per_row else shape,
+        flat.count // math.prod(rows),
+        axes,
+        one_per_row,
+    )
+
+
+def pose(call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
+    if method.axis is not None and not call.op.reduces:
+        raise InputError(f"`axis` belongs to the reductions, and {call.op.name} is not one.")
+    if method.accumulator and method.compute is Compute.IDEAL:
+        raise InputError('`compute="ideal"` has no accumulator. Drop it, or drop `accumulate`.')
+    if call.op.reduces or call.ends_reduced:
+        return Problem(call, method, _row_job(call, tensors, method))
+    return Problem(call, method, _elementwise_job(call, tensors, method.fmt))

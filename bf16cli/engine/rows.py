@@ -1,0 +1,137 @@
+"""The job of a reduction. Its axis is moved last, and it works on blocks of whole rows."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from bf16cli.engine.executor import TASK
+from bf16cli.engine.job import Batch, Excerpt, Job, Plan, Recipe
+from bf16cli.formats.arrays import Array
+from bf16cli.ops.accumulators import Piece, Totals
+from bf16cli.ops.compiler import POSITION, ROW, Step
+from bf16cli.ops.program import Program, in_order, tabulated
+from bf16cli.tensors.order import Order
+from bf16cli.tensors.tensor import CHUNK, Span, spans
+
+
+@dataclass(frozen=True)
+class RowJob(Job):
+    # The order of the inputs' axes once the reduced one is last.
+    axes: tuple[int, ...]
+    gives_one_per_row: bool
+
+    @property
+    def rows(self) -> int:
+        return self.count // self.length
+
+    @property
+    def input_order(self) -> Order:
+        return Order(self.shape, self.axes)
+
+    @property
+    def order(self) -> Order:
+        return super().order if self.gives_one_per_row else self.input_order
+
+    def tasks(self) -> list[Span]:
+        return spans(0, self.rows, max(1, TASK // self.length))
+
+    def plan(self, recipes: Sequence[Recipe]) -> Plan:
+        return _RowPlan(self, recipes)
+
+    def rows_of(self, positions: Array) -> Array:
+        return positions if self.gives_one_per_row else positions // self.length
+
+    def excerpt(self, positions: Array) -> Excerpt:
+        if self.length > CHUNK:
+            return Excerpt(positions, None)
+        wanted = np.unique(self.rows_of(positions))[:, None] * self.length + np.arange(self.length)
+        arrays = {name: t.take(wanted.ravel()) for name, t in self.tensors.items() if t.count > 1}
+        return Excerpt(positions, arrays)
+
+
+class _RowPlan(Plan):
+    job: RowJob
+
+    def __init__(self, job: RowJob, recipes: Sequence[Recipe]) -> None:
+        super().__init__(job, recipes)
+        outputs = tabulated(self.outputs, self.table_keys())
+        # A long row is read once for each of its totals, and then once more for the outputs.
+        is_long = job.length > CHUNK
+        totals = [step for step in in_order(outputs) if step.total and step.per_row and is_long]
+        self._passes = {step: Program(step.args, totals) for step in totals}
+        self._program = Program(outputs, totals)
+        self._resumed = threading.local()
+
+    def _piece(
+        self, inputs: dict[str, Array], start: int, shape: tuple[int, int]
+    ) -> dict[str, Array]:
+        row = start // self.job.length
+        arrays = {POSITION: np.broadcast_to(start, shape), ROW: np.broadcast_to(row, (shape[0], 1))}
+        for operand in (i for i in self.varying if i.name in inputs):
+            arrays |= self.prepared(operand, inputs[operand.name].reshape(shape), start)
+        return arrays
+
+    def _pieces(self, block: Span) -> Iterator[dict[str, Array]]:
+        """Several whole rows at once, or one long row in parts."""
+        job, rows = self.job, block[1] - block[0]
+        for start, stop in spans(block[0] * job.length, block[1] * job.length):
+            inputs = {i.name: job.tensors[i.name].values(start, stop) for i in self.varying}
+            yield self._piece(inputs, start, (rows, (stop - start) // rows))
+
+    def _run(self, program: Program, piece: dict[str, Array], totals: Totals) -> list[Array]:
+        totaller = partial(totals.of_piece, start=int(piece[POSITION].flat[0]))
+        return program.run(piece, piece[POSITION].shape, totals.known, totaller)
+
+    def _terms(self, step: Step, block: Span, totals: Totals) -> Iterator[Piece]:
+        for piece in self._pieces(block):
+            (terms,) = self._run(self._passes[step], piece, totals)
+            yield np.broadcast_to(terms, piece[POSITION].shape), int(piece[POSITION].flat[0])
+
+    def _flat(self, outputs: list[Array], shape: tuple[int, ...]) -> list[Array]:
+        shape = (shape[0], 1) if self.job.gives_one_per_row else shape
+        return [np.broadcast_to(values, shape).ravel() for values in outputs]
+
+    def batches(self, span: Span) -> Iterator[Batch]:
+        job = self.job
+        for block in spans(*span, max(1, CHUNK // job.length)):
+            totals = Totals(job.count)
+            for step in self._passes:
+                totals.known[step] = totals.of_row(step, partial(self._terms, step, block, totals))
+            for piece in self._pieces(block):
+                start, shape = int(piece[POSITION].flat[0]), piece[POSITION].shape
+                outputs = self._flat(self._run(self._program, piece, totals), shape)
+                is_last = job.gives_one_per_row or start + outputs[0].size == block[1] * job.length
+                stalls = totals.stalls(block[0]) if is_last else []
+                if job.gives_one_per_row:
+                    yield Batch(block[0], {}, {}, outputs, stalls)
+                    break
+                yield replace(self.batch(start, piece, outputs), stalls=stalls)
+
+    def on(self, excerpt: Excerpt) -> list[Array]:
+        job, positions = self.job, excerpt.positions
+        if excerpt.inputs is None:
+            return self._on_long_rows(positions)
+        rows, places = np.unique(job.rows_of(positions), return_inverse=True)
+        shape = (rows.size, job.length)
+        piece = self._piece(excerpt.inputs, 0, shape)
+        picks = places if job.gives_one_per_row else places * job.length + positions % job.length
+        outputs = self._flat(self._run(self._program, piece, Totals(job.count)), shape)
+        return [values[picks] for values in outputs]
+
+    def _on_long_rows(self, positions: Array) -> list[Array]:
+        """Asked for ever later positions, it goes on where it stopped, and so stays linear."""
+        order = np.argsort(positions)
+        left, found, last = positions[order], [], self._resumed
+        while left.size:
+            row = int(self.job.rows_of(left[:1])[0])
+            if getattr(last, "row", None) != row or last.batch.start > left[0]:
+                last.row, last.batches = row, self.batches((row, row + 1))
+                last.batch = next(last.batches)
+            while (stop := last.batch.start + last.batch.outputs[0].size) <= left[0]:
+                last.batch = next(last.batches)
+            here, left = np.split(left, [np.searchsorted(left, stop)])
+            found.append([values[here - last.batch.start] for values in last.batch.outputs])
+        return [np.concatenate(parts)[np.argsort(order)] for parts in zip(*found, strict=True)]

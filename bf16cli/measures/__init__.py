@@ -1,0 +1,1 @@
+"""Typed tallies of errors on plain arrays, which merge in order."""

@@ -1,0 +1,114 @@
+"""What the catalogue knows about an op."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+
+class Compute(StrEnum):
+    FUSED = "fused"
+    STEPWISE = "stepwise"
+    IDEAL = "ideal"
+
+
+class Family(StrEnum):
+    ACTIVATION = "activation"
+    LOSS = "loss"
+    ARITHMETIC = "arithmetic"
+    COMPARISON = "comparison"
+    MATH = "math"
+    REDUCTION = "reduction"
+    # What a user writes in place of an op's name.
+    FORMULA = "formula"
+
+
+class Role(Enum):
+    DATA = auto()
+    # Data that is often all 0 or 1, and is exact by nature, not by an earlier rounding.
+    TARGET = auto()
+    GRADIENT = auto()
+    # Broadcast against the data.
+    WEIGHT = auto()
+
+
+@dataclass(frozen=True)
+class Domain:
+    noun: str
+    low: float
+    high: float
+    # What to say of a value outside it.
+    advice: Callable[[float], str]
+
+
+@dataclass(frozen=True)
+class Input:
+    # As the formulas call it.
+    name: str
+    role: Role = Role.DATA
+    # Whether it is cast to the op's format, or keeps its own.
+    is_cast: bool = True
+    domain: Domain | None = None
+    # The option that gives it, if its position does not.
+    keyword: str | None = None
+
+
+X, A, B = Input("x"), Input("a"), Input("b")
+STORED_RESULT = Input("y")
+GRADIENT = Input("g", Role.GRADIENT, keyword="grad")
+WEIGHT = Input("w", Role.WEIGHT, keyword="weight")
+POS_WEIGHT = Input("q", Role.WEIGHT, keyword="pos_weight")
+
+
+@dataclass(frozen=True)
+class Forms:
+    """The ways to write the forward or a backward pass of an op."""
+
+    usual: str
+    # Free of cancellation and early overflow in f64, and equal to the limit at infinity.
+    # None if the usual form is that already.
+    accurate: str | None = None
+    # Other ways in which kernels write it. The diagnosis tries each.
+    textbook: tuple[str, ...] = ()
+    # Where a framework rounds at chosen points only, and only along the last axis.
+    partly_rounded: str | None = None
+
+
+@dataclass(frozen=True)
+class Requirement:
+    holds: Callable[[Mapping[str, float]], bool]
+    # Follows the op's name in a message. It may name the parameters in braces.
+    complaint: str
+    only_from_output: bool = False
+
+
+class Extent(Enum):
+    """What an op reduces, unless it is given an axis."""
+
+    LAST_AXIS = auto()
+    EVERYTHING = auto()
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    family: Family
+    summary: str
+    forward: Forms
+    backward: Forms | None = None
+    from_output: Forms | None = None
+    inputs: tuple[Input, ...] = (X,)
+    optional_inputs: tuple[Input, ...] = ()
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    requirement: Requirement | None = None
+    # The forward and backward passes that replace the plain ones when a pos_weight is given.
+    with_pos_weight: tuple[Forms, Forms] | None = None
+    takes_integers: bool = False
+    # None for an op that works element by element.
+    reduces: Extent | None = None
+    gives_one_per_row: bool = False
+    system: str | None = "MindSpore"
+    findings: tuple[str, ...] = ()
+
+    @property
+    def default_compute(self) -> Compute:
+        return Compute.STEPWISE if self.family in (Family.LOSS, Family.FORMULA) else Compute.FUSED

@@ -1,0 +1,1 @@
+"""What the analyses return. Field names are the JSON keys."""

@@ -1,0 +1,151 @@
+"""The parts that several records share."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from bf16cli.formats.arrays import Array
+
+T = TypeVar("T")
+# A field that JSON leaves out while it is None.
+Omissible: TypeAlias = Annotated[T | None, "omissible"]
+# A field that only screens and plots use.
+Unlisted: TypeAlias = Annotated[T, "unlisted"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    count: int
+    message: str
+
+
+@dataclass(frozen=True)
+class ErrorSize:
+    max: float
+    mean: float
+    rms: float
+
+
+@dataclass(frozen=True)
+class RelativeError(ErrorSize):
+    # Infinite if a NaN or an infinity is on one side only; the second leaves those out.
+    l2: float
+    l2_finite: float
+
+
+@dataclass(frozen=True)
+class UlpError(ErrorSize):
+    bias: float
+
+
+@dataclass(frozen=True)
+class Bin:
+    """The elements whose ULP error is above `low` and at most `high`; the first holds 0 alone."""
+
+    low: float
+    high: float
+    count: int
+
+
+@dataclass(frozen=True)
+class ElementError:
+    index: tuple[int, ...]
+    inputs: tuple[float, ...]
+    reference: float
+    result: float
+    abs_error: float
+    ulp_error: float
+    bits: str
+    expected: float
+    expected_bits: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Errors:
+    measured: int
+    abs_error: ErrorSize
+    rel_error: RelativeError
+    ulp_error: UlpError
+    histogram: list[Bin]
+    new_nan: int
+    new_inf: int
+    new_zero: int
+    nonfinite_mismatches: int
+    nonfinite_inputs: int
+    worst: list[ElementError]
+
+
+@dataclass(frozen=True)
+class GateResult:
+    max_ulp: float | None
+    rtol: float | None
+    atol: float | None
+    failures: int
+    # How many elements would fail even if each were correctly rounded.
+    floor_failures: int
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """What was computed, and on what."""
+
+    op: str
+    dtype: str
+    compute: str
+    rounding: str
+    count: int
+    shape: tuple[int, ...]
+    result_shape: tuple[int, ...]
+    input_names: tuple[str, ...] = ()
+    parameters: dict[str, float] = field(default_factory=dict)
+    direction: str = "forward"
+    system: str | None = None
+    reduction: str | None = None
+    ftz: bool
+    is_partly_rounded: Unlisted[bool] = False
+    # The inputs that say nothing to a reader, such as a gradient of 1 that was not given.
+    implied_inputs: Unlisted[tuple[str, ...]] = ()
+
+
+@dataclass(frozen=True)
+class FormulaStep:
+    expression: str
+    # The same, with the earlier steps that it uses as #1, #2 and so on.
+    short: str
+    # The name that the formula gives this part, if any.
+    label: str | None
+    # For one element, the step's value in the reference and in the format.
+    reference: float | None
+    result: float | None
+    # What this step alone adds: for one element signed, and otherwise the largest.
+    added_error: float
+    added_ulp: float
+    # The error so far, this step's included.
+    rel_error_max: float
+    rel_error_mean: float
+    # Its share of the growth in the final error.
+    blame: float
+    marks: dict[str, int]
+    cure: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    """A formula, followed step by step if that was asked for."""
+
+    # Inputs and literals, where the cast changes them.
+    operands: Omissible[list[FormulaStep]] = None
+    steps: Omissible[list[FormulaStep]] = None
+    blame: Annotated[str | None, "omitted without steps"] = None
+
+
+@dataclass(frozen=True)
+class ErrorProfile:
+    """The largest errors at each value of an input, which is what a plot draws."""
+
+    axis: str
+    inputs: "Array"
+    ulp: "Array"
+    absolute: "Array"

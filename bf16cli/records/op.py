@@ -1,0 +1,62 @@
+"""What `op` and `eval` return."""
+
+from dataclasses import dataclass
+
+from bf16cli.records.common import (
+    ElementError,
+    ErrorProfile,
+    Errors,
+    ErrorSize,
+    Finding,
+    GateResult,
+    Omissible,
+    RelativeError,
+    Steps,
+    Subject,
+    UlpError,
+    Unlisted,
+)
+
+
+@dataclass(frozen=True)
+class Reduced:
+    reference: float
+    result: float
+
+
+@dataclass(frozen=True)
+class ScalarResults:
+    reference: float
+    stepwise: float
+    fused: float
+
+
+@dataclass(frozen=True)
+class Budget:
+    inputs: float
+    arithmetic: float
+    output: float
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The same results, computed another way."""
+
+    abs_error: ErrorSize
+    rel_error: RelativeError
+    ulp_error: UlpError
+    nonfinite_mismatches: int
+    results: Omissible[list[float]] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpRecord(Steps, Errors, Subject):
+    budget: Budget
+    findings: list[Finding]
+    reduced: Omissible[Reduced] = None
+    gate: Omissible[GateResult] = None
+    elements: Omissible[list[ElementError]] = None
+    accumulator: Omissible[str] = None
+    alternatives: Omissible[dict[str, Alternative]] = None
+    results: Omissible[ScalarResults] = None
+    profile: Unlisted[ErrorProfile | None] = None

@@ -1,0 +1,120 @@
+"""What `check` and `compare` return."""
+
+from dataclasses import dataclass
+
+from bf16cli.records.common import (
+    ElementError,
+    ErrorProfile,
+    Errors,
+    Finding,
+    GateResult,
+    Omissible,
+    Steps,
+    Subject,
+    Unlisted,
+)
+
+# From the best to the worst.
+VERDICTS = ("exact", "close", "fail")
+
+
+@dataclass(frozen=True)
+class RegionExample:
+    input: float
+    reference: float
+    result: float
+
+
+@dataclass(frozen=True)
+class Region:
+    low: float
+    high: float
+    count: int
+    max_abs_error: float
+    example: RegionExample
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    explained: float
+    message: str
+    usual_in: str | None = None
+
+
+@dataclass(frozen=True)
+class MixedTolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class PassesWith:
+    """Each passes by itself. All are null when a NaN or an infinity is on one side only."""
+
+    max_ulp: float | None
+    atol: float | None
+    mixed: MixedTolerance | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement(Errors):
+    verdict: str
+    mismatches: int
+    toward_zero: int
+    away_from_zero: int
+    one_sided: bool
+    failures: int
+    forgiven: int
+    max_steps: int
+    floor_ratio: float | None
+    passes_with: PassesWith
+    cause: Cause | None
+    axis: str
+    regions: list[Region]
+    # Where failing elements even have the wrong sign.
+    wrong_sign: list[Region]
+    # Elements with an input that is not finite, where the output is not the expected one.
+    apart: list[ElementError]
+    findings: list[Finding]
+    gate: Omissible[GateResult] = None
+    profile: Unlisted[ErrorProfile | None] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckRecord(Steps, Judgement, Subject):
+    """Of `check`, and of `compare` on two tensors."""
+
+
+@dataclass(frozen=True)
+class TensorVerdict:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    count: int
+    verdict: str
+    mismatches: int
+    failures: int
+    max_steps: int | None = None
+    rel_l2: float | None = None
+    bias: float | None = None
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True)
+class ShapeMismatch:
+    name: str
+    got: tuple[int, ...]
+    reference: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointRecord(Judgement):
+    """Its figures cover the tensors of the main format, and its elements are the worst one's."""
+
+    dtype: str
+    count: int
+    tensors: list[TensorVerdict]
+    only_in_got: list[str]
+    only_in_reference: list[str]
+    shape_mismatches: list[ShapeMismatch]

@@ -1,0 +1,27 @@
+"""What the screens of single numbers share."""
+
+from rich.text import Text
+
+from bf16cli.formats.elements import FloatFormat
+from bf16cli.formats.printing import brief
+from bf16cli.render.screen import NOTICE, Screen, styled
+
+FIELD_STYLES = ("red", "green", "bright_blue")
+
+
+def bit_fields(bits: int, fmt: FloatFormat, separator: str = " ") -> Text:
+    widths = (1, fmt.exponent_bits, fmt.fraction_bits)
+    parts = zip(fmt.fields(bits), widths, FIELD_STYLES, strict=True)
+    return Text(separator).join(Text(f"{value:0{width}b}", style) for value, width, style in parts)
+
+
+def route_note(screen: Screen, once: str, via_f32: str, fmt: FloatFormat, name: str = "it") -> None:
+    if once != via_f32:
+        first, second = (
+            f"{bits} ({brief(fmt.value(int(bits, 16)), 9)})" for bits in (once, via_f32)
+        )
+        screen.paragraph(
+            f"Rounded once, {name} is {first}; via f32, as in PyTorch and MindSpore,"
+            f" it is {second}.",
+            styled("! ", NOTICE),
+        )

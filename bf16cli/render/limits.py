@@ -1,0 +1,64 @@
+"""The screen of `limits`."""
+
+from collections.abc import Mapping
+
+from bf16cli.formats.printing import brief
+from bf16cli.records.scalars import Limit, Pattern
+from bf16cli.render.screen import Screen, faint
+
+_LIMIT_NOTES = {
+    "max": "largest finite value",
+    "min": "smallest normal value",
+    "denorm_min": "smallest subnormal",
+    "epsilon": "spacing above 1",
+    "round_error": "largest error, in ULP",
+    "integers_up_to": "all are exact; then gaps",
+    "rounds_to_one": "first value that does",
+    "digits": "significant bits",
+    "digits10": "decimal digits kept",
+    "max_digits10": "digits that name a value",
+}
+
+
+def _limit_text(limit: Limit, is_crowded: bool = False) -> str:
+    if isinstance(limit, Pattern):
+        limit = limit.value
+    if not isinstance(limit, float):
+        return "none" if limit is None else str(limit).lower()
+    if not is_crowded:
+        return brief(limit, 9)
+    whole = repr(limit).removesuffix(".0")
+    return whole if len(whole) < 12 else f"{limit:.{8 if 0.9 < limit < 1 else 3}g}"
+
+
+def show_limits(screen: Screen, tables: Mapping[str, Mapping[str, Limit]]) -> None:
+    (name, first), *others = tables.items()
+    shared = {
+        key: limit
+        for key, limit in first.items()
+        if isinstance(limit, bool | str) and all(other[key] == limit for _, other in others)
+    }
+    keys = [key for key in first if key not in shared]
+    if others:
+        rows = [[key, *(_limit_text(t[key], True) for t in tables.values())] for key in keys]
+        screen.table(["", *tables], rows)
+    else:
+        screen.title(
+            name, f"±{_limit_text(first['max'], True)}", f"{first['digits']} significant bits"
+        )
+        screen.gap()
+        facts = [
+            (
+                key,
+                _limit_text(first[key]),
+                getattr(first[key], "bits", ""),
+                faint(_LIMIT_NOTES.get(key, "")),
+            )
+            for key in keys
+        ]
+        screen.table((), facts, "lrl")
+    screen.gap()
+    truths = [
+        (str(t).lower(), " ".join(k for k in shared if shared[k] is t)) for t in (True, False)
+    ]
+    screen.facts([*truths, ("round_style", str(first["round_style"]))])

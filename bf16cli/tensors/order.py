@@ -1,0 +1,34 @@
+"""Results that are worked through in another order of their axes than their own."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.tensors.views import transposed
+
+
+@dataclass(frozen=True)
+class Order:
+    """A position counts through `shape` with its axes in the order of `axes`."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    @classmethod
+    def plain(cls, shape: tuple[int, ...]) -> "Order":
+        return cls(shape, tuple(range(len(shape))))
+
+    @property
+    def _moved(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.axes)
+
+    def index(self, position: int) -> tuple[int, ...]:
+        moved = np.unravel_index(position, self._moved)
+        return tuple(int(moved[place]) for place in np.argsort(self.axes))
+
+    def applied(self, tensor: Tensor) -> Tensor:
+        return transposed(replace(tensor, shape=self.shape), self.axes)
+
+    def undone(self, tensor: Tensor) -> Tensor:
+        return transposed(replace(tensor, shape=self._moved), np.argsort(self.axes).tolist())
