@@ -1,14 +1,18 @@
 """Many decimal numbers at once, read as fast as float() but rounding as their digits do."""
 
+import re
 from collections.abc import Sequence
 from decimal import Context, Decimal, InvalidOperation
 
 import numpy as np
 
-from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import same_values
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.scalar import is_tie, keep_side
+
+_DIGITS = re.compile(r"\D*?(?=[\d.]|$)(\d*)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
 
 
 def _prints(token: str, value: float) -> bool:
@@ -45,3 +49,29 @@ def read_decimals(tokens: Sequence[str], fmt: Format, is_strict: bool = False) -
     settled = {token: _settle(token, fmt, is_strict) for token in set(doubtful)}
     values[places] = [settled[token] for token in doubtful]
     return values
+
+
+def _places(token: str) -> tuple[int, int]:
+    """The token's exponent, and the decimals that it vouches for."""
+    whole, fraction, exponent = _DIGITS.findall(token)[0]
+    # The shortest digits that name f16's 65504 are 65500.
+    padding = len(whole) - len(whole.rstrip("0") or "0") if fraction in ("", "0") else 0
+    return int(exponent or 0), -padding if padding else len(fraction)
+
+
+def values_that_print(
+    tokens: Sequence[str], printed: Array, fmt: Format, precision: int
+) -> tuple[Array, Array, Array]:
+    """The nearest values of `fmt`, and which of them print as their token does.
+
+    Last, which have a neighbour that also would, with `precision` decimals.
+    """
+    values = round_array(printed, fmt)
+    exponents, decimals = np.array([*map(_places, tokens)], float).reshape(-1, 2).T
+    size, nearest = np.abs(printed), np.abs(values).astype(np.float64)
+    with np.errstate(all="ignore"):
+        is_near = np.abs(nearest - size) <= 10 ** (exponents - decimals) / 2 + size * 1e-15
+        above = nearest + spacing(nearest, fmt)
+        below = nearest - spacing(np.nextafter(nearest, 0), fmt)
+        is_shared = np.minimum(above - size, size - below) <= 10 ** (exponents - precision) / 2
+    return values, same_values(values, printed) | (is_near & np.isfinite(nearest)), is_shared

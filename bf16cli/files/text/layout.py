@@ -1,199 +1,165 @@
-"""Works out a table's separator, header and numeric columns from its first lines."""
+"""Works out from a table's first rows where its data begins, and which columns to read."""
 
-import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from bf16cli.errors import InputError
+from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import DECIMAL_COMMA, MISSING
-from bf16cli.text import counted, quoted
+from bf16cli.files.text.indexes import has_index
+from bf16cli.files.text.numbers import MISSING
+from bf16cli.files.text.rows import SAMPLE_ROWS, Row, choose_separator, split_rows
+from bf16cli.files.text.spooling import note_skipped
+from bf16cli.text import listed, quoted
 
-Row = tuple[int, list[str]]
+IsValue = Callable[[str], bool]
 
-_SAMPLE_LINES = 200
-_SEPARATORS = (";", "\t", "|", ",")
-_COMMENT = re.compile(
-    r"\s*(#(?!N/A|DIV/0|NUM!|VALUE!|REF!|NAME\?|[,;\t])|//|```|sep=.$|\|?\s*:?--+[-:|\s]*$)"
+MAX_COLUMNS = 1 << 21
+RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
+_NUMBER_START = re.compile(r"[($]?[-+\N{MINUS SIGN}]?\.?[0-9]")
+# A number with a multiplication sign on one side only: 2 x 3 is a shape.
+_FACTOR = re.compile(
+    r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
 )
-_TRAILING_COMMENT = re.compile(r"\s(#\s|//).*")
-_QUOTED = re.compile(r'"[^"]*"')
-_NUMBER_START = re.compile(r"[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*")
-_ONLY_NUMBERS = re.compile(r"[-+.]?[0-9][-+.0-9eE,;|\s]*")
-_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
 class Layout:
     separator: str | None
     first_line: int
-    width: int
     names: list[str] | None
-    numeric: list[int]
-    sample: list[Row]
+    sample: list[list[str]]
+    is_value: IsValue
 
+    @property
+    def width(self) -> int:
+        return len(self.sample[0])
 
-def _lines(first_line: int, block: str) -> Iterator[tuple[int, str]]:
-    numbered = enumerate(block.split("\n"), first_line)
-    if not any(mark in block for mark in ("#", "//", "--", "sep=", "```")):
-        return numbered
-    return (
-        (number, line if '"' in line else _TRAILING_COMMENT.sub("", line))
-        for number, line in numbered
-        if not _COMMENT.match(line)
-    )
-
-
-def split_rows(first_line: int, block: str, separator: str | None, place: str) -> Iterator[Row]:
-    """Each row that is not blank or a comment, with the number of its last line."""
-    lines = _lines(first_line, block)
-    if '"' not in block:
-        for number, line in lines:
-            cells = line.split(separator)
-            if any(map(str.strip, cells)):
-                yield number, cells
-        return
-    number = first_line
-
-    def texts() -> Iterator[str]:
-        nonlocal number
-        for number, line in lines:  # noqa: B007
-            yield line if separator else " ".join(line.split())
-
-    try:
-        for cells in csv.reader(texts(), delimiter=separator or " ", skipinitialspace=True):
-            # A lone "" is how pandas writes a missing value in a single column.
-            if any(map(str.strip, cells)) or (cells == [""] and not separator):
-                yield number, cells
-    except csv.Error as error:
-        raise InputError(f"{place}, line {number}: {error}. Is a quote left open?") from None
-
-
-def _choose_separator(head: str, request: Request) -> str | None:
-    lines = [_QUOTED.sub("q", line) for _, line in islice(_lines(1, head), _SAMPLE_LINES)]
-    lines = [line.strip(" ") for line in lines if re.search(r"\w", line)]
-    # Titles and headers stand in the first half, where only lines of bare numbers are surely data.
-    half = len(lines) // 2
-    body = [line for line in lines[half:] if re.search(r"[0-9q]", line)] or lines[half:]
-    body += filter(_ONLY_NUMBERS.fullmatch, lines[:half])
-    separator = next((mark for mark in _SEPARATORS if any(mark in line for line in body)), None)
-    if separator == "\t" and not any(
-        '"' in head or re.search(r"[A-Za-z]{2}|\t\t", line) for line in lines
-    ):
-        return None
-    if separator != "," or request.options.decimal_comma is False:
-        return separator
-    numeric = [line for line in lines if re.match(r"[-+\N{MINUS SIGN}]?[0-9]", line)]
-    words = [word for line in numeric for word in line.split() if "," in word]
-    has_names = (
-        any("," in line for line in lines[: lines.index(numeric[0])][-1:]) if numeric else True
-    )
-    if has_names or not words or request.bits_of or (request.name or "").isdigit():
-        return separator
-    is_decimal = all(DECIMAL_COMMA.fullmatch(word) for word in words)
-    if is_decimal and request.options.decimal_comma:
-        return None
-    if is_decimal or (len(words) > 1 and all(_GROUPED.fullmatch(word) for word in words)):
-        advice = "--decimal-comma for one number, or " if is_decimal else ""
-        raise InputError(
-            f"{request.place} is ambiguous: is {quoted(words[0])} one number or two columns?"
-            f" Add {advice}--no-decimal-comma for columns."
-        )
-    return separator
+    def column(self, n: int) -> list[str]:
+        return [row[n] for row in self.sample if n < len(row)]
 
 
 def _is_counting(cells: Sequence[str]) -> bool:
-    return list(cells) == [str(position) for position in range(len(cells))]
+    return all(cell == str(position) for position, cell in enumerate(cells))
 
 
-def _first_data_row(rows: Sequence[Row], is_value: Callable[[str], bool]) -> int | None:
-    body = [row for _, row in rows[len(rows) // 2 :] if any(map(is_value, row))]
-    width = len(body[0]) if body else 0
+def _first_data_row(rows: Sequence[list[str]], is_value: IsValue) -> int:
+    valued = [row for row in rows if any(map(is_value, row))]
+    body = valued[len(valued) // 2 :]
+    width = Counter(map(len, body)).most_common(1)[0][0]
     numeric = {n for row in body if len(row) == width for n, c in enumerate(row) if is_value(c)}
-    has_header = False
-    for position, (number, row) in enumerate(rows):
-        filled = [cell for cell in row if cell]
-        # pandas heads unnamed columns with an empty cell and then 0, 1, 2.
-        if not has_header and len(row) > 1 and not row[0] and _is_counting(row[1:]):
-            has_header = True
-            continue
-        if filled and all(map(is_value, filled)):
-            return position
+
+    def is_data(position: int, row: list[str]) -> bool:
+        below = rows[position + 1 : position + 2] or [[""]]
+        values, is_last = [*filter(is_value, row)], any(map(is_value, below[0]))
+        # Unnamed columns are headed 0, 1, 2, with nothing above their index.
+        is_numbered = len(row) > 1 and not row[0] and _is_counting(row[1:])
+        if is_numbered and re.fullmatch(r"[^.]+", below[0][0]) and row is valued[0]:
+            return False
+        if RULE.fullmatch(line := " ".join(row)) or (len(values) < 2 and _FACTOR.search(line)):
+            return False
+        if len(row) != width:
+            has_decimal = position and width == 1 and is_last and "." in "".join(values)
+            leads = values[:1] == row[:1] and not re.fullmatch(r"[1-9]\d{0,3}", row[0])
+            return bool(has_decimal or leads) or 2 * len(values) > len([*filter(None, row)])
+        words = [row[n] for n in numeric if not (is_value(row[n]) or MISSING.fullmatch(row[n]))]
+        if not words:
+            return any(row[n] for n in numeric) or (is_last and (position > 0 or not row[0]))
         # A damaged first value must be reported, and not pass for a header.
-        is_last_above = any(
-            any(map(is_value, later)) for _, later in rows[position + 1 : position + 2]
-        )
-        is_missing = all(map(MISSING.fullmatch, row)) and is_last_above
-        is_under_a_header = position and rows[position - 1][0] == number - 1 and width == 1
-        is_mistyped = (len(row) == 1 and _NUMBER_START.fullmatch(row[0])) or (
-            is_under_a_header
-            and is_last_above
-            and re.search(r"(?<!\w)[0-9]*\.[0-9]", " ".join(row))
-        )
-        if is_missing or is_mistyped:
-            return position
-        if len(row) == width:
-            found = [row[n] for n in numeric if is_value(row[n])]
-            is_named = len(found) < len(numeric) and all(cell.isdigit() for cell in found)
-            if found and (has_header or not is_named or MISSING.fullmatch(row[min(numeric)])):
-                return position
-            has_header = not found and len(filled) > 1
-    return next((n for n, (_, row) in enumerate(rows) if any(map(is_value, row))), None)
+        is_damaged = is_last and all(map(_NUMBER_START.match, words))
+        return is_damaged or not all(map(str.isdigit, values)) or row is valued[-1]
+
+    return next((n for n, row in enumerate(rows) if is_data(n, row)), rows.index(valued[0]))
 
 
-def _header_names(
-    above: Sequence[Row], sample: Sequence[Row], separator: str | None
-) -> list[str] | None:
-    if not above:
-        return None
-    names, first_row = above[-1][1], sample[0][1]
-    width = len(first_row)
+def _header(names: list[str], sample: list[list[str]], separator: str | None) -> list[str] | None:
+    width = len(sample[0])
     if width == 1:
         return [(separator or " ").join(names)]
-    if len(names) == width - 1 and not first_row[-1]:
+    if len(names) == width - 1 and not sample[0][-1]:
         return [*names, ""]
-    # print(frame) gives its index no heading.
-    if len(names) == width - 1 and len(sample) > 1 and _is_counting([row[0] for _, row in sample]):
+    # A printed frame gives its index no heading.
+    is_keyed = not any("." in row[0] for row in sample) and "." in "".join(sample[0])
+    if len(names) == width - 1 and (has_index(sample) or (is_keyed and width > 2)):
         return ["", *names]
-    is_padded_title = len(names) > 1 and names[0] and not any(names[1:])
+    is_padded_title = names[0] and not any(names[1:]) and any(row[-1] for row in sample)
     return names if len(names) == width and not is_padded_title else None
 
 
-def find_layout(head: str, is_value: Callable[[str], bool], request: Request) -> Layout:
-    separator = _choose_separator(head, request)
-    found = islice(split_rows(1, head, separator, request.place), _SAMPLE_LINES)
-    rows = [(number, [cell.strip() for cell in row]) for number, row in found]
-    first = _first_data_row(rows, is_value)
-    if request.options.header is False and rows:
-        first = 0
-    elif request.options.header and first == 0:
-        first = 1 if len(rows) > 1 else None
-    if first is None:
-        what = (
-            f", line {rows[-1][0]}: {quoted(' '.join(rows[-1][1]))} is not a number" if rows else ""
+def find_layout(head: str, is_value: IsValue, request: Request) -> Layout:
+    separator, header, comments = choose_separator(head, request), request.options.header, [""]
+    found = islice(split_rows(1, head, separator, request.place, comments), SAMPLE_ROWS)
+    numbered: list[Row] = [(number, [cell.strip() for cell in row]) for number, row in found]
+    rows = [row for _, row in numbered]
+    if max(map(len, rows), default=0) > MAX_COLUMNS:
+        raise InputError(f"{request.place} has over {MAX_COLUMNS:,} columns. Save it as .npy.")
+    if not any(is_value(cell) for row in rows for cell in row):
+        last = f", line {numbered[-1][0]}: {quoted(' '.join(rows[-1]))}" if rows else ""
+        raise InputError(f"{request.place}{last and last + ' is not a number'}. It has no numbers.")
+    first = 0 if header is False else _first_data_row(rows, is_value)
+    above = [row for row in rows[:first] if any(row) and not RULE.fullmatch(" ".join(row))]
+    names = _header(above[-1], rows[first:], separator) if above else None
+    if header and not names and first + 1 < len(rows):
+        above, names, first = [*above, rows[first]], rows[first], first + 1
+    sample, lines = rows[first:], [" ".join(filter(None, row)) for row in above]
+    is_unsure = not header and (len(names or "") < 2 or any(map(_NUMBER_START.match, names or "")))
+    skipped = lines if is_unsure else lines[: -1 if names else None]
+    if factor := next(filter(_FACTOR.search, skipped), None):
+        raise InputError(
+            f"{request.place}: {quoted(factor)} looks like a factor for the values below it."
+            " Print them in full, or put # before that line to read them as they stand."
         )
-        raise InputError(f"{request.place}{what}. The text holds no numbers.")
-    above, sample = rows[:first], rows[first:]
-    width = len(sample[0][1])
-    names = _header_names(above, sample, separator)
-    titles = above[:-1] if names else above
-    if titles:
-        title = quoted(" ".join(titles[0][1]).strip())
-        request.note(f"skipped {counted(len(titles), 'line')} above the data as a title: {title}.")
-    is_unsettled = request.options.header is None and not above and len(sample) > 1
-    if is_unsettled and _is_counting(sample[0][1]) and "." in sample[1][1][0]:
+    note_skipped(request, "as a title or header", skipped)
+    if not names and request.name is not None:
+        headings = (line.strip("#/ \t").split(separator) for line in comments)
+        fitting = ([*map(str.strip, cells)] for cells in headings if len(cells) == len(sample[0]))
+        names = next((c for c in fitting if request.name.lower() in map(str.lower, c)), None)
+    if header is None and not names and _is_counting(rows[first]) and "." in sample[-1][0]:
         request.note(
-            f"line {sample[0][0]} is read as data, but pandas writes such a header."
-            " If it is one, add --header."
+            f"line {numbered[first][0]} is read as data, but pandas writes such a header."
+            " If it is one, add `header=True`."
         )
-    columns = [[row[n] for _, row in sample if n < len(row)] for n in range(width)]
-    # In a single row without names, text among the numbers is a typing error, not a label.
-    is_lone = names is None and len(sample) == 1
-    numeric = [
-        n
-        for n, column in enumerate(columns)
-        if any(map(is_value, column)) or width == 1 or (is_lone and (column[0] or n < width - 1))
+    return Layout(separator, numbered[first][0], names, sample, is_value)
+
+
+def _named_column(layout: Layout, name: str, place: str) -> int:
+    names = layout.names or []
+    found = [n for n, known in enumerate(names) if known == name] or [
+        n for n, known in enumerate(names) if known.casefold() == name.casefold()
     ]
-    return Layout(separator, sample[0][0], width, names, numeric, sample)
+    if len(found) > 1:
+        raise InputError(f"{place} has two columns named {quoted(name)}. Use a position: :0")
+    if found or (name.isdecimal() and len(name) < 10 and int(name) < layout.width):
+        return found[0] if found else int(name)
+    known = listed([n for n in names if n]) or f"0 to {layout.width - 1}"
+    raise InputError(
+        f"{place} has no column {quoted(name)}.{suggestion(name, names)} Its columns are {known}."
+    )
+
+
+def choose_columns(layout: Layout, request: Request) -> tuple[list[int], list[int]]:
+    """The columns to read, and the nameless ones that are empty in the first rows."""
+    if request.name is not None:
+        return [_named_column(layout, request.name, request.place)], []
+    names, is_lone = layout.names or [""] * layout.width, len(layout.sample) == 1
+    chosen, empty, labels = list[int](), list[int](), list[int]()
+    for n, name in enumerate(names):
+        column = layout.column(n)
+        if not name and not any(column) and (n + 1 == len(names) or layout.names or not is_lone):
+            empty.append(n)
+            continue
+        values = sum(map(layout.is_value, column))
+        words = len(column) - values - sum(bool(MISSING.fullmatch(cell)) for cell in column)
+        # Without a name, text among numbers is a typing error, and so is text in a single row.
+        is_numeric = values >= words or (not layout.names and (values or is_lone))
+        (chosen if is_numeric or layout.width == 1 else labels).append(n)
+    is_first = len(chosen) > 1 and empty[: chosen[0]] == [*range(chosen[0])]
+    if layout.names and is_first and names[chosen[0]] in ("", "Unnamed: 0"):
+        labels.insert(0, chosen.pop(0))
+    if not chosen:
+        raise InputError(f"{request.place}: no column is mostly numbers. Name one, as in :0")
+    skipped = (names[n] or ", ".join(layout.column(n)[:3]) for n in labels)
+    note_skipped(request, "the columns that hold an index or text", skipped)
+    return chosen, empty

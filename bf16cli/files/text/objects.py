@@ -1,67 +1,130 @@
-"""JSON objects: lists by name, records, JSON Lines, and what pandas' to_json writes."""
+"""JSON objects: lists by name, records and JSON Lines.
 
+The json module would make an object of every number, at twenty times the size of the text.
+So this only follows the keys, and gathers the text under each name for the list reader.
+"""
+
+import io
 import json
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.lists import read_list
+from bf16cli.files.text.lists import list_end, read_list
+from bf16cli.files.text.numbers import MISSING
+from bf16cli.files.text.spooling import note_skipped, without_gaps
 from bf16cli.formats.parsing import try_number
-from bf16cli.tensors.tensor import MAX_RANK, MAX_TENSORS, Source
+from bf16cli.tensors.tensor import MAX_RANK, MAX_TENSORS, Tensor
+
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_KEY = re.compile(rf"\s*+({_STRING})\s*+:")
+_VALUE = re.compile(rf"\s*+(?:(\{{|\[(?=\s*+\{{))|(\[)|({_STRING}|[-+.\w]++))")
+_AFTER = re.compile(r"\s*+,?\s*+([\]}]|\Z)|\s*+,")
+_MAX_CELLS = 100 * MAX_TENSORS
 
 
-def load(text: str, place: str) -> Any:
-    """Numbers stay text, so that they are rounded once, from their digits."""
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
-    documents, position = [], 0
-    try:
-        while position < len(text):
-            if text[position].isspace():
-                position += 1
+@dataclass
+class _Column:
+    # The list of records that it runs through. None is the file, whose lines may be records.
+    owner: str | None
+    count: int = 0
+    text: io.BytesIO = field(default_factory=io.BytesIO)
+
+
+class Document:
+    def __init__(self, text: str, place: str) -> None:
+        self._text, self._place, self._gaps = text, place, 0
+        self._records, self.columns = Counter[str | None](), dict[str, _Column]()
+        self.weight_map: object = None
+        position, end = 0, len(text.rstrip())
+        while position < end:
+            self._records[None] += 1
+            position = self._walk(position, "", None, 0)
+
+    def _expect(self, pattern: re.Pattern[str], position: int) -> re.Match[str]:
+        if match := pattern.match(self._text, position):
+            return match
+        line = self._text.count("\n", 0, position) + 1
+        raise InputError(f"{self._place}, line {line}: this is not JSON.")
+
+    def _walk(self, position: int, name: str, owner: str | None, depth: int) -> int:
+        """Files the value at `position` under its name, and returns where it ends."""
+        value = self._expect(_VALUE, position)
+        if not value[1]:
+            end = list_end(self._text, value.start(2), self._place) if value[2] else value.end()
+            self._add(name, owner, value[3] or self._text[value.start(2) : end])
+            return end
+        if depth >= MAX_RANK:
+            raise InputError(f"{self._place} is nested over {MAX_RANK} deep, which is the limit.")
+        after, position = _AFTER.match(self._text, value.end()), value.end()
+        while not after or after[1] is None:
+            key = ""
+            if value[1] == "{":
+                match = self._expect(_KEY, position)
+                key, position = match[1][1:-1], match.end()
+                key = json.loads(match[1]) if "\\" in key else key
+            # Keys 0, 1, 2 are the index of a column.
+            if value[1] == "[" or (key.isdecimal() and self._expect(_VALUE, position)[1] != "{"):
+                self._records[name] += 1
+                end = self._walk(position, name, name, depth + 1)
+            elif key == "weight_map" and not depth:
+                start = len(self._text) - len(self._text[position:].lstrip())
+                self.weight_map, end = json.JSONDecoder().raw_decode(self._text, start)
             else:
-                document, position = decoder.raw_decode(text, position)
-                documents.append(document)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place}, line {error.lineno}: this is not JSON ({error.msg}).") from None
-    except RecursionError:
-        raise InputError(f"{place} is nested over {MAX_RANK} deep, which is the limit.") from None
-    return documents[0] if len(documents) == 1 else documents
+                end = self._walk(position, f"{name}.{key}" if name else key, owner, depth + 1)
+            after = self._expect(_AFTER, end)
+            position = after.end()
+        if not after[1]:
+            raise InputError(
+                f"{self._place} is not JSON: it is truncated before a closing bracket."
+            )
+        return after.end()
+
+    def _add(self, name: str, owner: str | None, text: str) -> None:
+        column = self.columns.get(name) or self.columns.setdefault(name, _Column(owner))
+        gaps = self._records[owner] - 1 - column.count
+        self._gaps += gaps
+        if gaps < 0 or column.owner != owner:
+            raise InputError(f"{self._place} has the key '{name}' twice, or in two shapes.")
+        if len(self.columns) > MAX_TENSORS or self._gaps > _MAX_CELLS:
+            raise InputError(f"{self._place} has too many different keys.")
+        column.text.write(b"null," * gaps + text.encode() + b",")
+        column.count += gaps + 1
+
+    def take(self, name: str) -> str:
+        """The name's value, or the list of its values if there are records."""
+        column = self.columns[name]
+        if column.count < self._records[column.owner]:
+            self._add(name, column.owner, "null")
+        text = self.columns.pop(name).text.getvalue().decode()
+        return text[:-1] if column.owner is None and column.count == 1 else f"[{text}]"
 
 
-def _is_numeric(value: Any) -> bool:
-    while isinstance(value, list) and value:
-        value = next((item for item in value if item is not None), None)
-    return isinstance(value, bool) or (isinstance(value, str) and try_number(value) is not None)
+def _is_numeric(text: str) -> bool:
+    """A number without quotes, or no more strings of words than of numbers."""
+    balance = 0
+    for cell in re.finditer(rf'{_STRING}|(?!null)[^\s,\[\]"]++|null', text):
+        word = cell[0].strip('"')
+        if not MISSING.fullmatch(word):
+            if word == cell[0]:
+                return True
+            balance += 1 if try_number(word.replace(",", ".")) else -1
+    return balance > 0 or (balance == 0 and text.startswith("["))
 
 
-def _entries(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[str, Any]]:
-    if len(path) > MAX_RANK:
-        raise InputError(f"{place} is nested over {MAX_RANK} deep, which is the limit.")
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        keys = dict.fromkeys(key for record in value for key in record)
-        if len(keys) * len(value) > 100 * MAX_TENSORS:
-            raise InputError(f"{place} has too many different keys in its records.")
-        value = {key: [record.get(key) for record in value] for key in keys}
-    if isinstance(value, dict) and value and all(key.isdecimal() for key in value):
-        value = list(value.values()) if not isinstance(next(iter(value.values())), dict) else value
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _entries(item, (*path, key), place)
-    elif _is_numeric(value):
-        yield ".".join(path), value
-
-
-def read_object(document: Any, request: Request) -> Source:
-    entries = dict(_entries(document, (), request.place))
-    lists = {name: value for name, value in entries.items() if isinstance(value, list)}
-    wanted = {request.name: entries[request.name]} if request.name in entries else lists or entries
-    if len(wanted) > MAX_TENSORS:
-        raise InputError(f"{request.place} has over {MAX_TENSORS:,} entries, which is the limit.")
+def read_object(document: Document, request: Request) -> list[Tensor]:
+    names = [request.name] if request.name in document.columns else list(document.columns)
+    texts = {name: document.take(name) for name in names if name is not None}
+    numeric = [name for name, text in texts.items() if name == request.name or _is_numeric(text)]
+    wanted = dict.fromkeys([name for name in numeric if texts[name].startswith("[")] or numeric)
+    skipped = [f"{name}: {text[:80]}" for name, text in texts.items() if name not in wanted]
+    note_skipped(request, "the entries that are not lists of numbers", skipped)
     tensors = []
-    for name, value in wanted.items():
+    for name in wanted:
         part = replace(request, path=f"{request.path}:{name}" if name else request.path, name=None)
-        (tensor,) = read_list(json.dumps(value), part).tensors
+        text = texts.pop(name)
+        tensor = read_list(text if text.startswith("[") else f"[{text}]", part)
         tensors.append(replace(tensor, name=name or request.place))
-    return Source(tensors, is_checkpoint=len(tensors) > 1)
+    return without_gaps(tensors, request)

@@ -9,18 +9,15 @@ from dataclasses import replace
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text import lists, objects, words
-from bf16cli.files.text.layout import find_layout
-from bf16cli.files.text.numbers import (
-    Cells,
-    Numbers,
-    lost_digits_note,
-    uses_decimal_comma,
-)
-from bf16cli.files.text.spooling import CellSpool
-from bf16cli.files.text.table import choose_columns, read_table
+from bf16cli.files.text.numbers import Numbers
+from bf16cli.files.text.objects import Document, read_object
+from bf16cli.files.text.printed import holds_a_list, read_printed
+from bf16cli.files.text.rows import choose_separator
+from bf16cli.files.text.spooling import CellSpool, without_gaps
+from bf16cli.files.text.table import read_table
+from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words
 from bf16cli.tensors.storage import BLOCK, Blob
-from bf16cli.tensors.tensor import Source
+from bf16cli.tensors.tensor import Source, Tensor
 from bf16cli.text import quoted
 
 # JSON and pasted lists are held whole.
@@ -28,16 +25,12 @@ MAX_WHOLE_TEXT = 64 << 20
 # A table's line; a file that is one single line may be of any length.
 MAX_LINE = 16 << 20
 _RAW_SUFFIXES = (".bin", ".raw", ".dump")
-_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *words.HEX_SUFFIXES)
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *HEX_SUFFIXES)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f\x7f]")
 
 
-def decoded(head: bytes) -> str:
-    return head.decode(json.detect_encoding(head), errors="replace")
-
-
 def is_text(head: bytes, request: Request) -> bool:
-    text = decoded(head)
+    text = head.decode(json.detect_encoding(head), errors="replace")
     plain = sum(character.isascii() for character in text)
     if _CONTROL.search(text) or not plain:
         return not text
@@ -60,10 +53,10 @@ def _blocks(blob: Blob, request: Request, whole_lines: bool = True) -> Generator
             while block := text.read(BLOCK):
                 block += text.readline(MAX_LINE) if whole_lines else ""
                 # A quoted cell may hold a line break.
-                while whole_lines and block.count('"') % 2 and len(block) < 2 * BLOCK:
-                    more = text.readline(MAX_LINE) + "".join(text.readlines(1 << 12))
-                    block += more
-                    if not more:
+                for _ in range(1000 if whole_lines and block.count('"') % 2 else 0):
+                    block += (more := text.readline(1 << 16))
+                    if more.count('"') % 2:
+                        block += "" if more.endswith("\n") else text.readline(MAX_LINE)
                         break
                 if len(block) - block.rfind("\n") > MAX_LINE:
                     number = line + block.count("\n")
@@ -88,52 +81,35 @@ def _whole(blob: Blob, request: Request) -> str:
     return "".join(block for _, block in _blocks(blob, request, whole_lines=False))
 
 
-def _read_long_line(blob: Blob, head: str, cells: Cells, request: Request) -> Source:
+def _read_long_line(blob: Blob, head: str, request: Request) -> list[Tensor]:
     """One row of any length, as ndarray.tofile(sep=...) writes it."""
-    separator = next((mark for mark in ";," if mark in head), None)
-    spool, rest = CellSpool(cells, request), ""
-
-    def add(text: str) -> None:
-        if "\n" in text.strip():
-            raise InputError(
-                f"{request.place} has rows of over {BLOCK:,} characters. Save it as .npy."
-            )
-        spool.add_elements(text.split(separator) if text.strip() else [])
-
+    options, rest = request.options, ""
+    separator = choose_separator(head[: 1 << 16].rstrip(",-+"), request)
+    words = choose_words(head[: 1 << 16].split(separator)[:-1], request)
+    numbers = Numbers(options.fmt, options.decimal_comma, options.skips_missing)
+    spool = CellSpool(words or numbers, request)
     for _, block in _blocks(blob, request, whole_lines=False):
-        whole, _, rest = (rest + block).rpartition(separator or ("\t" if "\t" in head else " "))
+        whole, _, rest = (rest + block).rpartition(separator or " ")
         if len(rest) > BLOCK:
             raise InputError(f"{request.place}: {quoted(rest)} is too long to be a number.")
-        add(whole)
-    add(rest)
-    return Source([spool.flat()])
+        spool.add_elements(whole.split(separator) if whole else [])
+    spool.add_elements(rest.split())
+    return without_gaps([spool.flat()], request)
 
 
-def _read_rows(blob: Blob, head: str, request: Request) -> Source:
-    words.refuse_offset_dump(head, request.place)
-    tokens = words.sample_tokens(head)
-    numbers = Numbers(request.options.fmt, request.options.decimal_comma)
-    bits = words.choose_words(tokens, request) if request.name is None else None
-    if len(head) >= BLOCK and "\n" not in head.strip():
-        return _read_long_line(blob, head, bits or numbers, request)
-    if bits and (not tokens or words.is_word(tokens[0].lstrip("@"))) and not request.options.header:
-        return words.read_words(_blocks(blob, request), bits, request)
-    head = head if len(head) < BLOCK else head.rpartition("\n")[0]
-    is_hex = bits or request.bits_of
-
-    def is_value(cell: str) -> bool:
-        return numbers.accepts(cell) or words.is_word(cell, needs_prefix=not is_hex)
-
-    layout = find_layout(head, is_value, request)
-    columns = choose_columns(layout, request)
-    sample = [row[n] for _, row in layout.sample for n in columns if n < len(row)]
-    if numbers.decimal_comma is None:
-        everything = [cell for _, row in layout.sample for cell in row]
-        numbers = replace(numbers, decimal_comma=uses_decimal_comma(everything))
-    cells = bits or words.choose_words(sample, request) or numbers
-    if note := lost_digits_note(sample):
-        request.note(note)
-    return read_table(_blocks(blob, request), layout, columns, cells, request)
+def _read_rows(blob: Blob, head: str, request: Request) -> list[Tensor]:
+    with closing(_blocks(blob, request, whole_lines=False)) as blocks:
+        if len(head) > BLOCK // 2 and not any("\n" in block.rstrip() for _, block in blocks):
+            return _read_long_line(blob, head, request)
+    with closing(_blocks(blob, request)) as blocks:
+        head = next(blocks)[1]
+        # A header as long as a block needs some rows below it.
+        head += next(blocks, (0, ""))[1] if head.count("\n") < 3 else ""
+    if request.name is None and not request.options.header:
+        with closing(_blocks(blob, request)) as blocks:
+            if tensor := read_words(head, blocks, request):
+                return [tensor]
+    return read_table(head, lambda: _blocks(blob, request), request)
 
 
 def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -> Source:
@@ -141,12 +117,16 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
         head = next(blocks, (1, ""))[1]
     if not head.strip():
         raise InputError(f"{request.place} is empty: it holds only blank space.")
-    if re.match(r'\s*(\[\s*)?\{\s*["}]', head):
-        document = objects.load(_whole(blob, request), request.place)
-        if isinstance(document, dict) and "weight_map" in document:
-            return read_index(document["weight_map"])
-        return objects.read_object(document, request)
-    start = lists.find_start(head)
-    if start is not None:
-        return lists.read_list(_whole(blob, request)[start:], replace(request, name=None))
-    return _read_rows(blob, head, request)
+    if re.match(r'\s*+(\[\s*+)?\{\s*+["}]', head):
+        try:
+            document = Document(_whole(blob, request), request.place)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{request.place} is not JSON: {error}.") from None
+        if document.weight_map is not None:
+            return read_index(document.weight_map)
+        tensors = read_object(document, request)
+    elif holds_a_list(head):
+        tensors = [read_printed(_whole(blob, request), replace(request, name=None))]
+    else:
+        tensors = _read_rows(blob, head, request)
+    return Source(tensors, is_checkpoint=len(tensors) > 1)

@@ -1,0 +1,133 @@
+"""Printed tensors: finds each list, strips what wraps it, and takes its dtype from the wrapper."""
+
+import re
+from dataclasses import replace
+
+from bf16cli.errors import InputError
+from bf16cli.files.bits import refuse_if_ambiguous
+from bf16cli.files.request import Request
+from bf16cli.files.text.digits import MORE_DIGITS, PrintedValues
+from bf16cli.files.text.lists import list_end, read_list
+from bf16cli.files.text.spooling import note_skipped, without_gaps
+from bf16cli.formats.elements import FLOAT_FORMATS, find_format
+from bf16cli.tensors.tensor import ELEMENTS, Tensor
+from bf16cli.text import quoted
+
+_VALUE = r"[-+\N{MINUS SIGN}]?(?:\.?\d[\w.]*+(?:[-+]\d++)?|nan|inf(?:inity)?|true|false|null|none)"
+_CALL = r"(?:tensor|array|float\d\w{0,20})\("
+_START = re.compile(
+    rf"""(?P<shape> \b(?:shape|size|strides?)\W{{0,4}}[\[(][\d, ]*+[\])] )
+    | (?P<tag> \[[ ]*+[\d.]++\] (?=[ \t:=]*+[-\w<] | [ ]++\[(?![\d.]++\])) | \[[\d,]++\][:<] )
+    | (?<![\w\]]) (?:\[\s*+){{1,40}}+ (?:  # A list, known by its first or second element.
+        {_VALUE}(?:[\s,\]]|/\d+,|\(|\Z) | ["'\](] | [\w.]{{0,40}}{_CALL} | \Z
+        | [^\[\]\n]{{0,40}},[ ]{_VALUE}[,\]] )
+    | ^[ \t]*+(?:\w++[ ]*+=[ ]*+)?(?P<tuple>\()\(*+{_VALUE},
+    | (?:{_CALL}|\b(?:numpy|value)=[ ]?(?={_VALUE}[)>])) (?P<scalar>{_VALUE})""",
+    re.I | re.M | re.X,
+)
+# In the text around the lists, this stands where each was.
+_HOLE = "\N{HORIZONTAL ELLIPSIS}"
+_STRAY = re.compile(
+    rf"{_HOLE}[ ,]*+[-.]?\d[\d.e, -]*+$|\d ?[*\xd7] ?{_HOLE}|{_HOLE}\)? ?\* ?\d", re.M
+)
+# A line of bare numbers, or one whose first or last cell is a number.
+_ROW = re.compile(
+    r"^[ \t]*+[-+.]?\d(?:[-+.\deE,;| \t]*+$|[\d.]*+[,;|\t][^ ].*)|[,;|\t][-+]?[\d.]++$", re.M
+)
+_KEYWORD = re.compile(r"\b\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
+_DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(")
+
+
+def holds_a_list(head: str) -> bool:
+    """Rows of numbers make it a table, whose titles may mention a list such as [0, 1]."""
+    head = head[: 1 << 16]
+    start = next((m for m in _START.finditer(head) if not (m["shape"] or m["tag"])), None)
+    if start is None:
+        return False
+    lead = head[: start.start()].rpartition("\n")[2].strip()
+    is_mentioned = start[0][0] == "[" and lead and not lead.endswith(("(", "="))
+    return not is_mentioned or not _ROW.search(re.sub(r"\[[^\]]*\]?", "[]", head))
+
+
+def _without_prefixes(body: str, lead: str, place: str) -> str:
+    """Takes from each later line the words that also begin the first, whatever their digits."""
+    if re.match(r"\s*[\d.]{1,9}\s", lead):
+        raise InputError(f"{place}: the number in {quoted(lead)} may begin every line. Remove it.")
+    pattern = ""
+    for word in reversed(re.split(r"\s+|(?<=\D:)", lead.strip())[:20] if lead.strip() else []):
+        digits = r"\\d+" if re.search(r"[^-\d.]", word) else r"\\d"
+        shape = re.sub(digits[1:], digits, re.escape(word))
+        pattern = rf"(?:[ \t]*+{shape}(?:(?<=:)|(?![\w.,\]])){pattern})?" if word else pattern
+    return re.sub("\n" + pattern, "\n", body) if pattern else body
+
+
+def _without_calls(body: str) -> str:
+    """np.float32(0.9) is 0.9, and a tuple is a list."""
+    body = re.sub(r",\s*+" + _KEYWORD.pattern, "", body.replace("nan(ind)", "nan"))
+    body, calls = re.subn(r"\b[A-Za-z_][\w.]{0,40}\(", "", body)
+    return body.replace(")", "" if calls else "]").replace("(", "[")
+
+
+def _take_apart(text: str, place: str) -> tuple[list[str], str]:
+    """The lists, and the text around them."""
+    bodies, around, done, position = [], [], 0, 0
+    while match := _START.search(text, position):
+        position = match.end()
+        if match["shape"] or match["tag"]:
+            around.append(text[done : match.start()] + (match["tag"] or ""))
+        else:
+            start = max(match.start(), match.start("tuple"), match.start("scalar"))
+            position = position if match["scalar"] else list_end(text, start, place)
+            body = text[start:position]
+            if "\n" in body:
+                body = _without_prefixes(body, text[text.rfind("\n", 0, start) + 1 : start], place)
+            bodies.append(_without_calls(body) if "(" in body else body)
+            around.append(text[done:start] + _HOLE)
+        done = position
+    return bodies, "".join(around) + text[done:]
+
+
+def _refuse_damage(data: str, wrapper: str, request: Request) -> None:
+    if "..." in data or "\N{HORIZONTAL ELLIPSIS}" in data:
+        raise InputError(
+            f"{request.place} has values left out as '...'. Print them all, with"
+            " set_printoptions(threshold=sys.maxsize), or save the tensor to a file."
+        )
+    stray = _ROW.search(wrapper) or _STRAY.search(wrapper)
+    if stray or wrapper.count("]") > wrapper.count("["):
+        what = quoted(stray[0].strip()) if stray else "a ]"
+        raise InputError(f"{request.place} has {what} outside its list. Keep only whole lists.")
+    is_comma_free = "." in data or request.options.decimal_comma is False
+    if not is_comma_free and (pair := re.search(r"\d,\d++,? -?\d++,\d", data)):
+        raise InputError(
+            f"{request.place} is ambiguous: does {quoted(pair[0])} hold decimal commas?"
+            " Write decimal points in a list, or add `decimal_comma=False`."
+        )
+
+
+def read_printed(text: str, request: Request) -> Tensor:
+    bodies, wrapper = _take_apart(text, request.place)
+    is_one_list = len(bodies) == 1 and bodies[0].startswith("[")
+    data = bodies[0] if is_one_list else f"[{', '.join(bodies)}]"
+    _refuse_damage(data, wrapper, request)
+    named = _DTYPE.findall(text) if "dtype" in text or "float16" in text else []
+    dtypes = {"".join(groups).lower() for groups in named}
+    if len(dtypes) > 1 or 0 < len(named) < len(bodies):
+        raise InputError(f"{request.place} holds several lists of unlike dtypes. Keep one.")
+    if len(bodies) > 1:
+        request.note(f"its {len(bodies):,} tensors are read as one, stacked on a new first axis.")
+    dtype = next(iter(dtypes), "")
+    # A bare float is Python's, which is a double.
+    fmt = find_format(dtype) if dtype != "float" else None
+    values = PrintedValues(fmt, data) if fmt and fmt in FLOAT_FORMATS else None
+    tensor = read_list(data, request, values)
+    if dtype in ELEMENTS and not request.bits_of and not request.as_integers:
+        refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
+    if values:
+        values.note(request)
+    elif "(" in wrapper and re.search(r"\.\d{4}", data) and not re.search(r"\.\d{5}", data):
+        request.note(f"four decimals may not be the stored values. {MORE_DIGITS}")
+    lines = (re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper)).split("\n")
+    numbered = filter(re.compile(r"(?<![\w.])(?<!\w:)\d").search, lines)
+    note_skipped(request, "the text around the list", numbered)
+    return without_gaps([tensor], request)[0]
