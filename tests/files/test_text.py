@@ -42,6 +42,9 @@ TABLES = [
     "     pred  label\n0     0.9      1\n1   -0.25      0\n2  1500.5      1\n3       3      0\n",
     '{"pred": [0.9, -0.25, 1500.5, 3], "label": [1, 0, 1, 0], "note": "x"}',
     '{"pred": {"0": 0.9, "1": -0.25, "2": 1500.5, "3": 3}, "label": {"0": 1}}',
+    '```json\n// run 7\n{"pred": [0.9, -0.25, 1500.5, 3], "label": [1, 0, 1, 0]}\n```\n',
+    "|    | pred |\n|---:|-----:|\n|  0 | 0.9 |\n|  1 | -0.25 |\n|  2 | 1500.5 |\n|  3 | 3 |\n",
+    'pred,ids\n0.9,"[1, 2]"\n-0.25,"[3]"\n1500.5,"[]"\n3,"[4, 5]"\n',
     '[{"pred": 0.9}, {"pred": -0.25}, {"pred": 1500.5}, {"pred": 3}]',
     '{"pred": 0.9, "n": 1}\n{"pred": -0.25}\n\n{"pred": 1500.5}\n{"pred": 3}\n',
 ]
@@ -61,6 +64,7 @@ COLUMNS = [
     "Parameter containing:\ntensor([0.9, -0.25, 1500.5, 3.], device='cuda:0', requires_grad=True)",
     "tensor(0.9)\ntensor(-0.25)\ntensor(1500.5)\ntensor(3.)\n",
     "(0.9, -0.25, 1500.5, 3)",
+    "\x1b[31mE  tensor([0.9, -0.25,\x1b[0m\n\x1b[31mE  1500.5, 3.])\x1b[0m\n",
     'Report\n""\npred\n0.9\n-0.25\n1500.5\n3\n',
     "```\n0.9\n-0.25\n1500.5\n3\n```\n",
 ]
@@ -84,6 +88,8 @@ def test_variants_read_as_the_clean_file(read, content, suffix, encoding, newlin
         ("1.2.3\n2\n", "line 1: '1.2.3' is not a number"),
         ("pred\nabout 0.9\n2\n", "line 2"),
         ("a,b\nNA,NA\n1,2\n", "line 2, column a: 'NA' marks a missing value"),
+        ("name,x,y\na,about 0.9,1\nb,2.5,0\n", "line 2, column x: 'about 0.9'"),
+        ("x,y\noops,1\n2.5,0\n3.5,1\n", "line 2, column x: 'oops'"),
         ("1" * 3000, "characters long"),
         ("1 2 abc", "'abc' is not a number"),
         ("1,,3\n", "the cell is empty"),

@@ -15,6 +15,8 @@ from support import cast, normal
 from bf16cli.errors import InputError
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.request import ReadOptions
+from bf16cli.files.text.digits import PrintedValues
+from bf16cli.formats.elements import BF16
 
 
 class Text:
@@ -244,6 +246,16 @@ def test_digits_that_fit_several_values_are_counted(text):
     assert "precision=" in text.notes
     text("array([0.5, 1.25], dtype=bfloat16)")
     assert not text.notes
+
+
+@pytest.mark.parametrize(
+    ("cells", "uncertainty"),
+    [(["0.4922", "0.0012"], 5e-5), (["0.4922", "1.0000"], 0), (["0.9", "0.2"], 0)],
+)
+def test_fixed_point_digits_have_an_uncertainty(cells, uncertainty):
+    values = PrintedValues(BF16, ", ".join(cells))
+    values.read(cells)
+    assert values.uncertainty == pytest.approx(uncertainty)
 
 
 def test_a_printed_output_is_judged(bf16, tmp_path):

@@ -19,6 +19,7 @@ IsValue = Callable[[str], bool]
 MAX_COLUMNS = 1 << 21
 RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
 _NUMBER_START = re.compile(r"[($]?[-+\N{MINUS SIGN}]?\.?[0-9]")
+_DAMAGED = re.compile(rf"^{_NUMBER_START.pattern}\S*$|\s-?\d*\.\d")
 # A number with a multiplication sign on one side only: 2 x 3 is a shape.
 _FACTOR = re.compile(
     r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
@@ -68,8 +69,11 @@ def _first_data_row(rows: Sequence[list[str]], is_value: IsValue) -> int:
         if not words:
             return any(row[n] for n in numeric) or (is_last and (position > 0 or not row[0]))
         # A damaged first value must be reported, and not pass for a header.
-        is_damaged = is_last and all(map(_NUMBER_START.match, words))
-        return is_damaged or not all(map(str.isdigit, values)) or row is valued[-1]
+        is_damaged = is_last and all(map(_DAMAGED.search, words))
+        is_headed = any(len(above) == width and all(above[1:]) for above in rows[:position])
+        # Whole numbers, such as years, may be among the names of the one header.
+        is_header = not is_headed and all(map(str.isdigit, values)) and row is not valued[-1]
+        return is_damaged or bool(values and not is_header)
 
     return next((n for n, row in enumerate(rows) if is_data(n, row)), rows.index(valued[0]))
 
@@ -97,7 +101,8 @@ def find_layout(head: str, is_value: IsValue, request: Request) -> Layout:
         raise InputError(f"{request.place} has over {MAX_COLUMNS:,} columns. Save it as .npy.")
     if not any(is_value(cell) for row in rows for cell in row):
         last = f", line {numbered[-1][0]}: {quoted(' '.join(rows[-1]))}" if rows else ""
-        raise InputError(f"{request.place}{last and last + ' is not a number'}. It has no numbers.")
+        what = last and f"{last} is not a number"
+        raise InputError(f"{request.place}{what}. The text holds no numbers.")
     first = 0 if header is False else _first_data_row(rows, is_value)
     above = [row for row in rows[:first] if any(row) and not RULE.fullmatch(" ".join(row))]
     names = _header(above[-1], rows[first:], separator) if above else None

@@ -22,6 +22,7 @@ _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 _KEY = re.compile(rf"\s*+({_STRING})\s*+:")
 _VALUE = re.compile(rf"\s*+(?:(\{{|\[(?=\s*+\{{))|(\[)|({_STRING}|[-+.\w]++))")
 _AFTER = re.compile(r"\s*+,?\s*+([\]}]|\Z)|\s*+,")
+COMMENTS = re.compile(r"\s*+((?:#|//|```).*\s*+)*+")
 _MAX_CELLS = 100 * MAX_TENSORS
 
 
@@ -38,10 +39,13 @@ class Document:
         self._text, self._place, self._gaps = text, place, 0
         self._records, self.columns = Counter[str | None](), dict[str, _Column]()
         self.weight_map: object = None
-        position, end = 0, len(text.rstrip())
-        while position < end:
+        gap, self.comments = self._expect(COMMENTS, 0), list[str]()
+        while True:
+            self.comments += re.findall(r"(?m)^(?=.*\d).+", gap[0]) if gap[1] else []
+            if gap.end() == len(text):
+                break
             self._records[None] += 1
-            position = self._walk(position, "", None, 0)
+            gap = self._expect(COMMENTS, self._walk(gap.end(), "", None, 0))
 
     def _expect(self, pattern: re.Pattern[str], position: int) -> re.Match[str]:
         if match := pattern.match(self._text, position):
@@ -120,7 +124,7 @@ def read_object(document: Document, request: Request) -> list[Tensor]:
     numeric = [name for name, text in texts.items() if name == request.name or _is_numeric(text)]
     wanted = dict.fromkeys([name for name in numeric if texts[name].startswith("[")] or numeric)
     skipped = [f"{name}: {text[:80]}" for name, text in texts.items() if name not in wanted]
-    note_skipped(request, "the entries that are not lists of numbers", skipped)
+    note_skipped(request, "what is not a list of numbers", skipped + document.comments)
     tensors = []
     for name in wanted:
         part = replace(request, path=f"{request.path}:{name}" if name else request.path, name=None)

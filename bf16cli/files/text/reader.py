@@ -10,7 +10,7 @@ from dataclasses import replace
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.files.text.numbers import Numbers
-from bf16cli.files.text.objects import Document, read_object
+from bf16cli.files.text.objects import COMMENTS, Document, read_object
 from bf16cli.files.text.printed import holds_a_list, read_printed
 from bf16cli.files.text.rows import choose_separator
 from bf16cli.files.text.spooling import CellSpool, without_gaps
@@ -26,7 +26,9 @@ MAX_WHOLE_TEXT = 64 << 20
 MAX_LINE = 16 << 20
 _RAW_SUFFIXES = (".bin", ".raw", ".dump")
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *HEX_SUFFIXES)
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f\x7f]")
+# A terminal's colours, the Ctrl-Z that ends a DOS file, and the mark inside joined files.
+_NOISE = re.compile(r"\x1b\[[0-9;]*m|\x1a|\ufeff")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f\x7f]|\x1b[^\[]")
 
 
 def is_text(head: bytes, request: Request) -> bool:
@@ -64,8 +66,8 @@ def _blocks(blob: Blob, request: Request, whole_lines: bool = True) -> Generator
                         f"{request.place}, line {number} is over {MAX_LINE:,} characters,"
                         " which is the limit. Write one value to a line."
                     )
-                # DOS programs end a file with Ctrl-Z, and a joined file has a mark in its middle.
-                yield line, block.replace("\x1a", "").replace("\ufeff", "")
+                is_noisy = any(mark in block for mark in "\x1b\x1a\ufeff")
+                yield line, _NOISE.sub("", block) if is_noisy else block
                 line += block.count("\n")
                 request.options.host.progress(f"reading {request.place}", file.tell(), blob.size)
         finally:
@@ -117,7 +119,7 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
         head = next(blocks, (1, ""))[1]
     if not head.strip():
         raise InputError(f"{request.place} is empty: it holds only blank space.")
-    if re.match(r'\s*+(\[\s*+)?\{\s*+["}]', head):
+    if re.match(COMMENTS.pattern + r'(\[\s*+)?\{\s*+["}]', head):
         try:
             document = Document(_whole(blob, request), request.place)
         except (json.JSONDecodeError, RecursionError) as error:
