@@ -97,6 +97,7 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
     ("content", "suffix", "cause"),
     [
         ("0000000  1  2  3  4\n0000020  5  6  7  8\n0000040\n", "", "an index or offsets"),
+        ("step 1 loss 0.5\nstep 2 loss 0.7\nstep 3 loss 0.2\n", "", "data.txt:3"),
         ("0000000 4049 bdcd\n0000004\n", "@bf16", "an index or offsets"),
         ("0000 3f80\n0001 4000\n0002 3e00\n", "@bf16", "an index or offsets"),
         ("0    0.50\n1    1.25\ndtype: float64\n", "", "an index or offsets"),
@@ -156,6 +157,7 @@ def test_words_whose_base_is_plain(text, content):
         ("0.5\n1.25\n// 2.5\n", "", "// 2.5"),
         ("0.5\n1.25\nall in units of 1e-3\n", "", "units of 1e-3"),
         ("0    0.50\n1    1.25\nName: x, dtype: float64\n", ":1", "dtype: float64"),
+        (" 0.5\n 1.25\n[ CPUFloatType{2,1} ]\n", "", "CPUFloatType{2,1}"),
         ("0: 0.5\n1: 1.25\n", "", "0:, 1:"),
         ("[0] 0.5\n[1] 1.25\n", "", "[0], [1]"),
         ("In [0, 1] or more\n0.5\n1.25\n", "", "[0, 1]"),

@@ -40,12 +40,16 @@ def has_index(rows: Sequence[Sequence[str]], are_words: bool = False) -> bool:
     return is_among_decimals or (len(steps) == 1 and not is_like_the_next)
 
 
-def refuse_index(rows: Sequence[Sequence[str]], request: Request, are_words: bool = False) -> None:
+def refuse_index(
+    rows: Sequence[Sequence[str]], request: Request, are_words: bool, data_column: int = 1
+) -> None:
     if request.options.header is not False and has_index(rows, are_words):
-        operand = f"{request.path}:1" + (f"@{request.bits_of.name}" if request.bits_of else "")
+        operand = f"{request.path}:{data_column}" + (
+            f"@{request.bits_of.name}" if request.bits_of else ""
+        )
         firsts = [row[0] for row in rows[:3] if _WHOLE.fullmatch(row[0])]
         raise InputError(
-            f"{request.place}: the first column ({listed(firsts)}) looks like"
+            f"{request.place}: the column that begins {listed(firsts)} looks like"
             f" an index or offsets, not data. Name a column, as in {typed(operand)}, or dump"
             " without offsets (od -An -v). If it is data, add `header=False`."
         )

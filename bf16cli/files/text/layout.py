@@ -102,7 +102,7 @@ def find_layout(head: str, is_value: IsValue, request: Request) -> Layout:
     if not any(is_value(cell) for row in rows for cell in row):
         last = f", line {numbered[-1][0]}: {quoted(' '.join(rows[-1]))}" if rows else ""
         what = last and f"{last} is not a number"
-        raise InputError(f"{request.place}{what}. The text holds no numbers.")
+        raise InputError(f"{request.place}{what}. It holds no numbers to read.")
     first = 0 if header is False else _first_data_row(rows, is_value)
     above = [row for row in rows[:first] if any(row) and not RULE.fullmatch(" ".join(row))]
     names = _header(above[-1], rows[first:], separator) if above else None

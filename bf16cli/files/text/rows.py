@@ -55,11 +55,10 @@ def choose_separator(head: str, request: Request) -> str | None:
     """None stands for blank space."""
     filled = (line.strip(" ") for line in _lines(head, []) if re.search(r"\w", line))
     lines = [re.sub(r'"[^"]*"', "q", line) for line in islice(filled, SAMPLE_ROWS)]
-    # Titles stand in the first half, and a footer is a line of words that ends in no number.
-    half = len(lines) // 2
-    body = [line for line in lines[half:] if re.search(r"(?<![\w.])[-.0-9q]", line)]
-    body = [line for line in body if not re.match(r"[A-Za-z ]+: ", line)] or body
-    body = [*filter(_BARE_NUMBERS.fullmatch, lines[:half]), *body] or lines
+    # Titles stand in the first half. Where most lines are bare numbers, they alone count.
+    bare, later = [*filter(_BARE_NUMBERS.fullmatch, lines)], lines[len(lines) // 2 :]
+    body = [line for line in later if re.search(r"(?<![\w.])[-.0-9q]", line)]
+    body = bare if 2 * len(bare) > len(lines) else [*bare, *body] or lines
     separator = next((mark for mark in ";\t|," if any(mark in line for line in body)), None)
     decimal_comma = request.options.decimal_comma
     words = [word for line in body for word in line.split() if "," in word.rstrip(",")]

@@ -106,9 +106,14 @@ def read_table(
     options, place, is_hex = request.options, request.place, wants_words(request)
     accepts = Numbers(options.fmt, options.decimal_comma).accepts
     layout = find_layout(head, lambda cell: accepts(cell) or is_word(cell, not is_hex), request)
-    if not layout.names and request.name is None:
-        refuse_index(layout.sample, request, is_hex)
     columns, empty = choose_columns(layout, request)
+    if not layout.names and request.name is None:
+        # An index may stand behind a label, as in: step 1 loss 0.5
+        for first in {0, columns[0]}:
+            rows_from = [row[first:] for row in layout.sample if row[first:]]
+            refuse_index(
+                rows_from, request, is_hex, min((n for n in columns if n > first), default=1)
+            )
     if empty:
         # A sparse column may have its first value anywhere.
         rows = (row for part in blocks() for row in split_rows(*part, layout.separator, place, []))
