@@ -107,6 +107,8 @@ class Tensor:
     is_forkable: bool = False
     # The stored elements in their shape, if they lie in memory.
     array: Array | None = None
+    # How far the true values may lie from these, where they were printed with too few digits.
+    uncertainty: float = 0.0
     # Why it cannot be read, if it cannot.
     refusal: str | None = None
 

@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from support import FILES, assert_same
+from support import FILES, assert_same, from_bits
 
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.request import ReadOptions
@@ -53,7 +53,8 @@ def assert_reads(tensor, expected):
     assert list(tensor.shape) == expected["shape"]
     with np.errstate(invalid="ignore"):
         values = tensor.values(0, tensor.count).astype(np.float64)
-    assert_same(values, np.array(expected["values"], float))
+    bits = [int(word, 16) for word in expected.get("true_bits", ())]
+    assert_same(values, from_bits(bits) if bits else np.array(expected["values"], float))
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry["file"])

@@ -10,7 +10,7 @@ from bf16cli.analysis.judging.standard import References, Standard
 from bf16cli.analysis.judging.tally import VerdictTally
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import Array, is_exact
+from bf16cli.formats.arrays import Array, is_exact, spacing
 from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.printing import brief
 from bf16cli.measures.deviation import NO_POSITIONS, Deviation
@@ -38,6 +38,10 @@ class Judge:
                 f" Name its format with `dtype`{standard.other_mix_up}."
             )
         got = got.astype(np.float32, copy=False)
+        if doubt := 2 * self.got.uncertainty:
+            # Digits that fit the expected value as well as another cannot be held against it.
+            fits = (spacing(got, fmt) < doubt) & (np.abs(got - batch.expected) <= doubt)
+            got = np.where(fits, batch.expected, got)
         return Deviation(got, batch.reference, batch.expected, fmt, may_overflow=True)
 
     def _far(self, d: Deviation, tally: VerdictTally) -> Array:

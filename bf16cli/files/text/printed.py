@@ -125,6 +125,7 @@ def read_printed(text: str, request: Request) -> Tensor:
         refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
     if values:
         values.note(request)
+        tensor = replace(tensor, uncertainty=values.uncertainty)
     elif "(" in wrapper and re.search(r"\.\d{4}", data) and not re.search(r"\.\d{5}", data):
         request.note(f"four decimals may not be the stored values. {MORE_DIGITS}")
     lines = (re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper)).split("\n")
