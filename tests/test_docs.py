@@ -1,10 +1,11 @@
+import doctest
 import re
 import shutil
 from html import unescape
 
 import pytest
 import transcripts
-from support import ROOT
+from support import EXAMPLES, ROOT
 
 from bf16cli.analysis.casting.findings import FINDINGS
 from bf16cli.analysis.inspection.findings import WATCHES
@@ -53,3 +54,15 @@ def test_every_finding_and_cause_is_in_the_manual():
     ids |= {watch.id for watch in WATCHES} | {*FINDINGS, *SUSPECTS}
     assert len(ids) > 20
     assert [name for name in sorted(ids) if f"`{name}`" not in MANUAL] == []
+
+
+@pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
+def test_python_examples_run(page, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    text = page.read_text(encoding="utf-8")
+    sessions = "".join(re.findall(r"```pycon\n(.*?)```", text, re.S))
+    test = doctest.DocTestParser().get_doctest(sessions, {}, page.name, None, 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
+    for script in re.findall(r"```python\n(import .*?)```", text, re.S):
+        pytest.importorskip("torch").manual_seed(0)
+        exec(script, {})

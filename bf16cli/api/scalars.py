@@ -115,7 +115,8 @@ class Encoder:
         if self.bits_of:
             text, bits = _pattern(value, self.bits_of)
             return text, Number.of(self.bits_of.value(bits))
-        if isinstance(value, float):
+        # A float stands for its shortest digits, unless those would take it off a value or a tie.
+        if isinstance(value, float) and not value / F32.spacing(value) % 0.5:
             return repr(value), Number.of(value)
         return str(value), parse_number(str(value))
 

@@ -115,7 +115,9 @@ def _elementwise_job(
     else:
         for name, weight in weights.items():
             paired[name] = spread_weight(weight, leader, axis)
-    shape, has_shape = (leader.shape, leader.has_shape) if leader else ((1,), False)
+    shape, has_shape = (leader.shape, leader.has_shape) if leader else ((), False)
+    # A number counts as a list of one.
+    shape = shape if shape or has_shape else (1,)
     ordered = {i.name: paired[i.name] for i in call.inputs}
     return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, math.prod(shape))
 

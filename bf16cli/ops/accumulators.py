@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import chain, starmap
 
 import numpy as np
@@ -191,7 +190,8 @@ class Totals:
             return (piece for piece, _ in pieces())
 
         if function == "amax":
-            return reduce(np.maximum, (part.max(axis=1, keepdims=True) for part in terms()))
+            peak: Array = np.max([part.max(axis=1, keepdims=True) for part in terms()], axis=0)
+            return peak
         if function == "cumsum" or policy.accumulator:
             running = self._running_sum(step, step.total)
             partial: Array = deque(starmap(running.add, pieces()), maxlen=1)[0]

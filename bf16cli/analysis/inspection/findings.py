@@ -13,7 +13,6 @@ from bf16cli.formats.elements import BF16, F16, IntegerFormat
 from bf16cli.formats.printing import brief, rough
 from bf16cli.measures.deviation import nonfinite_inputs
 from bf16cli.measures.sums import how_many, ratio
-from bf16cli.ops.expression import walk
 from bf16cli.ops.op import Compute
 from bf16cli.records.common import Finding
 from bf16cli.text import counted, percent, spelled
@@ -23,11 +22,6 @@ _USE_LOGITS = "Use bce_with_logits, or keep the loss in f32."
 
 def _ends(problem: Problem) -> str:
     return f"{problem.fmt.name} ends at {brief(problem.fmt.max_value)}"
-
-
-def _has_finite_inputs(seen: Elements) -> Array:
-    nonfinite = nonfinite_inputs(seen.inputs, seen.result.size)
-    return np.ones(seen.result.size, bool) if nonfinite is None else ~nonfinite
 
 
 class RowSum(Watch):
@@ -190,7 +184,8 @@ class InputOverflow(Watch):
 
     def matches(self, seen: Elements, problem: Problem) -> Array | None:
         after = nonfinite_inputs(seen.rounded, seen.result.size)
-        return None if after is None else after & _has_finite_inputs(seen)
+        before = None if after is None else nonfinite_inputs(seen.inputs, after.size)
+        return after if after is None or before is None else after & ~before
 
     def message(self, run: Outcome) -> str:
         overflow = self.results("overflow", "input")
@@ -202,11 +197,9 @@ class Overflow(Watch):
 
     def matches(self, seen: Elements, problem: Problem) -> Array:
         size = np.abs(seen.reference)
-        # An infinite reference is a pole, such as log(0), unless a function outgrew even f64.
-        grows = any(n.function in ("exp", "expm1", "pow") for n in walk(problem.exact.root))
-        is_true = np.isfinite(size) | (grows and bool(seen.inputs)) & _has_finite_inputs(seen)
-        is_beyond: Array = np.isinf(seen.result) | (size > problem.fmt.max_value)
-        return is_beyond & is_true
+        is_true: Array = np.isfinite(size) | (seen.result == seen.reference)
+        is_true &= np.isinf(seen.result) | (size > problem.fmt.max_value)
+        return is_true
 
     def message(self, run: Outcome) -> str:
         fmt = run.problem.fmt

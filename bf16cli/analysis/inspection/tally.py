@@ -16,11 +16,17 @@ from bf16cli.measures.sums import how_many, total
 from bf16cli.measures.tally import Tally, first, merged_by
 from bf16cli.measures.tolerance import GateTally
 from bf16cli.ops.accumulators import Stall
+from bf16cli.ops.expression import walk
 from bf16cli.ops.op import Compute
 from bf16cli.tensors.tensor import CHUNK
 
 # Up to this many results are listed one by one.
 FEW = 12
+
+
+def _may_outgrow_f64(problem: Problem) -> bool:
+    """Otherwise an infinite reference is a pole, such as log(0), and so the exact result."""
+    return any(node.function in ("exp", "expm1", "pow") for node in walk(problem.exact.root))
 
 
 @dataclass
@@ -49,9 +55,12 @@ class OpTally(Tally):
         fmt, start, inputs = problem.fmt, batch.start, batch.inputs
         result, reference = outputs["result"], outputs["reference"]
         d = Deviation(result, reference, round_array(reference, fmt), fmt)
+        nonfinite = nonfinite_inputs(inputs.values(), result.size)
+        if d.unmeasured is not None and inputs and _may_outgrow_f64(problem):
+            outgrown = np.isinf(reference) & (True if nonfinite is None else ~nonfinite)
+            d.unbounded = np.union1d(d.unbounded, np.flatnonzero(outgrown))
         self.errors.add(d, start, inputs)
-        if (nonfinite := nonfinite_inputs(inputs.values(), result.size)) is not None:
-            self.errors.nonfinite_inputs += how_many(nonfinite)
+        self.errors.nonfinite_inputs += 0 if nonfinite is None else how_many(nonfinite)
         self._add_budget(problem, d, outputs["exact"], start)
         self._watch(problem, batch, outputs, d)
         if problem.call.reduction or problem.rows:
@@ -95,12 +104,8 @@ class OpTally(Tally):
         for watch in self.watches.values():
             if not watch.needs_damage:
                 watch.add(seen, problem)
-        damaged = d.damaged
-        if d.unmeasured is not None:
-            # An overflow that the reference shares is still one.
-            damaged = np.union1d(damaged, np.flatnonzero(np.isinf(d.reference)))
-        if damaged.size:
-            self._damaged.append(seen.at(damaged))
+        if d.damaged.size:
+            self._damaged.append(seen.at(d.damaged))
             if sum(part.result.size for part in self._damaged) > CHUNK // 2:
                 self.examine_damage(problem)
 

@@ -27,6 +27,7 @@ class RegionTally(Tally):
         self.facts: Array = np.empty((5, 0))
 
     def add(self, d: Deviation, failures: Array, axis: Array) -> None:
+        failures = failures[np.isfinite(axis[failures])]
         is_unbounded = np.isin(failures, d.unbounded)
         errors = [np.where(is_unbounded, np.inf, error[failures]) for error in (d.absolute, d.ulp)]
         sides = d.reference[failures], d.got[failures]

@@ -57,7 +57,7 @@ def ties_away(scene: Scene) -> Iterator[Prediction]:
 
 def flush_to_zero(scene: Scene) -> Iterator[Prediction]:
     fmt = scene.fmt
-    message = "Subnormal values become 0, as FTZ and DAZ modes make them. If that is meant, add `ftz=True`."
+    message = "Subnormal values become 0, as FTZ and DAZ modes make them. Meant? Add `ftz=True`."
     for values, stored in scene.before_the_store:
         yield Prediction(flush(stored, fmt), stored, message)
         yield Prediction(scene.stored(flush(values, fmt)), stored, message)
@@ -92,7 +92,7 @@ def stepwise(scene: Scene) -> Iterator[Prediction]:
     yield Prediction(usual, sound, f"{message} {advice}", "PyTorch" if is_usual else None)
     for form in scene.forms:
         if stores_midway(form):
-            from_y = "The gradient is taken from the stored result. Check it with `from_output=True`, on y."
+            from_y = "The gradient is taken from the stored result. Use `from_output=True`."
             yield Prediction(scene.run(form), sound, from_y, "PyTorch")
         for literals in ({}, {"wide_factors": True}, {"wide_literals": True}):
             values = scene.run(form.under(compute=Compute.STEPWISE, **literals))

@@ -112,8 +112,8 @@ class VerdictTally(Tally):
     def _findings(self) -> list[Finding]:
         fmt, count = self.fmt, self.right_overflows
         message = (
-            f"{counted(count, 'finite reference')} became {fmt.overflow_name}, as {fmt.name} ends at"
-            f" {brief(fmt.max_value)}. That is correct rounding, yet the values are lost."
+            f"{counted(count, 'finite reference')} became {fmt.overflow_name}, as {fmt.name}"
+            f" ends at {brief(fmt.max_value)}. That is correct rounding, yet the values are lost."
             " Scale the data down, or use a wider format."
         )
         return [Finding("overflow", count, message)] if count else []
