@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar, Unpack
 
 from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
-from bf16cli.api.options import CheckOptions, CompareOptions, Data
+from bf16cli.api.options.judging import CheckOptions, CompareOptions
+from bf16cli.api.options.shared import Data
 from bf16cli.api.report import Report
 from bf16cli.errors import InputError
 

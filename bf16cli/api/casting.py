@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from bf16cli.analysis.casting import convert as conversion
 from bf16cli.analysis.casting import scan as scanning
 from bf16cli.analysis.casting.census import Cast
-from bf16cli.api.options import CastOptions, ConvertOptions, Data, Dtype, Path, ScanOptions
+from bf16cli.api.options.casting import CastOptions, ConvertOptions, ScanOptions
+from bf16cli.api.options.shared import Data, Dtype, FilePath
 from bf16cli.api.report import Report
 from bf16cli.api.settings import format_of
 from bf16cli.api.workspace import working
@@ -72,7 +73,7 @@ def cast(
 
 
 def convert(
-    source: Data, destination: Path, /, **options: Unpack[ConvertOptions]
+    source: Data, destination: FilePath, /, **options: Unpack[ConvertOptions]
 ) -> ConversionReport:
     """Write the cast of a tensor or a checkpoint, in the form that the destination's ending names.
 

@@ -5,7 +5,8 @@ from typing import Unpack
 
 from bf16cli.analysis.inspection.evaluate import with_steps
 from bf16cli.analysis.inspection.op import run_op
-from bf16cli.api.options import Data, EvalOptions, OpOptions
+from bf16cli.api.options.computing import EvalOptions, OpOptions
+from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import bind_formula_inputs, bind_op, method_of
 from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working

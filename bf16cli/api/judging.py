@@ -10,17 +10,20 @@ from bf16cli.analysis.judging.check import OpStandard, pose_for
 from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.compare import TensorStandard
 from bf16cli.analysis.judging.judge import judge
-from bf16cli.api.options import CheckOptions, CompareOptions, Data
+from bf16cli.api.options.judging import CheckOptions, CompareOptions
+from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import bind_op, method_of
 from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
 from bf16cli.engine.results import Results
 from bf16cli.files.outputs import write_output
 from bf16cli.ops.op import Compute
-from bf16cli.records.verdict import CheckpointRecord, CheckRecord
+from bf16cli.records.checkpoints import CheckpointRecord
+from bf16cli.records.verdict import CheckRecord
+from bf16cli.render.checkpoints import show_checkpoints
 from bf16cli.render.plot import error_figure
 from bf16cli.render.screen import Screen
-from bf16cli.render.verdict import check_title, show_check, show_checkpoints
+from bf16cli.render.verdict import check_title, show_check
 from bf16cli.tensors.tensor import Source, only_tensor
 
 

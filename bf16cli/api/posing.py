@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bf16cli.api.options import Data
+from bf16cli.api.options.shared import Data
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
 
 from bf16cli.analysis.limits import limits_of
 from bf16cli.analysis.scalars import describe_bits, describe_number, explain_rounding
-from bf16cli.api.options import DecodeOptions, Dtype, EncodeOptions
+from bf16cli.api.options.scalars import DecodeOptions, EncodeOptions
+from bf16cli.api.options.shared import Dtype
 from bf16cli.api.report import Report
 from bf16cli.api.settings import format_of, rounding_of, settle
 from bf16cli.errors import InputError

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, get_args
 
-from bf16cli.api.options import About, Dtype, Path
+from bf16cli.api.options.shared import About, Dtype, FilePath
 from bf16cli.errors import InputError, suggestion
 from bf16cli.formats.elements import Chosen, choose_format
 from bf16cli.formats.parsing import try_number
@@ -54,7 +54,7 @@ def _settled(name: str, value: Any, kind: Any, about: About) -> Any:
         return format_of(value, about.formats)
     if kind in (int, float):
         return _number(name, value, kind, about)
-    if kind == Path:
+    if kind == FilePath:
         if not isinstance(value, str | os.PathLike):
             raise InputError(f"`{name}` needs a path, not {type(value).__name__}.")
         return os.fspath(value)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.api.options import Data
+from bf16cli.api.options.shared import Data
 from bf16cli.api.settings import Settings, rounding_of, settle
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError

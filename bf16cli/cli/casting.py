@@ -5,7 +5,7 @@ from typing import Annotated, Unpack
 from typer import Argument
 
 import bf16cli
-from bf16cli.api.options import ConvertOptions, ScanOptions
+from bf16cli.api.options.casting import ConvertOptions, ScanOptions
 from bf16cli.cli.command import AsJson
 from bf16cli.cli.terminal import answer
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
-from bf16cli.api.options import About
+from bf16cli.api.options.shared import About
 from bf16cli.api.settings import declared
 from bf16cli.errors import InputError
 

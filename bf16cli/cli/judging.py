@@ -5,7 +5,7 @@ from typing import Annotated, Unpack
 from typer import Argument, Option
 
 import bf16cli
-from bf16cli.api.options import CheckOptions, CompareOptions
+from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.cli.command import AsJson
 from bf16cli.cli.computing import OpInputs, OpName
 from bf16cli.cli.terminal import answer

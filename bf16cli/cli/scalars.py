@@ -6,7 +6,7 @@ from typing import Annotated, Unpack
 from typer import Argument, Context, Option
 
 import bf16cli
-from bf16cli.api.options import DecodeOptions, EncodeOptions
+from bf16cli.api.options.scalars import DecodeOptions, EncodeOptions
 from bf16cli.cli.command import AsJson
 from bf16cli.cli.streaming import choose_form, joined_fields, print_numbers, split_values, stream
 from bf16cli.cli.terminal import show

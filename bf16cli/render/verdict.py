@@ -6,11 +6,11 @@ from rich.text import Text
 
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.common import Subject
-from bf16cli.records.verdict import Cause, CheckpointRecord, CheckRecord, Judgement, Region
+from bf16cli.records.verdict import Cause, CheckRecord, Judgement, Region
 from bf16cli.render.errors import counts_line, gate_message, input_cells, modes, op_name, way
 from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, styled
 from bf16cli.render.steps import show_steps
-from bf16cli.text import counted, index_text, listed, percent, shape_text
+from bf16cli.text import counted, index_text, percent
 
 
 def _badge(verdict: str) -> Text:
@@ -71,7 +71,7 @@ def _region(region: Region, axis: str) -> str:
     return f"{where}: {region.count:,} fail{'s' * (region.count == 1)}{size};{instance}"
 
 
-def _show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
+def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
     sentences = [summary or (gate_message(j.gate, count) if j.gate else _summary(j, count))]
     if j.cause and j.cause.usual_in and j.verdict == "fail":
         sentences.insert(0, f"This is the usual behaviour of {j.cause.usual_in}.")
@@ -149,50 +149,7 @@ def show_check(screen: Screen, report: CheckRecord) -> None:
         modes(subject.rounding, subject.ftz),
     )
     screen.gap()
-    _show_judgement(screen, report, count)
+    show_judgement(screen, report, count)
     _show_worst(screen, report, subject)
     if report.steps is not None:
         show_steps(screen, report, subject)
-
-
-def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:
-    tensors = report.tensors
-    screen.title(
-        "compare", counted(len(tensors), "tensor"), counted(report.count, "element"), report.dtype
-    )
-    screen.gap()
-    verdicts = [row.verdict for row in tensors]
-    unpaired = {
-        "Only in GOT": report.only_in_got,
-        "Only in the reference": report.only_in_reference,
-        "Shapes differ": [
-            f"{m.name} {shape_text(m.got)} against {shape_text(m.reference)}"
-            for m in report.shape_mismatches
-        ],
-    }
-    summary = (
-        "Tensors: "
-        + ", ".join(f"{verdicts.count(v):,} {v}" for v in ("fail", "close", "exact"))
-        + "."
-    )
-    summary += "".join(f" {label}: {listed(names)}." for label, names in unpaired.items() if names)
-    _show_judgement(screen, report, report.count, summary)
-    rows = [
-        (
-            row.name,
-            styled(row.verdict, BAD if row.verdict == "fail" else ""),
-            f"{row.mismatches:,}",
-            "" if row.max_steps is None else f"{row.max_steps:,}",
-            row.dtype if row.rel_l2 is None else rough(row.rel_l2),
-            "" if row.bias is None else f"{row.bias:+z.2f}",
-            row.cause.id if row.cause else "",
-        )
-        for row in tensors[:top]
-    ]
-    screen.table(
-        ("tensor", "verdict", "differ", "steps", "rel L2", "bias", "cause"), rows, "llrrrrl"
-    )
-    if len(tensors) > top:
-        screen.paragraph(
-            f"and {len(tensors) - top:,} more; `top={len(tensors)}` shows all", style=FAINT
-        )

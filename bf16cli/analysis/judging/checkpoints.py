@@ -15,13 +15,8 @@ from bf16cli.formats.rounding import Rounding
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.sums import how_many
 from bf16cli.measures.tolerance import Tolerance
-from bf16cli.records.verdict import (
-    VERDICTS,
-    CheckpointRecord,
-    Judgement,
-    ShapeMismatch,
-    TensorVerdict,
-)
+from bf16cli.records.checkpoints import CheckpointRecord, ShapeMismatch, TensorVerdict
+from bf16cli.records.verdict import VERDICTS, Judgement
 from bf16cli.tensors.pairing import fits
 from bf16cli.tensors.tensor import Source, Tensor
 

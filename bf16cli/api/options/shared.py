@@ -1,0 +1,73 @@
+"""The options that several functions take, and how one is described."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
+
+from bf16cli.formats.elements import FLOAT_FORMATS, NARROW_FORMATS, Format
+from bf16cli.host import Host
+
+# An array of NumPy, PyTorch or JAX, a number, a list, a mapping of these, a path, or an operand
+# as the command takes it. The frameworks are no dependencies, so their types cannot be named.
+Data: TypeAlias = Any
+# A format's name, or a dtype of NumPy, PyTorch or JAX.
+Dtype: TypeAlias = Any
+FilePath: TypeAlias = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class About:
+    help: str
+    metavar: str | None = None
+    low: float = -math.inf
+    high: float = math.inf
+    formats: Sequence[Format] = ()
+    # The command has a flag for False too.
+    has_negation: bool = False
+
+
+def dtype_option(formats: Sequence[Format], default: str = "bf16") -> About:
+    return About(f"The format. Default: {default}.", formats=formats)
+
+
+def data_option(text: str) -> About:
+    return About(text, "INPUT")
+
+
+_Mode = Literal["nearest-even", "nearest-away", "truncate", "up", "down", "stochastic"]
+Top = Annotated[int, About("How many of the worst to list. Default: 5.", low=0)]
+Force = Annotated[bool, About("Replace an output file that exists.")]
+FloatDtype = Annotated[Dtype, dtype_option(FLOAT_FORMATS)]
+NarrowDtype = Annotated[Dtype, dtype_option(NARROW_FORMATS)]
+
+
+class ModeOptions(TypedDict, total=False):
+    rounding: Annotated[_Mode, About("Default: nearest-even.")]
+    seed: Annotated[int, About("The seed of stochastic rounding.")]
+    ftz: Annotated[bool, About("Flush subnormal values to zero.")]
+    via_f32: Annotated[bool, About("Round wider values to f32 first, as PyTorch does.")]
+
+
+class RoundingOptions(ModeOptions, total=False):
+    overflow: Annotated[
+        Literal["allow", "saturate"], About("Whether a cast stops at the largest finite value.")
+    ]
+
+
+class ReadingOptions(TypedDict, total=False):
+    header: Annotated[bool, About("Whether a text's first row is a header.", has_negation=True)]
+    decimal_comma: Annotated[bool, About("Whether 0,5 in a text is one number.", has_negation=True)]
+    threads: Annotated[int, About("Parallel workers. They never change a result.", low=1, high=64)]
+    # It takes the notes and the progress. The command passes its own.
+    host: Host
+
+
+class ReportOptions(TypedDict, total=False):
+    max_ulp: Annotated[float, About("Fail if an element is off by more ULP.", low=0)]
+    rtol: Annotated[float, About("Fail unless |y - r| <= atol + rtol*|r|.", low=0)]
+    atol: Annotated[float, About("The absolute part of that tolerance.", low=0)]
+    top: Top
+    plot: Annotated[FilePath, About("Draw the errors to a .png or .svg.", "FILE")]
+    force: Force

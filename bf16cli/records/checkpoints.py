@@ -1,0 +1,39 @@
+"""What `compare` returns for two checkpoints."""
+
+from dataclasses import dataclass
+
+from bf16cli.records.verdict import Cause, Judgement
+
+
+@dataclass(frozen=True)
+class TensorVerdict:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    count: int
+    verdict: str
+    mismatches: int
+    failures: int
+    max_steps: int | None = None
+    rel_l2: float | None = None
+    bias: float | None = None
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True)
+class ShapeMismatch:
+    name: str
+    got: tuple[int, ...]
+    reference: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointRecord(Judgement):
+    """Its figures cover the tensors of the main format, and its elements are the worst one's."""
+
+    dtype: str
+    count: int
+    tensors: list[TensorVerdict]
+    only_in_got: list[str]
+    only_in_reference: list[str]
+    shape_mismatches: list[ShapeMismatch]
