@@ -14,6 +14,8 @@ class Detail:
     top: int = 5
     tolerance: Tolerance | None = None
     is_plotted: bool = False
+    # Whether what the frameworks' own kernels lose is a fault too.
+    is_strict: bool = False
 
     def tallies(self, fmt: Format) -> tuple[ErrorTally, GateTally | None, ProfileTally | None]:
         gate = GateTally(self.tolerance) if self.tolerance else None

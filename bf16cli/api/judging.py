@@ -9,7 +9,7 @@ from bf16cli.analysis.inspection.steps import follow_steps
 from bf16cli.analysis.judging.check import OpStandard, pose_for
 from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.compare import TensorStandard
-from bf16cli.analysis.judging.judge import judge
+from bf16cli.analysis.judging.judge import format_of_output, judge
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import bind_op, method_of
@@ -54,14 +54,18 @@ class CheckpointReport(Report, CheckpointRecord):
 def _open_output(got: Data, space: Workspace) -> Source:
     """Its format is the one to judge in, unless that is given."""
     source = space.source("got", got)
-    if "dtype" not in space.settings:
-        space.use_format(source.tensors[0].narrow_format or space.fmt)
+    if "dtype" not in space.settings and len(source.tensors) == 1:
+        space.use_format(format_of_output(source.tensors[0]))
     return source
+
+
+def _detail(space: Workspace) -> Detail:
+    return replace(space.detail(), is_strict=space.settings.get("strict", False))
 
 
 def _reported(record: CheckRecord, space: Workspace) -> CheckReport:
     title = f"{check_title(record)}: {record.verdict}"
-    space.save_plot(lambda: error_figure(title, record, record.profile))
+    space.save_plot(lambda: error_figure(title, record, record.profile, record.where))
     return CheckReport.of(record, notes=space.host.notes)
 
 
@@ -79,7 +83,7 @@ def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckOptions
         call, tensors = bind_op(name, inputs, space)
         problem = pose_for(judged, call, tensors, method_of(call, space, Compute.IDEAL))
         output = space.output(space.settings["out"]) if "out" in space.settings else None
-        record = judge(OpStandard(problem), judged, space.detail(), space.workers)
+        record = judge(OpStandard(problem), judged, _detail(space), space.workers)
         if space.settings.get("steps"):
             record = replace(record, **vars(follow_steps(problem, space.workers)))
         if output:
@@ -105,13 +109,13 @@ def compare(
         if not pairs_by_name(judged, wanted):
             tensor = only_tensor(judged)
             standard = TensorStandard(tensor, only_tensor(wanted), space.fmt, space.rounding)
-            return _reported(judge(standard, tensor, space.detail(), space.workers), space)
+            return _reported(judge(standard, tensor, _detail(space), space.workers), space)
         record = compare_checkpoints(
             judged,
             wanted,
             space.settings.get("dtype"),
             space.rounding,
-            space.detail(),
+            _detail(space),
             space.workers,
         )
         space.save_plot(lambda: error_figure(f"compare: {record.verdict}", record, record.profile))

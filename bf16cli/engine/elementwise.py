@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bf16cli.engine.executor import TASK
-from bf16cli.engine.job import Batch, Excerpt, Job, Plan, Recipe
+from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
 from bf16cli.measures.sums import how_many
 from bf16cli.ops.compiler import POSITION
@@ -25,17 +25,21 @@ class ElementwiseJob(Job):
     def tasks(self) -> list[Span]:
         return spans(0, self.result_count, TASK)
 
-    def plan(self, recipes: Sequence[Recipe]) -> Plan:
-        return _ElementwisePlan(self, recipes)
+    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
+        return _ElementwisePlan(self, recipes, is_sampled)
 
-    def excerpt(self, positions: Array) -> Excerpt:
+    def gather(self, positions: Array) -> Gathered:
         arrays = {name: t.take(positions) for name, t in self.tensors.items() if t.count > 1}
-        return Excerpt(positions, arrays)
+        return Gathered(positions, arrays)
+
+    def narrowed(self, gathered: Gathered, chosen: Array) -> Gathered:
+        arrays = {name: values[chosen] for name, values in (gathered.inputs or {}).items()}
+        return Gathered(gathered.positions[chosen], arrays)
 
 
 class _ElementwisePlan(Plan):
-    def __init__(self, job: Job, recipes: Sequence[Recipe]) -> None:
-        super().__init__(job, recipes)
+    def __init__(self, job: Job, recipes: Sequence[Recipe], is_sampled: bool) -> None:
+        super().__init__(job, recipes, is_sampled)
         self._size = min(CHUNK, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
         keys = self.table_keys()
         self._program = Program(tabulated(self.outputs, keys))
@@ -66,5 +70,5 @@ class _ElementwisePlan(Plan):
             inputs = {i.name: self.job.tensors[i.name].values(start, stop) for i in self.varying}
             yield self._run(inputs, start, stop - start)
 
-    def on(self, excerpt: Excerpt) -> list[Array]:
-        return self._run(excerpt.inputs or {}, 0, excerpt.positions.size).outputs
+    def on(self, gathered: Gathered) -> list[Array]:
+        return self._run(gathered.inputs or {}, 0, gathered.positions.size).outputs

@@ -20,6 +20,7 @@ from bf16cli.ops.compiler import Compiler, Policy, Step, computed, given
 from bf16cli.ops.expression import Node
 from bf16cli.ops.op import Input
 from bf16cli.ops.program import TableKey, narrow_key
+from bf16cli.ops.reach import ReachCompiler
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import CHUNK, Span, Tensor
 from bf16cli.text import index_text
@@ -78,7 +79,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Gathered:
     """Some results' positions, with the inputs that they need if those are few enough to hold."""
 
     positions: Array
@@ -102,10 +103,15 @@ class Job(ABC):
         """The spans into which the work is cut."""
 
     @abstractmethod
-    def plan(self, recipes: Sequence[Recipe]) -> "Plan": ...
+    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> "Plan":
+        """`is_sampled` says that it will run on few of the elements."""
 
     @abstractmethod
-    def excerpt(self, positions: Array) -> Excerpt: ...
+    def gather(self, positions: Array) -> Gathered: ...
+
+    @abstractmethod
+    def narrowed(self, gathered: Gathered, chosen: Array) -> Gathered:
+        """Some of them, by their places among the positions."""
 
     @property
     def count(self) -> int:
@@ -134,8 +140,8 @@ class Job(ABC):
 class Plan(ABC):
     """Recipes, compiled for a job. Each gives one output."""
 
-    def __init__(self, job: Job, recipes: Sequence[Recipe]) -> None:
-        self.job = job
+    def __init__(self, job: Job, recipes: Sequence[Recipe], is_sampled: bool) -> None:
+        self.job, self._is_sampled = job, is_sampled
         self._casts = list(dict.fromkeys(r.input_rounding for r in recipes if r.input_rounding))
         self.varying = [i for i in job.signature if job.tensors[i.name].count > 1]
         self._scalars: dict[str, Array] = {}
@@ -144,6 +150,9 @@ class Plan(ABC):
         compilers: dict[Recipe, Compiler] = {}
         self.outputs = []
         for recipe in recipes:
+            if recipe.policy.liberty:
+                self.outputs.append(self._bounds(recipe))
+                continue
             # Recipes that differ only in what they ask for share their steps.
             key = replace(recipe, root=recipes[0].root, ending=Ending.STORED)
             compilers[key] = compilers.get(key) or self._compiler(recipe)
@@ -153,8 +162,8 @@ class Plan(ABC):
     def batches(self, span: Span) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def on(self, excerpt: Excerpt) -> list[Array]:
-        """The outputs at the excerpt's positions. No recipe may round stochastically."""
+    def on(self, gathered: Gathered) -> list[Array]:
+        """The outputs at the gathered positions. No recipe may round stochastically."""
 
     def _key(self, operand: Input, rounding: Rounding | None) -> str:
         """What the steps call an input that is cast so."""
@@ -162,19 +171,26 @@ class Plan(ABC):
             return operand.name
         return f"{operand.name}@{self._casts.index(rounding)}"
 
-    def _compiler(self, recipe: Recipe) -> Compiler:
-        def steps(rounding: Rounding | None) -> Iterator[tuple[str, Step]]:
-            for operand in self.job.signature:
-                key = self._key(operand, rounding)
-                narrow, scalar = key != operand.name, self._scalars.get(key)
-                step = (
-                    given(key, narrow) if scalar is None else Step(constant=scalar, narrow=narrow)
-                )
-                yield operand.name, step
+    def _inputs(self, rounding: Rounding | None) -> dict[str, Step]:
+        steps = {}
+        for operand in self.job.signature:
+            key = self._key(operand, rounding)
+            narrow, scalar = key != operand.name, self._scalars.get(key)
+            steps[operand.name] = (
+                given(key, narrow) if scalar is None else Step(constant=scalar, narrow=narrow)
+            )
+        return steps
 
+    def _compiler(self, recipe: Recipe) -> Compiler:
         scope = {name: Step(constant=np.array([v], np.float64)) for name, v in recipe.parameters}
-        scope |= steps(recipe.input_rounding)
-        return Compiler(recipe.policy, scope, dict(steps(None)), self.job.length)
+        scope |= self._inputs(recipe.input_rounding)
+        return Compiler(recipe.policy, scope, self._inputs(None), self.job.length)
+
+    def _bounds(self, recipe: Recipe) -> Step:
+        steps, job = self._inputs(recipe.input_rounding), self.job
+        inputs = {name: (step, job.tensors[name].uncertainty) for name, step in steps.items()}
+        compiler = ReachCompiler.of(recipe.policy, inputs, dict(recipe.parameters), job.length)
+        return compiler.result(recipe.root)
 
     def _ended(self, recipe: Recipe, compiler: Compiler) -> Step:
         if recipe.ending is Ending.STORED:
@@ -190,7 +206,7 @@ class Plan(ABC):
     def table_keys(self) -> list[TableKey]:
         """The narrow inputs by which costly steps are worth looking up."""
         fmt = self.job.fmt
-        if self.job.count <= TABLE_THRESHOLD or fmt is F32:
+        if self._is_sampled or self.job.count <= TABLE_THRESHOLD or fmt.width > 16:
             return []
         casts = [(i, rounding) for i in self.varying if i.is_cast for rounding in self._casts]
         return [narrow_key(self._key(*cast), fmt) for cast in casts]

@@ -79,6 +79,14 @@ class Problem:
             return self.written_as(form) if is_last_axis else self.fused
         return self.fused.under(compute=compute)
 
+    def sound_recipes(self) -> list[Recipe]:
+        """The op as the frameworks compute it."""
+        recipes = [self.fused]
+        for form in self.call.forms.narrow_by_system:
+            recipe = self.written_as(form)
+            recipes.append(recipe if "store(" in form else recipe.under(compute=Compute.STEPWISE))
+        return recipes
+
     def subject(self) -> Subject:
         call, job, method = self.call, self.job, self.method
         direction = "backward from y" if call.variant.from_output else "backward"

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from bf16cli.engine.executor import TASK
-from bf16cli.engine.job import Batch, Excerpt, Job, Plan, Recipe
+from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
 from bf16cli.ops.accumulators import Piece, Totals
 from bf16cli.ops.compiler import POSITION, ROW, Step
@@ -38,25 +38,33 @@ class RowJob(Job):
     def tasks(self) -> list[Span]:
         return spans(0, self.rows, max(1, TASK // self.length))
 
-    def plan(self, recipes: Sequence[Recipe]) -> Plan:
-        return _RowPlan(self, recipes)
+    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
+        return _RowPlan(self, recipes, is_sampled)
 
     def rows_of(self, positions: Array) -> Array:
         return positions if self.gives_one_per_row else positions // self.length
 
-    def excerpt(self, positions: Array) -> Excerpt:
+    def gather(self, positions: Array) -> Gathered:
         if self.length > CHUNK:
-            return Excerpt(positions, None)
+            return Gathered(positions, None)
         wanted = np.unique(self.rows_of(positions))[:, None] * self.length + np.arange(self.length)
         arrays = {name: t.take(wanted.ravel()) for name, t in self.tensors.items() if t.count > 1}
-        return Excerpt(positions, arrays)
+        return Gathered(positions, arrays)
+
+    def narrowed(self, gathered: Gathered, chosen: Array) -> Gathered:
+        positions = gathered.positions[chosen]
+        if gathered.inputs is None:
+            return Gathered(positions, None)
+        kept = np.isin(np.unique(self.rows_of(gathered.positions)), self.rows_of(positions))
+        arrays = {n: v.reshape(-1, self.length)[kept].ravel() for n, v in gathered.inputs.items()}
+        return Gathered(positions, arrays)
 
 
 class _RowPlan(Plan):
     job: RowJob
 
-    def __init__(self, job: RowJob, recipes: Sequence[Recipe]) -> None:
-        super().__init__(job, recipes)
+    def __init__(self, job: RowJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
+        super().__init__(job, recipes, is_sampled)
         outputs = tabulated(self.outputs, self.table_keys())
         # A long row is read once for each of its totals, and then once more for the outputs.
         is_long = job.length > CHUNK
@@ -110,13 +118,13 @@ class _RowPlan(Plan):
                     break
                 yield replace(self.batch(start, piece, outputs), stalls=stalls)
 
-    def on(self, excerpt: Excerpt) -> list[Array]:
-        job, positions = self.job, excerpt.positions
-        if excerpt.inputs is None:
+    def on(self, gathered: Gathered) -> list[Array]:
+        job, positions = self.job, gathered.positions
+        if gathered.inputs is None:
             return self._on_long_rows(positions)
         rows, places = np.unique(job.rows_of(positions), return_inverse=True)
         shape = (rows.size, job.length)
-        piece = self._piece(excerpt.inputs, 0, shape)
+        piece = self._piece(gathered.inputs, 0, shape)
         picks = places if job.gives_one_per_row else places * job.length + positions % job.length
         outputs = self._flat(self._run(self._program, piece, Totals(job.count)), shape)
         return [values[picks] for values in outputs]

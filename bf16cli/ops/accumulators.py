@@ -24,8 +24,6 @@ _CANCELLED = 2.0**-30
 
 # Far from the streams of draws that a formula's own steps take.
 _STREAM = 1 << 20
-# How far another order of f32 additions may move a sum, as a share of its terms' sizes.
-_REORDERING = 2.0**-22
 
 # Terms of shape (rows, columns), and the position of the first.
 Piece = tuple[Array, int]
@@ -92,7 +90,12 @@ class _NarrowRunningSum:
         """The partial sums of the next piece, whose first element is at position `start`."""
         terms = round_array(piece, self._fmt, self._rounding, start, self._stream)
         carry = np.broadcast_to(self.total, (len(terms), 1))
-        if self._is_large and replace(self._rounding, seed=0, via_f32=False) == NEAREST:
+        has_dtype = bool(self._fmt.aliases)
+        if (
+            self._is_large
+            and has_dtype
+            and replace(self._rounding, seed=0, via_f32=False) == NEAREST
+        ):
             partial = self._by_dtype(carry, terms)
         elif len(terms) >= _MANY_ROWS and not self._rounding.is_random:
             partial = self._by_column(carry, terms)
@@ -198,10 +201,7 @@ class Totals:
             return partial[:, -1:] if step.per_row else partial
         if policy.compute is Compute.IDEAL:
             return _exact_total(terms)
-        result = _pairwise_total(terms())
-        if policy.jitter is not None:
-            result += (-1) ** policy.jitter * _REORDERING * _pairwise_total(map(np.abs, terms()))
-        return result
+        return _pairwise_total(terms())
 
     def of_piece(self, step: Step, terms: Array, start: int) -> Array:
         """For rows that are whole in one piece, and for a running sum."""

@@ -34,12 +34,19 @@ ALIASES: dict[str, tuple[str, dict[str, float]]] = {
 
 # Ops that a kernel's author may take for one another.
 LOOKALIKES = (
-    ("gelu_erf", "gelu_tanh", "quick_gelu", "swish", "mish", "hardswish"),
-    ("logistic", "hardsigmoid"),
+    ("gelu_erf", "gelu_tanh", "quick_gelu", "swish", "mish", "hardswish", "relu"),
+    ("logistic", "hardsigmoid", "tanh"),
+    ("soft_relu", "log_sigmoid", "relu"),
     ("relu", "leaky_relu", "clip", "clip_v2", "elu"),
     ("log", "log10", "log1p"),
     ("exp", "expm1"),
     ("round", "floor", "ceil"),
+    ("sqrt", "rsqrt"),
+    ("sin", "cos"),
+    ("add", "sub"),
+    ("min", "max"),
+    ("sum", "mean"),
+    ("softmax", "log_softmax"),
     ("rms_norm", "layer_norm"),
 )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
 
 import numpy as np
@@ -17,9 +18,22 @@ from bf16cli.ops.primitives import PRIMITIVES, through_f64
 
 # The run-time values that hold each element's position and each row's, for stochastic rounding.
 POSITION, ROW = "@position", "@row"
-# Four f32 steps, which covers the vector math libraries of oneDNN and PyTorch.
-_JITTER = 2.0**-21
-JITTER_PATTERNS = range(4)
+
+
+class Liberty(IntEnum):
+    """What a kernel is allowed when a formula's bounds are computed. Each includes the earlier."""
+
+    # No bounds are wanted, but a value.
+    NONE = 0
+    # Each step errs as in f32.
+    NOISE = 1
+    # It also has f32's range.
+    RANGE = 2
+    FLUSH = 3
+    # Constants may be rounded to the format; so may each store(...); so may each step.
+    CONSTANTS = 4
+    STORES = 5
+    STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -30,8 +44,9 @@ class Policy:
     # PyTorch keeps a scalar factor or divisor in f32, where MindSpore rounds it.
     wide_factors: bool = False
     wide_literals: bool = False
-    # One of JITTER_PATTERNS: nudges every inexact step, to show how far f32 can be trusted.
-    jitter: int | None = None
+    liberty: Liberty = Liberty.NONE
+    # Replaces `rounding` for the result alone.
+    last_rounding: Rounding | None = None
     # The format of a narrow accumulator. None is the policy's own type.
     accumulator: Format | None = None
 
@@ -90,6 +105,16 @@ def computed(
     return Step(run, args, None, None, narrow, needs, cost, is_fresh, per_row=per_row)
 
 
+def total_step(function: str, terms: Step, policy: Policy, number: int = 0) -> Step:
+    return Step(
+        args=(terms,),
+        narrow=terms.narrow and function == "amax",
+        needs=terms.needs | {ROW},
+        total=Total(function, policy, number),
+        per_row=function != "cumsum",
+    )
+
+
 @dataclass
 class Compiler:
     policy: Policy
@@ -101,7 +126,6 @@ class Compiler:
     # Each rounding takes a stream of draws of its own, from this one up.
     stream: int = 1
     steps: dict[tuple[Node, bool], Step] = field(default_factory=dict)
-    _inexact_steps: int = 0
 
     def __post_init__(self) -> None:
         self.scope = {name: self._widened(step) for name, step in self.scope.items()}
@@ -118,6 +142,11 @@ class Compiler:
     def result(self, node: Node) -> Step:
         step = self.value(node)
         fmt, rounding = self.policy.fmt, self.policy.rounding
+        if last := self.policy.last_rounding:
+            # In a stepwise formula, the last step is a rounding already.
+            is_rounded = isinstance(step.run, partial) and step.run.func is round_array
+            unrounded = step.args[0] if is_rounded else step
+            return computed(partial(round_array, fmt=fmt, rounding=last), unrounded)
         if step.narrow and not rounding.ftz and self.policy.dtype is np.float32:
             return step
         return self._rounded(step, fmt, stream=0)
@@ -152,7 +181,7 @@ class Compiler:
             return self.scope.get(node.text) or self._literal(self.count, rounds=False)
         if function == "literal":
             return self._literal(float(node.text), rounds and not self.policy.wide_literals)
-        if function == "f32":
+        if function in ("f32", "exact"):
             is_kept = args[0].function == "name" and args[0].text in self.unrounded
             return self.unrounded[args[0].text] if is_kept else self._step(args[0], False)
         if function in CASTS:
@@ -163,7 +192,9 @@ class Compiler:
         if function == "where" and (test := self._step(args[0], rounds).constant) is not None:
             step = self._step(args[1] if test.item() else args[2], rounds)
         elif function in ROW_FUNCTIONS:
-            step = self._total(function, self._step(args[0], rounds))
+            terms = self._step(args[0], rounds)
+            sums = [s for s in self.steps.values() if s.total and s.total.function != "amax"]
+            step = total_step(function, terms, self.policy, len(sums))
         elif function in PRIMITIVES and (function != "pow" or len(args) == 2):
             step = self._primitive(node, rounds)
         else:
@@ -175,16 +206,6 @@ class Compiler:
         if rounds:
             values = round_array(values, self.policy.fmt, self.policy.rounding.for_inputs())
         return Step(constant=values.astype(self.policy.dtype), narrow=rounds)
-
-    def _total(self, function: str, terms: Step) -> Step:
-        sums = [s for s in self.steps.values() if s.total and s.total.function != "amax"]
-        return Step(
-            args=(terms,),
-            narrow=terms.narrow and function == "amax",
-            needs=terms.needs | {ROW},
-            total=Total(function, self.policy, len(sums)),
-            per_row=function != "cumsum",
-        )
 
     def _primitive(self, node: Node, rounds: bool) -> Step:
         primitive = PRIMITIVES[node.function]
@@ -199,13 +220,7 @@ class Compiler:
         run = primitive.run
         if primitive.needs_f64 and self.policy.dtype is np.float32:
             run = primitive.in_f32 or through_f64(run)
-        step = computed(run, *args, narrow=narrow, cost=primitive.cost, is_fresh=True)
-        if self.policy.jitter is None or primitive.is_exact:
-            return step
-        self._inexact_steps += 1
-        alternating, first_sign = divmod(self.policy.jitter, 2)
-        factor = 1 + _JITTER * (-1) ** (first_sign + alternating * self._inexact_steps)
-        return computed(lambda values: values * factor, step)
+        return computed(run, *args, narrow=narrow, cost=primitive.cost, is_fresh=True)
 
     def _call(self, node: Node, rounds: bool) -> Step:
         """Another op is one step: its own formula runs unrounded."""

@@ -15,6 +15,10 @@ _PROBABILITY = Input(
 _TARGET = Input("t", Role.TARGET, domain=Domain("a target", 0, 1, _doubt_the_targets))
 
 
+def _stepwise(usual: str, accurate: str | None = None, textbook: tuple[str, ...] = ()) -> Forms:
+    return Forms(usual, accurate, pytorch=(usual,), textbook=textbook)
+
+
 def _logit_gradient(positive: str) -> str:
     # Near 0 both logistic terms are close to one half, so their difference is taken from tanh.
     return (
@@ -39,14 +43,16 @@ LOSSES = (
         "bce",
         Family.LOSS,
         "binary cross-entropy of probabilities",
-        Forms(
+        _stepwise(
             "(t - 1)*max(log1p(-p), -100) - t*max(log(p), -100)",
             textbook=(
                 "-(t*log(p) + (1 - t)*log(1 - p))",
                 "-(t*max(log(p), -100) + (1 - t)*max(log(1 - p), -100))",
             ),
         ),
-        backward=Forms("g*(p - t)/max((1 - p)*p, 1e-12)", textbook=("g*((1 - t)/(1 - p) - t/p)",)),
+        backward=_stepwise(
+            "g*(p - t)/max((1 - p)*p, 1e-12)", textbook=("g*((1 - t)/(1 - p) - t/p)",)
+        ),
         inputs=(_PROBABILITY, _TARGET),
         optional_inputs=(WEIGHT,),
         system="PyTorch",
@@ -56,7 +62,7 @@ LOSSES = (
         "bce_with_logits",
         Family.LOSS,
         "binary cross-entropy of logits",
-        Forms(
+        _stepwise(
             "(1 - t)*x - log_sigmoid(x)",
             _logit_loss("t"),
             textbook=(
@@ -68,16 +74,16 @@ LOSSES = (
                 "max(x, 0) - x*t + log(1 + exp(-abs(x)))",
             ),
         ),
-        backward=Forms("(logistic(x) - t)*g", _logit_gradient("t")),
+        backward=_stepwise("(logistic(x) - t)*g", _logit_gradient("t")),
         inputs=(X, _TARGET),
         optional_inputs=(WEIGHT, POS_WEIGHT),
         with_pos_weight=(
-            Forms(
+            _stepwise(
                 "(1 - t)*x - log_sigmoid(x)*((q - 1)*t + 1)",
                 _logit_loss("q*t"),
                 textbook=(_through_logistic("q*t"),),
             ),
-            Forms("((q*t + 1 - t)*logistic(x) - q*t)*g", _logit_gradient("q*t")),
+            _stepwise("((q*t + 1 - t)*logistic(x) - q*t)*g", _logit_gradient("q*t")),
         ),
         system="PyTorch",
     ),

@@ -60,6 +60,14 @@ POS_WEIGHT = Input("q", Role.WEIGHT, keyword="pos_weight")
 
 
 @dataclass(frozen=True)
+class Slip:
+    """A mistake that is particular to an op."""
+
+    form: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Forms:
     """The ways to write the forward or a backward pass of an op."""
 
@@ -67,10 +75,23 @@ class Forms:
     # Free of cancellation and early overflow in f64, and equal to the limit at infinity.
     # None if the usual form is that already.
     accurate: str | None = None
-    # Other ways in which kernels write it. The diagnosis tries each.
+    # What a verdict allows. Other forms that the frameworks compute in f32; and those that PyTorch
+    # and JAX round, at each store(...) or else at every step.
+    in_f32: tuple[str, ...] = ()
+    pytorch: tuple[str, ...] = ()
+    jax: tuple[str, ...] = ()
+    # Forms that take another value at a kink, a NaN or an infinity, as some framework does.
+    conventions: tuple[str, ...] = ()
+    # What a diagnosis tries. Forms that cancel or overflow; and mistakes, by the id of the cause.
     textbook: tuple[str, ...] = ()
+    slips: Mapping[str, Slip] = field(default_factory=dict)
     # Where a framework rounds at chosen points only, and only along the last axis.
     partly_rounded: str | None = None
+
+    @property
+    def narrow_by_system(self) -> dict[str, str]:
+        pytorch = (*self.pytorch, *filter(None, [self.partly_rounded]))
+        return dict.fromkeys(pytorch, "PyTorch") | dict.fromkeys(self.jax, "JAX")
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ class _Parser:
 
     def call(self, tree: ast.Call, function: str, depth: int) -> Node:
         args = [self.node(arg, depth) for arg in tree.args]
-        if function in ROW_FUNCTIONS and self.known is None:
+        if function in (*ROW_FUNCTIONS, "exact") and self.known is None:
             return apply(function, *args)
         if function in HELPERS:
             if len(args) != HELPERS[function] or tree.keywords:

@@ -1,6 +1,8 @@
 """What `check` and `compare` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from bf16cli.records.common import (
     ElementError,
@@ -14,8 +16,22 @@ from bf16cli.records.common import (
     Unlisted,
 )
 
+if TYPE_CHECKING:
+    from bf16cli.formats.arrays import Array
+
 # From the best to the worst.
-VERDICTS = ("exact", "close", "fail")
+VERDICTS = ("exact", "close", "usual", "fail")
+
+
+class Reason(StrEnum):
+    """Why an output fails."""
+
+    # Some elements are outside the allowance, or the tolerance.
+    DISTANCE = "distance"
+    BIAS = "bias"
+    SPREAD = "spread"
+    KNOWN_MISTAKE = "known-mistake"
+    STRICT = "strict"
 
 
 @dataclass(frozen=True)
@@ -50,35 +66,59 @@ class MixedTolerance:
 
 @dataclass(frozen=True)
 class PassesWith:
-    """Each passes by itself. All are null when a NaN or an infinity is on one side only."""
+    """Each passes by itself. None is offered for a faulty output, or a NaN or inf on one side."""
 
-    max_ulp: float | None
-    atol: float | None
-    mixed: MixedTolerance | None
+    max_ulp: float | None = None
+    atol: float | None = None
+    mixed: MixedTolerance | None = None
+
+
+@dataclass(frozen=True)
+class FailureMap:
+    """Failures on a coarse grid, whose columns are the last axis and whose rows are the others."""
+
+    counts: "Array"
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Where:
+    # The first and the last failing index on each axis.
+    box: list[tuple[int, int]]
+    message: str
+    map: Unlisted[FailureMap | None] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judgement(Errors):
-    verdict: str
+class Figures(Errors):
     mismatches: int
     toward_zero: int
     away_from_zero: int
-    one_sided: bool
-    failures: int
     forgiven: int
     max_steps: int
     floor_ratio: float | None
-    passes_with: PassesWith
-    cause: Cause | None
     axis: str
-    regions: list[Region]
-    # Where failing elements even have the wrong sign.
-    wrong_sign: list[Region]
     # Elements with an input that is not finite, where the output is not the expected one.
     apart: list[ElementError]
-    findings: list[Finding]
     gate: Omissible[GateResult] = None
     profile: Unlisted[ErrorProfile | None] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement(Figures):
+    verdict: str
+    reason: Reason | None = None
+    failures: int = 0
+    one_sided: bool = False
+    # The way that a bias goes.
+    direction_of_bias: Unlisted[str | None] = None
+    passes_with: PassesWith
+    cause: Cause | None = None
+    where: Where | None = None
+    regions: list[Region] = field(default_factory=list)
+    # Where elements even have the wrong sign.
+    wrong_sign: list[Region] = field(default_factory=list)
+    findings: list[Finding]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from bf16cli.formats.printing import rough
 from bf16cli.records.checkpoints import CheckpointRecord
+from bf16cli.records.verdict import VERDICTS
 from bf16cli.render.screen import BAD, FAINT, Screen, styled
 from bf16cli.render.verdict import show_judgement
 from bf16cli.text import counted, listed, shape_text
@@ -24,7 +25,9 @@ def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None
     }
     summary = (
         "Tensors: "
-        + ", ".join(f"{verdicts.count(v):,} {v}" for v in ("fail", "close", "exact"))
+        + ", ".join(
+            f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"
+        )
         + "."
     )
     summary += "".join(f" {label}: {listed(names)}." for label, names in unpaired.items() if names)

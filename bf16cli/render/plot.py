@@ -1,11 +1,14 @@
 """The picture of a report: the error against the input, and its histogram."""
 
+import math
+import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bf16cli.formats.printing import rough
 from bf16cli.records.common import ErrorProfile, Errors
+from bf16cli.records.verdict import FailureMap, Where
 from bf16cli.render.errors import bin_label
 from bf16cli.text import printable
 
@@ -53,14 +56,36 @@ def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str
     axes.grid(alpha=0.25)
 
 
-def error_figure(title: str, errors: Errors, profile: ErrorProfile | None) -> "Figure":
+def _draw_map(axes: "Axes", failures: FailureMap, message: str) -> None:
+    rows, columns = math.prod(failures.shape[:-1]), failures.shape[-1]
+    shares = failures.counts * failures.counts.size / (rows * columns)
+    extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
+    # The palest colour is still dark enough for a lone failure to show.
+    image = np.ma.masked_equal(shares.clip(0, 1), 0)
+    axes.imshow(image, "Reds", vmin=-1, vmax=1, extent=extent, aspect="auto", interpolation="none")
+    axes.set_title("\n".join(textwrap.wrap(f"fails: {message}", 48)), fontsize=10, parse_math=False)
+    leading = " (leading axes joined)" * (len(failures.shape) > 2)
+    axes.set(xlabel="column", ylabel=f"row{leading}")
+    # A margin, so that a failing edge is not hidden under the frame.
+    axes.set(xlim=(-0.03 * columns - 0.5, 1.03 * columns), ylim=(1.03 * rows, -0.03 * rows - 0.5))
+
+
+def error_figure(
+    title: str, errors: Errors, profile: ErrorProfile | None, where: Where | None = None
+) -> "Figure":
     from matplotlib.figure import Figure
 
     assert profile
+    failures = where.map if where else None
     figure = Figure((11, 6.2), 130, layout="constrained")
-    grid = figure.add_gridspec(2, 2, width_ratios=(2.6, 1), height_ratios=(1.5, 1))
+    grid = figure.add_gridspec(
+        2, 2, width_ratios=(1.6 if failures else 2.6, 1), height_ratios=(1.5, 1)
+    )
     ulp = figure.add_subplot(grid[0, 0])
-    absolute, histogram = figure.add_subplot(grid[1, 0], sharex=ulp), figure.add_subplot(grid[:, 1])
+    absolute = figure.add_subplot(grid[1, 0], sharex=ulp)
+    histogram = figure.add_subplot(grid[1, 1] if failures else grid[:, 1])
+    if where and failures:
+        _draw_map(figure.add_subplot(grid[0, 1]), failures, where.message)
     summary = (
         f"max {rough(errors.ulp_error.max)} ULP · max absolute {rough(errors.abs_error.max)}"
         f" · relative L2 {rough(errors.rel_error.l2)} · bias {errors.ulp_error.bias:+z.2f} steps"

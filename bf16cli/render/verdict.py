@@ -2,59 +2,81 @@
 
 import math
 
-from rich.text import Text
-
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.common import Subject
-from bf16cli.records.verdict import Cause, CheckRecord, Judgement, Region
+from bf16cli.records.verdict import CheckRecord, Judgement, Reason, Region
 from bf16cli.render.errors import counts_line, gate_message, input_cells, modes, op_name, way
-from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, styled
+from bf16cli.render.screen import BAD, FAINT, GOOD, NOTICE, Cell, Screen, styled
 from bf16cli.render.steps import show_steps
 from bf16cli.text import counted, index_text, percent
 
+# An atol above this share of the values' rms would let small values be anything.
+_LOOSEST = 1 / 32
+_BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
 
-def _badge(verdict: str) -> Text:
-    return styled(verdict.upper() + "  ", BAD if verdict == "fail" else GOOD)
 
-
-def _failures(j: Judgement, count: int) -> str:
-    unbounded = j.nonfinite_mismatches
-    kinds = {
-        f"beyond one step (up to {j.max_steps:,})": j.failures - unbounded,
-        "NaN or inf on one side only": unbounded,
-    }
-    parts = [
-        f"{n:,} of {count:,} {'is' if n == 1 else 'are'} {kind}" for kind, n in kinds.items() if n
-    ]
-    return ", and ".join(parts) + "."
+def _far(j: Judgement, count: int) -> str:
+    if j.failures == j.nonfinite_mismatches == count - j.measured or not j.max_steps > 1:
+        what = "NaN or inf on one side only"
+    else:
+        also = ", or NaN or inf on one side" * bool(j.nonfinite_mismatches)
+        what = f"further off than a sound kernel's (up to {j.max_steps:,} steps{also})"
+    if count == 1:
+        return f"It is {what}."
+    return f"{j.failures:,} of {count:,} {'is' if j.failures == 1 else 'are'} {what}."
 
 
 def _summary(j: Judgement, count: int) -> str:
+    differ = f"{j.mismatches:,} of {count:,} {'differs' if j.mismatches == 1 else 'differ'}"
+    moved = {"toward zero": j.toward_zero, "away from zero": j.away_from_zero}
+    is_all = moved.get(j.direction_of_bias or "") == j.mismatches
+    bias = f"{differ}, {'all' if is_all else 'mostly'} {j.direction_of_bias}."
+    usual_in = j.cause.usual_in if j.cause and j.cause.usual_in else "the frameworks"
+    usual = f"{differ}, but only as in the kernels of {usual_in}."
+    gate = gate_message(j.gate, count) if j.gate else ""
+    if j.reason is Reason.DISTANCE:
+        is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures
+        return gate or f"{bias} " * is_mostly_bias + _far(j, count)
+    sentences = {
+        Reason.BIAS: f"{bias} Such a bias passes tolerance tests, yet adds up.",
+        Reason.SPREAD: f"{differ}. Each error is small, but they are too many to be rounding.",
+        Reason.KNOWN_MISTAKE: f"{differ}, exactly as a known mistake predicts.",
+        Reason.STRICT: f"{usual} That passes without `strict`.",
+    }
+    if j.reason:
+        return sentences[j.reason]
+    if gate or j.verdict == "usual":
+        return gate or usual
     if j.verdict == "exact":
         return (
             "Every element has the expected value." if count > 1 else "It has the expected value."
         )
-    differ = f"{j.mismatches:,} of {count:,} {'differs' if j.mismatches == 1 else 'differ'}"
-    side = "toward" if j.toward_zero > j.away_from_zero else "away from"
-    moved = max(j.toward_zero, j.away_from_zero)
-    bias = f"{differ}, {'all' if moved == j.mismatches else f'{moved:,} of them'} {side} zero."
-    if j.failures:
-        is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures
-        return f"{bias} " * is_mostly_bias + _failures(j, count)
-    if j.one_sided:
-        return f"{bias} Such a bias passes tolerance tests, yet adds up."
     if j.forgiven:
-        return f"{differ}: by one step, or in {j.forgiven:,} by a tiny amount where a sum cancels."
+        return f"{differ}, by no more than one step or the noise of f32 arithmetic."
     return f"{differ} by one step, with no sign of a bias."
 
 
-def _cause(cause: Cause, verdict: str) -> str:
+def _cause(j: Judgement) -> str | None:
+    cause = j.cause
+    # A habit is told once, by its finding.
+    if cause is None or cause.id in (
+        finding.id for finding in j.findings if finding.id != "overflow"
+    ):
+        return None
     if cause.id == "unexplained":
-        is_normal = " Sound kernels differ like this too." if verdict == "close" else ""
-        return f"unexplained. {cause.message}{is_normal}"
-    return (
-        f"{cause.id}, which explains {percent(cause.explained)} of the mismatches. {cause.message}"
-    )
+        is_sound = j.passes_with.mixed is not None
+        return None if is_sound or j.verdict != "fail" else f"unexplained. {cause.message}"
+    share = f", which explains {percent(cause.explained)} of the mismatches" * (j.mismatches > 1)
+    return f"{cause.id}{share}. {cause.message}"
+
+
+def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
+    """One for another test tool, unless it is so loose that garbage would meet it too."""
+    mixed, typical = j.passes_with.mixed, j.abs_error.rms / (j.rel_error.l2 or math.inf)
+    if not mixed or not (j.mismatches or j.reason) or mixed.atol > _LOOSEST * typical:
+        return []
+    call = f"torch.testing.assert_close(got, want, rtol={mixed.rtol:g}, atol={mixed.atol:g})"
+    return [("passes", f"`rtol={mixed.rtol:g}` `atol={mixed.atol:g}`"), ("", styled(call))]
 
 
 def _region(region: Region, axis: str) -> str:
@@ -68,41 +90,29 @@ def _region(region: Region, axis: str) -> str:
     )
     at = "" if low == high else f" at {brief(example.input, 4)}"
     instance = f"{at} it is {example.result:.4g}, not {example.reference:.4g}"
-    return f"{where}: {region.count:,} fail{'s' * (region.count == 1)}{size};{instance}"
+    return f"{where}: {counted(region.count, 'element')}{size};{instance}"
 
 
 def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
-    sentences = [summary or (gate_message(j.gate, count) if j.gate else _summary(j, count))]
-    if j.cause and j.cause.usual_in and j.verdict == "fail":
-        sentences.insert(0, f"This is the usual behaviour of {j.cause.usual_in}.")
-    if summary and j.gate:
-        sentences.append(gate_message(j.gate, count))
-    screen.paragraph(" ".join(sentences), _badge(j.verdict))
+    """`summary` replaces the verdict's own sentence."""
+    gate = f" {gate_message(j.gate, count)}" if j.gate else ""
+    badge = styled(j.verdict.upper() + "  ", _BADGE_STYLES.get(j.verdict, GOOD))
+    screen.paragraph(summary + gate if summary else _summary(j, count), badge)
     screen.findings(j.findings)
-    errors, passes = j, j.passes_with
-    floor = "" if j.floor_ratio is None else f"{j.floor_ratio:.2f} times the floor; "
-    largest = f"max absolute {rough(errors.abs_error.max)}, max ULP {rough(errors.ulp_error.max)}"
-    facts: list[tuple[str, Cell] | None] = [
-        ("cause", _cause(j.cause, j.verdict)) if j.cause else None
-    ]
-    facts += [("" if n else "where", _region(region, j.axis)) for n, region in enumerate(j.regions)]
-    if j.axis != "reference":
-        facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
-    facts.append(
-        (
-            "error",
-            floor + largest,
-        )
-    )
-    facts.append(("", counts_line(errors)))
-    if passes.mixed and (j.mismatches or j.verdict == "fail"):
-        rtol, atol = passes.mixed.rtol, passes.mixed.atol
-        facts += [
-            ("passes", f"`atol={passes.atol:g}`, or `max_ulp={passes.max_ulp:g}`"),
-            ("", f"or `rtol={rtol:g}` `atol={atol:g}`"),
-            ("", styled(f"torch.testing.assert_close(got, want, rtol={rtol:g}, atol={atol:g})")),
-        ]
-    screen.facts(facts)
+    cause = _cause(j)
+    facts: list[tuple[str, Cell]] = [("where", j.where.message)] if j.where and count > 1 else []
+    facts += [("cause", cause)] if cause else []
+    # Ranges of the input say nothing where the fault goes by index.
+    if not (j.cause and j.cause.id in ("region", "layout")) and count > 1:
+        facts += [("" if n else "values", _region(r, j.axis)) for n, r in enumerate(j.regions)]
+        if j.axis != "reference":
+            facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
+    floor = "" if j.floor_ratio is None else f"{rough(j.floor_ratio)} times the floor; "
+    largest = f"max absolute {rough(j.abs_error.max)}, max ULP {rough(j.ulp_error.max)}"
+    finite = " where finite" * (j.measured < count and bool(j.nonfinite_mismatches))
+    errors = [floor + largest + finite] * bool(j.measured) + [counts_line(j)]
+    facts += [("" if n else "error", text) for n, text in enumerate(errors)]
+    screen.facts([*facts, *_tolerance(j)])
     screen.gap()
 
 

@@ -1,9 +1,11 @@
 """Results that are worked through in another order of their axes than their own."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bf16cli.formats.arrays import Array
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 
@@ -22,6 +24,22 @@ class Order:
     @property
     def _moved(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.axes)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def flat(self, positions: Array) -> Array:
+        """The same elements, counted through `shape` as it is."""
+        if self.axes == tuple(sorted(self.axes)):
+            return positions
+        moved = np.unravel_index(positions, self._moved)
+        return np.asarray(
+            np.ravel_multi_index([moved[n] for n in np.argsort(self.axes)], self.shape)
+        )
+
+    def position(self, flat: Array) -> Array:
+        return Order(self._moved, tuple(np.argsort(self.axes).tolist())).flat(flat)
 
     def index(self, position: int) -> tuple[int, ...]:
         moved = np.unravel_index(position, self._moved)

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property
 
-import numpy as np
-
-from bf16cli.analysis.judging.scene import Scene
-from bf16cli.analysis.judging.standard import References, Standard
+from bf16cli.analysis.judging.allowance import Allowance
+from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.job import Ending, Recipe
 from bf16cli.engine.problem import Method, Problem, pose
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import IntegerFormat
+from bf16cli.formats.elements import F32, IntegerFormat
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute
 from bf16cli.tensors.pairing import describe, fits
-from bf16cli.tensors.tensor import Span, Tensor
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor
 from bf16cli.tensors.views import broadcast
 from bf16cli.text import shape_text
+
+# A sample of a reduction holds whole rows, of about this many inputs in all.
+_SAMPLED_INPUTS = 8 * CHUNK
 
 
 def pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
@@ -38,19 +39,49 @@ def pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Met
     return problem
 
 
+class OpExcerpt(Excerpt):
+    def __init__(self, problem: Problem, allowance: Allowance, positions: Array) -> None:
+        self.problem, self.positions, self._allowance = problem, positions, allowance
+        self._inputs = problem.job.gather(positions)
+
+    def run(self, recipe: Recipe) -> Array:
+        if recipe.policy.rounding.is_random:
+            recipe = recipe.under(rounding=recipe.policy.rounding.for_inputs())
+        return self.problem.job.plan([recipe], is_sampled=True).on(self._inputs)[0]
+
+    @cached_property
+    def exact(self) -> Array:
+        return self.run(self.problem.exact)
+
+    def expected(self, standard: Standard) -> Array:
+        is_ideal = self.problem.method.compute is Compute.IDEAL
+        return super().expected(standard) if is_ideal else self.run(self.problem.result)
+
+    def grades(self, got: Array) -> Array:
+        return self._allowance.grades(self._inputs, got)
+
+    def usual_in(self, grade: Grade, got: Array) -> str | None:
+        return self._allowance.usual_in(grade, self._inputs, got)
+
+
 class OpStandard(Standard):
     def __init__(self, problem: Problem) -> None:
-        job, self.problem = problem.job, problem
+        job, self._problem, self._allowance = problem.job, problem, Allowance(problem)
         self.subject, self.fmt, self.rounding = problem.subject(), job.fmt, problem.method.rounding
         self.order, self.tensors = job.order, list(job.tensors.values())
         self.axis_name = job.axis_name
+        if rows := problem.rows:
+            self.stretch = 1 if rows.gives_one_per_row else min(rows.length, CHUNK)
+            self.affordable_stretches = max(6, _SAMPLED_INPUTS // max(rows.length, 64))
         recipes = [problem.result]
         if problem.method.compute is Compute.IDEAL:
-            recipes.append(replace(problem.exact, ending=Ending.F32))
+            recipes.append(
+                replace(problem.exact, ending=Ending.RAW if job.fmt is F32 else Ending.F32)
+            )
         self._plan = job.plan(recipes)
 
     def tasks(self) -> list[Span]:
-        return self.problem.job.tasks()
+        return self._problem.job.tasks()
 
     def references(self, span: Span) -> Iterator[References]:
         for batch in self._plan.batches(span):
@@ -59,16 +90,5 @@ class OpStandard(Standard):
                 reference = reference.clip(self.fmt.lowest, self.fmt.max_value)
             yield References(batch.start, reference, expected, batch.inputs, batch.rounded)
 
-    def allows(self, positions: Array, got: Array) -> Array:
-        return np.zeros(positions.size, bool)
-
-    def scene(self, positions: Array, got: Array, expected: Array, failing: Array) -> Scene:
-        job = self.problem.job
-        excerpt = job.excerpt(positions)
-
-        @lru_cache(8)
-        def run(recipe: Recipe) -> Array:
-            return job.plan([recipe]).on(excerpt)[0]
-
-        exact = run(self.problem.exact)
-        return Scene(self.fmt, self.rounding, got, expected, exact, failing, self.problem, run)
+    def at(self, positions: Array) -> OpExcerpt:
+        return OpExcerpt(self._problem, self._allowance, positions)

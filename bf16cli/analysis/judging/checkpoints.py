@@ -6,8 +6,9 @@ import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.compare import TensorStandard
-from bf16cli.analysis.judging.judge import Judge, refuse_if_nothing_is_judged
-from bf16cli.analysis.judging.tally import VerdictTally
+from bf16cli.analysis.judging.findings import right_overflows
+from bf16cli.analysis.judging.judge import Judge, format_of_output, refuse_if_nothing_is_judged
+from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.engine.executor import Workers
 from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.encoding import same_values
@@ -16,7 +17,7 @@ from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.sums import how_many
 from bf16cli.measures.tolerance import Tolerance
 from bf16cli.records.checkpoints import CheckpointRecord, ShapeMismatch, TensorVerdict
-from bf16cli.records.verdict import VERDICTS, Judgement
+from bf16cli.records.verdict import VERDICTS, Judgement, PassesWith
 from bf16cli.tensors.pairing import fits
 from bf16cli.tensors.tensor import Source, Tensor
 
@@ -78,8 +79,9 @@ def compare_checkpoints(
     common = [name for name in mine if name in theirs]
     paired = {name: None for name in common if fits(mine[name], theirs[name].shape)}
     narrow = [tensor for tensor in got.tensors if tensor.narrow_format]
-    main = chosen or (max(narrow, key=lambda t: t.count).narrow_format if narrow else None) or BF16
-    rows, total = [], VerdictTally.empty(main, detail)
+    floats = narrow or [tensor for tensor in got.tensors if tensor.element.is_float]
+    main = chosen or (format_of_output(max(floats, key=lambda t: t.count)) if floats else BF16)
+    rows, total = [], FigureTally.empty(main, detail)
     worst: tuple[TensorVerdict, Judgement] | None = None
     for done, name in enumerate(paired):
         tensor, other = mine[name], theirs[name]
@@ -92,30 +94,39 @@ def compare_checkpoints(
             if not is_numeric or not plain.mismatches or not tensor.is_exact_in(main):
                 rows.append(plain)
                 continue
-        fmt = chosen or tensor.narrow_format or main
+        fmt = chosen or tensor.narrow_format or (main if narrow else format_of_output(tensor))
         standard = TensorStandard(tensor, other, fmt, rounding)
-        court = Judge(standard, standard.order.applied(tensor), detail)
+        court = Judge(standard, tensor, detail)
         tally = court.tally(Workers(workers.count))
         judgement = court.judgement(tally)
         rows.append(_row(tensor, fmt, judgement))
         if worst is None or _severity(rows[-1]) > _severity(worst[0]):
             worst = rows[-1], judgement
         if fmt is main:
-            total.merge(tally)
+            total.merge(tally.figures)
     count = sum(row.count for row in rows)
     if count:
         refuse_if_nothing_is_judged(total, count)
-    summary, failures = total.summary(lambda at: (at,), "reference"), sum(r.failures for r in rows)
+    figures, failures = total.record(lambda at: (at,), "reference"), sum(r.failures for r in rows)
     is_unpaired = len(paired) < max(len(mine), len(theirs))
-    verdicts = [summary.verdict, *(row.verdict for row in rows), *["fail"] * is_unpaired]
+    verdict = max(
+        ["exact", *(row.verdict for row in rows), *["fail"] * is_unpaired], key=VERDICTS.index
+    )
+    # What concerns single elements is the worst tensor's.
+    summary = (
+        worst[1]
+        if worst
+        else Judgement(**vars(figures), verdict=verdict, passes_with=PassesWith(), findings=[])
+    )
+    others = [finding for finding in summary.findings if finding.id != "overflow"]
     summary = replace(
-        summary,
-        verdict=max(verdicts, key=VERDICTS.index),
+        replace(summary, **vars(replace(figures, worst=summary.worst))),
+        verdict=verdict,
         mismatches=sum(row.mismatches for row in rows),
         failures=failures,
-        gate=summary.gate and replace(summary.gate, failures=failures, passed=not failures),
-        cause=worst[1].cause if worst else None,
-        worst=worst[1].worst if worst else [],
+        gate=figures.gate and replace(figures.gate, failures=failures, passed=not failures),
+        passes_with=PassesWith() if verdict == "fail" else total.passes_with(),
+        findings=[*others, *right_overflows(total.right_overflows, main)],
     )
     return CheckpointRecord(
         **vars(summary),

@@ -1,20 +1,23 @@
-"""`compare`: the standard is a reference tensor, rounded to the format."""
+"""`compare`: the standard is a reference tensor, and the allowance comes from its sizes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from bf16cli.analysis.judging.scene import Scene
-from bf16cli.analysis.judging.standard import References, Standard
+from bf16cli.analysis.judging.findings import narrow_reference
+from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.executor import TASK
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.rounding import Rounding
 from bf16cli.measures.scale import neighbourhoods, typical_sizes
+from bf16cli.ops import bounds
 from bf16cli.ops.op import Compute
-from bf16cli.records.common import Subject
+from bf16cli.records.common import Finding, Subject
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import Span, Tensor, spans
@@ -22,6 +25,42 @@ from bf16cli.tensors.views import broadcast
 
 # An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
 _F32_NOISE = 2.0**-16
+# Flash attention and the norms' gradients round a few intermediate results as large as the row's.
+_ROUNDED_EPSILONS = 3
+
+
+class TensorExcerpt(Excerpt):
+    def __init__(self, standard: "TensorStandard", positions: Array) -> None:
+        self.reference, self.positions, self._standard = standard.reference, positions, standard
+
+    @cached_property
+    def exact(self) -> Array:
+        return self.reference.take(self.positions).astype(np.float64)
+
+    @cached_property
+    def _sizes(self) -> Array:
+        """A sum that cancels errs as much as its neighbours, which do not."""
+        around, which = neighbourhoods(self.positions, self.reference.shape)
+        rows = self.reference.take(around.ravel()).reshape(around.shape)
+        return np.maximum(np.abs(self.exact), typical_sizes(rows)[which])
+
+    def grades(self, got: Array) -> Array:
+        fmt, exact = self._standard.fmt, self.exact
+        expected = self.expected(self._standard)
+        # On an exact tie, the way that it goes is the cast's doing.
+        is_tie = np.abs(exact - expected) == spacing(exact, fmt) / 2
+        noise = bounds.widened(bounds.spanning([exact]), 0, _F32_NOISE * self._sizes * ~is_tie)
+        is_finite = np.isfinite(got) & np.isfinite(expected)
+        reasons = {
+            Grade.NOISE: bounds.holds(bounds.rounded(noise, fmt, self._standard.rounding), got),
+            Grade.STRAY: is_finite & (steps_between(got, expected, fmt) <= 1),
+            Grade.ROUNDED_STEPS: is_finite
+            & (np.abs(got - exact) <= _ROUNDED_EPSILONS * fmt.epsilon * self._sizes),
+        }
+        return np.select(list(reasons.values()), list(reasons), Grade.OUTSIDE)
+
+    def error_units(self, fmt: Format) -> Array:
+        return spacing(self._sizes, fmt)
 
 
 class TensorStandard(Standard):
@@ -33,8 +72,7 @@ class TensorStandard(Standard):
         if not fits(got, reference.shape, reference.has_shape):
             raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
         shape = got.shape if got.has_shape or not reference.has_shape else reference.shape
-        self._reference = replace(reference, shape=shape)
-        self.fmt, self.rounding = fmt, rounding
+        self.reference, self.fmt, self.rounding = replace(reference, shape=shape), fmt, rounding
         self.order, self.tensors = Order.plain(shape), [reference]
         self.subject = Subject(
             op="compare",
@@ -48,22 +86,15 @@ class TensorStandard(Standard):
         )
 
     def tasks(self) -> list[Span]:
-        return spans(0, self._reference.count, TASK)
+        return spans(0, self.reference.count, TASK)
 
     def references(self, span: Span) -> Iterator[References]:
         for start, stop in spans(*span):
-            values = self._reference.values(start, stop)
+            values = self.reference.values(start, stop)
             yield References(start, values, round_array(values, self.fmt, self.rounding, start))
 
-    def allows(self, positions: Array, got: Array) -> Array:
-        reference = self._reference.take(positions).astype(np.float64)
-        around, which = neighbourhoods(positions, self.order.shape)
-        rows = self._reference.take(around.ravel()).reshape(around.shape)
-        noise = _F32_NOISE * typical_sizes(rows)[which]
-        low, high = (round_array(reference + side * noise, self.fmt) for side in (-1, 1))
-        allowed: Array = (low <= got) & (got <= high)
-        return allowed
+    def at(self, positions: Array) -> TensorExcerpt:
+        return TensorExcerpt(self, positions)
 
-    def scene(self, positions: Array, got: Array, expected: Array, failing: Array) -> Scene:
-        exact = self._reference.take(positions).astype(np.float64)
-        return Scene(self.fmt, self.rounding, got, expected, exact, failing)
+    def findings(self) -> list[Finding]:
+        return narrow_reference(self.reference, self.fmt)

@@ -3,17 +3,32 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from enum import IntEnum
 
-from bf16cli.formats.arrays import Array
+from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
-from bf16cli.records.common import Subject
+from bf16cli.records.common import Finding, Subject
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor
 
-if TYPE_CHECKING:
-    from bf16cli.analysis.judging.scene import Scene
+
+class Grade(IntEnum):
+    """The least that must be granted to account for an element's value."""
+
+    EXPECTED = 0
+    # What f32 arithmetic does in any kernel.
+    NOISE = 1
+    # The habits of the frameworks' own kernels.
+    CONVENTION = 2
+    WIDE_INPUTS = 3
+    F32_FORMULA = 4
+    FLUSHED = 5
+    ROUNDED_CONSTANT = 6
+    ROUNDED_STEPS = 7
+    # One step from any of those. Many such are a fault if they lean one way.
+    STRAY = 8
+    OUTSIDE = 9
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,33 @@ class References:
     rounded: Mapping[str, Array] = field(default_factory=dict)
 
 
+class Excerpt(ABC):
+    """A standard at some positions."""
+
+    positions: Array
+
+    @property
+    @abstractmethod
+    def exact(self) -> Array:
+        """The references in f64."""
+
+    @abstractmethod
+    def grades(self, got: Array) -> Array:
+        """The allowance: the Grade that each value would earn, were it not the expected one."""
+
+    def expected(self, standard: "Standard") -> Array:
+        """A stochastic draw belongs to a stream of batches, so here it is the nearest value."""
+        return round_array(self.exact, standard.fmt, standard.sound_rounding)
+
+    def error_units(self, fmt: Format) -> Array:
+        """What a sound kernel's error at each position is in proportion to."""
+        return spacing(self.exact, fmt)
+
+    def usual_in(self, grade: Grade, got: Array) -> str | None:
+        """The frameworks that have this habit."""
+        return None
+
+
 class Standard(ABC):
     subject: Subject
     fmt: Format
@@ -39,6 +81,8 @@ class Standard(ABC):
     axis_name = "reference"
     # How else an output that is not of the format may have come about.
     other_mix_up = ""
+    # A sample is drawn in stretches of this many outputs, and may hold this many stretches.
+    stretch, affordable_stretches = 256, 512
 
     @abstractmethod
     def tasks(self) -> list[Span]: ...
@@ -47,9 +91,12 @@ class Standard(ABC):
     def references(self, span: Span) -> Iterator[References]: ...
 
     @abstractmethod
-    def allows(self, positions: Array, got: Array) -> Array:
-        """Which of these values a sound kernel may give, though they are not the expected ones."""
+    def at(self, positions: Array) -> Excerpt: ...
 
-    @abstractmethod
-    def scene(self, positions: Array, got: Array, expected: Array, failing: Array) -> "Scene":
-        """Some elements, on which suspects can be tried."""
+    @property
+    def sound_rounding(self) -> Rounding:
+        return self.rounding.for_inputs() if self.rounding.is_random else self.rounding
+
+    def findings(self) -> list[Finding]:
+        """What there is to say of the standard itself."""
+        return []

@@ -4,18 +4,24 @@ from typing import Annotated
 
 from bf16cli.api.options.computing import CallOptions
 from bf16cli.api.options.shared import (
+    About,
     Dtype,
     ReadingOptions,
     ReportOptions,
     RoundingOptions,
     dtype_option,
 )
-from bf16cli.formats.elements import NARROW_FORMATS, OP_FORMATS
+from bf16cli.formats.elements import FLOAT_FORMATS, INTEGER_FORMATS
+
+_OWN = "the output's own"
+Strict = Annotated[bool, About("Fail what the frameworks' own kernels lose, too.")]
 
 
 class CheckOptions(CallOptions, total=False):
-    dtype: Annotated[Dtype, dtype_option(OP_FORMATS, "the output's own, or bf16")]
+    dtype: Annotated[Dtype, dtype_option((*FLOAT_FORMATS, *INTEGER_FORMATS), _OWN)]
+    strict: Strict
 
 
 class CompareOptions(ReadingOptions, RoundingOptions, ReportOptions, total=False):
-    dtype: Annotated[Dtype, dtype_option(NARROW_FORMATS, "the output's own, or bf16")]
+    dtype: Annotated[Dtype, dtype_option(FLOAT_FORMATS, _OWN)]
+    strict: Strict

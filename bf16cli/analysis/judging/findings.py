@@ -1,0 +1,113 @@
+"""What `check` and `compare` say beside the verdict: the frameworks' habits, and lost values."""
+
+from dataclasses import dataclass
+
+from bf16cli.analysis.judging.standard import Grade
+from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.printing import brief, rough
+from bf16cli.records.common import Finding
+from bf16cli.records.verdict import Cause, Region
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.text import counted
+
+
+@dataclass(frozen=True)
+class Habit:
+    id: str
+    # Both may name the format in braces.
+    what: str
+    remedy: str
+
+
+HABITS = {
+    Grade.CONVENTION: Habit(
+        "convention",
+        "At a kink, a NaN or an infinity, the kernel takes another of the values in use",
+        "The frameworks disagree there.",
+    ),
+    Grade.WIDE_INPUTS: Habit(
+        "wide-inputs",
+        "The kernel works on the inputs as given, not cast to {fmt}",
+        "That is only more accurate.",
+    ),
+    Grade.F32_FORMULA: Habit(
+        "f32-formula",
+        "The formula cancels or overflows in f32",
+        "If such values matter, use the op's accurate form.",
+    ),
+    Grade.FLUSHED: Habit(
+        "flush-to-zero",
+        "Values under 1.18e-38 become 0",
+        "To expect that, add `ftz=True`.",
+    ),
+    Grade.ROUNDED_CONSTANT: Habit(
+        "rounded-constant",
+        "A constant is rounded to {fmt}",
+        "If that matters, keep the constants in f32.",
+    ),
+    Grade.ROUNDED_STEPS: Habit(
+        "stepwise",
+        "Intermediate results are rounded to {fmt}",
+        "If that matters, compute in f32 and round once.",
+    ),
+}
+# The causes that a sound output may have beside those.
+HARMLESS = ("via-f32", "flush-to-zero")
+NOISE = Cause(
+    "f32-formula", 1.0, "f32 arithmetic lands across a rounding boundary. That is normal."
+)
+UNEXPLAINED = Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
+
+
+def habit_cause(grade: Grade, fmt: Format, explained: float, usual_in: str | None) -> Cause:
+    habit = HABITS[grade]
+    return Cause(
+        habit.id, explained, f"{habit.what.format(fmt=fmt.name)}. {habit.remedy}", usual_in
+    )
+
+
+def habit_finding(
+    grade: Grade, fmt: Format, usual_in: str | None, loss: str, count: int
+) -> Finding:
+    habit, who = (
+        HABITS[grade],
+        f", as in {usual_in}" if usual_in else ", it seems" * (grade is Grade.ROUNDED_STEPS),
+    )
+    return Finding(
+        habit.id, count, f"{habit.what.format(fmt=fmt.name)}{who}. {loss} {habit.remedy}"
+    )
+
+
+def loss_of_far(count: int, regions: list[Region], axis: str, most: float, unbounded: int) -> str:
+    place = ""
+    if regions:
+        low, high = brief(regions[0].low, 4), brief(regions[-1].high, 4)
+        place = f" at {axis} = {low}" if low == high else f" for {axis} from {low} to {high}"
+    finite = f"by at most {rough(most)}" if count > unbounded else ""
+    lost = f"{unbounded:,} of them with NaN or inf on one side" if unbounded else ""
+    off = counted(count, "result is", "results are")
+    return f"{off} more than a step off{place}: {', and '.join(filter(None, (finite, lost)))}."
+
+
+def loss_of_near(count: int, direction: str | None) -> str:
+    return f"{counted(count, 'result is', 'results are')} one step off{f', mostly {direction}' if direction else ''}."
+
+
+def right_overflows(count: int, fmt: Format) -> list[Finding]:
+    message = (
+        f"{counted(count, 'finite reference')} became {fmt.overflow_name}, as {fmt.name} ends at"
+        f" {brief(fmt.max_value)}. That is correct rounding, yet the values are lost."
+        " Scale the data down, or use a wider format."
+    )
+    return [Finding("overflow", count, message)] if count else []
+
+
+def narrow_reference(reference: Tensor, fmt: Format) -> list[Finding]:
+    stored = reference.narrow_format
+    if not stored or fmt is not F32:
+        return []
+    message = (
+        f"The reference is {stored.name}, and so coarser than the f32 output. The output under test"
+        " comes first: swap them, or give a wider reference."
+    )
+    return [Finding("narrow-reference", reference.count, message)]

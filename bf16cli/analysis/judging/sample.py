@@ -1,0 +1,85 @@
+"""A part of the output that is small enough to weigh, and to try every suspect on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from bf16cli.analysis.judging.standard import Excerpt, Grade, Standard
+from bf16cli.analysis.judging.tally import VerdictTally
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import Format
+from bf16cli.formats.encoding import same_values, steps_between
+from bf16cli.formats.rounding import Rounding
+from bf16cli.tensors.tensor import Tensor
+
+Part = TypeVar("Part", bound=Excerpt, covariant=True)
+
+
+@dataclass(frozen=True)
+class Sample(Generic[Part]):
+    standard: Standard
+    excerpt: Part
+    # The whole output, in its own order of axes.
+    output: Tensor
+    got: Array
+    expected: Array
+    # Drawn without regard to errors. The others were drawn because something is off near them.
+    is_fair: Array
+
+    @property
+    def fmt(self) -> Format:
+        return self.standard.fmt
+
+    @property
+    def exact(self) -> Array:
+        return self.excerpt.exact
+
+    @cached_property
+    def differs(self) -> Array:
+        return ~same_values(self.got, self.expected)
+
+    @cached_property
+    def far(self) -> Array:
+        return self.is_far(self.got)
+
+    @cached_property
+    def grades(self) -> Array:
+        grades, at = np.full(self.got.size, Grade.EXPECTED), np.flatnonzero(self.differs)
+        if at.size:
+            grades[at] = self.standard.at(self.excerpt.positions[at]).grades(self.got[at])
+        return grades
+
+    @cached_property
+    def is_witness(self) -> Array:
+        """The first element with each reference. A repeated input repeats its error."""
+        witnesses = np.zeros(self.got.size, bool)
+        witnesses[
+            np.unique(self.exact + 1j * self.differs, return_index=True, equal_nan=False)[1]
+        ] = True
+        return witnesses
+
+    def is_far(self, values: Array) -> Array:
+        """More than one step from the expected value, or NaN or inf on one side."""
+        is_near = np.isfinite(values) & np.isfinite(self.expected)
+        is_near &= steps_between(values, self.expected, self.fmt) <= 1
+        far: Array = ~is_near & ~same_values(values, self.expected)
+        return far
+
+    def stored(self, values: Array, rounding: Rounding | None = None) -> Array:
+        return round_array(values, self.fmt, rounding or self.standard.sound_rounding)
+
+
+def sample_positions(standard: Standard, tally: VerdictTally) -> tuple[Array, Array]:
+    """All, if they are few. Else a third at random, a third that differ, and a third far off."""
+    count, stretch = standard.order.count, standard.stretch
+    stretches = -(-count // stretch)
+    if stretches <= standard.affordable_stretches:
+        return np.arange(count), np.ones(count, bool)
+    fair = np.random.default_rng(0).choice(stretches, standard.affordable_stretches // 3, False)
+    drawn = [tally.differing, *([tally.far[max(tally.far)].stretches] if tally.far else [])]
+    chosen = np.unique(np.concatenate([fair, *(d.settle() for d in drawn)]))
+    positions = (chosen[:, None] * stretch + np.arange(stretch)).ravel()
+    positions = positions[positions < count]
+    return positions, np.isin(positions // stretch, fair)

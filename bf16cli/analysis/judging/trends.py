@@ -1,0 +1,92 @@
+"""What no single element shows: whether errors of one step lean one way, or are too many."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bf16cli.analysis.judging.sample import Sample
+from bf16cli.analysis.judging.standard import Excerpt, Grade
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.measures.sums import how_many, norm
+
+# By chance, 19 of 20 errors go one way once in 25,000 outputs.
+MIN_WITNESSES, _ONE_SIDED = 20, 0.95
+# A mean error of this many ULP is a bias, whatever noise hides it. Truncation gives 0.5.
+_BIAS = 0.1
+# How many standard deviations rule out chance.
+_SIGMAS = 3
+# The rms error over that of rounding to nearest. Stochastic rounding gives 1.41, flash attention
+# up to 1.75, and a lowest bit that is random 2.6.
+_MOST_SPREAD = 2.2
+# Strays that are rarer than this are some other way to round a framework's steps.
+_FEW_STRAYS = 0.05
+# Rounded steps move at least a tenth of the elements that they can. Of this many elements that
+# they can move, none moves once in 1,000 outputs.
+_ENOUGH_TO_SHOW, _LEAST_SHOWN = 64, 0.005
+
+
+@dataclass(frozen=True)
+class Lean:
+    # As in "toward zero".
+    direction: str
+    share: float
+
+
+def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
+    """The way that the errors beyond `granted` go, if they go one way."""
+    usable = sample.is_witness & np.isfinite(sample.got) & np.isfinite(sample.expected)
+    strays = usable & (sample.grades > granted)
+    if how_many(strays) < MIN_WITNESSES:
+        return None
+    # An allowance may cover one side only, so the errors that it covers must lean that way too.
+    beyond_f32 = usable & (sample.grades > Grade.FLUSHED)
+    plain = usable & sample.is_fair & ((sample.grades <= Grade.NOISE) | beyond_f32)
+    error = ((sample.got - sample.exact) / spacing(sample.exact, sample.fmt)).clip(-1, 1)
+    upward = np.sign(sample.got - sample.expected)
+    leans = []
+    for direction, signs in _directions(sample.exact):
+        share = how_many(upward[strays] * signs[strays] > 0) / how_many(strays)
+        surplus = float((upward * signs)[beyond_f32].sum())
+        is_sure = surplus >= _SIGMAS * math.sqrt(how_many(beyond_f32))
+        mean = float((error * signs)[plain].sum()) / max(1, how_many(plain))
+        is_large = mean > _BIAS + _SIGMAS * 0.5 / math.sqrt(max(1, how_many(plain)))
+        if is_sure and (share >= _ONE_SIDED or (is_large and share >= 0.6)):
+            leans.append(Lean(direction, share))
+    return max(leans, key=lambda lean: lean.share, default=None)
+
+
+def _directions(exact: Array) -> list[tuple[str, Array]]:
+    outward, up = np.sign(exact), np.ones_like(exact)
+    return [("toward zero", -outward), ("away from zero", outward), ("down", -up), ("up", up)]
+
+
+def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
+    """How many times the floor the errors are, if that is more than any sound kernel's."""
+    usable = sample.is_witness & sample.is_fair & np.isfinite(sample.got - sample.exact)
+    strays = how_many(usable & (sample.grades > granted))
+    if strays < max(MIN_WITNESSES, _FEW_STRAYS * how_many(usable)):
+        return None
+    usable &= (sample.grades <= Grade.NOISE) | (sample.grades > Grade.FLUSHED)
+    units = sample.excerpt.error_units(sample.fmt)[usable]
+    # Beyond two units an error is judged by itself, and must not decide this too.
+    errors = ((sample.got - sample.exact)[usable] / units).clip(-2, 2)
+    spread = norm(errors) / norm(spacing(sample.exact[usable], sample.fmt) / units / math.sqrt(12))
+    return spread if spread > _MOST_SPREAD * (1 + 1 / math.sqrt(errors.size)) else None
+
+
+def shows_rounding(sample: Sample[Excerpt]) -> bool:
+    """Whether the kernel errs wherever rounded steps or constants would make it err.
+
+    If it is exact everywhere else, they are no excuse for a few large errors.
+    """
+    near = sample.is_witness & sample.is_fair & ~sample.far & np.isfinite(sample.expected)
+    shown = how_many(near & (sample.grades > Grade.FLUSHED))
+    if shown > _LEAST_SHOWN * how_many(near) or how_many(near) < _ENOUGH_TO_SHOW:
+        return True
+    excerpt, expected = sample.standard.at(sample.excerpt.positions[near]), sample.expected[near]
+    # An allowance that reaches two steps is one that the kernel would be seen to use.
+    step = 2 * spacing(expected, sample.fmt)
+    grades = np.minimum(*(excerpt.grades(sample.stored(expected + by)) for by in (step, -step)))
+    could = how_many((grades > Grade.FLUSHED) & (grades < Grade.STRAY))
+    return could < _ENOUGH_TO_SHOW or shown > _LEAST_SHOWN * could

@@ -1,0 +1,198 @@
+"""From the tally and the sample to a verdict, with its place and its cause."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.judging import findings
+from bf16cli.analysis.judging.diagnosis import Diagnosis, diagnose
+from bf16cli.analysis.judging.sample import Sample
+from bf16cli.analysis.judging.standard import Excerpt, Grade
+from bf16cli.analysis.judging.suspects import SUSPECTS
+from bf16cli.analysis.judging.suspects.prediction import Case
+from bf16cli.analysis.judging.tally import Spots, VerdictTally
+from bf16cli.analysis.judging.trends import Lean, excess_spread, lean_of, shows_rounding
+from bf16cli.analysis.judging.where import Structure, structure_of, where_of
+from bf16cli.formats.arrays import Array
+from bf16cli.measures.places import Places
+from bf16cli.measures.sums import how_many, ratio
+from bf16cli.measures.tally import Tally
+from bf16cli.records.common import Finding
+from bf16cli.records.verdict import Cause, Figures, Judgement, PassesWith, Reason
+
+
+@dataclass
+class Deliberation:
+    """For an output in which some element is not the expected value."""
+
+    tally: VerdictTally
+    sample: Sample[Excerpt]
+    detail: Detail
+
+    @cached_property
+    def granted(self) -> Grade:
+        """The most that the frameworks' habits excuse in this kernel."""
+        needs_rounding = any(Grade.FLUSHED < grade < Grade.STRAY for grade in self.tally.far)
+        return (
+            Grade.FLUSHED
+            if needs_rounding and not shows_rounding(self.sample)
+            else Grade.ROUNDED_STEPS
+        )
+
+    def _far(self, is_excused: bool) -> Spots | None:
+        far = self.tally.far
+        grades = [g for g in sorted(far) if (g <= self.granted or g is Grade.STRAY) == is_excused]
+        return reduce(Tally.merge, (copy.deepcopy(far[g]) for g in grades)) if grades else None
+
+    @cached_property
+    def outside(self) -> Spots | None:
+        return self._far(is_excused=False)
+
+    @cached_property
+    def excused(self) -> Spots | None:
+        return self._far(is_excused=True)
+
+    @cached_property
+    def lean(self) -> Lean | None:
+        return lean_of(self.sample, self.granted)
+
+    @cached_property
+    def spread(self) -> float | None:
+        return excess_spread(self.sample, self.granted)
+
+    @cached_property
+    def blamed(self) -> Array:
+        """What a cause must explain: the faults, or else the most that there is to explain."""
+        grades = self.sample.grades
+        is_stray = grades == Grade.STRAY
+        faults = (grades > self.granted) & (~is_stray | bool(self.lean or self.spread))
+        for blamed in (faults, grades > Grade.FLUSHED, grades > Grade.NOISE):
+            if blamed.any():
+                return blamed
+        return self.sample.differs
+
+    @cached_property
+    def places(self) -> Places | None:
+        """Of the elements that fail. Errors of one step fail together, and the sample has them."""
+        if self.outside or not self.blamed.any():
+            return self.outside.places if self.outside else None
+        sample, order = self.sample, self.sample.standard.order
+        flat = order.flat(sample.excerpt.positions[self.blamed])
+        return Places.of(flat, sample.got[self.blamed], order.shape, self.detail.is_plotted)
+
+    @cached_property
+    def structure(self) -> Structure | None:
+        # A sample's own stretches must not pass for a structure.
+        is_complete = self.outside or self.sample.got.size == self.sample.standard.order.count
+        is_complete = is_complete or not (self.blamed & self.sample.is_fair).any()
+        return structure_of(self.places) if self.places and is_complete else None
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis | None:
+        is_faulty = self.outside or self.lean or self.spread
+        suspects = [s for s in SUSPECTS if is_faulty or s.convicts or s.id in findings.HARMLESS]
+        if not (self.sample.grades > Grade.NOISE).any():
+            suspects = [s for s in suspects if s.id in findings.HARMLESS]
+        return diagnose(
+            Case(self.sample, self.blamed, self.structure if is_faulty else None), suspects
+        )
+
+    @cached_property
+    def habit(self) -> Grade | None:
+        """The one that accounts for nearly every error, if one does."""
+        grades = self.sample.grades
+        habits = [Grade(g) for g in (*self.tally.far, *np.unique(grades).tolist())]
+        habits = [grade for grade in habits if Grade.NOISE < grade <= self.granted]
+        has_strays = how_many(grades == Grade.STRAY) > 0.05 * how_many(grades > Grade.NOISE)
+        far_habits = [grade for grade in habits if grade in self.tally.far]
+        return max(far_habits if has_strays else habits, default=None)
+
+    @cached_property
+    def fault(self) -> Reason | None:
+        """Why it fails whatever is usual. A tolerance replaces the tests of distance."""
+        gate = self.tally.figures.gate
+        if gate.failures if gate else self.outside:
+            return Reason.DISTANCE
+        if self.lean:
+            return Reason.BIAS
+        if self.spread and not gate:
+            return Reason.SPREAD
+        is_proven = not gate and self.diagnosis and self.diagnosis.is_proof
+        return Reason.KNOWN_MISTAKE if is_proven else None
+
+    @cached_property
+    def is_usual(self) -> bool:
+        """Whether it needs the habits as an excuse."""
+        sample = self.sample
+        if lean_of(sample, Grade.FLUSHED):
+            return True
+        return not self.tally.figures.gate and bool(
+            self.excused or excess_spread(sample, Grade.FLUSHED)
+        )
+
+    def _cause(self, is_sound: bool) -> Cause:
+        sample, habit, found = self.sample, self.habit, self.diagnosis
+        if found and (not is_sound or not habit):
+            return found.cause
+        if not is_sound or not habit:
+            return findings.NOISE if sample.grades.max() <= Grade.NOISE else findings.UNEXPLAINED
+        covered = ratio(
+            how_many(sample.differs & (sample.grades <= habit)), how_many(sample.differs)
+        )
+        return findings.habit_cause(
+            habit, sample.fmt, covered, sample.excerpt.usual_in(habit, sample.got)
+        )
+
+    def _habit_findings(self, cause: Cause, figures: Figures) -> list[Finding]:
+        sample, spots = self.sample, self.excused
+        if not self.habit or not (spots or self.habit > Grade.FLUSHED):
+            return []
+        if spots:
+            count = spots.places.count
+            regions = spots.regions.regions()
+            loss = findings.loss_of_far(
+                count, regions, figures.axis, spots.max_absolute, spots.unbounded
+            )
+        else:
+            lean, count = lean_of(sample, Grade.FLUSHED), figures.mismatches
+            loss = findings.loss_of_near(count, lean.direction if lean else None)
+        return [findings.habit_finding(self.habit, sample.fmt, cause.usual_in, loss, count)]
+
+    def judgement(self, figures: Figures, general: list[Finding]) -> Judgement:
+        fmt, index = self.sample.fmt, self.sample.standard.order.index
+        is_sound = not (
+            self.outside or self.lean or self.spread or self.fault is Reason.KNOWN_MISTAKE
+        )
+        reason = self.fault or (Reason.STRICT if self.is_usual and self.detail.is_strict else None)
+        cause = self._cause(is_sound)
+        failing = None
+        if reason is Reason.DISTANCE:
+            failing = self.tally.beyond_tolerance or self.outside
+        elif reason is Reason.STRICT and not figures.gate:
+            failing = self.excused
+        shown = failing or (self.excused if not reason and self.is_usual else None)
+        if shown and shown.worst.examples:
+            figures = replace(figures, worst=[e.record(fmt, index) for e in shown.worst.examples])
+        where = None
+        if reason and (places := failing.places if failing else self.places):
+            structure = self.structure if places is self.places else structure_of(places)
+            described = self.diagnosis.prediction.where if self.diagnosis else None
+            where = where_of(places, structure, described)
+        return Judgement(
+            **vars(figures),
+            verdict="fail" if reason else "usual" if self.is_usual else "close",
+            reason=reason,
+            failures=failing.places.count if failing else 0,
+            one_sided=self.lean is not None,
+            direction_of_bias=self.lean.direction if self.lean else None,
+            # A tolerance that a faulty output meets would hide the fault.
+            passes_with=self.tally.figures.passes_with() if is_sound else PassesWith(),
+            cause=cause,
+            where=where,
+            regions=shown.regions.regions() if shown else [],
+            wrong_sign=shown.wrong_sign.regions() if shown else [],
+            findings=[*(self._habit_findings(cause, figures) if is_sound else ()), *general],
+        )

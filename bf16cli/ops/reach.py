@@ -1,0 +1,163 @@
+"""Compiles a formula to the bounds of all that a sound kernel can make of it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import find_format
+from bf16cli.ops import bounds, catalogue
+from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.compiler import Compiler, Liberty, Policy, Step, computed, operands_of, total_step
+from bf16cli.ops.expression import Node
+from bf16cli.ops.parser import CASTS, ROW_FUNCTIONS, parse
+from bf16cli.ops.primitives import PRIMITIVES
+
+# A function's error, in f32 roundings. CUDA, SLEEF and XLA state at most 4 ULP, which is 8.
+_FUNCTION_ERROR = 8 * UNIT
+_CORRECTLY_ROUNDED = ("add", "sub", "mul", "sqrt")
+_EXACT = ("round", "floor", "ceil", "finite")
+
+
+def _doubted(values: Array, doubt: float, policy: Policy) -> Array:
+    """Printed digits leave a value open where the format is finer than they are."""
+    point = bounds.spanning([values.astype(np.float64)])
+    if doubt:
+        point = bounds.widened(point, 0, 2 * doubt * (spacing(values, policy.fmt) < 2 * doubt))
+    return bounds.within_f32(point, flushes=True) if policy.liberty >= Liberty.FLUSH else point
+
+
+def _inexactly(function: str, liberty: Liberty, *operands: Array) -> Array:
+    if function == "exp":
+        # GPUs take it as a power of two, and so round x*log2(e) first.
+        operands = (bounds.widened(operands[0], 2 * UNIT),)
+    result = bounds.applied(function, *operands)
+    if function in _CORRECTLY_ROUNDED:
+        result = bounds.widened(result, UNIT * ~bounds.is_f32_point(result))
+    elif function == "div":
+        # It may be a product with the reciprocal.
+        result = bounds.widened(result, 2 * UNIT)
+    else:
+        # PyTorch's and oneDNN's vector erf is 1 less a product, and so is only that exact near 0.
+        is_absolute = function == "erf" and liberty >= Liberty.RANGE
+        result = bounds.widened(result, _FUNCTION_ERROR, _FUNCTION_ERROR * is_absolute)
+    return (
+        bounds.within_f32(result, liberty >= Liberty.FLUSH) if liberty >= Liberty.RANGE else result
+    )
+
+
+def _summed(count: int, low: Array, high: Array, squares: Array) -> Array:
+    """Each of n additions errs by a rounding of a partial sum, and those errors add at random.
+
+    In any ordinary order a partial sum is within the total plus a few times the terms' norm.
+    """
+    total = bounds.spanning([low, high], np.isnan(squares))
+    noise = UNIT * math.sqrt(count)
+    return bounds.widened(total, UNIT + noise / 2, 5 * noise * np.sqrt(np.nan_to_num(squares)))
+
+
+class ReachCompiler:
+    """Each step gives an array of BOUNDS."""
+
+    def __init__(
+        self, policy: Policy, scope: Mapping[str, Step], parameters: Mapping[str, float], count: int
+    ) -> None:
+        """The scope's steps give bounds too."""
+        self._policy, self._parameters, self._count = policy, parameters, count
+        self._scope = {name: _constant(value, policy) for name, value in parameters.items()} | dict(
+            scope
+        )
+        self._steps: dict[tuple[Node, bool], Step] = {}
+
+    @classmethod
+    def of(
+        cls,
+        policy: Policy,
+        inputs: Mapping[str, tuple[Step, float]],
+        parameters: Mapping[str, float],
+        count: int,
+    ) -> "ReachCompiler":
+        """Each input comes with how far its true values may lie from the given ones."""
+        scope = {
+            name: computed(partial(_doubted, doubt=doubt, policy=policy), step, cost=3)
+            for name, (step, doubt) in inputs.items()
+        }
+        return cls(policy, scope, parameters, count)
+
+    def result(self, node: Node) -> Step:
+        policy = self._policy
+        value = self._step(node, policy.liberty >= Liberty.STEPS)
+        return computed(partial(bounds.rounded, fmt=policy.fmt, rounding=policy.rounding), value)
+
+    def _step(self, node: Node, rounds: bool) -> Step:
+        if (node, rounds) not in self._steps:
+            self._steps[node, rounds] = self._build(node, rounds)
+        return self._steps[node, rounds]
+
+    def _build(self, node: Node, rounds: bool) -> Step:
+        function, policy = node.function, self._policy
+        if function == "name":
+            count = bounds.spanning([np.array([float(self._count)])])
+            return self._scope.get(node.text) or Step(constant=count)
+        if function == "literal":
+            return _constant(float(node.text), policy)
+        if function == "exact":
+            return self._exact(node.args[0])
+        if function == "f32":
+            return self._step(node.args[0], False)
+        if function in CASTS:
+            inner, fmt = self._step(node.args[0], rounds), find_format(function) or policy.fmt
+            is_taken = policy.liberty >= Liberty.STORES
+            return computed(partial(bounds.perhaps_rounded, fmt=fmt), inner) if is_taken else inner
+        if function in ROW_FUNCTIONS:
+            step = self._total(function, self._step(node.args[0], rounds))
+        elif function in PRIMITIVES and (function != "pow" or len(node.args) == 2):
+            operands = [self._step(arg, rounds) for arg in node.args]
+            if PRIMITIVES[function].is_exact or function in _EXACT:
+                return computed(partial(bounds.applied, function), *operands, cost=5)
+            step = computed(partial(_inexactly, function, policy.liberty), *operands, cost=20)
+        else:
+            step = self._call(node, rounds)
+        # No framework lets a sum overflow where its result would fit.
+        narrow = partial(bounds.perhaps_rounded, fmt=policy.fmt, may_overflow=function != "sum")
+        return computed(narrow, step, cost=10) if rounds else step
+
+    def _exact(self, node: Node) -> Step:
+        """A constant that is worked out from the parameters beforehand, such as 1/alpha."""
+        scope = {name: Step(constant=np.array([value])) for name, value in self._parameters.items()}
+        value = Compiler(replace(self._policy, liberty=Liberty.NONE), scope).value(node).constant
+        assert value is not None
+        return _constant(value.item(), self._policy)
+
+    def _total(self, function: str, terms: Step) -> Step:
+        def total_of(part: Callable[[Array], Array]) -> Step:
+            return total_step(function, computed(part, terms), self._policy)
+
+        low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
+        if function == "amax":
+            return computed(lambda *ends: bounds.spanning(ends), low, high)
+        squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
+        total = computed(partial(_summed, self._count), low, high, squares)
+        liberty = self._policy.liberty
+        in_range = partial(bounds.within_f32, flushes=liberty >= Liberty.FLUSH)
+        return computed(in_range, total) if liberty >= Liberty.RANGE else total
+
+    def _call(self, node: Node, rounds: bool) -> Step:
+        op = catalogue.lookup(node.function, len(node.args))
+        names = [*(i.name for i in op.inputs), *op.parameters]
+        operands = (self._step(operand, rounds) for operand in operands_of(node))
+        callee = ReachCompiler(
+            self._policy, dict(zip(names, operands, strict=True)), {}, self._count
+        )
+        accurate = op.forward.accurate if self._policy.liberty is Liberty.NOISE else None
+        return callee._step(parse(accurate or op.forward.usual).root, rounds=False)
+
+
+def _constant(value: float, policy: Policy) -> Step:
+    values = np.array([value])
+    point = bounds.spanning([values, values.astype(np.float32)])
+    is_rounded = policy.liberty >= Liberty.CONSTANTS
+    return Step(constant=bounds.perhaps_rounded(point, policy.fmt, False) if is_rounded else point)
