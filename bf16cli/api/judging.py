@@ -4,20 +4,14 @@ from dataclasses import replace
 from typing import Unpack
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.inspection.op import run_op
-from bf16cli.analysis.inspection.steps import follow_steps
-from bf16cli.analysis.judging.check import OpStandard, pose_for
 from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.compare import TensorStandard
 from bf16cli.analysis.judging.judge import format_of_output, judge
+from bf16cli.api.checking import run_check
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
-from bf16cli.api.posing import bind_op, method_of
 from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
-from bf16cli.engine.results import Results
-from bf16cli.files.outputs import write_output
-from bf16cli.ops.op import Compute
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import CheckRecord
 from bf16cli.render.checkpoints import show_checkpoints
@@ -80,17 +74,7 @@ def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckOptions
     """
     with working(options, CheckOptions) as space:
         judged = only_tensor(_open_output(got, space))
-        call, tensors = bind_op(name, inputs, space)
-        problem = pose_for(judged, call, tensors, method_of(call, space, Compute.IDEAL))
-        output = space.output(space.settings["out"]) if "out" in space.settings else None
-        record = judge(OpStandard(problem), judged, _detail(space), space.workers)
-        if space.settings.get("steps"):
-            record = replace(record, **vars(follow_steps(problem, space.workers)))
-        if output:
-            results = Results(problem.fmt, problem.job.order)
-            run_op(problem, Detail(), space.workers, results)
-            write_output(output, Source([results.tensor()]), space.inputs)
-        return _reported(record, space)
+        return _reported(run_check(name, inputs, judged, _detail(space), space), space)
 
 
 def compare(

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+from bf16cli.api.options.contractions import ContractionOptions
 from bf16cli.api.options.shared import (
     About,
     Data,
@@ -24,7 +25,7 @@ class ResultOptions(ReadingOptions, RoundingOptions, ReportOptions, total=False)
     out: Annotated[FilePath, About("Write the results, element by element.", "OUTPUT")]
 
 
-class CallOptions(ResultOptions, total=False):
+class CallOptions(ResultOptions, ContractionOptions, total=False):
     alpha: Annotated[float, About("The op's alpha.")]
     beta: Annotated[float, About("The op's beta.")]
     eps: Annotated[float, About("A norm's epsilon. Default: 1e-5.")]
@@ -34,6 +35,7 @@ class CallOptions(ResultOptions, total=False):
     reduction: Annotated[
         Literal["mean", "sum", "none"], About("How a loss is reduced. Default: mean.")
     ]
+    bias: Annotated[Data, data_option("What a layer_norm or a matmul adds.")]
     weight: Annotated[Data, data_option("The weight of a loss or a norm.")]
     pos_weight: Annotated[Data, data_option("The weight of positive targets.")]
     axis: Annotated[int, About("The axis of a reduction.")]
