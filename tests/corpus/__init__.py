@@ -1,0 +1,1 @@
+"""Sound and faulty kernels, made from a seed. Each module has `trials(seed)`."""
