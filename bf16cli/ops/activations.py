@@ -319,7 +319,8 @@ ACTIVATIONS = (
         backward=Forms(
             "u = alpha*x + beta; where(u <= 0, 0, where(u >= 1, g, g*(2*alpha*x + beta)))",
             jax=(
-                f"g*({_SHIFTED_GATE}) + where(0 < x + exact(beta/alpha) < exact(1/alpha), x*g*alpha, 0)",
+                f"g*({_SHIFTED_GATE})"
+                " + where(0 < x + exact(beta/alpha) < exact(1/alpha), x*g*alpha, 0)",
             ),
         ),
         parameters=_HARD,

@@ -52,6 +52,8 @@ def test_a_faulty_store_is_named_wherever_it_changes_the_output(
     y = in_f32(torch, name, x)
     ideal = bf16.results("op", name, x, "--compute ideal")
     harms = np.isfinite(x) & ~np.isnan(y) & (store(y) != cast(y)) & (store(y) != ideal)
+    if store is ties_away and name in ("silu", "gelu"):
+        pytest.skip("their ties are those of f32's own noise, which may go either way")
     named = cause(bf16, name, x, got=store(y))
     assert named == mistake if harms.any() else named != mistake
 
@@ -129,14 +131,15 @@ def test_pytorchs_own_behaviour_is_called_usual(bf16, torch):
     leaf, target = torch.from_numpy(x).bfloat16().requires_grad_(), torch.from_numpy(t).bfloat16()
     losses = torch.nn.functional.binary_cross_entropy_with_logits(leaf, target, reduction="none")
     got = losses.detach().float().numpy()
-    report = bf16.json("check bce_with_logits", x, t, "--got", got, status=1)
+    report = bf16.json("check bce_with_logits", x, t, "--got", got)
+    assert report["verdict"] == "usual"
     assert (report["cause"]["id"], report["cause"]["usual_in"]) == ("stepwise", "PyTorch")
     assert (
         bf16.json("check bce_with_logits --compute stepwise", x, t, "--got", got)["verdict"]
         == "exact"
     )
     leaf.sigmoid().sum().backward()
-    report = bf16.json("check sigmoid --backward", x, "--got", leaf.grad.float().numpy(), status=1)
+    report = bf16.json("check sigmoid --backward", x, "--got", leaf.grad.float().numpy())
     assert (report["cause"]["id"], report["cause"]["usual_in"]) == ("stepwise", "PyTorch")
 
 
@@ -151,7 +154,7 @@ def test_pytorchs_matmul_is_close_until_one_element_is_spoiled(bf16, torch):
 
 def test_the_suggested_tolerances_pass_in_pytorch(bf16, torch):
     x, got = np.load(EXAMPLES / "pre_gelu.npy"), f"{EXAMPLES}/gelu_torch_bf16_bits.npy@bf16"
-    tolerance = bf16.json("check gelu", x, "--got", [got], status=1)["passes_with"]["mixed"]
+    tolerance = bf16.json("check gelu", x, "--got", [got])["passes_with"]["mixed"]
     exact = torch.nn.functional.gelu(torch.from_numpy(cast(x)).double())
     output = torch.from_numpy(np.load(got[:-5]).view(np.int16)).view(torch.bfloat16)
     torch.testing.assert_close(output.double(), exact, **tolerance)
@@ -165,9 +168,9 @@ def test_pytorchs_gelu_is_the_usual_f32_formula(bf16):
         "--got",
         [f"{EXAMPLES}/gelu_torch_bf16_bits.npy@bf16"],
     ]
-    report = bf16.json(*words, status=1)
+    report = bf16.json(*words)
     assert (report["cause"]["id"], report["cause"]["explained"]) == ("f32-formula", 1)
-    assert "FAIL This is the usual behaviour of PyTorch" in bf16(*words).words
+    assert (report["verdict"], bf16(*words, "--strict").status) == ("usual", 1)
     for option, value in (
         ("--atol", report["passes_with"]["atol"]),
         ("--max-ulp", report["passes_with"]["max_ulp"]),
@@ -209,7 +212,7 @@ def test_random_corruption_is_unexplained(bf16, name, spoiled):
 
 
 @pytest.mark.parametrize("name", ["tanh", "gelu", "elu", "softplus", "exp"])
-@pytest.mark.parametrize("at", [1e-20, -1e-20, -9, 50])
+@pytest.mark.parametrize("at", [1e-20, -1e-20, -3, 50])
 @pytest.mark.parametrize("factor", [0, 1.5, np.nan])
 def test_one_spoiled_element_is_unexplained(bf16, name, at, factor):
     got = bf16.results("op", name, "all --compute ideal")
@@ -291,5 +294,8 @@ def test_compare_names_the_faults_of_a_cast(bf16):
         "flush-to-zero": (flushed(tiny), tiny),
     }
     for mistake, pair in cases.items():
-        assert bf16.json("compare", *pair, status=1)["cause"]["id"] == mistake
+        # Rounding through f32 is what PyTorch does, and no fault.
+        assert (
+            bf16.json("compare", *pair, status=int(mistake != "via-f32"))["cause"]["id"] == mistake
+        )
     assert bf16.json("compare", truncated(x), x, "--rounding truncate")["verdict"] == "exact"

@@ -81,7 +81,7 @@ def test_check_locates_the_faults_of_onednns_jit_kernel(bf16, key, at, is_fault)
     got = recorded("onednn_bf16_jit.npz", key, "bf16")
     near = (every_value() >= at - 0.1 * abs(at)) & (every_value() <= at + 0.1 * abs(at))
     assert is_fault(got[near]).any()
-    report = bf16.json("check", onednn_command(key), "--got", got, status=1)
+    report = bf16.json("check", onednn_command(key), "--got", got, "--strict", status=1)
     assert any(region["low"] <= at <= region["high"] for region in report["regions"])
     assert report["cause"]["id"] == "f32-formula"
     assert bool(report["wrong_sign"]) == key.startswith("soft_relu")

@@ -12,6 +12,7 @@ from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32, IntegerFormat
 from bf16cli.ops.call import Call
+from bf16cli.ops.expression import name
 from bf16cli.ops.op import Compute
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import CHUNK, Span, Tensor
@@ -28,8 +29,8 @@ def pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Met
     is_reduced = bool(call.reduction) and got.count == 1 and not are_scalars
     call = replace(call, ends_reduced=is_reduced, reduction=call.reduction if is_reduced else None)
     if are_scalars and tensors and not call.op.reduces:
-        name, scalar = next(iter(tensors.items()))
-        tensors = {**tensors, name: broadcast(replace(scalar, shape=()), got.shape)}
+        first, scalar = next(iter(tensors.items()))
+        tensors = {**tensors, first: broadcast(replace(scalar, shape=()), got.shape)}
     problem = pose(call, tensors, method)
     if not fits(got, problem.job.result_shape, problem.job.has_shape):
         raise InputError(
@@ -52,6 +53,18 @@ class OpExcerpt(Excerpt):
     @cached_property
     def exact(self) -> Array:
         return self.run(self.problem.exact)
+
+    @cached_property
+    def first_input(self) -> Array:
+        """The input that varies with each result, or else the reference."""
+        axis = self.problem.job.axis_name
+        is_input = axis != "reference"
+        return self.run(replace(self.problem.exact, root=name(axis))) if is_input else self.exact
+
+    @property
+    def identities(self) -> Array:
+        # Where an op saturates, many inputs share one reference.
+        return self.exact + 1j * self.first_input
 
     def expected(self, standard: Standard) -> Array:
         is_ideal = self.problem.method.compute is Compute.IDEAL

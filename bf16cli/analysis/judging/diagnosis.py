@@ -38,6 +38,8 @@ def _weigh(case: Case[Excerpt], suspect: Suspect, prediction: Prediction) -> Dia
     covered = ratio(how_many(blamed & fits), how_many(blamed))
     borne_out = ratio(how_many(shows & fits), how_many(shows & fits) + misses)
     needed = _NEARLY_ALL if prediction.is_fitted else _MOST
+    if prediction.refutations > (1 - _NEARLY_ALL) * how_many(shows):
+        return None
     if not prediction.shows.any():
         # It only marks elements, so it must mark them all, and claims nothing of values.
         if covered < _NEARLY_ALL or prediction.exact.any():

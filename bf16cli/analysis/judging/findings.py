@@ -90,7 +90,8 @@ def loss_of_far(count: int, regions: list[Region], axis: str, most: float, unbou
 
 
 def loss_of_near(count: int, direction: str | None) -> str:
-    return f"{counted(count, 'result is', 'results are')} one step off{f', mostly {direction}' if direction else ''}."
+    lean = f", mostly {direction}" if direction else ""
+    return f"{counted(count, 'result is', 'results are')} one step off{lean}."
 
 
 def right_overflows(count: int, fmt: Format) -> list[Finding]:

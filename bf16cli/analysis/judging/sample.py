@@ -53,11 +53,11 @@ class Sample(Generic[Part]):
 
     @cached_property
     def is_witness(self) -> Array:
-        """The first element with each reference. A repeated input repeats its error."""
+        """The first right and the first wrong answer to each problem."""
         witnesses = np.zeros(self.got.size, bool)
-        witnesses[
-            np.unique(self.exact + 1j * self.differs, return_index=True, equal_nan=False)[1]
-        ] = True
+        for at in (np.flatnonzero(self.differs), np.flatnonzero(~self.differs)):
+            first = np.unique(self.excerpt.identities[at], return_index=True, equal_nan=False)[1]
+            witnesses[at[first]] = True
         return witnesses
 
     def is_far(self, values: Array) -> Array:

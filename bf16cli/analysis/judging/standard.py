@@ -57,6 +57,11 @@ class Excerpt(ABC):
     def grades(self, got: Array) -> Array:
         """The allowance: the Grade that each value would earn, were it not the expected one."""
 
+    @property
+    def identities(self) -> Array:
+        """Equal where two elements are the same problem, and so have the same error."""
+        return self.exact
+
     def expected(self, standard: "Standard") -> Array:
         """A stochastic draw belongs to a stream of batches, so here it is the nearest value."""
         return round_array(self.exact, standard.fmt, standard.sound_rounding)

@@ -80,8 +80,10 @@ class Deliberation:
         if self.outside or not self.blamed.any():
             return self.outside.places if self.outside else None
         sample, order = self.sample, self.sample.standard.order
-        flat = order.flat(sample.excerpt.positions[self.blamed])
-        return Places.of(flat, sample.got[self.blamed], order.shape, self.detail.is_plotted)
+        # If nearly all are off, it is luck that the allowance covers some.
+        off = sample.differs if sample.differs[sample.is_fair].mean() > 0.9 else self.blamed
+        flat = order.flat(sample.excerpt.positions[off])
+        return Places.of(flat, sample.got[off], order.shape, self.detail.is_plotted)
 
     @cached_property
     def structure(self) -> Structure | None:
@@ -93,7 +95,11 @@ class Deliberation:
     @cached_property
     def diagnosis(self) -> Diagnosis | None:
         is_faulty = self.outside or self.lean or self.spread
-        suspects = [s for s in SUSPECTS if is_faulty or s.convicts or s.id in findings.HARMLESS]
+        suspects = [
+            s
+            for s in SUSPECTS
+            if is_faulty or s.convicts or s.id in (*findings.HARMLESS, "stepwise")
+        ]
         if not (self.sample.grades > Grade.NOISE).any():
             suspects = [s for s in suspects if s.id in findings.HARMLESS]
         return diagnose(
@@ -108,7 +114,7 @@ class Deliberation:
         habits = [grade for grade in habits if Grade.NOISE < grade <= self.granted]
         has_strays = how_many(grades == Grade.STRAY) > 0.05 * how_many(grades > Grade.NOISE)
         far_habits = [grade for grade in habits if grade in self.tally.far]
-        return max(far_habits if has_strays else habits, default=None)
+        return max(far_habits if has_strays and not self.is_usual else habits, default=None)
 
     @cached_property
     def fault(self) -> Reason | None:

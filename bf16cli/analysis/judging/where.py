@@ -50,7 +50,9 @@ class _Indexes:
             lanes = "lane" if noun in ("element", "column") else noun
             yield f"every second {lanes} (the {'odd' if self.remainders[0] else 'even'} ones)"
         elif self.period > 1:
-            yield f"{_runs_text(_runs(np.array(self.remainders)), 'lane' if noun == 'element' else noun)} of every {self.period}"
+            runs = _runs(np.array(self.remainders))
+            lane = "lane" if noun == "element" else noun
+            yield f"{_runs_text(runs, lane)} of every {self.period}"
         (_, high), *others = self.runs
         # A few elements at the ends may pass by luck.
         if self.span + 2 * (self.period - 1) >= 0.9 * self.size:

@@ -93,8 +93,9 @@ def scale_factor(case: Case[Excerpt]) -> Iterator[Prediction]:
         return
     usable = usable[:: 1 + usable.size // 4096]
     guess = float(np.median(ratios[usable]))
-    # The factor may come before the result is rounded, or after.
-    for values in (sample.exact, sample.expected.astype(np.float64)):
+    # The factor may come before the result is rounded, or after. But one that is applied after,
+    # and moves each value one step, cannot be told from any other way to be one step off.
+    for values in (sample.exact, sample.expected.astype(np.float64))[: 1 + sample.far.any()]:
         factor = fit(partial(np.multiply, values[usable]), sample.got[usable], sample.fmt, [guess])
         parts = round(1 / factor) if factor else 0
         fraction = f" (1/{parts})" * (abs(parts) > 2 and abs(parts * factor - 1) < 1e-3)

@@ -57,6 +57,7 @@ def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
         for recipe, root in (
             (problem.fused, other.formula.root),
             (problem.recipe(Compute.IDEAL), other.accurate),
+            *((problem.fused, other.node(form)) for form in other.forms.in_f32),
         ):
             changed = replace(
                 recipe, root=root, parameters=tuple({**other.parameters, **shared}.items())
@@ -194,8 +195,7 @@ def f32_formula(case: Case[OpExcerpt]) -> Iterator[Prediction]:
         yield Prediction(message, none, reached[-1] & sample.differs, gross[-1])
     if len(reached) > 1 and not problem.rows:
         # A formula that is not on record fails as one of these does, on a whole range of inputs.
-        x = sample.excerpt.run(replace(problem.exact, root=name(problem.call.inputs[0].name)))
-        shows = none.copy()
+        x, shows = sample.excerpt.first_input, none.copy()
         for side in (x[case.blamed & sample.far & half] for half in (x < 0, x > 0)):
             shows |= (
                 (side.size > 4) & (side.min(initial=np.inf) <= x) & (x <= side.max(initial=-np.inf))

@@ -125,13 +125,6 @@ def layout(case: Case[Excerpt]) -> Iterator[Prediction]:
         yield from _reread(case)
 
 
-def _first_input(excerpt: Excerpt) -> Array:
-    """The input that varies with each result, or else the reference."""
-    if not isinstance(excerpt, OpExcerpt) or excerpt.problem.job.axis_name == "reference":
-        return excerpt.exact
-    return excerpt.run(replace(excerpt.problem.exact, root=name(excerpt.problem.job.axis_name)))
-
-
 def special_values(case: Case[Excerpt]) -> Iterator[Prediction]:
     sample, excerpt = case.sample, case.sample.excerpt
     special = ~np.isfinite(sample.exact)
@@ -157,7 +150,9 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     if structure is None:
         return
     # On sorted inputs, a range of indexes is a range of values, unless it was never written.
-    rises = np.sign(np.diff(_first_input(sample.excerpt)[case.blamed]))
+    excerpt = sample.excerpt
+    values = excerpt.first_input if isinstance(excerpt, OpExcerpt) else excerpt.exact
+    rises = np.sign(np.diff(values[case.blamed]))
     is_sorted = rises.size > 8 and abs(np.nansum(rises)) > 0.9 * rises.size
     if not is_sorted or structure.text.startswith(("the last", "every", "lane")):
         inside = structure.holds(sample.standard.order.flat(sample.excerpt.positions))

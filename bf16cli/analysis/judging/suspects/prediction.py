@@ -10,6 +10,7 @@ from bf16cli.analysis.judging.standard import Excerpt
 from bf16cli.analysis.judging.where import Structure
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.encoding import same_values
+from bf16cli.measures.sums import how_many
 
 # A gross error is accounted for when at most this share of it remains. The rest is the kernel's
 # own rounding, which a replay need not know.
@@ -34,6 +35,8 @@ class Prediction:
     shows: Array
     # A fitted value can match much by chance, so it must match nearly all.
     is_fitted: bool = False
+    # How many results are right where the mistake would put them far off.
+    refutations: int = 0
     # The framework whose usual behaviour this is.
     usual_in: str | None = None
     # What the output is, if that places the failures better than their indexes.
@@ -53,7 +56,8 @@ def predicting(
     exact = same_values(values, sample.got)
     shows = ~same_values(values, sample.expected if otherwise is None else otherwise)
     nearly = sample.far & nearly_equal(sample.got, values, sample.got - sample.exact)
-    return Prediction(message, exact, exact | nearly, shows)
+    refutations = how_many(shows & sample.is_witness & ~sample.differs & sample.is_far(values))
+    return Prediction(message, exact, exact | nearly, shows, refutations=refutations)
 
 
 def marking(marked: Array, message: str) -> Prediction:
