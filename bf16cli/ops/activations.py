@@ -145,6 +145,7 @@ ACTIVATIONS = (
             textbook=(
                 "log1p(exp(alpha*x))/alpha",
                 "log(1 + exp(alpha*x))/alpha",
+                "u = alpha*x; (u + log1p(exp(-u)))/alpha",
                 "u = alpha*x; where(u < 20, log(1 + exp(u)), u)/alpha",
             ),
             jax=("u = alpha*x; (max(u, 0) + log1p(exp(-abs(u))))/alpha",),
