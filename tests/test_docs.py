@@ -9,6 +9,7 @@ from support import EXAMPLES, ROOT
 
 from bf16cli.analysis.casting.findings import FINDINGS
 from bf16cli.analysis.inspection.findings import WATCHES
+from bf16cli.analysis.judging.findings import HABITS
 from bf16cli.analysis.judging.suspects import SUSPECTS
 from bf16cli.cli.app import build
 
@@ -51,7 +52,8 @@ def test_every_option_is_in_the_manual():
 def test_every_finding_and_cause_is_in_the_manual():
     sources = "".join(path.read_text() for path in (ROOT / "bf16cli").rglob("*.py"))
     ids = set(re.findall(r'(?:Finding|Cause)\(\s*"([\w-]+)"', sources))
-    ids |= {watch.id for watch in WATCHES} | {*FINDINGS, *SUSPECTS}
+    ids |= {watch.id for watch in WATCHES} | {*FINDINGS}
+    ids |= {entry.id for entry in (*SUSPECTS, *HABITS.values())}
     assert len(ids) > 20
     assert [name for name in sorted(ids) if f"`{name}`" not in MANUAL] == []
 

@@ -62,9 +62,8 @@ def test_a_cast_is_one_step_off_half_the_time(bf16):
 
 
 def test_where_a_gelu_kernel_is_wrong(bf16):
-    report = bf16.json(
-        "check gelu", EXAMPLES / "gelu_in.npy", "--got", EXAMPLES / "gelu_out.npy", status=1
-    )
+    report = bf16.json("check gelu", EXAMPLES / "gelu_in.npy", "--got", EXAMPLES / "gelu_out.npy")
+    assert report["verdict"] == "usual"
     (region,) = report["regions"]
     assert (report["count"], region["count"], region["high"]) == (449, 170, -4.40625)
     assert region["max_abs_error"] < 1e-6
@@ -75,5 +74,5 @@ def test_a_matmul_test_that_cannot_pass(bf16):
     assert bf16.json("compare", EXAMPLES / "mm_out.npy", reference)["verdict"] == "close"
     gate = bf16.json("compare", EXAMPLES / "mm_out.npy", reference, "--atol 0.01", status=1)["gate"]
     assert (gate["failures"], gate["floor_failures"]) == (2853, 2853)
-    split = bf16.json("compare", EXAMPLES / "mm_splitk.npy", reference, status=1)
+    split = bf16.json("compare", EXAMPLES / "mm_splitk.npy", reference, "--strict", status=1)
     assert split["floor_ratio"] == pytest.approx(1.41, abs=0.005)

@@ -17,8 +17,8 @@ _BIAS = 0.1
 # How many standard deviations rule out chance.
 _SIGMAS = 3
 # The rms error over that of rounding to nearest. Stochastic rounding gives 1.41, flash attention
-# up to 1.75, and a lowest bit that is random 2.6.
-_MOST_SPREAD = 2.2
+# up to 1.75, tanh.approx in f16 up to 2.24, and a lowest bit that is random 2.65.
+_MOST_SPREAD = 2.4
 # Strays that are rarer than this are some other way to round a framework's steps.
 _FEW_STRAYS = 0.05
 # Rounded steps move at least a tenth of the elements that they can. Of this many elements that
@@ -51,9 +51,19 @@ def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
         is_sure = surplus >= _SIGMAS * math.sqrt(how_many(beyond_f32))
         mean = float((error * signs)[plain].sum()) / max(1, how_many(plain))
         is_large = mean > _BIAS + _SIGMAS * 0.5 / math.sqrt(max(1, how_many(plain)))
-        if is_sure and (share >= _ONE_SIDED or (is_large and share >= 0.6)):
+        leans_so = share >= _ONE_SIDED or (is_large and share >= 0.6)
+        if is_sure and leans_so and not _is_dither(sample, signs):
             leans.append(Lean(direction, share))
     return max(leans, key=lambda lean: lean.share, default=None)
+
+
+def _is_dither(sample: Sample[Excerpt], signs: Array) -> bool:
+    """Whether stochastic rounding would lean so, as where references lie just under values."""
+    usable = sample.is_fair & np.isfinite(sample.got - sample.expected)
+    chances = ((sample.exact - sample.expected) * signs / spacing(sample.exact, sample.fmt))[usable]
+    along, against = float(chances.clip(0).sum()), -float(chances.clip(max=0).sum())
+    is_as_many = how_many(usable & sample.differs) <= along + against + _SIGMAS * math.sqrt(along)
+    return is_as_many and along > 4 * against
 
 
 def _directions(exact: Array) -> list[tuple[str, Array]]:
