@@ -46,8 +46,10 @@ class Cells(Protocol):
         """Raises BadCell for the first cell that it cannot read."""
 
 
-def uses_decimal_comma(cells: Sequence[str]) -> bool | None:
-    """What a sample proves about the decimal mark, if anything."""
+def uses_decimal_comma(cells: Sequence[str], request: Request) -> bool | None:
+    """What the user says or a sample proves about the decimal mark, if anything."""
+    if request.options.decimal_comma is not None:
+        return request.options.decimal_comma
     telling = [cell for cell in cells if not _ONE_GROUP.fullmatch(cell)]
     if any(re.fullmatch(r"[-+]?[0-9.]+,[0-9]+([eE][-+]?[0-9]+)?", cell) for cell in telling):
         return True

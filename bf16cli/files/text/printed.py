@@ -7,8 +7,8 @@ from bf16cli.errors import InputError
 from bf16cli.files.bits import refuse_if_ambiguous
 from bf16cli.files.request import Request
 from bf16cli.files.text.digits import MORE_DIGITS, PrintedValues
-from bf16cli.files.text.lists import list_end, read_list
-from bf16cli.files.text.spooling import note_skipped, without_gaps
+from bf16cli.files.text.lists import read_list
+from bf16cli.files.text.spooling import note_skipped
 from bf16cli.formats.elements import FLOAT_FORMATS, find_format
 from bf16cli.tensors.tensor import ELEMENTS, Tensor
 from bf16cli.text import quoted
@@ -49,6 +49,14 @@ def holds_a_list(head: str) -> bool:
     return not is_mentioned or not _ROW.search(re.sub(r"\[[^\]]*\]?", "[]", head))
 
 
+def _list_end(text: str, start: int, place: str) -> int:
+    depth = 0
+    for mark in re.compile(r"[\[(\])]").finditer(text, start):
+        if not (depth := depth + (1 if mark[0] in "[(" else -1)):
+            return mark.end()
+    raise InputError(f"{place} is truncated: a bracket is never closed.")
+
+
 def _without_prefixes(body: str, lead: str, place: str) -> str:
     """Takes from each later line the words that also begin the first, whatever their digits."""
     if re.match(r"\s*[\d.]{1,9}\s", lead):
@@ -77,7 +85,7 @@ def _take_apart(text: str, place: str) -> tuple[list[str], str]:
             around.append(text[done : match.start()] + (match["tag"] or ""))
         else:
             start = max(match.start(), match.start("tuple"), match.start("scalar"))
-            position = position if match["scalar"] else list_end(text, start, place)
+            position = position if match["scalar"] else _list_end(text, start, place)
             body = text[start:position]
             if "\n" in body:
                 body = _without_prefixes(body, text[text.rfind("\n", 0, start) + 1 : start], place)
@@ -131,4 +139,4 @@ def read_printed(text: str, request: Request) -> Tensor:
     lines = (re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper)).split("\n")
     numbered = filter(re.compile(r"(?<![\w.])(?<!\w:)\d").search, lines)
     note_skipped(request, "the text around the list", numbered)
-    return without_gaps([tensor], request)[0]
+    return tensor

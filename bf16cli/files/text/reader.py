@@ -1,26 +1,25 @@
 """Decodes a text file and hands it to the reader for its kind."""
 
+import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import Numbers
-from bf16cli.files.text.objects import COMMENTS, Document, read_object
+from bf16cli.files.text.objects import COMMENTS, parse_json, read_object
 from bf16cli.files.text.printed import holds_a_list, read_printed
 from bf16cli.files.text.rows import choose_separator
 from bf16cli.files.text.spooling import CellSpool, without_gaps
 from bf16cli.files.text.table import read_table
 from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words
 from bf16cli.tensors.storage import BLOCK, Blob
-from bf16cli.tensors.tensor import Source, Tensor
-from bf16cli.text import quoted
+from bf16cli.tensors.tensor import Source
 
-# JSON and pasted lists are held whole.
+# Lists and JSON are held whole. Parsed objects take more memory, so they get half of this.
 MAX_WHOLE_TEXT = 64 << 20
 # A table's line; a file that is one single line may be of any length.
 MAX_LINE = 16 << 20
@@ -29,6 +28,8 @@ _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *HEX_SUFFIXES)
 # A terminal's colours, the Ctrl-Z that ends a DOS file, and the mark inside joined files.
 _NOISE = re.compile(r"\x1b\[[0-9;]*m|\x1a|\ufeff")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f\x7f]|\x1b[^\[]")
+# A quoted cell may hold a line break.
+_WHOLE_ROWS = re.compile(r'(?:(?:[^"\n]++|"[^"]*+")*+\n)++')
 
 
 def is_text(head: bytes, request: Request) -> bool:
@@ -45,90 +46,56 @@ def is_text(head: bytes, request: Request) -> bool:
     return plain > 0.7 * len(text) or bool(re.search(r"[0-9]\s", text))
 
 
-def _blocks(blob: Blob, request: Request, whole_lines: bool = True) -> Generator[tuple[int, str]]:
-    """The text in blocks that end at a line's end, each with the number of its first line."""
-    encoding = json.detect_encoding(blob.bytes_at(0, 4))
-    with blob.opened() as file:
-        text = io.TextIOWrapper(file, encoding, errors="replace")
-        try:
-            line = 1
-            while block := text.read(BLOCK):
-                block += text.readline(MAX_LINE) if whole_lines else ""
-                # A quoted cell may hold a line break.
-                for _ in range(1000 if whole_lines and block.count('"') % 2 else 0):
-                    block += (more := text.readline(1 << 16))
-                    if more.count('"') % 2:
-                        block += "" if more.endswith("\n") else text.readline(MAX_LINE)
-                        break
-                if len(block) - block.rfind("\n") > MAX_LINE:
-                    number = line + block.count("\n")
-                    raise InputError(
-                        f"{request.place}, line {number} is over {MAX_LINE:,} characters,"
-                        " which is the limit. Write one value to a line."
-                    )
-                is_noisy = any(mark in block for mark in "\x1b\x1a\ufeff")
-                yield line, _NOISE.sub("", block) if is_noisy else block
-                line += block.count("\n")
-                request.options.host.progress(f"reading {request.place}", file.tell(), blob.size)
-        finally:
-            text.detach()
+def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int, str]]:
+    """The text in blocks that stop after an `end`, each with the number of its first line."""
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(blob.bytes_at(0, 4)))("replace")
+    newlines, line, text = io.IncrementalNewlineDecoder(decoder, translate=True), 1, ""
+    for start in range(0, blob.size, BLOCK):
+        request.options.host.progress(f"reading {request.place}", start, blob.size)
+        is_last = start + BLOCK >= blob.size
+        text += newlines.decode(blob.bytes_at(start, BLOCK), is_last)
+        if any(mark in text for mark in "\x1b\x1a\ufeff"):
+            text = _NOISE.sub("", text)
+        rows = _WHOLE_ROWS.match(text) if end == "\n" and '"' in text else None
+        if cut := len(text) if is_last else rows.end() if rows else text.rfind(end) + 1:
+            yield line, text[:cut]
+            line, text = line + text.count("\n", 0, cut), text[cut:]
+        if len(text) > MAX_LINE:
+            raise InputError(
+                f"{request.place}, line {line} is over {MAX_LINE:,} characters,"
+                " which is the limit. Write one value to a line."
+            )
 
 
-def _whole(blob: Blob, request: Request) -> str:
-    if blob.size > MAX_WHOLE_TEXT:
+def _whole(blob: Blob, request: Request, limit: int) -> str:
+    if blob.size > limit:
         raise InputError(
-            f"{request.place} has {blob.size:,} bytes, but JSON and bracketed lists are limited to"
-            f" {MAX_WHOLE_TEXT:,}. Save it as .npy, or as one value to a line."
+            f"{request.place} has {blob.size:,} bytes, but text in brackets of this kind is"
+            f" limited to {limit:,}. Save it as .npy, or as CSV."
         )
-    return "".join(block for _, block in _blocks(blob, request, whole_lines=False))
-
-
-def _read_long_line(blob: Blob, head: str, request: Request) -> list[Tensor]:
-    """One row of any length, as ndarray.tofile(sep=...) writes it."""
-    options, rest = request.options, ""
-    separator = choose_separator(head[: 1 << 16].rstrip(",-+"), request)
-    words = choose_words(head[: 1 << 16].split(separator)[:-1], request)
-    numbers = Numbers(options.fmt, options.decimal_comma, options.skips_missing)
-    spool = CellSpool(words or numbers, request)
-    for _, block in _blocks(blob, request, whole_lines=False):
-        whole, _, rest = (rest + block).rpartition(separator or " ")
-        if len(rest) > BLOCK:
-            raise InputError(f"{request.place}: {quoted(rest)} is too long to be a number.")
-        spool.add_elements(whole.split(separator) if whole else [])
-    spool.add_elements(rest.split())
-    return without_gaps([spool.flat()], request)
-
-
-def _read_rows(blob: Blob, head: str, request: Request) -> list[Tensor]:
-    with closing(_blocks(blob, request, whole_lines=False)) as blocks:
-        if len(head) > BLOCK // 2 and not any("\n" in block.rstrip() for _, block in blocks):
-            return _read_long_line(blob, head, request)
-    with closing(_blocks(blob, request)) as blocks:
-        head = next(blocks)[1]
-        # A header as long as a block needs some rows below it.
-        head += next(blocks, (0, ""))[1] if head.count("\n") < 3 else ""
-    if request.name is None and not request.options.header:
-        with closing(_blocks(blob, request)) as blocks:
-            if tensor := read_words(head, blocks, request):
-                return [tensor]
-    return read_table(head, lambda: _blocks(blob, request), request)
+    return "".join(block for _, block in _blocks(blob, request, end=""))
 
 
 def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -> Source:
-    with closing(_blocks(blob, request, whole_lines=False)) as blocks:
-        head = next(blocks, (1, ""))[1]
+    blocks = partial(_blocks, blob, request)
+    head = next(blocks(""), (1, ""))[1]
     if not head.strip():
         raise InputError(f"{request.place} is empty: it holds only blank space.")
     if re.match(COMMENTS.pattern + r'(\[\s*+)?\{\s*+["}]', head):
-        try:
-            document = Document(_whole(blob, request), request.place)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"{request.place} is not JSON: {error}.") from None
-        if document.weight_map is not None:
-            return read_index(document.weight_map)
-        tensors = read_object(document, request)
+        values = parse_json(_whole(blob, request, MAX_WHOLE_TEXT // 2), request)
+        if "weight_map" in values:
+            return read_index(values["weight_map"])
+        tensors = read_object(values, request)
     elif holds_a_list(head):
-        tensors = [read_printed(_whole(blob, request), replace(request, name=None))]
+        tensors = [read_printed(_whole(blob, request, MAX_WHOLE_TEXT), replace(request, name=None))]
+    elif len(head) > BLOCK // 4 and not any("\n" in block.rstrip() for _, block in blocks("")):
+        # One row of any length, as ndarray.tofile(sep=...) writes it.
+        separator = choose_separator(head := head[: 1 << 16].rstrip(",-+"), request)
+        words = choose_words(head.split(separator)[:-1], request)
+        spool = CellSpool(request, words, request.options.decimal_comma)
+        for _, block in blocks(separator or " "):
+            spool.add(block.rstrip("\n").removesuffix(separator or "").split(separator))
+        tensors = [spool.flat()]
     else:
-        tensors = _read_rows(blob, head, request)
-    return Source(tensors, is_checkpoint=len(tensors) > 1)
+        tensors = read_words(head, blocks, request) or read_table(blocks, request)
+    return Source(without_gaps(tensors, request), is_checkpoint=len(tensors) > 1)

@@ -1,14 +1,14 @@
 """Collects what is read into a tensor, and what is skipped into a note."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import GAP, BadCell, Cells
+from bf16cli.files.text.numbers import GAP, BadCell, Cells, Numbers
 from bf16cli.tensors.storage import Spool
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted, listed, quoted
@@ -23,23 +23,25 @@ def note_skipped(request: Request, what: str, pieces: Iterable[str]) -> None:
 
 
 class CellSpool:
-    def __init__(self, cells: Cells, request: Request) -> None:
-        self._cells, self._request, self._spool = cells, request, Spool()
+    """The one way from cells to a tensor. They are numbers, unless `cells` reads them."""
+
+    def __init__(
+        self, request: Request, cells: Cells | None, decimal_comma: bool | None = None
+    ) -> None:
+        numbers = Numbers(request.options.fmt, decimal_comma, request.options.skips_missing)
+        self._cells, self._request, self._spool = cells or numbers, request, Spool()
 
     @property
     def count(self) -> int:
         return self._spool.size // self._cells.element.storage.itemsize
 
-    def add(self, tokens: Sequence[str]) -> None:
-        """Raises BadCell, for a caller that can tell the line."""
-        self._spool.append(self._cells.read(tokens))
-
-    def add_elements(self, tokens: Sequence[str]) -> None:
+    def add(self, tokens: Sequence[str], where: Callable[[int], str] | None = None) -> None:
+        """`where` tells the place in the file of the token at a position."""
         try:
-            self.add(tokens)
+            self._spool.append(self._cells.read(tokens))
         except BadCell as bad:
-            where = f"{self._request.place}, element {self.count + bad.position}"
-            raise InputError(f"{where}: {bad.problem}") from None
+            spot = where(bad.position) if where else f"element {self.count + bad.position}"
+            raise InputError(f"{self._request.place}, {spot}: {bad.problem}") from None
 
     def flat(self) -> Tensor:
         request, element = self._request, self._cells.element

@@ -1,15 +1,15 @@
 """Bit patterns as text: hex words, C initialisers and Verilog's $readmemh files."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.indexes import refuse_index
 from bf16cli.files.text.numbers import BadCell
+from bf16cli.files.text.rows import Blocks, refuse_index
 from bf16cli.files.text.spooling import CellSpool, note_skipped
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import INTEGER_FORMATS
@@ -125,17 +125,19 @@ def choose_words(tokens: Sequence[str], request: Request, is_list: bool = False)
     return None
 
 
-def read_words(head: str, blocks: Iterable[tuple[int, str]], request: Request) -> Tensor | None:
-    """Words that run on from line to line. None for other text, such as a table of words."""
+def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
+    """Words that run on from line to line. Nothing for other text, such as a table of words."""
     head = _COMMENT.sub(" ", head[: 1 << 16])
     rows = [row for line in head.split("\n") if (row := _TOKEN.findall(line))]
     is_table = re.search(r"[,;|]|\t\w", head) and not re.search(r"[{@<]", head)
-    if is_table or (rows and not is_word(rows[0][0].strip("@:"))):
-        return None
+    if is_table or request.name is not None or request.options.header:
+        return []
+    if rows and not is_word(rows[0][0].strip("@:")):
+        return []
     refuse_index(rows, request, wants_words(request))
     if not (words := choose_words([token for row in rows for token in row], request)):
-        return None
-    spool, still_open, comments = CellSpool(words, request), "", list[str]()
+        return []
+    spool, still_open, comments = CellSpool(request, words), "", list[str]()
 
     def blank(comment: re.Match[str]) -> str:
         nonlocal still_open
@@ -143,7 +145,10 @@ def read_words(head: str, blocks: Iterable[tuple[int, str]], request: Request) -
         comments.extend([" ".join(comment[0].split())] * bool(re.search(r"\d", comment[0])))
         return " " + "\n" * comment[0].count("\n")
 
-    for line, block in blocks:
+    def where(position: int) -> str:
+        return "line " + str(line + part.count("\n", 0, [*_TOKEN.finditer(part)][position].start()))
+
+    for line, block in blocks():
         parts = re.split(r"@([0-9a-fA-F]{1,16})", _COMMENT.sub(blank, still_open + block))
         for address, part in zip(["", *parts[1::2]], parts[::2], strict=True):
             if address and int(address, 16) != spool.count:
@@ -151,13 +156,9 @@ def read_words(head: str, blocks: Iterable[tuple[int, str]], request: Request) -
                     f"{request.place}, line {line}: the address jumps to @{address}, but the next"
                     f" element is @{spool.count:x}. Fill the gap, or remove the address."
                 )
-            try:
-                spool.add(_TOKEN.findall(part))
-            except BadCell as bad:
-                line += part.count("\n", 0, [*_TOKEN.finditer(part)][bad.position].start())
-                raise InputError(f"{request.place}, line {line}: {bad.problem}") from None
+            spool.add(_TOKEN.findall(part), where)
             line += part.count("\n")
     if still_open:
         raise InputError(f"{request.place} ends inside a /* comment.")
     note_skipped(request, "as a comment", comments)
-    return spool.flat()
+    return [spool.flat()]
