@@ -15,8 +15,6 @@ from support import cast, normal
 from bf16cli.errors import InputError
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.request import ReadOptions
-from bf16cli.files.text.digits import PrintedValues
-from bf16cli.formats.elements import BF16
 
 
 class Text:
@@ -112,7 +110,7 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
         ("   1.0e-03 *\n  1.0240  2.0480\n  0.2560  0.1280\n", "", "factor"),
         ("0.001 *\n1.5\n2.5\n", "", "factor"),
         ("Loss (x1000)\n1.5\n2.5\n", "", "factor"),
-        ("1e3 * [1.5, 2.5]", "", "outside its list"),
+        ("1e3 * [1.5, 2.5]", "", "factor"),
         ("[1.5, 2.5]\n3.5\n", "", "'3.5' outside its list"),
         ("[[oops, 1], [2, 3]]", "", "'oops' is not a number"),
         ("0,5, 1,25, 2,5\n", "", "`decimal_comma=True`"),
@@ -129,6 +127,15 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
         ("tensor([0.3000], dtype=torch.bfloat16)", "", "no value of bf16 prints as '0.3000'"),
         ("tensor([16457, 3], dtype=torch.int16)", "", "bit patterns or integers"),
         ("12 [1.5 2.5\n13  3.5]", "", "may begin every line"),
+        ("0.5\n1.25\nall in units of 1e-3\n", "", "put # before a line that is not data"),
+        ("0.0,0.5\n1.0,0.25\n2.0,0.75\n", "", "an index or offsets"),
+        ("0.000e+00 0.5\n1.000e+01 0.25\n2.000e+01 0.75\n", "", "an index or offsets"),
+        ("id,2023,2024\na,1.5,2.5\nb,3.5,4.5\n", "", "a header of years"),
+        ("id,2023\na,15\nb,35\n", "", "a header of years"),
+        ("0.5,1,\n0.25,\n", "", "the cell is empty"),
+        ("0.5, 1, 2,\n3\n4\n", "", "line 2: this row has 1 value"),
+        ("1 2 oops\n1.5 2\n4.5 5\n", "", "line 2"),
+        ('{"a": ["1, 5", "2"]}', "", "a comma inside quotes"),
         ('{"a": [1], "a": [2]}', "", "twice"),
     ],
 )
@@ -155,9 +162,6 @@ def test_words_whose_base_is_plain(text, content):
         ("# scaled by 1e3\n0.5\n1.25\n", "", "scaled by 1e3"),
         ("0.5 # was 0.7\n1.25\n", "", "was 0.7"),
         ("0.5\n1.25\n// 2.5\n", "", "// 2.5"),
-        ("0.5\n1.25\nall in units of 1e-3\n", "", "units of 1e-3"),
-        ("0    0.50\n1    1.25\nName: x, dtype: float64\n", ":1", "dtype: float64"),
-        (" 0.5\n 1.25\n[ CPUFloatType{2,1} ]\n", "", "CPUFloatType{2,1}"),
         ("0: 0.5\n1: 1.25\n", "", "0:, 1:"),
         ("[0] 0.5\n[1] 1.25\n", "", "[0], [1]"),
         ("In [0, 1] or more\n0.5\n1.25\n", "", "[0, 1]"),
@@ -186,6 +190,16 @@ def test_a_header_behind_a_hash_names_columns(text, separator):
     np.savetxt(saved, [[0.5, 1], [0.25, 0]], delimiter=separator, header=f"Run\npred{separator}y")
     assert text(saved.getvalue(), ":pred") == [0.5, 0.25]
     assert text(saved.getvalue()) == [[0.5, 1], [0.25, 0]]
+
+
+def test_years_may_head_columns(text):
+    table = "id,2023,2024\na,1.5,2.5\nb,3.5,4.5\n"
+    assert text.source(table, header=True) == {"2023": [1.5, 3.5], "2024": [2.5, 4.5]}
+    assert text("2023,0.5\n2023,1.5\n") == [[2023, 0.5], [2023, 1.5]]
+
+
+def test_quoted_line_breaks_straddle_blocks(text):
+    assert text("note,x\n" + '"a\n""b""\nc",0.5\n' * 100_000, ":x") == [0.5] * 100_000
 
 
 def test_plain_matrices_have_no_index(text):
@@ -254,10 +268,9 @@ def test_digits_that_fit_several_values_are_counted(text):
     ("cells", "uncertainty"),
     [(["0.4922", "0.0012"], 5e-5), (["0.4922", "1.0000"], 0), (["0.9", "0.2"], 0)],
 )
-def test_fixed_point_digits_have_an_uncertainty(cells, uncertainty):
-    values = PrintedValues(BF16, ", ".join(cells))
-    values.read(cells)
-    assert values.uncertainty == pytest.approx(uncertainty)
+def test_fixed_point_digits_have_an_uncertainty(tmp_path, cells, uncertainty):
+    (path := tmp_path / "x.txt").write_text(f"tensor([{', '.join(cells)}], dtype=torch.bfloat16)")
+    assert Inputs(ReadOptions()).tensor(str(path)).uncertainty == pytest.approx(uncertainty)
 
 
 def test_a_printed_output_is_judged(bf16, tmp_path):

@@ -1,19 +1,21 @@
-"""Cells of text to numbers, in the spellings of C, Python and spreadsheets."""
+"""From cells of text to a tensor, in the spellings of C, Python and spreadsheets."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.decimals import read_decimals
 from bf16cli.formats.elements import Format
 from bf16cli.formats.parsing import MAX_NUMBER_LENGTH, try_number
 from bf16cli.formats.scalar import keep_side
-from bf16cli.tensors.tensor import ELEMENTS, Element
-from bf16cli.text import quoted
+from bf16cli.tensors.storage import Spool
+from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
+from bf16cli.text import counted, listed, quoted
 
 MISSING = re.compile(
     r"|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014]+|[?.]|#\S+[!?A]", re.I
@@ -29,6 +31,10 @@ _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 # 1,234 and 1.234 each mean two things, depending on where the file was written.
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
 _GROUPED = re.compile(rf"({_LEAD}([.,' ])[0-9]{{3}}(?:\2[0-9]{{3}})*)((?!\2)[.,][0-9]+)?")
+# A number with a multiplication sign on one side only: 2 x 3 is a shape.
+_FACTOR = re.compile(
+    r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
+)
 
 
 class BadCell(Exception):
@@ -46,14 +52,17 @@ class Cells(Protocol):
         """Raises BadCell for the first cell that it cannot read."""
 
 
-def uses_decimal_comma(cells: Sequence[str], request: Request) -> bool | None:
-    """What the user says or a sample proves about the decimal mark, if anything."""
-    if request.options.decimal_comma is not None:
-        return request.options.decimal_comma
-    telling = [cell for cell in cells if not _ONE_GROUP.fullmatch(cell)]
-    if any(re.fullmatch(r"[-+]?[0-9.]+,[0-9]+([eE][-+]?[0-9]+)?", cell) for cell in telling):
-        return True
-    return False if any(re.fullmatch(r"[-+]?[0-9,]*\.[0-9]+", cell) for cell in telling) else None
+def _plain(cell: str, decimal_comma: bool | None) -> str:
+    """The cell with a decimal point, and without digit groups or a percent sign."""
+    cell = cell.translate(_PLAIN_CHARACTERS).strip()
+    if cell.endswith("%"):
+        return _plain(cell.rstrip("% "), decimal_comma) + "e-2"
+    if _ONE_GROUP.fullmatch(cell):
+        is_group = ("." in cell) == bool(decimal_comma)
+        return re.sub("[.,]", "" if is_group else ".", cell)
+    if grouped := _GROUPED.fullmatch(cell):
+        cell = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
+    return _TRUTHS.get(cell.lower()) or cell.replace(",", ".")
 
 
 @dataclass(frozen=True)
@@ -64,36 +73,15 @@ class Numbers:
     skips_missing: bool = False
     element = ELEMENTS["text"]
 
-    def accepts(self, cell: str) -> bool:
-        with suppress(ValueError):
-            float(cell)
-            return True
-        return bool(cell) and try_number(self._plain(cell)) is not None
-
-    def _plain(self, cell: str) -> str:
-        """The cell with a decimal point, and without digit groups or a percent sign."""
-        cell = cell.translate(_PLAIN_CHARACTERS).strip()
-        if cell.endswith("%"):
-            return self._plain(cell.rstrip("% ")) + "e-2"
-        if _ONE_GROUP.fullmatch(cell):
-            is_group = ("." in cell) == bool(self.decimal_comma)
-            return re.sub("[.,]", "" if is_group else ".", cell)
-        if grouped := _GROUPED.fullmatch(cell):
-            cell = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
-        return _TRUTHS.get(cell.lower()) or cell.replace(",", ".")
-
     def _one(self, position: int, cell: str) -> str:
-        cell = cell.strip()
-        plain, problem = self._plain(cell), "is not a number."
+        plain, problem = _plain(cell := cell.strip(), self.decimal_comma), "is not a number."
         is_grouped = _ONE_GROUP.fullmatch(cell.rstrip("% "))
         if MISSING.fullmatch(cell):
             what = f"{quoted(cell)} marks a missing value" if cell else "the cell is empty"
             raise BadCell(position, f"{what}. Write nan there, or remove it.")
         if is_grouped and "," in cell and self.decimal_comma is None:
-            problem = (
-                "is ambiguous: decimals or thousands?"
-                " Add `decimal_comma=True` or `decimal_comma=False`."
-            )
+            problem = "is ambiguous: decimals or thousands?"
+            problem += " Add `decimal_comma=True` or `decimal_comma=False`."
         elif is_grouped and "." in cell and self.decimal_comma:
             problem = "is ambiguous among decimal commas. Save it without thousands separators."
         elif len(plain) > MAX_NUMBER_LENGTH:
@@ -119,13 +107,74 @@ class Numbers:
         return values
 
 
-def note_lost_digits(cells: Sequence[str], request: Request) -> None:
-    """Notices a fixed number of decimals, such as %.4f, that leaves small values few digits."""
-    decimals = {len(cell.partition(".")[2]) for cell in cells}
-    is_fixed = len(decimals) == 1 and all(re.fullmatch(r"[-+]?\d+\.\d{3,8}", c) for c in cells)
-    is_padded = is_fixed and any(cell.endswith("0") for cell in cells)
-    if is_padded and any(len(cell.replace(".", "").lstrip("+-0")) < 3 for cell in cells):
-        request.note(
-            f"every value has {decimals.pop()} decimals, so small ones lost their digits in"
-            " printing. Print with %.9g to keep them."
+def is_number(cell: str) -> bool:
+    with suppress(ValueError):
+        float(cell)
+        return True
+    return bool(cell) and try_number(_plain(cell, None)) is not None
+
+
+def _uses_decimal_comma(sample: Sequence[str]) -> bool | None:
+    """What a sample proves about the decimal mark, if anything."""
+    telling = [cell for cell in sample if not _ONE_GROUP.fullmatch(cell)]
+    if any(re.fullmatch(r"[-+]?[0-9.]+,[0-9]+([eE][-+]?[0-9]+)?", cell) for cell in telling):
+        return True
+    return False if any(re.fullmatch(r"[-+]?[0-9,]*\.[0-9]+", cell) for cell in telling) else None
+
+
+class CellSpool:
+    """The one way from cells to a tensor. They are numbers, unless `cells` reads them."""
+
+    def __init__(self, request: Request, cells: Cells | None, sample: Sequence[str] = ()) -> None:
+        options, self._request, self._spool, self.count = request.options, request, Spool(), 0
+        comma = options.decimal_comma if sample else None
+        comma = _uses_decimal_comma(sample) if comma is None else comma
+        self._cells = cells or Numbers(options.fmt, comma, options.skips_missing)
+
+    def add(self, tokens: Sequence[str], where: Callable[[int], str] | None = None) -> None:
+        """`where` tells the place in the file of the token at a position."""
+        try:
+            self._spool.append(self._cells.read(tokens))
+        except BadCell as bad:
+            spot = where(bad.position) if where else f"element {self.count + bad.position}"
+            raise InputError(f"{self._request.place}, {spot}: {bad.problem}") from None
+        self.count += len(tokens)
+
+    def flat(self) -> Tensor:
+        request, element = self._request, self._cells.element
+        read = self._spool.reader(0, element.storage)
+        return Tensor(request.place, request.path, (self.count,), element, read, has_shape=False)
+
+
+def without_gaps(tensors: list[Tensor], request: Request) -> Iterable[Tensor]:
+    """Leaves out the missing cells that `skips_missing` let through."""
+    spool, counts = Spool(), []
+    for tensor in tensors:
+        may_have_gaps = request.options.skips_missing and tensor.element.name == "text"
+        if may_have_gaps and any(GAP in part.view("u8") for part in tensor.chunks()):
+            start = spool.size
+            for part in tensor.chunks():
+                spool.append(part[part.view("u8") != GAP])
+            count, read = (spool.size - start) // 8, spool.reader(start, tensor.element.storage)
+            where = f" of {tensor.name}" if len(tensors) > 1 else ""
+            counts.append(counted(tensor.count - count, "missing value") + where)
+            tensor = replace(tensor, shape=(count,), read=read, has_shape=False)
+        yield tensor
+    if counts:
+        request.note(f"left out {listed(counts)}.")
+
+
+def note_skipped(request: Request, what: str, pieces: Iterable[str]) -> None:
+    """Pieces with digits come first, and are quoted so that their first number shows."""
+    ordered = sorted(pieces, key=lambda piece: not re.search(r"\d", piece))
+    shown = [quoted(re.sub(r"^\D+(\D{40}\d)", r"...\1", piece.strip()), 80) for piece in ordered]
+    if shown:
+        request.note(f"skipped {what}: {listed(shown)}.")
+
+
+def refuse_factor(request: Request, lines: Iterable[str]) -> None:
+    if factor := next(filter(_FACTOR.search, lines), None):
+        raise InputError(
+            f"{request.place}: {quoted(factor)} looks like a factor for the values."
+            " Print them in full, or remove it to read them as they stand."
         )

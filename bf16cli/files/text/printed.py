@@ -1,16 +1,19 @@
 """Printed tensors: finds each list, strips what wraps it, and takes its dtype from the wrapper."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bf16cli.errors import InputError
 from bf16cli.files.bits import refuse_if_ambiguous
 from bf16cli.files.request import Request
-from bf16cli.files.text.digits import MORE_DIGITS, PrintedValues
 from bf16cli.files.text.lists import read_list
-from bf16cli.files.text.spooling import note_skipped
-from bf16cli.formats.elements import FLOAT_FORMATS, find_format
-from bf16cli.tensors.tensor import ELEMENTS, Tensor
+from bf16cli.files.text.numbers import BadCell, Numbers, note_skipped, refuse_factor
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.decimals import values_that_print
+from bf16cli.formats.elements import FLOAT_FORMATS, Format, find_format
+from bf16cli.formats.encoding import same_values, to_bits
+from bf16cli.tensors.tensor import ELEMENTS, Tensor, element_of
 from bf16cli.text import quoted
 
 _VALUE = r"[-+\N{MINUS SIGN}]?(?:\.?\d[\w.]*+(?:[-+]\d++)?|nan|inf(?:inity)?|true|false|null|none)"
@@ -25,17 +28,49 @@ _START = re.compile(
     | (?:{_CALL}|\b(?:numpy|value)=[ ]?(?={_VALUE}[)>])) (?P<scalar>{_VALUE})""",
     re.I | re.M | re.X,
 )
-# In the text around the lists, this stands where each was.
-_HOLE = "\N{HORIZONTAL ELLIPSIS}"
-_STRAY = re.compile(
-    rf"{_HOLE}[ ,]*+[-.]?\d[\d.e, -]*+$|\d ?[*\xd7] ?{_HOLE}|{_HOLE}\)? ?\* ?\d", re.M
-)
 # A line of bare numbers, or one whose first or last cell is a number.
 _ROW = re.compile(
     r"^[ \t]*+[-+.]?\d(?:[-+.\deE,;| \t]*+$|[\d.]*+[,;|\t][^ ].*)|[,;|\t][-+]?[\d.]++$", re.M
 )
 _KEYWORD = re.compile(r"\b\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
 _DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(")
+
+
+class PrintedValues:
+    """Reads each decimal as the value of its format that prints so."""
+
+    def __init__(self, fmt: Format, text: str) -> None:
+        self.fmt, self.element, self._several = fmt, element_of(fmt), 0
+        decimals = {len(match[1]) for match in re.finditer(r"\.(\d*)", text)}
+        # Some printers drop trailing zeros, so the longest fraction tells the precision.
+        self._decimals = max(decimals, default=0)
+        # One decimal is how 0.9 is typed, and no printer's precision.
+        self._is_fixed = len(decimals) == 1 < self._decimals and not re.search(r"[\d.][eE]", text)
+        # Exact values without padding, such as 0.5 and 1.25, were not cut short.
+        self._is_cut = bool(re.search(r"\.\d++(?<=\d0)", text))
+
+    def read(self, cells: Sequence[str]) -> Array:
+        printed = Numbers(self.fmt).read(cells)
+        values, fits, is_shared = values_that_print(cells, printed, self.fmt, self._decimals)
+        if not fits.all():
+            position = int(fits.argmin())
+            problem = f"no value of {self.fmt.name} prints as {quoted(cells[position])}."
+            raise BadCell(position, f"{problem} To have it rounded, remove the dtype.")
+        self._several += int(is_shared.sum())
+        self._is_cut |= not same_values(values, printed).all()
+        return to_bits(values, self.fmt)
+
+    def with_doubt(self, tensor: Tensor, request: Request) -> Tensor:
+        if self._is_cut and self._several:
+            request.note(
+                f"the digits of {self._several:,} of its elements fit several values of"
+                f" {self.fmt.name}, and the nearest is taken. Print more digits, as with"
+                " set_printoptions(precision=10) or tolist()."
+            )
+            return replace(tensor, uncertainty=10.0**-self._decimals / 2 * self._is_fixed)
+        if self._is_cut and tensor.narrow_format:
+            request.note(f"read as the values of {self.fmt.name} that print so.")
+        return tensor
 
 
 def holds_a_list(head: str) -> bool:
@@ -90,53 +125,31 @@ def _take_apart(text: str, place: str) -> tuple[list[str], str]:
             if "\n" in body:
                 body = _without_prefixes(body, text[text.rfind("\n", 0, start) + 1 : start], place)
             bodies.append(_without_calls(body) if "(" in body else body)
-            around.append(text[done:start] + _HOLE)
+            around.append(text[done:start] + "\n")
         done = position
     return bodies, "".join(around) + text[done:]
 
 
-def _refuse_damage(data: str, wrapper: str, request: Request) -> None:
-    if "..." in data or "\N{HORIZONTAL ELLIPSIS}" in data:
-        raise InputError(
-            f"{request.place} has values left out as '...'. Print them all, with"
-            " set_printoptions(threshold=sys.maxsize), or save the tensor to a file."
-        )
-    stray = _ROW.search(wrapper) or _STRAY.search(wrapper)
-    if stray or wrapper.count("]") > wrapper.count("["):
-        what = quoted(stray[0].strip()) if stray else "a ]"
-        raise InputError(f"{request.place} has {what} outside its list. Keep only whole lists.")
-    is_comma_free = "." in data or request.options.decimal_comma is False
-    if not is_comma_free and (pair := re.search(r"\d,\d++,? -?\d++,\d", data)):
-        raise InputError(
-            f"{request.place} is ambiguous: does {quoted(pair[0])} hold decimal commas?"
-            " Write decimal points in a list, or add `decimal_comma=False`."
-        )
-
-
 def read_printed(text: str, request: Request) -> Tensor:
     bodies, wrapper = _take_apart(text, request.place)
-    is_one_list = len(bodies) == 1 and bodies[0].startswith("[")
-    data = bodies[0] if is_one_list else f"[{', '.join(bodies)}]"
-    _refuse_damage(data, wrapper, request)
+    data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
+    refuse_factor(request, map(str.strip, wrapper.split("\n")))
+    if (stray := _ROW.search(wrapper)) or wrapper.count("]") > wrapper.count("["):
+        what = quoted(stray[0].strip()) if stray else "a ]"
+        raise InputError(f"{request.place} has {what} outside its list. Keep only whole lists.")
     named = _DTYPE.findall(text) if "dtype" in text or "float16" in text else []
     dtypes = {"".join(groups).lower() for groups in named}
     if len(dtypes) > 1 or 0 < len(named) < len(bodies):
         raise InputError(f"{request.place} holds several lists of unlike dtypes. Keep one.")
     if len(bodies) > 1:
         request.note(f"its {len(bodies):,} tensors are read as one, stacked on a new first axis.")
-    dtype = next(iter(dtypes), "")
     # A bare float is Python's, which is a double.
-    fmt = find_format(dtype) if dtype != "float" else None
+    fmt = find_format(dtype := next(iter(dtypes - {"float"}), ""))
     values = PrintedValues(fmt, data) if fmt and fmt in FLOAT_FORMATS else None
     tensor = read_list(data, request, values)
     if dtype in ELEMENTS and not request.bits_of and not request.as_integers:
         refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
-    if values:
-        values.note(request)
-        tensor = replace(tensor, uncertainty=values.uncertainty)
-    elif "(" in wrapper and re.search(r"\.\d{4}", data) and not re.search(r"\.\d{5}", data):
-        request.note(f"four decimals may not be the stored values. {MORE_DIGITS}")
     lines = (re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper)).split("\n")
     numbered = filter(re.compile(r"(?<![\w.])(?<!\w:)\d").search, lines)
     note_skipped(request, "the text around the list", numbered)
-    return tensor
+    return values.with_doubt(tensor, request) if values else tensor

@@ -1,6 +1,7 @@
 """Decodes a text file and hands it to the reader for its kind."""
 
 import codecs
+import csv
 import io
 import json
 import re
@@ -10,11 +11,11 @@ from functools import partial
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.objects import COMMENTS, parse_json, read_object
+from bf16cli.files.text.lists import parse_json, read_object
+from bf16cli.files.text.numbers import CellSpool, without_gaps
 from bf16cli.files.text.printed import holds_a_list, read_printed
 from bf16cli.files.text.rows import choose_separator
-from bf16cli.files.text.spooling import CellSpool, without_gaps
-from bf16cli.files.text.table import read_table
+from bf16cli.files.text.table import Table
 from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words
 from bf16cli.tensors.storage import BLOCK, Blob
 from bf16cli.tensors.tensor import Source
@@ -61,18 +62,12 @@ def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int
             yield line, text[:cut]
             line, text = line + text.count("\n", 0, cut), text[cut:]
         if len(text) > MAX_LINE:
-            raise InputError(
-                f"{request.place}, line {line} is over {MAX_LINE:,} characters,"
-                " which is the limit. Write one value to a line."
-            )
+            raise InputError(f"{request.place}, line {line} is limited to {MAX_LINE:,} characters.")
 
 
 def _whole(blob: Blob, request: Request, limit: int) -> str:
     if blob.size > limit:
-        raise InputError(
-            f"{request.place} has {blob.size:,} bytes, but text in brackets of this kind is"
-            f" limited to {limit:,}. Save it as .npy, or as CSV."
-        )
+        raise InputError(f"{request.place} is held whole, so limited to {limit:,} bytes. Use .npy.")
     return "".join(block for _, block in _blocks(blob, request, end=""))
 
 
@@ -81,7 +76,7 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
     head = next(blocks(""), (1, ""))[1]
     if not head.strip():
         raise InputError(f"{request.place} is empty: it holds only blank space.")
-    if re.match(COMMENTS.pattern + r'(\[\s*+)?\{\s*+["}]', head):
+    if re.match(r'\s*+((#|//|```).*\s*+)*+(\[\s*+)?\{\s*+["}]', head):
         values = parse_json(_whole(blob, request, MAX_WHOLE_TEXT // 2), request)
         if "weight_map" in values:
             return read_index(values["weight_map"])
@@ -91,11 +86,14 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
     elif len(head) > BLOCK // 4 and not any("\n" in block.rstrip() for _, block in blocks("")):
         # One row of any length, as ndarray.tofile(sep=...) writes it.
         separator = choose_separator(head := head[: 1 << 16].rstrip(",-+"), request)
-        words = choose_words(head.split(separator)[:-1], request)
-        spool = CellSpool(request, words, request.options.decimal_comma)
+        sample = [cell.strip() for cell in head.split(separator)[:-1]]
+        spool = CellSpool(request, choose_words(sample, request), sample)
         for _, block in blocks(separator or " "):
             spool.add(block.rstrip("\n").removesuffix(separator or "").split(separator))
         tensors = [spool.flat()]
     else:
-        tensors = read_words(head, blocks, request) or read_table(blocks, request)
-    return Source(without_gaps(tensors, request), is_checkpoint=len(tensors) > 1)
+        try:
+            tensors = read_words(head, blocks, request) or Table(blocks, request).read()
+        except csv.Error as error:
+            raise InputError(f"{request.place}: {error}. Is a quote left open?") from None
+    return Source([*without_gaps(tensors, request)], is_checkpoint=len(tensors) > 1)

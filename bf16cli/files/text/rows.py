@@ -2,62 +2,50 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.text import listed, quoted, typed
+from bf16cli.text import quoted
 
 # Each call goes through the text anew, giving blocks with the numbers of their first lines.
 Blocks = Callable[[], Iterator[tuple[int, str]]]
 
-SAMPLE_ROWS = 200
-_COMMENT = re.compile(r"^\s*+(#(?![A-Z/0]+[!?]|N/A|[,;\t])|//|```|sep=.$).*|\s(#\s|//)[^\"]*$")
+_SAMPLE_LINES = 200
+_COMMENT = re.compile(
+    r"(?m)^[ \t]*+(?:#(?![A-Z/0]+[!?]|N/A|[,;\t])|//|```|sep=.$|\+[-=+]++$).*"
+    r"|[ \t](?:#[ \t]|//)[^\"\n]*+$"
+)
 _BARE_NUMBERS = re.compile(r"[-+.]?[0-9][-+.0-9eE,;|\s]*")
 _DECIMAL_COMMA = re.compile(r"[-+\N{MINUS SIGN}]?[0-9]+(\.[0-9]{3})*,[0-9]+([eE][-+]?[0-9]+)?%?,?")
-_WHOLE = re.compile(r"-?(0x)?[0-9a-f]{1,16}", re.I)
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
-def _lines(block: str, comments: list[str]) -> list[str]:
-    lines = block.split("\n")
-    if any(mark in block for mark in ("#", "//", "sep=", "```")):
-        for n, line in enumerate(lines):
-            if comment := _COMMENT.search(line):
-                lines[n] = line[: comment.start()]
-                comments.append(comment[0])
-    return lines
+def comments_in(block: str) -> list[str]:
+    has_mark = any(mark in block for mark in ("#", "//", "sep=", "```"))
+    return _COMMENT.findall(block) if has_mark else []
 
 
-def split_rows(
-    first_line: int, block: str, separator: str | None, place: str, comments: list[str]
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the number of its last line. Adds to `comments`."""
-    lines = _lines(block, comments)
+def split_rows(first: int, block: str, separator: str | None) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the number of its last line."""
+    lines = (_COMMENT.sub("", block) if comments_in(block) else block).split("\n")
+    rows = enumerate((line.split(separator) for line in lines), first)
     if '"' not in block:
-        for number, line in enumerate(lines, first_line):
-            cells = line.split(separator)
-            if any(map(str.strip, cells)):
-                yield number, cells
-        return
+        return (row for row in rows if any(map(str.strip, row[1])))
     texts = (line + "\n" if separator else " ".join(line.split()) for line in lines)
     reader = csv.reader(texts, delimiter=(separator or " ")[0], skipinitialspace=True)
-    try:
-        for cells in reader:
-            # A lone "" is how a single column holds a missing value.
-            if any(map(str.strip, cells)) or (cells == [""] and not separator):
-                yield first_line + reader.line_num - 1, cells
-    except csv.Error as error:
-        where = f"{place}, line {first_line + reader.line_num - 1}"
-        raise InputError(f"{where}: {error}. Is a quote left open?") from None
+    # A lone "" is how a single column holds a missing value.
+    filled = (row for row in reader if any(map(str.strip, row)) or (row and not separator))
+    return ((first + reader.line_num - 1, row) for row in filled)
 
 
 def choose_separator(head: str, request: Request) -> str | None:
     """None stands for blank space."""
-    filled = (line.strip(" ") for line in _lines(head, []) if re.search(r"\w", line))
-    lines = [re.sub(r'"[^"]*"', "q", line) for line in islice(filled, SAMPLE_ROWS)]
+    texts = (_COMMENT.sub("", line).strip(" ") for line in head.split("\n"))
+    filled = islice(filter(re.compile(r"\w").search, texts), _SAMPLE_LINES)
+    lines = [re.sub(r'"[^"]*"', "q", line) for line in filled]
     # Titles stand in the first half. Where most lines are bare numbers, they alone count.
     bare, later = [*filter(_BARE_NUMBERS.fullmatch, lines)], lines[len(lines) // 2 :]
     body = [line for line in later if re.search(r"(?<![\w.])[-.0-9q]", line)]
@@ -73,8 +61,7 @@ def choose_separator(head: str, request: Request) -> str | None:
     has_names = any(re.fullmatch(r"#? ?([^\W\d][^,]*)?,\s*([^\W\d][^,]*|0)", n) for n in lines)
     is_grouped = len(words) > 1 and all(map(_GROUPED.fullmatch, words))
     is_run_on = decimal_comma and all(re.fullmatch(r"[-+0-9,]+", word) for word in words)
-    is_settled = has_names or request.name not in (None, "0")
-    if is_run_on or ((is_decimal or is_grouped) and not is_settled):
+    if is_run_on or ((is_decimal or is_grouped) and not has_names and request.name in (None, "0")):
         advice = "add `decimal_comma=True`" if is_decimal else "keep commas to one use"
         raise InputError(
             f"{request.place} is ambiguous: is {quoted(words[0])} one number or two columns?"
@@ -83,44 +70,37 @@ def choose_separator(head: str, request: Request) -> str | None:
     return separator
 
 
-def _steps(column: Sequence[str]) -> set[int]:
+def _is_whole(cell: str) -> bool:
+    with suppress(ValueError):
+        return float(cell).is_integer()
+    return bool(re.fullmatch(r"(0x)?[0-9a-f]{1,16}", cell, re.I))
+
+
+def _steps(column: list[str]) -> set[float]:
     """The differences down a column, in the base that makes them most even."""
     found = []
     for base in (10, 16, 8):
         with suppress(ValueError):
-            found.append({int(b, base) - int(a, base) for a, b in pairwise(column)})
+            values = [float(cell) if base == 10 else int(cell, base) for cell in column]
+            found.append({later - earlier for earlier, later in pairwise(values)})
     return min(found, key=len, default=set())
 
 
-def has_index(rows: Sequence[Sequence[str]], are_words: bool = False) -> bool:
-    counting = [row for row in rows if _WHOLE.fullmatch(row[0])]
+def has_index(rows: list[list[str]], are_words: bool = False) -> bool:
+    """Whether the first column only rises or only falls, and stands out from the others."""
+    counting = [row for row in rows if _is_whole(row[0])]
     firsts, others = [row[0] for row in counting], [c for row in counting for c in row[1:9] if c]
     steps = _steps(firsts)
     if not steps or not others or 2 * len(counting) <= len(rows) or min(steps) <= 0 <= max(steps):
         return False
-    is_padded = are_words or any(re.match("0[0-9a-fx]", first) for first in firsts)
-    if is_padded and not {*map(len, firsts)} & {*map(len, others)}:
-        return True
-    is_among_decimals = not all(map(_WHOLE.fullmatch, others))
-    if len(firsts) == 2:
-        # Any two numbers differ by some step, so they must also be multiples of it.
-        is_round = firsts[0].isdigit() and int(firsts[0]) % min(steps) == 0
-        return is_round and (is_among_decimals or firsts[0].startswith("00"))
     # In 1 2 3, 4 5 6, 7 8 9 the first column climbs as the second does.
     is_like_the_next = steps != {1} and steps == _steps([r[1] for r in counting if len(r) > 1])
-    return is_among_decimals or (len(steps) == 1 and not is_like_the_next)
-
-
-def refuse_index(
-    rows: Sequence[Sequence[str]], request: Request, are_words: bool, data_column: int = 1
-) -> None:
-    if request.options.header is not False and has_index(rows, are_words):
-        operand = f"{request.path}:{data_column}" + (
-            f"@{request.bits_of.name}" if request.bits_of else ""
-        )
-        firsts = [row[0] for row in rows[:3] if _WHOLE.fullmatch(row[0])]
-        raise InputError(
-            f"{request.place}: the column that begins {listed(firsts)} looks like"
-            f" an index or offsets, not data. Name a column, as in {typed(operand)}, or dump"
-            " without offsets (od -An -v). If it is data, add `header=False`."
-        )
+    is_even = len(firsts) > 2 and len(steps) == 1
+    if "." in firsts[0]:
+        return is_even and not all(map(_is_whole, others))
+    is_padded = are_words or any(re.match("0[0-9a-fx]", first) for first in firsts)
+    is_apart = is_padded and not {*map(len, firsts)} & {*map(len, others)}
+    # Any two numbers rise or fall, so they must at least begin as a count does.
+    is_count = len(firsts) > 2 or firsts[0].lstrip("0") == "" or steps == {1}
+    stands_out = "." in "".join(others) or not all(map(_is_whole, others))
+    return is_apart or (is_count and stands_out) or (is_even and not is_like_the_next)

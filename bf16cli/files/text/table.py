@@ -3,151 +3,215 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from itertools import zip_longest
+from functools import partial
+from itertools import islice, zip_longest
+from statistics import mode
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import Request
-from bf16cli.files.text.layout import Layout, find_layout, is_text
-from bf16cli.files.text.numbers import MISSING, Numbers, note_lost_digits, uses_decimal_comma
-from bf16cli.files.text.rows import Blocks, refuse_index, split_rows
-from bf16cli.files.text.spooling import CellSpool, note_skipped
-from bf16cli.files.text.words import choose_words, is_word, wants_words
+from bf16cli.files.text.numbers import MISSING, CellSpool, note_skipped, refuse_factor
+from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, has_index, split_rows
+from bf16cli.files.text.words import choose_words, is_text, is_value, wants_words
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 from bf16cli.text import counted, listed, quoted
 
+SAMPLE_ROWS = 200
+MAX_COLUMNS = 1 << 21
+_RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
+_DAMAGED = re.compile(r"^[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*$|\s-?\d*\.\d")
+_YEAR = re.compile(r"19\d\d|20[0-3]\d")
 _SUMMARY = re.compile(r"\s*(grand )?(totals?|sum|mean|average):?\s*", re.I)
 
 
-def _named_column(layout: Layout, name: str, place: str) -> int:
-    names, width = layout.names or [], len(layout.sample[0])
-    found = [n for n, known in enumerate(names) if known == name]
-    found = found or [n for n, known in enumerate(names) if known.casefold() == name.casefold()]
-    if len(found) > 1:
-        raise InputError(f"{place} has two columns named {quoted(name)}. Use a position: :0")
-    if found or (name.isdecimal() and len(name) < 10 and int(name) < width):
-        return found[0] if found else int(name)
-    known = listed([n for n in names if n]) or f"0 to {width - 1}"
-    raise InputError(
-        f"{place} has no column {quoted(name)}.{suggestion(name, names)} Its columns are {known}."
-    )
+class Table:
+    """Its first rows tell where the data begins, and what the columns hold and are called."""
 
+    def __init__(self, blocks: Blocks, request: Request) -> None:
+        self.blocks, self.request, self.place = blocks, request, request.place
+        self._is_value = partial(is_value, request=request)
+        # A header may be as long as a block, and needs some rows below it.
+        head = "".join(block for _, block in islice(blocks(), 2))
+        self.separator, header = choose_separator(head, request), request.options.header
+        found = list(islice(split_rows(1, head, self.separator), SAMPLE_ROWS))
+        rows = [[cell.strip() for cell in row] for _, row in found]
+        if max(map(len, rows), default=0) > MAX_COLUMNS:
+            raise InputError(f"{self.place} has over {MAX_COLUMNS:,} columns. Save it as .npy.")
+        first = self._first_data_row(rows)
+        above = [row for row in rows[:first] if any(row) and not _RULE.fullmatch(" ".join(row))]
+        self.names = self._names(above[-1], rows[first:]) if above else []
+        if not self.names and rows[first + 1 :] and self._is_header(*rows[first : first + 2]):
+            above, self.names, first = [*above, rows[first]], rows[first], first + 1
+        self.first_line, self.sample, self.width = found[first][0], rows[first:], len(rows[first])
+        lines = [" ".join(filter(None, row)) for row in above]
+        is_plain = len(self.names) > 1 and not any(map(_DAMAGED.match, self.names))
+        skipped = lines[:-1] if is_plain or (header and self.names) else lines
+        refuse_factor(request, skipped)
+        note_skipped(request, "as a title or header", skipped)
+        # np.savetxt writes its header as a comment.
+        for comment in comments_in(head) if request.name and not self.names else ():
+            cells = [cell.strip() for cell in comment.strip("#/ \t").split(self.separator)]
+            if len(cells) == self.width and str(request.name).lower() in map(str.lower, cells):
+                self.names = cells
 
-def _numeric_columns(layout: Layout, blocks: Blocks, request: Request) -> list[int]:
-    """All but labels, pandas' index, and columns with neither a name nor a cell."""
-    names = layout.names or [""] * len(layout.sample[0])
-    columns = list(zip_longest(*layout.sample, fillvalue=""))[: len(names)]
-    empty = {n for n, column in enumerate(columns) if not names[n] and not any(column)}
-    # A sparse column may have its first value anywhere.
-    for part in blocks() if empty else ():
-        for line, row in split_rows(*part, layout.separator, request.place, []):
-            empty -= {
-                n for n in empty if line >= layout.first_line and "".join(row[n : n + 1]).strip()
-            }
-    labels = [n for n, column in enumerate(columns) if is_text(column, layout.is_value)]
-    if not layout.names:
-        # Without a name, text among numbers is a typing error, and so is any gap in a single row.
-        labels = [
-            n for n in labels if len(columns[n]) > 1 and not any(map(layout.is_value, columns[n]))
-        ]
-        empty &= {len(names) - 1} if len(layout.sample) == 1 else empty
-    chosen = sorted({*range(len(names))} - empty - {*labels}) or [0]
-    if not layout.names:
-        # An index may stand behind a label, as in: step 1 loss 0.5
-        for first in {0, chosen[0]}:
-            rows = [row[first:] for row in layout.sample if row[first:]]
-            refuse_index(rows, request, wants_words(request), min({*chosen} - {first}, default=1))
-    elif (
-        len(chosen) > 1 and names[chosen[0]] in ("", "Unnamed: 0") and empty >= {*range(chosen[0])}
-    ):
-        labels.insert(0, chosen.pop(0))
-    skipped = (names[n] or ", ".join(columns[n][:3]) for n in labels if n != chosen[0])
-    note_skipped(request, "the columns that hold an index or text", skipped)
-    return chosen
-
-
-def _spool_rows(
-    layout: Layout, columns: list[int], blocks: Blocks, spool: CellSpool, request: Request
-) -> None:
-    place, width, is_open = request.place, len(layout.sample[0]), not layout.sample[0][-1]
-    comments, footer, lines, last = list[str](), list[str](), list[int](), (0, "")
-    # The refusal of a row that only the table's end can explain: a footer, or a short last row.
-    ending = ""
-
-    def where(position: int) -> str:
-        index, column = position // len(columns), columns[position % len(columns)]
-        name = layout.names[column] if layout.names else column
-        return f"line {lines[index]}" + (f", column {name}" if width > 1 else "")
-
-    for first_line, block in blocks():
-        if width == 1 and first_line >= layout.first_line and not ending and "#" not in block:
-            with suppress(InputError):
-                spool.add(list(filter(None, block.split("\n"))))
+    def _first_data_row(self, rows: list[list[str]]) -> int:
+        if not (valued := [row for row in rows if any(map(self._is_value, row))]):
+            last = f": {quoted(' '.join(rows[-1]))} is not a number" if rows else ""
+            raise InputError(f"{self.place}{last}. It holds no numbers to read.")
+        if self.request.options.header is False:
+            return 0
+        width, is_headed = mode(map(len, valued[len(valued) // 2 :])), False
+        columns = zip(*(row for row in valued if len(row) == width), strict=True)
+        labels = {n for n, column in enumerate(columns) if is_text(column, self.request)}
+        for position, (row, below) in enumerate(zip_longest(rows, rows[1:], fillvalue=[""])):
+            if _RULE.fullmatch(" ".join(row)):
                 continue
-        lines, cells = [], list[str]()
-        for line, row in split_rows(first_line, block, layout.separator, place, comments):
-            if line < layout.first_line:
-                continue
-            if len(row) != width or ending or row[0].endswith(":"):
-                filled = [cell.strip() for cell in row if cell.strip()]
-                values = sum(layout.is_value(c) or bool(MISSING.fullmatch(c)) for c in filled)
-                unfit = (
-                    f"{place}, line {line}: this row has {counted(values, 'value')}, but line"
-                    f" {layout.first_line} has {counted(width, 'cell')}. Write nan for a missing"
-                    " value, or put # before a line that is not data."
+            fits = len(row) == width
+            cells = [cell for n, cell in enumerate(row) if cell and not (fits and n in labels)]
+            values = [cell for cell in cells if self._is_value(cell)]
+            words = [c for c in cells if not (self._is_value(c) or MISSING.fullmatch(c))]
+            # A damaged first row must be reported, and not pass for a header or a title.
+            is_like_a_row = fits or self._is_value(row[0]) or (is_headed and width == 1)
+            is_damaged = not any(row) or (is_like_a_row and "." in "".join(values))
+            is_damaged |= is_headed and bool(values or not words) if fits else values[:2] == row[:2]
+            is_damaged |= bool(words) and all(map(_DAMAGED.search, words))
+            if (cells and not words) or (is_damaged and any(map(self._is_value, below))):
+                refuse_factor(self.request, [" ".join(row)] if words else [])
+                return position
+            is_headed |= fits and all(row[1:])
+        return rows.index(valued[0])
+
+    def _names(self, heading: list[str], sample: list[list[str]]) -> list[str]:
+        width, is_open = len(sample[0]), not sample[0][-1]
+        if width == 1:
+            return [(self.separator or " ").join(heading)]
+        # A row may end in a separator, and a printed frame gives its index no heading.
+        is_keyed = width > 2 and not any("." in r[0] for r in sample) and "." in "".join(sample[0])
+        if len(heading) == width - 1 and (is_open or is_keyed or has_index(sample)):
+            return [*heading, ""] if is_open else ["", *heading]
+        is_padded_title = heading[0] and not any(heading[1:]) and any(row[-1] for row in sample)
+        return heading if len(heading) == width and not is_padded_title else []
+
+    def _is_header(self, row: list[str], below: list[str]) -> bool:
+        """Numbers can name columns: years, and 0, 1, 2 as pandas writes them."""
+        if self.request.options.header is not None:
+            return self.request.options.header
+        numbers = [cell for cell in row if self._is_value(cell)]
+        are_years = len(row) > 1 and numbers and all(map(_YEAR.fullmatch, numbers))
+        if are_years and not any(map(_YEAR.fullmatch, below)):
+            raise InputError(
+                f"{self.place} is ambiguous: is {quoted(' '.join(row))} a header of years?"
+                " If so, add `header=True`. If it is data, add `header=False`."
+            )
+        counts = bool(numbers) and numbers == [*map(str, range(len(numbers)))]
+        if counts and row == ["", *numbers] and "." not in below[0]:
+            return True
+        if counts and "." in "".join(below[-len(numbers) :][:1]):
+            self.request.note("the first row is read as data. For a header, add `header=True`.")
+        return False
+
+    def _named_column(self, name: str) -> int:
+        found = [n for n, known in enumerate(self.names) if known == name]
+        found = found or [n for n, known in enumerate(self.names) if known.lower() == name.lower()]
+        found = found or [n for n in range(self.width) if str(n) == name]
+        if len(found) == 1:
+            return found[0]
+        known = listed([*filter(None, self.names)]) or f"0 to {self.width - 1}"
+        advice = " Use a position, as in :0." if found else suggestion(name, self.names)
+        what = f"{'several columns' if found else 'no column'} {quoted(name)}"
+        raise InputError(f"{self.place} has {what}.{advice} Its columns are {known}.")
+
+    def _numeric_columns(self) -> list[int]:
+        """All but labels, pandas' index, and columns with neither a name nor a cell."""
+        if not self.names and len(self.sample) == 1:
+            return list(range(self.width - (not self.sample[0][-1])))
+        names = self.names or [""] * self.width
+        columns = list(zip_longest(*self.sample, fillvalue=""))[: self.width]
+        empty = {n for n, column in enumerate(columns) if not names[n] and not any(column)}
+        # A sparse column may have its first value anywhere.
+        for part in self.blocks() if empty else ():
+            rows = (row for n, row in split_rows(*part, self.separator) if n > self.first_line)
+            empty -= {n for row in rows for n in empty if n < len(row) and row[n].strip()}
+        used = [n for n in range(self.width) if n not in empty]
+        chosen = [n for n in used if not is_text(columns[n], self.request)] or used
+        if not self.names:
+            # Without a name, text among numbers is a typing error.
+            chosen = sorted({*chosen, *(n for n in used if any(map(self._is_value, columns[n])))})
+            counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
+            if self.request.options.header is None and has_index(
+                counting, wants_words(self.request)
+            ):
+                raise InputError(
+                    f"{self.place}: the column that begins {listed(columns[chosen[0]][:3])} looks"
+                    f" like an index or offsets. Name a column, as in {self.request.path}:"
+                    f"{chosen[:2][-1]}, or dump with od -An -v. If it is data, add `header=False`."
                 )
-                if 2 * values < len(filled):
-                    ending = ending or unfit
-                    footer.append(" ".join(row))
+        elif chosen[1:] and chosen[0] == used[0] and names[used[0]] in ("", "Unnamed: 0"):
+            del chosen[0]
+        skipped = (names[n] or ", ".join(columns[n][:3]) for n in sorted({*used} - {*chosen}))
+        note_skipped(self.request, "the columns that hold an index or text", skipped)
+        return chosen
+
+    def _spool_rows(self, columns: list[int], spool: CellSpool) -> None:
+        width, comments, lines, row = self.width, list[str](), list[int](), [""]
+        # Rows may differ in the separators that trail them.
+        shortest = max(width - (not self.sample[0][-1]), columns[-1] + 1)
+        # If all end in one, as in a C initialiser, the last may be short.
+        may_wrap, ragged = not self.names and len(columns) == shortest < width, ""
+
+        def where(position: int) -> str:
+            index, column = position // len(columns), columns[position % len(columns)]
+            name = self.names[column] if self.names else column
+            return f"line {lines[index]}" + (f", column {name}" if width > 1 else "")
+
+        for first, block in self.blocks():
+            comments += filter(re.compile(r"\d").search, comments_in(block))
+            if width == 1 and first >= self.first_line and "#" not in block:
+                with suppress(InputError):
+                    spool.add(list(filter(None, block.split("\n"))))
                     continue
-                # Rows may differ in the separators that trail them.
-                is_short = len(row) < max(width - is_open, columns[-1] + 1)
-                is_wrapped = is_open and not layout.names and len(columns) == width - 1
-                if ending or "".join(row[width:]).strip() or (is_short and not is_wrapped):
-                    raise InputError(ending or unfit)
-                if is_short:
-                    lines.append(line)
-                    cells, ending = cells + (row if row[-1].strip() else row[:-1]), unfit
+            lines, cells = [], list[str]()
+            for line, row in split_rows(first, block, self.separator):
+                if line < self.first_line:
                     continue
-            lines.append(line)
-            cells += [row[column] for column in columns]
-            last = line, row[0]
-        spool.add(cells, where)
-    if _SUMMARY.fullmatch(last[1]):
-        raise InputError(f"{place}, line {last[0]}: remove this summary row; it is not data.")
-    note_skipped(
-        request, "as a comment or footer", [*filter(re.compile(r"\d").search, comments), *footer]
-    )
+                lines.append(line)
+                if not ragged and len(row) >= shortest and not "".join(row[width:]).strip():
+                    cells += [row[column] for column in columns]
+                    continue
+                ragged = ragged or (
+                    f"{self.place}, line {line}: this row has {counted(len(row), 'value')}, but"
+                    f" line {self.first_line} has {width}. Write nan for a missing value, or put"
+                    " # before a line that is not data."
+                )
+                if not may_wrap or len(row) >= width:
+                    raise InputError(ragged)
+                cells, may_wrap = cells + row, False
+            spool.add(cells, where)
+        if _SUMMARY.fullmatch(row[0]):
+            raise InputError(f"{self.place} ends in a summary row, which is not data. Remove it.")
+        note_skipped(self.request, "as a comment", comments)
 
+    def read(self) -> list[Tensor]:
+        request, name = self.request, self.request.name
+        columns = self._numeric_columns() if name is None else [self._named_column(name)]
+        sample = [row[n] for n in columns[:1000] for row in self.sample if n < len(row)]
+        words = choose_words(sample, request)
+        spool = CellSpool(request, words, [cell for row in self.sample for cell in row[:1000]])
+        self._spool_rows(columns, spool)
+        # As under %.4f, every cell has the same number of decimals, and one has few digits left.
+        is_fixed = len({len(cell.partition(".")[2]) for cell in sample}) == 1
+        if is_fixed and any(re.fullmatch(r"[-+]?0\.(?=\d{3,8}$)0*[1-9]?\d", c) for c in sample):
+            request.note("small values may have lost digits in printing. Print with %.9g.")
+        flat = replace(spool.flat(), name=name or self.place, label=request.label)
+        count, rest = divmod(flat.count, len(columns))
+        matrix = replace(flat, shape=(count, len(columns)), has_shape=True)
+        if not self.names or len(columns) == 1:
+            return [matrix if min(matrix.shape) > 1 and not rest and not words else flat]
+        names, read = [self.names[n] or str(n) for n in columns], transposed(matrix, (1, 0)).read
 
-def _by_column(flat: Tensor, names: list[str]) -> list[Tensor]:
-    rows = flat.count // len(names)
-    read = transposed(replace(flat, shape=(rows, len(names))), (1, 0)).read
+        def column(first: int, name: str) -> Tensor:
+            named = replace(flat, name=name, label=f"{flat.label}:{name}", shape=(count,))
+            return replace(named, read=lambda start, stop: read(first + start, first + stop))
 
-    def column(first: int, name: str) -> Tensor:
-        named = replace(flat, name=name, label=f"{flat.label}:{name}", shape=(rows,))
-        return replace(named, read=lambda start, stop: read(first + start, first + stop))
-
-    return [column(place * rows, name) for place, name in enumerate(names)]
-
-
-def read_table(blocks: Blocks, request: Request) -> list[Tensor]:
-    options, is_hex = request.options, wants_words(request)
-    accepts = Numbers(options.fmt, options.decimal_comma).accepts
-    layout = find_layout(blocks, lambda cell: accepts(cell) or is_word(cell, not is_hex), request)
-    if request.name is None:
-        columns = _numeric_columns(layout, blocks, request)
-    else:
-        columns = [_named_column(layout, request.name, request.place)]
-    sample = [row[n] for n in columns[:1000] for row in layout.sample if n < len(row)]
-    decimal_comma = uses_decimal_comma([c for row in layout.sample for c in row[:1000]], request)
-    spool = CellSpool(request, words := choose_words(sample, request), decimal_comma)
-    _spool_rows(layout, columns, blocks, spool, request)
-    note_lost_digits(sample, request)
-    flat = replace(spool.flat(), name=request.name or request.place, label=request.label)
-    if layout.names and len(columns) > 1:
-        names = [layout.names[column] or str(column) for column in columns]
-        return _by_column(flat, names if len({*names}) == len(names) else [*map(str, columns)])
-    count, rest = divmod(flat.count, len(columns))
-    is_matrix = min(count, len(columns)) > 1 and not rest and not words
-    return [replace(flat, shape=(count, len(columns)), has_shape=True) if is_matrix else flat]
+        unique = names if len({*names}) == len(names) else map(str, columns)
+        return [column(place * count, name) for place, name in enumerate(unique)]

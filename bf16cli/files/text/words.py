@@ -8,9 +8,8 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import BadCell
-from bf16cli.files.text.rows import Blocks, refuse_index
-from bf16cli.files.text.spooling import CellSpool, note_skipped
+from bf16cli.files.text.numbers import MISSING, BadCell, CellSpool, is_number, note_skipped
+from bf16cli.files.text.rows import Blocks, has_index
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import INTEGER_FORMATS
 from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
@@ -18,7 +17,8 @@ from bf16cli.text import quoted, typed
 
 HEX_SUFFIXES = (".hex", ".mem", ".vmem")
 _WORD = re.compile(r"(0x|[0-9]*'h)?([0-9a-f][0-9a-f_]*)", re.I)
-_COMMENT = re.compile(r"//[^\n]*|#(?!N/A)[^\n]*|/\*.*?(\*/|\Z)", re.S)
+_ANY_WORD = re.compile(_WORD.pattern + "|[0-9a-fxz]{4}", re.I)
+_COMMENT = re.compile(r"//[^\n]*|#(?!N/A)[^\n]*|/\*(?:(?!/\*).)*?\*/", re.S)
 _TOKEN = re.compile(r"[^\s,;{}\"]+|(?<=,)(?= *,)")
 
 
@@ -43,15 +43,15 @@ class Words:
         return value % (1 << width) if -(1 << width - 1) <= value < 1 << width else None
 
     def _problem(self, cell: str) -> str:
-        if re.fullmatch(r"(0x)?ffff[0-9a-f]{4}", cell, re.I):
-            return "is wider than the other words, as %x prints a negative int16. Print unsigned."
         if _WORD.fullmatch(cell.lstrip("-")):
-            bits = f"{8 * self.element.storage.itemsize} bits of {self.element.name}"
-            return f"does not fit the {bits}. Put 0x before hex words, or 0b before binary ones."
+            return (
+                f"is wider than {self.element.name}, or in another base than the words before it."
+                " Print words unsigned, with 0x before hex or 0b before binary."
+            )
         if re.fullmatch(r"[0-9a-fxz?_]+", cell, re.I):
             return "has unknown bits (x or z), so it has no value."
-        if cell.endswith(":") or cell.startswith("<"):
-            return "is an address or a label, not data. Remove it, and all before it on each line."
+        if cell.endswith(":") or cell.startswith(("<", "/*")):
+            return "is an address, a label or an open comment, not data. Remove it from each line."
         return "is not a bit pattern. For numbers, drop the @ suffix." if cell else "is missing."
 
     def read(self, cells: Sequence[str]) -> Array:
@@ -65,28 +65,29 @@ class Words:
             if not readings:
                 raise BadCell(cells.index(cell), f"{quoted(cell)} {self._problem(cell.strip())}")
         self.bases, (known, *others) = tuple(readings), readings.values()
-        for cell in () if self.prefers_first else known:
-            if any(other[cell] != known[cell] for other in others):
-                other_base = "binary" if 2 in readings else "decimal"
-                raise BadCell(
-                    cells.index(cell),
-                    f"{quoted(cell)} is ambiguous: hex or {other_base}?"
-                    " Put 0x before hex words, 0b before binary ones, or [ ] around decimal ones.",
-                )
+        unlike = (cell for other in others for cell in known if other[cell] != known[cell])
+        if not self.prefers_first and (cell := next(unlike, "")):
+            doubt = f"is ambiguous: hex or {'binary' if 2 in readings else 'decimal'}?"
+            advice = "Put 0x before hex words, 0b before binary ones, or [ ] around decimal ones."
+            raise BadCell(cells.index(cell), f"{quoted(cell)} {doubt} {advice}")
         storage = self.element.storage
         words = np.fromiter(map(known.__getitem__, cells), f"u{storage.itemsize}", len(cells))
         return words.view(storage)
 
 
-def is_word(cell: str, needs_prefix: bool = False) -> bool:
-    word = _WORD.fullmatch(cell.lstrip("-"))
-    if needs_prefix:
-        return bool(word and word[1])
-    return bool(word or re.fullmatch(r"[0-9a-fxz]{4}", cell, re.I))
-
-
 def wants_words(request: Request) -> bool:
     return bool(request.bits_of) or (request.suffix in HEX_SUFFIXES and not request.as_integers)
+
+
+def is_value(cell: str, request: Request) -> bool:
+    """A number or a word. A bare word counts only where bit patterns are asked for."""
+    word = _ANY_WORD.fullmatch(cell)
+    return is_number(cell) or bool(word and (word[1] or wants_words(request)))
+
+
+def is_text(column: Sequence[str], request: Request) -> bool:
+    values = [is_value(cell, request) for cell in column if not MISSING.fullmatch(cell)]
+    return 2 * sum(values) < len(values)
 
 
 def _guess_element(words: Sequence[re.Match[str]], request: Request) -> Element:
@@ -130,26 +131,21 @@ def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
     head = _COMMENT.sub(" ", head[: 1 << 16])
     rows = [row for line in head.split("\n") if (row := _TOKEN.findall(line))]
     is_table = re.search(r"[,;|]|\t\w", head) and not re.search(r"[{@<]", head)
-    if is_table or request.name is not None or request.options.header:
+    is_table = is_table or request.name is not None or request.options.header
+    if is_table or not rows or not _ANY_WORD.fullmatch(rows[0][0].strip("@:-")):
         return []
-    if rows and not is_word(rows[0][0].strip("@:")):
+    tokens = [token for row in rows for token in row]
+    if has_index(rows, wants_words(request)) or not (words := choose_words(tokens, request)):
         return []
-    refuse_index(rows, request, wants_words(request))
-    if not (words := choose_words([token for row in rows for token in row], request)):
-        return []
-    spool, still_open, comments = CellSpool(request, words), "", list[str]()
-
-    def blank(comment: re.Match[str]) -> str:
-        nonlocal still_open
-        still_open = "/*" if comment[1] == "" else ""
-        comments.extend([" ".join(comment[0].split())] * bool(re.search(r"\d", comment[0])))
-        return " " + "\n" * comment[0].count("\n")
+    spool, comments = CellSpool(request, words), list[str]()
 
     def where(position: int) -> str:
         return "line " + str(line + part.count("\n", 0, [*_TOKEN.finditer(part)][position].start()))
 
     for line, block in blocks():
-        parts = re.split(r"@([0-9a-fA-F]{1,16})", _COMMENT.sub(blank, still_open + block))
+        comments += filter(re.compile(r"\d").search, _COMMENT.findall(block))
+        block = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), block)
+        parts = re.split(r"@([0-9a-fA-F]{1,16})", block)
         for address, part in zip(["", *parts[1::2]], parts[::2], strict=True):
             if address and int(address, 16) != spool.count:
                 raise InputError(
@@ -158,7 +154,5 @@ def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
                 )
             spool.add(_TOKEN.findall(part), where)
             line += part.count("\n")
-    if still_open:
-        raise InputError(f"{request.place} ends inside a /* comment.")
-    note_skipped(request, "as a comment", comments)
+    note_skipped(request, "as a comment", (" ".join(comment.split()) for comment in comments))
     return [spool.flat()]
