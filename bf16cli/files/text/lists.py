@@ -11,27 +11,28 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import Cells, CellSpool, note_skipped
+from bf16cli.files.text.numbers import CellSpool, note_skipped
 from bf16cli.files.text.words import choose_words, is_text
 from bf16cli.tensors.tensor import CHUNK, MAX_RANK, MAX_TENSORS, Tensor
 
+ELEMENT = re.compile(r"[^\s,\[\]]+")
 # A bounded run of whole elements.
 _RUN = re.compile(r"[^\[\]]{1,65536}[^\s,\[\]]*")
 _FAULTS = {
-    r"\.\.\.": "has values left out as '...'. Print after set_printoptions(threshold=sys.maxsize).",
+    r"\.\.\.": "has values left out as '...'. Print with set_printoptions(threshold=sys.maxsize).",
     r"[,\[]\s*+,": "has an empty element between two commas. Write nan there.",
     r'\A(?:[^"]++|"[^",]*+")*+"': "has a comma inside quotes. Use a decimal point.",
     r",\d++,? -?\d++,\d": "may hold decimal commas. Use points, or space all commas alike.",
 }
 
 
-def read_list(text: str, request: Request, cells: Cells | None = None) -> Tensor:
+def read_list(text: str, request: Request) -> Tensor:
     for pattern, problem in _FAULTS.items():
         if re.search(pattern, text):
             raise InputError(f"{request.place} {problem}")
     text = text.replace('""', "null").replace("''", "null").replace('"', "").replace("'", "")
-    cells = cells or choose_words(re.findall(r"[^\s,\[\]]+", text[:8192]), request, is_list=True)
-    spool, pending = CellSpool(request, cells), list[str]()
+    words = choose_words(ELEMENT.findall(text[:8192]), request, is_list=True)
+    spool, pending = CellSpool(request, words), list[str]()
 
     def take(run: re.Match[str]) -> str:
         """Leaves a 0 for each element, so that the brackets still tell the shape."""

@@ -32,7 +32,7 @@ _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
 _GROUPED = re.compile(rf"({_LEAD}([.,' ])[0-9]{{3}}(?:\2[0-9]{{3}})*)((?!\2)[.,][0-9]+)?")
 # A number with a multiplication sign on one side only: 2 x 3 is a shape.
-_FACTOR = re.compile(
+FACTOR = re.compile(
     r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
 )
 
@@ -45,8 +45,7 @@ class BadCell(Exception):
 class Cells(Protocol):
     """A way to read cells: as numbers, or as bit patterns."""
 
-    @property
-    def element(self) -> Element: ...
+    element: Element
 
     def read(self, cells: Sequence[str]) -> Array:
         """Raises BadCell for the first cell that it cannot read."""
@@ -65,7 +64,7 @@ def _plain(cell: str, decimal_comma: bool | None) -> str:
     return _TRUTHS.get(cell.lower()) or cell.replace(",", ".")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Numbers:
     fmt: Format
     decimal_comma: bool | None = None
@@ -172,9 +171,9 @@ def note_skipped(request: Request, what: str, pieces: Iterable[str]) -> None:
         request.note(f"skipped {what}: {listed(shown)}.")
 
 
-def refuse_factor(request: Request, lines: Iterable[str]) -> None:
-    if factor := next(filter(_FACTOR.search, lines), None):
-        raise InputError(
-            f"{request.place}: {quoted(factor)} looks like a factor for the values."
-            " Print them in full, or remove it to read them as they stand."
-        )
+def skip_text(request: Request, what: str, lines: list[str]) -> None:
+    """Text beside the values is skipped with a note, unless it may scale them."""
+    if factor := next(filter(FACTOR.search, lines), None):
+        advice = "Print the values in full, or remove it to read them as they stand."
+        raise InputError(f"{request.place}: {quoted(factor)} looks like a factor. {advice}")
+    note_skipped(request, what, lines)

@@ -1,18 +1,18 @@
 """Printed tensors: finds each list, strips what wraps it, and takes its dtype from the wrapper."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from bf16cli.errors import InputError
 from bf16cli.files.bits import refuse_if_ambiguous
-from bf16cli.files.request import Request
-from bf16cli.files.text.lists import read_list
-from bf16cli.files.text.numbers import BadCell, Numbers, note_skipped, refuse_factor
-from bf16cli.formats.arrays import Array
+from bf16cli.files.request import ReadOptions, Request
+from bf16cli.files.text.lists import ELEMENT, read_list
+from bf16cli.files.text.numbers import skip_text
 from bf16cli.formats.decimals import values_that_print
-from bf16cli.formats.elements import FLOAT_FORMATS, Format, find_format
+from bf16cli.formats.elements import F32, FLOAT_FORMATS, Format, find_format
 from bf16cli.formats.encoding import same_values, to_bits
+from bf16cli.tensors.storage import Spool
 from bf16cli.tensors.tensor import ELEMENTS, Tensor, element_of
 from bf16cli.text import quoted
 
@@ -34,43 +34,6 @@ _ROW = re.compile(
 )
 _KEYWORD = re.compile(r"\b\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
 _DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(")
-
-
-class PrintedValues:
-    """Reads each decimal as the value of its format that prints so."""
-
-    def __init__(self, fmt: Format, text: str) -> None:
-        self.fmt, self.element, self._several = fmt, element_of(fmt), 0
-        decimals = {len(match[1]) for match in re.finditer(r"\.(\d*)", text)}
-        # Some printers drop trailing zeros, so the longest fraction tells the precision.
-        self._decimals = max(decimals, default=0)
-        # One decimal is how 0.9 is typed, and no printer's precision.
-        self._is_fixed = len(decimals) == 1 < self._decimals and not re.search(r"[\d.][eE]", text)
-        # Exact values without padding, such as 0.5 and 1.25, were not cut short.
-        self._is_cut = bool(re.search(r"\.\d++(?<=\d0)", text))
-
-    def read(self, cells: Sequence[str]) -> Array:
-        printed = Numbers(self.fmt).read(cells)
-        values, fits, is_shared = values_that_print(cells, printed, self.fmt, self._decimals)
-        if not fits.all():
-            position = int(fits.argmin())
-            problem = f"no value of {self.fmt.name} prints as {quoted(cells[position])}."
-            raise BadCell(position, f"{problem} To have it rounded, remove the dtype.")
-        self._several += int(is_shared.sum())
-        self._is_cut |= not same_values(values, printed).all()
-        return to_bits(values, self.fmt)
-
-    def with_doubt(self, tensor: Tensor, request: Request) -> Tensor:
-        if self._is_cut and self._several:
-            request.note(
-                f"the digits of {self._several:,} of its elements fit several values of"
-                f" {self.fmt.name}, and the nearest is taken. Print more digits, as with"
-                " set_printoptions(precision=10) or tolist()."
-            )
-            return replace(tensor, uncertainty=10.0**-self._decimals / 2 * self._is_fixed)
-        if self._is_cut and tensor.narrow_format:
-            request.note(f"read as the values of {self.fmt.name} that print so.")
-        return tensor
 
 
 def holds_a_list(head: str) -> bool:
@@ -130,10 +93,43 @@ def _take_apart(text: str, place: str) -> tuple[list[str], str]:
     return bodies, "".join(around) + text[done:]
 
 
+def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
+    """Reads each decimal as the value of its format that prints so."""
+    tensor = read_list(data, Request(request.path, ReadOptions(fmt), as_integers=True))
+    # Some printers drop trailing zeros, so the longest fraction tells the precision.
+    decimals = {len(match[1]) for match in re.finditer(r"\.(\d*)", data)} or {0}
+    # Exact values without padding, such as 0.5 and 1.25, were not cut short.
+    is_cut, several, spool = bool(re.search(r"\.\d++(?<=\d0)", data)), 0, Spool()
+    tokens = (match[0] for match in ELEMENT.finditer(data))
+    for printed in tensor.chunks():
+        cells = list(islice(tokens, printed.size))
+        values, fits, is_shared = values_that_print(cells, printed, fmt, max(decimals))
+        if not fits.all():
+            problem = f"no value of {fmt.name} prints as {quoted(cells[fits.argmin()])}"
+            raise InputError(f"{request.place}: {problem}. To have it rounded, remove the dtype.")
+        is_cut |= not same_values(values, printed).all()
+        several += int(is_shared.sum())
+        spool.append(to_bits(values, fmt))
+    if is_cut and several:
+        request.note(
+            f"the digits of {several:,} of its elements fit several values of {fmt.name}, and the"
+            " nearest is taken. Print more, as with set_printoptions(precision=10) or tolist()."
+        )
+    elif is_cut and fmt is not F32:
+        request.note(f"read as the values of {fmt.name} that print so.")
+    # One decimal is how 0.9 is typed, and no printer's precision.
+    is_fixed = min(decimals) == max(decimals) > 1 and not re.search(r"[\d.][eE]", data)
+    uncertainty = 10.0 ** -max(decimals) / 2 if is_cut and several and is_fixed else 0.0
+    read = spool.reader(0, element_of(fmt).storage)
+    return replace(tensor, element=element_of(fmt), read=read, uncertainty=uncertainty)
+
+
 def read_printed(text: str, request: Request) -> Tensor:
     bodies, wrapper = _take_apart(text, request.place)
     data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
-    refuse_factor(request, map(str.strip, wrapper.split("\n")))
+    lines = re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper).split("\n")
+    numbered = [line.strip() for line in lines if re.search(r"(?<![\w.])(?<!\w:)\d", line)]
+    skip_text(request, "the text around the list", numbered)
     if (stray := _ROW.search(wrapper)) or wrapper.count("]") > wrapper.count("["):
         what = quoted(stray[0].strip()) if stray else "a ]"
         raise InputError(f"{request.place} has {what} outside its list. Keep only whole lists.")
@@ -145,11 +141,9 @@ def read_printed(text: str, request: Request) -> Tensor:
         request.note(f"its {len(bodies):,} tensors are read as one, stacked on a new first axis.")
     # A bare float is Python's, which is a double.
     fmt = find_format(dtype := next(iter(dtypes - {"float"}), ""))
-    values = PrintedValues(fmt, data) if fmt and fmt in FLOAT_FORMATS else None
-    tensor = read_list(data, request, values)
+    if fmt and fmt in FLOAT_FORMATS:
+        return _read_as_printed(data, fmt, request)
+    tensor = read_list(data, request)
     if dtype in ELEMENTS and not request.bits_of and not request.as_integers:
         refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
-    lines = (re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper)).split("\n")
-    numbered = filter(re.compile(r"(?<![\w.])(?<!\w:)\d").search, lines)
-    note_skipped(request, "the text around the list", numbered)
-    return values.with_doubt(tensor, request) if values else tensor
+    return tensor

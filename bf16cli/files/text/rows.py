@@ -86,7 +86,7 @@ def _steps(column: list[str]) -> set[float]:
     return min(found, key=len, default=set())
 
 
-def has_index(rows: list[list[str]], are_words: bool = False) -> bool:
+def has_index(rows: list[list[str]]) -> bool:
     """Whether the first column only rises or only falls, and stands out from the others."""
     counting = [row for row in rows if _is_whole(row[0])]
     firsts, others = [row[0] for row in counting], [c for row in counting for c in row[1:9] if c]
@@ -98,8 +98,8 @@ def has_index(rows: list[list[str]], are_words: bool = False) -> bool:
     is_even = len(firsts) > 2 and len(steps) == 1
     if "." in firsts[0]:
         return is_even and not all(map(_is_whole, others))
-    is_padded = are_words or any(re.match("0[0-9a-fx]", first) for first in firsts)
-    is_apart = is_padded and not {*map(len, firsts)} & {*map(len, others)}
+    is_hex = any(re.fullmatch(r"0\w+|\d*[a-f][\da-f]*", cell, re.I) for cell in firsts + others)
+    is_apart = is_hex and not {*map(len, firsts)} & {*map(len, others)}
     # Any two numbers rise or fall, so they must at least begin as a count does.
     is_count = len(firsts) > 2 or firsts[0].lstrip("0") == "" or steps == {1}
     stands_out = "." in "".join(others) or not all(map(_is_whole, others))

@@ -9,14 +9,14 @@ from statistics import mode
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import MISSING, CellSpool, note_skipped, refuse_factor
+from bf16cli.files.text.numbers import FACTOR, MISSING, CellSpool, note_skipped, skip_text
 from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, has_index, split_rows
-from bf16cli.files.text.words import choose_words, is_text, is_value, wants_words
+from bf16cli.files.text.words import choose_words, is_text, is_value
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 from bf16cli.text import counted, listed, quoted
 
-SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 200
 MAX_COLUMNS = 1 << 21
 _RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
 _DAMAGED = re.compile(r"^[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*$|\s-?\d*\.\d")
@@ -32,22 +32,21 @@ class Table:
         self._is_value = partial(is_value, request=request)
         # A header may be as long as a block, and needs some rows below it.
         head = "".join(block for _, block in islice(blocks(), 2))
-        self.separator, header = choose_separator(head, request), request.options.header
-        found = list(islice(split_rows(1, head, self.separator), SAMPLE_ROWS))
+        self.separator = choose_separator(head, request)
+        found = list(islice(split_rows(1, head, self.separator), _SAMPLE_ROWS))
+        found = [(line, row) for line, row in found if not _RULE.fullmatch(" ".join(row))]
         rows = [[cell.strip() for cell in row] for _, row in found]
         if max(map(len, rows), default=0) > MAX_COLUMNS:
             raise InputError(f"{self.place} has over {MAX_COLUMNS:,} columns. Save it as .npy.")
         first = self._first_data_row(rows)
-        above = [row for row in rows[:first] if any(row) and not _RULE.fullmatch(" ".join(row))]
+        above = [row for row in rows[:first] if any(row)]
         self.names = self._names(above[-1], rows[first:]) if above else []
         if not self.names and rows[first + 1 :] and self._is_header(*rows[first : first + 2]):
             above, self.names, first = [*above, rows[first]], rows[first], first + 1
         self.first_line, self.sample, self.width = found[first][0], rows[first:], len(rows[first])
         lines = [" ".join(filter(None, row)) for row in above]
         is_plain = len(self.names) > 1 and not any(map(_DAMAGED.match, self.names))
-        skipped = lines[:-1] if is_plain or (header and self.names) else lines
-        refuse_factor(request, skipped)
-        note_skipped(request, "as a title or header", skipped)
+        skip_text(request, "as a title or header", lines[:-1] if is_plain else lines)
         # np.savetxt writes its header as a comment.
         for comment in comments_in(head) if request.name and not self.names else ():
             cells = [cell.strip() for cell in comment.strip("#/ \t").split(self.separator)]
@@ -64,8 +63,6 @@ class Table:
         columns = zip(*(row for row in valued if len(row) == width), strict=True)
         labels = {n for n, column in enumerate(columns) if is_text(column, self.request)}
         for position, (row, below) in enumerate(zip_longest(rows, rows[1:], fillvalue=[""])):
-            if _RULE.fullmatch(" ".join(row)):
-                continue
             fits = len(row) == width
             cells = [cell for n, cell in enumerate(row) if cell and not (fits and n in labels)]
             values = [cell for cell in cells if self._is_value(cell)]
@@ -75,8 +72,8 @@ class Table:
             is_damaged = not any(row) or (is_like_a_row and "." in "".join(values))
             is_damaged |= is_headed and bool(values or not words) if fits else values[:2] == row[:2]
             is_damaged |= bool(words) and all(map(_DAMAGED.search, words))
-            if (cells and not words) or (is_damaged and any(map(self._is_value, below))):
-                refuse_factor(self.request, [" ".join(row)] if words else [])
+            is_damaged &= any(map(self._is_value, below)) and not FACTOR.search(" ".join(row))
+            if is_damaged or (cells and not words):
                 return position
             is_headed |= fits and all(row[1:])
         return rows.index(valued[0])
@@ -138,9 +135,7 @@ class Table:
             # Without a name, text among numbers is a typing error.
             chosen = sorted({*chosen, *(n for n in used if any(map(self._is_value, columns[n])))})
             counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
-            if self.request.options.header is None and has_index(
-                counting, wants_words(self.request)
-            ):
+            if self.request.options.header is None and has_index(counting):
                 raise InputError(
                     f"{self.place}: the column that begins {listed(columns[chosen[0]][:3])} looks"
                     f" like an index or offsets. Name a column, as in {self.request.path}:"

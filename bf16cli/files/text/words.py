@@ -131,11 +131,10 @@ def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
     head = _COMMENT.sub(" ", head[: 1 << 16])
     rows = [row for line in head.split("\n") if (row := _TOKEN.findall(line))]
     is_table = re.search(r"[,;|]|\t\w", head) and not re.search(r"[{@<]", head)
-    is_table = is_table or request.name is not None or request.options.header
-    if is_table or not rows or not _ANY_WORD.fullmatch(rows[0][0].strip("@:-")):
+    if is_table or request.name is not None or request.options.header or has_index(rows):
         return []
-    tokens = [token for row in rows for token in row]
-    if has_index(rows, wants_words(request)) or not (words := choose_words(tokens, request)):
+    is_titled = not rows or not _ANY_WORD.fullmatch(rows[0][0].strip("@:-"))
+    if is_titled or not (words := choose_words([token for row in rows for token in row], request)):
         return []
     spool, comments = CellSpool(request, words), list[str]()
 
