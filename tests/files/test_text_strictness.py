@@ -126,7 +126,7 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
         ("tensor([1.])\ntensor([1.], dtype=torch.bfloat16)", "", "several lists"),
         ("tensor([0.3000], dtype=torch.bfloat16)", "", "no value of bf16 prints as '0.3000'"),
         ("tensor([16457, 3], dtype=torch.int16)", "", "bit patterns or integers"),
-        ("12 [1.5 2.5\n13  3.5]", "", "may begin every line"),
+        ("12 [1.5 2.5\n13  3.5]", "", "'12' outside its list"),
         ("0.5\n1.25\nall in units of 1e-3\n", "", "put # before a line that is not data"),
         ("0.0,0.5\n1.0,0.25\n2.0,0.75\n", "", "an index or offsets"),
         ("0.000e+00 0.5\n1.000e+01 0.25\n2.000e+01 0.75\n", "", "an index or offsets"),
@@ -135,7 +135,7 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
         ("0.5,1,\n0.25,\n", "", "the cell is empty"),
         ("0.5, 1, 2,\n3\n4\n", "", "line 2: this row has 1 value"),
         ("1 2 oops\n1.5 2\n4.5 5\n", "", "line 2"),
-        ('{"a": ["1, 5", "2"]}', "", "a comma inside quotes"),
+        ('{"a": ["1, 5", "2"]}', "", "a comma"),
         ('{"a": [1], "a": [2]}', "", "twice"),
     ],
 )

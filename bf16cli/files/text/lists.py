@@ -13,16 +13,18 @@ from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.files.text.numbers import CellSpool, note_skipped
 from bf16cli.files.text.words import choose_words, is_text
-from bf16cli.tensors.tensor import CHUNK, MAX_RANK, MAX_TENSORS, Tensor
+from bf16cli.tensors.tensor import MAX_RANK, MAX_TENSORS, Tensor
 
-ELEMENT = re.compile(r"[^\s,\[\]]+")
+ELEMENT = re.compile(r"[^\s,\[\]]++")
 # A bounded run of whole elements.
 _RUN = re.compile(r"[^\[\]]{1,65536}[^\s,\[\]]*")
 _FAULTS = {
     r"\.\.\.": "has values left out as '...'. Print with set_printoptions(threshold=sys.maxsize).",
     r"[,\[]\s*+,": "has an empty element between two commas. Write nan there.",
-    r'\A(?:[^"]++|"[^",]*+")*+"': "has a comma inside quotes. Use a decimal point.",
-    r",\d++,? -?\d++,\d": "may hold decimal commas. Use points, or space all commas alike.",
+    rf",\s*+{ELEMENT.pattern}\s++[^\s,\]]": "lacks a comma between elements. Remove stray text.",
+    rf"\[\s*+({ELEMENT.pattern}\s++)++{ELEMENT.pattern},": "lacks a comma after its first element.",
+    r'\A(?:[^"]++|"[^",\s]*+")*+"': "has a comma or a space inside quotes. Write plain numbers.",
+    r",\d++,? -?\d++,\d++(?!\.)": "may hold decimal commas. Use points, or space all commas alike.",
 }
 
 
@@ -31,23 +33,14 @@ def read_list(text: str, request: Request) -> Tensor:
         if re.search(pattern, text):
             raise InputError(f"{request.place} {problem}")
     text = text.replace('""', "null").replace("''", "null").replace('"', "").replace("'", "")
-    words = choose_words(ELEMENT.findall(text[:8192]), request, is_list=True)
-    spool, pending = CellSpool(request, words), list[str]()
-
-    def take(run: re.Match[str]) -> str:
-        """Leaves a 0 for each element, so that the brackets still tell the shape."""
-        pending.extend(tokens := run[0].replace(",", " ").split())
-        if 0 < run[0].strip().strip(",").count(",") < len(tokens) - 1:
-            raise InputError(f"{request.place} lacks a comma between elements. Remove stray text.")
-        if len(pending) > CHUNK:
-            spool.add(pending)
-            pending.clear()
-        return "0," * len(tokens)
-
-    outline = _RUN.sub(take, text).replace("]", "],").replace(",]", "]").rstrip(",")
-    spool.add(pending)
+    spool = CellSpool(request, choose_words(ELEMENT.findall(text[:8192]), request, is_list=True))
+    for window in re.finditer(r"(?s).{1,500000}[^\s,]*", text):
+        spool.add(ELEMENT.findall(window[0]))
+    # With a 0 for each element the list is JSON, and small enough for NumPy to tell its shape.
+    outline = _RUN.sub(lambda run: "0," * len(run[0].replace(",", " ").split()), text)
     with suppress(ValueError, RecursionError):
-        if len(shape := np.array(json.loads(outline), bool).shape) <= MAX_RANK:
+        nested = json.loads(outline.replace("]", "],").replace(",]", "]").rstrip(","))
+        if len(shape := np.array(nested, bool).shape) <= MAX_RANK:
             return replace(spool.flat(), shape=shape, has_shape=len(shape) > 1)
     problem = f"is ragged, or nested past the limit of {MAX_RANK}"
     raise InputError(f"{request.place} {problem}. Keep one tensor, with rows of one length.")
@@ -96,7 +89,7 @@ def read_object(values: dict[str, Any], request: Request) -> list[Tensor]:
     for name in [name for name in values if name == request.name] or values:
         text = json.dumps(values[name], ensure_ascii=False)
         cells = [cell.strip('"') for cell in re.findall(r'"[^"]*"|\w+', text[:8192])]
-        if name == request.name or not is_text(cells, request):
+        if name == request.name or not (text == "null" or is_text(cells, request)):
             texts[name] = text
     lists = {name: text for name, text in texts.items() if text.startswith("[")} or texts
     skipped = (f"{k}: {v!s:.80}" for k, v in values.items() if k not in lists and not request.name)

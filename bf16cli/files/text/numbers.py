@@ -17,9 +17,7 @@ from bf16cli.tensors.storage import Spool
 from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
 from bf16cli.text import counted, listed, quoted
 
-MISSING = re.compile(
-    r"|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014]+|[?.]|#\S+[!?A]", re.I
-)
+MISSING = re.compile(r"(?i)|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014]+|[?.]|#\S+[!?A]")
 # The bits of a NaN that no text reads as.
 GAP = 0x7FF8_0000_0000_0001
 _TRUTHS = {"true": "1", "false": "0"}
@@ -126,6 +124,7 @@ class CellSpool:
 
     def __init__(self, request: Request, cells: Cells | None, sample: Sequence[str] = ()) -> None:
         options, self._request, self._spool, self.count = request.options, request, Spool(), 0
+        # In a list, which gives no sample, commas part the elements.
         comma = options.decimal_comma if sample else None
         comma = _uses_decimal_comma(sample) if comma is None else comma
         self._cells = cells or Numbers(options.fmt, comma, options.skips_missing)

@@ -18,10 +18,11 @@ from bf16cli.text import quoted
 
 _VALUE = r"[-+\N{MINUS SIGN}]?(?:\.?\d[\w.]*+(?:[-+]\d++)?|nan|inf(?:inity)?|true|false|null|none)"
 _CALL = r"(?:tensor|array|float\d\w{0,20})\("
+_SHAPE = re.compile(r"\b(?:[sS]hape|[sS]ize|strides?)\W{0,4}[\[(][\d, ]*+[\])]")
 _START = re.compile(
-    rf"""(?P<shape> \b(?:shape|size|strides?)\W{{0,4}}[\[(][\d, ]*+[\])] )
-    | (?P<tag> \[[ ]*+[\d.]++\] (?=[ \t:=]*+[-\w<] | [ ]++\[(?![\d.]++\])) | \[[\d,]++\][:<] )
-    | (?<![\w\]]) (?:\[\s*+){{1,40}}+ (?:  # A list, known by its first or second element.
+    rf"""(?<![\w\]]) (?!  # No list, but the [0] or [1,0] of a log.
+        \[[ ]*+[\d.]++\] (?=[ \t:=]*+[-\w<] | [ ]++\[(?![\d.]++\])) | \[[\d,]++\][:<] )
+    (?:\[\s*+){{1,40}}+ (?:  # A list, known by its first or second element.
         {_VALUE}(?:[\s,\]]|/\d+,|\(|\Z) | ["'\](] | [\w.]{{0,40}}{_CALL} | \Z
         | [^\[\]\n]{{0,40}},[ ]{_VALUE}[,\]] )
     | ^[ \t]*+(?:\w++[ ]*+=[ ]*+)?(?P<tuple>\()\(*+{_VALUE},
@@ -38,9 +39,7 @@ _DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b
 
 def holds_a_list(head: str) -> bool:
     """Rows of numbers make it a table, whose titles may mention a list such as [0, 1]."""
-    head = head[: 1 << 16]
-    start = next((m for m in _START.finditer(head) if not (m["shape"] or m["tag"])), None)
-    if start is None:
+    if not (start := _START.search(head := _SHAPE.sub("", head[: 1 << 16]))):
         return False
     lead = head[: start.start()].rpartition("\n")[2].strip()
     is_mentioned = start[0][0] == "[" and lead and not lead.endswith(("(", "="))
@@ -55,12 +54,11 @@ def _list_end(text: str, start: int, place: str) -> int:
     raise InputError(f"{place} is truncated: a bracket is never closed.")
 
 
-def _without_prefixes(body: str, lead: str, place: str) -> str:
+def _without_prefixes(body: str, lead: str) -> str:
     """Takes from each later line the words that also begin the first, whatever their digits."""
-    if re.match(r"\s*[\d.]{1,9}\s", lead):
-        raise InputError(f"{place}: the number in {quoted(lead)} may begin every line. Remove it.")
-    pattern = ""
-    for word in reversed(re.split(r"\s+|(?<=\D:)", lead.strip())[:20] if lead.strip() else []):
+    # A bare number could be taken for an element, so it begins no prefix.
+    pattern, lead = "", "" if re.match(r"\s*[\d.]{1,9}\s", lead) else lead.strip()
+    for word in reversed(re.split(r"\s+|(?<=\D:)", lead)[:20]):
         digits = r"\\d+" if re.search(r"[^-\d.]", word) else r"\\d"
         shape = re.sub(digits[1:], digits, re.escape(word))
         pattern = rf"(?:[ \t]*+{shape}(?:(?<=:)|(?![\w.,\]])){pattern})?" if word else pattern
@@ -76,21 +74,15 @@ def _without_calls(body: str) -> str:
 
 def _take_apart(text: str, place: str) -> tuple[list[str], str]:
     """The lists, and the text around them."""
-    bodies, around, done, position = [], [], 0, 0
-    while match := _START.search(text, position):
-        position = match.end()
-        if match["shape"] or match["tag"]:
-            around.append(text[done : match.start()] + (match["tag"] or ""))
-        else:
-            start = max(match.start(), match.start("tuple"), match.start("scalar"))
-            position = position if match["scalar"] else _list_end(text, start, place)
-            body = text[start:position]
-            if "\n" in body:
-                body = _without_prefixes(body, text[text.rfind("\n", 0, start) + 1 : start], place)
-            bodies.append(_without_calls(body) if "(" in body else body)
-            around.append(text[done:start] + "\n")
-        done = position
-    return bodies, "".join(around) + text[done:]
+    bodies, around, end = [], [], 0
+    while match := _START.search(text, end):
+        start = max(match.start(), match.start("tuple"), match.start("scalar"))
+        around.append(text[end:start])
+        end = match.end() if match["scalar"] else _list_end(text, start, place)
+        if "\n" in (body := text[start:end]):
+            body = _without_prefixes(body, text[text.rfind("\n", 0, start) + 1 : start])
+        bodies.append(_without_calls(body) if "(" in body else body)
+    return bodies, "\n".join([*around, text[end:]])
 
 
 def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
@@ -111,10 +103,8 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
         several += int(is_shared.sum())
         spool.append(to_bits(values, fmt))
     if is_cut and several:
-        request.note(
-            f"the digits of {several:,} of its elements fit several values of {fmt.name}, and the"
-            " nearest is taken. Print more, as with set_printoptions(precision=10) or tolist()."
-        )
+        doubt = f"the digits of {several:,} of its elements fit several values of {fmt.name}"
+        request.note(f"{doubt}, and the nearest is taken. Use set_printoptions(precision=10).")
     elif is_cut and fmt is not F32:
         request.note(f"read as the values of {fmt.name} that print so.")
     # One decimal is how 0.9 is typed, and no printer's precision.
@@ -125,7 +115,7 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
 
 
 def read_printed(text: str, request: Request) -> Tensor:
-    bodies, wrapper = _take_apart(text, request.place)
+    bodies, wrapper = _take_apart(_SHAPE.sub("", text), request.place)
     data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
     lines = re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper).split("\n")
     numbered = [line.strip() for line in lines if re.search(r"(?<![\w.])(?<!\w:)\d", line)]

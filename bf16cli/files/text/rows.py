@@ -24,7 +24,7 @@ _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
 def comments_in(block: str) -> list[str]:
-    has_mark = any(mark in block for mark in ("#", "//", "sep=", "```"))
+    has_mark = any(mark in block for mark in ("#", "//", "sep=", "```", "+--", "+=="))
     return _COMMENT.findall(block) if has_mark else []
 
 

@@ -14,7 +14,7 @@ from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, has_i
 from bf16cli.files.text.words import choose_words, is_text, is_value
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
-from bf16cli.text import counted, listed, quoted
+from bf16cli.text import counted, listed, quoted, typed
 
 _SAMPLE_ROWS = 200
 MAX_COLUMNS = 1 << 21
@@ -69,11 +69,11 @@ class Table:
             words = [c for c in cells if not (self._is_value(c) or MISSING.fullmatch(c))]
             # A damaged first row must be reported, and not pass for a header or a title.
             is_like_a_row = fits or self._is_value(row[0]) or (is_headed and width == 1)
-            is_damaged = not any(row) or (is_like_a_row and "." in "".join(values))
-            is_damaged |= is_headed and bool(values or not words) if fits else values[:2] == row[:2]
-            is_damaged |= bool(words) and all(map(_DAMAGED.search, words))
-            is_damaged &= any(map(self._is_value, below)) and not FACTOR.search(" ".join(row))
-            if is_damaged or (cells and not words):
+            is_placed = is_headed and (values or not words) if fits else values[:2] == row[:2]
+            is_mistyped = all(map(_DAMAGED.search, words)) if words else not any(row)
+            is_damaged = is_placed or is_mistyped or (is_like_a_row and "." in "".join(values))
+            is_next_to_data = any(map(self._is_value, below)) and not FACTOR.search(" ".join(row))
+            if (cells and not words) or (is_damaged and is_next_to_data):
                 return position
             is_headed |= fits and all(row[1:])
         return rows.index(valued[0])
@@ -136,10 +136,11 @@ class Table:
             chosen = sorted({*chosen, *(n for n in used if any(map(self._is_value, columns[n])))})
             counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
             if self.request.options.header is None and has_index(counting):
+                operand = typed(f"{self.request.path}:{chosen[:2][-1]}")
                 raise InputError(
                     f"{self.place}: the column that begins {listed(columns[chosen[0]][:3])} looks"
-                    f" like an index or offsets. Name a column, as in {self.request.path}:"
-                    f"{chosen[:2][-1]}, or dump with od -An -v. If it is data, add `header=False`."
+                    f" like an index or offsets. Name a column, as in {operand}, or dump with"
+                    " od -An -v. If it is data, add `header=False`."
                 )
         elif chosen[1:] and chosen[0] == used[0] and names[used[0]] in ("", "Unnamed: 0"):
             del chosen[0]
@@ -180,7 +181,7 @@ class Table:
                 )
                 if not may_wrap or len(row) >= width:
                     raise InputError(ragged)
-                cells, may_wrap = cells + row, False
+                cells, may_wrap = cells + (row if row[-1].strip() else row[:-1]), False
             spool.add(cells, where)
         if _SUMMARY.fullmatch(row[0]):
             raise InputError(f"{self.place} ends in a summary row, which is not data. Remove it.")

@@ -20,6 +20,14 @@ _WORD = re.compile(r"(0x|[0-9]*'h)?([0-9a-f][0-9a-f_]*)", re.I)
 _ANY_WORD = re.compile(_WORD.pattern + "|[0-9a-fxz]{4}", re.I)
 _COMMENT = re.compile(r"//[^\n]*|#(?!N/A)[^\n]*|/\*(?:(?!/\*).)*?\*/", re.S)
 _TOKEN = re.compile(r"[^\s,;{}\"]+|(?<=,)(?= *,)")
+_FAULTS = {
+    "": "is missing. Fill the gap.",
+    r"-\w+|(0x)?ffff\w{4}": "is wider than the other words, or signed. Print them unsigned.",
+    _WORD.pattern: "is too wide, or in another base. Put 0x before hex and 0b before binary.",
+    r"[0-9a-fxz?_]+": "has unknown bits (x or z), so it has no value.",
+    r".*:|<.*|/\*.*": "is an address, a label or an open comment. Remove it from each line.",
+    r"(?s).*": "is not a bit pattern. For numbers, drop the @ suffix.",
+}
 
 
 @dataclass
@@ -42,18 +50,6 @@ class Words:
             return None
         return value % (1 << width) if -(1 << width - 1) <= value < 1 << width else None
 
-    def _problem(self, cell: str) -> str:
-        if _WORD.fullmatch(cell.lstrip("-")):
-            return (
-                f"is wider than {self.element.name}, or in another base than the words before it."
-                " Print words unsigned, with 0x before hex or 0b before binary."
-            )
-        if re.fullmatch(r"[0-9a-fxz?_]+", cell, re.I):
-            return "has unknown bits (x or z), so it has no value."
-        if cell.endswith(":") or cell.startswith(("<", "/*")):
-            return "is an address, a label or an open comment, not data. Remove it from each line."
-        return "is not a bit pattern. For numbers, drop the @ suffix." if cell else "is missing."
-
     def read(self, cells: Sequence[str]) -> Array:
         readings: dict[int, dict[str, int]] = {base: {} for base in self.bases}
         for cell in dict.fromkeys(cells):
@@ -63,7 +59,8 @@ class Words:
                 else:
                     readings[base][cell] = value
             if not readings:
-                raise BadCell(cells.index(cell), f"{quoted(cell)} {self._problem(cell.strip())}")
+                form = next(form for form in _FAULTS if re.fullmatch(form, cell.strip(), re.I))
+                raise BadCell(cells.index(cell), f"{quoted(cell)} {_FAULTS[form]}")
         self.bases, (known, *others) = tuple(readings), readings.values()
         unlike = (cell for other in others for cell in known if other[cell] != known[cell])
         if not self.prefers_first and (cell := next(unlike, "")):
@@ -106,10 +103,9 @@ def choose_words(tokens: Sequence[str], request: Request, is_list: bool = False)
     """How to read a sample's cells as bit patterns, or None if they are numbers."""
     numeric = [t for t in tokens if re.match(r"[-+.]?[0-9]", t) or _WORD.fullmatch(t)]
     words = [word for token in numeric if (word := _WORD.fullmatch(token))]
-    prefixed = sum(bool(word[1]) for word in words)
     if request.as_integers:
         return None
-    if wants_words(request) or prefixed >= max(1, len(numeric) - 1):
+    if wants_words(request) or sum(bool(word[1]) for word in words) >= max(1, len(numeric) - 1):
         bases = (2, 16) if request.suffix in HEX_SUFFIXES else (10, 2, 16)
         element = request.bits_of or _guess_element(words, request)
         return Words(element, (16,) if request.suffix == ".hex" else bases, is_list)
