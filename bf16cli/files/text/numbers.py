@@ -25,6 +25,8 @@ _TRUTHS = {"true": "1", "false": "0"}
 _PLAIN_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\xa0\u202f\N{MINUS SIGN}", "  -"
 )
+# The common case, which is quick to tell.
+_SIMPLE = re.compile(r"-?\d++\.?\d*+(?:e[-+]\d++)?")
 _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 # 1,234 and 1.234 each mean two things, depending on where the file was written.
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
@@ -105,10 +107,7 @@ class Numbers:
 
 
 def is_number(cell: str) -> bool:
-    with suppress(ValueError):
-        float(cell)
-        return True
-    return bool(cell) and try_number(_plain(cell, None)) is not None
+    return bool(_SIMPLE.fullmatch(cell) or (cell and try_number(_plain(cell, None))))
 
 
 def _uses_decimal_comma(sample: Sequence[str]) -> bool | None:

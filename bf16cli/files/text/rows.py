@@ -24,8 +24,8 @@ _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
 def comments_in(block: str) -> list[str]:
-    has_mark = any(mark in block for mark in ("#", "//", "sep=", "```", "+--", "+=="))
-    return _COMMENT.findall(block) if has_mark else []
+    marks = (mark for mark in ("#", "//", "sep=", "```", "+--") if mark[0] in block)
+    return _COMMENT.findall(block) if any(mark in block for mark in marks) else []
 
 
 def split_rows(first: int, block: str, separator: str | None) -> Iterator[tuple[int, list[str]]]:

@@ -29,7 +29,7 @@ class Table:
 
     def __init__(self, blocks: Blocks, request: Request) -> None:
         self.blocks, self.request, self.place = blocks, request, request.place
-        self._is_value = partial(is_value, request=request)
+        self._is_value = partial(is_value, request)
         # A header may be as long as a block, and needs some rows below it.
         head = "".join(block for _, block in islice(blocks(), 2))
         self.separator = choose_separator(head, request)
@@ -66,12 +66,14 @@ class Table:
             fits = len(row) == width
             cells = [cell for n, cell in enumerate(row) if cell and not (fits and n in labels)]
             values = [cell for cell in cells if self._is_value(cell)]
-            words = [c for c in cells if not (self._is_value(c) or MISSING.fullmatch(c))]
+            words = [cell for cell in {*cells} - {*values} if not MISSING.fullmatch(cell)]
             # A damaged first row must be reported, and not pass for a header or a title.
-            is_like_a_row = fits or self._is_value(row[0]) or (is_headed and width == 1)
-            is_placed = is_headed and (values or not words) if fits else values[:2] == row[:2]
-            is_mistyped = all(map(_DAMAGED.search, words)) if words else not any(row)
-            is_damaged = is_placed or is_mistyped or (is_like_a_row and "." in "".join(values))
+            if fits:
+                is_damaged = all(map(_DAMAGED.search, words)) if words else not any(row)
+                is_damaged |= "." in "".join(values) or (is_headed and bool(values or not words))
+            else:
+                is_damaged = 2 * len(values) > len(cells) or (row[0] in values and "." in row[0])
+                is_damaged |= is_headed and width == 1 and "." in "".join(values)
             is_next_to_data = any(map(self._is_value, below)) and not FACTOR.search(" ".join(row))
             if (cells and not words) or (is_damaged and is_next_to_data):
                 return position
@@ -130,10 +132,10 @@ class Table:
             rows = (row for n, row in split_rows(*part, self.separator) if n > self.first_line)
             empty -= {n for row in rows for n in empty if n < len(row) and row[n].strip()}
         used = [n for n in range(self.width) if n not in empty]
-        chosen = [n for n in used if not is_text(columns[n], self.request)] or used
+        # Without a name, text among numbers is a typing error.
+        unsure = (n for n in used if self.names or not any(map(self._is_value, columns[n])))
+        chosen = sorted({*used} - {n for n in unsure if is_text(columns[n], self.request)}) or used
         if not self.names:
-            # Without a name, text among numbers is a typing error.
-            chosen = sorted({*chosen, *(n for n in used if any(map(self._is_value, columns[n])))})
             counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
             if self.request.options.header is None and has_index(counting):
                 operand = typed(f"{self.request.path}:{chosen[:2][-1]}")
@@ -171,7 +173,8 @@ class Table:
                 if line < self.first_line:
                     continue
                 lines.append(line)
-                if not ragged and len(row) >= shortest and not "".join(row[width:]).strip():
+                is_long = len(row) > width and "".join(row[width:]).strip()
+                if len(row) >= shortest and not is_long and not ragged:
                     cells += [row[column] for column in columns]
                     continue
                 ragged = ragged or (

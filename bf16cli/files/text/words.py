@@ -76,14 +76,15 @@ def wants_words(request: Request) -> bool:
     return bool(request.bits_of) or (request.suffix in HEX_SUFFIXES and not request.as_integers)
 
 
-def is_value(cell: str, request: Request) -> bool:
+def is_value(request: Request, cell: str) -> bool:
     """A number or a word. A bare word counts only where bit patterns are asked for."""
-    word = _ANY_WORD.fullmatch(cell)
-    return is_number(cell) or bool(word and (word[1] or wants_words(request)))
+    if is_number(cell):
+        return True
+    return bool((word := _ANY_WORD.fullmatch(cell)) and (word[1] or wants_words(request)))
 
 
 def is_text(column: Sequence[str], request: Request) -> bool:
-    values = [is_value(cell, request) for cell in column if not MISSING.fullmatch(cell)]
+    values = [is_value(request, cell) for cell in column if not MISSING.fullmatch(cell)]
     return 2 * sum(values) < len(values)
 
 
