@@ -5,9 +5,9 @@ from typing import Unpack
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
-from bf16cli.analysis.judging.compare import TensorStandard
-from bf16cli.analysis.judging.judge import format_of_output, judge
+from bf16cli.analysis.judging.judge import format_of_output
 from bf16cli.api.checking import run_check
+from bf16cli.api.comparing import refuse_options_of_one_tensor, run_compare
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.report import Report
@@ -91,9 +91,9 @@ def compare(
     with working(options, CompareOptions) as space:
         judged, wanted = _open_output(got, space), space.source("reference", reference)
         if not pairs_by_name(judged, wanted):
-            tensor = only_tensor(judged)
-            standard = TensorStandard(tensor, only_tensor(wanted), space.fmt, space.rounding)
-            return _reported(judge(standard, tensor, _detail(space), space.workers), space)
+            tensors = only_tensor(judged), only_tensor(wanted)
+            return _reported(run_compare(*tensors, _detail(space), space), space)
+        refuse_options_of_one_tensor(space)
         record = compare_checkpoints(
             judged,
             wanted,

@@ -89,6 +89,36 @@ class Where:
     map: Unlisted[FailureMap | None] = None
 
 
+@dataclass(frozen=True)
+class Baseline:
+    rel_l2: float
+    # The output's relative L2 error over that.
+    ratio: float | None
+
+
+@dataclass(frozen=True)
+class Divergence:
+    mean: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Range:
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Logits:
+    rows: int
+    kl: Divergence
+    top1_flips: int
+    flips_at_ties: int
+    ties: int
+    # Of the probabilities of the reference's top token.
+    ratio: Range
+
+
 @dataclass(frozen=True, kw_only=True)
 class Figures(Errors):
     mismatches: int
@@ -124,3 +154,6 @@ class Judgement(Figures):
 @dataclass(frozen=True, kw_only=True)
 class CheckRecord(Steps, Judgement, Subject):
     """Of `check`, and of `compare` on two tensors."""
+
+    baseline: Omissible[Baseline] = None
+    logits: Omissible[Logits] = None

@@ -4,7 +4,7 @@ import math
 
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.common import Subject
-from bf16cli.records.verdict import CheckRecord, Judgement, Reason, Region
+from bf16cli.records.verdict import CheckRecord, Judgement, Logits, Reason, Region
 from bf16cli.render.errors import counts_line, gate_message, input_cells, modes, op_name, way
 from bf16cli.render.screen import BAD, FAINT, GOOD, NOTICE, Cell, Screen, styled
 from bf16cli.render.steps import show_steps
@@ -21,8 +21,8 @@ def _far(j: Judgement, count: int) -> str:
     else:
         also = ", or NaN or inf on one side" * bool(j.nonfinite_mismatches)
         what = f"further off than a sound kernel's (up to {j.max_steps:,} steps{also})"
-    if count == 1:
-        return f"It is {what}."
+    if count == 1 and j.worst:
+        return f"It is {j.worst[0].result:.5g}, and should be {j.worst[0].expected:.5g}."
     return f"{j.failures:,} of {count:,} {'is' if j.failures == 1 else 'are'} {what}."
 
 
@@ -31,15 +31,22 @@ def _summary(j: Judgement, count: int) -> str:
     moved = {"toward zero": j.toward_zero, "away from zero": j.away_from_zero}
     is_all = moved.get(j.direction_of_bias or "") == j.mismatches
     bias = f"{differ}, {'all' if is_all else 'mostly'} {j.direction_of_bias}."
+    baseline = j.baseline if isinstance(j, CheckRecord) else None
     usual_in = j.cause.usual_in if j.cause and j.cause.usual_in else "the frameworks"
     usual = f"{differ}, but only as in the kernels of {usual_in}."
+    spread = "Each error is small, but they are too many to be rounding."
+    if baseline:
+        usual, spread = (
+            f"{differ}, but it is about as accurate as the baseline.",
+            "It is less accurate than the baseline.",
+        )
     gate = gate_message(j.gate, count) if j.gate else ""
     if j.reason is Reason.DISTANCE:
         is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures
         return gate or f"{bias} " * is_mostly_bias + _far(j, count)
     sentences = {
         Reason.BIAS: f"{bias} Such a bias passes tolerance tests, yet adds up.",
-        Reason.SPREAD: f"{differ}. Each error is small, but they are too many to be rounding.",
+        Reason.SPREAD: f"{differ}. {spread}",
         Reason.KNOWN_MISTAKE: f"{differ}, exactly as a known mistake predicts.",
         Reason.STRICT: f"{usual} That passes without `strict`.",
     }
@@ -93,17 +100,62 @@ def _region(region: Region, axis: str) -> str:
     return f"{where}: {counted(region.count, 'element')}{size};{instance}"
 
 
+def _goes_by_value(j: Judgement, count: int) -> bool:
+    """Ranges of values say nothing of a fault that goes by index, or that is everywhere."""
+    if (j.cause and j.cause.id in ("region", "layout")) or j.failures > 0.9 * count:
+        return False
+    return j.axis != "reference" or len(j.regions) == 1
+
+
+def _top_tokens(logits: Logits) -> str:
+    flips, at_ties = logits.top1_flips, logits.flips_at_ties
+    text = f"the same in all {logits.rows:,} rows" if logits.rows > 1 else "the same"
+    if flips:
+        tied = ", at a tie" if flips == at_ties == 1 else f", {at_ties:,} at a tie" * bool(at_ties)
+        text = f"flips in {flips:,} of {counted(logits.rows, 'row')}{tied}"
+    return text + f"; {counted(logits.ties, 'row ties', 'rows tie')} in the reference" * bool(
+        logits.ties
+    )
+
+
+def _show_measures(screen: Screen, report: CheckRecord) -> None:
+    """Those that an option asked for, which are then the answer."""
+    facts: list[tuple[str, Cell]] = []
+    if baseline := report.baseline:
+        times = (
+            ""
+            if baseline.ratio is None
+            else f", so this errs {rough(baseline.ratio)} times as much"
+        )
+        facts.append(("baseline", f"its relative L2 error is {rough(baseline.rel_l2)}{times}"))
+    if logits := report.logits:
+        facts += [
+            ("top token", _top_tokens(logits)),
+            (
+                "",
+                f"its probability changes by a factor of {logits.ratio.min:.4g} to {logits.ratio.max:.4g}",
+            ),
+            *[("", "to break the ties, keep the logits in f32")] * bool(logits.flips_at_ties),
+            ("KL", f"mean {rough(logits.kl.mean)}, max {rough(logits.kl.max)} nats"),
+        ]
+    if facts:
+        screen.gap()
+        screen.facts(facts)
+        screen.gap()
+
+
 def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
     """`summary` replaces the verdict's own sentence."""
     gate = f" {gate_message(j.gate, count)}" if j.gate else ""
     badge = styled(j.verdict.upper() + "  ", _BADGE_STYLES.get(j.verdict, GOOD))
     screen.paragraph(summary + gate if summary else _summary(j, count), badge)
+    if isinstance(j, CheckRecord):
+        _show_measures(screen, j)
     screen.findings(j.findings)
     cause = _cause(j)
     facts: list[tuple[str, Cell]] = [("where", j.where.message)] if j.where and count > 1 else []
     facts += [("cause", cause)] if cause else []
-    # Ranges of the input say nothing where the fault goes by index.
-    if not (j.cause and j.cause.id in ("region", "layout")) and count > 1:
+    if count > 1 and _goes_by_value(j, count):
         facts += [("" if n else "values", _region(r, j.axis)) for n, r in enumerate(j.regions)]
         if j.axis != "reference":
             facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
@@ -118,31 +170,23 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
 
 def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
     worst = [e for e in j.worst if e.bits != e.expected_bits or (j.gate and not j.gate.passed)]
-    for heading, elements in (("worst", worst),):
-        if elements:
-            header = [
-                heading,
-                *input_cells(subject, subject.input_names[: len(elements[0].inputs)])[:2],
-                "reference",
-                "expected",
-                "",
-                "got",
-                "",
-            ]
-            rows: list[list[Cell]] = [
-                [
-                    index_text(e.index),
-                    *input_cells(subject, [*map(brief, e.inputs)])[:2],
-                    f"{e.reference:.5g}",
-                    f"{e.expected:.5g}",
-                    styled(e.expected_bits, FAINT),
-                    f"{e.result:.5g}",
-                    styled(e.bits, FAINT),
-                ]
-                for e in elements
-            ]
-            screen.table(header, rows)
-            screen.gap()
+    if not worst:
+        return
+    names = input_cells(subject, subject.input_names[: len(worst[0].inputs)])[:2]
+    rows: list[list[Cell]] = [
+        [
+            index_text(e.index),
+            *input_cells(subject, [*map(brief, e.inputs)])[:2],
+            f"{e.reference:.5g}",
+            f"{e.expected:.5g}",
+            styled(e.expected_bits, FAINT),
+            f"{e.result:.5g}",
+            styled(e.bits, FAINT),
+        ]
+        for e in worst
+    ]
+    screen.table(["worst", *names, "reference", "expected", "", "got", ""], rows)
+    screen.gap()
 
 
 def check_title(subject: Subject) -> str:

@@ -20,6 +20,11 @@ class Habit:
 
 
 HABITS = {
+    Grade.AS_BASELINE: Habit(
+        "baseline",
+        "The computation loses digits in {fmt}, in the baseline too",
+        "If that matters, widen its steps.",
+    ),
     Grade.CONVENTION: Habit(
         "convention",
         "At a kink, a NaN or an infinity, the kernel takes another of the values in use",

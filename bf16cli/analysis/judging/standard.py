@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
@@ -19,16 +20,17 @@ class Grade(IntEnum):
     EXPECTED = 0
     # What f32 arithmetic does in any kernel.
     NOISE = 1
+    AS_BASELINE = 2
     # The habits of the frameworks' own kernels.
-    CONVENTION = 2
-    WIDE_INPUTS = 3
-    F32_FORMULA = 4
-    FLUSHED = 5
-    ROUNDED_CONSTANT = 6
-    ROUNDED_STEPS = 7
+    CONVENTION = 3
+    WIDE_INPUTS = 4
+    F32_FORMULA = 5
+    FLUSHED = 6
+    ROUNDED_CONSTANT = 7
+    ROUNDED_STEPS = 8
     # One step from any of those. Many such are a fault if they lean one way.
-    STRAY = 8
-    OUTSIDE = 9
+    STRAY = 9
+    OUTSIDE = 10
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class Excerpt(ABC):
     @abstractmethod
     def grades(self, got: Array) -> Array:
         """The allowance: the Grade that each value would earn, were it not the expected one."""
+
+    @cached_property
+    def baseline(self) -> Array | None:
+        """A trusted result, whose errors then take the place of the format's as the measure."""
+        return None
 
     @property
     def identities(self) -> Array:

@@ -19,6 +19,9 @@ _SIGMAS = 3
 # The rms error over that of rounding to nearest. Stochastic rounding gives 1.41, flash attention
 # up to 1.75, tanh.approx in f16 up to 2.24, and a lowest bit that is random 2.65.
 _MOST_SPREAD = 2.4
+# "About as accurate" as a baseline, in rms error. A bias counts if it exceeds the baseline's by
+# that whole rms, as truncation's does by 1.7 times.
+_TIMES_THE_BASELINE = 2
 # Strays that are rarer than this are some other way to round a framework's steps.
 _FEW_STRAYS = 0.05
 # Rounded steps move at least a tenth of the elements that they can. Of this many elements that
@@ -35,6 +38,8 @@ class Lean:
 
 def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
     """The way that the errors beyond `granted` go, if they go one way."""
+    if sample.excerpt.baseline is not None:
+        return _lean_beside(sample, sample.excerpt.baseline)
     usable = sample.is_witness & np.isfinite(sample.got) & np.isfinite(sample.expected)
     strays = usable & (sample.grades > granted)
     if how_many(strays) < MIN_WITNESSES:
@@ -73,6 +78,8 @@ def _directions(exact: Array) -> list[tuple[str, Array]]:
 
 def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
     """How many times the floor the errors are, if that is more than any sound kernel's."""
+    if sample.excerpt.baseline is not None:
+        return _spread_beside(sample, sample.excerpt.baseline)
     usable = sample.is_witness & sample.is_fair & np.isfinite(sample.got - sample.exact)
     strays = how_many(usable & (sample.grades > granted))
     if strays < max(MIN_WITNESSES, _FEW_STRAYS * how_many(usable)):
@@ -83,6 +90,33 @@ def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
     errors = ((sample.got - sample.exact)[usable] / units).clip(-2, 2)
     spread = norm(errors) / norm(spacing(sample.exact[usable], sample.fmt) / units / math.sqrt(12))
     return spread if spread > _MOST_SPREAD * (1 + 1 / math.sqrt(errors.size)) else None
+
+
+def _errors_beside(sample: Sample[Excerpt], baseline: Array) -> tuple[Array, Array, Array]:
+    """The references, and the output's and the baseline's errors over the rms of a sound one."""
+    usable = sample.is_witness & sample.is_fair & np.isfinite(sample.got + sample.exact + baseline)
+    exact, units = sample.exact[usable], sample.excerpt.error_units(sample.fmt)[usable]
+    errors, trusted = ((values[usable] - exact) / units for values in (sample.got, baseline))
+    floor = norm(spacing(exact, sample.fmt) / units) / math.sqrt(12)
+    rms = max(norm(trusted), floor) / math.sqrt(max(1, exact.size))
+    return exact, errors / rms, trusted / rms
+
+
+def _spread_beside(sample: Sample[Excerpt], baseline: Array) -> float | None:
+    _, errors, _ = _errors_beside(sample, baseline)
+    root = math.sqrt(max(1, errors.size))
+    return norm(errors) / root if norm(errors) > _TIMES_THE_BASELINE * (root + _SIGMAS) else None
+
+
+def _lean_beside(sample: Sample[Excerpt], baseline: Array) -> Lean | None:
+    exact, errors, trusted = _errors_beside(sample, baseline)
+    leans = [
+        Lean(direction, float((errors * signs > 0).mean()))
+        for direction, signs in _directions(exact)
+        if (errors @ signs - abs(trusted @ signs)) > exact.size + _SIGMAS * norm(errors)
+        and (errors * signs > 0).mean() > 0.75
+    ]
+    return max(leans, key=lambda lean: lean.share, default=None)
 
 
 def shows_rounding(sample: Sample[Excerpt]) -> bool:

@@ -77,7 +77,7 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
     if not head.strip():
         raise InputError(f"{request.place} is empty: it holds only blank space.")
     if re.match(r'\s*+((#|//|```).*\s*+)*+(\[\s*+)?\{\s*+["}]', head):
-        values = parse_json(_whole(blob, request, MAX_WHOLE_TEXT // 2), request)
+        values = parse_json(_whole(blob, request, MAX_WHOLE_TEXT), request)
         if "weight_map" in values:
             return read_index(values["weight_map"])
         tensors = read_object(values, request)

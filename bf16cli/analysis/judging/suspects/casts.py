@@ -15,6 +15,7 @@ from bf16cli.formats.arrays import Array, flush
 from bf16cli.formats.elements import BF16
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.measures.sums import norm
 
 _TO_NEAREST = "Round to nearest-even"
 _MODE_MESSAGES = {
@@ -104,6 +105,16 @@ def scale_factor(case: Case[Excerpt]) -> Iterator[Prediction]:
             " is missing, wrong or applied twice."
         )
         if factor not in (0, 1):
+            prediction = predicting(sample, sample.stored(factor * values), message)
             yield replace(
-                predicting(sample, sample.stored(factor * values), message), is_fitted=True
+                prediction, fits=prediction.fits | _sound_without(case, factor), is_fitted=True
             )
+
+
+def _sound_without(case: Case[Excerpt], factor: float) -> Array | bool:
+    """Where a kernel with noise of its own would pass, if the factor is most of its error."""
+    sample, undone = case.sample, case.sample.got / factor
+    errors, rest = sample.got - sample.exact, sample.got - factor * sample.exact
+    if 4 * norm(rest[np.isfinite(errors)]) > norm(errors[np.isfinite(errors)]):
+        return False
+    return sample.excerpt.grades(sample.stored(undone)) < Grade.STRAY
