@@ -9,7 +9,7 @@ import numpy as np
 from bf16cli.analysis.judging.check import OpExcerpt
 from bf16cli.analysis.judging.fit import fit
 from bf16cli.analysis.judging.standard import Excerpt, Grade
-from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, predicting
+from bf16cli.analysis.judging.suspects.prediction import REMAINDER, Case, Prediction, predicting
 from bf16cli.engine.job import Ending
 from bf16cli.formats.arrays import Array, flush
 from bf16cli.formats.elements import BF16
@@ -115,6 +115,6 @@ def _sound_without(case: Case[Excerpt], factor: float) -> Array | bool:
     """Where a kernel with noise of its own would pass, if the factor is most of its error."""
     sample, undone = case.sample, case.sample.got / factor
     errors, rest = sample.got - sample.exact, sample.got - factor * sample.exact
-    if 4 * norm(rest[np.isfinite(errors)]) > norm(errors[np.isfinite(errors)]):
+    if norm(rest[np.isfinite(errors)]) > REMAINDER * norm(errors[np.isfinite(errors)]):
         return False
     return sample.excerpt.grades(sample.stored(undone)) < Grade.STRAY

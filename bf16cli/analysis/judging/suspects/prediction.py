@@ -14,7 +14,7 @@ from bf16cli.measures.sums import how_many
 
 # A gross error is accounted for when at most this share of it remains. The rest is the kernel's
 # own rounding, which a replay need not know.
-_REMAINDER = 1 / 8
+REMAINDER = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Prediction:
 
 def nearly_equal(first: Array, second: Array, error: Array) -> Array:
     """Whether they differ by little, beside both the error to be explained and their own size."""
-    near: Array = np.abs(first - second) <= _REMAINDER * np.minimum(np.abs(error), np.abs(second))
+    near: Array = np.abs(first - second) <= REMAINDER * np.minimum(np.abs(error), np.abs(second))
     return near & np.isfinite(second)
 
 
