@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support import EXAMPLES
+from support import EXAMPLES, normal
+
+from bf16cli.api.casting import cast
 
 
 @pytest.mark.parametrize(
@@ -76,3 +78,24 @@ def test_a_matmul_test_that_cannot_pass(bf16):
     assert (gate["failures"], gate["floor_failures"]) == (2853, 2853)
     split = bf16.json("compare", EXAMPLES / "mm_splitk.npy", reference, "--strict", status=1)
     assert split["floor_ratio"] == pytest.approx(1.41, abs=0.005)
+
+
+def test_greedy_decoding_that_changes_with_the_batch_size(bf16):
+    pair = [EXAMPLES / f"logits_batch{size}.safetensors" for size in (8, 1)]
+    logits = bf16.json("compare", *pair, "--logits")["logits"]
+    assert [logits[key] for key in ("rows", "top1_flips", "flips_at_ties", "ties")] == [64, 1, 1, 9]
+
+
+def test_the_mean_of_a_large_f16_image(bf16):
+    image = np.random.default_rng(0).uniform(size=147_456).astype(np.float16)
+    cause = bf16.json("check mean", image, "--got nan --dtype f16", status=1)["cause"]
+    assert cause["id"] == "overflow"
+    assert "sum and the count both pass 65504" in cause["message"]
+
+
+def test_an_rms_norm_that_takes_the_epsilon_of_its_format(bf16):
+    x = cast(normal((4, 64), scale=0.05))
+    got = cast(x / np.sqrt(np.square(x).mean(1, keepdims=True) + 2.0**-7))
+    cause = bf16.json("check rms_norm", x, "--got", got, status=1)["cause"]
+    assert cause["id"] == "wrong-parameter"
+    assert "eps is 0.0078125" in cause["message"]

@@ -156,8 +156,5 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     is_sorted = rises.size > 8 and abs(np.nansum(rises)) > 0.9 * rises.size
     if not is_sorted or structure.text.startswith(("the last", "every", "lane")):
         inside = structure.holds(sample.standard.order.flat(sample.excerpt.positions))
-        message = (
-            f"It is right except in {structure.text}. Check the bounds, masks and offsets of"
-            " that part."
-        )
+        message = "The rest is right, so check the bounds, masks and offsets of that part."
         yield marking(inside, message)
