@@ -14,11 +14,11 @@ def first(mine: Any, later: Any) -> Any:
     return later if mine is None else mine
 
 
-def _added(mine: Any, later: Any) -> Any:
+def added(mine: Any, later: Any) -> Any:
     if mine is None or later is None:
         return first(mine, later)
     if isinstance(mine, dict):
-        return {key: _added(mine.get(key), later.get(key)) for key in mine | later}
+        return {key: added(mine.get(key), later.get(key)) for key in mine | later}
     return mine.merge(later) if isinstance(mine, Tally) else mine + later
 
 
@@ -28,6 +28,6 @@ class Tally:
 
     def merge(self, later: Self) -> Self:
         for part in fields(self):
-            combine = part.metadata.get("merge", _added)
+            combine = part.metadata.get("merge", added)
             setattr(self, part.name, combine(getattr(self, part.name), getattr(later, part.name)))
         return self

@@ -86,6 +86,8 @@ class OpStandard(Standard):
         if rows := problem.rows:
             self.stretch = 1 if rows.gives_one_per_row else min(rows.length, CHUNK)
             self.affordable_stretches = max(6, _SAMPLED_INPUTS // max(rows.length, 64))
+        else:
+            self.graded_together = CHUNK // 4
         recipes = [problem.result]
         if problem.method.compute is Compute.IDEAL:
             recipes.append(

@@ -1,5 +1,6 @@
 """The one judge: sets an output that someone else computed against a standard."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.findings import right_overflows
+from bf16cli.analysis.judging.picked import Picked
 from bf16cli.analysis.judging.sample import Sample, sample_positions
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.analysis.judging.tally import FigureTally, Spots, Stretches, VerdictTally
@@ -18,6 +20,7 @@ from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.printing import brief
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.sums import how_many
+from bf16cli.measures.tally import added
 from bf16cli.records.verdict import CheckRecord, Judgement
 from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import index_text
@@ -67,27 +70,38 @@ class Judge:
         far = doubtful[steps > 1]
         return np.union1d(far, d.unbounded) if d.unbounded.size else far
 
-    def _add(self, tally: VerdictTally, batch: References) -> None:
+    def _add(self, tally: VerdictTally, batch: References) -> Picked | None:
+        """Returns the elements that are far off, which have yet to be graded."""
         standard, figures, d = self.standard, tally.figures, self._deviation(batch)
         figures.add(batch, d)
         if figures.gate and (failures := figures.gate.add(d, may_overflow=True)).size:
-            spots = Spots.of(batch, d, failures, standard, self.detail)
-            tally.beyond_tolerance = (
-                tally.beyond_tolerance.merge(spots) if tally.beyond_tolerance else spots
-            )
+            picked = Picked.of(batch, d, failures)
+            spots = Spots.of(picked, np.arange(failures.size), standard, self.detail)
+            tally.beyond_tolerance = added(tally.beyond_tolerance, spots)
         if d.mismatches:
             differing = d.differs.nonzero()[0] if isinstance(d.differing, slice) else d.differing
             tally.differing.add(batch.start + differing, standard.stretch)
-        if (far := self._far(d, figures)).size:
+        if d.unbounded.size:
             tally.differing.add(batch.start + d.unbounded, standard.stretch)
-            grades = standard.at(batch.start + far).grades(d.got[far])
-            figures.forgiven += how_many(grades == Grade.NOISE)
-            for grade in map(Grade, np.flatnonzero(np.bincount(grades)).tolist()):
-                if grade > Grade.NOISE:
-                    spots = Spots.of(batch, d, far[grades == grade], standard, self.detail)
-                    tally.far[grade] = (
-                        tally.far[grade].merge(spots) if grade in tally.far else spots
-                    )
+        return Picked.of(batch, d, far) if (far := self._far(d, figures)).size else None
+
+    def _grade(self, tally: VerdictTally, far: Picked) -> None:
+        grades = self.standard.at(far.positions).grades(far.deviation.got)
+        tally.figures.forgiven += how_many(grades == Grade.NOISE)
+        for grade in map(Grade, np.flatnonzero(np.bincount(grades)).tolist()):
+            if grade > Grade.NOISE:
+                spots = Spots.of(far, np.flatnonzero(grades == grade), self.standard, self.detail)
+                tally.far[grade] = added(tally.far.get(grade), spots)
+
+    def _in_groups(self, parts: Iterable[Picked | None]) -> Iterator[Picked]:
+        """To grade a few elements costs as much as to grade many, unless they bring whole rows."""
+        waiting: list[Picked] = []
+        for part in filter(None, parts):
+            waiting.append(part)
+            if sum(p.positions.size for p in waiting) >= self.standard.graded_together:
+                yield Picked.joined(waiting)
+                waiting = []
+        yield from [Picked.joined(waiting)] if waiting else []
 
     def tally(self, workers: Workers) -> VerdictTally:
         standard = self.standard
@@ -95,8 +109,8 @@ class Judge:
         def work(span: Span) -> VerdictTally:
             differing = Stretches(standard.affordable_stretches // 3)
             tally = VerdictTally(FigureTally.empty(standard.fmt, self.detail), differing)
-            for batch in standard.references(span):
-                self._add(tally, batch)
+            for far in self._in_groups(self._add(tally, b) for b in standard.references(span)):
+                self._grade(tally, far)
             differing.settle()
             return tally
 

@@ -95,6 +95,8 @@ class Standard(ABC):
     other_mix_up = ""
     # A sample is drawn in stretches of this many outputs, and may hold this many stretches.
     stretch, affordable_stretches = 256, 512
+    # Elements that are far off wait until there are this many.
+    graded_together = 1
 
     @abstractmethod
     def tasks(self) -> list[Span]: ...

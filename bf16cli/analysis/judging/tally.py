@@ -1,13 +1,14 @@
 """All that the judge gathers from the batches."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context
 from typing import Self
 
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.judging.picked import Picked
 from bf16cli.analysis.judging.standard import Grade, References, Standard
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
@@ -155,23 +156,25 @@ class Spots(Tally):
     max_absolute: float = merged_by(max)
 
     @classmethod
-    def of(
-        cls, batch: References, d: Deviation, at: Array, standard: Standard, detail: Detail
-    ) -> Self:
-        order, axis = standard.order, axis_values(batch.rounded, d.reference)
+    def of(cls, picked: Picked, at: Array, standard: Standard, detail: Detail) -> Self:
+        order, d, axis = standard.order, picked.deviation, picked.axis
+        worst = Worst(detail.top)
+        worst.add(d, 0, picked.inputs, among=at)
+        worst.examples = [
+            replace(e, position=int(picked.positions[e.position])) for e in worst.examples
+        ]
         spots = cls(
-            Places.of(order.flat(batch.start + at), d.got[at], order.shape, detail.is_plotted),
-            Worst(detail.top),
+            Places.of(order.flat(picked.positions[at]), d.got[at], order.shape, detail.is_plotted),
+            worst,
             RegionTally(d.fmt),
             RegionTally(d.fmt),
             Stretches(standard.affordable_stretches // 3),
             how_many(np.isin(at, d.unbounded)) if d.unbounded.size else 0,
             largest(d.absolute[at]),
         )
-        spots.worst.add(d, batch.start, batch.inputs, among=at)
         spots.regions.add(d, at, axis)
         spots.wrong_sign.add(d, at[np.sign(d.got[at]) * np.sign(d.expected[at]) < 0], axis)
-        spots.stretches.add(batch.start + at, standard.stretch)
+        spots.stretches.add(picked.positions[at], standard.stretch)
         return spots
 
 
