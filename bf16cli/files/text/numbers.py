@@ -17,7 +17,7 @@ from bf16cli.tensors.storage import Spool
 from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
 from bf16cli.text import counted, listed, quoted
 
-MISSING = re.compile(r"(?i)|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014]+|[?.]|#\S+[!?A]")
+MISSING = re.compile(r"(?i)|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014]+|[?.]|#\S+[!?A#]")
 # The bits of a NaN that no text reads as.
 GAP = 0x7FF8_0000_0000_0001
 _TRUTHS = {"true": "1", "false": "0"}

@@ -31,7 +31,9 @@ _START = re.compile(
 )
 # A line of bare numbers, or one whose first or last cell is a number.
 _ROW = re.compile(
-    r"^[ \t]*+[-+.]?\d(?:[-+.\deE,;| \t]*+$|[\d.]*+[,;|\t][^ ].*)|[,;|\t][-+]?[\d.]++$", re.M
+    r"^[ \t]*+[-+.]?\d(?:[-+.\deE,;| \t]*+$|[\d.]*+[,;|\t][^ ].*)|[,;|\t][-+]?[\d.]++$"
+    r"|^[ \t]*+[-+]?(?:nan|inf)\s*?$",
+    re.M,
 )
 _KEYWORD = re.compile(r"\b\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
 _DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(")

@@ -20,7 +20,7 @@ from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words
 from bf16cli.tensors.storage import BLOCK, Blob
 from bf16cli.tensors.tensor import Source
 
-# Lists and JSON are held whole. Parsed objects take more memory, so they get half of this.
+# Lists and JSON are held whole.
 MAX_WHOLE_TEXT = 64 << 20
 # A table's line; a file that is one single line may be of any length.
 MAX_LINE = 16 << 20
@@ -28,6 +28,8 @@ _RAW_SUFFIXES = (".bin", ".raw", ".dump")
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *HEX_SUFFIXES)
 # A terminal's colours, the Ctrl-Z that ends a DOS file, and the mark inside joined files.
 _NOISE = re.compile(r"\x1b\[[0-9;]*m|\x1a|\ufeff")
+# A no-break or thin space groups digits, as an apostrophe does, and must not part two numbers.
+_GROUP_SPACE = re.compile(r"(?<=\d)[\xa0\u2009\u202f](?=\d{3}(?!\d))")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f\x7f]|\x1b[^\[]")
 # A quoted cell may hold a line break.
 _WHOLE_ROWS = re.compile(r'(?:(?:[^"\n]++|"[^"]*+")*+\n)++')
@@ -57,6 +59,7 @@ def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int
         text += newlines.decode(blob.bytes_at(start, BLOCK), is_last)
         if any(mark in text for mark in "\x1b\x1a\ufeff"):
             text = _NOISE.sub("", text)
+        text = text if text.isascii() else _GROUP_SPACE.sub("'", text)
         rows = _WHOLE_ROWS.match(text) if end == "\n" and '"' in text else None
         if cut := len(text) if is_last else rows.end() if rows else text.rfind(end) + 1:
             yield line, text[:cut]
@@ -65,8 +68,8 @@ def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int
             raise InputError(f"{request.place}, line {line} is limited to {MAX_LINE:,} characters.")
 
 
-def _whole(blob: Blob, request: Request, limit: int) -> str:
-    if blob.size > limit:
+def _whole(blob: Blob, request: Request) -> str:
+    if blob.size > (limit := MAX_WHOLE_TEXT):
         raise InputError(f"{request.place} is held whole, so limited to {limit:,} bytes. Use .npy.")
     return "".join(block for _, block in _blocks(blob, request, end=""))
 
@@ -77,12 +80,12 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
     if not head.strip():
         raise InputError(f"{request.place} is empty: it holds only blank space.")
     if re.match(r'\s*+((#|//|```).*\s*+)*+(\[\s*+)?\{\s*+["}]', head):
-        values = parse_json(_whole(blob, request, MAX_WHOLE_TEXT), request)
+        values = parse_json(_whole(blob, request), request)
         if "weight_map" in values:
             return read_index(values["weight_map"])
         tensors = read_object(values, request)
     elif holds_a_list(head):
-        tensors = [read_printed(_whole(blob, request, MAX_WHOLE_TEXT), replace(request, name=None))]
+        tensors = [read_printed(_whole(blob, request), replace(request, name=None))]
     elif len(head) > BLOCK // 4 and not any("\n" in block.rstrip() for _, block in blocks("")):
         # One row of any length, as ndarray.tofile(sep=...) writes it.
         separator = choose_separator(head := head[: 1 << 16].rstrip(",-+"), request)

@@ -15,11 +15,13 @@ Blocks = Callable[[], Iterator[tuple[int, str]]]
 
 _SAMPLE_LINES = 200
 _COMMENT = re.compile(
-    r"(?m)^[ \t]*+(?:#(?![A-Z/0]+[!?]|N/A|[,;\t])|//|```|sep=.$|\+[-=+]++$).*"
+    r"(?m)^[ \t]*+(?:#(?![A-Z/0]+[!?]|N/A|#*[,;\t]|#{3,11}$)|//|```|sep=.$|\+[-=+]++$).*"
     r"|[ \t](?:#[ \t]|//)[^\"\n]*+$"
 )
 _BARE_NUMBERS = re.compile(r"[-+.]?[0-9][-+.0-9eE,;|\s]*")
-_DECIMAL_COMMA = re.compile(r"[-+\N{MINUS SIGN}]?[0-9]+(\.[0-9]{3})*,[0-9]+([eE][-+]?[0-9]+)?%?,?")
+_DECIMAL_COMMA = re.compile(
+    r"[-+\N{MINUS SIGN}]?[0-9]+([.'][0-9]{3})*,[0-9]+([eE][-+]?[0-9]+)?%?,?"
+)
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 
 
@@ -63,6 +65,7 @@ def choose_separator(head: str, request: Request) -> str | None:
     is_run_on = decimal_comma and all(re.fullmatch(r"[-+0-9,]+", word) for word in words)
     if is_run_on or ((is_decimal or is_grouped) and not has_names and request.name in (None, "0")):
         advice = "add `decimal_comma=True`" if is_decimal else "keep commas to one use"
+        advice += ", or remove the commas if they mark thousands" * (is_decimal and is_grouped)
         raise InputError(
             f"{request.place} is ambiguous: is {quoted(words[0])} one number or two columns?"
             f" For one number, {advice}. For columns, add `decimal_comma=False`."

@@ -42,7 +42,8 @@ class Table:
         above = [row for row in rows[:first] if any(row)]
         self.names = self._names(above[-1], rows[first:]) if above else []
         if not self.names and rows[first + 1 :] and self._is_header(*rows[first : first + 2]):
-            above, self.names, first = [*above, rows[first]], rows[first], first + 1
+            above, first = [*above, rows[first]], first + 1
+            self.names = self._names(above[-1], rows[first:])
         self.first_line, self.sample, self.width = found[first][0], rows[first:], len(rows[first])
         lines = [" ".join(filter(None, row)) for row in above]
         is_plain = len(self.names) > 1 and not any(map(_DAMAGED.match, self.names))
@@ -56,7 +57,9 @@ class Table:
     def _first_data_row(self, rows: list[list[str]]) -> int:
         if not (valued := [row for row in rows if any(map(self._is_value, row))]):
             last = f": {quoted(' '.join(rows[-1]))} is not a number" if rows else ""
-            raise InputError(f"{self.place}{last}. It holds no numbers to read.")
+            raise InputError(
+                f"{self.place}{last}. It holds no numbers that stand alone, in rows or in [ ]."
+            )
         if self.request.options.header is False:
             return 0
         width, is_headed = mode(map(len, valued[len(valued) // 2 :])), False

@@ -23,6 +23,7 @@ _TOKEN = re.compile(r"[^\s,;{}\"]+|(?<=,)(?= *,)")
 _FAULTS = {
     "": "is missing. Fill the gap.",
     r"-\w+|(0x)?ffff\w{4}": "is wider than the other words, or signed. Print them unsigned.",
+    r"0x\w+": "is too wide. If it is an address, remove it from each line.",
     _WORD.pattern: "is too wide, or in another base. Put 0x before hex and 0b before binary.",
     r"[0-9a-fxz?_]+": "has unknown bits (x or z), so it has no value.",
     r".*:|<.*|/\*.*": "is an address, a label or an open comment. Remove it from each line.",
