@@ -56,6 +56,14 @@ CASES = [
     Case("compare", _COMPARE, both("compare got.npy x.npy") | with_tenth(_COMPARE)),
     Case("scan, f32", "scan f32.safetensors", both("scan f32.safetensors")),
     Case("scan, bf16", "scan bf16.safetensors", both("scan bf16.safetensors")),
+    *(
+        Case(
+            f"scan to {name}",
+            f"scan bf16.safetensors --dtype {name}",
+            script("torchao", f"{name} bf16.safetensors"),
+        )
+        for name in ("mxfp4", "nvfp4")
+    ),
     Case("encode 3.14", "encode 3.14", script("typer"), rounds_factor=6),
     Case("encode 3.14 --table", "encode 3.14 --table", script("typer"), rounds_factor=6),
     Case("limits", "limits", script("typer"), rounds_factor=6),

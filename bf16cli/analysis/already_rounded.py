@@ -24,6 +24,7 @@ def already_rounded(
         tensor
         for tensor in tensors
         if tensor.element.is_float and not tensor.is_literal and not tensor.narrow_format
+        if not tensor.quantised
         if is_known_exact or tensor.is_exact_in(fmt)
         if any(_uses_last_bits(values, fmt) for values in tensor.chunks())
     ]

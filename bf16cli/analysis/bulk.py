@@ -15,4 +15,5 @@ def encode_lines(tokens: Sequence[str], fmt: Format, rounding: Rounding, positio
     """Raises ValueError unless all tokens are plain decimals."""
     with np.errstate(all="ignore"):
         values = read_decimals(tokens, fmt, is_strict=True)
-        return hex_lines(to_bits(round_array(values, fmt, rounding, position), fmt), b"0x").decode()
+        words = to_bits(round_array(values, fmt, rounding, position), fmt)
+    return hex_lines(words, fmt, b"0x").decode()

@@ -11,23 +11,25 @@ def limits_of(fmt: FloatFormat) -> dict[str, Limit]:
     def pattern(bits: int) -> Pattern:
         return Pattern(fmt.hex(bits), fmt.value(bits))
 
-    def holding(value: float) -> Pattern:
-        return pattern(encode(Number.of(value), fmt))
+    def holding(value: float) -> Pattern | None:
+        held = pattern(encode(Number.of(value), fmt))
+        return held if held.value == value else None
 
     digits = fmt.fraction_bits + 1
-    signaling_nan = fmt.exponent_mask | 1 << (fmt.fraction_bits - 2)
+    has_signaling_nan = fmt.has_infinity and fmt.fraction_bits > 1
+    signaling_nan = fmt.exponent_mask | 1 << fmt.fraction_bits >> 2
     return {
         "max": pattern(fmt.max_bits),
-        "lowest": pattern(fmt.sign_mask | fmt.max_bits),
+        "lowest": pattern(fmt.sign_mask | fmt.max_bits if fmt.is_signed else 0),
         "min": holding(fmt.min_normal),
-        "denorm_min": pattern(1),
+        "denorm_min": holding(fmt.min_positive),
         "epsilon": holding(fmt.epsilon),
         "round_error": holding(0.5),
         "infinity": holding(math.inf) if fmt.has_infinity else None,
-        "quiet_nan": holding(math.nan),
-        "signaling_nan": pattern(signaling_nan) if fmt.has_infinity else None,
-        "integers_up_to": 2**digits,
-        "rounds_to_one": 1 - fmt.epsilon / 4,
+        "quiet_nan": None if fmt.nan_bits is None else pattern(fmt.nan_bits),
+        "signaling_nan": pattern(signaling_nan) if has_signaling_nan else None,
+        "integers_up_to": min(2**digits, math.floor(fmt.max_value)),
+        "rounds_to_one": 1 - fmt.spacing(0.5) / 2,
         "digits": digits,
         "digits10": math.floor((digits - 1) * math.log10(2)),
         "max_digits10": math.ceil(digits * math.log10(2)) + 1,
@@ -38,12 +40,12 @@ def limits_of(fmt: FloatFormat) -> dict[str, Limit]:
         "max_exponent10": math.floor(math.log10(fmt.max_value)),
         "round_style": "to_nearest",
         "is_specialized": True,
-        "is_signed": True,
+        "is_signed": fmt.is_signed,
         "is_bounded": True,
         "has_infinity": fmt.has_infinity,
-        "has_quiet_nan": True,
-        "has_signaling_nan": fmt.has_infinity,
-        "has_denorm": True,
+        "has_quiet_nan": fmt.nan_bits is not None,
+        "has_signaling_nan": has_signaling_nan,
+        "has_denorm": fmt.has_subnormals and fmt.fraction_bits > 0,
         "is_integer": False,
         "is_exact": False,
         "is_modulo": False,

@@ -40,7 +40,7 @@ def _errors(number: Number, value: float, fmt: FloatFormat) -> tuple[float | Non
     if not math.isfinite(value) or not isinstance(number.size, Fraction):
         return math.inf, math.inf, math.inf
     error = abs(Fraction(abs(value)) - number.size)
-    toward_zero = fmt.value(min(split(number.size, fmt)[0], fmt.max_bits))
+    toward_zero = fmt.value(max(0, min(split(number.size, fmt)[0], fmt.max_bits)))
     return tuple(
         map(nearest_float, (error, error / number.size, error / Fraction(fmt.spacing(toward_zero))))
     )
@@ -90,6 +90,8 @@ def _reason(
     if not isinstance(number.size, Fraction):
         return "nan" if number.is_nan else "infinity", None
     kept, rest = split(number.size, fmt)
+    if kept < 0 or (number.negative and not fmt.is_signed):
+        return "below-range", None
     if kept > fmt.max_bits or not math.isfinite(value):
         return "overflow", rest if kept == fmt.max_bits else None
     if rounding.ftz and number.size and not value:

@@ -4,21 +4,22 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast
 
 from bf16cli.analysis.limits import limits_of
 from bf16cli.analysis.scalars import describe_bits, describe_number, explain_rounding
 from bf16cli.api.options.scalars import DecodeOptions, EncodeOptions
 from bf16cli.api.options.shared import Dtype
 from bf16cli.api.report import Report
-from bf16cli.api.settings import format_of, rounding_of, settle
+from bf16cli.api.settings import format_of, formats_of, rounding_of, settle
 from bf16cli.errors import InputError
 from bf16cli.formats import scalar
 from bf16cli.formats.elements import BF16, F32, FLOAT_FORMATS, FloatFormat
 from bf16cli.formats.parsing import parse_bits, parse_number
 from bf16cli.formats.printing import exact
 from bf16cli.formats.scalar import Number
-from bf16cli.records.scalars import Decoded, Encoded, Limit, Rounded
+from bf16cli.formats.scaled import ScaledFormat
+from bf16cli.records.scalars import Decoded, Encoded, Limit, Rounded, Scaled
 from bf16cli.render.json import plain
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _BULK = 2000
 # Enough for every spelling of every 16-bit pattern that one dump is likely to use.
 _REMEMBERED = 1 << 18
 
-Record = TypeVar("Record", Decoded, Encoded, Rounded)
+Record = TypeVar("Record", Decoded, Encoded, Rounded, Scaled)
 
 
 class Numbers(Report, Generic[Record]):
@@ -60,7 +61,20 @@ class Numbers(Report, Generic[Record]):
     def draw(self, screen: "Screen") -> None:
         from bf16cli.render.scalars import show_numbers
 
-        show_numbers(screen, self._records, self._fmt)
+        show_numbers(screen, cast(list[Decoded | Rounded], self._records), self._fmt)
+
+
+class ScaledNumbers(Numbers[Scaled]):
+    """The values are one row of a tensor, and share its blocks' scales."""
+
+    def __init__(self, records: list[Scaled], fmt: ScaledFormat) -> None:
+        super().__init__(records, fmt.element)
+        self._scaled = fmt
+
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.render.blocks import show_blocks
+
+        show_blocks(screen, self._records, self._scaled)
 
 
 class LimitsReport(Report):
@@ -108,7 +122,10 @@ class Encoder:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         settings = settle(options, EncodeOptions)
-        self.fmt: FloatFormat = settings.get("dtype", BF16)
+        (chosen,) = formats_of(settings)
+        # Its values depend on each other, so they must come in one group.
+        self.scaled = chosen if isinstance(chosen, ScaledFormat) else None
+        self.fmt = self.scaled.element if self.scaled else cast(FloatFormat, chosen)
         self.bits_of: FloatFormat | None = settings.get("from_bits")
         self._rounding, self._done = rounding_of(settings), 0
 
@@ -126,12 +143,22 @@ class Encoder:
         self._done += len(numbers)
         return numbers
 
-    def report(self, values: Iterable[Any]) -> Numbers[Encoded]:
+    def _in_blocks(self, values: Iterable[Any], fmt: ScaledFormat) -> ScaledNumbers:
+        from bf16cli.analysis.blocks import describe_row
+
+        numbers = [(text, number) for _, text, number in self._numbers(values)]
+        return ScaledNumbers(describe_row(numbers, fmt, self._rounding), fmt)
+
+    def report(self, values: Iterable[Any]) -> Numbers[Encoded] | ScaledNumbers:
+        if self.scaled:
+            return self._in_blocks(values, self.scaled)
         how = self.fmt, self._rounding
         records = [describe_number(text, v, *how, n) for n, text, v in self._numbers(values)]
         return Numbers(records, self.fmt)
 
-    def explain(self, values: Iterable[Any]) -> Numbers[Rounded]:
+    def explain(self, values: Iterable[Any]) -> Numbers[Rounded] | ScaledNumbers:
+        if self.scaled:
+            return self._in_blocks(values, self.scaled)
         records = []
         for n, text, number in self._numbers(values):
             word = parse_bits(text, F32) if self.bits_of is F32 else None
@@ -139,7 +166,9 @@ class Encoder:
         return Numbers(records, self.fmt)
 
     def lines(self, words: Sequence[str]) -> str:
-        """The bits alone, which is much quicker."""
+        """The bits alone, which is much quicker; for a scaled format, the values."""
+        if self.scaled:
+            return "".join(f"{exact(r.value)}\n" for r in self._in_blocks(words, self.scaled))
         fmt, rounding = self.fmt, self._rounding
         if len(words) >= _BULK and not self.bits_of:
             from bf16cli.analysis.bulk import encode_lines
@@ -171,7 +200,7 @@ class Decoder:
         return "".join(map(self._line, words))
 
 
-def encode(*values: Any, **options: Unpack[EncodeOptions]) -> Numbers[Encoded]:
+def encode(*values: Any, **options: Unpack[EncodeOptions]) -> Numbers[Encoded] | ScaledNumbers:
     """Which bits does this number get, and how far off is it?
 
     A value is a number, or text such as "1/3", which is rounded from its digits.
@@ -191,7 +220,7 @@ def decode(*words: Any, **options: Unpack[DecodeOptions]) -> Numbers[Decoded]:
     return Decoder(options).report(words)
 
 
-def round(*values: Any, **options: Unpack[EncodeOptions]) -> Numbers[Rounded]:
+def round(*values: Any, **options: Unpack[EncodeOptions]) -> Numbers[Rounded] | ScaledNumbers:
     """Why did this number round that way?
 
     >>> round(257).reason

@@ -3,21 +3,25 @@
 import math
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
-from typing import Any, get_args
+from typing import Any, TypeVar, cast, get_args
 
-from bf16cli.api.options.shared import About, Dtype, FilePath
+from bf16cli.api.options.shared import About, Dtype, FilePath, format_names
 from bf16cli.errors import InputError, suggestion
-from bf16cli.formats.elements import Chosen, choose_format
+from bf16cli.formats.elements import BF16, FLOAT_FORMATS, TF32, FloatFormat
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.formats.scalar import keep_side
+from bf16cli.formats.scaled import AnyFormat, Rule, ScaledFormat, find_any_format
 from bf16cli.text import quoted
 
 # The options that were given, each as the type that the code works with.
 Settings = dict[str, Any]
+Chosen = TypeVar("Chosen", bound=AnyFormat)
 
 
 @cache
@@ -31,7 +35,42 @@ def declared(options: type) -> dict[str, tuple[Any, About]]:
 
 
 def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
-    return choose_format(getattr(dtype, "__name__", None) or str(dtype), allowed)
+    name = getattr(dtype, "__name__", None) or str(dtype)
+    found = find_any_format(name)
+    is_spelled_out = isinstance(found, FloatFormat) and found not in FLOAT_FORMATS
+    if found in allowed or (is_spelled_out and TF32 in allowed):
+        return cast(Chosen, found)
+    problem = f"There is no format {quoted(name)} here."
+    if isinstance(found, ScaledFormat):
+        problem = (
+            f"{found.name} is {found.element.name} with a scale for each block, which only encode,"
+            " scan, convert and op take."
+        )
+    elif "," in name:
+        problem = "Only scan, op and limits take several formats."
+    elif re.fullmatch(r"e\d+m\d+", name) and TF32 in allowed:
+        problem += " An eXmY has 2 to 8 exponent bits and at most 23 fraction bits."
+    raise InputError(f"{problem} Choose from {format_names(allowed)}.")
+
+
+def _formats(value: Any, about: About) -> Any:
+    """A tuple where a list was given, even a list of one."""
+    names = value.split(",") if isinstance(value, str) and "," in value else value
+    if not about.takes_list or not isinstance(names, list | tuple) or not names:
+        return format_of(value, about.formats)
+    return tuple(dict.fromkeys(format_of(name, about.formats) for name in names))
+
+
+def formats_of(settings: Settings) -> tuple[AnyFormat, ...]:
+    """Those that `dtype` names, with the rule that `scale_rule` gives the MX formats among them."""
+    given = settings.get("dtype", BF16)
+    formats = given if isinstance(given, tuple) else (given,)
+    if "scale_rule" not in settings:
+        return formats
+    mx = [fmt for fmt in formats if isinstance(fmt, ScaledFormat) and fmt.is_mx]
+    if not mx:
+        raise InputError('`scale_rule` belongs to the MX formats, such as `dtype="mxfp4"`.')
+    return tuple(replace(f, rule=Rule(settings["scale_rule"])) if f in mx else f for f in formats)
 
 
 def _number(name: str, value: Any, kind: type, about: About) -> float:
@@ -51,7 +90,7 @@ def _number(name: str, value: Any, kind: type, about: About) -> float:
 
 def _settled(name: str, value: Any, kind: Any, about: About) -> Any:
     if about.formats:
-        return format_of(value, about.formats)
+        return _formats(value, about)
     if kind in (int, float):
         return _number(name, value, kind, about)
     if kind == FilePath:

@@ -12,7 +12,7 @@ import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.api.options.shared import Data
-from bf16cli.api.settings import Settings, rounding_of, settle
+from bf16cli.api.settings import Settings, formats_of, rounding_of, settle
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
 from bf16cli.files.destination import Destination
@@ -20,7 +20,8 @@ from bf16cli.files.inputs import Inputs
 from bf16cli.files.objects import source_of
 from bf16cli.files.outputs import Output, parse_output
 from bf16cli.files.request import ReadOptions
-from bf16cli.formats.elements import BF16, Format
+from bf16cli.formats.elements import Format
+from bf16cli.formats.scaled import AnyFormat, value_format
 from bf16cli.host import Host
 from bf16cli.measures.tolerance import Tolerance
 from bf16cli.tensors.pairing import squeeze_note
@@ -39,20 +40,22 @@ class Workspace:
         self.workers = Workers(settings.get("threads"), self.host)
         self.top: int = settings.get("top", TOP)
         text = settings.get("header"), settings.get("decimal_comma"), skips_missing
-        self.inputs = Inputs(ReadOptions(settings.get("dtype", BF16), *text, self.host))
+        self.formats = formats_of(settings)
+        self.is_side_by_side = isinstance(settings.get("dtype"), tuple)
+        self.inputs = Inputs(ReadOptions(value_format(self.formats[0]), *text, self.host))
 
     @property
     def fmt(self) -> Format:
         return self.inputs.options.fmt
 
-    def use_format(self, fmt: Format) -> None:
-        self.inputs.options = replace(self.inputs.options, fmt=fmt)
+    def use_format(self, fmt: AnyFormat) -> None:
+        self.inputs.options = replace(self.inputs.options, fmt=value_format(fmt))
 
     def source(self, name: str, given: Data) -> Source:
         """`name` is what messages call data that has no name of its own."""
         if isinstance(given, str | os.PathLike):
             return self.inputs.source(os.fspath(given))
-        return source_of(name, given, self.fmt, self.tensor)
+        return source_of(name, given, self.inputs.options, self.tensor)
 
     def tensor(self, name: str, given: Data) -> Tensor:
         return only_tensor(self.source(name, given))

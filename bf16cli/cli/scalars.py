@@ -7,6 +7,7 @@ from typer import Argument, Context, Option
 
 import bf16cli
 from bf16cli.api.options.scalars import DecodeOptions, EncodeOptions
+from bf16cli.api.options.shared import format_names
 from bf16cli.cli.command import AsJson
 from bf16cli.cli.streaming import choose_form, joined_fields, print_numbers, split_values, stream
 from bf16cli.cli.terminal import show
@@ -35,12 +36,18 @@ def encode(
       bf16 encode 3.14 -1e-3 1/3
       bf16 encode 0.999 --rounding truncate
       bf16 encode --from-bits f32 0x4048F5C3
+      bf16 encode --dtype mxfp4 0.02 -0.3 1.1 7
       bf16 encode < values.txt
     """
     from bf16cli.api.scalars import Encoder
 
     split = partial(split_values, are_numbers=not options["from_bits"])
-    stream(context, values, split, Encoder(options), choose_form(table, plain, as_json))
+    encoder = Encoder(options)
+    # Bare elements would say nothing without their scale.
+    table = table or (bool(encoder.scaled) and not plain and not as_json)
+    stream(
+        context, values, split, encoder, choose_form(table, plain, as_json), bool(encoder.scaled)
+    )
 
 
 def decode(
@@ -100,8 +107,8 @@ def limits(
     dtype: Annotated[
         list[str] | None,
         Option(
-            metavar="|".join(_FORMATS),
-            help="One or more formats. Default: bf16.",
+            metavar="FORMAT",
+            help=f"One or more of {format_names(FLOAT_FORMATS)}, or all. Default: bf16.",
             autocompletion=lambda: _FORMATS,
         ),
     ] = None,

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import typer
@@ -14,6 +15,7 @@ from bf16cli.cli.terminal import show
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import FloatFormat
 from bf16cli.formats.parsing import MAX_NUMBER_LENGTH
+from bf16cli.formats.scaled import MAX_SCALED_VALUES
 from bf16cli.render.json import to_json
 from bf16cli.text import quoted
 
@@ -57,10 +59,10 @@ def split_values(text: str, are_numbers: bool) -> list[str]:
 
 def joined_fields(text: str, fmt: FloatFormat) -> str:
     """Joins binary digits that are grouped as sign, exponent and fraction, or as bytes."""
-    if " " not in text:
+    if " " not in text or not fmt.fraction_bits:
         return text
     fields = rf"[01] [01]{{{fmt.exponent_bits}}} [01]{{{fmt.fraction_bits}}}"
-    octets = " ".join(["[01]{8}"] * (fmt.width // 8))
+    octets = fields if fmt.width % 8 else " ".join(["[01]{8}"] * (fmt.width // 8))
     return re.sub(
         rf"(?<!\S)({fields}|{octets})(?!\S)", lambda found: found[0].replace(" ", ""), text
     )
@@ -120,10 +122,14 @@ def stream(
     split: Callable[[str], list[str]],
     coder: "Encoder | Decoder",
     form: Form,
+    at_once: bool = False,
 ) -> None:
-    """Answers the operands, or else stdin's values."""
+    """Answers the operands, or else stdin's values: as they arrive, unless `at_once`."""
 
     def groups(convert: Callable[[list[str]], Result]) -> Iterable[Result]:
+        if not operands and at_once:
+            words = chain.from_iterable(_converted(_stdin_blocks(context), split))
+            return [convert(list(islice(words, MAX_SCALED_VALUES + 1)))]
         if not operands:
             return _converted(_stdin_blocks(context), lambda text: convert(split(text)))
         return [convert([w for text in operands for w in (split(text) if "," in text else [text])])]

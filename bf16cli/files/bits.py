@@ -39,11 +39,12 @@ def can_hold_bits(tensor: Tensor, element: Element) -> bool:
 
 def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
     """The tensor's integers or untyped bytes as bit patterns of `element`."""
-    if tensor.element == element:
-        return tensor
     size = element.storage.itemsize
+    has_spare_bits = element.width < 8 * size
+    if tensor.element == element and not has_spare_bits:
+        return tensor
     is_wider = tensor.element.is_integer and tensor.element.storage.itemsize > size
-    if not is_wider and not can_hold_bits(tensor, element):
+    if tensor.element != element and not is_wider and not can_hold_bits(tensor, element):
         raise InputError(
             f"{tensor.label} holds {tensor.element.name}, not bit patterns of {element.name}."
             " Drop the @ suffix; `dtype` is what chooses a format to round to."
@@ -51,16 +52,20 @@ def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
 
     def read(start: int, stop: int) -> Array:
         stored = tensor.read(start, stop)
-        if is_wider:
-            outside = np.flatnonzero((stored < -(1 << 8 * size - 1)) | (stored >= 1 << 8 * size))
+        if is_wider or has_spare_bits:
+            stored = stored if is_wider else stored.view(element.storage)
+            lowest = 0 if has_spare_bits else -(1 << element.width - 1)
+            outside = np.flatnonzero((stored < lowest) | (stored >= 1 << element.width))
             if outside.size:
                 raise InputError(
                     f"{tensor.label}: element {start + outside[0]} is {stored[outside[0]]},"
-                    f" which does not fit the {8 * size} bits of {element.name}."
+                    f" which does not fit the {element.width} bits of {element.name}."
+                    + " Give one pattern to a word, unpacked."
+                    * has_spare_bits
                 )
             stored = stored.astype(f"u{size}")
         words = stored.view(element.storage)
-        return words.byteswap() if big_endian else words
+        return words.byteswap() if big_endian and tensor.element != element else words
 
     return replace(tensor, element=element, read=read, array=None)
 

@@ -43,16 +43,11 @@ class Destination:
         temporary.replace(self.path)
 
     @contextmanager
-    def writing(self) -> Iterator[BinaryIO]:
-        """A temporary file beside the path, which takes its name only once it is complete."""
+    def staged(self) -> Iterator[Path]:
+        """A temporary name beside the path, whose file takes the path once the block has ended."""
         temporary = self.path.with_name(f".bf16-{os.urandom(6).hex()}.tmp")
         try:
-            with open(temporary, "xb") as file:
-                if self.path.exists():
-                    shutil.copymode(self.path, temporary)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
+            yield temporary
             self._publish(temporary)
         except OSError as error:
             raise InputError(
@@ -60,3 +55,18 @@ class Destination:
             ) from None
         finally:
             temporary.unlink(missing_ok=True)
+
+    @contextmanager
+    def filling(self, temporary: Path) -> Iterator[BinaryIO]:
+        with open(temporary, "xb") as file:
+            if self.path.exists():
+                shutil.copymode(self.path, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def writing(self) -> Iterator[BinaryIO]:
+        """A temporary file, which takes the path's name only once it is complete."""
+        with self.staged() as temporary, self.filling(temporary) as file:
+            yield file

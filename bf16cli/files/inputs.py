@@ -1,5 +1,6 @@
 """Opens an INPUT: recognises the file by its content, then applies :NAME and @TYPE."""
 
+import re
 import stat
 import sys
 from collections.abc import Callable, Mapping
@@ -8,11 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files import bits, npy, pytorch, safetensors, sharded
+from bf16cli.files import bits, gguf, npy, onnx, pytorch, safetensors, sharded
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
+from bf16cli.files.quantised.checkpoint import (
+    dequantised,
+    is_narrow,
+    refuse_unscaled,
+    unknown_scheme,
+)
+from bf16cli.files.quantised.config import Config, config_in
 from bf16cli.files.request import ReadOptions, Request
-from bf16cli.files.scales import refuse_scaled
 from bf16cli.tensors.storage import Blob, Spool
 from bf16cli.tensors.tensor import Source, Tensor, only_tensor
 from bf16cli.text import listed, quoted, typed
@@ -23,7 +30,6 @@ _OTHER_KINDS: Mapping[bytes, str] = {
     b"version https://git-lfs": "a Git LFS pointer, not the data itself. Run: git lfs pull",
     b"\x1f\x8b\x08": "compressed with gzip. Unpack it first, or use: <(gunzip -c FILE)",
     b"\x89HDF": "an HDF5 file, which bf16 cannot read. Save the array as .npy",
-    b"GGUF": "a GGUF file, which bf16 cannot read. Use the model's safetensors",
     b"PAR1": "a Parquet file, which bf16 cannot read. Save the column as .npy or CSV",
     b"ARROW1": "an Arrow file, which bf16 cannot read. Save the column as .npy or CSV",
     b"MATLAB 5.0": "a MATLAB file, which bf16 cannot read. Save the array as CSV",
@@ -31,9 +37,10 @@ _OTHER_KINDS: Mapping[bytes, str] = {
     b"\xfd7zXZ\x00": "compressed with xz. Unpack it first, or use: <(xzcat FILE)",
     b"\x89PNG": "a picture, which bf16 cannot read. Save its pixels as .npy",
 }
+# A config.json in the same folder describes the files that have such names, but not these kinds.
+_MODEL_FILE, _OWN_SCALES = re.compile(r"model|\.index\.json$"), (".gguf", ".onnx", ".npz")
 # These have no magic bytes, and their headers would pass for values in a raw dump.
 _OTHER_SUFFIXES = {
-    ".onnx": "an ONNX model",
     ".pb": "a protobuf",
     ".tflite": "a LiteRT model",
     ".msgpack": "a Flax checkpoint",
@@ -65,6 +72,8 @@ def _read_container(blob: Blob, request: Request) -> Source | None:
         return _read_zip(blob, request)
     if pytorch.LEGACY_MAGIC in head[:32]:
         return pytorch.read(blob, request, is_zip=False)
+    if head.startswith(gguf.MAGIC):
+        return gguf.read(blob, request)
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             raise InputError(f"{request.place} is {kind}")
@@ -92,6 +101,8 @@ def _read_blob(blob: Blob, request: Request, open_file: Callable[[Path], DiskFil
 
     if source := _read_container(blob, request):
         return source
+    if isinstance(blob, DiskFile) and blob.path.suffix.lower() == ".onnx":
+        return onnx.read(blob, request, open_file)
     from bf16cli.files.text import reader as text
 
     if text.is_text(blob.bytes_at(0, _HEAD), request):
@@ -116,6 +127,28 @@ def _select(source: Source, request: Request) -> Source:
         )
     chosen = source.tensors[names.index(request.name or "")]
     return Source([chosen])
+
+
+def _weights(stored: Source, blob: Blob, request: Request) -> Source:
+    """What the request selects. A name with a type, or a scale's name, gives what is stored."""
+    if request.name is not None and (request.bits_of or request.as_integers):
+        return _select(stored, request)
+    config = Config()
+    if stored.is_checkpoint and isinstance(blob, DiskFile) and blob.path.suffix not in _OWN_SCALES:
+        is_model = bool(_MODEL_FILE.search(blob.path.name))
+        if is_model or any(map(is_narrow, stored.tensors)):
+            config = config_in(blob.path.parent)
+        if is_model and config.unknown_scheme and request.name is None:
+            raise InputError(f"{request.place} {unknown_scheme(config)}")
+    if request.name is None:
+        return dequantised(stored, config, request.note)
+    weights = dequantised(stored, config, lambda note: None)
+    names = {tensor.name for tensor in weights.tensors}
+    is_part = request.name not in names and any(t.name == request.name for t in stored.tensors)
+    chosen = _select(stored if is_part else weights, request)
+    if is_part and chosen.tensors[0].element.is_integer:
+        bits.refuse_if_ambiguous(chosen.tensors[0], request.options.fmt)
+    return chosen
 
 
 def _settle_types(source: Source, request: Request, is_dump: bool) -> Source:
@@ -177,10 +210,10 @@ class Inputs:
         request = parse_operand(operand, self.options)
         if not names_a_file(request.path):
             return Source([typed_tensor(request)])
-        whole = _read_blob(self._blob(request), request, self._open_file)
-        source = whole if request.name is None else _select(whole, request)
-        if source.is_checkpoint or not request.bits_of:
-            refuse_scaled(source.tensors, whole.tensors)
+        blob = self._blob(request)
+        whole = _read_blob(blob, request, self._open_file)
+        source = _weights(whole, blob, request)
+        refuse_unscaled(source)
         if not any(tensor.count for tensor in source.tensors):
             raise InputError(f"{request.label} is empty: it has no elements.")
         if not source.is_checkpoint and source.tensors[0].refusal:

@@ -6,8 +6,9 @@ from os import PathLike
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.files.scales import refuse_scaled
-from bf16cli.formats.elements import Format
+from bf16cli.files.quantised.checkpoint import dequantised, refuse_unscaled
+from bf16cli.files.quantised.config import Config
+from bf16cli.files.request import ReadOptions
 from bf16cli.tensors.adapters import as_tensor
 from bf16cli.tensors.tensor import MAX_RANK, Source, Tensor, may_be_bits, only_tensor
 
@@ -23,7 +24,7 @@ def _leaves(given: Mapping[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[s
 
 
 def source_of(
-    name: str, given: object, fmt: Format, open_operand: Callable[[str, object], Tensor]
+    name: str, given: object, options: ReadOptions, open_operand: Callable[[str, object], Tensor]
 ) -> Source:
     """A mapping, or a model that has one as its state_dict, is a checkpoint."""
     given = given.state_dict() if hasattr(given, "state_dict") else given
@@ -34,11 +35,15 @@ def source_of(
             tensors.append(replace(read(f"{name}:{key}", value), name=key))
         if len({tensor.name for tensor in tensors}) < len(tensors):
             raise InputError(f"{name} has two entries of one name.")
-        refuse_scaled(tensors, tensors)
-        source = Source(tensors, is_checkpoint=True)
+        source = dequantised(
+            Source(tensors, is_checkpoint=True),
+            Config(),
+            lambda text: options.host.note(f"{name}: {text}"),
+        )
+        refuse_unscaled(source)
     else:
         source = Source([as_tensor(name, given)])
-        if may_be_bits(tensor := only_tensor(source), fmt):
+        if may_be_bits(tensor := only_tensor(source), options.fmt):
             raise InputError(
                 f"{name} holds {tensor.element.name}, which is ambiguous: bit patterns or integers?"
                 " View bits as their float dtype, such as bfloat16, or widen integers to int32."

@@ -8,7 +8,7 @@ import numpy as np
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import ReadOptions, Request
-from bf16cli.formats.elements import BF16, F32, find_format
+from bf16cli.formats.elements import BF16, F32, TF32, find_format
 from bf16cli.formats.encoding import all_values, word_type
 from bf16cli.formats.parsing import parse_number
 from bf16cli.formats.scalar import keep_side
@@ -16,7 +16,7 @@ from bf16cli.tensors.adapters import literal_tensor
 from bf16cli.tensors.tensor import Element, Tensor, element_named, element_of
 from bf16cli.text import quoted
 
-_TYPES = "bf16, f16, e4m3, e5m2, f32, f64, u8, s8 or int, with be for big-endian (bf16be)"
+_TYPES = "bf16, f16, e4m3 or another format, f64, u8, s8 or int, with be for big-endian (bf16be)"
 
 
 def names_a_file(path: str) -> bool:
@@ -54,6 +54,10 @@ def parse_operand(operand: str, options: ReadOptions) -> Request:
 
 def _every_pattern(request: Request) -> Tensor:
     fmt = BF16 if request.options.fmt is F32 else request.options.fmt
+    if fmt.width > TF32.width:
+        raise InputError(
+            f"{fmt.name} has too many values for all, which stops at {TF32.width} bits."
+        )
     words = np.arange(1 << fmt.width, dtype=word_type(fmt))
     _, *bounds = request.path.split(":")
     if bounds:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
@@ -18,9 +18,12 @@ from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
 from bf16cli.formats.encoding import from_bits, hex_lines, word_type
 from bf16cli.formats.printing import exact
-from bf16cli.tensors.tensor import Source, Tensor
+from bf16cli.host import Host
+from bf16cli.tensors.tensor import Source, Tensor, computed_from
 
 _SUFFIXES = (".npy", ".safetensors", ".bin", ".hex", ".txt")
+
+Chunks = Callable[[Tensor], Iterator[Array]]
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,7 @@ def _write_lines(file: BinaryIO, chunks: Iterable[Array], fmt: Format) -> None:
         file.write("".join(map(line, chunk.tolist())).encode())
 
 
-def _write(
-    file: BinaryIO, output: Output, source: Source, chunks: Callable[[Tensor], Iterator[Array]]
-) -> None:
+def _write(file: BinaryIO, output: Output, source: Source, chunks: Chunks) -> None:
     fmt, tensor = output.fmt, source.tensors[0]
     words = (chunk.view(word_type(fmt)) for chunk in chunks(tensor))
     if output.suffix == ".safetensors":
@@ -83,13 +84,12 @@ def _write(
     elif output.suffix == ".bin":
         file.writelines((c.byteswap() if output.big_endian else c).tobytes() for c in words)
     elif output.suffix == ".hex" or output.as_bits:
-        file.writelines(map(hex_lines, words))
+        file.writelines(hex_lines(chunk, fmt) for chunk in words)
     else:
         _write_lines(file, chunks(tensor), fmt)
 
 
-def write_output(output: Output, source: Source, inputs: Inputs) -> None:
-    """The source's float tensors already hold the output's format."""
+def chunks_with_progress(source: Source, name: str, host: Host) -> Chunks:
     total, done = sum(tensor.count for tensor in source.tensors), 0
 
     def chunks(tensor: Tensor) -> Iterator[Array]:
@@ -97,10 +97,28 @@ def write_output(output: Output, source: Source, inputs: Inputs) -> None:
         for start, stop in tensor.spans():
             yield tensor.read(start, stop)
             done += stop - start
-            inputs.options.host.progress(f"writing {output.name}", done, total)
+            host.progress(f"writing {name}", done, total)
 
-    destination = output.destination
+    return chunks
+
+
+def for_safetensors(source: Source, host: Host) -> Source:
+    """With the values of each format that safetensors has no dtype for as f32."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        if not tensor.element.fmt or safetensors.has_dtype(tensor.element):
+            return tensor
+        host.note(f"values of {tensor.element.name} go into safetensors as F32.")
+        return computed_from(tensor, tensor.values)
+
+    return replace(source, tensors=list(map(widened, source.tensors)))
+
+
+def write_output(output: Output, source: Source, inputs: Inputs) -> None:
+    """The source's float tensors already hold the output's format."""
+    host, destination = inputs.options.host, output.destination
+    source = for_safetensors(source, host) if output.holds_checkpoints else source
     with destination.writing() if destination else nullcontext(sys.stdout.buffer) as file:
-        _write(file, output, source, chunks)
+        _write(file, output, source, chunks_with_progress(source, output.name, host))
         file.flush()
         inputs.confirm_unchanged()

@@ -8,11 +8,13 @@ from typing import Any, BinaryIO
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.formats.arrays import Array
+from bf16cli.tensors.packing import unpacking
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
     ELEMENTS,
     MAX_RANK,
     MAX_TENSORS,
+    Element,
     Source,
     Tensor,
     opaque,
@@ -26,13 +28,21 @@ _METADATA = "__metadata__"
 
 _ELEMENTS = {
     **{name.upper(): ELEMENTS[name] for name in ("bf16", "f16", "f32", "f64", "bool")},
-    **{f"F8_{name.upper()}": ELEMENTS[name] for name in ("e4m3", "e5m2")},
+    **{
+        f"F8_{name.upper()}": ELEMENTS[name]
+        for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0")
+    },
     **{f"I{bits}": ELEMENTS[f"int{bits}"] for bits in (8, 16, 32, 64)},
     **{f"U{bits}": ELEMENTS[f"uint{bits}"] for bits in (8, 16, 32, 64)},
-    **{name: opaque(name, 1) for name in ("F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ")},
     "C64": opaque("C64", 8),
 }
 _CODES = {element: code for code, element in _ELEMENTS.items()}
+# Packed, with a shape that counts elements. These are read but not written.
+_ELEMENTS["F4"] = ELEMENTS["e2m1"]
+
+
+def has_dtype(element: Element) -> bool:
+    return element in _CODES
 
 
 def recognises(head: bytes) -> bool:
@@ -73,7 +83,7 @@ def _checked_entry(label: str, entry: object) -> tuple[str, tuple[int, ...], int
             shape
         ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end)):
             known = _ELEMENTS.get(code)
-            needed = math.prod(shape) * known.storage.itemsize if known else abs(end - begin)
+            needed = -(-math.prod(shape) * known.width // 8) if known else abs(end - begin)
             if needed != end - begin:
                 raise InputError(
                     f"{label}: the header is damaged. Shape {shape_text(shape)} of {code} needs"
@@ -94,6 +104,7 @@ def read(blob: Blob, request: Request) -> Source:
         code, shape, begin, end = _checked_entry(label, entry)
         if element := _ELEMENTS.get(code):
             stored = blob.reader(data_start + begin, element.storage)
+            stored = unpacking(stored, element.width) if element.width < 8 else stored
             tensor = Tensor(name, label, shape, element, stored, is_forkable=blob.is_forkable)
         else:
             why = f"{label} has dtype {quoted(code)}, which bf16 cannot read."

@@ -11,7 +11,14 @@ from bf16cli.files.request import Request
 from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 from bf16cli.text import listed, quoted, typed
 
-_CANDIDATES = (".safetensors.index.json", ".safetensors", ".bin.index.json", "pytorch_model.bin")
+_CANDIDATES = (
+    ".safetensors.index.json",
+    ".safetensors",
+    ".bin.index.json",
+    "pytorch_model.bin",
+    ".gguf",
+    ".onnx",
+)
 
 
 def entry_file(folder: Path) -> Path:
@@ -32,7 +39,8 @@ def entry_file(folder: Path) -> Path:
     raise InputError(f"{folder} is a folder with no checkpoint in it. Name a file.")
 
 
-def _shard_path(index: Path, shard: str) -> Path:
+def path_beside(index: Path, shard: str, kind: str = "shard") -> Path:
+    """A file that another names, which must lie in that one's folder."""
     path = index.parent / shard
     # A model hub's cache links every file of a folder, the index too, into one store of blobs.
     homes = [index.parent.resolve(), index.resolve().parent]
@@ -40,9 +48,9 @@ def _shard_path(index: Path, shard: str) -> Path:
         shard.isprintable() and not os.path.isabs(shard) and ".." not in re.split(r"[/\\]", shard)
     )
     if not is_plain or not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
-        raise InputError(f"{index} names the shard {quoted(shard)}, which is outside its folder.")
+        raise InputError(f"{index} names the {kind} {quoted(shard)}, which is outside its folder.")
     if not path.is_file():
-        raise InputError(f"The shard {path} is missing, though {index.name} lists it.")
+        raise InputError(f"The {kind} {path} is missing, though {index.name} lists it.")
     return path
 
 
@@ -53,7 +61,7 @@ def read(
         raise InputError(f"{index} is damaged: weight_map must map tensor names to file names.")
     if len(weight_map) > MAX_TENSORS:
         raise InputError(f"{index} lists over {MAX_TENSORS:,} tensors, which is the limit.")
-    paths = {shard: _shard_path(index, shard) for shard in dict.fromkeys(weight_map.values())}
+    paths = {shard: path_beside(index, shard) for shard in dict.fromkeys(weight_map.values())}
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for shard, path in paths.items():
@@ -66,4 +74,4 @@ def read(
     for name, shard in weight_map.items():
         if name not in tensors:
             raise InputError(f"{paths[shard]} lacks {name}, which the index puts there.")
-    return Source([tensors[name] for name in weight_map], True, metadata)
+    return Source([tensors[name] for name in weight_map], True, metadata, weight_map)

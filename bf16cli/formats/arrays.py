@@ -92,8 +92,6 @@ def _fit_range(rounded: Array, values: Array, fmt: FloatFormat, rounding: Roundi
         size = np.where(outward, fmt.overflow_value, fmt.max_value)
         rounded[beyond] = np.copysign(size, values)[beyond]
         rounded[np.isnan(rounded)] = np.nan
-    if not fmt.has_negative_zero:
-        rounded += 0.0
     if not fmt.has_subnormals:
         rounded[np.abs(rounded) < fmt.min_normal] = fmt.min_normal
         rounded[values == 0] = np.nan
@@ -124,7 +122,10 @@ def round_array(
             # Adding zero clears the sign of a zero, which an integer does not have.
             rounded = np.nan_to_num(rounded.clip(fmt.lowest, fmt.max_value)) + 0.0
         rounded = rounded.astype(np.float32, copy=False)
-        return flush(rounded, fmt) if rounding.ftz else rounded
+        rounded = flush(rounded, fmt) if rounding.ftz else rounded
+        if isinstance(fmt, FloatFormat) and not fmt.has_negative_zero:
+            rounded += 0.0
+        return rounded
 
 
 def is_beyond_range(values: Array, fmt: Format, rounding: Rounding) -> Array:
@@ -136,5 +137,8 @@ def is_beyond_range(values: Array, fmt: Format, rounding: Rounding) -> Array:
 
 def is_exact(values: Array, fmt: Format) -> Array:
     """Which values the format holds as they are. Any NaN counts."""
-    same: Array = (round_array(values, fmt) == values) | np.isnan(values)
+    is_nan = np.isnan(values)
+    if isinstance(fmt, FloatFormat) and fmt.nan_bits is None:
+        values = np.where(is_nan, 0, values)
+    same: Array = (round_array(values, fmt) == values) | is_nan
     return same

@@ -1,14 +1,12 @@
 """The formats of single numbers, as records of independent facts. Everything else is derived."""
 
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeVar
+from functools import cache, cached_property
 
 from bf16cli.errors import InputError
-from bf16cli.text import quoted
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,21 @@ class Format(ABC):
     def overflow_name(self) -> str:
         return f"{self.overflow_value:g}".replace("nan", "NaN")
 
+    @property
+    def has_table(self) -> bool:
+        """Whether its values are few enough to list, and so to count or to look up."""
+        return self.width <= 16
+
+    @property
+    def hex_digits(self) -> int:
+        return -(-self.width // 4)
+
     def __reduce__(self) -> tuple[object, ...]:
         """A format that a worker process sends back is the same record again."""
         return find_format, (self.name,)
 
     def hex(self, bits: int) -> str:
-        return f"0x{bits:0{-(-self.width // 4)}X}"
+        return f"0x{bits:0{self.hex_digits}X}"
 
 
 @dataclass(frozen=True)
@@ -187,30 +194,45 @@ E5M2 = ieee_like("e5m2", 5, 2, "float8_e5m2", "f8_e5m2", "fp8_e5m2")
 E4M3 = FloatFormat(
     "e4m3", ("float8_e4m3fn", "f8_e4m3fn", "f8_e4m3", "fp8_e4m3", "e4m3fn"), 8, 4, 3, 7, high_nans=1
 )
+E4M3FNUZ = FloatFormat(
+    "e4m3fnuz", ("float8_e4m3fnuz", "f8_e4m3fnuz"), 8, 4, 3, 8, has_negative_zero=False
+)
+E5M2FNUZ = FloatFormat(
+    "e5m2fnuz", ("float8_e5m2fnuz", "f8_e5m2fnuz"), 8, 5, 2, 16, has_negative_zero=False
+)
+E3M2 = FloatFormat("e3m2", ("float6_e3m2fn", "f6_e3m2", "fp6_e3m2"), 6, 3, 2, 3)
+E2M3 = FloatFormat("e2m3", ("float6_e2m3fn", "f6_e2m3", "fp6_e2m3"), 6, 2, 3, 1)
+E2M1 = FloatFormat("e2m1", ("float4_e2m1fn", "f4_e2m1", "fp4_e2m1", "fp4"), 4, 2, 1, 1)
+E8M0 = FloatFormat(
+    "e8m0", ("float8_e8m0fnu", "f8_e8m0", "ue8m0"), 8, 8, 0, 127, high_nans=1, has_subnormals=False
+)
+TF32 = ieee_like("tf32", 8, 10, "tensorfloat32")
 U8 = IntegerFormat("u8", ("uint8",), 8, lowest=0)
 S8 = IntegerFormat("s8", ("int8", "i8"), 8, lowest=-128)
 
-NARROW_FORMATS = (BF16, F16, E4M3, E5M2)
-FLOAT_FORMATS = (*NARROW_FORMATS, F32)
+_COMMON = (BF16, F16, E4M3, E5M2)
+_RARER = (TF32, E4M3FNUZ, E5M2FNUZ, E3M2, E2M3, E2M1, E8M0)
+NARROW_FORMATS = (*_COMMON, *_RARER)
+FLOAT_FORMATS = (*_COMMON, F32, *_RARER)
 INTEGER_FORMATS = (U8, S8)
 OP_FORMATS: tuple[Format, ...] = (*NARROW_FORMATS, *INTEGER_FORMATS)
 
-_BY_NAME = {name: fmt for fmt in (*OP_FORMATS, F32) for name in (fmt.name, *fmt.aliases)}
+_BY_NAME: dict[str, Format] = {
+    **{f"e{fmt.exponent_bits}m{fmt.fraction_bits}": fmt for fmt in (BF16, F16, F32, TF32)},
+    **{name: fmt for fmt in (*OP_FORMATS, F32) for name in (fmt.name, *fmt.aliases)},
+}
 
-Chosen = TypeVar("Chosen", bound=Format)
+
+@cache
+def _spelled_out(name: str) -> FloatFormat | None:
+    """An eXmY whose values f32 holds. One exponent bit would leave no normal value."""
+    found = re.fullmatch(r"e([2-8])m(1?[0-9]|2[0-3])", name)
+    return ieee_like(name, int(found[1]), int(found[2])) if found else None
 
 
 def find_format(name: str) -> Format | None:
-    return _BY_NAME.get(name.strip().lower().removeprefix("torch."))
-
-
-def choose_format(name: str, allowed: Sequence[Chosen]) -> Chosen:
-    found = find_format(name)
-    for fmt in allowed:
-        if fmt is found:
-            return fmt
-    names = ", ".join(fmt.name for fmt in allowed)
-    raise InputError(f"There is no format {quoted(name)} here. Choose from {names}.")
+    name = name.strip().lower().removeprefix("torch.").replace("float8_e3m4", "e3m4")
+    return _BY_NAME.get(name) or _spelled_out(name)
 
 
 def no_nan(fmt: Format) -> InputError:

@@ -12,14 +12,45 @@ def word_type(fmt: Format) -> np.dtype[np.unsignedinteger]:
     return np.min_scalar_type((1 << fmt.width) - 1)
 
 
+def _ieee_layout(fmt: Format) -> tuple[FloatFormat, int, np.float32]:
+    """Moved up by this many bits, and times this factor, a finite pattern is its f32 value."""
+    assert isinstance(fmt, FloatFormat) and fmt.has_infinity
+    return fmt, F32.fraction_bits - fmt.fraction_bits, np.float32(2.0 ** (F32.bias - fmt.bias))
+
+
+def _from_ieee_bits(words: Array, given: Format) -> Array:
+    fmt, shift, factor = _ieee_layout(given)
+    wide = words.astype(np.uint32)
+    magnitude = wide & (fmt.sign_mask - 1)
+    with np.errstate(all="ignore"):
+        sizes = (magnitude << shift).view(np.float32) * factor
+    sizes[magnitude == fmt.exponent_mask] = np.inf
+    sizes[magnitude > fmt.exponent_mask] = np.nan
+    values: Array = (sizes.view(np.uint32) | wide >> fmt.magnitude_bits << 31).view(np.float32)
+    return values
+
+
+def _to_ieee_bits(values: Array, given: Format) -> Array:
+    fmt, shift, factor = _ieee_layout(given)
+    with np.errstate(all="ignore"):
+        magnitude = np.minimum(
+            (np.abs(values) / factor).view(np.uint32) >> shift, fmt.exponent_mask
+        )
+    words: Array = magnitude | values.view(np.uint32) >> 31 << fmt.magnitude_bits
+    words[np.isnan(values)] = fmt.nan_bits or 0
+    return words.astype(word_type(fmt))
+
+
 @cache
 def all_values(fmt: Format) -> Array:
-    """Every value of a narrow format, so that index = bits."""
+    """Every value, so that index = bits. Ask `has_table` first: a wide format has too many."""
     words = np.arange(1 << fmt.width, dtype=word_type(fmt))
     if fmt is BF16:
         values = from_bits(words, fmt)
     elif fmt is F16:
         values = words.view(np.float16).astype(np.float32)
+    elif fmt.width > 8:
+        values = _from_ieee_bits(words, fmt)
     else:
         values = np.array([fmt.value(bits) for bits in words.tolist()], dtype=np.float32)
     values.flags.writeable = False
@@ -33,12 +64,14 @@ def from_bits(words: Array, fmt: Format) -> Array:
         wide = words.astype(np.uint32)
         wide <<= 16
         return wide.view(np.float32)
+    if not fmt.has_table:
+        return _from_ieee_bits(words, fmt)
     return all_values(fmt).take(words, mode="wrap")
 
 
 @cache
 def _byte_patterns(fmt: Format) -> Array:
-    """An 8-bit format's patterns by their bf16 pattern: bf16 holds each such value exactly."""
+    """The patterns of up to 8 bits by their bf16 pattern: bf16 holds each such value exactly."""
     nan_bits = fmt.nan_bits if isinstance(fmt, FloatFormat) else None
     table = np.full(1 << 16, nan_bits or 0, dtype=np.uint8)
     values = all_values(fmt)
@@ -60,6 +93,8 @@ def to_bits(values: Array, fmt: Format) -> Array:
         return values.view(np.uint32)
     if fmt is F16:
         return values.astype(np.float16).view(np.uint16)
+    if fmt.width > 8 and fmt is not BF16:
+        return _to_ieee_bits(values, fmt)
     upper: Array = values.view(np.uint32) >> 16
     return upper.astype(np.uint16) if fmt is BF16 else _byte_patterns(fmt).take(upper)
 
@@ -81,7 +116,8 @@ def same_values(first: Array, second: Array) -> Array:
     return same
 
 
-def hex_lines(words: Array, prefix: bytes = b"") -> bytes:
+def hex_lines(words: Array, fmt: Format, prefix: bytes = b"") -> bytes:
     """One upper-case hex word to a line."""
     digits = words.astype(f">u{words.itemsize}").tobytes().hex("\n", words.itemsize).upper()
-    return prefix + digits.encode().replace(b"\n", b"\n" + prefix) + b"\n"
+    padding = b"\n" + b"0" * (2 * words.itemsize - fmt.hex_digits)
+    return (b"\n" + digits.encode()).replace(padding, b"\n" + prefix)[1:] + b"\n"

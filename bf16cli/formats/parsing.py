@@ -79,7 +79,7 @@ def _read_word(word: str, fmt: Format, decimal: bool) -> int:
     if (match := _VERILOG.fullmatch(word)) and int(match[1] or fmt.width) == fmt.width:
         return int(match[3], {"h": 16, "b": 2, "d": 10}[match[2]])
     # A full-width word is hex even where it reads as binary: 0b10 is 0x0B10.
-    if len(word) != fmt.width // 4 and re.fullmatch(r"0b[01]+", word):
+    if len(word) != fmt.hex_digits and re.fullmatch(r"0b[01]+", word):
         return int(word, 2)
     if re.fullmatch(r"0x[0-9a-f]+" if decimal else r"(0x)?[0-9a-f]+", word):
         return int(word, 16)
@@ -103,5 +103,5 @@ def parse_bits(text: str, fmt: Format, decimal: bool = False) -> int:
     elif try_number(word):
         advice = f"It looks like a number. Try: bf16 encode {text}"
     else:
-        advice = f"Write {fmt.width // 4} hex digits or {fmt.width} binary digits."
+        advice = f"Write {fmt.hex_digits} hex digits or {fmt.width} binary digits."
     raise InputError(f"{quoted(text)} is not a bit pattern of {fmt.name}. {advice}")

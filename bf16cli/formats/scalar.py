@@ -90,9 +90,9 @@ def neighbours(bits: int, fmt: FloatFormat) -> tuple[float | None, float | None]
     ordinal = -magnitude if bits & fmt.sign_mask else magnitude
 
     def value_at(place: int) -> float | None:
-        if abs(place) > fmt.max_bits + fmt.has_infinity:
+        if abs(place) > fmt.max_bits + fmt.has_infinity or (place < 0 and not fmt.is_signed):
             return None
-        return math.copysign(fmt.value(abs(place)), place or ordinal)
+        return math.copysign(fmt.value(abs(place)), place or ordinal * fmt.has_negative_zero)
 
     return value_at(ordinal - 1), value_at(ordinal + 1)
 

@@ -39,6 +39,26 @@ class Pattern:
     value: float
 
 
+@dataclass(frozen=True)
+class Scaled:
+    """A value in a scaled format, which is `element` times `scale`."""
+
+    input: str
+    bits: str
+    value: float
+    element: float
+    # The input over the scale: what was rounded to the element.
+    quotient: float
+    block: int
+    scale: float
+    # The block's scale as it is stored. With a tensor scale, `scale` is the product of the two.
+    scale_bits: str
+    tensor_scale: float | None
+    clipped: bool
+    abs_error: float
+    rel_error: float
+
+
 Limit = Pattern | float | int | bool | str | None
 
 
@@ -54,7 +74,7 @@ class Rounded:
     direction: str
     value: float
     once_bits: str
-    # exact, below-half, above-half, tie, overflow, flushed, infinity or nan.
+    # exact, below-half, above-half, tie, overflow, below-range, flushed, infinity or nan.
     reason: str
     # The dropped part, as a share of one step; and the input less its f32 value.
     dropped: float | None

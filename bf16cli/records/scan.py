@@ -24,6 +24,17 @@ class Effect:
     distinct_after: int | None = None
     # How many values a step of --update cannot change.
     stuck: Omissible[int] = None
+    # The relative L2 error of a tensor of steps, as they arrive.
+    update_error: Omissible[float] = None
+    # With the scales.
+    bits_per_weight: float | None = None
+    blocks: Omissible[int] = None
+    clipped_blocks: int = 0
+    # The share of the squared error that comes from clipped values.
+    clipping_share: Omissible[float] = None
+    # The values that become zero where most of a block's do, and the largest in such a block.
+    crushed: Omissible[int] = None
+    outlier: Omissible[float] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +43,8 @@ class TensorScan(Effect):
     dtype: str
     shape: tuple[int, ...]
     skipped: bool = False
+    # What harms it beyond plain rounding, if anything does.
+    cause: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +66,11 @@ class ScanRecord:
     total: ScanTotal
     findings: list[Finding]
     exponents: list[ExponentCount]
-    update: Omissible[float] = None
+    # The step, or the name of the steps.
+    update: Omissible[float | str] = None
+    scale_rule: Omissible[str] = None
+    # What the scanned tensors take as they are stored.
+    stored_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +79,5 @@ class ConversionRecord(ScanRecord):
     # The names of what is no tensor, such as an epoch: in the output's metadata, or left out.
     metadata: list[str]
     left_out: list[str]
+    # How many tensors had scales applied.
+    dequantised: int

@@ -10,9 +10,10 @@ FIELD_STYLES = ("red", "green", "bright_blue")
 
 
 def bit_fields(bits: int, fmt: FloatFormat, separator: str = " ") -> Text:
-    widths = (1, fmt.exponent_bits, fmt.fraction_bits)
+    widths = (int(fmt.is_signed), fmt.exponent_bits, fmt.fraction_bits)
     parts = zip(fmt.fields(bits), widths, FIELD_STYLES, strict=True)
-    return Text(separator).join(Text(f"{value:0{width}b}", style) for value, width, style in parts)
+    fields = [Text(f"{value:0{width}b}", style) for value, width, style in parts if width]
+    return Text(separator).join(fields)
 
 
 def route_note(screen: Screen, once: str, via_f32: str, fmt: FloatFormat, name: str = "it") -> None:

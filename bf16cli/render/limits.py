@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from bf16cli.formats.printing import brief
 from bf16cli.records.scalars import Limit, Pattern
 from bf16cli.render.screen import Screen, faint
+from bf16cli.text import counted
 
+# As many formats as fit in 80 columns.
+_ABREAST = 5
 _LIMIT_NOTES = {
     "max": "largest finite value",
     "min": "smallest normal value",
@@ -40,11 +43,16 @@ def show_limits(screen: Screen, tables: Mapping[str, Mapping[str, Limit]]) -> No
     }
     keys = [key for key in first if key not in shared]
     if others:
-        rows = [[key, *(_limit_text(t[key], True) for t in tables.values())] for key in keys]
-        screen.table(["", *tables], rows)
+        every = list(tables)
+        for names in (every[n : n + _ABREAST] for n in range(0, len(every), _ABREAST)):
+            rows = [[key, *(_limit_text(tables[n][key], True) for n in names)] for key in keys]
+            screen.table(["", *names], rows)
+            screen.gap()
     else:
         screen.title(
-            name, f"±{_limit_text(first['max'], True)}", f"{first['digits']} significant bits"
+            name,
+            ("±" if first["is_signed"] else "up to ") + _limit_text(first["max"], True),
+            counted(int(str(first["digits"])), "significant bit"),
         )
         screen.gap()
         facts = [

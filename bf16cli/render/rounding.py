@@ -23,6 +23,8 @@ def _why(record: Rounded, fmt: FloatFormat, mode: Mode) -> str:
         "exact": f"The value is exact in {fmt.name}: nothing is dropped.",
         "nan": "NaN is tested first and stays NaN. Adding the bias could turn it into inf or -0.",
         "infinity": f"An infinity becomes {brief(record.value)} in {fmt.name}, in every mode.",
+        "below-range": f"{fmt.name} has no sign and no zero: it begins at {brief(fmt.min_normal)},"
+        f" and this value becomes {brief(record.value)}.",
         "flushed": f"The value is under {brief(fmt.min_normal)}, and `ftz` flushes it to zero.",
         "overflow": f"Overflow: {fmt.name} ends at {brief(fmt.max_value)},"
         f" and this mode gives {brief(record.value)}.",

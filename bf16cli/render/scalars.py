@@ -19,7 +19,7 @@ CARDS = 3
 def _meaning(record: Decoded, fmt: FloatFormat) -> str:
     if not math.isfinite(record.value) or not record.value:
         return record.class_
-    power = max(record.exponent, 1) - fmt.bias
+    power = max(record.exponent - fmt.bias, fmt.min_exponent)
     significand = exact(math.ldexp(record.value, -power))
     return f"{record.class_}: {significand} * 2^{power}"
 
@@ -28,12 +28,12 @@ def _or_none(value: float | None) -> str:
     return "none" if value is None else brief(value, 9)
 
 
-def _outcome(record: Encoded) -> str:
+def _outcome(record: Encoded, fmt: FloatFormat) -> str:
     value = record.value
     if record.direction == "exact":
         return "exact" if not math.isnan(value) else ""
     if not math.isfinite(value):
-        return "overflows"
+        return "overflows" if fmt.is_signed else "out of range"
     return "underflows to zero" if not value else f"rounded {record.direction}"
 
 
@@ -42,7 +42,7 @@ def _card(screen: Screen, record: Decoded, fmt: FloatFormat) -> None:
     value = exact(record.value)
     short = value if len(value) < 30 else repr(record.value)
     if encoded:
-        screen.title(f"{record.input} → {record.bits} = {short}", fmt.name, _outcome(encoded))
+        screen.title(f"{record.input} → {record.bits} = {short}", fmt.name, _outcome(encoded, fmt))
     else:
         screen.title(f"{record.bits} = {short}", fmt.name)
     legend = f"   sign {record.sign}, exponent {record.exponent}, fraction {record.fraction}"
@@ -50,7 +50,7 @@ def _card(screen: Screen, record: Decoded, fmt: FloatFormat) -> None:
         (
             "bits",
             Text.assemble(
-                bit_fields(int(record.bits, 16), fmt), (legend * (fmt.width < 32), FAINT)
+                bit_fields(int(record.bits, 16), fmt), (legend * (fmt.width <= 19), FAINT)
             ),
         ),
         ("exactly", value) if short != value else None,

@@ -5,19 +5,58 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from bf16cli.formats.elements import FLOAT_FORMATS, FloatFormat, choose_format
+from bf16cli.formats.elements import FloatFormat, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.scan import ConversionRecord, Effect, ExponentCount, ScanRecord, TensorScan
 from bf16cli.render.errors import modes
 from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, spark, styled
-from bf16cli.text import counted, listed, shape_text
+from bf16cli.text import counted, listed, percent, shape_text
 
 _HISTOGRAM_WIDTH = 64
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def size_text(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, 4)
+    return f"{rough(size / 1024**power) if power else math.ceil(size)} {_UNITS[power]}"
+
+
+def error_text(effect: Effect) -> str:
+    return "exact" if effect.exact else rough(effect.rel_l2 or 0)
+
+
+def weights_of(report: ScanRecord) -> list[TensorScan]:
+    """The matrices, if there are any: quantisers leave norms and biases as they are."""
+    rows = [row for row in report.tensors if not row.skipped and row.count]
+    matrices = [row for row in rows if len(row.shape) > 1 or row.overflow]
+    return matrices if report.total.blocks and matrices else rows
+
+
+def leaves_out_vectors(report: ScanRecord) -> bool:
+    return len(weights_of(report)) < sum(
+        bool(row.count) for row in report.tensors if not row.skipped
+    )
+
+
+def why(row: TensorScan) -> str:
+    """A tensor's cause, in a few words."""
+    return {
+        "overflow": f"{row.overflow + row.inf_to_nan:,} to NaN or inf",
+        "outliers": f"outliers zero {percent((row.crushed or 0) / max(row.count, 1))}",
+        "underflow": f"{percent(row.underflow / max(row.count, 1))} to zero",
+        "clipping": "clipping",
+    }.get(row.cause or "", "")
 
 
 def _answer(total: Effect, dtype: str) -> tuple[str, str]:
     if not total.count:
         return "There are no floating-point values to cast.", ""
+    if total.blocks and not total.exact and not total.overflow + total.inf_to_nan:
+        return (
+            f"The relative L2 error is {error_text(total)}, at {total.bits_per_weight:.3g} bits a"
+            f" value. {percent(total.underflow / total.count)} of the values become zero, and"
+            f" {total.clipped_blocks:,} of {counted(total.blocks, 'block')} clip."
+        ), "bold"
     if total.exact:
         return f"Every value is already exact in {dtype}.", GOOD
     overflow, clipped, underflow = total.overflow, total.clipped, total.underflow
@@ -33,7 +72,7 @@ def _answer(total: Effect, dtype: str) -> tuple[str, str]:
     return answer + f" ({finite} in the rest)" * has_rest + ".", BAD if parts else "bold"
 
 
-def _row(name: Cell, effect: Effect, columns: Sequence[str]) -> list[Cell]:
+def _row(name: Cell, effect: Effect, columns: Sequence[str], has_update: bool) -> list[Cell]:
     span = (
         ""
         if effect.min is None or effect.max is None
@@ -44,7 +83,8 @@ def _row(name: Cell, effect: Effect, columns: Sequence[str]) -> list[Cell]:
         for column in columns
         for count in [getattr(effect, column) or 0]
     ]
-    return [name, span, "exact" if effect.exact else rough(effect.rel_l2 or 0), *counts]
+    update = "" if effect.update_error is None else rough(effect.update_error)
+    return [name, span, error_text(effect), *[update] * has_update, *counts]
 
 
 def _name(row: TensorScan) -> Text:
@@ -54,7 +94,7 @@ def _name(row: TensorScan) -> Text:
 def _show_exponents(screen: Screen, exponents: Sequence[ExponentCount], fmt: FloatFormat) -> None:
     lowest, highest = fmt.min_exponent - fmt.fraction_bits, math.frexp(fmt.max_value)[1] - 1
     first, last = min(lowest, exponents[0].exponent), max(highest, exponents[-1].exponent)
-    step = math.ceil((last - first + 1) / _HISTOGRAM_WIDTH)
+    step = math.ceil((last - first + 1) / (_HISTOGRAM_WIDTH - max(0, len(fmt.name) - 4)))
     starts = range(first, last + 1, step)
     counts = [
         sum(e.count for e in exponents if start <= e.exponent < start + step) for start in starts
@@ -87,11 +127,16 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
         tensors,
         counted(total.count, "value"),
         f"cast to {report.dtype}",
+        f"scale rule {report.scale_rule}" if report.scale_rule else "",
         modes(report.rounding),
     )
     screen.gap()
     answer, style = _answer(total, report.dtype)
-    screen.paragraph(answer, style=style)
+    has_update = total.update_error is not None
+    if has_update:
+        wrong = f"The update arrives with a relative L2 error of {rough(total.update_error or 0)}."
+        screen.paragraph(wrong, style="bold")
+    screen.paragraph(answer, style="" if has_update and style != BAD else style)
     screen.findings(report.findings)
     titles = {
         "overflow": "overflow",
@@ -105,21 +150,37 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
     }
     columns = [column for column in titles if getattr(total, column)]
     scanned = [row for row in report.tensors if not row.skipped]
-    rows = [_row(_name(row), row, columns) for row in scanned[:top]]
+    if total.blocks:
+        # An outlier can hide what it does to its block, since it is most of the norm itself.
+        weights = {row.name for row in weights_of(report)}
+        scanned.sort(key=lambda row: (row.name not in weights, not row.cause))
+    has_causes = bool(total.blocks) and any(row.cause for row in scanned[:top])
+    rows = [
+        _row(_name(r), r, columns, has_update) + [r.cause or ""] * has_causes for r in scanned[:top]
+    ]
     if len(scanned) > 1:
-        rows.append(_row(styled("total", "bold"), total, columns))
-    screen.table(["tensor", "range", "rel L2", *map(titles.__getitem__, columns)], rows)
+        rows.append(_row(styled("total", "bold"), total, columns, has_update) + [""] * has_causes)
+    header = [
+        "tensor",
+        "range",
+        "rel L2",
+        *["update"] * has_update,
+        *map(titles.__getitem__, columns),
+    ]
+    screen.table(header + ["why"] * has_causes, rows, "l" + "r" * (len(header) - 1) + "l")
     if len(scanned) > top:
         screen.paragraph(
-            f"The worst {top} of {len(scanned):,}; `top={len(scanned)}` shows all.", style=FAINT
+            f"The worst {top} of {len(scanned):,}{', matrices first' * leaves_out_vectors(report)};"
+            f" `top={len(scanned)}` shows all.",
+            style=FAINT,
         )
     if skipped := [f"{row.name} ({row.dtype})" for row in report.tensors if row.skipped]:
         screen.paragraph(f"Skipped: {listed(skipped, max(top, 1))}.", style=FAINT)
-    if report.update is not None and not total.stuck:
+    if isinstance(report.update, float) and not total.stuck:
         screen.paragraph(f"A step of {brief(report.update)} can move every value.")
     screen.gap()
-    if report.exponents:
-        _show_exponents(screen, report.exponents, choose_format(report.dtype, FLOAT_FORMATS))
+    if report.exponents and isinstance(fmt := find_format(report.dtype), FloatFormat):
+        _show_exponents(screen, report.exponents, fmt)
 
 
 def show_conversion(screen: Screen, report: ConversionRecord) -> None:
@@ -128,6 +189,11 @@ def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     values = f"{counted(total.count, 'value')} in {report.dtype}"
     screen.title(f"wrote {report.output}", tensors, values, modes(report.rounding))
     screen.paragraph(_answer(total, report.dtype)[0])
+    if report.dequantised:
+        screen.paragraph(
+            f"The scales of {counted(report.dequantised, 'tensor')} were applied. A config for this"
+            " output must have no quantization_config."
+        )
     others = {
         "Copied unchanged": [f"{row.name} ({row.dtype})" for row in report.tensors if row.skipped],
         "Kept as text in the metadata": report.metadata,
@@ -136,4 +202,6 @@ def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     for label, names in others.items():
         if names:
             screen.paragraph(f"{label}: {listed(names)}.")
-    screen.findings([finding for finding in report.findings if finding.id == "integers-collide"])
+    screen.findings(
+        [finding for finding in report.findings if finding.id in ("bad-scale", "integers-collide")]
+    )

@@ -8,6 +8,8 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import E2M1
+from bf16cli.tensors.packing import unpacked
 from bf16cli.tensors.storage import deferred
 from bf16cli.tensors.tensor import Element, Tensor, element_named, unreadable
 from bf16cli.tensors.views import in_memory
@@ -39,6 +41,8 @@ def from_torch(name: str, given: Any) -> Tensor:
     if kind := next((kind for kind, applies in kinds.items() if applies), None):
         why = f"{name} is {kind}, which bf16 cannot read. Give a dense tensor."
         return unreadable(name, name, shape, kind.split(",")[0].split()[-1], why)
+    if dtype == "float4_e2m1fn_x2" and shape:
+        return unpacked(from_torch(name, given.view(torch.uint8)), E2M1)
     element = element_named(dtype)
     if element is None:
         return _not_numbers(name, shape, dtype)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,8 @@ CHUNK = 1 << 16
 # Reading this many unwanted elements takes about as long as starting another read.
 _WORTH_SKIPPING = 1 << 13
 
+UNSCALED = "unscaled"
+
 Span = tuple[int, int]
 Reader = Callable[[int, int], Array]
 
@@ -41,6 +44,10 @@ class Element:
     name: str
     storage: np.dtype[np.generic]
     fmt: Format | None = None
+
+    @property
+    def width(self) -> int:
+        return self.fmt.width if self.fmt else 8 * self.storage.itemsize
 
     @property
     def is_integer(self) -> bool:
@@ -70,7 +77,9 @@ ELEMENTS = {
 
 
 def element_of(fmt: Format) -> Element:
-    return ELEMENTS[fmt.aliases[0] if isinstance(fmt, IntegerFormat) else fmt.name]
+    if isinstance(fmt, IntegerFormat):
+        return ELEMENTS[fmt.aliases[0]]
+    return Element(fmt.name, word_type(fmt), fmt)
 
 
 def element_named(dtype: str) -> Element | None:
@@ -88,6 +97,25 @@ def _widen_integers(integers: Array) -> Array:
         folded = (integers >> 12 << 12 | sticky).astype(np.float64)
         values = np.where(np.abs(values) >= 2.0**53, folded, values)
     return values
+
+
+@dataclass(frozen=True)
+class BadScale:
+    name: str
+    index: tuple[int, ...]
+    value: float
+    # How many of the weight's scales are bad. The others tell of the first.
+    count: int
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """How the weights are stored that a tensor gives with their scales applied."""
+
+    scheme: str
+    bits: int
+    # None where the scales lie among the elements, as in GGUF.
+    bad_scale: Callable[[], BadScale | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -111,10 +139,19 @@ class Tensor:
     uncertainty: float = 0.0
     # Why it cannot be read, if it cannot.
     refusal: str | None = None
+    quantised: Quantised | None = None
+
+    @property
+    def dtype(self) -> str:
+        return self.quantised.scheme if self.quantised else self.element.name
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def stored_bits(self) -> int:
+        return self.quantised.bits if self.quantised else self.count * self.element.width
 
     @property
     def narrow_format(self) -> Format | None:
@@ -164,6 +201,21 @@ def unreadable(name: str, label: str, shape: tuple[int, ...], dtype: str, why: s
     return Tensor(name, label, shape, opaque(dtype, 1), read, refusal=why)
 
 
+def unscaled(tensor: Tensor, why: str) -> Tensor:
+    """Stored values whose scale cannot be applied. Nothing that holds them is read."""
+    return unreadable(tensor.name, tensor.label, tensor.shape, UNSCALED, f"{tensor.label} {why}")
+
+
+def computed_from(tensor: Tensor, values: Reader, **changes: Any) -> Tensor:
+    """A tensor like this one, of the f32 values that a function gives."""
+
+    def read(start: int, stop: int) -> Array:
+        with np.errstate(all="ignore"):
+            return values(start, stop).view(np.uint32) if start < stop else np.empty(0, np.uint32)
+
+    return replace(tensor, element=element_of(F32), read=read, array=None, **changes)
+
+
 @dataclass(frozen=True)
 class Source:
     """All that one input holds."""
@@ -173,6 +225,8 @@ class Source:
     is_checkpoint: bool = False
     # What it holds beside its tensors, as text.
     metadata: Mapping[str, str] = field(default_factory=dict)
+    # The file that holds each tensor of a sharded checkpoint.
+    shards: Mapping[str, str] = field(default_factory=dict)
 
 
 def may_be_bits(tensor: Tensor, fmt: Format) -> bool:

@@ -1,11 +1,11 @@
 """Counts what a cast does to the values of one tensor."""
 
 import math
-import zlib
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from bf16cli.analysis.casting.cast import Cast
 from bf16cli.formats.arrays import Array, is_beyond_range, round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import all_values, table_index, to_bits
@@ -16,21 +16,6 @@ from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
 
 # Counting costs a pass over all 65,536 bins, so it takes several chunks at a time.
 _COUNTED_AT_ONCE = 4 * CHUNK
-
-
-@dataclass(frozen=True)
-class Cast:
-    fmt: Format
-    rounding: Rounding
-    # In a checkpoint each tensor takes stochastic draws of its own.
-    by_name: bool = False
-
-    def apply(self, tensor: Tensor, values: Array, start: int) -> Array:
-        rounding = self.rounding
-        if tensor.element.fmt is self.fmt and not rounding.ftz and not rounding.saturate:
-            return values
-        stream = zlib.crc32(tensor.name.encode(errors="replace")) if self.by_name else 0
-        return round_array(values, self.fmt, self.rounding, start, stream)
 
 
 @dataclass
@@ -51,19 +36,22 @@ class Census(Tally):
     inf_to_nan: int = 0
     clips_infinity: bool = merged_by(max, False)
     has_fractions: bool = merged_by(max, False)
-    # The values that leave the range, by their power of two.
-    lost: dict[int, int] = field(default_factory=dict)
-    # How often each pattern of the format results. f32 has too many to count.
+    # The values that leave the range, by their power of two; without patterns, the results too.
+    exponents: dict[int, int] = field(default_factory=dict)
+    # Counted here only without patterns.
+    subnormal: int = 0
+    stuck: int = 0
+    # How often each pattern of the format results, unless it has too many to count.
     patterns: Array = field(init=False)
 
     def __post_init__(self) -> None:
-        self.patterns = np.zeros(0 if self.fmt is F32 else 1 << self.fmt.width, np.int64)
+        self.patterns = np.zeros(1 << self.fmt.width if self.fmt.has_table else 0, np.int64)
 
-    def _lose(self, values: Array, weights: Array | None, which: Array) -> int:
+    def _place(self, values: Array, weights: Array | None, which: Array) -> int:
         counts = np.ones(how_many(which), np.int64) if weights is None else weights[which]
         is_finite = np.isfinite(values[which])
         for exponent, count in by_exponent(values[which][is_finite], counts[is_finite]).items():
-            self.lost[exponent] = self.lost.get(exponent, 0) + count
+            self.exponents[exponent] = self.exponents.get(exponent, 0) + count
         return int(counts.sum())
 
     def add(
@@ -73,16 +61,25 @@ class Census(Tally):
         error = norm(rounded - values) if weights is None else math.nan
         low, high = float(values.min()), largest(values)
         if math.isfinite(error) and max(-low, high) <= self.fmt.max_value:
-            self._add_finite(low, high, error, norm(values))
+            self.add_finite(low, high, error, norm(values))
         else:
             self._add_slowly(values, rounded, rounding, weights)
         if (zeros := rounded == 0).any() and (vanished := zeros & (values != 0)).any():
-            self.underflow += self._lose(values, weights, vanished)
+            self.underflow += self._place(values, weights, vanished)
         self.has_fractions = self.has_fractions or bool(
             (np.abs(values - np.rint(values)) > 0).any()
         )
 
-    def _add_finite(self, low: float, high: float, error: float, signal: float) -> None:
+    def add_results(self, rounded: Array, step: float | None, weights: Array | None = None) -> None:
+        """What the patterns would tell, for a format that has too many."""
+        counts = np.broadcast_to(1, rounded.size) if weights is None else weights
+        if self.fmt is not F32:
+            self._place(rounded, weights, rounded != 0)
+            self.subnormal += int(counts[is_subnormal(rounded, self.fmt)].sum())
+        if step is not None:
+            self.stuck += int(counts[is_stuck(rounded, self.fmt, step)].sum())
+
+    def add_finite(self, low: float, high: float, error: float, signal: float) -> None:
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.error, self.signal = math.hypot(self.error, error), math.hypot(self.signal, signal)
 
@@ -93,7 +90,7 @@ class Census(Tally):
         finite, is_nan = np.isfinite(values), np.isnan(values)
         kept = finite & np.isfinite(rounded)
         wide, roots = values[kept].astype(np.float64), np.sqrt(counts[kept])
-        self._add_finite(
+        self.add_finite(
             float(np.min(values, initial=math.inf, where=finite)),
             float(np.max(values, initial=-math.inf, where=finite)),
             norm((rounded[kept] - wide) * roots),
@@ -104,22 +101,40 @@ class Census(Tally):
         self.inf_to_nan += int(counts[np.isinf(values) & np.isnan(rounded)].sum())
         overflows = finite & ~kept
         clipped = np.isfinite(rounded) & is_beyond_range(values, self.fmt, rounding)
-        self.overflow += self._lose(values, weights, overflows)
-        self.clipped += self._lose(values, weights, clipped)
+        self.overflow += self._place(values, weights, overflows & (values != 0)) + int(
+            counts[overflows & (values == 0)].sum()
+        )
+        self.clipped += self._place(values, weights, clipped)
         self.clips_infinity |= bool((clipped & ~finite).any())
 
 
 def by_exponent(values: Array, counts: Array) -> dict[int, int]:
-    exponents, groups = np.unique(np.frexp(values)[1] - 1, return_inverse=True)
-    totals = np.bincount(groups, counts).astype(np.int64)
-    return dict(zip(exponents.tolist(), totals.tolist(), strict=True))
+    exponents = np.frexp(values)[1] - 1
+    lowest = int(exponents.min(initial=0))
+    totals = np.bincount(exponents - lowest, counts).tolist()
+    return {exponent: int(total) for exponent, total in enumerate(totals, lowest) if total}
 
 
-def take_census(tensor: Tensor, span: Span, cast: Cast) -> Census:
-    census, fmt, stored = Census(cast.fmt), cast.fmt, tensor.narrow_format
+def is_subnormal(values: Array, fmt: Format) -> Array:
+    found: Array = (values != 0) & (np.abs(values) < fmt.min_normal)
+    return found
+
+
+def is_stuck(values: Array, fmt: Format, step: float | Array) -> Array:
+    """Which of the format's values neither +step nor -step changes."""
+    is_finite = np.isfinite(values)
+    wide = np.where(is_finite, values, 0).astype(np.float64)
+    up, down = (round_array(wide + signed, fmt) == wide for signed in (step, -step))
+    stuck: Array = up & down & is_finite
+    return stuck
+
+
+def take_census(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> Census:
+    fmt, stored = cast.result_format, tensor.narrow_format
+    census = Census(fmt)
     size = census.patterns.size
     census.count = span[1] - span[0]
-    if stored and census.count and not cast.rounding.is_random:
+    if stored and stored.has_table and census.count and not cast.rounding.is_random:
         # One count of the stored patterns gives every statistic exactly.
         weights = np.zeros(1 << stored.width, np.int64)
         for part in spans(*span, _COUNTED_AT_ONCE):
@@ -130,6 +145,8 @@ def take_census(tensor: Tensor, span: Span, cast: Cast) -> Census:
         census.add(values, rounded, cast.rounding, weights[present])
         if size:
             np.add.at(census.patterns, table_index(rounded, fmt), weights[present])
+        else:
+            census.add_results(rounded, step, weights[present])
         return census
     for part in spans(*span, _COUNTED_AT_ONCE):
         indexes = []
@@ -137,7 +154,10 @@ def take_census(tensor: Tensor, span: Span, cast: Cast) -> Census:
             values = tensor.values(start, stop)
             rounded = cast.apply(tensor, values, start)
             census.add(values, rounded, cast.rounding)
-            indexes.append(to_bits(rounded, fmt))
+            if size:
+                indexes.append(to_bits(rounded, fmt))
+            else:
+                census.add_results(rounded, step)
         if size:
             census.patterns += np.bincount(np.concatenate(indexes, dtype=np.intp), minlength=size)
     return census

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from bf16cli.analysis.casting.census import Cast
+from bf16cli.analysis.casting.cast import Cast
+from bf16cli.analysis.casting.findings import holds_zero
 from bf16cli.analysis.casting.scan import is_data
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import to_bits
 from bf16cli.formats.printing import brief
+from bf16cli.formats.scaled import AnyFormat, ScaledFormat
 from bf16cli.records.scan import Effect, ScanRecord
 from bf16cli.tensors.tensor import Source, Tensor, element_of
 from bf16cli.text import counted
@@ -19,7 +20,7 @@ def is_converted(tensor: Tensor, source: Source) -> bool:
     if not is_data(tensor, source):
         return False
     is_scalar = len(source.tensors) > 1 and not tensor.shape and not tensor.narrow_format
-    return not (is_scalar and tensor.values(0, 1).item().is_integer())
+    return bool(tensor.quantised) or not (is_scalar and tensor.values(0, 1).item().is_integer())
 
 
 def refuse_unreadable(source: Source) -> None:
@@ -28,7 +29,16 @@ def refuse_unreadable(source: Source) -> None:
             raise InputError(f"{tensor.refusal} Nothing was written, as it would be lost.")
 
 
-def refuse_overflow(record: ScanRecord, fmt: Format) -> None:
+def refuse_overflow(record: ScanRecord, fmt: AnyFormat) -> None:
+    """A scaled format clips by design, so there only a NaN or an infinity is a loss."""
+    if isinstance(fmt, ScaledFormat) or not holds_zero(fmt):
+        for finding in (finding for finding in record.findings if finding.id == "overflow"):
+            raise InputError(
+                f'{finding.message} Nothing was written; `overflow="allow"` writes it.'
+            )
+    if isinstance(fmt, ScaledFormat):
+        return
+
     def lost(effect: Effect) -> int:
         return effect.overflow + effect.inf_to_nan + effect.clipped
 
@@ -49,13 +59,15 @@ def converted(source: Source, cast: Cast) -> Source:
     cast = replace(cast, by_name=source.is_checkpoint)
 
     def convert(tensor: Tensor) -> Tensor:
+        values, fmt = cast.result(tensor).values, cast.result_format
+
         def read(start: int, stop: int) -> Array:
-            return to_bits(cast.apply(tensor, tensor.values(start, stop), start), cast.fmt)
+            return to_bits(values(start, stop), fmt)
 
         # An array that has no name of its own does not take its file's path for one.
         is_named = source.is_checkpoint or tensor.label.endswith(f":{tensor.name}")
         name = tensor.name if is_named else "tensor"
-        return replace(tensor, name=name, element=element_of(cast.fmt), read=read, array=None)
+        return replace(tensor, name=name, element=element_of(fmt), read=read, array=None)
 
     tensors = [convert(t) if is_converted(t, source) else t for t in source.tensors]
     return replace(source, tensors=tensors)

@@ -2,34 +2,40 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, reduce
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
 from bf16cli.analysis.already_rounded import already_rounded
-from bf16cli.analysis.casting.census import Cast, Census, by_exponent, take_census
-from bf16cli.analysis.casting.findings import Scanned, findings_of
+from bf16cli.analysis.casting.blocks import BlockCensus, take_block_census
+from bf16cli.analysis.casting.cast import Cast
+from bf16cli.analysis.casting.census import Census, by_exponent, is_stuck, is_subnormal, take_census
+from bf16cli.analysis.casting.findings import Scanned, cause_of, findings_of
+from bf16cli.analysis.casting.updates import Arrival, Update, paired_steps
 from bf16cli.engine.executor import TASK, Workers
-from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import all_values
+from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.measures.sums import ratio
 from bf16cli.records.scan import Effect, ExponentCount, ScanRecord, ScanTotal, TensorScan
-from bf16cli.tensors.tensor import Source, Span, Tensor, spans
+from bf16cli.tensors.tensor import BadScale, Source, Span, Tensor, spans
+
+Part = TypeVar("Part")
+# The tensors to scan, each with its cast, by their place among all tensors.
+Casts = Mapping[int, tuple[Tensor, Cast]]
 
 
 @cache
-def _stuck_patterns(fmt: Format, update: float) -> Array:
-    values = all_values(fmt).astype(np.float64)
-    up, down = (round_array(values + step, fmt) == values for step in (update, -update))
-    stuck: Array = up & down & np.isfinite(values)
-    return stuck
+def _stuck_patterns(fmt: Format, step: float) -> Array:
+    return is_stuck(all_values(fmt), fmt, step)
 
 
-def _effect(census: Census, update: float | None) -> Effect:
+def _effect(census: Census, step: float | None) -> Effect:
     fmt, has_range = census.fmt, census.low <= census.high
     is_unbounded = census.overflow or census.inf_to_nan or census.clips_infinity
     effect = Effect(
@@ -42,25 +48,42 @@ def _effect(census: Census, update: float | None) -> Effect:
         inf_to_nan=census.inf_to_nan,
         clipped=census.clipped,
         underflow=census.underflow,
+        subnormal=census.subnormal,
         nan=census.nan,
         inf=census.inf,
         exact=not (census.error or is_unbounded),
+        stuck=None if step is None else census.stuck,
+        bits_per_weight=fmt.width,
     )
-    if fmt is F32:
+    if isinstance(census, BlockCensus):
+        return replace(
+            effect,
+            bits_per_weight=ratio(census.bits, census.count),
+            blocks=census.blocks,
+            clipped_blocks=census.clipped_blocks,
+            clipping_share=min(1, ratio(census.clipping_error, census.error) ** 2),
+            crushed=census.crushed,
+            outlier=census.outlier or None,
+        )
+    if not fmt.has_table:
         return effect
     present = np.flatnonzero(census.patterns != 0)
     values, counts = all_values(fmt)[present], census.patterns[present]
     return replace(
         effect,
-        subnormal=int(counts[(values != 0) & (np.abs(values) < fmt.min_normal)].sum()),
+        subnormal=int(counts[is_subnormal(values, fmt)].sum()),
         distinct_after=np.unique(values).size,
-        stuck=None if update is None else int(counts[_stuck_patterns(fmt, update)[present]].sum()),
+        stuck=None if step is None else int(counts[_stuck_patterns(fmt, step)[present]].sum()),
     )
 
 
+def _with_arrival(effect: Effect, arrival: Arrival) -> Effect:
+    return replace(effect, stuck=arrival.stuck, update_error=ratio(arrival.error, arrival.signal))
+
+
 def _exponents(census: Census) -> list[ExponentCount]:
-    counts = Counter(census.lost)
-    if census.fmt is not F32:
+    counts = Counter(census.exponents)
+    if census.fmt.has_table:
         values = all_values(census.fmt)
         held = (census.patterns != 0) & np.isfinite(values) & (values != 0)
         counts.update(by_exponent(values[held], census.patterns[held]))
@@ -72,60 +95,137 @@ def is_data(tensor: Tensor, source: Source) -> bool:
     return tensor.element.is_float or not source.is_checkpoint
 
 
-def _severity(row: TensorScan) -> tuple[bool, int, int, float]:
-    lost = row.overflow + row.clipped + row.nan + row.inf
-    return not row.skipped, lost, row.underflow, row.rel_l2 or 0
+def _severity(row: TensorScan) -> tuple[bool, int, float, int, float]:
+    """A scaled format clips some values and zeroes others by design."""
+    is_bare = row.blocks is None
+    lost = row.overflow + row.clipped * is_bare + row.nan + row.inf
+    return not row.skipped, lost, row.update_error or 0, row.underflow * is_bare, row.rel_l2 or 0
+
+
+def _by_tensor(
+    workers: Workers,
+    label: str,
+    work: Callable[[int, Span], Part],
+    cuts: Mapping[int, Sequence[Span]],
+) -> Iterator[tuple[int, Iterator[Part]]]:
+    """All tensors' spans share the workers, and come back tensor by tensor."""
+    tasks = [(number, span) for number, parts in cuts.items() for span in parts]
+    parts = workers.map(label, lambda task: (task[0], work(*task)), tasks)
+    for number, group in groupby(parts, key=lambda part: part[0]):
+        yield number, (part for _, part in group)
+
+
+def _censuses(casts: Casts, step: float | None, workers: Workers) -> Iterator[tuple[int, Census]]:
+    def work(number: int, span: Span) -> Census:
+        return take_census(casts[number][0], span, casts[number][1], step)
+
+    cuts = {n: spans(0, tensor.count, TASK) or [(0, 0)] for n, (tensor, _) in casts.items()}
+    for number, parts in _by_tensor(workers, "scanning", work, cuts):
+        yield number, reduce(Census.merge, parts)
+
+
+def _block_censuses(
+    casts: Casts, step: float | None, workers: Workers
+) -> Iterator[tuple[int, Census]]:
+    scalings = {n: scaling for n, (t, cast) in casts.items() if (scaling := cast.scaling(t))}
+    cuts = {n: scaling.surveyed.spans(TASK) for n, scaling in scalings.items()}
+    surveys = _by_tensor(workers, "finding maxima", lambda n, span: scalings[n].survey(span), cuts)
+    maxima = {n: scalings[n].gathered(parts) for n, parts in surveys}
+
+    def work(number: int, span: Span) -> BlockCensus:
+        return take_block_census(scalings[number], span, maxima.get(number, np.empty(0)), step)
+
+    cuts = {n: scaling.tiling.spans(TASK) or [(0, 0)] for n, scaling in scalings.items()}
+    for number, parts in _by_tensor(workers, "scanning", work, cuts):
+        yield number, reduce(BlockCensus.merge, parts).completed(scalings[number])
+
+
+def _arrivals(casts: Casts, steps: Source, workers: Workers) -> dict[int, Arrival]:
+    paired = paired_steps([tensor for tensor, _ in casts.values()], steps)
+    updates = {
+        number: Update.of(tensor, step, cast)
+        for (number, (tensor, cast)), step in zip(casts.items(), paired, strict=True)
+        if step
+    }
+    workers = workers.reading(update.after for update in updates.values())
+    cuts = {n: spans(0, update.steps.count, TASK) for n, update in updates.items()}
+    found = _by_tensor(workers, "updating", lambda n, span: updates[n].arrival(span), cuts)
+    return {number: reduce(Arrival.merge, parts) for number, parts in found}
+
+
+def _bad_scales(
+    tensors: Sequence[Tensor], rows: Sequence[TensorScan]
+) -> dict[str, BadScale | None]:
+    """None stands for a scale that has no name of its own."""
+    found: dict[str, BadScale | None] = {}
+    for tensor, row in zip(tensors, rows, strict=True):
+        find = tensor.quantised and tensor.quantised.bad_scale
+        if find and (bad := find()):
+            found[row.name] = bad
+        elif tensor.quantised and not find and row.nan + row.inf:
+            found[row.name] = None
+    return found
 
 
 def scan(
     sources: Sequence[Source],
     cast: Cast,
-    update: float | None,
+    update: float | Source | None,
     workers: Workers,
     is_cast: Callable[[Tensor, Source], bool] = is_data,
 ) -> ScanRecord:
     entries = [(tensor, source) for source in sources for tensor in source.tensors]
-    tasks = [
-        (number, span)
+    tensors, fmt = [tensor for tensor, _ in entries], cast.fmt
+    casts = {
+        number: (tensor, replace(cast, by_name=source.is_checkpoint))
         for number, (tensor, source) in enumerate(entries)
         if is_cast(tensor, source)
-        for span in spans(0, tensor.count, TASK) or [(0, 0)]
-    ]
-
-    def work(task: tuple[int, Span]) -> tuple[int, Census]:
-        tensor, source = entries[task[0]]
-        return task[0], take_census(tensor, task[1], replace(cast, by_name=source.is_checkpoint))
-
-    whole, effects, integral = Census(cast.fmt), {}, set()
-    parts = workers.reading(tensor for tensor, _ in entries).map("scanning", work, tasks)
-    for number, group in groupby(parts, key=lambda part: part[0]):
-        census = reduce(Census.merge, (part for _, part in group))
-        effects[number] = _effect(census, update)
-        integral |= {number} if census.error and not census.has_fractions else set()
+    }
+    step = None if isinstance(update, Source) else update
+    arrivals = _arrivals(casts, update, workers) if isinstance(update, Source) else {}
+    is_scaled = isinstance(fmt, ScaledFormat)
+    whole = (BlockCensus if is_scaled else Census)(cast.result_format)
+    effects, integral = {}, []
+    take = _block_censuses if is_scaled else _censuses
+    for number, census in take(casts, step, workers.reading(tensors)):
+        effect = _effect(census, step)
+        effects[number] = _with_arrival(effect, arrivals[number]) if number in arrivals else effect
+        integral += [number] * bool(census.error and not census.has_fractions)
         whole.merge(census)
     rows = [
         TensorScan(
             **vars(effects.get(number, Effect(count=tensor.count))),
             name=tensor.name if len(sources) == 1 else tensor.label,
-            dtype=tensor.element.name,
+            dtype=tensor.dtype,
             shape=tensor.shape,
             skipped=number not in effects,
+            cause=cause_of(effects[number]) if number in effects else None,
         )
-        for number, (tensor, _) in enumerate(entries)
+        for number, tensor in enumerate(tensors)
     ]
-    total = ScanTotal(**vars(_effect(whole, update)), tensors=len(effects))
-    findings = findings_of(
-        Scanned(rows, total, [rows[n] for n in sorted(integral)], cast.fmt, update)
+    effect = _effect(whole, step)
+    if arrivals:
+        effect = _with_arrival(effect, reduce(Arrival.merge, arrivals.values(), Arrival()))
+    total = ScanTotal(**vars(effect), tensors=len(effects))
+    named = (
+        update.tensors[0].label.removesuffix(f":{update.tensors[0].name}")
+        if isinstance(update, Source)
+        else update
     )
-    wide = [n for n in effects if not entries[n][0].narrow_format]
-    if all(effects[n].exact for n in wide):
-        findings += already_rounded([entries[n][0] for n in wide], cast.fmt, is_known_exact=True)
+    seen = Scanned(rows, total, [rows[n] for n in integral], _bad_scales(tensors, rows), named)
+    findings = findings_of(seen, fmt)
+    wide = [n for n in effects if not tensors[n].narrow_format]
+    is_harmless = not arrivals and all(effects[n].exact for n in wide)
+    if isinstance(fmt, Format) and fmt is not F32 and is_harmless:
+        findings += already_rounded([tensors[n] for n in wide], fmt, is_known_exact=True)
     return ScanRecord(
-        dtype=cast.fmt.name,
+        dtype=fmt.name,
         rounding=cast.rounding.mode.value,
         tensors=sorted(rows, key=_severity, reverse=True),
         total=total,
         findings=findings,
         exponents=_exponents(whole),
-        update=update,
+        update=named,
+        scale_rule=fmt.rule.value if isinstance(fmt, ScaledFormat) and fmt.is_mx else None,
+        stored_bytes=sum(tensors[n].stored_bits for n in effects) // 8,
     )

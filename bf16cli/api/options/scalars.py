@@ -2,14 +2,23 @@
 
 from typing import Annotated, TypedDict
 
-from bf16cli.api.options.shared import About, Dtype, FloatDtype, RoundingOptions
+from bf16cli.api.options.shared import (
+    About,
+    CastDtype,
+    Dtype,
+    FloatDtype,
+    RoundingOptions,
+    ScaleRule,
+)
 from bf16cli.formats.elements import FLOAT_FORMATS
 
 
 class EncodeOptions(RoundingOptions, total=False):
-    dtype: FloatDtype
+    dtype: CastDtype
+    scale_rule: ScaleRule
     from_bits: Annotated[
-        Dtype, About("The operands are bit patterns of this format.", formats=FLOAT_FORMATS)
+        Dtype,
+        About("The operands are bit patterns of this format.", "FORMAT", formats=FLOAT_FORMATS),
     ]
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
-from bf16cli.formats.elements import FLOAT_FORMATS, NARROW_FORMATS, Format
+from bf16cli.formats.elements import FLOAT_FORMATS, NARROW_FORMATS, TF32
+from bf16cli.formats.scaled import SCALED_FORMATS, AnyFormat
 from bf16cli.host import Host
 
 # An array of NumPy, PyTorch or JAX, a number, a list, a mapping of these, a path, or an operand
@@ -23,13 +24,24 @@ class About:
     metavar: str | None = None
     low: float = -math.inf
     high: float = math.inf
-    formats: Sequence[Format] = ()
+    formats: Sequence[AnyFormat] = ()
+    # Several formats may be given, to be set side by side.
+    takes_list: bool = False
     # The command has a flag for False too.
     has_negation: bool = False
 
 
-def dtype_option(formats: Sequence[Format], default: str = "bf16") -> About:
-    return About(f"The format. Default: {default}.", formats=formats)
+def format_names(formats: Sequence[AnyFormat]) -> str:
+    """Wherever tf32 will do, so will any other format that is laid out like IEEE's."""
+    return ", ".join(fmt.name for fmt in formats) + " or any eXmY" * (TF32 in formats)
+
+
+def dtype_option(
+    formats: Sequence[AnyFormat], default: str = "bf16", takes_list: bool = False
+) -> About:
+    lead = "A format, or several such as bf16,mxfp4" if takes_list else "The format"
+    text = f"{lead}: {format_names(formats)}. Default: {default}."
+    return About(text, "FORMAT", formats=formats, takes_list=takes_list)
 
 
 def data_option(text: str) -> About:
@@ -39,6 +51,12 @@ def data_option(text: str) -> About:
 _Mode = Literal["nearest-even", "nearest-away", "truncate", "up", "down", "stochastic"]
 Top = Annotated[int, About("How many of the worst to list. Default: 5.", low=0)]
 Force = Annotated[bool, About("Replace an output file that exists.")]
+CAST_FORMATS = (*FLOAT_FORMATS, *SCALED_FORMATS)
+CastDtype = Annotated[Dtype, dtype_option(CAST_FORMATS)]
+ScaleRule = Annotated[
+    Literal["floor", "ceil", "rceil", "even"],
+    About("How an MX block's scale is chosen. Default: floor."),
+]
 FloatDtype = Annotated[Dtype, dtype_option(FLOAT_FORMATS)]
 NarrowDtype = Annotated[Dtype, dtype_option(NARROW_FORMATS)]
 

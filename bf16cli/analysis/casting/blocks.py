@@ -1,0 +1,103 @@
+"""Counts what a cast to a scaled format does to the values of one tensor."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bf16cli.analysis.casting.census import Census, is_stuck
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import F32
+from bf16cli.formats.scaling import clipping_point
+from bf16cli.measures.sums import how_many, norm
+from bf16cli.measures.tally import merged_by
+from bf16cli.tensors.scaling import Scaling
+from bf16cli.tensors.tensor import Span
+
+# `norm` is quick on a multiple of this many values.
+_ROUND_SIZE = 1024
+
+
+def _norm(strips: Array) -> float:
+    flat = strips.ravel("K")
+    cut = flat.size - flat.size % _ROUND_SIZE
+    return math.hypot(norm(flat[:cut]), norm(flat[cut:])) if cut < flat.size else norm(flat)
+
+
+def _per_strip(marked: Array) -> Array:
+    counts: Array = marked.view(np.uint8).sum(axis=0, dtype=np.min_scalar_type(len(marked)))
+    return counts
+
+
+@dataclass
+class BlockCensus(Census):
+    blocks: int = 0
+    bits: int = 0
+    clipped_blocks: int = 0
+    # The clipped ones among blocks that several pieces share.
+    shared_blocks: set[int] = field(default_factory=set, metadata={"merge": set.union})
+    clipping_error: float = merged_by(math.hypot, 0.0)
+    crushed: int = 0
+    outlier: float = merged_by(max, 0.0)
+
+    def completed(self, scaling: Scaling) -> "BlockCensus":
+        """Once it covers the whole tensor."""
+        self.blocks = scaling.tiling.blocks
+        self.bits = scaling.fmt.bits(self.count, self.blocks)
+        self.clipped_blocks += len(self.shared_blocks)
+        self.shared_blocks = set()
+        return self
+
+    def add_spoiled(self, values: Array, rounded: Array, errors: Array) -> None:
+        finite, is_kept = np.isfinite(values), np.isfinite(rounded)
+        low = float(np.min(values, initial=math.inf, where=finite))
+        high = float(np.max(values, initial=-math.inf, where=finite))
+        self.add_finite(low, high, _norm(errors), norm(values[finite & is_kept]))
+        self.nan += how_many(np.isnan(values))
+        self.inf += how_many(np.isinf(values))
+        self.inf_to_nan += how_many(np.isinf(values) & np.isnan(rounded))
+        self.overflow += how_many(finite & ~is_kept)
+        self.clips_infinity |= bool((np.isinf(values) & is_kept).any())
+
+    def add_zeros(self, strips: Array, rounded: Array, maxima: Array) -> None:
+        is_nonzero = strips != 0
+        lost = _per_strip((rounded == 0) & is_nonzero)
+        self.underflow += int(lost.sum())
+        if (is_crushed := lost > _per_strip(is_nonzero) // 2).any():
+            self.crushed += int(lost[is_crushed].sum())
+            self.outlier = max(self.outlier, float(maxima[is_crushed].max()))
+
+
+def take_block_census(
+    scaling: Scaling, span: Span, surveyed: Array, step: float | None
+) -> BlockCensus:
+    census, tiling = BlockCensus(F32, span[1] - span[0]), scaling.tiling
+    for piece in tiling.pieces(*span):
+        values = scaling.tensor.values(*piece)
+        strips = tiling.strips(values)
+        maxima, cast = scaling.cast(strips, piece, surveyed)
+        errors = cast.values - strips
+        is_clipped = np.abs(cast.quotients) > clipping_point(scaling.fmt)
+        if math.isfinite(error := _norm(errors)):
+            census.add_finite(float(values.min()), float(values.max()), error, _norm(strips))
+        else:
+            errors[~np.isfinite(errors)] = 0
+            is_clipped &= np.isfinite(cast.values)
+            census.add_spoiled(values, tiling.joined(cast.values, piece), errors)
+        if clipped := how_many(is_clipped):
+            census.clipped += clipped
+            errors *= is_clipped
+            census.clipping_error = math.hypot(census.clipping_error, _norm(errors))
+            clips = _per_strip(is_clipped) > 0
+            if tiling.strips_are_blocks:
+                census.clipped_blocks += how_many(clips)
+            else:
+                census.shared_blocks.update(tiling.block_numbers(piece)[clips].tolist())
+        census.add_zeros(strips, cast.values, maxima)
+        # Once is enough, and all but a tensor of integers shows it at once.
+        census.has_fractions = census.has_fractions or bool((values != np.rint(values)).any())
+        if step is not None:
+            steps = step / np.nan_to_num(cast.scales.astype(np.float64), nan=1)
+            stuck = is_stuck(cast.elements, scaling.fmt.element, steps) & np.isfinite(cast.values)
+            census.stuck += how_many(tiling.joined(stuck, piece))
+    return census

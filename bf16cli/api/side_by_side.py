@@ -1,0 +1,27 @@
+"""The reports of one question, asked of several formats."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, Self, TypeVar
+
+from bf16cli.api.report import Report
+
+Single = TypeVar("Single", bound=Report)
+
+
+class SideBySide(Report, Generic[Single]):
+    #: A report for each format, by its name and in the order given.
+    formats: Mapping[str, Single]
+
+    @classmethod
+    def beside(cls, formats: Mapping[str, Single], **extras: object) -> Self:
+        return cls.of(cls(), formats=formats, **extras)
+
+    def __getitem__(self, name: str) -> Single:
+        return self.formats[name]
+
+    @property
+    def passed(self) -> bool:
+        return all(report.passed for report in self.formats.values())
+
+    def to_dict(self) -> Any:
+        return {"formats": {name: report.to_dict() for name, report in self.formats.items()}}

@@ -1,0 +1,31 @@
+"""What the readers that work through another library share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from bf16cli.errors import InputError
+
+
+def library(name: str, place: str, kind: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise InputError(
+            f"{place} is {kind}, which needs the {name} extra. Install it with: pip install {name}"
+        ) from None
+
+
+@contextmanager
+def reporting_damage(place: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # A damaged file can make a parser raise nearly anything.
+        reason = str(error).partition("\n")[0][:120] or type(error).__name__
+        raise InputError(
+            f"{place} is truncated or damaged, or is not {kind} ({reason})."
+            " Download or save it again."
+        ) from None

@@ -1,0 +1,78 @@
+"""Writes a checkpoint to a folder, as shards with their index."""
+
+import json
+import os
+import re
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bf16cli.errors import InputError
+from bf16cli.files import safetensors
+from bf16cli.files.destination import Destination
+from bf16cli.files.inputs import Inputs
+from bf16cli.files.outputs import chunks_with_progress, for_safetensors
+from bf16cli.tensors.tensor import Source, Tensor
+
+_INDEX = "model.safetensors.index.json"
+
+
+def names_a_folder(operand: str) -> bool:
+    return operand != "-" and (operand.endswith(("/", os.sep)) or os.path.isdir(operand))
+
+
+def _shard_names(source: Source) -> dict[str, str]:
+    """The file of each tensor: its own shard's name, if that suits safetensors."""
+    given = {t.name: source.shards.get(t.name, "model.safetensors") for t in source.tensors}
+    files = sorted(set(given.values()))
+    if all(re.fullmatch(r"[\w.-]+\.safetensors", file) for file in files):
+        return given
+    renamed = {f: f"model-{n:05}-of-{len(files):05}.safetensors" for n, f in enumerate(files, 1)}
+    return {name: renamed[file] for name, file in given.items()}
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    may_replace: bool
+
+    def _file(self, name: str) -> Destination:
+        return Destination(self.path / name, self.may_replace)
+
+    def check(self, source: Source, inputs: Inputs) -> None:
+        if not self.path.is_dir():
+            if os.path.lexists(self.path):
+                raise InputError(f"Cannot write shards to {self.path}: it is not a folder.")
+            return Destination(self.path, False).check(())
+        if any(self.path.samefile(path.parent) for path in inputs.paths):
+            raise InputError(
+                f"{self.path} holds the input, which is never overwritten. Choose another folder."
+            )
+        for name in (_INDEX, *set(_shard_names(source).values())):
+            self._file(name).check(inputs.paths)
+
+    def write(self, source: Source, inputs: Inputs) -> None:
+        """No file takes its name until all are complete, and the index comes last."""
+        source = for_safetensors(source, inputs.options.host)
+        chunks = chunks_with_progress(source, str(self.path), inputs.options.host)
+        weight_map, shards = _shard_names(source), dict[str, list[Tensor]]()
+        for tensor in source.tensors:
+            shards.setdefault(weight_map[tensor.name], []).append(tensor)
+        size = sum(tensor.count * tensor.element.storage.itemsize for tensor in source.tensors)
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        with ExitStack() as stack:
+            if not self.path.is_dir():
+                self.path.mkdir()
+                stack.callback(self._remove_if_empty)
+            for name in (_INDEX, *shards):
+                destination = self._file(name)
+                with destination.filling(stack.enter_context(destination.staged())) as file:
+                    if name == _INDEX:
+                        file.write(json.dumps(index, indent=2).encode() + b"\n")
+                    else:
+                        safetensors.write(file, shards[name], source.metadata, chunks)
+            inputs.confirm_unchanged()
+
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()

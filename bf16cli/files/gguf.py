@@ -1,0 +1,100 @@
+"""GGUF. The gguf package finds the tensors and dequantises their blocks."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.files.disk import DiskFile
+from bf16cli.files.extras import library, reporting_damage
+from bf16cli.files.request import Request
+from bf16cli.formats.arrays import Array
+from bf16cli.tensors.storage import Blob
+from bf16cli.tensors.tensor import (
+    ELEMENTS,
+    MAX_TENSORS,
+    Quantised,
+    Source,
+    Tensor,
+    computed_from,
+    unreadable,
+    unscaled,
+)
+
+MAGIC = b"GGUF"
+_KIND = "a GGUF file"
+_PLAIN = {
+    **{name.upper(): ELEMENTS[name] for name in ("bf16", "f16", "f32", "f64")},
+    **{f"I{bits}": ELEMENTS[f"int{bits}"] for bits in (8, 16, 32, 64)},
+}
+
+
+def _open(gguf: Any, file: DiskFile) -> Any:
+    class Reader(gguf.GGUFReader):  # type: ignore[misc]
+        def _get_field_parts(self, offset: int, kind: int) -> Any:
+            """Steps over arrays. The library takes seconds and 400 MB to parse a vocabulary."""
+            if kind != gguf.GGUFValueType.ARRAY:
+                return super()._get_field_parts(offset, kind)
+            data, end = memoryview(self.data), offset + 12
+            item, count = struct.unpack_from("<IQ", data, offset)
+            if item == gguf.GGUFValueType.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from("<Q", data, end)[0]
+            elif item == gguf.GGUFValueType.ARRAY:
+                for _ in range(count):
+                    end += self._get_field_parts(end, item)[0]
+            else:
+                end += count * np.dtype(self.gguf_scalar_to_np[item]).itemsize
+            return end - offset, [self.data[offset:end]], [], [gguf.GGUFValueType.ARRAY]
+
+    return Reader(file.path)
+
+
+def _tensor(gguf: Any, entry: Any, file: DiskFile, request: Request) -> Tensor:
+    name, label, kind = entry.name, f"{request.path}:{entry.name}", entry.tensor_type
+    shape, offset = tuple(reversed(entry.shape.tolist())), int(entry.data_offset)
+    if offset + int(entry.n_bytes) > file.size:
+        raise InputError(f"{label} is truncated: it ends past the file's end. Download it again.")
+    if element := _PLAIN.get(kind.name):
+        read = file.reader(offset, element.storage)
+        return Tensor(name, label, shape, element, read, is_forkable=True)
+    members, size = gguf.GGML_QUANT_SIZES[kind]
+    try:
+        gguf.quants.dequantize(np.zeros((1, size), np.uint8), kind)
+    except NotImplementedError:
+        why = f"{label} is {kind.name}, which the gguf package cannot dequantise."
+        return unreadable(name, label, shape, kind.name, why)
+    read_bytes = file.reader(offset, np.dtype(np.uint8))
+
+    def values(start: int, stop: int) -> Array:
+        first, last = start // members, -(-stop // members)
+        blocks = read_bytes(first * size, last * size).reshape(1, -1)
+        weights: Array = gguf.quants.dequantize(blocks, kind).ravel()
+        return weights[start - first * members : stop - first * members]
+
+    stored = Tensor(name, label, shape, ELEMENTS["uint8"], read_bytes, is_forkable=True)
+    return computed_from(stored, values, quantised=Quantised(kind.name, 8 * int(entry.n_bytes)))
+
+
+def read(blob: Blob, request: Request) -> Source:
+    gguf = library("gguf", request.place, _KIND)
+    if not isinstance(blob, DiskFile):
+        raise InputError(f"{request.place} is {_KIND}, which cannot be read from a stream.")
+    with reporting_damage(request.place, _KIND):
+        version, *counts = struct.unpack("<IQQ", blob.bytes_at(len(MAGIC), 20))
+        if version and not version & 0xFFFF:
+            raise InputError(f"{request.place} is big-endian GGUF, which bf16 cannot read.")
+        if max(counts) > MAX_TENSORS:
+            raise InputError(f"{request.place} claims over {MAX_TENSORS:,} entries, the limit.")
+        reader = _open(gguf, blob)
+        tensors = {entry.name: _tensor(gguf, entry, blob, request) for entry in reader.tensors}
+        if (parts := reader.get_field("split.count")) and (count := parts.parts[-1].item()) > 1:
+            request.note(f"it is one of the {count} files of a model, and is read alone.")
+    for name, tensor in tensors.items():
+        # NVFP4 is the one type whose blocks leave a scale to another tensor.
+        if tensor.dtype == "NVFP4" and (scale := name.removesuffix("weight") + "scale") in tensors:
+            tensors[name] = unscaled(
+                tensor, f"has a second scale, {scale}, which bf16 cannot apply."
+            )
+    return Source(list(tensors.values()), is_checkpoint=True)

@@ -1,0 +1,1 @@
+"""Checkpoints whose stored values are no weights until a scale is applied."""

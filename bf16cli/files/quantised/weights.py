@@ -1,0 +1,90 @@
+"""One weight, read from its stored values and its scales."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import F16, Format
+from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
+from bf16cli.tensors.tensor import BadScale, Quantised, Span, Tensor, computed_from
+from bf16cli.tensors.tiling import Tiling
+
+# Trained weights lie orders of magnitude under f16's end. A flipped or inverted scale passes it.
+_ABSURD_WEIGHT = F16.max_value
+
+
+def scale_shapes(shape: tuple[int, ...], block: Block) -> list[tuple[int, ...]]:
+    """The shapes that the scales of such blocks may have, with the usual one first."""
+    if block == PER_TENSOR:
+        return [(1,), (), (1,) * len(shape)]
+    grid = (*shape[:-2], *Tiling.of(shape, block).grid)
+    usual = grid[len(grid) - len(shape) :]
+    # ModelOpt leaves out the axis of a row's one scale.
+    return [usual, usual[:-1]] if block == PER_ROW else [usual]
+
+
+@dataclass(frozen=True)
+class Weight:
+    # Its elements, unpacked and in the weight's shape.
+    stored: Tensor
+    element: Format
+    tiling: Tiling
+    scale: Tensor
+    tensor_scale: Tensor | None = None
+    divides: bool = False
+
+    def _applied(self, scales: Array) -> Array:
+        scales = scales.astype(np.float32, copy=False)
+        if self.tensor_scale is None:
+            return scales
+        factor = self.tensor_scale.values(0, 1).astype(np.float32)
+        applied: Array = scales / factor if self.divides else scales * factor
+        return applied
+
+    def _parts(self, piece: Span) -> tuple[Array, Array, Array]:
+        """The elements in strips, and each strip's block number and scale."""
+        numbers = self.tiling.block_numbers(piece)
+        first = int(numbers.min())
+        scales = self.scale.values(first, int(numbers.max()) + 1)[numbers - first]
+        elements = self.tiling.strips(self.stored.read(*piece))
+        return self.stored.as_numbers(elements), numbers, self._applied(scales)
+
+    def _strips(self, piece: Span) -> Array:
+        elements, _, scales = self._parts(piece)
+        weights: Array = elements * scales
+        return weights
+
+    def _is_doubtful(self, scales: Array) -> Array:
+        return ~((scales > 0) & (scales * self.element.max_value <= _ABSURD_WEIGHT))
+
+    def bad_scale(self) -> BadScale | None:
+        """A block of zeros may have any finite scale, and libraries give it 0, 1 or an epsilon."""
+        if self.tensor_scale and not 0 < (factor := self.tensor_scale.values(0, 1).item()) < np.inf:
+            return BadScale(self.tensor_scale.name, (), factor, 1)
+        if not any(self._is_doubtful(self._applied(part)).any() for part in self.scale.chunks()):
+            return None
+        is_bad = np.zeros(self.tiling.blocks, bool)
+        for piece in self.tiling.pieces(0, self.stored.count):
+            elements, numbers, scales = self._parts(piece)
+            sizes = np.fmax.reduce(np.abs(elements), axis=0)
+            is_wrong = (sizes > 0) & ((scales <= 0) | (sizes * scales > _ABSURD_WEIGHT))
+            is_bad[numbers[is_wrong | ~np.isfinite(scales)]] = True
+        if not (count := int(is_bad.sum())):
+            return None
+        if self.tensor_scale and count == is_bad.size > 1:
+            return BadScale(self.tensor_scale.name, (), factor, 1)
+        first = int(is_bad.argmax())
+        index = tuple(map(int, np.unravel_index(first, self.scale.shape)))
+        return BadScale(self.scale.name, index, self.scale.values(first, first + 1).item(), count)
+
+    def tensor(self, name: str, scheme: str) -> Tensor:
+        parts = [self.stored, self.scale, *filter(None, [self.tensor_scale])]
+        bits = sum(part.stored_bits for part in parts)
+        label = self.stored.label.removesuffix(self.stored.name) + name
+        return computed_from(
+            replace(self.stored, name=name, label=label),
+            self.tiling.reader(self._strips),
+            is_forkable=all(part.is_forkable for part in parts),
+            quantised=Quantised(scheme, bits, self.bad_scale),
+        )

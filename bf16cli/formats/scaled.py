@@ -1,0 +1,96 @@
+"""The formats in which a block of elements shares a scale."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from bf16cli.formats.elements import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    F32,
+    FloatFormat,
+    Format,
+    find_format,
+)
+
+# The rows and the columns of a block, over a tensor's last two axes. A column count of WHOLE is
+# a row of any length, and PER_TENSOR spans every axis.
+Block = tuple[int, int]
+WHOLE = 1 << 63
+PER_ROW, PER_TENSOR = (1, WHOLE), (WHOLE, WHOLE)
+# `encode` explains each value, and must hold them all to find their scales.
+MAX_SCALED_VALUES = 100_000
+
+
+class Rule(StrEnum):
+    """How a block's scale follows from its largest magnitude."""
+
+    FLOOR = "floor"
+    CEIL = "ceil"
+    RCEIL = "rceil"
+    EVEN = "even"
+    # That magnitude over the element's largest value.
+    RATIO = "ratio"
+    # The same, stored as a multiple of one f32 scale for the tensor.
+    TWO_LEVEL = "two-level"
+
+
+@dataclass(frozen=True)
+class ScaledFormat:
+    name: str
+    element: FloatFormat
+    scale: FloatFormat
+    block: Block
+    rule: Rule
+
+    @property
+    def is_mx(self) -> bool:
+        return self.scale is E8M0
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.rule is Rule.TWO_LEVEL
+
+    def bits(self, count: int, blocks: int) -> int:
+        """What a tensor of so many elements and blocks takes to store."""
+        tensor_scale = F32.width * (self.has_tensor_scale and count > 0)
+        return count * self.element.width + blocks * self.scale.width + tensor_scale
+
+
+def _mx(name: str, element: FloatFormat) -> ScaledFormat:
+    return ScaledFormat(name, element, E8M0, (1, 32), Rule.FLOOR)
+
+
+MXFP8, MXFP6, MXFP4 = _mx("mxfp8", E4M3), _mx("mxfp6", E2M3), _mx("mxfp4", E2M1)
+NVFP4 = ScaledFormat("nvfp4", E2M1, E4M3, (1, 16), Rule.TWO_LEVEL)
+FP8_BLOCK = ScaledFormat("fp8_block", E4M3, F32, (128, 128), Rule.RATIO)
+SCALED_FORMATS = (
+    ScaledFormat("fp8_tensor", E4M3, F32, PER_TENSOR, Rule.RATIO),
+    ScaledFormat("fp8_row", E4M3, F32, PER_ROW, Rule.RATIO),
+    FP8_BLOCK,
+    MXFP8,
+    _mx("mxfp8_e5m2", E5M2),
+    MXFP6,
+    _mx("mxfp6_e3m2", E3M2),
+    MXFP4,
+    NVFP4,
+)
+
+AnyFormat = Format | ScaledFormat
+
+_BY_NAME = {
+    **{f"{fmt.name}_{fmt.element.name}": fmt for fmt in (MXFP8, MXFP6, MXFP4)},
+    **{fmt.name: fmt for fmt in SCALED_FORMATS},
+}
+
+
+def value_format(fmt: AnyFormat) -> Format:
+    """The format that holds the values of a cast."""
+    return F32 if isinstance(fmt, ScaledFormat) else fmt
+
+
+def find_any_format(name: str) -> AnyFormat | None:
+    return _BY_NAME.get(name.strip().lower()) or find_format(name)

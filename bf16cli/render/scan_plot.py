@@ -1,0 +1,76 @@
+"""The picture of a scan: error against size for each format, and each tensor's error."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from bf16cli.records.scan import Effect, ScanRecord
+from bf16cli.render.scan import weights_of
+from bf16cli.text import counted, printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# Up to this many tensors have their names on the axis.
+_NAMED = 16
+
+
+def _in_layer_order(name: str) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
+
+
+def _error(effect: Effect) -> float:
+    """A logarithmic axis has no place for an exact tensor."""
+    return (effect.rel_l2 if effect.update_error is None else effect.update_error) or math.nan
+
+
+def _short(name: str) -> str:
+    return printable(name if len(name) <= 40 else "…" + name[-39:])
+
+
+def _draw_format(
+    costs: "Axes", tensors: "Axes", report: ScanRecord, names: list[str], colour: str
+) -> None:
+    by_name = {row.name: _error(row) for row in report.tensors}
+    errors, bits = [by_name[name] for name in names], report.total.bits_per_weight or 0
+    total, finite = _error(report.total), [error for error in errors if error < math.inf]
+    state = ": exact" if math.isnan(total) else ": NaN or inf" if math.isinf(total) else ""
+    label = f"{report.dtype}, {bits:.3g} bits{state}"
+    tensors.plot(errors, "o", markersize=3 if len(names) > _NAMED else 6, color=colour, label=label)
+    if overflows := [place for place, error in enumerate(errors) if error == math.inf]:
+        top = tensors.get_xaxis_transform()
+        tensors.plot(overflows, [0.97] * len(overflows), "x", color=colour, transform=top)
+    if finite:
+        costs.vlines(bits, min(finite), max(finite), colour, alpha=0.5)
+    if math.isfinite(total):
+        costs.plot(bits, total, "o", markersize=9, color=colour)
+
+
+def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 5.6), 130, layout="constrained")
+    costs, tensors = figure.subplots(1, 2, sharey=True, width_ratios=(1, 2.6))
+    fewest = min((weights_of(report) for report in reports.values()), key=len)
+    names = sorted((row.name for row in fewest), key=_in_layer_order)
+    for number, report in enumerate(reports.values()):
+        _draw_format(costs, tensors, report, names, f"C{number}")
+    first = next(iter(reports.values())).total
+    what = "relative L2 error" + " of the update" * (first.update_error is not None)
+    if any(0 < _error(row) < math.inf for report in reports.values() for row in report.tensors):
+        costs.set_yscale("log")
+    costs.set(
+        xlabel="bits per weight, with scales", ylabel=what, title="whole, and range of tensors"
+    )
+    costs.margins(x=0.2)
+    tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
+    if len(names) <= _NAMED:
+        labels = list(map(_short, names))
+        tensors.set_xticks(range(len(names)), labels, rotation=30, ha="right", parse_math=False)
+    for axes in (costs, tensors):
+        axes.grid(alpha=0.25, which="both")
+    figure.legend(loc="outside lower center", ncols=min(len(reports), 5), markerscale=2)
+    figure.suptitle(f"scan · {counted(first.tensors, 'tensor')} · {counted(first.count, 'value')}")
+    return figure

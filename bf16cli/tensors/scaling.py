@@ -1,0 +1,95 @@
+"""A tensor, cast to a scaled format piece by piece."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import BF16
+from bf16cli.formats.rounding import Rounding
+from bf16cli.formats.scaled import PER_TENSOR, ScaledFormat
+from bf16cli.formats.scaling import ScaledBlocks, cast_blocks
+from bf16cli.tensors.storage import deferred
+from bf16cli.tensors.tensor import CHUNK, Reader, Span, Tensor, computed_from
+from bf16cli.tensors.tiling import Tiling
+
+# The number of the first block that a span meets, and the largest magnitude in each from there.
+Maxima = tuple[int, Array]
+
+
+@dataclass(frozen=True)
+class Scaling:
+    tensor: Tensor
+    fmt: ScaledFormat
+    rounding: Rounding
+    stream: int = 0
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.tensor.shape, self.fmt.block)
+
+    @cached_property
+    def surveyed(self) -> Tiling:
+        """The blocks whose maxima no single piece tells, so that a first pass must find them."""
+        if self.fmt.has_tensor_scale:
+            return Tiling.of(self.tensor.shape, PER_TENSOR)
+        return Tiling.of((0,), PER_TENSOR) if self.tiling.strips_are_blocks else self.tiling
+
+    def _strip_maxima(self, piece: Span) -> Array:
+        tensor, strips = self.tensor, self.surveyed.strips
+        if tensor.element.fmt is BF16:
+            # Patterns without their sign are in the order of their magnitudes, with NaN last.
+            return tensor.as_numbers(strips(tensor.read(*piece) & 0x7FFF).max(axis=0))
+        maxima: Array = strips(np.abs(tensor.values(*piece))).max(axis=0)
+        return maxima
+
+    def survey(self, span: Span) -> Maxima:
+        pieces = list(self.surveyed.pieces(*span))
+        numbers = np.concatenate([self.surveyed.block_numbers(piece) for piece in pieces])
+        first = int(numbers.min())
+        maxima = np.zeros(int(numbers.max()) + 1 - first, np.float32)
+        found = np.concatenate([self._strip_maxima(piece) for piece in pieces], dtype=np.float32)
+        np.maximum.at(maxima, numbers - first, found)
+        return first, maxima
+
+    def gathered(self, surveys: Iterable[Maxima]) -> Array:
+        maxima = np.zeros(self.surveyed.blocks, np.float32)
+        for first, found in surveys:
+            part = maxima[first : first + found.size]
+            np.maximum(part, found, out=part)
+        return maxima
+
+    def first_pass(self) -> Array:
+        return self.gathered(map(self.survey, self.surveyed.spans(64 * CHUNK)))
+
+    def cast(self, strips: Array, piece: Span, surveyed: Array) -> tuple[Array, ScaledBlocks]:
+        """The largest magnitude of each strip's block, and the cast."""
+        fmt, tiling = self.fmt, self.tiling
+        if tiling.strips_are_blocks:
+            maxima = np.abs(strips).max(axis=0)
+        else:
+            maxima = surveyed[tiling.block_numbers(piece)]
+        largest = float(surveyed[0]) if fmt.has_tensor_scale else 0.0
+        # Padding at most doubles a piece of whole rows, so no two pieces share their draws.
+        draws = 2 * piece[0], self.stream
+        return maxima, cast_blocks(strips, maxima, largest, fmt, self.rounding, *draws)
+
+    def result(self) -> Tensor:
+        """The values after the cast. The first read makes the first pass, if one is needed."""
+
+        def prepare() -> Reader:
+            surveyed = self.first_pass()
+
+            def strips_of(piece: Span) -> Array:
+                strips = self.tiling.strips(self.tensor.values(*piece))
+                return self.cast(strips, piece, surveyed)[1].values
+
+            return self.tiling.reader(strips_of)
+
+        # Each forked worker would repeat that pass.
+        is_forkable = self.tensor.is_forkable and not self.surveyed.count
+        return computed_from(
+            self.tensor, deferred(prepare), is_forkable=is_forkable, quantised=None
+        )
