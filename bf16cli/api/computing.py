@@ -1,20 +1,25 @@
 """`op` and `evaluate`: our own computation against the reference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 from bf16cli.analysis.inspection.evaluate import with_steps
 from bf16cli.analysis.inspection.op import run_op
+from bf16cli.analysis.inspection.scaled import run_scaled_op
 from bf16cli.api.options.computing import EvalOptions, OpOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import bind_formula_inputs, bind_op, method_of
 from bf16cli.api.report import Report
+from bf16cli.api.side_by_side import SideBySide
 from bf16cli.api.workspace import Workspace, working
 from bf16cli.engine.problem import Problem, pose
 from bf16cli.engine.results import Results
+from bf16cli.errors import InputError
 from bf16cli.files.outputs import write_output
+from bf16cli.formats.scaled import AnyFormat, ScaledFormat
 from bf16cli.records.op import OpRecord
 from bf16cli.render.op import op_title, show_op
+from bf16cli.render.ops import show_ops
 from bf16cli.render.plot import error_figure
 from bf16cli.render.screen import Screen
 from bf16cli.tensors.tensor import Source
@@ -31,6 +36,18 @@ class OpReport(Report, OpRecord):
         show_op(screen, self)
 
 
+class ScaledOpReport(OpReport):
+    def draw(self, screen: Screen) -> None:
+        show_ops(screen, {self.dtype: self})
+
+
+class OpReports(SideBySide[OpReport]):
+    """How wrong a computation is in each of several formats. See `formats`."""
+
+    def draw(self, screen: Screen) -> None:
+        show_ops(screen, self.formats)
+
+
 def _run(problem: Problem, space: Workspace, has_steps: bool) -> OpReport:
     output = space.output(space.settings["out"]) if "out" in space.settings else None
     results = Results(problem.fmt, problem.job.order) if output else None
@@ -43,18 +60,40 @@ def _run(problem: Problem, space: Workspace, has_steps: bool) -> OpReport:
     return OpReport.of(record, notes=space.host.notes)
 
 
-def op(name: str, /, *inputs: Data, **options: Unpack[OpOptions]) -> OpReport:
+def _op_in(fmt: AnyFormat, name: str, inputs: Sequence[Data], space: Workspace) -> OpReport:
+    space.use_format(fmt)
+    call, tensors = bind_op(name, inputs, space)
+    method, has_steps = method_of(call, space), space.settings.get("steps", False)
+    if not isinstance(fmt, ScaledFormat):
+        return _run(pose(call, tensors, method), space, has_steps)
+    if has_steps:
+        raise InputError(
+            f"With {fmt.name} every step is f32, so there are none for `steps` to show."
+        )
+    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    record, results = run_scaled_op(call, tensors, method, fmt, space.detail(), space.workers)
+    if output:
+        write_output(output, Source([results]), space.inputs)
+    space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
+    return ScaledOpReport.of(record, notes=space.host.notes)
+
+
+def op(name: str, /, *inputs: Data, **options: Unpack[OpOptions]) -> OpReport | OpReports:
     """How wrong is this op on my data in a narrow format, and why?
 
     It computes the op as its framework does, and measures that against an f32 reference.
+    With several formats, the report holds one for each in `formats`.
 
     >>> op("bce", [0.999, 0.5], [0, 1]).findings[0].id
     'saturated-probability'
     """
     with working(options, OpOptions) as space:
-        call, tensors = bind_op(name, inputs, space)
-        problem = pose(call, tensors, method_of(call, space))
-        return _run(problem, space, space.settings.get("steps", False))
+        if not space.is_side_by_side:
+            return _op_in(space.formats[0], name, inputs, space)
+        for option in filter(space.settings.get, ("out", "plot", "steps")):
+            raise InputError(f"`{option}` is for one format, and `dtype` is a list.")
+        reports = {fmt.name: _op_in(fmt, name, inputs, space) for fmt in space.formats}
+        return OpReports.beside(reports, notes=space.host.notes)
 
 
 def evaluate(

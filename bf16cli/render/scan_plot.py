@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bf16cli.records.scan import Effect, ScanRecord
 from bf16cli.render.scan import weights_of
@@ -44,12 +44,21 @@ def _draw_format(
         tensors.plot(overflows, [0.97] * len(overflows), "x", color=colour, transform=top)
     if finite:
         costs.vlines(bits, min(finite), max(finite), colour, alpha=0.5)
+    if finite and len(names) > _NAMED:
+        place = errors.index(max(finite))
+        side, shift = ("left", 5) if 2 * place < len(names) else ("right", -5)
+        style: dict[str, Any] = {"ha": side, "color": colour, "size": 8, "parse_math": False}
+        point = place, errors[place]
+        tensors.annotate(
+            _short(names[place]), point, (shift, 2), textcoords="offset points", **style
+        )
     if math.isfinite(total):
         costs.plot(bits, total, "o", markersize=9, color=colour)
 
 
 def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure((11, 5.6), 130, layout="constrained")
     costs, tensors = figure.subplots(1, 2, sharey=True, width_ratios=(1, 2.6))
@@ -59,8 +68,14 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
         _draw_format(costs, tensors, report, names, f"C{number}")
     first = next(iter(reports.values())).total
     what = "relative L2 error" + " of the update" * (first.update_error is not None)
-    if any(0 < _error(row) < math.inf for report in reports.values() for row in report.tensors):
+    errors = [_error(row) for report in reports.values() for row in weights_of(report)]
+    if errors := [error for error in errors if error < math.inf]:
+        low, high = min(errors), max(errors)
+        is_close = high < 1000 * low
         costs.set_yscale("log")
+        costs.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if is_close else (1,)))
+        costs.yaxis.set_major_formatter(lambda error, _: f"{100 * error:g}%")
+        costs.yaxis.set_minor_formatter(lambda error, _: f"{100 * error:g}%" * (high < 3 * low))
     costs.set(
         xlabel="bits per weight, with scales", ylabel=what, title="whole, and range of tensors"
     )

@@ -36,13 +36,10 @@ def _answer(reports: Scans) -> str:
     if best[0].total.update_error is not None:
         wrong = [f"{percent(_error(r.total))} wrong in {name}" for name, r in reports.items()]
         return f"The update is {joined(wrong)}."
-    costs = [
-        f"{'none' if r.total.exact else percent(_error(r.total))} in {r.dtype} ({_bits(r):.3g} bits)"
-        for r in best
-    ]
+    costs = [f"{percent(_error(r.total))} in {r.dtype} ({_bits(r):.3g} bits)" for r in best]
     beaten = [name for name, report in reports.items() if not any(report is r for r in best)]
     gains = f" {joined(beaten)} {'is' if len(beaten) == 1 else 'are'} no smaller and no better."
-    return f"The error is {joined(costs)}.{gains * bool(beaten)}"
+    return f"The relative L2 error is {joined(costs)}.{gains * bool(beaten)}"
 
 
 def _show_costs(screen: Screen, reports: Scans) -> None:
@@ -98,16 +95,16 @@ def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
     screen.table(["suffers most", *lossy, "why" * has_causes], table, "l" + "r" * len(lossy) + "l")
     if worst and not has_causes and (excess := ranks[worst[0]][1]) < _STANDS_OUT:
         screen.paragraph(
-            f"No tensor stands out: the worst has {excess:.2f} times the median error. This is plain"
-            " rounding, which only more bits or finer blocks reduce."
+            f"No tensor stands out: the worst has {excess:.2f} times the median error. This is"
+            " plain rounding, which only more bits or finer blocks reduce."
         )
 
 
-def _findings(reports: Scans) -> Sequence[Finding]:
-    """One that several formats share is said once."""
+def shared_findings(reports: Mapping[str, Sequence[Finding]]) -> Sequence[Finding]:
+    """Each with the names of its formats, unless all of them have it."""
     said: dict[Finding, list[str]] = {}
-    for name, report in reports.items():
-        for finding in report.findings:
+    for name, findings in reports.items():
+        for finding in findings:
             said.setdefault(finding, []).append(name)
     return [
         f if len(names) == len(reports) else Finding(f.id, f.count, f"{listed(names)}: {f.message}")
@@ -131,7 +128,7 @@ def show_scans(screen: Screen, reports: Scans, top: int) -> None:
     screen.gap()
     if total.tensors > 1:
         _show_worst(screen, reports, top)
-    screen.findings(_findings(reports))
+    screen.findings(shared_findings({name: r.findings for name, r in reports.items()}))
     notes = ["Bits include the scales."] * any(report.total.blocks for report in reports.values())
     if any(map(leaves_out_vectors, reports.values())):
         notes.append("Median, worst and the list leave out vectors, as quantisers do.")

@@ -15,7 +15,7 @@ from bf16cli.text import counted, index_text, listed, percent
 _SUBNORMAL_SHARE = 0.01
 # Normal data has no block in which most values become zero, and 14% of zeros at worst (ceil).
 _CRUSHED_SHARE, _ZERO_SHARE = 0.01, 0.25
-# On normal data, clipping makes up to about 30% of the squared error (mxfp8 under floor).
+# On normal data, clipping makes up to a fifth of the squared error (mxfp8 under floor).
 _CLIPPING_SHARE = 0.4
 # An update that arrives this well is as good as a bf16 gradient.
 _UPDATE_ERROR = 0.01
@@ -97,9 +97,10 @@ def _overflow(seen: Scanned, fmt: AnyFormat) -> Found:
         return count, f"{which}: {why}."
     if not holds_zero(fmt):
         count, which = seen.values(lambda effect: effect.overflow, "become{s} NaN")
+        held = f"only positive values, up to {brief(fmt.max_value)}"
         return (
             count,
-            f"{which}: {fmt.name} holds only positive values, up to {brief(fmt.max_value)}.",
+            f"{which}: {fmt.name} holds {held}.",
         )
     what = f"overflow{{s}} to {fmt.overflow_name}"
     return seen.out_of_range(lambda effect: effect.overflow, what, _end(fmt), fmt)
