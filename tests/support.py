@@ -9,6 +9,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 FILES = ROOT / "tests" / "data" / "files"
+FORMATS = ROOT / "tests" / "data" / "formats"
 RECORDINGS = ROOT / "tests" / "conformance" / "recordings"
 COMMAND = [sys.executable, "-m", "bf16cli"]
 
@@ -19,21 +20,32 @@ DTYPES = {
     "e5m2": ml_dtypes.float8_e5m2,
 }
 
+ALL_DTYPES = {
+    **DTYPES,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    "e3m4": ml_dtypes.float8_e3m4,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
+}
+
 
 def cast(values, name="bf16"):
     """f32 values rounded by ml_dtypes, as f32."""
     with np.errstate(all="ignore"):
-        return np.asarray(values, np.float32).astype(DTYPES[name]).astype(np.float32)
+        return np.asarray(values, np.float32).astype(ALL_DTYPES[name]).astype(np.float32)
 
 
 def from_bits(words, name="bf16"):
-    width = np.dtype(DTYPES[name]).itemsize
+    width = np.dtype(ALL_DTYPES[name]).itemsize
     with np.errstate(all="ignore"):
-        return np.asarray(words).astype(f"u{width}").view(DTYPES[name]).astype(np.float32)
+        return np.asarray(words).astype(f"u{width}").view(ALL_DTYPES[name]).astype(np.float32)
 
 
 def every_value(name="bf16"):
-    return from_bits(np.arange(256 ** np.dtype(DTYPES[name]).itemsize), name)
+    return from_bits(np.arange(1 << ml_dtypes.finfo(ALL_DTYPES[name]).bits), name)
 
 
 def steps_apart(first, second, name="bf16"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from bf16cli.formats.elements import BF16, F32, FloatFormat
-from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.formats.rounding import STEPS_AWAY, Mode, Rounding
 from bf16cli.formats.scalar import Number, encode, nearest_float, neighbours, split
 from bf16cli.records.scalars import Decoded, Encoded, Pattern, Rounded
 
@@ -92,7 +92,12 @@ def _reason(
     kept, rest = split(number.size, fmt)
     if kept < 0 or (number.negative and not fmt.is_signed):
         return "below-range", None
-    if kept > fmt.max_bits or not math.isfinite(value):
+    is_stopped = (
+        kept == fmt.max_bits
+        and rounding.is_nearest
+        and STEPS_AWAY[rounding.mode](rest, kept % 2 == 1, False, 0)
+    )
+    if kept > fmt.max_bits or is_stopped or not math.isfinite(value):
         return "overflow", rest if kept == fmt.max_bits else None
     if rounding.ftz and number.size and not value:
         return "flushed", rest

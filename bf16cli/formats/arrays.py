@@ -85,7 +85,7 @@ def _round_to_steps(values: Array, fmt: Format, mode: Mode, draw: Array | None) 
 def _fit_range(rounded: Array, values: Array, fmt: FloatFormat, rounding: Rounding) -> None:
     """Replaces, in place, each rounded value that the format lacks."""
     if not np.abs(rounded).max(initial=0) <= fmt.max_value:
-        if fmt.nan_bits is None and has_nan(values):
+        if not fmt.takes_nan and has_nan(values):
             raise no_nan(fmt)
         beyond = np.abs(rounded) > fmt.max_value
         outward = overflows_outward(rounding, np.signbit(values), np.isinf(values))
@@ -138,7 +138,7 @@ def is_beyond_range(values: Array, fmt: Format, rounding: Rounding) -> Array:
 def is_exact(values: Array, fmt: Format) -> Array:
     """Which values the format holds as they are. Any NaN counts."""
     is_nan = np.isnan(values)
-    if isinstance(fmt, FloatFormat) and fmt.nan_bits is None:
+    if not fmt.takes_nan:
         values = np.where(is_nan, 0, values)
     same: Array = (round_array(values, fmt) == values) | is_nan
     return same

@@ -55,6 +55,11 @@ class Format(ABC):
         return self.width <= 16
 
     @property
+    def takes_nan(self) -> bool:
+        """Whether a NaN can be cast to it. A table of a function over all values may hold one."""
+        return True
+
+    @property
     def hex_digits(self) -> int:
         return -(-self.width // 4)
 
@@ -136,6 +141,10 @@ class FloatFormat(Format):
         if self.high_nans:
             return self.sign_mask - (self.high_nans + 1) // 2
         return None if self.has_negative_zero else self.sign_mask
+
+    @property
+    def takes_nan(self) -> bool:
+        return self.nan_bits is not None
 
     @cached_property
     def max_value(self) -> float:

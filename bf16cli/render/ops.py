@@ -49,4 +49,4 @@ def show_ops(screen: Screen, reports: Mapping[str, OpRecord]) -> None:
             for e in first.worst
             if e.ulp_error and e.index
         ]
-        screen.table(["worst", "f32", first.dtype, "error"], worst)
+        screen.table(["worst, relatively", "f32", first.dtype, "error"], worst)

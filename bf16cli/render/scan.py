@@ -1,7 +1,9 @@
 """The reports of `scan` and `convert`."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 from rich.text import Text
 
@@ -30,6 +32,17 @@ def weights_of(report: ScanRecord) -> list[TensorScan]:
     rows = [row for row in report.tensors if not row.skipped and row.count]
     matrices = [row for row in rows if len(row.shape) > 1 or row.overflow]
     return matrices if report.total.blocks and matrices else rows
+
+
+def headline_error(effect: Effect) -> float:
+    return (effect.rel_l2 if effect.update_error is None else effect.update_error) or 0
+
+
+def median_error(report: ScanRecord) -> float:
+    """Half of the values lie in tensors that do no worse. One huge constant can own the total."""
+    rows = sorted(weights_of(report), key=lambda row: row.rel_l2 or 0)
+    counts = list(accumulate(row.count for row in rows))
+    return rows[bisect_left(counts, counts[-1] / 2)].rel_l2 or 0
 
 
 def leaves_out_vectors(report: ScanRecord) -> bool:
@@ -132,6 +145,8 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
     )
     screen.gap()
     answer, style = _answer(total, report.dtype)
+    if total.blocks and total.tensors > 1 and not total.exact:
+        answer += f" The median tensor's error is {rough(median_error(report))}."
     has_update = total.update_error is not None
     if has_update:
         wrong = f"The update arrives with a relative L2 error of {rough(total.update_error or 0)}."
@@ -191,8 +206,8 @@ def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     screen.paragraph(_answer(total, report.dtype)[0])
     if report.dequantised:
         screen.paragraph(
-            f"The scales of {counted(report.dequantised, 'tensor')} were applied. A config for this"
-            " output must have no quantization_config."
+            f"Dequantised: {counted(report.dequantised, 'tensor')}. If you copy the model's"
+            " config.json, drop its quantization_config."
         )
     others = {
         "Copied unchanged": [f"{row.name} ({row.dtype})" for row in report.tensors if row.skipped],

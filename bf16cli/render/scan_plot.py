@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bf16cli.records.scan import Effect, ScanRecord
-from bf16cli.render.scan import weights_of
+from bf16cli.render.scan import headline_error, weights_of
 from bf16cli.text import counted, printable
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def _in_layer_order(name: str) -> list[str]:
 
 def _error(effect: Effect) -> float:
     """A logarithmic axis has no place for an exact tensor."""
-    return (effect.rel_l2 if effect.update_error is None else effect.update_error) or math.nan
+    return headline_error(effect) or math.nan
 
 
 def _short(name: str) -> str:

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import median
 
 from bf16cli.formats.printing import rough
 from bf16cli.records.common import Finding
-from bf16cli.records.scan import Effect, ScanRecord
+from bf16cli.records.scan import ScanRecord
 from bf16cli.render.errors import modes
-from bf16cli.render.scan import error_text, leaves_out_vectors, size_text, weights_of, why
+from bf16cli.render.scan import (
+    error_text,
+    headline_error,
+    leaves_out_vectors,
+    median_error,
+    size_text,
+    weights_of,
+    why,
+)
 from bf16cli.render.screen import BAD, FAINT, Cell, Screen, styled
 from bf16cli.text import counted, joined, listed, percent
 
@@ -21,82 +28,93 @@ def _bits(report: ScanRecord) -> float:
     return report.total.bits_per_weight or 0
 
 
-def _error(effect: Effect) -> float:
-    return (effect.rel_l2 if effect.update_error is None else effect.update_error) or 0
-
-
 def _answer(reports: Scans) -> str:
     """The formats that no other beats in both size and error, smallest first."""
-    best: list[ScanRecord] = []
-    for report in sorted(reports.values(), key=lambda r: (round(_bits(r), 1), _error(r.total))):
-        if _error(report.total) < (_error(best[-1].total) if best else math.inf):
-            best.append(report)
-    if not best:
-        return "Some values become NaN or inf in every one of these formats."
-    if best[0].total.update_error is not None:
-        wrong = [f"{percent(_error(r.total))} wrong in {name}" for name, r in reports.items()]
+    first = next(iter(reports.values())).total
+    if first.update_error is not None:
+        wrong = [
+            f"{percent(headline_error(r.total))} wrong in {name}" for name, r in reports.items()
+        ]
         return f"The update is {joined(wrong)}."
-    costs = [f"{percent(_error(r.total))} in {r.dtype} ({_bits(r):.3g} bits)" for r in best]
-    beaten = [name for name, report in reports.items() if not any(report is r for r in best)]
-    gains = f" {joined(beaten)} {'is' if len(beaten) == 1 else 'are'} no smaller and no better."
-    return f"The relative L2 error is {joined(costs)}.{gains * bool(beaten)}"
+    errors = {name: median_error(r) for name, r in reports.items() if r.total.rel_l2 != math.inf}
+    best: list[str] = []
+    for name in sorted(errors, key=lambda name: (round(_bits(reports[name]), 1), errors[name])):
+        if not best or errors[name] < errors[best[-1]]:
+            best.append(name)
+    costs = [f"{_share(errors[name])} in {name} ({_bits(reports[name]):.3g} bits)" for name in best]
+    beaten = [name for name in errors if name not in best]
+    spoiled = [name for name in reports if name not in errors]
+    whose = "The median tensor's" if first.tensors > 1 else "The"
+    sentences = {
+        f"{whose} relative L2 error is {joined(costs)}.": costs,
+        f"{joined(beaten)} {'is' if len(beaten) == 1 else 'are'} no smaller and no better.": beaten,
+        f"Values go out of range in {joined(spoiled)}.": spoiled,
+    }
+    return " ".join(sentence for sentence, names in sentences.items() if names)
+
+
+def _share(error: float) -> str:
+    return f"{100 * error:.3g}%"
 
 
 def _show_costs(screen: Screen, reports: Scans) -> None:
     totals = [report.total for report in reports.values()]
-    shares = {
-        "overflow": "overflow",
-        "underflow": "to zero",
-        "clipped": "clipped",
-        "stuck": "stuck",
-    }
+    shares = {"underflow": "to zero", "clipped": "clipped", "stuck": "stuck"}
     shares = {key: title for key, title in shares.items() if any(getattr(t, key) for t in totals)}
-    is_several, has_update = totals[0].tensors > 1, totals[0].update_error is not None
+    has_update = totals[0].update_error is not None
+    has_spread = totals[0].tensors > 1 and not has_update
     rows: list[list[Cell]] = []
     for name, report in reports.items():
-        total, errors = report.total, [row.rel_l2 or 0 for row in weights_of(report)]
-        spread = [rough(error) if error else "" for error in (median(errors), max(errors))]
+        total, worst = report.total, max(row.rel_l2 or 0 for row in weights_of(report))
+        spread = [rough(error) if worst else "" for error in (median_error(report), worst)]
         rows.append(
             [
                 styled(name, "bold"),
                 f"{_bits(report):.2f}",
                 size_text(_bits(report) * total.count / 8),
-                styled(error_text(total), BAD if total.overflow else "bold"),
-                *spread * is_several,
-                *([rough(total.update_error or 0)] if has_update else []),
+                styled(error_text(total), BAD if total.rel_l2 == math.inf else "bold"),
+                *spread * has_spread,
+                *[rough(total.update_error or 0)] * has_update,
                 *(percent((getattr(total, key) or 0) / total.count) for key in shares),
             ]
         )
-    titles = ["format", "bits", "size", "rel L2", *["median", "worst"] * is_several]
+    titles = ["format", "bits", "size", "rel L2", *["median", "worst"] * has_spread]
     screen.table([*titles, *["update"] * has_update, *shares.values()], rows)
 
 
 def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
-    """First those that have a cause; then by their error over that of the median tensor."""
-    lossy = {name: report for name, report in reports.items() if not report.total.exact}
-    rows = {name: {row.name: row for row in report.tensors} for name, report in lossy.items()}
-    ranks: dict[str, tuple[bool, float, str]] = {}
+    """Each format's worst in turn, and first those that have a cause."""
+    has_update = any(report.total.update_error is not None for report in reports.values())
+    lossy = {name: r for name, r in reports.items() if has_update or not r.total.exact}
+    ranked = []
     for name, report in lossy.items():
-        weights = weights_of(report)
-        usual = median(_error(row) for row in weights) or _error(report.total)
-        for row in weights:
-            excess = _error(row) / usual if 0 < usual < math.inf else _error(row)
-            ranks[row.name] = max(
-                ranks.get(row.name, (False, 0, name)), (bool(row.cause), excess, name)
-            )
-    worst = sorted(ranks, key=ranks.__getitem__, reverse=True)[:top]
-    table: list[list[Cell]] = []
-    for tensor in worst:
-        fmt = ranks[tensor][2]
-        errors = [rough(_error(by_name[tensor])) for by_name in rows.values()]
-        reason = why(rows[fmt][tensor])
-        table.append([tensor, *errors, f"{reason} ({fmt})" if reason else ""])
-    has_causes = any(row[-1] for row in table)
+        rows = [row for row in weights_of(report) if not has_update or row.update_error is not None]
+        rows.sort(key=lambda row: (not row.cause, -headline_error(row)))
+        ranked += [
+            (not row.cause, place, -headline_error(row), name, row)
+            for place, row in enumerate(rows)
+        ]
+    reasons: dict[str, str] = {}
+    for *_, name, row in sorted(ranked, key=lambda entry: entry[:3]):
+        reasons.setdefault(row.name, f"{why(row)} ({name})" * bool(row.cause))
+    errors = [{row.name: headline_error(row) for row in r.tensors} for r in lossy.values()]
+    table = [
+        [tensor, *(rough(by_name[tensor]) for by_name in errors), reason]
+        for tensor, reason in list(reasons.items())[:top]
+    ]
+    has_causes = any(reasons.values())
     screen.table(["suffers most", *lossy, "why" * has_causes], table, "l" + "r" * len(lossy) + "l")
-    if worst and not has_causes and (excess := ranks[worst[0]][1]) < _STANDS_OUT:
+    is_even = all(
+        (row.rel_l2 or 0) < _STANDS_OUT * usual
+        for report in lossy.values()
+        for usual in [median_error(report)]
+        for row in weights_of(report)
+    )
+    if table and is_even and not has_causes and not has_update:
+        screen.gap()
         screen.paragraph(
-            f"No tensor stands out: the worst has {excess:.2f} times the median error. This is"
-            " plain rounding, which only more bits or finer blocks reduce."
+            "No tensor stands out, so keeping a few wide would gain little. This is plain rounding,"
+            " which only more bits reduce."
         )
 
 
@@ -131,7 +149,9 @@ def show_scans(screen: Screen, reports: Scans, top: int) -> None:
     screen.findings(shared_findings({name: r.findings for name, r in reports.items()}))
     notes = ["Bits include the scales."] * any(report.total.blocks for report in reports.values())
     if any(map(leaves_out_vectors, reports.values())):
-        notes.append("Median, worst and the list leave out vectors, as quantisers do.")
+        notes.append(
+            "For scaled formats, median, worst and the list leave out vectors, as quantisers do."
+        )
     if skipped := [row.name for row in first.tensors if row.skipped]:
         notes.append(f"Skipped: {listed(skipped, max(top, 1))}.")
     screen.paragraph(" ".join(notes), style=FAINT)

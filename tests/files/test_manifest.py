@@ -73,7 +73,10 @@ def test_entry(bf16, entry):
     if expect in ("refuse", "refuse_or_read_tensors_only"):
         return
     if entry["file"] == "f8_scaled.safetensors":
-        assert "w.weight_scale is applied" in bf16.error("scan", [path])
+        ran = bf16("convert", [path], "- --dtype f32")
+        stored = np.array(entry["tensors"]["w.weight"]["values"], np.float32)
+        assert_same(np.array(ran.out.split(), float), stored * np.float32(0.002))
+        assert "applied the scales" in ran.err
         return
     decimal_comma = True if entry.get("hint") == "decimal comma" else None
     inputs = Inputs(ReadOptions(decimal_comma=decimal_comma))

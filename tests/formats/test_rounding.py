@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DTYPES, assert_same, cast, every_value
 
 from bf16cli.formats.arrays import round_array
-from bf16cli.formats.elements import BF16, F32, NARROW_FORMATS
+from bf16cli.formats.elements import BF16, F32, find_format
 from bf16cli.formats.encoding import all_values, from_bits, to_bits
 from bf16cli.formats.parsing import parse_number
 from bf16cli.formats.rounding import Mode, Rounding
@@ -30,7 +30,7 @@ MODES = {
     Mode.UP: gfloat.RoundMode.TowardPositive,
     Mode.DOWN: gfloat.RoundMode.TowardNegative,
 }
-each_format = pytest.mark.parametrize("fmt", NARROW_FORMATS, ids=lambda fmt: fmt.name)
+each_format = pytest.mark.parametrize("fmt", [*map(find_format, DTYPES)], ids=lambda fmt: fmt.name)
 
 
 def scalar_round(value, fmt, rounding, position=0):

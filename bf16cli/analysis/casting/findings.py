@@ -118,8 +118,8 @@ def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
         Rule.EVEN: ' `scale_rule="rceil"` never clips, but is coarser for the rest.',
     }.get(fmt.rule, "")
     return total.clipped, (
-        f"{total.clipped_blocks:,} of {counted(total.blocks or 0, 'block')} clip their largest values,"
-        f" which makes {percent(total.clipping_share or 0)} of the squared error.{advice}"
+        f"{total.clipped_blocks:,} of {counted(total.blocks or 0, 'block')} clip their largest"
+        f" values, which makes {percent(total.clipping_share or 0)} of the squared error.{advice}"
     )
 
 

@@ -81,8 +81,8 @@ def run_scaled_op(
     errors = distance.errors.record(F32, Order.plain(got.shape).index)
     own = min(1, ratio(record.abs_error.mean, errors.abs_error.mean))
     said = (
-        f"{joined(list(cast))} {'is' if len(cast) == 1 else 'are'} cast to {fmt.name}. The"
-        " arithmetic and the result are f32, so the error is that of the cast, and ULP are f32's."
+        f"{joined(list(cast))} {'is' if len(cast) == 1 else 'are'} cast to the scaled format. The"
+        " arithmetic and the result are f32, so the error is that of the cast."
     )
     reduced = record.reduced and wanted.reduced
     return replace(

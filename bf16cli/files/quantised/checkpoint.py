@@ -13,7 +13,7 @@ from bf16cli.formats.scaled import PER_ROW, PER_TENSOR
 from bf16cli.tensors.packing import unpacked
 from bf16cli.tensors.tensor import UNSCALED, Source, Tensor, element_of, unscaled
 from bf16cli.tensors.tiling import Tiling
-from bf16cli.text import counted, listed, shape_text, typed
+from bf16cli.text import counted, joined, shape_text, typed
 
 # What may stand beside a weight and change its meaning.
 _COMPANION = re.compile(r"scale|absmax|quant_state|zero_point|qzeros|g_idx|^scb$", re.I)
@@ -59,6 +59,9 @@ def _weight(
 ) -> Weight | str | None:
     """None if the layout is another one, and the reason if it is this one but broken."""
     scale, elements = tensors.get(name + layout.scale), _elements(stored, layout)
+    factor = tensors.get(name + layout.tensor_scale) if layout.tensor_scale else None
+    if factor and not scale:
+        return f"is {layout.scheme}, but its scale {name}{layout.scale} is missing."
     if not scale or not elements or scale.element.name not in layout.scale_types:
         return None
     fmt = elements.element.fmt
@@ -67,7 +70,6 @@ def _weight(
         return None
     if scale.element.is_integer:
         scale = replace(scale, element=element_of(E8M0))
-    factor = tensors.get(name + layout.tensor_scale) if layout.tensor_scale else None
     if layout.tensor_scale and not factor:
         return f"is {layout.scheme}, but its scale {name}{layout.tensor_scale} is missing."
     if factor and (factor.count != 1 or not factor.element.is_float):
@@ -94,8 +96,9 @@ def _scheme(layout: Layout, weight: Weight) -> str:
     return "fp8_" + next((k for k in kinds if Tiling.of(shape, kinds[k]) == weight.tiling), "block")
 
 
-def _unexplained(tensor: Tensor, companion: str) -> Tensor:
-    scheme = _KNOWN_BY_NAME.get(companion.rpartition(".")[2])
+def _unexplained(tensor: Tensor, companion: str, *others: str) -> Tensor:
+    leaves = (name.rpartition(".")[2] for name in (companion, *others))
+    scheme = next(filter(None, map(_KNOWN_BY_NAME.get, leaves)), None)
     why = (
         f"is quantised{f' with {scheme}' if scheme else ''}: its stored values are no weights until"
         f" {companion} is applied, in a way that bf16 does not know. {_READABLE}."
@@ -155,8 +158,9 @@ def dequantised(source: Source, config: Config, note: Callable[[str], None]) -> 
     companions = _companions(rest)
     for tensor in rest:
         beside = companions.get(tensor.name) or companions.get(tensor.name.rpartition(".")[0], [])
-        companion = next((name for name in beside if name != tensor.name), None)
         read = weights.get(tensor.name, tensor)
+        if read.quantised:
+            beside = [n for n in beside if n.startswith(read.name) or n.endswith("pre_quant_scale")]
         owner = _SCALE_OF_WEIGHT.fullmatch(tensor.name)
         if read.element.name == UNSCALED:
             continue
@@ -167,15 +171,17 @@ def dequantised(source: Source, config: Config, note: Callable[[str], None]) -> 
             elif owner[1] + "_packed" not in tensors:
                 why = f"is the scale of {owner[1]}, which is missing. {_ONE_SHARD}"
                 weights[tensor.name] = unscaled(tensor, why)
-        elif companion and is_narrow(tensor) and tensor.name not in beside:
-            weights[tensor.name] = replace(_unexplained(tensor, companion), name=read.name)
+        elif beside and is_narrow(tensor) and tensor.name not in beside:
+            weights[tensor.name] = replace(_unexplained(tensor, *beside), name=read.name)
         elif read is tensor and (refused := _missing_scale(tensor, config, seen)):
             weights[tensor.name] = refused
     if not weights:
         return source
     unused = [t.name for t in rest if t.name not in weights and _is_of_activations(t.name)]
-    if unused and all(weight.quantised for weight in weights.values()):
-        note(f"left out {counted(len(unused), 'scale')} of activations: {listed(unused, 1)}.")
+    if all(weight.quantised for weight in weights.values()):
+        schemes = joined(sorted({weight.dtype for weight in weights.values()}))
+        left_out = f", and left out {counted(len(unused), 'scale')} of activations" * bool(unused)
+        note(f"applied the scales of {counted(len(weights), f'{schemes} weight')}{left_out}.")
     scales.update(unused)
     kept = {t.name: weights.get(t.name, t) for t in rest if t.name not in scales}
     shards = {kept[name].name: shard for name, shard in source.shards.items() if name in kept}

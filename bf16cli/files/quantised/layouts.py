@@ -14,7 +14,7 @@ _POWERS = ("uint8", "e8m0")
 _FP8_BLOCKS = (PER_TENSOR, PER_ROW, FP8_BLOCK.block)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """Each name is what follows the weight's plain name."""
 
