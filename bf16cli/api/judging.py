@@ -6,12 +6,14 @@ from typing import Unpack
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.judge import format_of_output
+from bf16cli.analysis.judging.quantised import compare_quantised
 from bf16cli.api.checking import run_check
 from bf16cli.api.comparing import refuse_options_of_one_tensor, run_compare
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
+from bf16cli.formats.elements import BF16
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import CheckRecord
 from bf16cli.render.checkpoints import show_checkpoints
@@ -83,24 +85,26 @@ def compare(
     """How far apart are two tensors, or two checkpoints?
 
     `got` is judged against `reference` rounded to the format, so give the widest reference that
-    you have. Mappings pair by name.
+    you have. Mappings pair by name. Quantised weights get their distance from the
+    original, and fail by it only if a tolerance is given.
 
     >>> compare([3.140625], [3.14]).verdict
     'exact'
     """
     with working(options, CompareOptions) as space:
         judged, wanted = _open_output(got, space), space.source("reference", reference)
-        if not pairs_by_name(judged, wanted):
+        # A baseline or logits ask for the judgement of one tensor, however it is stored.
+        is_judged = "baseline" in space.settings or space.settings.get("logits")
+        is_quantised = not is_judged and any(tensor.quantised for tensor in judged.tensors)
+        if not is_quantised and not pairs_by_name(judged, wanted):
             tensors = only_tensor(judged), only_tensor(wanted)
             return _reported(run_compare(*tensors, _detail(space), space), space)
         refuse_options_of_one_tensor(space)
-        record = compare_checkpoints(
-            judged,
-            wanted,
-            space.settings.get("dtype"),
-            space.rounding,
-            _detail(space),
-            space.workers,
+        chosen, detail = space.settings.get("dtype"), _detail(space)
+        record = (
+            compare_quantised(judged, wanted, chosen or BF16, detail, space.workers)
+            if is_quantised
+            else compare_checkpoints(judged, wanted, chosen, space.rounding, detail, space.workers)
         )
         space.save_plot(lambda: error_figure(f"compare: {record.verdict}", record, record.profile))
         return CheckpointReport.of(record, notes=space.host.notes, _top=space.top)

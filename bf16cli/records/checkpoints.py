@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bf16cli.records.common import Omissible
 from bf16cli.records.verdict import Cause, Judgement
 
 
@@ -18,6 +19,9 @@ class TensorVerdict:
     rel_l2: float | None = None
     bias: float | None = None
     cause: Cause | None = None
+    # Of a quantised checkpoint. The second is what our own cast of the original would cost.
+    max_abs_error: Omissible[float] = None
+    plain_cast_rel_l2: Omissible[float] = None
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,5 @@ class CheckpointRecord(Judgement):
     only_in_got: list[str]
     only_in_reference: list[str]
     shape_mismatches: list[ShapeMismatch]
+    # The schemes of a quantised checkpoint, whose distance is measured and not judged.
+    quantised: Omissible[list[str]] = None

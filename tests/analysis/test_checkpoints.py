@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import DTYPES, cast, every_value, finding_ids, normal
+from support import DTYPES, FORMATS, cast, every_value, finding_ids, normal
+
+import bf16cli
 
 BFLOAT16 = DTYPES["bf16"]
 
@@ -86,3 +88,37 @@ def test_compare_pairs_checkpoints_by_name(bf16):
     assert compare({"extra": got["a"]}, 1)["only_in_got"] == ["extra"]
     assert compare({"a": got["a"].reshape(50, 40)}, 1)["shape_mismatches"][0]["name"] == "a"
     assert compare({"ids": np.arange(1, 5)}, 1)["tensors"][0]["name"] == "ids"
+
+
+@pytest.mark.parametrize("folder", ["ct_fp8_row", "ct_mxfp4", "ct_nvfp4", "modelopt_nvfp4"])
+def test_a_quantised_checkpoint_is_measured_and_gated_only_by_a_tolerance(bf16, folder):
+    quantised, original = FORMATS / folder, FORMATS / "llama_original.safetensors"
+    report = bf16.json("compare", quantised, original)
+    weights, errors = np.load(FORMATS / f"{folder}.expected.npz"), {}
+    for name, weight in weights.items():
+        wanted = bf16cli.cast(f"{original}:{name}", "f32").astype(float)
+        errors[name] = np.linalg.norm(weight - wanted) / np.linalg.norm(wanted)
+    assert {row["name"]: row["rel_l2"] for row in report["tensors"]} == pytest.approx(errors, 1e-5)
+    worst = report["tensors"][0]
+    assert (worst["name"], report["findings"]) == (max(errors, key=errors.get), [])
+    for tolerance, status in (("--atol 10", 0), ("--atol 1e-6", 1)):
+        assert bf16("compare", quantised, original, tolerance).status == status
+    one = bf16.json("compare", [f"{quantised}:{worst['name']}", f"{original}:{worst['name']}"])
+    assert one["rel_error"]["l2"] == worst["rel_l2"]
+
+
+def test_a_wrong_scale_stands_out_from_what_the_format_costs():
+    x = normal((8, 64))
+    scale = np.abs(x).max(keepdims=True) / np.float32(448)
+    stored = (x / scale).astype(DTYPES["e4m3"])
+
+    def compared(factor, **others):
+        return bf16cli.compare(
+            {"weight": stored, "weight_scale": scale * factor}, {"weight": x, **others}
+        )
+
+    sound = compared(1)
+    assert sound.tensors[0].rel_l2 == pytest.approx(sound.tensors[0].plain_cast_rel_l2)
+    assert finding_ids(compared(2).to_dict()) == ["beyond-the-format"]
+    assert (compared(np.nan).passed, compared(np.nan).findings[0].id) == (False, "bad-scale")
+    assert "Only in the reference: bias" in str(compared(1, bias=x[0]))

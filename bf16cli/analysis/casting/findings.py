@@ -8,8 +8,7 @@ from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
 from bf16cli.records.common import Finding
 from bf16cli.records.scan import Effect, TensorScan
-from bf16cli.tensors.tensor import BadScale
-from bf16cli.text import counted, index_text, listed, percent
+from bf16cli.text import counted, listed, percent
 
 # A few subnormal values lie in the tail of any healthy tensor.
 _SUBNORMAL_SHARE = 0.01
@@ -47,8 +46,6 @@ class Scanned:
     total: Effect
     # The tensors that hold only integers, some of which change.
     integral: Sequence[TensorScan]
-    # By the name of its weight.
-    bad_scales: dict[str, BadScale | None]
     update: float | str | None
 
     def values(self, count_of: Callable[[Effect], int], what: str) -> Found:
@@ -67,23 +64,6 @@ class Scanned:
 
 def _end(fmt: Format) -> str:
     return f": {fmt.name} ends at {brief(fmt.max_value)}. Scale the data down"
-
-
-def _bad_scale(seen: Scanned, fmt: AnyFormat) -> Found:
-    if not seen.bad_scales:
-        return _NOTHING
-    (weight, bad), *others = seen.bad_scales.items()
-    what = f"{weight} holds NaN or inf, which only a bad scale in its blocks can make"
-    if bad:
-        more = f" and {bad.count - 1:,} more of its scales are bad" * (bad.count > 1)
-        value = brief(bad.value).replace("nan", "NaN")
-        place = bad.name + (index_text(bad.index) if bad.index else "")
-        what = f"The scale {place} is {value}{more}, which ruins values of {weight}"
-    rest = [other.name if other else name for name, other in others]
-    return sum(bad.count if bad else 1 for bad in seen.bad_scales.values()), (
-        f"{what}.{f' Also bad: {listed(rest, 3)}.' * bool(rest)}"
-        " Download the checkpoint again, or quantise it again."
-    )
 
 
 def _overflow(seen: Scanned, fmt: AnyFormat) -> Found:
@@ -198,7 +178,6 @@ def _lost_update(seen: Scanned, fmt: AnyFormat) -> Found:
 
 # Each gives how many values it concerns, perhaps none, and its message.
 FINDINGS: dict[str, Callable[[Scanned, AnyFormat], Found]] = {
-    "bad-scale": _bad_scale,
     "overflow": _overflow,
     "outliers": _outliers,
     "clipped": _clipped,

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from bf16cli.analysis.already_rounded import already_rounded
+from bf16cli.analysis.bad_scales import bad_scales
 from bf16cli.analysis.casting.blocks import BlockCensus, take_block_census
 from bf16cli.analysis.casting.cast import Cast
 from bf16cli.analysis.casting.census import Census, by_exponent, is_stuck, is_subnormal, take_census
@@ -23,7 +24,7 @@ from bf16cli.formats.encoding import all_values
 from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.measures.sums import ratio
 from bf16cli.records.scan import Effect, ExponentCount, ScanRecord, ScanTotal, TensorScan
-from bf16cli.tensors.tensor import BadScale, Source, Span, Tensor, spans
+from bf16cli.tensors.tensor import Source, Span, Tensor, spans
 
 Part = TypeVar("Part")
 # The tensors to scan, each with its cast, by their place among all tensors.
@@ -153,20 +154,6 @@ def _arrivals(casts: Casts, steps: Source, workers: Workers) -> dict[int, Arriva
     return {number: reduce(Arrival.merge, parts) for number, parts in found}
 
 
-def _bad_scales(
-    tensors: Sequence[Tensor], rows: Sequence[TensorScan]
-) -> dict[str, BadScale | None]:
-    """None stands for a scale that has no name of its own."""
-    found: dict[str, BadScale | None] = {}
-    for tensor, row in zip(tensors, rows, strict=True):
-        find = tensor.quantised and tensor.quantised.bad_scale
-        if find and (bad := find()):
-            found[row.name] = bad
-        elif tensor.quantised and not find and row.nan + row.inf:
-            found[row.name] = None
-    return found
-
-
 def scan(
     sources: Sequence[Source],
     cast: Cast,
@@ -212,8 +199,9 @@ def scan(
         if isinstance(update, Source)
         else update
     )
-    seen = Scanned(rows, total, [rows[n] for n in integral], _bad_scales(tensors, rows), named)
-    findings = findings_of(seen, fmt)
+    seen = Scanned(rows, total, [rows[n] for n in integral], named)
+    spoiled = [row.nan + row.inf > 0 for row in rows]
+    findings = [*bad_scales(zip(tensors, spoiled, strict=True)), *findings_of(seen, fmt)]
     wide = [n for n in effects if not tensors[n].narrow_format]
     is_harmless = not arrivals and all(effects[n].exact for n in wide)
     if isinstance(fmt, Format) and fmt is not F32 and is_harmless:

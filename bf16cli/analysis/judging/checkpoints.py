@@ -1,6 +1,6 @@
 """`compare` on two checkpoints, which pairs their tensors by name."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,30 @@ def pairs_by_name(got: Source, reference: Source) -> bool:
     return got.is_checkpoint and reference.is_checkpoint and not is_one_pair
 
 
-def _unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> TensorVerdict:
+@dataclass(frozen=True)
+class Pairing:
+    pairs: list[tuple[Tensor, Tensor]]
+    only_in_got: list[str]
+    only_in_reference: list[str]
+    shape_mismatches: list[ShapeMismatch]
+
+    @classmethod
+    def by_name(cls, got: Source, reference: Source) -> "Pairing":
+        theirs, mine = ({t.name: t for t in source.tensors} for source in (reference, got))
+        common = [(mine[name], theirs[name]) for name in mine if name in theirs]
+        return cls(
+            [(a, b) for a, b in common if fits(a, b.shape)],
+            [name for name in mine if name not in theirs],
+            [name for name in theirs if name not in mine],
+            [ShapeMismatch(a.name, a.shape, b.shape) for a, b in common if not fits(a, b.shape)],
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.only_in_got or self.only_in_reference or self.shape_mismatches)
+
+
+def unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> TensorVerdict:
     """Integers must be equal. So must floats that were left wide, unless a tolerance is given."""
     mismatches = failures = 0
     is_opaque = got.element.is_opaque or reference.element.is_opaque
@@ -52,7 +75,7 @@ def _unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> T
     )
 
 
-def _severity(row: TensorVerdict) -> tuple[int, bool, float]:
+def severity(row: TensorVerdict) -> tuple[int, bool, float]:
     return (
         VERDICTS.index(row.verdict),
         row.rel_l2 is None and row.verdict == "fail",
@@ -75,22 +98,19 @@ def compare_checkpoints(
     detail: Detail,
     workers: Workers,
 ) -> CheckpointRecord:
-    theirs, mine = ({t.name: t for t in source.tensors} for source in (reference, got))
-    common = [name for name in mine if name in theirs]
-    paired = {name: None for name in common if fits(mine[name], theirs[name].shape)}
+    pairing = Pairing.by_name(got, reference)
     narrow = [tensor for tensor in got.tensors if tensor.narrow_format]
     floats = narrow or [tensor for tensor in got.tensors if tensor.element.is_float]
     main = chosen or (format_of_output(max(floats, key=lambda t: t.count)) if floats else BF16)
     rows, total = [], FigureTally.empty(main, detail)
     worst: tuple[TensorVerdict, Judgement] | None = None
-    for done, name in enumerate(paired):
-        tensor, other = mine[name], theirs[name]
-        workers.host.progress("comparing", done, len(paired))
+    for done, (tensor, other) in enumerate(pairing.pairs):
+        workers.host.progress("comparing", done, len(pairing.pairs))
         is_numeric = tensor.count and tensor.element.is_float and not other.element.is_opaque
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
         is_wide = narrow and not tensor.narrow_format and not chosen
         if not is_numeric or is_wide:
-            plain = _unrounded(tensor, other, detail.tolerance)
+            plain = unrounded(tensor, other, detail.tolerance)
             if not is_numeric or not plain.mismatches or not tensor.is_exact_in(main):
                 rows.append(plain)
                 continue
@@ -100,7 +120,7 @@ def compare_checkpoints(
         tally = court.tally(Workers(workers.count))
         judgement = court.judgement(tally)
         rows.append(_row(tensor, fmt, judgement))
-        if worst is None or _severity(rows[-1]) > _severity(worst[0]):
+        if worst is None or severity(rows[-1]) > severity(worst[0]):
             worst = rows[-1], judgement
         if fmt is main:
             total.merge(tally.figures)
@@ -108,7 +128,7 @@ def compare_checkpoints(
     if count:
         refuse_if_nothing_is_judged(total, count)
     figures, failures = total.record(lambda at: (at,), "reference"), sum(r.failures for r in rows)
-    is_unpaired = len(paired) < max(len(mine), len(theirs))
+    is_unpaired = not pairing.is_whole
     verdict = max(
         ["exact", *(row.verdict for row in rows), *["fail"] * is_unpaired], key=VERDICTS.index
     )
@@ -132,10 +152,8 @@ def compare_checkpoints(
         **vars(summary),
         dtype=main.name,
         count=count,
-        tensors=sorted(rows, key=_severity, reverse=True),
-        only_in_got=[name for name in mine if name not in theirs],
-        only_in_reference=[name for name in theirs if name not in mine],
-        shape_mismatches=[
-            ShapeMismatch(n, mine[n].shape, theirs[n].shape) for n in common if n not in paired
-        ],
+        tensors=sorted(rows, key=severity, reverse=True),
+        only_in_got=pairing.only_in_got,
+        only_in_reference=pairing.only_in_reference,
+        shape_mismatches=pairing.shape_mismatches,
     )
