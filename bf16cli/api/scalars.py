@@ -19,10 +19,11 @@ from bf16cli.formats.parsing import parse_bits, parse_number
 from bf16cli.formats.printing import exact
 from bf16cli.formats.scalar import Number
 from bf16cli.formats.scaled import ScaledFormat
-from bf16cli.records.scalars import Decoded, Encoded, Limit, Rounded, Scaled
+from bf16cli.records.scalars import Decoded, Encoded, Limit, Rounded
 from bf16cli.render.json import plain
 
 if TYPE_CHECKING:
+    from bf16cli.records.blocks import Scaled
     from bf16cli.render.screen import Screen
 
 # From this many values at once, loading NumPy pays.
@@ -30,7 +31,7 @@ _BULK = 2000
 # Enough for every spelling of every 16-bit pattern that one dump is likely to use.
 _REMEMBERED = 1 << 18
 
-Record = TypeVar("Record", Decoded, Encoded, Rounded, Scaled)
+Record = TypeVar("Record", Decoded, Encoded, Rounded, "Scaled")
 
 
 class Numbers(Report, Generic[Record]):
@@ -64,10 +65,10 @@ class Numbers(Report, Generic[Record]):
         show_numbers(screen, cast(list[Decoded | Rounded], self._records), self._fmt)
 
 
-class ScaledNumbers(Numbers[Scaled]):
+class ScaledNumbers(Numbers["Scaled"]):
     """The values are one row of a tensor, and share its blocks' scales."""
 
-    def __init__(self, records: list[Scaled], fmt: ScaledFormat) -> None:
+    def __init__(self, records: list["Scaled"], fmt: ScaledFormat) -> None:
         super().__init__(records, fmt.element)
         self._scaled = fmt
 

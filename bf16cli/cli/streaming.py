@@ -23,9 +23,7 @@ if TYPE_CHECKING:
     from bf16cli.api.scalars import Decoder, Encoder, Numbers
 
 _BLOCK = 1 << 20
-_ONE_COMMA = re.compile(
-    r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
-)
+_ONE_COMMA = r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
 
 Result = TypeVar("Result")
 
@@ -47,7 +45,7 @@ def split_values(text: str, are_numbers: bool) -> list[str]:
     """Values apart by blanks, commas or semicolons; # begins a comment."""
     if "#" in text:
         text = re.sub(r"(?<!\S)#.*", "", text)
-    if "," in text and are_numbers and (doubtful := _ONE_COMMA.search(text)):
+    if "," in text and are_numbers and (doubtful := re.search(_ONE_COMMA, text)):
         raise InputError(
             f"{quoted(doubtful[0])} is ambiguous: one number or two? Use a decimal point,"
             " and put a space between values."

@@ -18,11 +18,12 @@ _MAX_BINARY_EXPONENT = 8 * MAX_NUMBER_LENGTH
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _DECIMAL = re.compile(rf"({_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e([+-]?[0-9]+))?f?")
-_HEX_FLOAT = re.compile(r"0x(?=\.?[0-9a-f])([0-9a-f]*)(?:\.([0-9a-f]*))?p([+-]?[0-9]+)f?")
-_RATIO = re.compile(r"([0-9]+)/([0-9]+)")
-_NAN = re.compile(r"[qs]?nan(\(\w*\))?|1\.#(ind|qnan|snan)0*")
-_INFINITY = re.compile(r"inf(inity)?|\N{INFINITY}|1\.#inf0*")
-_VERILOG = re.compile(r"([0-9]{0,3})'([hbd])([0-9a-f]+)")
+# The rarer spellings are compiled when they are first tried, which keeps the start quick.
+_HEX_FLOAT = r"0x(?=\.?[0-9a-f])([0-9a-f]*)(?:\.([0-9a-f]*))?p([+-]?[0-9]+)f?"
+_RATIO = r"([0-9]+)/([0-9]+)"
+_NAN = r"[qs]?nan(\(\w*\))?|1\.#(ind|qnan|snan)0*"
+_INFINITY = r"inf(inity)?|\N{INFINITY}|1\.#inf0*"
+_VERILOG = r"([0-9]{0,3})'([hbd])([0-9a-f]+)"
 
 
 def _clamp(exponent: str | None, limit: int) -> int:
@@ -32,15 +33,15 @@ def _clamp(exponent: str | None, limit: int) -> int:
 def _size(body: str) -> Fraction | float | None:
     if match := _DECIMAL.fullmatch(body):
         return Fraction(Decimal(f"{match[1]}e{_clamp(match[2], _MAX_DECIMAL_EXPONENT)}"))
-    if match := _HEX_FLOAT.fullmatch(body):
+    if match := re.fullmatch(_HEX_FLOAT, body):
         fraction = match[2] or ""
         exponent = _clamp(match[3], _MAX_BINARY_EXPONENT) - 4 * len(fraction)
         return int(match[1] + fraction, 16) * Fraction(2) ** exponent
-    if (match := _RATIO.fullmatch(body)) and int(match[2]):
+    if (match := re.fullmatch(_RATIO, body)) and int(match[2]):
         return Fraction(int(match[1]), int(match[2]))
-    if _INFINITY.fullmatch(body):
+    if re.fullmatch(_INFINITY, body):
         return math.inf
-    return math.nan if _NAN.fullmatch(body) else None
+    return math.nan if re.fullmatch(_NAN, body) else None
 
 
 def try_number(text: str) -> Number | None:
@@ -76,7 +77,7 @@ def _read_word(word: str, fmt: Format, decimal: bool) -> int:
     if word[:1] in "01" and re.fullmatch(rf"(0b)?[01]{{{fmt.width}}}", digits):
         return int(digits, 2)
     word = word.replace("_", "")
-    if (match := _VERILOG.fullmatch(word)) and int(match[1] or fmt.width) == fmt.width:
+    if (match := re.fullmatch(_VERILOG, word)) and int(match[1] or fmt.width) == fmt.width:
         return int(match[3], {"h": 16, "b": 2, "d": 10}[match[2]])
     # A full-width word is hex even where it reads as binary: 0b10 is 0x0B10.
     if len(word) != fmt.hex_digits and re.fullmatch(r"0b[01]+", word):

@@ -39,26 +39,6 @@ class Pattern:
     value: float
 
 
-@dataclass(frozen=True)
-class Scaled:
-    """A value in a scaled format, which is `element` times `scale`."""
-
-    input: str
-    bits: str
-    value: float
-    element: float
-    # The input over the scale: what was rounded to the element.
-    quotient: float
-    block: int
-    scale: float
-    # The block's scale as it is stored. With a tensor scale, `scale` is the product of the two.
-    scale_bits: str
-    tensor_scale: float | None
-    clipped: bool
-    abs_error: float
-    rel_error: float
-
-
 Limit = Pattern | float | int | bool | str | None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bf16cli.records.scan import Effect, ScanRecord
-from bf16cli.render.scan import headline_error, weights_of
+from bf16cli.render.scan import headline_error, median_error, weights_of
 from bf16cli.text import counted, printable
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ def _draw_format(
             _short(names[place]), point, (shift, 2), textcoords="offset points", **style
         )
     if math.isfinite(total):
-        costs.plot(bits, total, "o", markersize=9, color=colour)
+        middle = total if report.total.update_error else median_error(report) or math.nan
+        costs.plot(bits, middle, "o", markersize=9, color=colour)
 
 
 def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
@@ -76,9 +77,7 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
         costs.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if is_close else (1,)))
         costs.yaxis.set_major_formatter(lambda error, _: f"{100 * error:g}%")
         costs.yaxis.set_minor_formatter(lambda error, _: f"{100 * error:g}%" * (high < 3 * low))
-    costs.set(
-        xlabel="bits per weight, with scales", ylabel=what, title="whole, and range of tensors"
-    )
+    costs.set(xlabel="bits per weight, with scales", ylabel=what, title="median and range")
     costs.margins(x=0.2)
     tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
     if len(names) <= _NAMED:

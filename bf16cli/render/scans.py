@@ -112,10 +112,7 @@ def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
     )
     if table and is_even and not has_causes and not has_update:
         screen.gap()
-        screen.paragraph(
-            "No tensor stands out, so keeping a few wide would gain little. This is plain rounding,"
-            " which only more bits reduce."
-        )
+        screen.paragraph("No tensor stands out, so keeping a few in bf16 would gain little.")
 
 
 def shared_findings(reports: Mapping[str, Sequence[Finding]]) -> Sequence[Finding]:

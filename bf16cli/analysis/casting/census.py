@@ -1,6 +1,7 @@
 """Counts what a cast does to the values of one tensor."""
 
 import math
+import operator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,7 +43,7 @@ class Census(Tally):
     subnormal: int = 0
     stuck: int = 0
     # How often each pattern of the format results, unless it has too many to count.
-    patterns: Array = field(init=False)
+    patterns: Array = field(init=False, metadata={"merge": operator.iadd})
 
     def __post_init__(self) -> None:
         self.patterns = np.zeros(1 << self.fmt.width if self.fmt.has_table else 0, np.int64)
