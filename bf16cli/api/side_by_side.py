@@ -19,6 +19,9 @@ class SideBySide(Report, Generic[Single]):
     def __getitem__(self, name: str) -> Single:
         return self.formats[name]
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"There is a report for each format, as in formats[NAME].{name}")
+
     @property
     def passed(self) -> bool:
         return all(report.passed for report in self.formats.values())
