@@ -23,6 +23,8 @@ def nvfp4(rows, largest):
 
 @torch.inference_mode()
 def scan(cast, path):
+    # After one large free, glibc keeps the temporaries' memory and no longer maps it anew.
+    torch.empty(30 << 20, dtype=torch.uint8)
     with safe_open(path, "pt") as checkpoint:
         for name in checkpoint.keys():  # noqa: SIM118
             tensor = checkpoint.get_tensor(name)

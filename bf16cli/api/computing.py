@@ -5,7 +5,7 @@ from typing import Unpack
 
 from bf16cli.analysis.inspection.evaluate import with_steps
 from bf16cli.analysis.inspection.op import run_op
-from bf16cli.analysis.inspection.scaled import run_scaled_op
+from bf16cli.analysis.inspection.scaled import data_axes, run_scaled_op, running
 from bf16cli.api.options.computing import EvalOptions, OpOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import bind_formula_inputs, bind_op, method_of
@@ -71,7 +71,8 @@ def _op_in(fmt: AnyFormat, name: str, inputs: Sequence[Data], space: Workspace) 
             f"With {fmt.name} every step is f32, so there are none for `steps` to show."
         )
     output = space.output(space.settings["out"]) if "out" in space.settings else None
-    record, results = run_scaled_op(call, tensors, method, fmt, space.detail(), space.workers)
+    run, axes = running(call, space.workers), data_axes(call)
+    record, results = run_scaled_op(run, tensors, axes, method, fmt, space.detail(), space.workers)
     if output:
         write_output(output, Source([results]), space.inputs)
     space.save_plot(lambda: error_figure(op_title(record), record, record.profile))

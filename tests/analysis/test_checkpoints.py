@@ -121,4 +121,5 @@ def test_a_wrong_scale_stands_out_from_what_the_format_costs():
     assert sound.tensors[0].rel_l2 == pytest.approx(sound.tensors[0].plain_cast_rel_l2)
     assert finding_ids(compared(2).to_dict()) == ["beyond-the-format"]
     assert (compared(np.nan).passed, compared(np.nan).findings[0].id) == (False, "bad-scale")
-    assert "Only in the reference: bias" in str(compared(1, bias=x[0]))
+    unpaired = compared(1, bias=x[0])
+    assert (unpaired.passed, unpaired.only_in_reference) == (True, ["bias"])

@@ -1,6 +1,6 @@
 """`op` in a scaled format: the data is cast to it, and the arithmetic and the result are f32."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from bf16cli.analysis.detail import Detail
@@ -9,7 +9,7 @@ from bf16cli.engine.executor import TASK, Workers
 from bf16cli.engine.problem import Method, pose
 from bf16cli.engine.results import Results
 from bf16cli.formats.elements import F32
-from bf16cli.formats.rounding import NEAREST
+from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.errors import ErrorTally
@@ -24,7 +24,11 @@ from bf16cli.records.op import Budget, OpRecord, Reduced
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.scaling import Scaling
 from bf16cli.tensors.tensor import Span, Tensor, spans
+from bf16cli.tensors.views import transposed
 from bf16cli.text import joined
+
+# Computes in f32, and gives the record and the results.
+Run = Callable[[Mapping[str, Tensor], Method], tuple[OpRecord, Tensor]]
 
 
 @dataclass
@@ -34,12 +38,25 @@ class _Distance(Tally):
     profile: ProfileTally | None
 
 
-def _run(
-    call: Call, tensors: Mapping[str, Tensor], method: Method, workers: Workers
-) -> tuple[OpRecord, Tensor]:
-    problem = pose(call, tensors, method)
-    results = Results(F32, problem.job.order)
-    return run_op(problem, Detail(), workers, results), results.tensor()
+def running(call: Call, workers: Workers) -> Run:
+    def run(tensors: Mapping[str, Tensor], method: Method) -> tuple[OpRecord, Tensor]:
+        problem = pose(call, tensors, method)
+        results = Results(F32, problem.job.order)
+        return run_op(problem, Detail(), workers, results), results.tensor()
+
+    return run
+
+
+def data_axes(call: Call) -> dict[str, int]:
+    return {i.name: -1 for i in call.inputs if i.role is Role.DATA and i.is_cast}
+
+
+def _cast(tensor: Tensor, axis: int, fmt: ScaledFormat, rounding: Rounding) -> Tensor:
+    axes = list(range(len(tensor.shape)))
+    if len(axes) > 1:
+        axes[axis], axes[-1] = axes[-1], axes[axis]
+    cast = transposed(Scaling(transposed(tensor, axes), fmt, rounding).result(), axes)
+    return replace(cast, label=f"{tensor.label}, cast to {fmt.name},")
 
 
 def _distance(got: Tensor, reference: Tensor, detail: Detail, workers: Workers) -> _Distance:
@@ -59,24 +76,23 @@ def _distance(got: Tensor, reference: Tensor, detail: Detail, workers: Workers) 
 
 
 def run_scaled_op(
-    call: Call,
+    run: Run,
     tensors: Mapping[str, Tensor],
+    axes: Mapping[str, int],
     method: Method,
     fmt: ScaledFormat,
     detail: Detail,
     workers: Workers,
 ) -> tuple[OpRecord, Tensor]:
-    """The record and the results. A block needs its whole tensor, so no batch can cast it."""
-    cast = {
-        name: replace(
-            Scaling(tensors[name], fmt, method.rounding.for_inputs()).result(),
-            label=f"{tensors[name].label}, cast to {fmt.name},",
-        )
-        for name in (i.name for i in call.inputs if i.role is Role.DATA and i.is_cast)
-    }
+    """`axes` names the inputs to cast, and the axis along which the blocks of each lie.
+
+    A scale needs its whole block, which no batch has, so the op runs with and without the cast.
+    """
+    rounding = method.rounding.for_inputs()
+    cast = {name: _cast(tensors[name], axis, fmt, rounding) for name, axis in axes.items()}
     exactly = replace(method, rounding=NEAREST, compute=Compute.IDEAL, accumulator=None)
-    wanted, reference = _run(call, tensors, exactly, workers)
-    record, got = _run(call, {**tensors, **cast}, method, workers)
+    wanted, reference = run(tensors, exactly)
+    record, got = run({**tensors, **cast}, method)
     distance = _distance(got, reference, detail, workers)
     errors = distance.errors.record(F32, Order.plain(got.shape).index)
     own = min(1, ratio(record.abs_error.mean, errors.abs_error.mean))
