@@ -41,6 +41,7 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
     if found in allowed or (is_spelled_out and TF32 in allowed):
         return cast(Chosen, found)
     problem = f"There is no format {quoted(name)} here."
+    problem += "" if found else suggestion(name, (fmt.name for fmt in allowed))
     if isinstance(found, ScaledFormat):
         problem = (
             f"{found.name} is {found.element.name} with a scale for each block, which only encode,"
@@ -49,7 +50,7 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
     elif "," in name:
         problem = "Only scan, op and limits take several formats."
     elif re.fullmatch(r"e\d+m\d+", name) and TF32 in allowed:
-        problem += " An eXmY has 2 to 8 exponent bits and at most 23 fraction bits."
+        problem = f"{name} will not do: an eXmY has 2 to 8 exponent bits and 0 to 23 fraction bits."
     raise InputError(f"{problem} Choose from {format_names(allowed)}.")
 
 

@@ -53,6 +53,8 @@ class Workspace:
 
     def source(self, name: str, given: Data) -> Source:
         """`name` is what messages call data that has no name of its own."""
+        if isinstance(given, Tensor):
+            return Source([given])
         if isinstance(given, str | os.PathLike):
             return self.inputs.source(os.fspath(given))
         return source_of(name, given, self.inputs.options, self.tensor)

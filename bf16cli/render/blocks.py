@@ -69,7 +69,7 @@ def show_blocks(screen: Screen, records: Sequence[Scaled], fmt: ScaledFormat) ->
                 bit_fields(int(r.bits, 16), fmt.element),
                 brief(r.element),
                 brief(r.value),
-                percent(r.rel_error) if r.rel_error else "exact",
+                (percent(r.rel_error) if r.rel_error else "exact") * math.isfinite(r.value),
                 styled("clipped" if r.clipped else "to zero" if _is_lost(r) else "", NOTICE),
             )
             for r in block

@@ -107,7 +107,7 @@ def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
     rows = [row for row in seen.rows if row.cause == "outliers"]
     if not rows or not isinstance(fmt, ScaledFormat):
         return _NOTHING
-    worst = max(rows, key=lambda row: (len(row.shape) > 1, (row.crushed or 0) / row.count))
+    worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2 or 0))
     where = f" of {worst.name}" * (len(seen.rows) > 1)
     others = f", and likewise in {counted(len(rows) - 1, 'other tensor')}" * (len(rows) > 1)
     finer = {PER_TENSOR: "fp8_block", PER_ROW: "fp8_block", (128, 128): "mxfp8"}.get(fmt.block)
