@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from bf16cli.api.scalars import Decoder, Encoder, Numbers
 
 _BLOCK = 1 << 20
-_ONE_COMMA = r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
+_ONE_COMMA = (
+    r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)"
+    r"|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
+)
 
 Result = TypeVar("Result")
 
