@@ -159,6 +159,9 @@ def take_census(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> C
                 indexes.append(to_bits(rounded, fmt))
             else:
                 census.add_results(rounded, step)
-        if size:
+        if census.count < size // 16:
+            # A checkpoint can have thousands of tensors that are far smaller than the table.
+            np.add.at(census.patterns, np.concatenate(indexes), 1)
+        elif size:
             census.patterns += np.bincount(np.concatenate(indexes, dtype=np.intp), minlength=size)
     return census

@@ -163,8 +163,9 @@ def scan(
 ) -> ScanRecord:
     entries = [(tensor, source) for source in sources for tensor in source.tensors]
     tensors, fmt = [tensor for tensor, _ in entries], cast.fmt
+    by_name = replace(cast, by_name=True)
     casts = {
-        number: (tensor, replace(cast, by_name=source.is_checkpoint))
+        number: (tensor, by_name if source.is_checkpoint else cast)
         for number, (tensor, source) in enumerate(entries)
         if is_cast(tensor, source)
     }
