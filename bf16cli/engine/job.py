@@ -206,7 +206,8 @@ class Plan(ABC):
     def table_keys(self) -> list[TableKey]:
         """The narrow inputs by which costly steps are worth looking up."""
         fmt = self.job.fmt
-        if self._is_sampled or self.job.count <= TABLE_THRESHOLD or fmt.width > 16:
+        can_tabulate = fmt.has_table and fmt.takes_nan
+        if self._is_sampled or self.job.count <= TABLE_THRESHOLD or not can_tabulate:
             return []
         casts = [(i, rounding) for i in self.varying if i.is_cast for rounding in self._casts]
         return [narrow_key(self._key(*cast), fmt) for cast in casts]

@@ -12,10 +12,12 @@ from bf16cli.api.options.shared import (
     ReadingOptions,
     ReportOptions,
     RoundingOptions,
+    ScaleRule,
     data_option,
     dtype_option,
 )
 from bf16cli.formats.elements import FLOAT_FORMATS, OP_FORMATS
+from bf16cli.formats.scaled import SCALED_FORMATS
 
 _Compute = Literal["fused", "stepwise", "ideal"]
 
@@ -40,13 +42,14 @@ class CallOptions(ResultOptions, ContractionOptions, total=False):
     pos_weight: Annotated[Data, data_option("The weight of positive targets.")]
     axis: Annotated[int, About("The axis of a reduction.")]
     accumulate: Annotated[
-        Dtype, About("A reduction's accumulator. Default: f32.", formats=FLOAT_FORMATS)
+        Dtype, About("A reduction's accumulator. Default: f32.", "FORMAT", formats=FLOAT_FORMATS)
     ]
     steps: Annotated[bool, About("Follow the formula step by step.")]
 
 
 class OpOptions(CallOptions, total=False):
-    dtype: Annotated[Dtype, dtype_option(OP_FORMATS)]
+    dtype: Annotated[Dtype, dtype_option((*OP_FORMATS, *SCALED_FORMATS), takes_list=True)]
+    scale_rule: ScaleRule
 
 
 class EvalOptions(ResultOptions, total=False):
