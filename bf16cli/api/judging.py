@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Unpack
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.checkpoints import compare_checkpoints, pairs_by_name
+from bf16cli.analysis.judging.checkpoints import are_integers, compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.judge import format_of_output
 from bf16cli.analysis.judging.quantised import compare_quantised
 from bf16cli.api.checking import run_check
@@ -49,7 +49,9 @@ class CheckpointReport(Report, CheckpointRecord):
 
 def _open_output(got: Data, space: Workspace) -> Source:
     """Its format is the one to judge in, unless that is given."""
+    space.inputs.options = replace(space.inputs.options, is_judged=True)
     source = space.source("got", got)
+    space.inputs.options = replace(space.inputs.options, is_judged=False)
     if "dtype" not in space.settings and len(source.tensors) == 1:
         space.use_format(format_of_output(source.tensors[0]))
     return source
@@ -96,7 +98,9 @@ def compare(
         # A baseline or logits ask for the judgement of one tensor, however it is stored.
         is_judged = "baseline" in space.settings or space.settings.get("logits")
         is_quantised = not is_judged and any(tensor.quantised for tensor in judged.tensors)
-        if not is_quantised and not pairs_by_name(judged, wanted):
+        if are_integers(judged, wanted) and not is_judged and "dtype" not in space.settings:
+            wanted = Source([replace(wanted.tensors[0], name=judged.tensors[0].name)])
+        elif not is_quantised and not pairs_by_name(judged, wanted):
             tensors = only_tensor(judged), only_tensor(wanted)
             return _reported(run_compare(*tensors, _detail(space), space), space)
         refuse_options_of_one_tensor(space)

@@ -110,7 +110,8 @@ def settle(given: Mapping[str, Any], options: type) -> Settings:
     """None stands for an option that is not given."""
     known = declared(options)
     for name in given.keys() - options.__annotations__.keys():
-        raise InputError(f"There is no keyword {quoted(name)}.{suggestion(name, known)}")
+        meant = suggestion("axis" if name == "dim" else name, known)
+        raise InputError(f"There is no keyword {quoted(name)}.{meant}")
     return {
         name: _settled(name, value, *known[name]) if name in known else value
         for name, value in given.items()

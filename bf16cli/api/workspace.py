@@ -1,6 +1,7 @@
 """What a call on arrays works with: its settings, inputs, workers and outputs."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -99,12 +100,25 @@ class Workspace:
 
 
 @contextmanager
+def _keeping_subnormals() -> Iterator[None]:
+    """torch.set_flush_denormal(True) makes NumPy flush too, in this thread."""
+    torch = sys.modules.get("torch") if np.float32(2.0**-126) / np.float32(2) == 0 else None
+    try:
+        if torch:
+            torch.set_flush_denormal(False)
+        yield
+    finally:
+        if torch:
+            torch.set_flush_denormal(True)
+
+
+@contextmanager
 def working(
     given: Mapping[str, Any], options: type, skips_missing: bool = False
 ) -> Iterator[Workspace]:
     try:
         # NaN and overflow are what is being studied.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _keeping_subnormals():
             yield Workspace(settle(given, options), skips_missing)
     except OSError as error:
         if not error.filename:

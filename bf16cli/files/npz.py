@@ -48,7 +48,7 @@ def read(archive: zipfile.ZipFile, request: Request) -> Source:
 
     def member_tensor(member: zipfile.ZipInfo, name: str) -> Tensor:
         label = f"{request.path}:{name}"
-        with archive.open(member) as file:
+        with _reporting_damage(request.place), archive.open(member) as file:
             header = npy.read_header(file, label)
 
         def unpack(dtype: np.dtype[Any]) -> Reader:

@@ -9,7 +9,7 @@ from bf16cli.errors import InputError
 from bf16cli.files.quantised.checkpoint import dequantised, refuse_unscaled
 from bf16cli.files.quantised.config import Config
 from bf16cli.files.request import ReadOptions
-from bf16cli.tensors.adapters import as_tensor
+from bf16cli.tensors.adapters import as_tensor, is_torch_tensor
 from bf16cli.tensors.tensor import MAX_RANK, Source, Tensor, may_be_bits, only_tensor
 
 
@@ -19,7 +19,7 @@ def _leaves(given: Mapping[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[s
     for key, value in given.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, (*path, str(key)))
-        else:
+        elif value is not None:
             yield ".".join((*path, str(key))), value
 
 
@@ -28,10 +28,13 @@ def source_of(
 ) -> Source:
     """A mapping, or a model that has one as its state_dict, is a checkpoint."""
     given = given.state_dict() if hasattr(given, "state_dict") else given
+    # What a model returns: several tensors, which may differ in shape.
+    if isinstance(given, tuple) and any(is_torch_tensor(part) and part.ndim for part in given):
+        given = dict(enumerate(given))
     if isinstance(given, Mapping):
         tensors = []
         for key, value in _leaves(given, ()):
-            read = open_operand if isinstance(value, str | PathLike) else as_tensor
+            read = open_operand if isinstance(value, PathLike) else as_tensor
             tensors.append(replace(read(f"{name}:{key}", value), name=key))
         if len({tensor.name for tensor in tensors}) < len(tensors):
             raise InputError(f"{name} has two entries of one name.")

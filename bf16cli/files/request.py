@@ -17,6 +17,8 @@ class ReadOptions:
     # Where nothing is paired, a table's missing cells may be left out, with a note.
     skips_missing: bool = False
     host: Host = field(default_factory=Host)
+    # An output under test holds values of the format, however few of their digits are printed.
+    is_judged: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def _prints(token: str, value: float) -> bool:
         written = Decimal(token)
     except InvalidOperation:
         return False
-    return Context(prec=len(written.as_tuple().digits)).create_decimal(value) == written
+    return Context(prec=len(written.as_tuple().digits)).create_decimal_from_float(value) == written
 
 
 def _settle(token: str, fmt: Format, is_strict: bool) -> float:

@@ -9,9 +9,9 @@ def exact(value: float) -> str:
     if not value or not math.isfinite(value):
         return repr(float(value))
     if 1e-4 <= abs(value) < 1e16:
-        text = format(Decimal(value), "f")
+        text = format(Decimal.from_float(value), "f")
         return text if "." in text else text + ".0"
-    digits, exponent = format(Decimal(value), "e").split("e")
+    digits, exponent = format(Decimal.from_float(value), "e").split("e")
     return f"{digits.rstrip('0').rstrip('.')}e{int(exponent):+03}"
 
 

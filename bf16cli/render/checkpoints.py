@@ -89,6 +89,8 @@ def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None
         )
         + "."
     )
+    if unequal := [row.name for row in tensors if row.verdict == "fail" and row.rel_l2 is None]:
+        summary += f" These must be equal, and are in no error figure: {listed(unequal)}."
     show_judgement(screen, report, report.count, summary + _unpaired(report))
     rows = [
         (

@@ -23,7 +23,7 @@ from bf16cli.text import counted, index_text, percent
 
 def _change(reference: float, result: float) -> str:
     if result == reference or (math.isnan(result) and math.isnan(reference)):
-        return "exact"
+        return "exact" if math.isfinite(result) else "as the reference"
     if not reference or not math.isfinite(result - reference):
         return ""
     change = 100 * (result - reference) / abs(reference)

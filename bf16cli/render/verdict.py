@@ -162,7 +162,8 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
     floor = "" if j.floor_ratio is None else f"{rough(j.floor_ratio)} times the floor; "
     largest = f"max absolute {rough(j.abs_error.max)}, max ULP {rough(j.ulp_error.max)}"
     finite = " where finite" * (j.measured < count and bool(j.nonfinite_mismatches))
-    errors = [floor + largest + finite] * bool(j.measured) + [counts_line(j)]
+    errors = [floor + largest + finite] * bool(j.measured)
+    errors += [counts_line(j)] * bool(j.measured or j.nonfinite_mismatches)
     facts += [("" if n else "error", text) for n, text in enumerate(errors)]
     screen.facts([*facts, *_tolerance(j)])
     screen.gap()

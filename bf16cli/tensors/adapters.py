@@ -31,8 +31,10 @@ def is_torch_tensor(value: object) -> bool:
 
 def from_torch(name: str, given: Any) -> Tensor:
     torch, dtype = sys.modules["torch"], str(given.dtype).removeprefix("torch.")
-    shape = () if given.is_nested else tuple(given.shape)
+    is_lazy = torch.nn.parameter.is_lazy(given)
+    shape = () if is_lazy or given.is_nested else tuple(given.shape)
     kinds = {
+        "uninitialised": is_lazy,
         "nested": given.is_nested,
         "sparse": given.layout is not torch.strided,
         "quantised": given.is_quantized,
@@ -76,6 +78,11 @@ def _as_array(name: str, given: object) -> Array:
 def as_tensor(name: str, given: object) -> Tensor:
     if is_torch_tensor(given):
         return from_torch(name, given)
+    if isinstance(given, list | tuple) and given and is_torch_tensor(given[0]):
+        try:
+            return from_torch(name, sys.modules["torch"].stack(given))
+        except (RuntimeError, TypeError) as error:
+            raise InputError(f"{name} holds tensors that do not stack: {error}") from None
     array = _as_array(name, given)
     element = element_named(array.dtype.name)
     if element is None:

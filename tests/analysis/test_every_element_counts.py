@@ -135,3 +135,9 @@ def test_a_signalling_nan_to_the_power_zero_is_nan(bf16):
 def test_an_epsilon_that_underflows_is_not_blamed_on_large_data(bf16):
     report = bf16.json("eval 'm/(sqrt(v) + 1e-8)' m=1e-4 v=1e-9 --dtype f16")
     assert finding_ids(report) == ["infinity", "underflow"]
+
+
+def test_a_reference_that_overflows_is_not_called_exact(bf16):
+    ran = bf16("eval 'log(exp(x) + exp(y))' x=1000 y=999")
+    assert "exact" not in ran.words
+    assert "overflows even in f64" in ran.words

@@ -1,3 +1,4 @@
+import decimal
 import doctest
 import os
 import subprocess
@@ -174,3 +175,30 @@ def test_each_public_name_has_a_docstring_whose_examples_hold(function):
         function, globs={function.__name__: function}
     ):
         assert runner.run(test).failed == 0
+
+
+def test_what_a_model_returns_is_an_input(torch):
+    x = torch.randn(3, 4, dtype=torch.bfloat16, requires_grad=True)
+    assert len(bf16cli.compare((x, x[0], None), (x, x[0], None)).tensors) == 2
+    assert bf16cli.compare([x, x], [x, x]).count == 24
+    assert all(tensor.skipped for tensor in bf16cli.scan(torch.nn.LazyLinear(3)).tensors)
+
+
+def test_a_string_in_a_mapping_is_no_operand():
+    assert bf16cli.scan({"w": [1.5, 2.5], "split": "all", "arch": "resnet"}).total.count == 2
+
+
+def test_stored_integers_must_be_equal():
+    assert not bf16cli.compare(np.array([1000, 2000]), np.array([1001, 2001])).passed
+    assert bf16cli.compare(np.array([1001, 2001]), np.array([1001, 2001])).verdict == "exact"
+
+
+def test_the_callers_modes_change_nothing(torch):
+    with decimal.localcontext(traps=[decimal.FloatOperation], prec=3):
+        assert "3.140625" in str(bf16cli.encode(3.14))
+    torch.set_flush_denormal(True)
+    try:
+        assert bf16cli.cast([1e-39], "bf16").view(np.uint32).tolist() == [0x000B0000]
+        assert np.float32(2.0**-126) / np.float32(2) == 0
+    finally:
+        torch.set_flush_denormal(False)

@@ -22,3 +22,5 @@ def trials(seed):
             yield Trial(name, (op, x), got, exact, True, (), {"backward": True, "grad": g})
         else:
             yield trial_of(name, op, x, got, True)
+            if meant := {"gelu_tanh": "gelu", "silu": "mish"}.get(op):
+                yield trial_of(f"{name}, as {meant}", meant, x, got, False, ("other-op",))

@@ -172,3 +172,10 @@ def test_raw_dumps_are_never_taken_for_text(bf16, dtype):
         values = cast(normal(1 + seed % 6, seed), dtype)
         values.astype(DTYPES[dtype]).tofile("dump.bin")
         assert_same(read(f"dump.bin@{dtype}"), values)
+
+
+def test_a_damaged_member_spares_the_rest_of_an_npz(bf16, tmp_path):
+    np.savez(path := tmp_path / "two.npz", a=np.full(4, 1.5, "f4"), b=np.ones(4, "f4"))
+    path.write_bytes(path.read_bytes().replace(np.full(4, 1.5, "f4").tobytes(), bytes(16)))
+    assert bf16.json(f"scan {path}:b")["total"]["count"] == 4
+    assert "damaged" in bf16.error(f"scan {path}:a")

@@ -333,3 +333,13 @@ def test_what_stands_for_a_value_is_never_dropped(text):
 def test_a_printed_frame_with_numbered_columns(text):
     frame = "     0    1\n0  0.5  1.5\n1  2.5  3.5\n"
     assert text.source(frame, header=True) == {"0": [0.5, 2.5], "1": [1.5, 3.5]}
+
+
+def test_a_print_without_a_dtype_can_be_the_judged_output(bf16):
+    x = cast(normal(12))
+    y = cast(1 / (1 + np.exp(-x)))
+    as_jax_prints = "[" + " ".join(f"{value:g}" for value in y) + "]"
+    assert bf16.json("check sigmoid", x, "--got -", stdin=as_jax_prints)["verdict"] == "exact"
+    as_f32 = "tensor([" + ", ".join(f"{value:.4f}" for value in 1 / (1 + np.exp(-x))) + "])"
+    assert bf16("check sigmoid", x, "--got - --dtype f32", stdin=as_f32).status == 0
+    assert "all its digits" in bf16.error("check sigmoid", x, "--got -", stdin=as_f32)

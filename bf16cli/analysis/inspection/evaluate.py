@@ -40,6 +40,11 @@ _MARK_FINDINGS = {
         "Keep that operand in f32, or raise the epsilon that guards it.",
     ),
     "underflow": (0, "underflows to 0{where}", "If that matters, scale it up or keep it in f32."),
+    "f64-overflow": (
+        0,
+        "overflows even in f64{where}, so the reference itself may be wrong",
+        "Rewrite the formula so that it stays in range, as by subtracting the maximum.",
+    ),
     "f64-cancellation": (
         0,
         "cancels even in f64{where}, so the reference itself may be wrong",

@@ -22,6 +22,7 @@ MARKS = (
     "infinity",
     "nan",
     "f64-cancellation",
+    "f64-overflow",
 )
 
 _SUMS = ("add", "sub")
@@ -94,6 +95,9 @@ class StepValues:
             "infinity": np.isinf(exact) & was_finite & np.isfinite(self.reference),
             "nan": np.isnan(exact) & ~was_nan & ~np.isnan(self.reference),
         }
+        if self.function in (*_SUMS, "mul", "square", "exp", "expm1"):
+            lost = self._any_operand([~np.isfinite(o.reference) for o in self.operands])
+            marks["f64-overflow"] = np.isinf(self.reference) & ~lost
         if self.function in (*_SUMS, "mul", "div"):
             is_operand = self._any_operand([np.abs(value) == np.abs(arg) for arg in args])
             marks["absorption"] = is_operand & (value != exact) & np.isfinite(value)

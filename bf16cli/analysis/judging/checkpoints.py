@@ -29,6 +29,13 @@ def pairs_by_name(got: Source, reference: Source) -> bool:
     return got.is_checkpoint and reference.is_checkpoint and not is_one_pair
 
 
+def are_integers(got: Source, reference: Source) -> bool:
+    """Stored ones, such as token ids, which must be equal. Typed digits are just numbers."""
+    tensors = [*got.tensors, *reference.tensors]
+    is_one_pair = len(tensors) == 2 and tensors[0].shape == tensors[1].shape
+    return is_one_pair and not any(t.element.is_float or t.is_literal or t.refusal for t in tensors)
+
+
 @dataclass(frozen=True)
 class Pairing:
     pairs: list[tuple[Tensor, Tensor]]
@@ -106,6 +113,8 @@ def compare_checkpoints(
     worst: tuple[TensorVerdict, Judgement] | None = None
     for done, (tensor, other) in enumerate(pairing.pairs):
         workers.host.progress("comparing", done, len(pairing.pairs))
+        if refusal := tensor.refusal or other.refusal:
+            workers.host.note(f"{tensor.name} fails, since it cannot be compared: {refusal}")
         is_numeric = tensor.count and tensor.element.is_float and not other.element.is_opaque
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
         is_wide = narrow and not tensor.narrow_format and not chosen

@@ -49,11 +49,12 @@ class Judge:
         got = self._in_order.values(batch.start, batch.start + batch.reference.size)
         if self.output.element.fmt is not fmt and not (exact := is_exact(got, fmt)).all():
             at = int(exact.argmin())
+            digits = ", or give all its digits" * (self.output.element.name == "text")
             raise InputError(
                 f"{self.output.label} is not {fmt.name} data: at index"
                 f" {index_text(standard.order.index(batch.start + at))} it holds"
                 f" {brief(got[at], 9)}. An output is never rounded before it is judged."
-                f" Name its format with `dtype`{standard.other_mix_up}."
+                f" Name its format with `dtype`{digits}{standard.other_mix_up}."
             )
         got = self._settled(got, batch.expected)
         return Deviation(got, batch.reference, batch.expected, fmt, may_overflow=True)

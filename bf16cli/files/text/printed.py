@@ -1,6 +1,7 @@
 """Printed tensors: finds each list, strips what wraps it, and takes its dtype from the wrapper."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -136,6 +137,10 @@ def read_printed(text: str, request: Request) -> Tensor:
     if fmt and fmt in FLOAT_FORMATS:
         return _read_as_printed(data, fmt, request)
     tensor = read_list(data, request)
+    own, is_decimal = request.options.fmt, tensor.element.name == "text"
+    if request.options.is_judged and is_decimal and not dtype and not tensor.is_exact_in(own):
+        with suppress(InputError):
+            return _read_as_printed(data, own, request) if own in FLOAT_FORMATS else tensor
     if dtype in ELEMENTS and not request.bits_of and not request.as_integers:
         refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
     return tensor

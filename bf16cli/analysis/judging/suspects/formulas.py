@@ -35,7 +35,7 @@ def _sums(root: Node) -> list[Node]:
 
 
 def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
-    problem = case.sample.excerpt.problem
+    sample, problem = case.sample, case.sample.excerpt.problem
     call = problem.call
     for other_name in (n for group in catalogue.LOOKALIKES if call.op.name in group for n in group):
         try:
@@ -54,6 +54,7 @@ def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
             if key in other.parameters and call.op.reduces
         }
         message = f"The kernel computes {other_name}, not {call.op.name}."
+        message += f" Check it as {other_name}, or change it."
         for recipe, root in (
             (problem.fused, other.formula.root),
             (problem.recipe(Compute.IDEAL), other.accurate),
@@ -62,7 +63,15 @@ def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
             changed = replace(
                 recipe, root=root, parameters=tuple({**other.parameters, **shared}.items())
             )
-            yield _replayed(case, changed, f"{message} Check it as {other_name}, or change it.")
+            yield _replayed(case, changed, message)
+        # A framework's kernel for the other op rounds its steps.
+        for form in other.forms.narrow_by_system if sample.far.any() else ():
+            recipe = replace(changed, root=other.node(form), ending=Ending.STORED)
+            yield _replayed(case, recipe.under(compute=Compute.STEPWISE), message)
+            reached = sample.excerpt.run(reach(recipe, Liberty.STEPS))
+            shows, fits = ~bounds.holds(reached, sample.expected), bounds.holds(reached, sample.got)
+            if shows.any():
+                yield Prediction(message, np.zeros_like(fits), fits, shows, is_fitted=True)
 
 
 def known_slip(slip: str, case: Case[OpExcerpt]) -> Iterator[Prediction]:
