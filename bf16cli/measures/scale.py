@@ -11,11 +11,16 @@ _OUTLYING = 16
 _SHORTEST, _LONGEST = 16, 1024
 
 
-def neighbourhoods(positions: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The positions of each stretch of a row in which one lies, and the stretch of each."""
+def row_length(shape: tuple[int, ...]) -> int:
     length = 1
     for size in reversed(shape):
         length *= size if length < _SHORTEST else 1
+    return length
+
+
+def neighbourhoods(positions: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The positions of each stretch of a row in which one lies, and the stretch of each."""
+    length = row_length(shape)
     width = min(length, _LONGEST)
     column = positions % length
     starts = positions - column + np.minimum(column // width * width, length - width)
@@ -33,3 +38,13 @@ def typical_sizes(rows: Array) -> Array:
     squares = np.square(sizes).sum(axis=1, where=counts)
     typical: Array = np.sqrt(squares / np.maximum(counts.sum(axis=1), 1))
     return typical
+
+
+def column_factors(rows: Array) -> Array:
+    """How many times its row's typical size each column is, where that is more, as in the outlier
+    channels of a language model."""
+    sizes = np.abs(rows).astype(np.float64)
+    # A column's largest size may be a mask's, which recurs.
+    sizes[sizes == sizes.max(axis=0)] = 0
+    factors: Array = typical_sizes((sizes / typical_sizes(rows)[:, None]).T).clip(1)
+    return factors

@@ -12,6 +12,8 @@ from bf16cli.text import counted, index_text, percent
 
 # An atol above this share of the values' rms would let small values be anything.
 _LOOSEST = 1 / 32
+# A few layers err up to about this many times as much as one rounding.
+_NEAR_THE_FLOOR = 8
 _BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
 
 
@@ -20,9 +22,13 @@ def _far(j: Judgement, count: int) -> str:
         what = "NaN or inf on one side only"
     else:
         also = ", or NaN or inf on one side" * bool(j.nonfinite_mismatches)
-        what = f"further off than a sound kernel's (up to {j.max_steps:,} steps{also})"
+        worst = max((e.ulp_error for e in j.worst if math.isfinite(e.ulp_error)), default=0)
+        how_far = f" (by up to {rough(worst)} ULP{also})" if worst else also
+        what = f"further off than a sound kernel's{how_far}"
     if count == 1 and j.worst:
-        return f"It is {j.worst[0].result:.5g}, and should be {j.worst[0].expected:.5g}."
+        got, expected = j.worst[0].result, j.worst[0].expected
+        digits = _digits_that_differ(got, expected, 5)
+        return f"It is {got:.{digits}g}, and should be {expected:.{digits}g}."
     return f"{j.failures:,} of {count:,} {'is' if j.failures == 1 else 'are'} {what}."
 
 
@@ -72,7 +78,11 @@ def _cause(j: Judgement) -> str | None:
         return None
     if cause.id == "unexplained":
         is_sound = j.passes_with.mixed is not None
-        return None if is_sound or j.verdict != "fail" else f"unexplained. {cause.message}"
+        advice = " If the computation rounds several times, judge it beside a `baseline`."
+        is_slight = j.floor_ratio is not None and j.floor_ratio < _NEAR_THE_FLOOR
+        is_bare = isinstance(j, CheckRecord) and j.op == "compare" and not j.baseline
+        advice *= is_bare and is_slight and not j.nonfinite_mismatches
+        return None if is_sound or j.verdict != "fail" else f"unexplained. {cause.message}{advice}"
     share = f", which explains {percent(cause.explained)} of the mismatches" * (j.mismatches > 1)
     return f"{cause.id}{share}. {cause.message}"
 
@@ -86,6 +96,10 @@ def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
     return [("passes", f"`rtol={mixed.rtol:g}` `atol={mixed.atol:g}`"), ("", styled(call))]
 
 
+def _digits_that_differ(first: float, second: float, least: int) -> int:
+    return least if f"{first:.{least}g}" != f"{second:.{least}g}" else 9
+
+
 def _region(region: Region, axis: str) -> str:
     example = region.example
     low, high = brief(region.low), brief(region.high)
@@ -96,7 +110,8 @@ def _region(region: Region, axis: str) -> str:
         else ""
     )
     at = "" if low == high else f" at {brief(example.input, 4)}"
-    instance = f"{at} it is {example.result:.4g}, not {example.reference:.4g}"
+    digits = _digits_that_differ(example.result, example.reference, 4)
+    instance = f"{at} it is {example.result:.{digits}g}, not {example.reference:.{digits}g}"
     return f"{where}: {counted(region.count, 'element')}{size};{instance}"
 
 
@@ -174,15 +189,17 @@ def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
     if not worst:
         return
     names = input_cells(subject, subject.input_names[: len(worst[0].inputs)])[:2]
+    digits = 9 if subject.dtype == "f32" else 5
     rows: list[list[Cell]] = [
         [
             index_text(e.index),
             *input_cells(subject, [*map(brief, e.inputs)])[:2],
-            f"{e.reference:.5g}",
-            f"{e.expected:.5g}",
-            styled(e.expected_bits, FAINT),
-            f"{e.result:.5g}",
-            styled(e.bits, FAINT),
+            f"{e.reference:.{digits}g}",
+            f"{e.expected:.{digits}g}",
+            # f32's bits would not fit the screen.
+            styled(e.expected_bits * (digits == 5), FAINT),
+            f"{e.result:.{digits}g}",
+            styled(e.bits * (digits == 5), FAINT),
         ]
         for e in worst
     ]

@@ -14,19 +14,27 @@ from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.rounding import Rounding
-from bf16cli.measures.scale import neighbourhoods, typical_sizes
+from bf16cli.measures.scale import column_factors, neighbourhoods, row_length, typical_sizes
 from bf16cli.ops import bounds
 from bf16cli.ops.op import Compute
 from bf16cli.records.common import Finding, Subject
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits
-from bf16cli.tensors.tensor import Span, Tensor, spans
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
 from bf16cli.tensors.views import broadcast
 
 # An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
 _F32_NOISE = 2.0**-16
 # Flash attention and the norms' gradients round a few intermediate results as large as the row's.
 _ROUNDED_EPSILONS = 3
+# In f32, a gradient or an interpolation errs up to this share. Inputs cut to tf32 err 8 times more.
+_F32_STEPS = 2.0**-13
+# A row that is small because it cancels errs as the others do. One that is garbage errs by its size.
+_MOST_OF_A_SMALL_ROW = 1 / 8
+# What an f64 reference leaves of a sum that is 0.
+_F64_NOISE = 2.0**-40
+# Fewer rows tell little of a column.
+_FEWEST_ROWS = 8
 
 
 class TensorExcerpt(Excerpt):
@@ -42,7 +50,13 @@ class TensorExcerpt(Excerpt):
         """A sum that cancels errs as much as its neighbours, which do not."""
         around, which = neighbourhoods(self.positions, self.reference.shape)
         rows = self.reference.take(around.ravel()).reshape(around.shape)
-        return np.maximum(np.abs(self.exact), typical_sizes(rows)[which])
+        overall, factors = self._standard.scales
+        typical = typical_sizes(rows)
+        # A whole row may cancel, as the first query's gradient does in causal attention.
+        typical[typical <= _F64_NOISE * overall] = overall
+        around = typical[which] * factors[self.positions % factors.size]
+        sizes: Array = np.maximum(np.abs(self.exact), around)
+        return sizes
 
     def grades(self, got: Array) -> Array:
         fmt, exact = self._standard.fmt, self.exact
@@ -51,11 +65,13 @@ class TensorExcerpt(Excerpt):
         is_tie = np.abs(exact - expected) == spacing(exact, fmt) / 2
         noise = bounds.widened(bounds.spanning([exact]), 0, _F32_NOISE * self._sizes * ~is_tie)
         is_finite = np.isfinite(got) & np.isfinite(expected)
+        share = max(_ROUNDED_EPSILONS * fmt.epsilon, _F32_STEPS)
+        cancelled = np.minimum(share * self._standard.scales[0], _MOST_OF_A_SMALL_ROW * self._sizes)
         reasons = {
             Grade.NOISE: bounds.holds(bounds.rounded(noise, fmt, self._standard.rounding), got),
             Grade.STRAY: is_finite & (steps_between(got, expected, fmt) <= 1),
             Grade.ROUNDED_STEPS: is_finite
-            & (np.abs(got - exact) <= _ROUNDED_EPSILONS * fmt.epsilon * self._sizes),
+            & (np.abs(got - exact) <= np.maximum(share * self._sizes, cancelled)),
         }
         return np.select(list(reasons.values()), list(reasons), Grade.OUTSIDE)
 
@@ -84,6 +100,19 @@ class TensorStandard(Standard):
             shape=shape,
             result_shape=shape,
         )
+
+    @cached_property
+    def scales(self) -> tuple[float, Array]:
+        """A typical row's size and each column's factor, from some rows."""
+        length = row_length(self.reference.shape)
+        count = self.reference.count // length
+        if count < _FEWEST_ROWS or length > CHUNK:
+            return 0.0, np.ones(1)
+        chosen = np.random.default_rng(0).choice(count, min(count, 4 * _FEWEST_ROWS), replace=False)
+        rows = np.stack(
+            [self.reference.values(n * length, (n + 1) * length) for n in chosen.tolist()]
+        )
+        return float(np.median(typical_sizes(rows))), column_factors(rows)
 
     def tasks(self) -> list[Span]:
         return spans(0, self.reference.count, TASK)

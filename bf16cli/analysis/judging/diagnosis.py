@@ -54,7 +54,10 @@ def _weigh(case: Case[Excerpt], suspect: Suspect, prediction: Prediction) -> Dia
     is_proof = (
         how_many(witnesses) >= MIN_WITNESSES and is_spread and is_exact and covered >= _NEARLY_ALL
     )
-    explained = ratio(how_many(sample.differs & fits), how_many(sample.differs))
+    # Mismatches that any sound kernel may have are not for the mistake to explain.
+    explained = ratio(
+        how_many(sample.differs & fits), how_many(sample.differs & (fits | case.blamed))
+    )
     cause = Cause(suspect.id, explained, prediction.message, prediction.usual_in)
     return Diagnosis(suspect, prediction, cause, is_proof and suspect.convicts)
 
@@ -73,8 +76,10 @@ def _luck(case: Case[Excerpt], prediction: Prediction, hits: np.ndarray) -> floa
 
 
 def _is_clearly_better(later: Prediction, earlier: Prediction, witnesses: np.ndarray) -> bool:
-    gained = how_many(later.exact & ~earlier.exact & witnesses)
-    lost = how_many(earlier.exact & ~later.exact & witnesses)
+    # Where noise keeps both from matching every bit, a fit would win by matching the noise.
+    is_noisy = later.is_fitted and later.exact.mean() < _NEARLY_ALL
+    new, old = (p.fits if is_noisy else p.exact for p in (later, earlier))
+    gained, lost = how_many(new & ~old & witnesses), how_many(old & ~new & witnesses)
     return gained - lost > 2 * math.sqrt(gained + lost)
 
 

@@ -8,7 +8,7 @@ from itertools import combinations, permutations
 import numpy as np
 
 from bf16cli.analysis.judging.check import OpExcerpt
-from bf16cli.analysis.judging.standard import Excerpt
+from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.suspects.prediction import (
     Case,
     Prediction,
@@ -157,4 +157,8 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     if not is_sorted or structure.text.startswith(("the last", "every", "lane")):
         inside = structure.holds(sample.standard.order.flat(sample.excerpt.positions))
         message = "The rest is right, so check the bounds, masks and offsets of that part."
-        yield marking(inside, message)
+        # It is no region if as many errors of the same size lie outside it.
+        errors = np.nan_to_num(np.abs(sample.got - sample.exact), nan=np.inf)
+        is_alike = errors >= np.median(errors[case.blamed])
+        if how_many(is_alike & ~inside & (sample.grades > Grade.FLUSHED)) < how_many(case.blamed):
+            yield marking(inside, message)
