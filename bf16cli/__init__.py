@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
     from bf16cli.api.report import Report
     from bf16cli.api.scalars import decode, encode, limits, round
+    from bf16cli.api.tracing import TraceReport, trace
     from bf16cli.errors import InputError
 
 # Loaded at first use, so that importing the package loads no NumPy.
@@ -25,6 +26,7 @@ _HOMES = {
     "api.judging": ("CheckpointReport", "CheckReport", "check", "compare"),
     "api.report": ("Report",),
     "api.scalars": ("decode", "encode", "limits", "round"),
+    "api.tracing": ("TraceReport", "trace"),
     "errors": ("InputError",),
 }
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "OpReport",
     "Report",
     "ScanReport",
+    "TraceReport",
     "cast",
     "check",
     "compare",
@@ -47,6 +50,7 @@ __all__ = [
     "op",
     "round",
     "scan",
+    "trace",
 ]
 
 if not TYPE_CHECKING:

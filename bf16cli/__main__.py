@@ -17,7 +17,9 @@ def main() -> None:
     # Collections during imports cost a fifth of a short run, and the work makes few cycles.
     gc.set_threshold(1_000_000)
     # The engine has threads of its own, and BLAS threads would make sums depend on their count.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # A traced script would inherit the setting.
+    if sys.argv[1:2] != ["trace"]:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
     signal.signal(signal.SIGTERM, _unwind)
     if os.name == "posix":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from bf16cli import __version__
-from bf16cli.cli import casting, completions, computing, judging, scalars
+from bf16cli.cli import casting, completions, computing, judging, scalars, tracing
 from bf16cli.cli.command import OperandCommand, with_flags
 from bf16cli.cli.spelling import as_flags
 from bf16cli.errors import InputError
@@ -27,6 +27,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "compare": judging.compare,
     "scan": casting.scan,
     "convert": casting.convert,
+    "trace": tracing.trace,
     "completions": completions.completions,
 }
 BAD_INPUT = 2
@@ -61,6 +62,7 @@ def _bf16(
       bf16 eval 'log(1 + x)' x=0.001
       bf16 check gelu in.npy --got out.npy
       bf16 scan model.safetensors --dtype f16
+      bf16 trace infer.py
     """
 
 

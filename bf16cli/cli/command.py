@@ -17,6 +17,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 # Operands that begin with a dash: a negative number or formula, or stdin with a name or a type.
 _DASHED_OPERAND = re.compile(r"-($|[0-9.@:(]|inf|[qs]?nan|\N{INFINITY})", re.I)
 _FORMULA_METAVAR = "EXPR"
+# All that follows such an operand belongs to the script, options too.
+SCRIPT_METAVAR = "SCRIPT [ARGS]..."
 
 
 def _parameter(name: str, kind: Any, about: About) -> inspect.Parameter:
@@ -68,13 +70,14 @@ class OperandCommand(TyperCommand):
         options = [param for param in self.params if isinstance(param, TyperOption)]
         valued = {name for option in options if not option.is_flag for name in option.opts}
         takes_formula = any(_FORMULA_METAVAR in (p.metavar or "") for p in self._operands)
+        takes_script = any(p.metavar == SCRIPT_METAVAR for p in self._operands)
         flags, operands, words = list[str](), list[str](), iter(args)
         for word in words:
             is_formula = takes_formula and word != "-h" and not word.startswith("--")
             if word == "--":
                 operands += words
             elif not word.startswith("-") or is_formula or _DASHED_OPERAND.match(word):
-                operands.append(word)
+                operands += [word, *words] if takes_script else [word]
             elif word not in valued:
                 flags.append(word)
             elif (value := next(words, None)) is None:

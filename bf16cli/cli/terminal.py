@@ -20,8 +20,9 @@ GATE_FAILED = 1
 
 
 class Terminal(Host):
-    def __init__(self, has_bar: bool) -> None:
+    def __init__(self, has_bar: bool, says_notes: bool = True) -> None:
         super().__init__()
+        self._says_notes = says_notes
         self._bar: DelayedBar | None = None
         if has_bar:
             from bf16cli.render import progress
@@ -29,7 +30,7 @@ class Terminal(Host):
             self._bar = progress.DelayedBar()
 
     def note(self, message: str) -> None:
-        if message not in self.notes:
+        if self._says_notes and message not in self.notes:
             print(f"Note: {printable(as_flags(message))}", file=sys.stderr)
         super().note(message)
 
@@ -78,6 +79,7 @@ def answer(
     options: Mapping[str, Any],
     as_json: bool,
     output: object = None,
+    has_bar: bool = True,
 ) -> None:
     """Calls the API and prints its report. `output` is where the call writes data, if it does."""
     words = [*operands, *options.values()]
@@ -88,7 +90,7 @@ def answer(
     shares_terminal = (sys.stdout if _is_stdio(output) else sys.stdin).isatty() and any(
         map(_is_stdio, words)
     )
-    with closing(Terminal(sys.stderr.isatty() and not shares_terminal)) as terminal:
+    with closing(Terminal(has_bar and sys.stderr.isatty() and not shares_terminal)) as terminal:
         report = function(*operands, **options, host=terminal)
     show(report, as_json, sys.stderr if _is_stdio(output) else sys.stdout)
     if not report.passed:

@@ -1,0 +1,25 @@
+"""The options of `trace`."""
+
+from typing import Annotated, Literal, TypedDict
+
+from bf16cli.api.options.shared import About, Dtype, FilePath, Force, Top
+from bf16cli.formats.elements import BF16, F16
+from bf16cli.host import Host
+
+
+class TraceOptions(TypedDict, total=False):
+    dtype: Annotated[
+        Dtype, About("What to cast an f32 model to. Default: bf16.", formats=(BF16, F16))
+    ]
+    metric: Annotated[
+        Literal["l2", "kl"], About("Default: kl for an output named logits, else l2.")
+    ]
+    max_error: Annotated[float, About("Fail if the output's error is larger.", low=0)]
+    top: Top
+    plot: Annotated[FilePath, About("Draw the shares to a .png or .svg.", "FILE")]
+    force: Force
+    host: Host
+
+
+class ScriptOptions(TraceOptions, total=False):
+    call: Annotated[int, About("Which call of a model to trace. Default: 1.", low=1)]

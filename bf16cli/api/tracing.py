@@ -1,0 +1,68 @@
+"""`trace`: who is to blame for the error at a model's output."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, Unpack
+
+from bf16cli.api.options.tracing import TraceOptions
+from bf16cli.api.report import Report
+from bf16cli.api.settings import Settings
+from bf16cli.api.workspace import Workspace, working
+from bf16cli.errors import InputError
+from bf16cli.host import Host
+from bf16cli.records.trace import ErrorGate, TraceRecord
+from bf16cli.render.screen import Screen
+from bf16cli.render.trace import show_trace
+from bf16cli.render.trace_plot import share_figure
+
+
+class TraceReport(Report, TraceRecord):
+    """Who is to blame. See `error`, `culprit`, `remedy`, `modules`, `lines` and `findings`."""
+
+    _top: int
+
+    @property
+    def passed(self) -> bool:
+        return self.gate is None or self.gate.passed
+
+    def draw(self, screen: Screen) -> None:
+        show_trace(screen, self, self._top)
+
+
+def report_on(find: Callable[[Settings, Host], TraceRecord], space: Workspace) -> TraceReport:
+    """Refuses what it can before `find` does the work, and then gates and plots."""
+    if find_spec("torch") is None:
+        raise InputError("trace needs the torch extra. Install it with: pip install torch")
+    space.plot_destination()
+    record = find(space.settings, space.host)
+    if (limit := space.settings.get("max_error")) is not None:
+        record = replace(record, gate=ErrorGate(limit, record.error.value <= limit))
+    space.save_plot(lambda: share_figure(record))
+    return TraceReport.of(record, notes=space.host.notes, _top=space.top)
+
+
+def trace(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[TraceOptions],
+) -> TraceReport:
+    """Which line of my PyTorch model is to blame for its error in a narrow format?
+
+    It explains the call `model(*args, **kwargs)`; anything but a tuple or a list is one argument.
+    A model that is narrow, or under autocast, is traced as it is, and an f32 model as if it and
+    its inputs were cast to `dtype`. The model and the random state are left as they were.
+    """
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs needs a mapping of names, not {type(kwargs).__name__}.")
+    arguments = args if type(args) in (tuple, list) else (args,)
+
+    def find(settings: Settings, host: Host) -> TraceRecord:
+        from bf16cli.tracing.explain import explain
+
+        dtype = settings["dtype"].name if "dtype" in settings else None
+        return explain(model, arguments, kwargs or {}, dtype, settings.get("metric"), host)
+
+    with working(options, TraceOptions) as space:
+        return report_on(find, space)

@@ -1,0 +1,134 @@
+"""The process in which `trace` runs a script, as `python script.py` would.
+
+It loads nothing heavy before the script does, since a script may set up its environment first.
+"""
+
+import builtins
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing, redirect_stdout
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from bf16cli.errors import InputError
+
+if TYPE_CHECKING:
+    from bf16cli.records.trace import TraceRecord
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the command is told. It is written at once, since a script may end in any way."""
+
+    calls: int = 0
+    record: "TraceRecord | None" = None
+    refusal: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+
+class _AfterImport:
+    """An import finder that calls back once, when the script has imported a module."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then, self._is_looking = name, then, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._is_looking:
+            return None
+        self._is_looking = True
+        spec: Any = find_spec(name)
+        self._is_looking = False
+        load = spec.loader.exec_module
+
+        def load_and_call(module: ModuleType) -> None:
+            load(module)
+            sys.meta_path.remove(self)
+            self._then()
+
+        spec.loader.exec_module = load_and_call
+        return spec  # type: ignore[no-any-return]
+
+
+class _Tracer:
+    def __init__(self, path: str, number: str, dtype: str, metric: str) -> None:
+        self._path, self._number, self._options = path, int(number), (dtype or None, metric or None)
+        self._process = os.getpid()
+
+    def start(self) -> None:
+        from bf16cli.tracing.watching import Watch
+
+        Watch(self._number, self._on_call)
+
+    def _on_call(self, number: int, model: Any, args: Any, kwargs: Any) -> None:
+        # A data loader's forked worker may call modules of its own.
+        if os.getpid() == self._process:
+            outcome = (
+                self._trace(model, args, kwargs) if number == self._number else Outcome(number)
+            )
+            with open(self._path, "wb") as file:
+                pickle.dump(outcome, file)
+
+    def _trace(self, model: Any, args: Any, kwargs: Any) -> Outcome:
+        try:
+            from bf16cli.cli.terminal import Terminal
+            from bf16cli.tracing.explain import explain
+
+            terminal = Terminal(sys.stderr.isatty(), says_notes=False)
+            # What the model prints, it prints in the script's own call.
+            with closing(terminal), redirect_stdout(io.StringIO()):
+                record = explain(model, args, kwargs, *self._options, terminal)
+            return Outcome(record=record, notes=terminal.notes)
+        except InputError as error:
+            return Outcome(refusal=error.args)
+        except Exception as error:
+            # If the fault is the model's, the script's own call is about to show it.
+            if os.environ.get("BF16_DEBUG"):
+                sys.excepthook(type(error), error, error.__traceback__)
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            return Outcome(refusal=(f"Model call {self._number} could not be traced.", cause))
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while traceback:
+        if not traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        entry.tb_next, traceback = traceback, entry
+    return traceback
+
+
+def main() -> None:
+    tracer, sys.argv = _Tracer(*sys.argv[1:5]), sys.argv[5:]
+    sys.orig_argv = [sys.executable, *sys.argv]
+    path = os.path.abspath(sys.argv[0])
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    if "torch" in sys.modules:
+        tracer.start()
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", tracer.start))
+    # runpy would take the module away again before the script's exit handlers have run.
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    loader = SourceFileLoader("__main__", path)
+    vars(script).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    try:
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(script))
+    except (Exception, KeyboardInterrupt) as error:
+        link: BaseException | None = error
+        seen = set()
+        while link and id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = _without_our_frames(link.__traceback__)
+            link = link.__cause__ or link.__context__
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1 if isinstance(error, Exception) else 130)

@@ -1,0 +1,85 @@
+"""Who is to blame for the error at a model's output."""
+
+from dataclasses import dataclass
+
+from bf16cli.records.common import Finding, Omissible, Unlisted
+
+
+@dataclass(frozen=True)
+class OutputError:
+    metric: str
+    value: float
+
+
+@dataclass(frozen=True)
+class ModuleShare:
+    name: str
+    share: float
+
+
+@dataclass(frozen=True)
+class LineShare:
+    file: str | None
+    line: int | None
+    # The op on this line that has the largest share.
+    op: str
+    share: float
+    text: str
+
+
+@dataclass(frozen=True)
+class CastShare:
+    name: str
+    kind: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Culprit:
+    module: str
+    op: str
+    file: str | None
+    line: int | None
+    message: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Remedy:
+    keep_f32: list[str]
+    error_after: float
+    # The kept modules whose results are not cast back.
+    f32_results: list[str]
+    # The kept weights that need a copy of their own, since a narrow module shares them.
+    untie: list[str]
+
+
+@dataclass(frozen=True)
+class ErrorGate:
+    max_error: float
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceRecord:
+    model: str
+    dtype: str
+    # How the model came to be narrow: cast, stored or autocast.
+    mode: str
+    output: str
+    ops: int
+    error: OutputError
+    explained: float
+    culprit: Culprit | None
+    remedy: Remedy | None
+    findings: list[Finding]
+    modules: list[ModuleShare]
+    lines: list[LineShare]
+    casts: list[CastShare]
+    gate: Omissible[ErrorGate] = None
+    # The modules' names in the order of their first op.
+    order: Unlisted[tuple[str, ...]] = ()
+
+    @property
+    def is_explained(self) -> bool:
+        return all(finding.id != "unexplained" for finding in self.findings)

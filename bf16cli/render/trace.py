@@ -1,0 +1,136 @@
+"""The screen of `trace`."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from bf16cli.formats.printing import rough
+from bf16cli.records.trace import Remedy, TraceRecord
+from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, styled
+from bf16cli.text import counted, listed, printable
+
+_MODES = {"cast": "a copy cast to {}", "stored": "in {}", "autocast": "under autocast to {}"}
+# A smaller share is not worth a row.
+_LEAST_SHARE = 0.005
+# What stands before a row's name: the indent, the share and its bar.
+_LEAD = len("  100%  ██████████  ")
+
+
+def module_label(name: str) -> str:
+    return name or "(the model)"
+
+
+def error_text(record: TraceRecord, value: float) -> str:
+    if math.isinf(value):
+        return "NaN or inf"
+    return f"KL {rough(value)}" if record.error.metric == "kl" else f"{rough(100 * value)}%"
+
+
+def verdict(record: TraceRecord) -> str:
+    if record.culprit:
+        return f"{module_label(record.culprit.module)} is to blame"
+    if not record.is_explained:
+        return "The error is not explained"
+    return "Ordinary rounding: nobody is to blame" if record.error.value else "No error"
+
+
+def _place(file: str | None, line: int | None) -> str:
+    return f"{os.path.basename(file)}:{line}" if file else "?"
+
+
+def _clipped(text: str, width: int) -> str:
+    text = printable(text)
+    return text if len(text) <= width else text[: max(width - 3, 0)] + "..."
+
+
+def _names(names: Sequence[str]) -> str:
+    """Layers that differ only in one number are named once, with the numbers in braces."""
+    layers: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        before, number, after = (*re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1), "", "")[:3]
+        layers.setdefault((before, after), []).append(number)
+
+    def braced(numbers: list[str]) -> str:
+        if len(numbers) == 1:
+            return numbers[0]
+        low, *_, high = ordered = sorted(map(int, numbers))
+        is_run = len(ordered) == high - low + 1 > 2
+        return f"{{{low}..{high}}}" if is_run else "{" + ",".join(map(str, ordered)) + "}"
+
+    return ", ".join(
+        before + braced(numbers) + after for (before, after), numbers in layers.items()
+    )
+
+
+def _advice(record: TraceRecord, remedy: Remedy) -> str:
+    rounded = [name for name in remedy.keep_f32 if name not in remedy.f32_results]
+    how = "its result stays f32"
+    if record.mode == "autocast":
+        how = "autocast is off inside"
+    elif rounded:
+        how = f"results are cast back to {record.dtype}"
+        how += f", but for {_names(remedy.f32_results)}" * bool(remedy.f32_results)
+    untie = f" Give {listed(remedy.untie, 2)} a copy of its own: it is tied." * bool(remedy.untie)
+    return (
+        f"Keep {_names(remedy.keep_f32)} in f32 (weights and inputs; {how}).{untie}"
+        f" Measured so, the error is {error_text(record, remedy.error_after)}."
+    )
+
+
+def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell] | None]:
+    error, culprit, gate = record.error, record.culprit, record.gate
+    size = error_text(record, error.value)
+    if math.isfinite(error.value):
+        size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
+    rows: list[tuple[str, Cell] | None] = [("error", f"{size} in {record.output}, against f32")]
+    if gate:
+        limit = f" the limit of {error_text(record, gate.max_error)}"
+        word, style = ("PASS: within", GOOD) if gate.passed else ("FAIL: past", BAD)
+        rows.append(("gate", styled(word + limit, style)))
+    if culprit:
+        rows.append(("where", f"{_place(culprit.file, culprit.line)}, {culprit.op}"))
+        rows.append(("", faint(_clipped(culprit.text, width))) if culprit.text else None)
+        rows.append(("why", culprit.message))
+        none = "None was found: keeping a module in f32 did not remove the error."
+        if not culprit.module:
+            none = "None was run: only a submodule can be kept in f32."
+        rows.append(("remedy", _advice(record, record.remedy) if record.remedy else none))
+    return rows
+
+
+def _shares(screen: Screen, title: str, rows: Sequence[tuple[float, str, str]], top: int) -> None:
+    """Each row has a share, a name, and a detail that is cut to fit."""
+    shown = [row for row in rows[:top] if row[0] >= _LEAST_SHARE]
+    if not shown:
+        return
+    screen.gap()
+    screen.line(faint(title))
+    room = screen.width - _LEAD
+    for share, name, detail in shown:
+        name = printable(name)
+        name = name if len(name) <= room else "..." + name[3 - room :]
+        rest = room - len(name) - 2
+        ending = faint("  " + _clipped(detail, rest)) if rest > 8 else Text()
+        screen.line(f"{share:4.0%}  ", bar(min(share, 1)), "  ", name, ending)
+
+
+def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
+    mode = _MODES[record.mode].format(record.dtype)
+    screen.title("trace", record.model, mode, counted(record.ops, "op"))
+    screen.gap()
+    style = BAD if record.culprit else GOOD if record.is_explained else NOTICE
+    screen.paragraph(verdict(record) + ".", style=style)
+    screen.gap()
+    screen.facts(_summary(record, screen.width - len("  remedy  ")))
+    told = record.culprit.message if record.culprit else None
+    screen.findings([finding for finding in record.findings if finding.message != told])
+    modules = [(row.share, module_label(row.name), "") for row in record.modules]
+    _shares(screen, f"Shares by module (they add up to {record.explained:.0%})", modules, top)
+    lines = [(row.share, _place(row.file, row.line), row.text or row.op) for row in record.lines]
+    _shares(screen, "By line", lines, top)
+    casts = [(row.share, row.name, row.kind) for row in record.casts]
+    total = sum(row.share for row in record.casts)
+    _shares(screen, f"Casts of weights, buffers and inputs ({total:z.0%} in all)", casts, top)

@@ -1,0 +1,165 @@
+"""Lends out a model and its arguments, and puts back whatever a call changes in them.
+
+A deep copy would not do: hooks and closures go on pointing at the original, and much of what
+models hold cannot be copied.
+"""
+
+import random
+import sys
+import sysconfig
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bf16cli.tracing.values import is_plain
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
+# The attributes of a class through which its instances may share state.
+_OF_CLASSES = (FunctionType, list, dict)
+
+
+def _is_users(file: str | None) -> bool:
+    return not file or not (file.startswith(_INSTALLED) or "site-packages" in file)
+
+
+def _items(container: Any) -> list[Any]:
+    """A dict's keys and values alternate."""
+    if isinstance(container, dict):
+        return [part for pair in dict.items(container) for part in pair]
+    return list(container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _items(container)
+    if len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True)):
+        return
+    if isinstance(container, dict):
+        # A subclass may forbid these changes.
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base.clear(container)
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+class Loan:
+    def __init__(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+        self._seen: dict[int, Any] = {}
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._restorers: list[Callable[[], Any]] = []
+        self._functions: list[FunctionType] = []
+        self.state = self._walk([model], is_owned=True)
+        self.inputs = self._walk([arguments], is_owned=True)
+        self._owned = list(self._containers)
+        # What the user's own functions reach: a hook's list of activations, a counter of calls.
+        self.others: list[Tensor] = []
+        while self._functions:
+            self.others += self._walk(self._variables(self._functions.pop()), is_owned=False)
+
+    def _variables(self, function: FunctionType) -> list[Any]:
+        if not _is_users(function.__code__.co_filename):
+            return [getattr(function, "__wrapped__", None)]
+        scope, found = function.__globals__, [function.__defaults__]
+        for name in scope.keys() & function.__code__.co_names:
+            self._restorers.append(partial(scope.__setitem__, name, scope[name]))
+            found.append(scope[name])
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                self._restorers.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
+                found.append(cell.cell_contents)
+        return found
+
+    def _parts(self, item: Any, is_owned: bool) -> list[Any]:
+        if isinstance(item, FunctionType):
+            self._functions.append(item)
+            return []
+        if isinstance(item, MethodType):
+            return [item.__func__, item.__self__]
+        if isinstance(item, partial):
+            return [item.func, item.args, item.keywords]
+        if isinstance(item, torch.Generator):
+            self._restorers.append(partial(item.set_state, item.get_state()))
+        elif type(item) is random.Random:
+            self._restorers.append(partial(item.setstate, item.getstate()))
+        elif isinstance(item, np.random.Generator):
+            bits = item.bit_generator
+            self._restorers.append(partial(setattr, bits, "state", bits.state))
+        parts = list(item) if isinstance(item, tuple) else []
+        if isinstance(item, dict | list | set | deque):
+            parts += _items(item)
+            self._containers.append((item, list(parts)))
+        home = type(item).__module__ or ""
+        # Queues, loggers and the like are shared with other threads, and are left alone.
+        if home.partition(".")[0] in sys.stdlib_module_names and type(item) is not SimpleNamespace:
+            return parts
+        is_users = _is_users(getattr(sys.modules.get(home), "__file__", None))
+        if is_users:
+            parts += [part for part in vars(type(item)).values() if type(part) in _OF_CLASSES]
+        if is_users or is_owned:
+            parts.append(getattr(item, "__dict__", None))
+        return parts
+
+    def _walk(self, pending: list[Any], is_owned: bool) -> list[Tensor]:
+        """Notes how to restore all that these reach, and returns the tensors among it."""
+        tensors = []
+        while pending:
+            item = pending.pop()
+            if isinstance(item, _ATOMS) or id(item) in self._seen:
+                continue
+            self._seen[id(item)] = item
+            if not isinstance(item, Tensor):
+                pending += reversed(self._parts(item, is_owned))
+            elif is_plain(item):
+                tensors.append(item)
+        return tensors
+
+    @contextmanager
+    def using(self, values: dict[int, Tensor]) -> Iterator[None]:
+        """Meanwhile each tensor has a stand-in, with the value that is listed under its id."""
+        stand_ins = {id(t): stand_in(t, values[id(t)]) for t in (*self.state, *self.inputs)}
+
+        def swap(item: Any) -> Any:
+            is_tuple = isinstance(item, tuple) and (type(item) is tuple or hasattr(item, "_make"))
+            if not is_tuple:
+                return stand_ins.get(id(item), item)
+            parts = [swap(part) for part in item]
+            if all(a is b for a, b in zip(parts, item, strict=True)):
+                return item
+            return getattr(item, "_make", tuple)(parts)
+
+        devices = {t.device for t in stand_ins.values() if t.device.type != "cpu"}
+        kind = next((device.type for device in devices), "cuda")
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
+            with torch.random.fork_rng(list(devices), device_type=kind):
+                for container, items in self._owned:
+                    if items:
+                        _refill(container, [swap(item) for item in items])
+                yield
+        finally:
+            for container, items in self._containers:
+                _refill(container, items)
+            for restore in self._restorers:
+                restore()
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def stand_in(tensor: Tensor, value: Tensor) -> Tensor:
+    """A tensor of the same kind over the value's memory, which autograd does not link to either."""
+    if isinstance(tensor, torch.nn.Parameter):
+        twin = torch.nn.Parameter(value.data, requires_grad=False)
+    else:
+        twin = value.data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    vars(twin).update(vars(tensor))
+    return twin

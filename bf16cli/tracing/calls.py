@@ -1,0 +1,130 @@
+"""One call of an aten op, in a form that can be made again in f32 on other values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16cli.tracing.private import written_arguments
+from bf16cli.tracing.values import NARROW, as_real, mapped, tensors_in, widened
+
+
+@dataclass(frozen=True)
+class _Slot:
+    number: int
+    is_complex: bool
+
+
+def name_of(op: Any) -> str:
+    """The same for an op and its in-place form."""
+    return str(op.overloadpacket.__name__).strip("_")
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if name_of(op) == "native_batch_norm" and not args[5]:
+        return []
+    places = written_arguments(op)
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+
+
+def results_of(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
+    """What an op wrote to, and then what else it returned."""
+    others = [t for t in tensors_in(returned) if not any(t is other for other in written)]
+    return [as_real(tensor) for tensor in (*written, *others)]
+
+
+class _Dice:
+    """The state of the generator that a random op is about to draw from."""
+
+    def __init__(self, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> None:
+        device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+        generator = kwargs.get("generator")
+        if generator is None and device.type == "cpu":
+            generator = torch.default_generator
+        if generator is not None:
+            self._get, self._set = generator.get_state, generator.set_state
+        else:
+            backend = torch.get_device_module(device)
+            self._get = lambda: backend.get_rng_state(device)
+            self._set = lambda state: backend.set_rng_state(state, device)
+        self._state = self._get()
+
+    def roll_again(self, draw: Callable[[], Any]) -> Any:
+        now = self._get()
+        self._set(self._state)
+        try:
+            return draw()
+        finally:
+            self._set(now)
+
+
+class Call:
+    """It holds no tensor, so that keeping it keeps no memory."""
+
+    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.name = name_of(op)
+        self.is_builtin = op.namespace == "aten"
+        self.is_pointwise = torch.Tag.pointwise in op.tags
+        self.function: Callable[..., Any] = op
+        written = written_tensors(op, args, kwargs)
+        tensors = tensors_in((args, kwargs))
+        self._dice = _Dice(kwargs, tensors) if is_random(op) else None
+        numbers = iter(range(len(tensors)))
+
+        def slot(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return _Slot(next(numbers), value.is_complex())
+            return widened(value)
+
+        self._args, self._kwargs = mapped(slot, (tuple(args), kwargs))
+        ids = [id(tensor) for tensor in tensors]
+        self._written = [ids.index(id(tensor)) for tensor in written]
+        outs = [name for _, name in written_arguments(op) if name in kwargs]
+        if outs and self.is_builtin:
+            # The out= form of an op has no derivative.
+            self._kwargs = {key: value for key, value in self._kwargs.items() if key not in outs}
+            self.function, self._written = op.overloadpacket, []
+
+    def on(
+        self, values: Sequence[Tensor], function: Callable[..., Any] | None = None
+    ) -> list[Tensor]:
+        """The results for these values of its tensors, which are left as they are."""
+        given: dict[int, Tensor] = {}
+
+        def fill(slot: Any) -> Any:
+            if type(slot) is not _Slot:
+                return slot
+            value = values[slot.number]
+            value = value.clone() if slot.number in self._written else value
+            if slot.is_complex:
+                value = torch.view_as_complex(value.contiguous())
+            return given.setdefault(slot.number, value)
+
+        args, kwargs = mapped(fill, (self._args, self._kwargs))
+
+        def run() -> Any:
+            return (function or self.function)(*args, **kwargs)
+
+        returned = self._dice.roll_again(run) if self._dice else run()
+        return results_of(returned, [given[number] for number in self._written])
+
+
+def draw_in_f32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A random op's f32 result, rounded. In another format the same seed gives other numbers."""
+    dtype = kwargs.get("dtype") or next((t.dtype for t in tensors_in(args)), None)
+    if dtype not in NARROW:
+        return op(*args, **kwargs)
+    wide_args, wide_kwargs = mapped(widened, (args, kwargs))
+    drawn = op(*wide_args, **wide_kwargs)
+    written = written_tensors(op, args, kwargs)
+    for target, value in zip(written, written_tensors(op, wide_args, wide_kwargs), strict=True):
+        target.copy_(value)
+    if op.overloadpacket.__name__.endswith("_") or "out" in kwargs:
+        return written[0]
+    return mapped(lambda t: t.to(dtype) if t.is_floating_point() else t, drawn)

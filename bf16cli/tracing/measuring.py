@@ -1,0 +1,183 @@
+"""Splits the error of one op's results by who made it, and keeps what its derivative needs."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16cli.tracing.calls import Call
+from bf16cli.tracing.shadow import Shadowed
+from bf16cli.tracing.tape import Operand, Site
+from bf16cli.tracing.values import NARROW, distance, finite_part, is_plain, sample, widened
+
+# These only move values, so they have no error of their own.
+_MOVING = {"embedding", "index", "index_select", "gather", "cat", "stack", "clone", "repeat"}
+# The derivative of these is the same everywhere.
+_LINEAR = _MOVING | {"add", "sub", "rsub", "neg", "sum", "mean", "cumsum", "copy", "to_copy"}
+# For these the derivative at the midpoint is exact, however large the error is.
+_BILINEAR = {"mul", "mm", "bmm", "addmm", "baddbmm", "convolution"}
+# The derivative of these says nothing of their jumps.
+_JUMPING = {"round", "floor", "ceil", "trunc", "frac", "sign", "remainder", "fmod", "floor_divide"}
+# Past this relative error a derivative is too rough a guide.
+_FAR = 0.05
+# For a weight of this size, making its op once more is cheaper than its gradient.
+_LARGE = 1 << 14
+
+
+@dataclass
+class Versions:
+    """An op's results in f32, as the errors of its arguments are let in one kind after another."""
+
+    shadow: list[Tensor]
+    # With the errors so far, but for the cast of a large weight, and for NaN and inf.
+    carried: list[Tensor]
+    with_cast: list[Tensor]
+    with_all: list[Tensor]
+
+
+class Measurement:
+    def __init__(
+        self,
+        site: Site,
+        call: Call,
+        inputs: list[Tensor],
+        held: list[Shadowed | None],
+        casts: list[Site | None],
+    ) -> None:
+        self._site, self._call, self._inputs, self._casts = site, call, inputs, casts
+        self._held = {number: shadowed for number, shadowed in enumerate(held) if shadowed}
+        blocks = [shadowed.place.block for shadowed in self._held.values()]
+        site.sources = [
+            casts[n] or shadowed.place.block.writer for n, shadowed in self._held.items()
+        ]
+        self._origin = next((block.origin for block in blocks if block.origin), None)
+        large = [
+            number
+            for number, cast in enumerate(casts)
+            if cast and cast.op == "weight" and inputs[number].numel() >= _LARGE
+        ]
+        self._weight = large[0] if large else None
+        self._widened: dict[int, Tensor] = {}
+        # Where the op made NaN or inf of finite arguments, without overflowing.
+        self.spoiled: Tensor | None = None
+
+    def _wide(self, number: int) -> Tensor:
+        if number not in self._widened:
+            self._widened[number] = widened(self._inputs[number])
+        return self._widened[number]
+
+    def _exact(self, number: int) -> Tensor:
+        return self._held[number].exact if number in self._held else self._wide(number)
+
+    def _finite(self, number: int) -> Tensor:
+        """The real argument, with its shadow's values in place of NaN and inf."""
+        values = self._wide(number)
+        if number in self._held and self._held[number].place.block.origin:
+            return values.where(values.isfinite(), self._exact(number))
+        return values
+
+    def versions(self, results: list[Tensor]) -> Versions:
+        call, numbers = self._call, range(len(self._inputs))
+        shadow = call.on([self._exact(number) for number in numbers])
+        if len(shadow) != len(results):
+            raise ValueError("The op has other results in f32.")
+        rounds = any(tensor.dtype in NARROW for tensor in results) and call.name not in _MOVING
+        if not self._held:
+            with_all = shadow
+        elif rounds or not call.is_builtin or call.name == "bit-cast":
+            with_all = call.on([self._wide(number) for number in numbers])
+        else:
+            with_all = [widened(tensor) for tensor in results]
+        carried = with_cast = (
+            call.on(list(map(self._finite, numbers))) if self._origin else with_all
+        )
+        if self._weight is not None:
+            values = [self._exact(n) if n == self._weight else self._finite(n) for n in numbers]
+            carried = call.on(values) if len(self._held) > 1 else shadow
+        return Versions(shadow, carried, with_cast, with_all)
+
+    def measure(
+        self, number: int, result: Tensor, versions: Versions
+    ) -> tuple[list[tuple[Site, Tensor]], Tensor | None, Site | None]:
+        """The errors that enter with a result, where it is NaN or inf, and who began that."""
+        site, values = self._site, widened(result)
+        shadow, with_all = versions.shadow[number], versions.with_all[number]
+        with_cast, errors = versions.with_cast[number], []
+        own = values - with_all
+        own_size = float(own.norm())
+        is_finite = math.isfinite(own_size) and not self._origin
+        own = own if is_finite else finite_part(own)
+        if own_size:
+            errors.append((site, own))
+        if site.exact is None or (own_size and not site.drift):
+            site.exact, site.rounded = sample(with_all), sample(values)
+        site.drift = max(site.drift, distance(values, shadow))
+        if self._weight is not None and (cast := self._casts[self._weight]):
+            effect = with_cast - versions.carried[number]
+            errors.append((cast, effect if is_finite else finite_part(effect)))
+        if is_finite:
+            if self._call.name.startswith("clamp") and own_size:
+                site.note_overflow(with_all, with_all.abs() > values.abs().max())
+            return errors, None, None
+        if self._origin:
+            errors.append((self._origin, finite_part(values - with_cast - own)))
+        lost = shadow.isfinite() & ~values.isfinite()
+        if not lost.any():
+            return errors, None, None
+        site.note_overflow(with_all, lost & with_all.isfinite())
+        if self._origin and (lost & ~with_all.isfinite()).any():
+            return errors, lost, self._origin
+        if not site.overflows:
+            self.spoiled = lost
+        return errors, lost, site
+
+    @property
+    def is_far(self) -> bool:
+        """Whether a derivative would not tell what the arguments' errors do to the results."""
+        call, site = self._call, self._site
+        if call.name in _LINEAR or call.name in _BILINEAR:
+            return False
+        drift = max(place.drift for place in (site, *site.sources))
+        return drift > _FAR or call.name in _JUMPING or not call.is_builtin
+
+    def operands(self, stored: Container[Any]) -> tuple[list[Operand], list[Tensor]]:
+        """The arguments that bring an error, and a value of every argument to differentiate at."""
+        operands, midpoint, name = [], [], self._call.name
+        is_linear = name in _LINEAR or (name in _BILINEAR and self._weight is not None)
+        needs_difference = self.is_far or self.spoiled is not None
+        for number, tensor in enumerate(self._inputs):
+            if number == self._weight:
+                midpoint.append(self._exact(number))
+            elif number not in self._held:
+                # The model may yet overwrite an index or a mask.
+                is_stored = is_plain(tensor) and tensor.untyped_storage() in stored
+                midpoint.append(tensor if is_stored else tensor.clone())
+            else:
+                exact, cast = self._exact(number), self._casts[number]
+                operand = Operand(number, self._held[number].place, cast=cast)
+                if cast or needs_difference:
+                    operand.difference = finite_part(self._finite(number) - exact)
+                operands.append(operand)
+                if is_linear:
+                    midpoint.append(exact.new_zeros(()).expand(exact.shape))
+                else:
+                    midpoint.append(exact.mul(0.5).add_(self._finite(number), alpha=0.5))
+        return operands, midpoint
+
+    def questions(self, operands: list[Operand]) -> list[tuple[Operand, Tensor]]:
+        """Directions whose product with an error is its part in spoiling the arguments."""
+        assert self.spoiled is not None
+        found = []
+        for operand in operands:
+            assert operand.difference is not None
+            exact = self._exact(operand.number)
+            weights = finite_part(operand.difference / exact / exact)
+            if self._call.is_pointwise:
+                weights = (weights * self.spoiled).sum_to_size(exact.shape)
+            found.append((operand, weights))
+        total = sum((weights * operand.difference).sum() for operand, weights in found)
+        return [(operand, finite_part(weights / total)) for operand, weights in found]

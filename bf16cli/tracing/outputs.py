@@ -1,0 +1,132 @@
+"""Which output of a model is measured, and how."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16cli.errors import InputError
+from bf16cli.tracing.values import as_real, distance, finite_part, is_plain
+
+# A later output is measured in place of the first where it is this many times further off.
+_MUCH_WORSE = 4
+# The relative error of fewer values than this is largely chance.
+FEW_VALUES = 16
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The floating-point tensors that a module returned."""
+    if isinstance(value, Tensor):
+        if is_plain(value) and value.numel() and as_real(value).is_floating_point():
+            yield name or "output", as_real(value.detach())
+        return
+    if is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif type(value).__name__ == "SimpleNamespace":
+        value = vars(value)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_tensors(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, tuple | list):
+        for number, item in enumerate(value):
+            yield from named_tensors(item, f"{name or 'output'}[{number}]")
+
+
+def _is_logits(name: str) -> bool:
+    return name.rpartition(".")[2] == "logits"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    metric: str
+    reference: Tensor
+
+    def lost(self, values: Tensor) -> Tensor:
+        """Where the values are NaN or inf, and the reference is not."""
+        lost = self.reference.isfinite() & ~values.isfinite()
+        if self.metric == "kl":
+            # A masked logit has no probability in either.
+            lost &= ~(values.isneginf() & (self.reference.softmax(-1) == 0))
+        return lost
+
+    def error(self, values: Tensor) -> float:
+        if values.shape != self.reference.shape:
+            return math.inf
+        if not values.sum().isfinite() and self.lost(values).any():
+            return math.inf
+        if self.metric == "l2":
+            return distance(values, self.reference)
+        total = 0.0
+        for got, wanted in zip(_row_batches(values), _row_batches(self.reference), strict=True):
+            got, wanted = got.double().log_softmax(-1), wanted.double().log_softmax(-1)
+            total += float(finite_part(wanted.exp() * (wanted - got)).sum())
+        return max(total, 0.0) * values.shape[-1] / int(values.numel())
+
+    def direction(self, values: Tensor) -> Tensor:
+        """Its product with a change of the output is that change's share of the error."""
+        difference = finite_part(values - self.reference)
+        slope = difference
+        if self.metric == "kl":
+            slope = finite_part(values.softmax(-1) - self.reference.softmax(-1))
+        slope = finite_part(slope / slope.abs().max())
+        return finite_part(slope / (slope * difference).sum())
+
+    def relative(self, error: float) -> float:
+        """The error as a fraction of the output's size, whatever the metric."""
+        if self.metric == "l2":
+            return error
+        # Noise of size s in the logits gives a KL of about s*s/2. An offset in them is no signal.
+        rows = next(iter(_row_batches(self.reference)))
+        rows = rows.where(rows > rows.amax(-1, keepdim=True) - 1e3, math.nan)
+        spread = float((rows - rows.nanmean(-1, keepdim=True)).square().nanmean().sqrt())
+        return math.sqrt(2 * error) / max(spread, 1.0)
+
+    def left(self, after: float, before: float) -> float:
+        """The part of the error that is left, on the scale of the shares."""
+        if math.isinf(before):
+            return float(math.isinf(after))
+        return (after / before) ** (2 if self.metric == "l2" else 1)
+
+
+def _row_batches(values: Tensor) -> tuple[Tensor, ...]:
+    """Small enough to stay in the processor's cache."""
+    width = values.shape[-1]
+    return tuple(values.reshape(-1, width).split(max(1, 2**17 // width)))
+
+
+def choose_target(
+    got: Mapping[str, Tensor], reference: Mapping[str, Tensor], metric: str | None
+) -> Target:
+    names = [name for name in got if name in reference and got[name].shape == reference[name].shape]
+    if not got:
+        raise InputError(
+            "The model returns no floating-point tensor, so there is no error to measure."
+            " Trace the part of it that returns the scores."
+        )
+    if not names:
+        raise InputError(
+            "The output has another shape in f32, so the two cannot be compared."
+            " Trace the part of the model before the step that selects elements."
+        )
+    name = next(filter(_is_logits, names), None)
+    if name is None:
+        errors = {name: Target(name, "l2", reference[name]).error(got[name]) for name in names}
+        telling = [n for n in names if got[n].numel() >= FEW_VALUES or math.isinf(errors[n])]
+        name = (telling or names)[0]
+        worst = max(telling or names, key=errors.__getitem__)
+        name = worst if errors[worst] > _MUCH_WORSE * errors[name] else name
+    has_classes = got[name].dim() > 0 and got[name].shape[-1] > 1
+    if metric == "kl" and not has_classes:
+        raise InputError(f'`metric="kl"` needs logits of two classes or more, and {name} has one.')
+    if not torch.isfinite(reference[name]).any():
+        raise InputError(
+            f"The model's {name} is NaN or inf in f32 too: the format is not at fault."
+        )
+    metric = metric or ("kl" if _is_logits(name) and has_classes else "l2")
+    return Target(name, metric, reference[name])

@@ -1,0 +1,57 @@
+"""All that needs PyTorch's private names."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# The method of nn.Module through which to(), half() and cuda() change its tensors.
+CONVERTING_METHOD = "_apply"
+
+
+class Interceptor(TorchDispatchMode):  # type: ignore[misc]
+    """While it is entered, every aten op of this thread goes through `intercept`."""
+
+    def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Inference mode hands over ops such as linear whole, where other modes hand over parts.
+        if torch.is_inference_mode_enabled() and _is_composite(op):
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
+        return self.intercept(op, args, kwargs or {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or PyTorch would load its compiler, which takes seconds, only to turn it off."""
+        return False
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+@cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """The position and the name of each argument that the op may write to."""
+    # Batch norm's schema does not admit that it updates the running statistics.
+    is_batch_norm = "batch_norm" in op.__name__
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (is_batch_norm and argument.name in ("running_mean", "running_var"))
+    )
+
+
+def uncompiled(function: Callable[[], Any]) -> Any:
+    """Calls it with torch.compile turned off, if anything has loaded the compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return function()
+    with torch.compiler.set_stance("force_eager"):
+        return function()

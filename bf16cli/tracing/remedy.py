@@ -1,0 +1,135 @@
+"""Tries keeping modules in f32, by really running the model so."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16cli.records.trace import Remedy
+from bf16cli.tracing.borrowing import stand_in
+from bf16cli.tracing.outputs import Target
+from bf16cli.tracing.recorder import Recorder
+from bf16cli.tracing.runs import Run
+from bf16cli.tracing.subject import Subject, stored_tensors
+from bf16cli.tracing.values import mapped, widened
+
+# Any change rounds the rest of the run afresh, which alone has removed a fifth of an error.
+# A remedy may leave at most this part, or the second where few values make chance larger.
+_BEATS_CHANCE, _BEATS_CHANCE_ON_FEW, _MANY_VALUES = 0.78, 0.5, 1000
+# Once no more than this is left, no wider remedy is tried.
+_GOOD_ENOUGH = 0.25
+_TRIES = 3
+# To keep more of the ops than this is to keep the whole model.
+_MOST = 0.9
+
+
+def _is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+class _KeepingRun(Run):
+    """The kept modules have their f32 weights and widen their inputs."""
+
+    def __init__(self, subject: Subject, kept: Sequence[str], rounding: dict[str, Any]) -> None:
+        super().__init__()
+        self._subject, self._kept, self._rounding = subject, kept, rounding
+
+    def prepare(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+        for name in self._kept:
+            module = model.get_submodule(name)
+            for path in stored_tensors(module):
+                tensor = self._subject.stored[f"{name}.{path}"]
+                owner, _, attribute = path.rpartition(".")
+                value = stand_in(tensor, self._subject.wide[id(tensor)])
+                setattr(module.get_submodule(owner), attribute, value)
+            self._wrap(module, self._rounding.get(name))
+
+    def _wrap(self, module: torch.nn.Module, dtype: Any) -> None:
+        contexts = ExitStack()
+
+        def widen(value: Any) -> Any:
+            return widened(value) if isinstance(value, Tensor) else value
+
+        def narrow(value: Any) -> Any:
+            if isinstance(value, dict):  # A model library's own kind of mapping.
+                for key in list(value):
+                    value[key] = mapped(narrow, value[key])
+            is_wide = isinstance(value, Tensor) and value.dtype == torch.float32
+            return value.to(dtype) if is_wide else value
+
+        def enter(module: Any, args: Any, kwargs: Any) -> Any:
+            contexts.enter_context(torch.autocast(self._subject.device.type, enabled=False))
+            return mapped(widen, (args, kwargs))
+
+        def leave(module: Any, args: Any, output: Any) -> Any:
+            contexts.close()
+            return mapped(narrow, output) if dtype else output
+
+        module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
+        module.register_forward_hook(leave, always_call=True)
+
+
+def _candidates(suspects: Sequence[str], tape: Recorder) -> Iterator[list[str]]:
+    """The suspects, then their parents, and so on. The whole model is no remedy."""
+
+    def usable(name: str) -> str:
+        # A list of layers is never called, and a result that overflows cannot be cast back.
+        while name and (name not in tape.called or name in tape.returns_too_large):
+            name = name.rpartition(".")[0]
+        return name
+
+    names = list(suspects)
+    while names := [name for name in dict.fromkeys(map(usable, names)) if name]:
+        names = [a for a in names if not any(a != b and _is_within(a, b) for b in names)]
+        yield names
+        names = [name.rpartition(".")[0] for name in names]
+
+
+def find_remedy(
+    subject: Subject,
+    tape: Recorder,
+    target: Target,
+    error: float,
+    suspects: Sequence[str],
+    dtype: Any,
+    may_widen: bool,
+) -> Remedy | None:
+    output = tape.outputs[target.name]
+    last = output.place.block.writer if output else None
+    while last and last.op in ("to_copy", "clone") and last.sources:
+        last = last.sources[0]
+    needed = _BEATS_CHANCE if target.reference.numel() >= _MANY_VALUES else _BEATS_CHANCE_ON_FEW
+    best = None
+    for number, names in enumerate(islice(_candidates(suspects, tape), _TRIES if may_widen else 1)):
+        inside = [any(_is_within(site.module, name) for name in names) for site in tape.sites]
+        if number and sum(inside) > _MOST * len(inside):
+            break
+        # Autocast takes f32 anywhere, and the model's own output has nothing after it to suit.
+        unrounded = [
+            name
+            for name in names
+            if name not in tape.returns_narrow
+            or subject.autocast
+            or (last and _is_within(last.module, name))
+        ]
+        rounding = {name: dtype for name in names if name not in unrounded}
+        try:
+            after = target.error(subject.run(_KeepingRun(subject, names, rounding))[target.name])
+        except Exception:  # The model's code cannot mix the two formats there.
+            continue
+        if (left := target.left(after, error)) <= needed:
+            # A wider remedy has to halve what this one leaves.
+            best, needed = Remedy(names, after, unrounded, _tied(subject, names)), left / 2
+            if left <= _GOOD_ENOUGH:
+                break
+    return best
+
+
+def _tied(subject: Subject, kept: Sequence[str]) -> list[str]:
+    """The kept weights that a module which stays narrow shares."""
+    inside = {name for name in subject.stored if any(_is_within(name, module) for module in kept)}
+    outside = {id(tensor) for name, tensor in subject.stored.items() if name not in inside}
+    return sorted(name for name in inside if id(subject.stored[name]) in outside)

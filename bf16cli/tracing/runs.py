@@ -1,0 +1,104 @@
+"""The modes under which a borrowed model runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16cli.tracing.calls import draw_in_f32, is_random, name_of, written_tensors
+from bf16cli.tracing.outputs import named_tensors
+from bf16cli.tracing.private import Interceptor
+from bf16cli.tracing.values import is_plain, mapped, sample, tensors_in, widened
+
+
+class Run(Interceptor):
+    """Runs the model as it is, and can take back its writes to the tensors that it was lent."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lent: set[Any] = set()
+        self._backups: list[tuple[Any, Any]] = []
+        self._aside = False
+        self.modules = [""]
+        self.on_module: Callable[[], None] = lambda: None
+
+    def prepare(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+        """Sees the model before the call. The hooks that it adds go when the loan ends."""
+        for name, module in model.named_modules():
+            self._follow(name, module)
+
+    def _follow(self, name: str, module: torch.nn.Module) -> None:
+        def enter(*_: Any) -> None:
+            self.modules.append(name)
+
+        def leave(module: Any, args: Any, output: Any) -> None:
+            self._aside = True
+            try:
+                self.returned(self.modules.pop(), [t for _, t in named_tensors(output)])
+                self.on_module()
+            finally:
+                self._aside = False
+
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(enter, prepend=True)
+            module.register_forward_hook(leave, always_call=True)
+
+    def returned(self, module: str, outputs: list[Tensor]) -> None:
+        """A module has finished."""
+
+    def finished(self, outputs: dict[str, Tensor]) -> None:
+        """The model has finished, and nothing is put back yet."""
+
+    def guard(self, tensors: Iterable[Tensor]) -> None:
+        self._lent.update(tensor.untyped_storage() for tensor in tensors)
+
+    def undo_writes(self) -> None:
+        for storage, backup in self._backups:
+            storage[: backup.nbytes()].copy_(backup)
+
+    def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._aside or op.is_view:
+            return self.view(op, args, kwargs)
+        for tensor in filter(is_plain, written_tensors(op, args, kwargs)):
+            if (storage := tensor.untyped_storage()) in self._lent:
+                self._lent.remove(storage)
+                self._backups.append((storage, storage.clone()))
+        return self.compute(op, args, kwargs)
+
+    def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_random(op) and "attention" not in name_of(op):
+            return draw_in_f32(op, args, kwargs)
+        return op(*args, **kwargs)
+
+
+class ReferenceRun(Run):
+    """The real f32 run. Where the model's code asks for a narrow format, it gets f32."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
+        self.result_bytes = self.op_count = self.module_calls = 0
+        # The format of an autocast that the model turns on itself.
+        self.autocast: Any = None
+        # Of each module's output, call by call.
+        self.samples: dict[str, list[Tensor]] = defaultdict(list)
+
+    def returned(self, module: str, outputs: list[Tensor]) -> None:
+        self.module_calls += 1
+        if torch.is_autocast_enabled(self._device):
+            self.autocast = torch.get_autocast_dtype(self._device)
+        self.samples[module] += [sample(tensor) for tensor in outputs[:1]]
+
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not written_tensors(op, args, kwargs):
+            args, kwargs = mapped(widened, (args, kwargs))
+        returned = op(*args, **kwargs)
+        if name_of(op) != "unsafe_view":
+            self.op_count += 1
+            self.result_bytes += sum(t.nbytes for t in tensors_in(returned) if is_plain(t))
+        return returned

@@ -1,0 +1,123 @@
+"""What is kept of a narrow run: each op, the errors that it made, and the memory that it used."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bf16cli.tracing.calls import Call
+
+
+@dataclass(eq=False)
+class Site:
+    """A place that can be blamed: one call of an op, or the cast of a tensor."""
+
+    op: str
+    module: str
+    file: str | None = None
+    line: int | None = None
+    # For a cast, the tensor's name; its `op` is then weight, buffer or input.
+    tensor: str | None = None
+    share: float = 0.0
+    # The relative error of its result, with all that came before.
+    drift: float = 0.0
+    sources: list["Site"] = field(default_factory=list, repr=False)
+    # Samples of its result in f32, and of what the format made of that.
+    exact: Tensor | None = field(default=None, repr=False)
+    rounded: Tensor | None = field(default=None, repr=False)
+    # How many values left the format's range here, and the largest of them.
+    overflows: int = 0
+    peak: float = 0.0
+    # How many of its integer results differ in f32, and of how many.
+    flips: int = 0
+    decisions: int = 0
+    is_gap: bool = False
+
+    def note_overflow(self, exact: Tensor, where: Tensor) -> None:
+        if count := int(where.sum()):
+            self.overflows += count
+            self.peak = max(self.peak, float(exact[where].abs().max()))
+
+
+@dataclass(eq=False)
+class Block:
+    """A storage whose values differ between the narrow run and f32."""
+
+    size: int
+    dtype: Any
+    device: Any
+    # The last to write to it, and where its NaN and inf began if it has any.
+    writer: Site
+    origin: Site | None = None
+    # While nothing has written to a cast tensor: the site of its cast, for each module that owns it.
+    casts: dict[str, Site] = field(default_factory=dict)
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in its block. Views need no record, since they only make new places."""
+
+    block: Block
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def within(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
+
+    def add_to(self, flat: Tensor, values: Tensor) -> None:
+        """Also where several of its elements share an address, as after expand or unfold."""
+        repeated = [axis for axis, stride in enumerate(self.strides) if not stride]
+        if repeated:
+            values = values.sum(repeated, keepdim=True)
+        place, reach = self._replace(shape=values.shape), 0
+        for stride, length in sorted(zip(place.strides, place.shape, strict=True)):
+            if length > 1 and stride <= reach:
+                addresses = place.within(torch.arange(len(flat), device=flat.device))
+                flat.index_add_(0, addresses.flatten(), values.flatten().to(flat.dtype))
+                return
+            reach += stride * (length - 1)
+        place.within(flat).add_(values)
+
+
+class Parting(NamedTuple):
+    """How far the shadow of a module's output is from its output in the real f32 run."""
+
+    module: str
+    distance: float
+    follows_flip: bool
+
+
+@dataclass
+class Operand:
+    """A tensor argument that brings an error with it."""
+
+    number: int
+    place: Place
+    # Its narrow value less its f32 one, where the way back needs that.
+    difference: Tensor | None = None
+    # The site to charge, if that difference comes straight from a cast.
+    cast: Site | None = None
+
+
+@dataclass
+class Result:
+    number: int
+    place: Place
+    is_new: bool
+    # The errors that enter the run here, and who answers for each.
+    errors: list[tuple[Site, Tensor]] = field(default_factory=list)
+    # Where it is NaN or inf. Whatever that does later is charged to the block's origin.
+    lost: Tensor | None = None
+    # What the operands' errors do to it, where a derivative would not tell.
+    carried: Tensor | None = None
+
+
+@dataclass
+class Step:
+    site: Site
+    call: Call
+    results: list[Result]
+    operands: list[Operand]
+    # The arguments at which to take its derivative: half way between the two runs.
+    midpoint: list[Tensor]
