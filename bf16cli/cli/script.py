@@ -13,6 +13,7 @@ from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
+from traceback import walk_stack
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -82,6 +83,10 @@ class _Tracer:
             from bf16cli.tracing.explain import explain
 
             terminal = Terminal(sys.stderr.isatty(), says_notes=False)
+            if any(frame.f_code.co_name == "forward" for frame, _ in walk_stack(None)):
+                terminal.note(
+                    "Only a part is traced, as forward() was called directly. Use model(x)."
+                )
             # What the model prints, it prints in the script's own call.
             with closing(terminal), redirect_stdout(io.StringIO()):
                 record = explain(model, args, kwargs, *self._options, terminal)

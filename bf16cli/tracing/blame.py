@@ -16,8 +16,10 @@ Key = TypeVar("Key", bound=Hashable)
 # The relative L2 error of one rounding, in units of the format's epsilon.
 _ROUNDING_PER_EPSILON = 0.21
 # A suspect has at least this share, and does as much harm as this many roundings of the output.
-# docs/trace.md gives the margins that clean and faulty models leave.
-_SHARE, HARM = 0.3, 4.0
+# The modules of the clean models in the tests stay under 3 roundings.
+_SHARE, HARM = 0.4, 4.0
+# Several grave faults leave each other smaller shares.
+_SHARE_IF_GRAVE, _GRAVE_HARM = 0.15, 30.0
 # Less will do where the op is seen to do what sound code never does.
 _SHARE_IF_SEEN, _HARM_IF_SEEN = 0.1, 1.5
 # A module is kept in f32 along with the culprit from this share on.
@@ -76,14 +78,22 @@ def suspects(sites: Sequence[Site], model: torch.nn.Module, roundings: float) ->
     def family(site: Site) -> Hashable:
         kind = classes[site.module]
         # All that is written in one class is one piece of code, but not every Linear is alike.
-        is_stock = kind.__module__.startswith("torch.") or site.tensor
+        is_stock = kind.__module__.startswith("torch.")
         return re.sub(r"\d+", "*", site.module) if is_stock else kind
 
     return [_suspect(group, roundings) for group in grouped(sites, family).values()]
 
 
+def _is_heavy(suspect: Suspect) -> bool:
+    if suspect.share >= _SHARE_IF_GRAVE and suspect.harm >= _GRAVE_HARM:
+        return True
+    # An op in a loop rounds n times, and ordinary roundings add up as the root of n.
+    repeats = len(leading(suspect.sites)) / len(suspect.modules)
+    return suspect.share >= _SHARE and suspect.harm >= max(HARM, 1.5 * math.sqrt(repeats))
+
+
 def accused(ranked: Sequence[Suspect], is_seen: Callable[[Suspect], bool]) -> Suspect | None:
-    heavy = [s for s in ranked if s.share >= _SHARE and s.harm >= HARM]
+    heavy = [suspect for suspect in ranked if _is_heavy(suspect)]
     light = (s for s in ranked if s.share >= _SHARE_IF_SEEN and s.harm >= _HARM_IF_SEEN)
     return heavy[0] if heavy else next(filter(is_seen, light), None)
 

@@ -71,8 +71,12 @@ def check_weights(subject: Subject) -> None:
         )
 
 
+def tape_bytes(reference: ReferenceRun) -> int:
+    return _PER_RESULT_BYTE * reference.result_bytes + _PER_OP * reference.op_count
+
+
 def check_tape(subject: Subject, reference: ReferenceRun) -> None:
-    needed = _PER_RESULT_BYTE * reference.result_bytes + _PER_OP * reference.op_count
+    needed = tape_bytes(reference)
     free = max(free_bytes(subject.device) - _largest_weight_bytes(subject), 1)
     if needed > free:
         largest = max(subject.loan.inputs, key=torch.numel, default=None)

@@ -23,20 +23,22 @@ from bf16cli.records.trace import (
 )
 from bf16cli.tracing import blame, budget, findings
 from bf16cli.tracing.blame import grouped, leading, share_of
-from bf16cli.tracing.outputs import Target, choose_target
+from bf16cli.tracing.outputs import MANY_VALUES, Target, choose_target
 from bf16cli.tracing.recorder import Recorder
 from bf16cli.tracing.remedy import find_remedy
 from bf16cli.tracing.runs import ReferenceRun, Run
 from bf16cli.tracing.shares import Sweep, dot
 from bf16cli.tracing.subject import Subject
 from bf16cli.tracing.tape import Site
-from bf16cli.tracing.values import NARROW, widened
+from bf16cli.tracing.values import NARROW
 
 _DTYPES = {name: dtype for dtype, name in NARROW.items()}
 # Shares that add up to within this of 1 explain the error.
 _CLOSE = 0.3
 # Flipped decisions and hidden overflows are reported from this share on.
 _NOTABLE = 0.02
+# A lone dot product may land near 0 by chance, which makes its relative error this much larger.
+_CHANCE_OF_SMALL = 10
 
 
 def _failure(where: str, error: Exception) -> InputError:
@@ -136,6 +138,8 @@ class _Inquiry:
         self._subject, self._tape, self._target = subject, tape, target
         self._error, self._dtype = error, dtype
         self._roundings = target.relative(error) / blame.rounding_error(dtype)
+        if (last := tape.maker_of(target.name)) and last.op in ("mm", "addmm", "mv", "dot"):
+            self._roundings /= 1 + _CHANCE_OF_SMALL / target.reference.numel()
         self.culprit: Culprit | None = None
         self.remedy: Remedy | None = None
         self.findings: list[Finding] = []
@@ -163,8 +167,11 @@ class _Inquiry:
         guilty = blame.accused(
             ranked, lambda suspect: findings.is_malpractice(self._scene(leading(suspect.sites)))
         )
-        if self._error and abs(share_of(sites) - 1) > _CLOSE:
-            self._follow_unexplained(guilty)
+        # Among many values errors do not cancel by chance, but jumps can make shares do so.
+        is_many = self._target.reference.numel() >= MANY_VALUES
+        is_erratic = is_many and sum(min(suspect.share, 0) for suspect in ranked) < -2 * _CLOSE
+        if self._error and (is_erratic or abs(share_of(sites) - 1) > _CLOSE):
+            self._follow_unexplained(guilty, is_erratic)
         elif guilty:
             suspects = blame.with_accomplices(guilty, ranked)
             for suspect in suspects:
@@ -173,10 +180,10 @@ class _Inquiry:
             self.remedy = self._try([name for suspect in suspects for name in suspect.modules])
         self._add_side_findings()
 
-    def _follow_unexplained(self, guilty: blame.Suspect | None) -> None:
+    def _follow_unexplained(self, guilty: blame.Suspect | None, is_erratic: bool) -> None:
         """The shares cannot be trusted, so only a remedy that works convicts."""
         module = self._tape.parting
-        finding = findings.unexplained(share_of(self._tape.sites), module)
+        finding = findings.unexplained(share_of(self._tape.sites), is_erratic, module)
         own = [site for site in self._tape.sites if site.module == module]
         if own and self._roundings >= blame.HARM and (remedy := self._try([own[0].module])):
             self.remedy = remedy

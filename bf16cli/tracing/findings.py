@@ -23,6 +23,7 @@ _GAIN = 4
 # How many ops after a rounding to look for the one that amplifies it.
 _REACH = 4
 _ADDING = ("add", "sub", "rsub", "addcmul", "addmm", "baddbmm", "lerp")
+_ACCUMULATING = (*_ADDING, "mul", "to_copy", "copy", "clone")
 _CANCELLING = (*_ADDING, "sum", "mean", "mm", "bmm", "convolution", "var", "std", "dot", "mv")
 
 
@@ -30,11 +31,14 @@ def module_text(name: str) -> str:
     return name or "the model's own forward"
 
 
-def _at(site: Site) -> str:
+def _at(site: Site, beside: Site | None = None) -> str:
+    """The module is left out where the sentence has named it for `beside`."""
     line = f" ({os.path.basename(site.file)}:{site.line})" if site.file else ""
     if site.tensor:
         return f"the cast of {site.tensor}"
-    return f"{site.op.replace('to_copy', 'the cast')} in {module_text(site.module)}{line}"
+    op = "cast" if site.op == "to_copy" else site.op
+    is_named = beside is not None and beside.module == site.module
+    return f"the {op}" + f" in {module_text(site.module)}" * (not is_named) + line
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,13 @@ def overflow(scene: Scene) -> Finding | None:
     if not site.overflows:
         return None
     advice = "Scale them down, or compute this in f32" + " or bf16" * (scene.format == "f16")
+    others = sum(bool(other.overflows) for other in scene.sites) - 1
+    more = f" It also overflows in {counted(others, 'other place')}." * (others > 0)
     return Finding(
         "overflow",
         site.overflows,
         f"Overflow at {_at(site)}: {counted(site.overflows, 'value')} up to {rough(site.peak)},"
-        f" where {scene.format} ends at {rough(torch.finfo(scene.dtype).max)}. {advice}.",
+        f" where {scene.format} ends at {rough(torch.finfo(scene.dtype).max)}.{more} {advice}.",
     )
 
 
@@ -122,6 +128,9 @@ def _colliding_integers(scene: Scene) -> Finding | None:
     site, limit = scene.site, 2 / torch.finfo(scene.dtype).eps
     if site.exact is None or site.op == "weight" or not torch.equal(site.exact, site.exact.round()):
         return None
+    # Coarse values are whole numbers too, but those come with an error.
+    if any(source.drift for source in site.sources):
+        return None
     if not limit < (largest := float(site.exact.abs().max())) < 2**24:
         return None
     return Finding(
@@ -134,11 +143,13 @@ def _colliding_integers(scene: Scene) -> Finding | None:
 
 def _stalled_sum(scene: Scene) -> Finding | None:
     site, lengths = scene.site, dict[Site, int]()
-    calls = {call for call in scene.calls if call.module == site.module and call.op in _ADDING}
+    calls = {call for call in scene.calls if call.module == site.module}
     for other in scene.sites:
-        if other in calls:
-            before = [earlier for source in other.sources for earlier in (source, *source.sources)]
-            lengths[other] = 1 + max((lengths.get(earlier, 0) for earlier in before), default=0)
+        before = [lengths[source] for source in set(other.sources) if source in lengths]
+        if before or other in calls:
+            # In a residual stream or a recurrent cell the term comes from the total too.
+            goes_on = other.op in _ACCUMULATING and sum(length != 1 for length in before) <= 1
+            lengths[other] = max(before, default=0) + (other in calls) if goes_on else 0
     if (length := max(lengths.values(), default=0)) < _LONG_SUM:
         return None
     return Finding(
@@ -192,13 +203,14 @@ def _amplified(scene: Scene) -> Finding | None:
             "cancellation",
             len(scene.calls),
             f"Cancellation at {_at(worst)}: it subtracts nearly equal values, which makes the"
-            f" rounding of {_at(site)} {times} larger. Use f32 up to there, or centre the values"
+            f" rounding of {_at(site, worst)} {times} larger. Use f32 up to there, or centre the values"
             " first.",
         )
     return Finding(
         "amplified-rounding",
         len(scene.calls),
-        f"The rounding of {_at(site)} is made {times} larger by {_at(worst)}. Use f32 up to there.",
+        f"The rounding of {_at(site)} is made {times} larger by {_at(worst, site)}."
+        " Use f32 up to there.",
     )
 
 
@@ -263,8 +275,9 @@ def gaps(sites: Iterable[Site]) -> list[Finding]:
     return [Finding("gap", len(found), message)] if found else []
 
 
-def unexplained(explained: float, parting: str | None) -> Finding:
-    message = f"The shares add up to {explained:.0%}, so they do not explain this error."
+def unexplained(explained: float, is_erratic: bool, parting: str | None) -> Finding:
+    flaw = "cancel each other" if is_erratic else f"add up to {explained:z.0%}"
+    message = f"The shares {flaw}, so they do not explain this error."
     if parting is not None:
         message += (
             f" The f32 run parts from its replay in {module_text(parting)}: look there for code"

@@ -13,8 +13,8 @@ from bf16cli.tracing.values import as_real, distance, finite_part, is_plain
 
 # A later output is measured in place of the first where it is this many times further off.
 _MUCH_WORSE = 4
-# The relative error of fewer values than this is largely chance.
-FEW_VALUES = 16
+# The relative error of fewer values than the first is largely chance, and from the second on hardly.
+FEW_VALUES, MANY_VALUES = 16, 1000
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -81,11 +81,13 @@ class Target:
         """The error as a fraction of the output's size, whatever the metric."""
         if self.metric == "l2":
             return error
-        # Noise of size s in the logits gives a KL of about s*s/2. An offset in them is no signal.
+        # Noise of size s in the logits gives a KL of about s*s/2. An offset in them is no signal,
+        # and nor are the masked ones.
         rows = next(iter(_row_batches(self.reference)))
         rows = rows.where(rows > rows.amax(-1, keepdim=True) - 1e3, math.nan)
         spread = float((rows - rows.nanmean(-1, keepdim=True)).square().nanmean().sqrt())
-        return math.sqrt(2 * error) / max(spread, 1.0)
+        size = float(rows.square().nanmean().sqrt())
+        return math.sqrt(2 * error) / (max(spread, min(size, 1.0)) or 1.0)
 
     def left(self, after: float, before: float) -> float:
         """The part of the error that is left, on the scale of the shares."""

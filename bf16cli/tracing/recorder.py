@@ -149,6 +149,14 @@ class Recorder(Run):
     def finished(self, outputs: dict[str, Tensor]) -> None:
         self.outputs = {name: self._shadows.find(tensor) for name, tensor in outputs.items()}
 
+    def maker_of(self, output: str) -> Site | None:
+        """The last op that did more to an output than copy it."""
+        held = self.outputs[output]
+        site = held.place.block.writer if held else None
+        while site and site.op in ("to_copy", "clone") and site.sources:
+            site = site.sources[0]
+        return site
+
     def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         viewed = op(*args, **kwargs)
         if op is not torch.ops.aten.view.dtype or viewed.dtype == args[0].dtype:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bf16cli.records.trace import Remedy
 from bf16cli.tracing.borrowing import stand_in
-from bf16cli.tracing.outputs import Target
+from bf16cli.tracing.outputs import MANY_VALUES, Target
 from bf16cli.tracing.recorder import Recorder
 from bf16cli.tracing.runs import Run
 from bf16cli.tracing.subject import Subject, stored_tensors
@@ -18,9 +18,9 @@ from bf16cli.tracing.values import mapped, widened
 
 # Any change rounds the rest of the run afresh, which alone has removed a fifth of an error.
 # A remedy may leave at most this part, or the second where few values make chance larger.
-_BEATS_CHANCE, _BEATS_CHANCE_ON_FEW, _MANY_VALUES = 0.78, 0.5, 1000
+_BEATS_CHANCE, _BEATS_CHANCE_ON_FEW = 0.78, 0.5
 # Once no more than this is left, no wider remedy is tried.
-_GOOD_ENOUGH = 0.25
+_GOOD_ENOUGH = 0.05
 _TRIES = 3
 # To keep more of the ops than this is to keep the whole model.
 _MOST = 0.9
@@ -97,11 +97,8 @@ def find_remedy(
     dtype: Any,
     may_widen: bool,
 ) -> Remedy | None:
-    output = tape.outputs[target.name]
-    last = output.place.block.writer if output else None
-    while last and last.op in ("to_copy", "clone") and last.sources:
-        last = last.sources[0]
-    needed = _BEATS_CHANCE if target.reference.numel() >= _MANY_VALUES else _BEATS_CHANCE_ON_FEW
+    last = tape.maker_of(target.name)
+    needed = _BEATS_CHANCE if target.reference.numel() >= MANY_VALUES else _BEATS_CHANCE_ON_FEW
     best = None
     for number, names in enumerate(islice(_candidates(suspects, tape), _TRIES if may_widen else 1)):
         inside = [any(_is_within(site.module, name) for name in names) for site in tape.sites]
@@ -121,8 +118,8 @@ def find_remedy(
         except Exception:  # The model's code cannot mix the two formats there.
             continue
         if (left := target.left(after, error)) <= needed:
-            # A wider remedy has to halve what this one leaves.
-            best, needed = Remedy(names, after, unrounded, _tied(subject, names)), left / 2
+            # A wider remedy has to do clearly better.
+            best, needed = Remedy(names, after, unrounded, _tied(subject, names)), left / 3
             if left <= _GOOD_ENOUGH:
                 break
     return best

@@ -1,0 +1,108 @@
+"""Traces real models, and measures what a trace costs in f32 forward passes.
+
+It needs PyTorch and transformers, and downloads the models. Name some cases to run only those.
+"""
+
+import resource
+import subprocess
+import sys
+import time
+
+import torch
+import transformers as hf
+
+import bf16cli
+from bf16cli.tracing import budget
+from bf16cli.tracing.subject import Subject
+
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening before dusk. He trimmed the wick, wound"
+    " the clockwork and wrote the weather in his log. Ships passed far out, and none of their crews"
+    " knew his name. In winter the supply boat came once a month, if the sea allowed it, with flour,"
+    " lamp oil and letters from his sister in the city. She wrote about trams, theatres and the"
+    " price of coal, and asked in every letter when he would come home. He always answered that the"
+    " light could not be left, which was true, and that he would think about it in spring, which"
+    " was not."
+)
+
+
+def language_model(name, tokens=128):
+    ids = hf.AutoTokenizer.from_pretrained(name)(TEXT * 9, return_tensors="pt").input_ids
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model, {"input_ids": ids[:, :tokens]}, "bf16"
+
+
+def t5(name="google/flan-t5-small"):
+    tokenize = hf.AutoTokenizer.from_pretrained(name)
+    ids = tokenize("summarize: " + TEXT, return_tensors="pt").input_ids
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    return model, {"input_ids": ids, "decoder_input_ids": model._shift_right(ids[:, 2:34])}, "f16"
+
+
+def encoder(name="sentence-transformers/all-MiniLM-L6-v2"):
+    inputs = hf.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
+    return hf.AutoModel.from_pretrained(name), dict(inputs), "bf16"
+
+
+def resnet(name="microsoft/resnet-50"):
+    blotches = torch.nn.functional.interpolate(torch.randn(2, 3, 14, 14), 224, mode="bicubic")
+    model = hf.AutoModelForImageClassification.from_pretrained(name)
+    return model, {"pixel_values": blotches}, "bf16"
+
+
+CASES = {
+    "distilgpt2": lambda: language_model("distilbert/distilgpt2"),
+    "distilgpt2-16": lambda: language_model("distilbert/distilgpt2", 16),
+    "smollm2": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "smollm2-16": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 16),
+    "smollm2-512": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 512),
+    "flan-t5": t5,
+    "minilm": encoder,
+    "resnet-50": resnet,
+}
+
+
+def seconds(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+@torch.no_grad()
+def measure(name):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    model, inputs, dtype = CASES[name]()
+    forward = sorted(seconds(lambda: model(**inputs)) for _ in range(5))[2]
+    before, runs, run = peak_megabytes(), [], Subject.run
+    Subject.run = lambda *args, **kwargs: runs.append(1) or run(*args, **kwargs)
+    foreseen, estimate, trace = [], budget.tape_bytes, bf16cli.trace
+    budget.tape_bytes = lambda run: foreseen.append(estimate(run)) or foreseen[0]
+    whole = seconds(lambda: print(trace(model, (), inputs, dtype=dtype)))
+    memory = peak_megabytes() - before
+
+    narrow = {"bf16": torch.bfloat16, "f16": torch.float16}[dtype]
+    model.to(narrow)
+    inputs = {key: x.to(narrow) if x.is_floating_point() else x for key, x in inputs.items()}
+    copy = sum(weight.nbytes for weight in model.parameters()) / 1e6
+    calls, call = len(runs) - 1, min(seconds(lambda: model(**inputs)) for _ in range(2))
+    print(
+        f"\n{name}: {whole:.1f} s, which is {(whole - calls * call) / forward:.1f} f32 passes of"
+        f" {forward:.3f} s and {calls} narrow calls of {call:.3f} s; {memory:,.0f} MB more memory,"
+        f" where {copy:,.0f} MB is the narrow copy and {foreseen[0] / 1e6:,.0f} MB was foreseen\n"
+    )
+
+
+if __name__ == "__main__":
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    if len(sys.argv) == 2:
+        measure(sys.argv[1])
+    else:
+        # A process each, for its peak memory.
+        for case in sys.argv[1:] or CASES:
+            subprocess.run([sys.executable, __file__, case], check=True)

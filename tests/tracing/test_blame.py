@@ -1,0 +1,193 @@
+"""Who is named, why, and whether the printed errors are those of real runs."""
+
+import copy
+import math
+import runpy
+
+import pytest
+from support import EXAMPLES
+
+import bf16cli
+
+torch = pytest.importorskip("torch")
+from tracing import planted, zoo  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("torch")
+cast_but_for = runpy.run_path(str(EXAMPLES / "keep_f32.py"))["cast_but_for"]
+REASONS = {
+    "layernorm_variance": "cancellation",
+    "layernorm_collapse": "cancellation",
+    "rope_positions": "colliding-integers",
+    "rope_buffer": "rounded-buffer",
+    "running_sum": "stalled-sum",
+    "f16_overflow": "overflow",
+    "truncating_cast": "one-sided-rounding",
+    "decoy": "stalled-sum",
+    "instance_norm": "cancellation",
+    "integral_image": "cancellation",
+    "pool_by_loop": "stalled-sum",
+    "coordinates": "colliding-integers",
+    "batch_norm_offset": "rounded-weight",
+    "pool_overflow": "overflow",
+    "hidden_overflow": "overflow",
+    "underflow": "underflow",
+    "softmax_overflow": "overflow",
+    "log_of_saturated": "amplified-rounding",
+    "exp_minus_one": "cancellation",
+    "distances": "cancellation",
+    "moving_average": "stalled-sum",
+    "decay_buffer": "rounded-buffer",
+    "complex_rotary": "rounded-buffer",
+    "dtype_epsilon": "unexplained",
+}
+
+
+def traced(case, **options):
+    return bf16cli.trace(case.model, case.inputs, dtype=case.format, **options)
+
+
+@torch.no_grad()
+def real_error(narrow, case):
+    inputs = [x.to(case.format) if x.is_floating_point() else x for x in case.inputs]
+    got, wanted = narrow(*inputs).double(), case.model(*case.inputs).double()
+    return ((got - wanted).norm() / wanted.norm()).nan_to_num(math.inf, math.inf).item()
+
+
+def assert_true_to_real_runs(report, case):
+    narrow = copy.deepcopy(case.model).to(case.format)
+    assert report.error.value == pytest.approx(real_error(narrow, case), rel=1e-3)
+    if report.remedy:
+        mended = cast_but_for(case.model, report.remedy, case.format)
+        assert report.remedy.error_after == pytest.approx(real_error(mended, case), rel=1e-3)
+        assert report.remedy.error_after < 0.9 * report.error.value
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", planted.NAMES)
+def test_planted_faults(name, seed):
+    case = planted.cases(seed)[name]
+    report = traced(case)
+    assert (report.culprit and report.culprit.module) == case.guilty
+    assert [f.id for f in report.findings[:1]] == ([REASONS[name]] if case.guilty else [])
+    assert report.explained == pytest.approx(1, abs=0.05)
+    assert_true_to_real_runs(report, case)
+    assert max(map(len, str(report).splitlines())) <= 80
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.FAULTY if name in REASONS])
+def test_faults_of_other_kinds(name):
+    case = zoo.case(name)
+    report = traced(case)
+    assert zoo.names_rightly(report, case.guilty)
+    assert report.findings[0].id == REASONS[name]
+    assert report.remedy
+    assert_true_to_real_runs(report, case)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", zoo.CLEAN)
+def test_a_clean_model_accuses_nobody(name, dtype):
+    report = traced(zoo.case(name, 1, dtype))
+    assert (report.culprit, report.remedy, report.findings) == (None, None, [])
+    assert report.explained == pytest.approx(1, abs=0.05)
+    assert 0 < report.error.value < 20 * torch.finfo(dtype).eps
+    assert "Ordinary rounding" in str(report)
+
+
+def test_a_deep_residual_stream_is_no_stalled_sum():
+    class Stream(torch.nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                x = x + layer(x).tanh() / 8
+            return x
+
+    torch.manual_seed(0)
+    report = bf16cli.trace(Stream(torch.nn.Linear(32, 32) for _ in range(24)), torch.randn(64, 32))
+    assert "stalled-sum" not in [finding.id for finding in report.findings]
+    assert report.culprit is None
+
+
+def test_the_line_is_named_with_its_text():
+    report = traced(planted.cases()["rope_positions"])
+    assert report.culprit.file == report.lines[0].file == planted.__file__
+    assert report.culprit.text == report.lines[0].text == "pos = pos.to(x.dtype)"
+
+
+def test_casts_are_listed_apart_from_lines():
+    report = traced(planted.cases()["rope_buffer"])
+    assert (report.casts[0].name, report.casts[0].kind) == ("blocks.1.attn.rope.inv_freq", "buffer")
+    parts = sum(row.share for row in (*report.lines, *report.casts))
+    assert parts == pytest.approx(report.explained)
+    assert sum(row.share for row in report.modules) == pytest.approx(report.explained)
+
+
+def test_logits_are_measured_by_kl_and_a_tied_head_is_untied():
+    torch.manual_seed(0)
+    embed, head = torch.nn.Embedding(512, 64), torch.nn.Linear(64, 512, bias=False)
+    head.weight = embed.weight
+    embed.weight.data = embed.weight.data / 8 + 1
+    model, ids = zoo.Named(torch.nn.Sequential(embed, head)), torch.randint(512, (4, 32))
+    report = bf16cli.trace(model, ids)
+
+    def kl(narrow):
+        got, wanted = (m(ids)["logits"].double().log_softmax(-1) for m in (narrow, model))
+        return (wanted.exp() * (wanted - got)).sum(-1).mean().item()
+
+    assert (report.error.metric, report.output, report.culprit.module) == ("kl", "logits", "body.1")
+    assert report.error.value == pytest.approx(kl(copy.deepcopy(model).bfloat16()), rel=1e-3)
+    assert (report.remedy.keep_f32, report.remedy.untie) == (["body.1"], ["body.1.weight"])
+    mended = cast_but_for(model, report.remedy)
+    assert report.remedy.error_after == pytest.approx(kl(mended), rel=1e-2)
+    assert bf16cli.trace(model, ids, metric="l2").error.metric == "l2"
+
+
+def test_flipped_routing_is_counted_against_a_real_f32_run():
+    torch.manual_seed(0)
+    model, _ = zoo.mlp(zoo.Experts())
+    case = planted.Case(model, (torch.randn(16, 64, 32),), torch.bfloat16, "3")
+    report = traced(case)
+    assert (report.culprit.module, report.culprit.op) == ("3", "topk")
+    assert report.findings[0].id == "flipped-decision"
+    assert report.explained == pytest.approx(1, abs=0.05)
+    assert_true_to_real_runs(report, case)
+
+
+def test_an_overflow_that_a_clamp_hides_needs_a_wider_remedy():
+    def guarded(x):
+        return x.clamp(-64504, 64504) if x.dtype == torch.float16 else x
+
+    torch.manual_seed(0)
+    loud = torch.nn.Linear(64, 64)
+    loud.weight.data *= 4e5
+    block = torch.nn.Sequential(loud, zoo.Apply(guarded), torch.nn.LayerNorm(64))
+    case = planted.Case(*zoo.mlp(block), torch.float16, "3.0")
+    report = traced(case)
+    assert (report.culprit.module, report.findings[0].id) == ("3.0", "overflow")
+    assert math.isfinite(report.error.value)
+    assert report.remedy.keep_f32 == ["3"]
+    assert_true_to_real_runs(report, case)
+
+
+def test_an_input_that_needs_its_digits():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(zoo.Apply(torch.sin), torch.nn.Linear(8, 8))
+    report = bf16cli.trace(model, (), {"input": torch.rand(64, 8) * 200})
+    assert (report.findings[0].id, report.casts[0].name) == ("rounded-input", "input")
+    assert report.remedy is None
+
+
+def test_a_fault_in_a_later_output_is_not_missed():
+    model = zoo.Apply(lambda x: (x * 2, (x + 100) - 100))
+    report = bf16cli.trace(model, torch.linspace(0, 1, 99))
+    assert (report.output, report.findings[0].id) == ("output[1]", "cancellation")
+
+
+def test_what_leaves_pytorch_is_not_explained():
+    torch.manual_seed(0)
+    model, inputs = zoo.mlp(zoo.Apply(lambda x: torch.tensor(x.tolist(), dtype=x.dtype)))
+    model[2].bias.data += 50
+    report = bf16cli.trace(torch.nn.Sequential(*model[:4], torch.nn.LayerNorm(64)), inputs)
+    assert report.explained < 0.5
+    assert [finding.id for finding in report.findings] == ["unexplained"]
+    assert report.culprit is None
+    assert "The error is not explained" in str(report)

@@ -1,0 +1,269 @@
+"""The ways in which a model may be called, and that a trace leaves all as it was."""
+
+import copy
+import random
+import threading
+from collections import namedtuple
+from contextlib import nullcontext
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import bf16cli
+from bf16cli.host import Host
+
+torch = pytest.importorskip("torch")
+from tracing import planted, zoo  # noqa: E402
+
+from bf16cli.tracing import budget  # noqa: E402
+
+nn = torch.nn
+pytestmark = pytest.mark.usefixtures("torch")
+
+
+def ids_of(report):
+    return [finding.id for finding in report.findings]
+
+
+def distance(got, wanted):
+    return ((got.double() - wanted).norm() / wanted.norm()).item()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_gradient_mode_changes_nothing(mode):
+    def report():
+        case = planted.cases()["rope_buffer"]
+        return bf16cli.trace(case.model, case.inputs)
+
+    plain = report()
+    with mode():
+        assert report().to_dict() == plain.to_dict()
+
+
+def test_a_forward_that_enters_inference_mode_itself():
+    case = planted.cases()["layernorm_variance"]
+    case.model.forward = torch.inference_mode()(case.model.forward)
+    report = bf16cli.trace(case.model, case.inputs)
+    assert (report.culprit.module, ids_of(report)) == (case.guilty, ["cancellation"])
+    assert report.explained == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_autocast_is_traced_as_it_is(is_inside):
+    model, (x,) = zoo.case("batch_norm_offset")[:2]
+    wanted, autocast = model(x), torch.autocast("cpu", torch.bfloat16)
+    if is_inside:
+        model.forward = autocast(model.forward)
+    with nullcontext() if is_inside else autocast:
+        report, got = bf16cli.trace(model, x), model(x)
+    assert (report.mode, report.culprit.module) == ("autocast", "3.0")
+    assert report.error.value == pytest.approx(distance(got, wanted), rel=1e-3)
+    assert report.explained == pytest.approx(1, abs=0.05)
+    assert report.casts[0].name == "3.0.bias"
+    assert report.remedy.error_after < report.error.value / 3
+
+
+def test_a_narrow_model_is_traced_as_it_is():
+    case = planted.cases()["rope_positions"]
+    report = bf16cli.trace(case.model.bfloat16(), case.inputs, dtype="f16")
+    assert (report.mode, report.dtype, report.culprit.module) == ("stored", "bf16", case.guilty)
+    assert "cast-not-counted" in ids_of(report)
+    assert (report.casts, len(report.notes)) == ([], 1)
+
+
+def test_a_cache_is_used_and_left_alone():
+    model, (ids,) = zoo.case("decoder")[:2]
+    cache = SimpleNamespace(length=0, values=torch.zeros(2, 2, 2, 32, 8))
+    with torch.no_grad():
+        model(ids, cache)
+        before, values = copy.deepcopy(cache), cache.values
+        report = bf16cli.trace(model, (ids[:, :1], cache))
+        assert (cache.length, cache.values is values) == (before.length, True)
+        assert torch.equal(cache.values, before.values)
+        before.values = before.values.bfloat16()
+        got = copy.deepcopy(model).bfloat16()(ids[:, :1], before)
+        assert report.error.value == pytest.approx(distance(got, model(ids[:, :1], cache)), 1e-3)
+    assert report.explained == pytest.approx(1, abs=0.05)
+
+
+def _into_later_argument(x):
+    target = torch.empty_like(x)
+    torch.mul(x, 1.1, out=target)
+    return target
+
+
+def _through_views(x):
+    left, right = x.chunk(2, -1)
+    left.mul_(right).tanh_()
+    x.transpose(0, 1)[::2] += 0.3
+    return x
+
+
+def _slice_by_slice(x):
+    y = x.new_empty(x.shape)
+    for row in range(len(x)):
+        y[row] = x[row] * 1.1 + (y[row - 1] if row else 0)
+    return y
+
+
+def _masked(x):
+    mask = torch.ones(48, 48, dtype=torch.bool).triu(1)
+    scores = (x @ x.mT).masked_fill_(mask, -torch.inf)
+    mask.zero_()
+    return scores.softmax(-1) @ x
+
+
+def _biased_attention(x):
+    heads = x[:, None]
+    return nn.functional.scaled_dot_product_attention(heads, heads, heads, heads @ heads.mT)[:, 0]
+
+
+@pytest.mark.parametrize(
+    "function", [_into_later_argument, _through_views, _slice_by_slice, _masked, _biased_attention]
+)
+def test_awkward_ops_are_followed(function):
+    torch.manual_seed(0)
+    report = bf16cli.trace(*zoo.mlp(zoo.Apply(function)))
+    assert (report.findings, report.culprit) == ([], None)
+    assert report.explained == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (lambda y: (None, y, 3), "output[1]"),
+        (lambda y: {"ids": y.argmax(), "parts": [y]}, "parts[0]"),
+        (namedtuple("Output", "logits"), "logits"),
+        (make_dataclass("Output", ["hidden"]), "hidden"),
+    ],
+)
+def test_outputs_of_any_shape(wrap, name):
+    report = bf16cli.trace(nn.Sequential(nn.Linear(8, 8), zoo.Apply(wrap)), torch.randn(9, 8))
+    assert (report.output, report.error.metric) == (name, "kl" if name == "logits" else "l2")
+
+
+@torch.library.custom_op("tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x * 1.1
+
+
+@torch.library.custom_op("tests::narrow_only", mutates_args=())
+def narrow_only(x: torch.Tensor) -> torch.Tensor:
+    assert x.dtype == torch.bfloat16
+    return x * 1.1
+
+
+@pytest.mark.parametrize("op", [opaque, lambda x: narrow_only(x) if x.itemsize == 2 else x * 1.1])
+def test_an_op_that_cannot_be_replayed_is_a_gap(op):
+    torch.manual_seed(0)
+    report = bf16cli.trace(*zoo.mlp(zoo.Apply(op)))
+    (gap,) = [finding for finding in report.findings if finding.id == "gap"]
+    assert " in 3 " in gap.message
+    assert report.culprit is None
+
+
+class Restless(nn.Module):
+    """It changes whatever a forward can change."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(9, 8, max_norm=1), nn.BatchNorm1d(8)
+        self.calls, self.seen, self.lock = 0, [], threading.Lock()
+        self.generator, self.fails_at = torch.Generator(), None
+
+    def forward(self, ids, x):
+        self.calls += 1
+        self.seen.append(random.random() + np.random.rand())
+        self.last = self.norm(self.embed(ids) + x.mul_(2))
+        if x.dtype == self.fails_at:
+            raise KeyError("planted")
+        noise = torch.rand(8, generator=self.generator).to(x.dtype)
+        return nn.functional.dropout(self.last) + noise
+
+
+@pytest.mark.parametrize("fails_at", [None, torch.float32, torch.bfloat16])
+def test_nothing_is_changed_even_by_an_error(fails_at):
+    model, ids, x, hooked = Restless(), torch.arange(9), torch.randn(9, 8), []
+    model.norm.register_forward_hook(lambda module, args, output: hooked.append(output))
+    model(ids, x).sum().backward()
+    model.embed.weight.data *= 3
+    pending = model.norm(x).square().sum()
+    model.fails_at = fails_at
+
+    def state():
+        tensors = [*model.state_dict(keep_vars=True).values(), x, model.last]
+        tensors += [weight.grad for weight in model.parameters()]
+        return (
+            [(id(t), t.dtype, t.data_ptr(), t.requires_grad, t.tolist()) for t in tensors],
+            [
+                (len(m._forward_hooks), len(m._forward_pre_hooks), m.training)
+                for m in model.modules()
+            ],
+            (model.calls, list(model.seen), len(hooked), model.generator.get_state().tolist()),
+            (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
+            (torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()),
+        )
+
+    before = state()
+    expected = {torch.float32: KeyError, torch.bfloat16: bf16cli.InputError}.get(fails_at)
+    with pytest.raises(expected, match="planted") if expected else nullcontext():
+        assert bf16cli.trace(model, (ids, x)).error.value < 0.01
+    assert state() == before
+    pending.backward()
+
+
+def test_a_compiled_model_is_traced_uncompiled():
+    case = planted.cases()["rope_positions"]
+    report = bf16cli.trace(torch.compile(case.model, backend="eager"), case.inputs)
+    assert report.culprit.module == f"_orig_mod.{case.guilty}"
+
+
+@pytest.mark.parametrize(
+    ("free", "advice"), [(1e3, "fewer layers"), (3e6, r"\(8, 3, 32, 32\)\. Shorten .* to 1/\d+")]
+)
+def test_it_refuses_before_memory_runs_out(monkeypatch, free, advice):
+    assert budget.free_bytes(torch.device("cpu")) > 1e8
+    monkeypatch.setattr(budget, "free_bytes", lambda device: free)
+    with pytest.raises(bf16cli.InputError, match=advice):
+        bf16cli.trace(*zoo.case("convnet")[:2])
+
+
+def test_progress_goes_to_the_host_and_nothing_is_printed(capsys):
+    host, told = Host(), []
+    host.progress = lambda *update: told.append(update)
+    bf16cli.trace(*zoo.case("convnet")[:2], host=host)
+    for task in ("recording in bf16", "sharing out the error"):
+        parts = [done / total for name, done, total in told if name == task]
+        assert parts == sorted(parts)
+        assert parts[0] < 0.1 < 0.8 < parts[-1] <= 1
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (len, {}, "needs a torch.nn.Module"),
+        (zoo.Apply(torch.argmax), {}, "no floating-point tensor"),
+        (zoo.Apply(lambda x: x * torch.nan), {}, "in f32 too"),
+        (zoo.Apply(torch.sum), {"metric": "kl"}, "two classes"),
+        (nn.LazyLinear(2), {}, "no values yet"),
+        (nn.Identity(), {"dtype": "e4m3"}, "Choose from bf16, f16"),
+    ],
+)
+def test_refusals(model, options, message):
+    with pytest.raises(bf16cli.InputError, match=message):
+        bf16cli.trace(model, torch.ones(3), **options)
+
+
+def test_no_error_at_all():
+    report = bf16cli.trace(nn.ReLU(), torch.ones(3), max_error=0)
+    assert (report.error.value, report.culprit, report.passed) == (0, None, True)
+
+
+def test_the_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    case = planted.cases()["rope_positions"]
+    bf16cli.trace(case.model, case.inputs, plot=tmp_path / "shares.svg")
+    assert f"{case.guilty} is to blame" in (tmp_path / "shares.svg").read_text()

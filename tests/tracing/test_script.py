@@ -1,0 +1,118 @@
+"""`bf16 trace SCRIPT`, against what `python SCRIPT` does."""
+
+import json
+import os
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+from support import COMMAND, ROOT
+
+pytest.importorskip("torch")
+
+MODEL = """
+import torch
+from tracing import planted
+case = planted.cases()["rope_buffer"]
+model, (ids,) = case.model, case.inputs
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, *words, command=(*COMMAND, "trace"), after=()):
+        (tmp_path / "sub").mkdir(exist_ok=True)
+        (tmp_path / "sub" / "script.py").write_text("".join(map(dedent, source)))
+        paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+        return subprocess.run(
+            [*command, *words, "sub/script.py", *after],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": paths, "BF16_DEBUG": ""},
+            input="typed",
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+def test_the_script_runs_and_ends_as_under_python(run, tmp_path):
+    source = (
+        """
+        import atexit, gc, os, pickle, signal, sys
+        print("torch" in sys.modules, "numpy" in sys.modules, sys.argv, sys.path, __file__, input())
+        print(gc.get_threshold(), os.environ.get("OPENBLAS_NUM_THREADS"), __name__)
+        print([signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)])
+        class Mine: pass
+        atexit.register(lambda: print("at exit", pickle.dumps(Mine())))
+        log = open("log.txt", "w")
+        """,
+        MODEL,
+        """
+        calls = 0
+        def count(*_):
+            global calls
+            calls += 1
+            print("called")
+        model.register_forward_hook(count)
+        torch.manual_seed(0)
+        model.blocks.append(torch.nn.Dropout()).train()
+        loss = model.to(torch.bfloat16)(ids).float().square().mean()
+        loss.backward()
+        print(loss.item(), model.norm.weight.grad.sum().item(), torch.rand(1), calls, file=log)
+        sys.exit(3)
+        """,
+    )
+    after = ["--json", "-h", "--", "--top"]
+    plain = run(source, command=[sys.executable], after=after)
+    logged = (tmp_path / "log.txt").read_text()
+    traced = run(source, "--json", after=after)
+    assert (plain.returncode, traced.returncode) == (3, 0)
+    note = "Note: sub/script.py ended with status 3 after the traced call.\n"
+    assert traced.stderr == plain.stdout + note
+    assert (tmp_path / "log.txt").read_text() == logged != ""
+    report = json.loads(traced.stdout)
+    # The f32 values were caught at to().
+    assert (report["mode"], report["findings"][0]["id"]) == ("stored", "rounded-buffer")
+    assert report["culprit"]["module"] == "blocks.1.attn.rope"
+
+
+@pytest.mark.parametrize("source", [(MODEL, "model(ids + 999)"), ("def f(:",), ("1 / 0",)])
+def test_a_traceback_is_shown_as_it_is(run, source):
+    plain, traced = run(source, command=[sys.executable]), run(source)
+    assert (traced.returncode, traced.stdout) == (2, "")
+    assert traced.stderr.startswith(plain.stderr + "Error: ")
+
+
+def test_a_later_call_and_the_gate(run):
+    source = MODEL, "torch.nn.MSELoss()(ids / 2, ids / 3); model(ids[:, :1]); model(ids)"
+    traced = run(source, "--call", "2", "--max-error", "0.01")
+    assert (traced.returncode, traced.stderr) == (1, "")
+    assert "blocks.1.attn.rope is to blame" in traced.stdout
+    assert "FAIL" in traced.stdout
+    assert "made 2 model calls, so there is none for --call 3" in run(source, "--call", "3").stderr
+
+
+def test_weights_that_changed_after_their_cast_have_no_original(run):
+    source = MODEL, "model.bfloat16().norm.weight.data += 1; model(ids)"
+    report = json.loads(run(source, "--json").stdout)
+    assert report["error"]["value"] < 0.05
+    assert (report["findings"][-1]["id"], report["findings"][-1]["count"]) == (
+        "cast-not-counted",
+        1,
+    )
+
+
+def test_a_script_without_a_model(run):
+    traced = run(["print(1)"])
+    assert (traced.returncode, traced.stdout) == (2, "")
+    assert "called no PyTorch model" in traced.stderr
+
+
+def test_bad_usage_is_refused_before_the_script_runs(bf16, tmp_path):
+    (tmp_path / "script.py").write_text("open('ran', 'w')")
+    assert "missing.py: No such file" in bf16.error("trace missing.py")
+    assert "--call needs" in bf16.error("trace --call 0 script.py")
+    assert ".png or .svg" in bf16.error("trace --plot a.txt script.py")
+    assert not (tmp_path / "ran").exists()
