@@ -18,11 +18,11 @@ from bf16cli.tracing.subject import Subject
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening before dusk. He trimmed the wick, wound"
     " the clockwork and wrote the weather in his log. Ships passed far out, and none of their crews"
-    " knew his name. In winter the supply boat came once a month, if the sea allowed it, with flour,"
-    " lamp oil and letters from his sister in the city. She wrote about trams, theatres and the"
-    " price of coal, and asked in every letter when he would come home. He always answered that the"
-    " light could not be left, which was true, and that he would think about it in spring, which"
-    " was not."
+    " knew his name. In winter the supply boat came once a month, if the sea allowed it, with"
+    " flour, lamp oil and letters from his sister in the city. She wrote about trams, theatres"
+    " and the price of coal, and asked in every letter when he would come home. He always answered"
+    " that the light could not be left, which was true, and that he would think about it in spring,"
+    " which was not."
 )
 
 

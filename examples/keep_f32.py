@@ -3,17 +3,18 @@
 import copy
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+
+def cast(value, source, target):
+    if isinstance(value, dict):
+        return type(value)(**{key: cast(item, source, target) for key, item in value.items()})
+    if type(value) in (tuple, list):
+        return type(value)(cast(item, source, target) for item in value)
+    return value.to(target) if torch.is_tensor(value) and value.dtype == source else value
 
 
 def cast_but_for(model, remedy, dtype=torch.bfloat16):
     """A narrow copy of the model, in which the remedy's modules work in f32."""
-
-    def cast(values, source, target):
-        return tree_map_only(
-            torch.Tensor, lambda t: t.to(target) if t.dtype == source else t, values
-        )
-
     narrow = copy.deepcopy(model).to(dtype)
     for name in remedy.keep_f32:
         # From the f32 model, since float() cannot bring back what the cast rounded away.

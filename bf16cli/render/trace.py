@@ -31,7 +31,8 @@ def error_text(record: TraceRecord, value: float) -> str:
 
 def verdict(record: TraceRecord) -> str:
     if record.culprit:
-        return f"{module_label(record.culprit.module)} is to blame"
+        name = record.culprit.module or "The model's own forward"
+        return "Module " * name[0].isdigit() + f"{name} is to blame"
     if not record.is_explained:
         return "The error is not explained"
     return "Ordinary rounding: nobody is to blame" if record.error.value else "No error"
@@ -67,7 +68,7 @@ def _names(names: Sequence[str]) -> str:
 
 def _advice(record: TraceRecord, remedy: Remedy) -> str:
     rounded = [name for name in remedy.keep_f32 if name not in remedy.f32_results]
-    how = "its result stays f32"
+    how = "its result stays f32" if len(remedy.keep_f32) == 1 else "results stay f32"
     if record.mode == "autocast":
         how = "autocast is off inside"
     elif rounded:
@@ -94,7 +95,7 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell] | None]:
         rows.append(("where", f"{_place(culprit.file, culprit.line)}, {culprit.op}"))
         rows.append(("", faint(_clipped(culprit.text, width))) if culprit.text else None)
         rows.append(("why", culprit.message))
-        none = "None was found: keeping a module in f32 did not remove the error."
+        none = "None was found: no module, kept in f32, did better than chance."
         if not culprit.module:
             none = "None was run: only a submodule can be kept in f32."
         rows.append(("remedy", _advice(record, record.remedy) if record.remedy else none))

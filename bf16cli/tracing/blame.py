@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ _ROUNDING_PER_EPSILON = 0.21
 # A suspect has at least this share, and does as much harm as this many roundings of the output.
 # The modules of the clean models in the tests stay under 3 roundings.
 _SHARE, HARM = 0.4, 4.0
-# Several grave faults leave each other smaller shares.
+# Several grave faults leave each other smaller shares. Each must then show its cause.
 _SHARE_IF_GRAVE, _GRAVE_HARM = 0.15, 30.0
 # Less will do where the op is seen to do what sound code never does.
 _SHARE_IF_SEEN, _HARM_IF_SEEN = 0.1, 1.5
@@ -48,56 +49,85 @@ def leading(sites: Iterable[Site]) -> list[Site]:
     return sorted(next(iter(groups.values())), key=lambda site: -site.share)
 
 
+class Evidence(IntEnum):
+    """What can be seen at an op, apart from its share."""
+
+    # It rounds, and the output feels that. In a deep and sensitive model, every op does.
+    NONE = 0
+    CAUSE = 1
+    # It does what sound code never does, however little harm that does here.
+    MALPRACTICE = 2
+
+
 @dataclass(frozen=True)
 class Suspect:
     """One module, or the same module in several layers."""
 
+    family: Hashable
     modules: list[str]
     sites: list[Site]
     # How many roundings of the output one of these modules is worth.
     harm: float
+    evidence: Evidence
 
     @property
     def share(self) -> float:
         return share_of(self.sites)
 
+    @property
+    def is_heavy(self) -> bool:
+        if self.evidence and self.share >= _SHARE_IF_GRAVE and self.harm >= _GRAVE_HARM:
+            return True
+        # An op in a loop rounds n times, and ordinary roundings add up as the root of n.
+        repeats = len(leading(self.sites)) / len(self.modules)
+        return self.share >= _SHARE and self.harm >= max(HARM, 1.5 * math.sqrt(repeats))
 
-def _suspect(sites: list[Site], roundings: float) -> Suspect:
-    modules = grouped(sites, lambda site: site.module)
-    # Layers with under a quarter of the worst one's share are not doing the same thing.
-    least = share_of(next(iter(modules.values()))) / 4
-    names = [name for name, own in modules.items() if share_of(own) >= least] or list(modules)
-    harm = roundings * math.sqrt(max(share_of(sites), 1e-30) / len(names))
-    return Suspect(names, [site for name in names for site in modules[name]], harm)
+    @property
+    def is_seen(self) -> bool:
+        is_notable = self.share >= _SHARE_IF_SEEN and self.harm >= _HARM_IF_SEEN
+        return is_notable and self.evidence is Evidence.MALPRACTICE
 
 
-def suspects(sites: Sequence[Site], model: torch.nn.Module, roundings: float) -> list[Suspect]:
+def suspects(
+    sites: Sequence[Site],
+    model: torch.nn.Module,
+    roundings: float,
+    examine: Callable[[list[Site]], Evidence],
+) -> list[Suspect]:
     """By share. `roundings` is the whole error, in roundings of the output."""
     classes = {name: type(module) for name, module in model.named_modules(remove_duplicate=False)}
 
-    def family(site: Site) -> Hashable:
+    def family(site: Site) -> tuple[Any, str]:
         kind = classes[site.module]
         # All that is written in one class is one piece of code, but not every Linear is alike.
-        is_stock = kind.__module__.startswith("torch.")
-        return re.sub(r"\d+", "*", site.module) if is_stock else kind
+        return kind, re.sub(r"\d+", "*", site.module) * kind.__module__.startswith("torch.")
 
-    return [_suspect(group, roundings) for group in grouped(sites, family).values()]
+    def suspect(modules: dict[str, list[Site]]) -> Suspect:
+        own = [site for group in modules.values() for site in group]
+        share = max(share_of(own), 1e-30)
+        evidence = examine(leading(own)) if share >= _SHARE_IF_SEEN else Evidence.NONE
+        harm = roundings * math.sqrt(share / len(modules))
+        return Suspect(family(own[0]), list(modules), own, harm, evidence)
+
+    found = []
+    for group in grouped(sites, family).values():
+        modules = grouped(group, lambda site: site.module)
+        # Layers with under a quarter of the worst one's share are not doing the same thing.
+        worst = share_of(next(iter(modules.values())))
+        alike = {name: own for name, own in modules.items() if share_of(own) >= worst / 4}
+        if len(alike) > 1 and (together := suspect(alike)).evidence:
+            found.append(together)
+            modules = {name: own for name, own in modules.items() if name not in alike}
+        found += [suspect({name: own}) for name, own in modules.items()]
+    return sorted(found, key=lambda suspect: -suspect.share)
 
 
-def _is_heavy(suspect: Suspect) -> bool:
-    if suspect.share >= _SHARE_IF_GRAVE and suspect.harm >= _GRAVE_HARM:
-        return True
-    # An op in a loop rounds n times, and ordinary roundings add up as the root of n.
-    repeats = len(leading(suspect.sites)) / len(suspect.modules)
-    return suspect.share >= _SHARE and suspect.harm >= max(HARM, 1.5 * math.sqrt(repeats))
-
-
-def accused(ranked: Sequence[Suspect], is_seen: Callable[[Suspect], bool]) -> Suspect | None:
-    heavy = [suspect for suspect in ranked if _is_heavy(suspect)]
-    light = (s for s in ranked if s.share >= _SHARE_IF_SEEN and s.harm >= _HARM_IF_SEEN)
-    return heavy[0] if heavy else next(filter(is_seen, light), None)
-
-
-def with_accomplices(guilty: Suspect, ranked: Sequence[Suspect]) -> list[Suspect]:
-    others = [s for s in ranked if s is not guilty and s.share >= _ACCOMPLICE and s.harm >= HARM]
-    return [guilty, *others]
+def accused(ranked: Sequence[Suspect]) -> list[Suspect]:
+    """The culprit and then its accomplices, or nobody."""
+    guilty = ([s for s in ranked if s.is_heavy] or [s for s in ranked if s.is_seen])[:1]
+    if not guilty:
+        return []
+    (culprit,) = guilty
+    same_code = culprit.family if culprit.evidence else None
+    others = [s for s in ranked if s is not culprit and s.harm >= HARM]
+    return guilty + [s for s in others if s.share >= _ACCOMPLICE or s.family == same_code]

@@ -145,7 +145,9 @@ class _Inquiry:
         self.findings: list[Finding] = []
 
     def _scene(self, calls: Sequence[Site]) -> findings.Scene:
-        return findings.Scene(calls, self._tape.sites, self._dtype)
+        # A model may use the other narrow format in places.
+        dtype = calls[0].dtype if calls[0].dtype in NARROW else self._dtype
+        return findings.Scene(calls, self._tape.sites, dtype)
 
     def _try(self, modules: Sequence[str]) -> Remedy | None:
         arguments = self._subject, self._tape, self._target, self._error
@@ -163,21 +165,24 @@ class _Inquiry:
 
     def conduct(self) -> None:
         sites = self._tape.sites
-        ranked = blame.suspects(sites, self._subject.model, self._roundings)
-        guilty = blame.accused(
-            ranked, lambda suspect: findings.is_malpractice(self._scene(leading(suspect.sites)))
+        ranked = blame.suspects(
+            sites,
+            self._subject.model,
+            self._roundings,
+            lambda calls: findings.evidence(self._scene(calls)),
         )
+        guilty = blame.accused(ranked)
         # Among many values errors do not cancel by chance, but jumps can make shares do so.
         is_many = self._target.reference.numel() >= MANY_VALUES
         is_erratic = is_many and sum(min(suspect.share, 0) for suspect in ranked) < -2 * _CLOSE
         if self._error and (is_erratic or abs(share_of(sites) - 1) > _CLOSE):
-            self._follow_unexplained(guilty, is_erratic)
+            self._follow_unexplained(next(iter(guilty), None), is_erratic)
         elif guilty:
-            suspects = blame.with_accomplices(guilty, ranked)
-            for suspect in suspects:
-                calls = leading(suspect.sites)
-                self._accuse(calls[0], findings.reason(self._scene(calls)))
-            self.remedy = self._try([name for suspect in suspects for name in suspect.modules])
+            for suspect in guilty:
+                if suspect is guilty[0] or suspect.evidence:
+                    calls = leading(suspect.sites)
+                    self._accuse(calls[0], findings.reason(self._scene(calls)))
+            self.remedy = self._try([name for suspect in guilty for name in suspect.modules])
         self._add_side_findings()
 
     def _follow_unexplained(self, guilty: blame.Suspect | None, is_erratic: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 from bf16cli.formats.printing import rough
 from bf16cli.records.common import Finding
 from bf16cli.text import counted, listed, percent
-from bf16cli.tracing.blame import rounding_error, share_of
+from bf16cli.tracing.blame import Evidence, rounding_error, share_of
 from bf16cli.tracing.tape import Site
 from bf16cli.tracing.values import NARROW, distance, finite_part
 
@@ -28,7 +28,7 @@ _CANCELLING = (*_ADDING, "sum", "mean", "mm", "bmm", "convolution", "var", "std"
 
 
 def module_text(name: str) -> str:
-    return name or "the model's own forward"
+    return "module " * name[:1].isdigit() + name or "the model's own forward"
 
 
 def _at(site: Site, beside: Site | None = None) -> str:
@@ -203,8 +203,8 @@ def _amplified(scene: Scene) -> Finding | None:
             "cancellation",
             len(scene.calls),
             f"Cancellation at {_at(worst)}: it subtracts nearly equal values, which makes the"
-            f" rounding of {_at(site, worst)} {times} larger. Use f32 up to there, or centre the values"
-            " first.",
+            f" rounding of {_at(site, worst)} {times} larger. Use f32 up to there, or"
+            " centre the values first.",
         )
     return Finding(
         "amplified-rounding",
@@ -252,9 +252,11 @@ def reason(scene: Scene) -> Finding:
     return next(filter(None, (test(scene) for test in _REASONS)), None) or _coarse(scene)
 
 
-def is_malpractice(scene: Scene) -> bool:
-    """Whether the op does what sound code never does, however little harm it does here."""
-    return any(test(scene) for test in (overflow, _colliding_integers, _stalled_sum))
+def evidence(scene: Scene) -> Evidence:
+    found = reason(scene).id
+    if found in ("overflow", "colliding-integers", "stalled-sum"):
+        return Evidence.MALPRACTICE
+    return Evidence.NONE if found in ("coarse-rounding", "rounded-weight") else Evidence.CAUSE
 
 
 def not_finite(site: Site, count: int) -> Finding:

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bf16cli.tracing.calls import Call
@@ -114,7 +112,7 @@ class Measurement:
         if own_size:
             errors.append((site, own))
         if site.exact is None or (own_size and not site.drift):
-            site.exact, site.rounded = sample(with_all), sample(values)
+            site.dtype, site.exact, site.rounded = result.dtype, sample(with_all), sample(values)
         site.drift = max(site.drift, distance(values, shadow))
         if self._weight is not None and (cast := self._casts[self._weight]):
             effect = with_cast - versions.carried[number]

@@ -13,7 +13,7 @@ from bf16cli.tracing.values import as_real, distance, finite_part, is_plain
 
 # A later output is measured in place of the first where it is this many times further off.
 _MUCH_WORSE = 4
-# The relative error of fewer values than the first is largely chance, and from the second on hardly.
+# The relative error of fewer values than the first is largely chance; from the second, not.
 FEW_VALUES, MANY_VALUES = 16, 1000
 
 
@@ -66,7 +66,7 @@ class Target:
         for got, wanted in zip(_row_batches(values), _row_batches(self.reference), strict=True):
             got, wanted = got.double().log_softmax(-1), wanted.double().log_softmax(-1)
             total += float(finite_part(wanted.exp() * (wanted - got)).sum())
-        return max(total, 0.0) * values.shape[-1] / int(values.numel())
+        return float(max(total, 0.0) * values.shape[-1] / values.numel())
 
     def direction(self, values: Tensor) -> Tensor:
         """Its product with a change of the output is that change's share of the error."""

@@ -87,9 +87,9 @@ class Recorder(Run):
         # Where an op made NaN or inf of finite arguments: how to ask who spoiled those.
         self.spoiled: dict[Site, list[tuple[Operand, Tensor]]] = {}
         self._partings: list[Parting] = []
-        # The modules that were called, those that return narrow values, and those whose
-        # values in f32 the format could not hold.
-        self.called: set[str] = set()
+        # The modules in the order in which they return, those that return narrow values, and
+        # those whose values in f32 the format could not hold.
+        self.called: dict[str, None] = {}
         self.returns_narrow: set[str] = set()
         self.returns_too_large: set[str] = set()
 
@@ -123,7 +123,7 @@ class Recorder(Run):
             block.origin = first if first.overflows else None
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
-        self.called.add(module)
+        self.called[module] = None
         for number, tensor in enumerate(outputs):
             held = self._shadows.find(tensor)
             exact = held.exact if held else tensor

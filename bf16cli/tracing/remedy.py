@@ -30,6 +30,10 @@ def _is_within(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
+def _outermost(names: Sequence[str]) -> list[str]:
+    return [a for a in names if not any(a != b and _is_within(a, b) for b in names)]
+
+
 class _KeepingRun(Run):
     """The kept modules have their f32 weights and widen their inputs."""
 
@@ -72,6 +76,13 @@ class _KeepingRun(Run):
         module.register_forward_hook(leave, always_call=True)
 
 
+def _stretch_too_large(tape: Recorder) -> list[str]:
+    """The model's parts whose results overflow, and each next one, which brings them back."""
+    parts = _outermost([name for name in tape.called if name])
+    pairs = zip([None, *parts], parts, strict=False)
+    return [part for before, part in pairs if tape.returns_too_large & {before, part}]
+
+
 def _candidates(suspects: Sequence[str], tape: Recorder) -> Iterator[list[str]]:
     """The suspects, then their parents, and so on. The whole model is no remedy."""
 
@@ -82,8 +93,10 @@ def _candidates(suspects: Sequence[str], tape: Recorder) -> Iterator[list[str]]:
         return name
 
     names = list(suspects)
+    if not any(map(usable, names)) and tape.returns_too_large.intersection(names):
+        yield _stretch_too_large(tape)
     while names := [name for name in dict.fromkeys(map(usable, names)) if name]:
-        names = [a for a in names if not any(a != b and _is_within(a, b) for b in names)]
+        names = _outermost(names)
         yield names
         names = [name.rpartition(".")[0] for name in names]
 
@@ -109,6 +122,7 @@ def find_remedy(
             name
             for name in names
             if name not in tape.returns_narrow
+            or name in tape.returns_too_large
             or subject.autocast
             or (last and _is_within(last.module, name))
         ]

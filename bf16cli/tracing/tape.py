@@ -20,6 +20,8 @@ class Site:
     # For a cast, the tensor's name; its `op` is then weight, buffer or input.
     tensor: str | None = None
     share: float = 0.0
+    # The format of its result.
+    dtype: Any = None
     # The relative error of its result, with all that came before.
     drift: float = 0.0
     sources: list["Site"] = field(default_factory=list, repr=False)
@@ -50,7 +52,7 @@ class Block:
     # The last to write to it, and where its NaN and inf began if it has any.
     writer: Site
     origin: Site | None = None
-    # While nothing has written to a cast tensor: the site of its cast, for each module that owns it.
+    # Until a cast tensor is written to: the site of its cast, for each module that owns it.
     casts: dict[str, Site] = field(default_factory=dict)
 
 

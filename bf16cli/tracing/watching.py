@@ -64,7 +64,9 @@ class Watch:
             )
 
         def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or vars(thread) or not _is_model(module):
+            # A script may have kept the bound method, as generate() does, past the last call.
+            is_over = self.calls >= last
+            if is_over or torch.compiler.is_compiling() or vars(thread) or not _is_model(module):
                 return call(module, *args, **kwargs)
             self.calls += 1
             thread.is_inside = True

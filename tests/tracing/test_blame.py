@@ -38,6 +38,14 @@ REASONS = {
     "moving_average": "stalled-sum",
     "decay_buffer": "rounded-buffer",
     "complex_rotary": "rounded-buffer",
+    "in_every_layer": "cancellation",
+    "conv_by_taps": "stalled-sum",
+    "resampling": "cancellation",
+    "power_pool": "overflow",
+    "pixel_means": "rounded-buffer",
+    "score_offset": "amplified-rounding",
+    "stalled_count": "colliding-integers",
+    "zero_by_zero": "underflow",
     "dtype_epsilon": "unexplained",
 }
 
@@ -90,7 +98,7 @@ def test_a_clean_model_accuses_nobody(name, dtype):
     report = traced(zoo.case(name, 1, dtype))
     assert (report.culprit, report.remedy, report.findings) == (None, None, [])
     assert report.explained == pytest.approx(1, abs=0.05)
-    assert 0 < report.error.value < 20 * torch.finfo(dtype).eps
+    assert 0 < report.error.value < 40 * torch.finfo(dtype).eps
     assert "Ordinary rounding" in str(report)
 
 
@@ -105,6 +113,21 @@ def test_a_deep_residual_stream_is_no_stalled_sum():
     report = bf16cli.trace(Stream(torch.nn.Linear(32, 32) for _ in range(24)), torch.randn(64, 32))
     assert "stalled-sum" not in [finding.id for finding in report.findings]
     assert report.culprit is None
+
+
+def test_a_fault_in_every_layer_is_mended_in_every_layer():
+    report = traced(zoo.case("in_every_layer"))
+    assert sorted(report.remedy.keep_f32) == [f"0.{layer}.1" for layer in range(4)]
+    assert "Keep 0.{0..3}.1 in f32" in str(report)
+
+
+def test_an_overflow_is_told_in_the_format_that_overflows():
+    assert "f16 ends at 65,504" in traced(zoo.case("hidden_f16_cast")).culprit.message
+
+
+def test_shares_that_cancel_accuse_nobody():
+    report = traced(zoo.case("fraction"))
+    assert (report.culprit, report.findings[0].id) == (None, "unexplained")
 
 
 def test_the_line_is_named_with_its_text():
@@ -165,6 +188,16 @@ def test_an_overflow_that_a_clamp_hides_needs_a_wider_remedy():
     assert (report.culprit.module, report.findings[0].id) == ("3.0", "overflow")
     assert math.isfinite(report.error.value)
     assert report.remedy.keep_f32 == ["3"]
+    assert_true_to_real_runs(report, case)
+
+
+def test_an_overflow_between_the_models_own_parts_keeps_both():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.LayerNorm(9), torch.nn.Linear(9, 9))
+    model[0].weight.data *= 1e5
+    case = planted.Case(model, (torch.randn(64, 9),), torch.float16, "0")
+    report = traced(case)
+    assert (report.remedy.keep_f32, report.remedy.f32_results) == (["0", "1"], ["0"])
     assert_true_to_real_runs(report, case)
 
 

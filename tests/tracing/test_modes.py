@@ -160,7 +160,7 @@ def test_an_op_that_cannot_be_replayed_is_a_gap(op):
     torch.manual_seed(0)
     report = bf16cli.trace(*zoo.mlp(zoo.Apply(op)))
     (gap,) = [finding for finding in report.findings if finding.id == "gap"]
-    assert " in 3 " in gap.message
+    assert " in module 3 " in gap.message
     assert report.culprit is None
 
 

@@ -7,7 +7,7 @@ import sys
 from textwrap import dedent
 
 import pytest
-from support import COMMAND, ROOT
+from support import COMMAND, EXAMPLES, ROOT
 
 pytest.importorskip("torch")
 
@@ -86,12 +86,13 @@ def test_a_traceback_is_shown_as_it_is(run, source):
 
 
 def test_a_later_call_and_the_gate(run):
-    source = MODEL, "torch.nn.MSELoss()(ids / 2, ids / 3); model(ids[:, :1]); model(ids)"
+    calls = "step = model.__call__; step(ids[:, :1]); step(ids); step(ids[:, :1])"
+    source = MODEL, "torch.nn.MSELoss()(ids / 2, ids / 3);", calls
     traced = run(source, "--call", "2", "--max-error", "0.01")
     assert (traced.returncode, traced.stderr) == (1, "")
     assert "blocks.1.attn.rope is to blame" in traced.stdout
     assert "FAIL" in traced.stdout
-    assert "made 2 model calls, so there is none for --call 3" in run(source, "--call", "3").stderr
+    assert "made 3 model calls, so there is none for --call 4" in run(source, "--call", "4").stderr
 
 
 def test_weights_that_changed_after_their_cast_have_no_original(run):
@@ -102,6 +103,13 @@ def test_weights_that_changed_after_their_cast_have_no_original(run):
         "cast-not-counted",
         1,
     )
+
+
+def test_the_example(run):
+    traced = run([(EXAMPLES / "rotary.py").read_text()])
+    assert (traced.returncode, traced.stderr) == (0, "")
+    assert "positions = torch.arange(x.shape[-2]).to(x.dtype)" in traced.stdout
+    assert "Keep rotary in f32" in traced.stdout
 
 
 def test_a_script_without_a_model(run):

@@ -5,7 +5,6 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
-
 from tracing.planted import Case
 
 BF16, F16 = torch.bfloat16, torch.float16
@@ -140,6 +139,49 @@ class Named(nn.Module):
         return {"hidden": x * 2, "logits": self.body(x)}
 
 
+class OnePassGroupNorm(nn.Module):
+    def forward(self, x):
+        groups = x.unflatten(1, (4, -1)).flatten(2) + 3
+        mean, squares = groups.mean(-1, keepdim=True), groups.square().mean(-1, keepdim=True)
+        return ((groups - mean) * (squares - mean**2).rsqrt()).view_as(x)
+
+
+def _in_every_layer():
+    layers = [nn.Sequential(conv(), OnePassGroupNorm(), nn.SiLU()) for _ in range(4)]
+    return nn.Sequential(nn.Sequential(*layers), conv()), (torch.randn(8, 16, 12, 12),)
+
+
+def _conv_by_taps(x, kernel):
+    patches, y = F.unfold(x, 3, padding=1), 0
+    for tap in range(kernel.shape[1]):
+        y = y + kernel[:, tap, None] * patches[:, None, tap]
+    return y.view_as(x)
+
+
+def _resample(x):
+    line = (torch.arange(16, dtype=x.dtype) + 300.3) / 8 - 38.5
+    grid = torch.stack(torch.meshgrid(line, line, indexing="xy"), -1)
+    return F.grid_sample(x, grid.expand(len(x), -1, -1, -1), align_corners=False)
+
+
+def _drop_low_bits(x):
+    wide = x.float() * 1.1
+    if x.dtype != BF16:
+        return wide
+    return (wide.view(torch.int32) >> 16).to(torch.int16).view(BF16)
+
+
+def _attention_with_offset(x):
+    return (x @ x.mT * 4 + 200).softmax(-1) @ x * 4
+
+
+def _count_by_scatter(x):
+    counts = x.new_zeros(64)
+    for _ in range(400):
+        counts += 1
+    return x * counts / 100
+
+
 # Each has its builder, its format, and the module in or under which the fault lies.
 FAULTY = {
     "instance_norm": (lambda: convnet(Apply(_one_pass_instance_norm)), BF16, "3"),
@@ -171,6 +213,28 @@ FAULTY = {
         "3",
     ),
     "fraction": (lambda: mlp(Apply(lambda x: (x * 40 + 20).frac())), BF16, "3"),
+    "in_every_layer": (_in_every_layer, BF16, "0"),
+    "conv_by_taps": (lambda: convnet(Apply(_conv_by_taps, k=torch.rand(16, 144) / 40)), BF16, "3"),
+    "resampling": (lambda: convnet(Apply(_resample)), BF16, "3"),
+    "shifted_bits": (lambda: convnet(Apply(_drop_low_bits)), BF16, "3"),
+    "power_pool": (
+        lambda: convnet(pool=Apply(lambda x: (x * 9).pow(4).mean((2, 3)) ** 0.25)),
+        F16,
+        "5",
+    ),
+    "pixel_means": (
+        lambda: convnet(Apply(lambda x, m: x + 120 - m, m=torch.rand(16, 1, 1) + 120)),
+        BF16,
+        "3",
+    ),
+    "score_offset": (lambda: mlp(Apply(_attention_with_offset)), BF16, "3"),
+    "stalled_count": (lambda: mlp(Apply(_count_by_scatter)), BF16, "3"),
+    "zero_by_zero": (lambda: mlp(Apply(lambda x: x.relu() / (x.relu() + 1e-9) * x)), F16, "3"),
+    "hidden_f16_cast": (
+        lambda: mlp(Apply(lambda x: (x * 4e5).half().to(x.dtype) / 4e5)),
+        BF16,
+        "3",
+    ),
     "logit_offset": (_sharp_head, BF16, "body.6"),
 }
 
@@ -253,11 +317,17 @@ def _training_convnet():
     return model.train(), inputs
 
 
-def _deep_mlp():
+def _deep_mlp(depth=12):
     layers = [
-        layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU())
+        layer for _ in range(depth) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU())
     ]
     return nn.Sequential(*layers), (torch.randn(32, 64),)
+
+
+def _deep_convnet():
+    layers = [layer for _ in range(10) for layer in (conv(), nn.BatchNorm2d(16), nn.ReLU())]
+    x = torch.randn(4, 16, 12, 12)
+    return calibrated(nn.Sequential(*layers), x), (x,)
 
 
 def _waveform():
@@ -278,6 +348,8 @@ CLEAN = {
     "linear": lambda: (nn.Linear(64, 64), (torch.randn(16, 64),)),
     "mlp": lambda: mlp(nn.LayerNorm(64)),
     "deep_mlp": _deep_mlp,
+    "sensitive_mlp": lambda: _deep_mlp(30),
+    "deep_convnet": _deep_convnet,
     "one_row": lambda: _classifier(1, 3),
     "one_value": lambda: _classifier(1, 1),
     "probabilities": lambda: _classifier(64, 10, nn.Softmax(-1)),
