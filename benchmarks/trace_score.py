@@ -11,7 +11,7 @@ import bf16cli
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from tracing import planted, zoo
 
-SEEDS = range(10, 20)
+SEEDS = range(200, 210)
 GROUPS = {
     "planted": lambda seed: planted.cases(seed).items(),
     "other faults": lambda seed: [(name, zoo.case(name, seed)) for name in zoo.FAULTY],

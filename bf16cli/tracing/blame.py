@@ -17,10 +17,10 @@ Key = TypeVar("Key", bound=Hashable)
 # The relative L2 error of one rounding, in units of the format's epsilon.
 _ROUNDING_PER_EPSILON = 0.21
 # A suspect has at least this share, and does as much harm as this many roundings of the output.
-# The modules of the clean models in the tests stay under 3 roundings.
+# A sound module is seldom worth more than 3.
 _SHARE, HARM = 0.4, 4.0
-# Several grave faults leave each other smaller shares. Each must then show its cause.
-_SHARE_IF_GRAVE, _GRAVE_HARM = 0.15, 30.0
+# Where a cause is seen: a cancellation, say, also enlarges the shares of the ops before it.
+_SHARE_WITH_CAUSE = 0.2
 # Less will do where the op is seen to do what sound code never does.
 _SHARE_IF_SEEN, _HARM_IF_SEEN = 0.1, 1.5
 # A module is kept in f32 along with the culprit from this share on.
@@ -76,8 +76,8 @@ class Suspect:
 
     @property
     def is_heavy(self) -> bool:
-        if self.evidence and self.share >= _SHARE_IF_GRAVE and self.harm >= _GRAVE_HARM:
-            return True
+        if self.evidence:
+            return self.share >= _SHARE_WITH_CAUSE and self.harm >= HARM
         # An op in a loop rounds n times, and ordinary roundings add up as the root of n.
         repeats = len(leading(self.sites)) / len(self.modules)
         return self.share >= _SHARE and self.harm >= max(HARM, 1.5 * math.sqrt(repeats))

@@ -60,7 +60,11 @@ class Loan:
         self._functions: list[FunctionType] = []
         self.state = self._walk([model], is_owned=True)
         self.inputs = self._walk([arguments], is_owned=True)
-        self._owned = list(self._containers)
+        self._owned = [
+            (container, items)
+            for container, items in self._containers
+            if any(isinstance(item, Tensor | tuple) for item in items)
+        ]
         # What the user's own functions reach: a hook's list of activations, a counter of calls.
         self.others: list[Tensor] = []
         while self._functions:
@@ -143,12 +147,12 @@ class Loan:
         try:
             with torch.random.fork_rng(list(devices), device_type=kind):
                 for container, items in self._owned:
-                    if items:
-                        _refill(container, [swap(item) for item in items])
+                    _refill(container, [swap(item) for item in items])
                 yield
         finally:
             for container, items in self._containers:
-                _refill(container, items)
+                if items or len(container):
+                    _refill(container, items)
             for restore in self._restorers:
                 restore()
             random.setstate(python_state)

@@ -174,7 +174,7 @@ class _Inquiry:
         guilty = blame.accused(ranked)
         # Among many values errors do not cancel by chance, but jumps can make shares do so.
         is_many = self._target.reference.numel() >= MANY_VALUES
-        is_erratic = is_many and sum(min(suspect.share, 0) for suspect in ranked) < -2 * _CLOSE
+        is_erratic = is_many and any(suspect.share < -2 * _CLOSE for suspect in ranked)
         if self._error and (is_erratic or abs(share_of(sites) - 1) > _CLOSE):
             self._follow_unexplained(next(iter(guilty), None), is_erratic)
         elif guilty:

@@ -183,7 +183,8 @@ def one_sided(scene: Scene) -> Finding | None:
     )
 
 
-def _amplified(scene: Scene) -> Finding | None:
+def _amplifier(scene: Scene) -> tuple[Site, float]:
+    """The op soon after that enlarges the relative error most, and by how much."""
     site, floor = scene.site, rounding_error(scene.dtype)
     hops = {site: 0}
     for other in scene.sites:
@@ -195,9 +196,14 @@ def _amplified(scene: Scene) -> Finding | None:
         return other.drift / max([floor, *(source.drift for source in other.sources)])
 
     worst = max(list(hops)[1:], key=gain, default=site)
-    if worst is site or gain(worst) < _GAIN:
+    return worst, gain(worst)
+
+
+def _amplified(scene: Scene) -> Finding | None:
+    site, (worst, gain) = scene.site, _amplifier(scene)
+    if worst is site or gain < _GAIN:
         return None
-    times = f"{rough(gain(worst))} times"
+    times = f"{rough(gain)} times"
     if worst.op in _CANCELLING or "norm" in worst.op:
         return Finding(
             "cancellation",
@@ -256,7 +262,13 @@ def evidence(scene: Scene) -> Evidence:
     found = reason(scene).id
     if found in ("overflow", "colliding-integers", "stalled-sum"):
         return Evidence.MALPRACTICE
-    return Evidence.NONE if found in ("coarse-rounding", "rounded-weight") else Evidence.CAUSE
+    if found in ("cancellation", "amplified-rounding"):
+        # Every norm enlarges the rounding of the layer before it somewhat.
+        is_own = _amplifier(scene)[0].module == scene.site.module
+        return Evidence.CAUSE if is_own else Evidence.NONE
+    # A norm's running statistics are learned, as weights are.
+    is_learned = scene.site.op == "weight" or "running_" in (scene.site.tensor or "")
+    return Evidence.NONE if is_learned or found == "coarse-rounding" else Evidence.CAUSE
 
 
 def not_finite(site: Site, count: int) -> Finding:

@@ -70,7 +70,7 @@ def assert_true_to_real_runs(report, case):
         assert report.remedy.error_after < 0.9 * report.error.value
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 42])
 @pytest.mark.parametrize("name", planted.NAMES)
 def test_planted_faults(name, seed):
     case = planted.cases(seed)[name]
