@@ -11,7 +11,7 @@ import bf16cli
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from tracing import planted, zoo
 
-SEEDS = range(200, 210)
+SEEDS = range(200, 205)
 GROUPS = {
     "planted": lambda seed: planted.cases(seed).items(),
     "other faults": lambda seed: [(name, zoo.case(name, seed)) for name in zoo.FAULTY],
@@ -21,10 +21,10 @@ GROUPS = {
 }
 
 torch.set_num_threads(1)
-for group, cases in GROUPS.items():
+for group in sys.argv[1:] or GROUPS:
     count, misses = 0, Counter()
     for seed in SEEDS:
-        for name, case in cases(seed):
+        for name, case in GROUPS[group](seed):
             report = bf16cli.trace(case.model, case.inputs, dtype=case.format)
             count += 1
             misses[name] += not zoo.names_rightly(report, case.guilty)

@@ -49,10 +49,15 @@ def _clipped(text: str, width: int) -> str:
 
 def _names(names: Sequence[str]) -> str:
     """Layers that differ only in one number are named once, with the numbers in braces."""
+    return min((_folded(names, which) for which in range(3)), key=len)
+
+
+def _folded(names: Sequence[str], which: int) -> str:
     layers: dict[tuple[str, str], list[str]] = {}
     for name in names:
-        before, number, after = (*re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1), "", "")[:3]
-        layers.setdefault((before, after), []).append(number)
+        parts, at = re.split(r"(?<![^.])(\d+)(?![^.])", name), 2 * which + 1
+        around = "".join(parts[:at]), "".join(parts[at + 1 :])
+        layers.setdefault(around, []).append("".join(parts[at : at + 1]))
 
     def braced(numbers: list[str]) -> str:
         if len(numbers) == 1:

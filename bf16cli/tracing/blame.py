@@ -25,6 +25,8 @@ _SHARE_WITH_CAUSE = 0.2
 _SHARE_IF_SEEN, _HARM_IF_SEEN = 0.1, 1.5
 # A module is kept in f32 along with the culprit from this share on.
 _ACCOMPLICE = 0.15
+# And from this one, if it runs the same code.
+_TRIFLE = 0.01
 
 
 def rounding_error(dtype: Any) -> float:
@@ -129,5 +131,5 @@ def accused(ranked: Sequence[Suspect]) -> list[Suspect]:
         return []
     (culprit,) = guilty
     same_code = culprit.family if culprit.evidence else None
-    others = [s for s in ranked if s is not culprit and s.harm >= HARM]
+    others = [s for s in ranked if s is not culprit and s.harm >= HARM and s.share >= _TRIFLE]
     return guilty + [s for s in others if s.share >= _ACCOMPLICE or s.family == same_code]

@@ -266,9 +266,9 @@ def evidence(scene: Scene) -> Evidence:
         # Every norm enlarges the rounding of the layer before it somewhat.
         is_own = _amplifier(scene)[0].module == scene.site.module
         return Evidence.CAUSE if is_own else Evidence.NONE
-    # A norm's running statistics are learned, as weights are.
-    is_learned = scene.site.op == "weight" or "running_" in (scene.site.tensor or "")
-    return Evidence.NONE if is_learned or found == "coarse-rounding" else Evidence.CAUSE
+    # Every model has its weights, its inputs and its norms' running statistics rounded.
+    is_usual = scene.site.op in ("weight", "input") or "running_" in (scene.site.tensor or "")
+    return Evidence.NONE if is_usual or found == "coarse-rounding" else Evidence.CAUSE
 
 
 def not_finite(site: Site, count: int) -> Finding:
