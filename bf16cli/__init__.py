@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from bf16cli.api.casting import ConversionReport, ScanReport, cast, convert, scan
+    from bf16cli.api.casting import ConversionReport, ScanReport, ScanReports, cast, convert, scan
     from bf16cli.api.catalogue import list_ops
-    from bf16cli.api.computing import OpReport, evaluate, op
+    from bf16cli.api.computing import OpReport, OpReports, evaluate, op
     from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
     from bf16cli.api.report import Report
     from bf16cli.api.scalars import decode, encode, limits, round
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 # Loaded at first use, so that importing the package loads no NumPy.
 _HOMES = {
-    "api.casting": ("ConversionReport", "ScanReport", "cast", "convert", "scan"),
+    "api.casting": ("ConversionReport", "ScanReport", "ScanReports", "cast", "convert", "scan"),
     "api.catalogue": ("list_ops",),
-    "api.computing": ("OpReport", "evaluate", "op"),
+    "api.computing": ("OpReport", "OpReports", "evaluate", "op"),
     "api.judging": ("CheckpointReport", "CheckReport", "check", "compare"),
     "api.report": ("Report",),
     "api.scalars": ("decode", "encode", "limits", "round"),
@@ -35,8 +35,10 @@ __all__ = [
     "ConversionReport",
     "InputError",
     "OpReport",
+    "OpReports",
     "Report",
     "ScanReport",
+    "ScanReports",
     "TraceReport",
     "cast",
     "check",

@@ -47,6 +47,8 @@ def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
     # An allowance may cover one side only, so the errors that it covers must lean that way too.
     beyond_f32 = usable & (sample.grades > Grade.FLUSHED)
     plain = usable & sample.is_fair & ((sample.grades <= Grade.NOISE) | beyond_f32)
+    # A part that is all zero must not give the rest a bias.
+    plain &= (sample.grades < Grade.OUTSIDE) | (sample.got != 0)
     error = ((sample.got - sample.exact) / spacing(sample.exact, sample.fmt)).clip(-1, 1)
     upward = np.sign(sample.got - sample.expected)
     leans = []

@@ -69,8 +69,9 @@ class Deliberation:
         grades = self.sample.grades
         is_stray = grades == Grade.STRAY
         faults = (grades > self.granted) & ~is_stray
-        # Gross errors can make a lean by themselves, and then the strays have no part in it.
-        if (self.lean or self.spread) and how_many(is_stray) > how_many(faults):
+        if (self.lean or (self.spread and not self.outside)) and how_many(is_stray) > how_many(
+            faults
+        ):
             faults |= is_stray
         for blamed in (faults, grades > Grade.FLUSHED, grades > Grade.NOISE):
             if blamed.any():

@@ -58,7 +58,7 @@ class _Indexes:
         if self.span + 2 * (self.period - 1) >= 0.9 * self.size:
             return
         is_alone = not others and self.period == 1
-        if is_alone and high == self.size - 1:
+        if is_alone and high == self.size - 1 and not noun.startswith("index"):
             yield f"the last {counted(self.span, noun).removeprefix('1 ')}"
         else:
             yield _runs_text(self.runs, noun)
