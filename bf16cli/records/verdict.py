@@ -74,6 +74,15 @@ class PassesWith:
 
 
 @dataclass(frozen=True)
+class EffectiveBits:
+    """The width of the left-to-right accumulator that would be as wrong."""
+
+    value: float
+    # The output's own rounding hides a smaller error, or the sums are as good as f32's.
+    is_lower_bound: bool
+
+
+@dataclass(frozen=True)
 class FailureMap:
     """Failures on a coarse grid, whose columns are the last axis and whose rows are the others."""
 
@@ -149,6 +158,7 @@ class Judgement(Figures):
     # Where elements even have the wrong sign.
     wrong_sign: list[Region] = field(default_factory=list)
     findings: list[Finding]
+    effective_bits: Omissible[EffectiveBits] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ _BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
 
 
 def _far(j: Judgement, count: int) -> str:
-    if j.failures == j.nonfinite_mismatches == count - j.measured or not j.max_steps > 1:
+    if j.failures <= j.nonfinite_mismatches:
         what = "NaN or inf on one side only"
     else:
         also = ", or NaN or inf on one side" * bool(j.nonfinite_mismatches)
@@ -180,6 +180,9 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
     errors = [floor + largest + finite] * bool(j.measured)
     errors += [counts_line(j)] * bool(j.measured or j.nonfinite_mismatches)
     facts += [("" if n else "error", text) for n, text in enumerate(errors)]
+    if bits := j.effective_bits:
+        least = "at least " * bits.is_lower_bound
+        facts.append(("sums", f"{least}{bits.value:g} effective bits (bf16 has 8, f32 24)"))
     screen.facts([*facts, *_tolerance(j)])
     screen.gap()
 

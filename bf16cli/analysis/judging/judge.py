@@ -71,6 +71,13 @@ class Judge:
         far = doubtful[steps > 1]
         return np.union1d(far, d.unbounded) if d.unbounded.size else far
 
+    def _with_near_faults(self, far: Array, batch: References, d: Deviation) -> Array:
+        is_far = np.zeros(d.got.size, bool)
+        is_far[far] = True
+        near = np.flatnonzero(d.differs & ~is_far)
+        is_far[near] = self.standard.at(batch.start + near).grades(d.got[near]) == Grade.OUTSIDE
+        return np.flatnonzero(is_far)
+
     def _add(self, tally: VerdictTally, batch: References) -> Picked | None:
         """Returns the elements that are far off, which have yet to be graded."""
         standard, figures, d = self.standard, tally.figures, self._deviation(batch)
@@ -84,7 +91,10 @@ class Judge:
             tally.differing.add(batch.start + differing, standard.stretch)
         if d.unbounded.size:
             tally.differing.add(batch.start + d.unbounded, standard.stretch)
-        return Picked.of(batch, d, far) if (far := self._far(d, figures)).size else None
+        far = self._far(d, figures)
+        if standard.holds_each_step and d.mismatches:
+            far = self._with_near_faults(far, batch, d)
+        return Picked.of(batch, d, far) if far.size else None
 
     def _grade(self, tally: VerdictTally, far: Picked) -> None:
         grades = self.standard.at(far.positions).grades(far.deviation.got)
