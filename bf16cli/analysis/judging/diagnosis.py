@@ -59,7 +59,7 @@ def _weigh(case: Case[Excerpt], suspect: Suspect, prediction: Prediction) -> Dia
         how_many(sample.differs & fits), how_many(sample.differs & (fits | case.blamed))
     )
     cause = Cause(suspect.id, explained, prediction.message, prediction.usual_in)
-    return Diagnosis(suspect, prediction, cause, is_proof and suspect.convicts)
+    return Diagnosis(suspect, prediction, cause, prediction.is_proof or (is_proof and suspect.convicts))
 
 
 def _luck(case: Case[Excerpt], prediction: Prediction, hits: np.ndarray) -> float:

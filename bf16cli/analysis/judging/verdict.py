@@ -105,7 +105,7 @@ class Deliberation:
             if is_faulty or s.convicts or s.id in (*findings.HARMLESS, "stepwise")
         ]
         if not (self.sample.grades > Grade.NOISE).any():
-            suspects = [s for s in suspects if s.id in findings.HARMLESS]
+            suspects = [s for s in suspects if s.id in findings.HARMLESS or s.sees_through_noise]
         return diagnose(
             Case(self.sample, self.blamed, self.structure if is_faulty else None), suspects
         )

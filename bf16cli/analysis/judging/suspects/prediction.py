@@ -41,6 +41,8 @@ class Prediction:
     usual_in: str | None = None
     # What the output is, if that places the failures better than their indexes.
     where: str | None = None
+    # It fits so much better than the reference that the output is wrong, whatever is allowed.
+    is_proof: bool = False
 
 
 def nearly_equal(first: Array, second: Array, error: Array) -> Array:
