@@ -4,6 +4,7 @@ from typing import Any
 
 from bf16cli.api.report import Report
 from bf16cli.ops import catalogue
+from bf16cli.ops.contractions import CONTRACTIONS, find_contraction
 from bf16cli.ops.op import Op
 from bf16cli.render.catalogue import op_entry, show_op_entry, show_ops
 from bf16cli.render.json import plain
@@ -26,4 +27,6 @@ class OpsReport(Report):
 
 def list_ops(name: str | None = None) -> OpsReport:
     """Which ops are there? Given a name, that op with its formulas and parameters."""
-    return OpsReport(list(catalogue.OPS.values()) if name is None else [catalogue.lookup(name)])
+    if name is None:
+        return OpsReport([*catalogue.OPS.values(), *CONTRACTIONS.values()])
+    return OpsReport([find_contraction(name) or catalogue.lookup(name)])

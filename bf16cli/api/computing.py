@@ -1,28 +1,34 @@
 """`op` and `evaluate`: our own computation against the reference."""
 
-from collections.abc import Mapping, Sequence
-from typing import Unpack
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Unpack
 
+from bf16cli.analysis.inspection.contraction import run_contraction, run_on
 from bf16cli.analysis.inspection.evaluate import with_steps
 from bf16cli.analysis.inspection.op import run_op
-from bf16cli.analysis.inspection.scaled import data_axes, run_scaled_op, running
+from bf16cli.analysis.inspection.scaled import Run, data_axes, run_scaled_op, running
+from bf16cli.api.contracting import bind_contraction, method_for
 from bf16cli.api.options.computing import EvalOptions, OpOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import bind_formula_inputs, bind_op, method_of
 from bf16cli.api.report import Report
 from bf16cli.api.side_by_side import SideBySide
 from bf16cli.api.workspace import Workspace, working
-from bf16cli.engine.problem import Problem, pose
+from bf16cli.engine.contraction import Contraction
+from bf16cli.engine.problem import Method, Problem, pose
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
 from bf16cli.files.outputs import write_output
 from bf16cli.formats.scaled import AnyFormat, ScaledFormat
+from bf16cli.ops.op import Compute
 from bf16cli.records.op import OpRecord
 from bf16cli.render.op import op_title, show_op
 from bf16cli.render.ops import show_ops
 from bf16cli.render.plot import error_figure
 from bf16cli.render.screen import Screen
-from bf16cli.tensors.tensor import Source
+from bf16cli.tensors.order import Order
+from bf16cli.tensors.tensor import Source, Tensor
 
 
 class OpReport(Report, OpRecord):
@@ -48,20 +54,55 @@ class OpReports(SideBySide[OpReport]):
         show_ops(screen, self.formats)
 
 
-def _run(problem: Problem, space: Workspace, has_steps: bool) -> OpReport:
+def _reported(
+    run: Callable[[Results | None], OpRecord], order: Order, space: Workspace
+) -> OpReport:
     output = space.output(space.settings["out"]) if "out" in space.settings else None
-    results = Results(problem.fmt, problem.job.order) if output else None
-    record = run_op(problem, space.detail(), space.workers, results)
-    if has_steps:
-        record = with_steps(problem, record, space.workers)
+    results = Results(space.fmt, order) if output else None
+    record = run(results)
     if output and results:
         write_output(output, Source([results.tensor()]), space.inputs)
     space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
     return OpReport.of(record, notes=space.host.notes)
 
 
+def _run(problem: Problem, space: Workspace, has_steps: bool) -> OpReport:
+    def run(results: Results | None) -> OpRecord:
+        record = run_op(problem, space.detail(), space.workers, results)
+        return with_steps(problem, record, space.workers) if has_steps else record
+
+    return _reported(run, problem.job.order, space)
+
+
+def _scaled(
+    fmt: ScaledFormat,
+    run: Run,
+    tensors: Mapping[str, Tensor],
+    axes: Mapping[str, int],
+    method: Method,
+    space: Workspace,
+) -> OpReport:
+    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    record, results = run_scaled_op(run, tensors, axes, method, fmt, space.detail(), space.workers)
+    if output:
+        write_output(output, Source([results]), space.inputs)
+    space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
+    return ScaledOpReport.of(record, notes=space.host.notes)
+
+
+def _contraction_in(fmt: AnyFormat, contraction: Contraction[Any], space: Workspace) -> OpReport:
+    method, workers = method_for(space, Compute.FUSED), space.workers.beside_blas()
+    if isinstance(fmt, ScaledFormat):
+        rerun = partial(run_on, contraction, workers)
+        return _scaled(fmt, rerun, contraction.given, contraction.summed_axes, method, space)
+    run = partial(run_contraction, contraction, method, space.detail(), workers)
+    return _reported(run, Order.plain(contraction.shape), space)
+
+
 def _op_in(fmt: AnyFormat, name: str, inputs: Sequence[Data], space: Workspace) -> OpReport:
     space.use_format(fmt)
+    if contraction := bind_contraction(name, inputs, space):
+        return _contraction_in(fmt, contraction, space)
     call, tensors = bind_op(name, inputs, space)
     method, has_steps = method_of(call, space), space.settings.get("steps", False)
     if not isinstance(fmt, ScaledFormat):
@@ -70,13 +111,7 @@ def _op_in(fmt: AnyFormat, name: str, inputs: Sequence[Data], space: Workspace) 
         raise InputError(
             f"With {fmt.name} every step is f32, so there are none for `steps` to show."
         )
-    output = space.output(space.settings["out"]) if "out" in space.settings else None
-    run, axes = running(call, space.workers), data_axes(call)
-    record, results = run_scaled_op(run, tensors, axes, method, fmt, space.detail(), space.workers)
-    if output:
-        write_output(output, Source([results]), space.inputs)
-    space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
-    return ScaledOpReport.of(record, notes=space.host.notes)
+    return _scaled(fmt, running(call, space.workers), tensors, data_axes(call), method, space)
 
 
 def op(name: str, /, *inputs: Data, **options: Unpack[OpOptions]) -> OpReport | OpReports:

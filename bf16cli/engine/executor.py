@@ -46,6 +46,11 @@ class Workers:
         can_fork = all(tensor.is_forkable for tensor in inputs)
         return replace(self, forks=is_large and can_fork)
 
+    def beside_blas(self) -> "Workers":
+        """For work that is mostly BLAS, which takes every core unless it was told not to."""
+        limit = os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
+        return self if self.count or limit == "1" else replace(self, count=1)
+
     def map(
         self, label: str, work: Callable[[Item], Result], items: Sequence[Item]
     ) -> Iterator[Result]:

@@ -58,5 +58,7 @@ class OpRecord(Steps, Errors, Subject):
     elements: Omissible[list[ElementError]] = None
     accumulator: Omissible[str] = None
     alternatives: Omissible[dict[str, Alternative]] = None
+    # How many results the alternatives were measured on, if not on all.
+    compared: Omissible[int] = None
     results: Omissible[ScalarResults] = None
     profile: Unlisted[ErrorProfile | None] = None

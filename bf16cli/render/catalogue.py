@@ -5,6 +5,7 @@ from typing import Any
 
 from bf16cli.formats.printing import brief
 from bf16cli.ops import catalogue
+from bf16cli.ops.contractions import OPTIONS
 from bf16cli.ops.op import Family, Forms, Op
 from bf16cli.render.screen import FAINT, Screen, styled
 
@@ -63,6 +64,7 @@ def show_op_entry(screen: Screen, op: Op) -> None:
         "parameters": ", ".join(
             f"`{name}={brief(value)}`" for name, value in op.parameters.items()
         ),
+        "options": ", ".join(f"`{option}`" for option in OPTIONS.get(op.name, ())),
         "forward": entry["forward"],
         "backward": entry["backward"],
         "from output": entry["backward_from_output"],

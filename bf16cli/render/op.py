@@ -77,10 +77,12 @@ def _show_answer(screen: Screen, report: OpRecord) -> None:
         )
         if others:
             screen.gap()
-            _show_alternatives(screen, others)
+            _show_alternatives(screen, others, report.compared)
 
 
-def _show_alternatives(screen: Screen, others: Mapping[str, Alternative]) -> None:
+def _show_alternatives(
+    screen: Screen, others: Mapping[str, Alternative], compared: int | None
+) -> None:
     rows = [
         (
             label,
@@ -88,7 +90,8 @@ def _show_alternatives(screen: Screen, others: Mapping[str, Alternative]) -> Non
         )
         for label, o in others.items()
     ]
-    screen.table(("", "relative L2", "max absolute", "max ULP", "NaN or inf"), rows)
+    title = f"on {compared:,} results" if compared else ""
+    screen.table((title, "relative L2", "max absolute", "max ULP", "NaN or inf"), rows)
 
 
 def _show_elements(

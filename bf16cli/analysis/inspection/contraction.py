@@ -1,0 +1,143 @@
+"""`op` of a matmul or an attention: its error, its budget, and the other ways to compute it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bf16cli.analysis.already_rounded import already_rounded
+from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.inspection.tally import FEW
+from bf16cli.engine.contraction import Contraction
+from bf16cli.engine.executor import Workers
+from bf16cli.engine.problem import Method
+from bf16cli.engine.results import Results
+from bf16cli.errors import InputError
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import F32
+from bf16cli.formats.printing import brief
+from bf16cli.measures.deviation import Deviation
+from bf16cli.measures.errors import ErrorTally, Example, Worst
+from bf16cli.measures.profile import ProfileTally
+from bf16cli.measures.sums import ratio
+from bf16cli.measures.tally import Tally
+from bf16cli.measures.tolerance import GateTally
+from bf16cli.ops.op import Compute
+from bf16cli.records.common import Errors, Finding
+from bf16cli.records.op import Alternative, Budget, OpRecord, Reduced
+from bf16cli.tensors.order import Order
+from bf16cli.tensors.tensor import Span, spans
+from bf16cli.text import counted, joined, percent
+
+# A narrow accumulator is a loop over the terms, so the ways are compared on this many results.
+_COMPARED = 1024
+
+
+@dataclass
+class _Tally(Tally):
+    errors: ErrorTally
+    gate: GateTally | None
+    profile: ProfileTally | None
+    # The absolute error that comes from the inputs, the arithmetic and the output.
+    budget: Array = field(default_factory=lambda: np.zeros(3))
+    few: list[Example] = field(default_factory=list)
+
+    def add(self, d: Deviation, exact: Array, best: Array, start: int) -> None:
+        self.errors.add(d, start, {})
+        gaps = np.abs([exact - d.reference, d.got - best, best - exact])
+        self.budget += gaps.sum(axis=1, where=np.isfinite(gaps).all(axis=0))
+        if self.gate:
+            self.gate.add(d)
+        if self.profile:
+            self.profile.add(d, d.reference)
+
+
+def _alternatives(
+    given: Contraction[Any], cast: Contraction[Any], method: Method, positions: Array
+) -> dict[str, Alternative]:
+    fmt, ways = method.fmt, cast.ways(method.fmt)
+    (reference,) = given.gathered(lambda block: [given.exact(block)], positions)
+    values = np.empty((len(ways), positions.size))
+    for at, piece, picks in cast.pieces(positions):
+        values[:, at] = [way(piece).ravel()[picks] for way in ways.values()]
+    alternatives = {}
+    for label, results in zip(ways, round_array(values, fmt, method.rounding), strict=True):
+        tally = ErrorTally(Worst(0))
+        tally.add(Deviation(results, reference, round_array(reference, fmt), fmt), 0, {})
+        e = tally.record(fmt, Order.plain(given.shape).index)
+        few = results.tolist() if results.size <= FEW else None
+        alternatives[label] = Alternative(
+            e.abs_error, e.rel_error, e.ulp_error, e.nonfinite_mismatches, few
+        )
+    return alternatives
+
+
+def _findings(
+    cast: Contraction[Any], method: Method, errors: Errors, budget: Budget
+) -> list[Finding]:
+    fmt, findings = method.fmt, []
+    if lost := errors.new_inf + errors.new_nan:
+        message = (
+            f"{counted(lost, 'result')} became inf or NaN: an input, a sum or the result passes"
+            f" {brief(fmt.max_value)}, where {fmt.name} ends. Scale the data down."
+        )
+        findings.append(Finding("overflow", lost, message))
+    # On data that does not cancel, the inputs' cast costs under half an epsilon.
+    if budget.inputs > 0.5 and errors.rel_error.l2_finite > 2 * fmt.epsilon:
+        message = (
+            f"{percent(budget.inputs)} of the error comes from the cast of"
+            f" {joined(list(cast.casts))} to {fmt.name}, which this data magnifies. No accumulator"
+            " helps: keep them wider, or scale or centre them first."
+        )
+        findings.append(Finding("cancellation", errors.measured, message))
+    data = (tensor for name, tensor in cast.given.items() if name not in ("mask", *cast.casts))
+    return [*findings, *already_rounded(data, fmt)]
+
+
+def run_contraction(
+    given: Contraction[Any],
+    method: Method,
+    detail: Detail,
+    workers: Workers,
+    results: Results | None = None,
+) -> OpRecord:
+    fmt, order = method.fmt, Order.plain(given.shape)
+    cast = given.casting((name for name in given.changed_by(fmt) if name != "mask"), fmt)
+
+    def work(band: Span) -> _Tally:
+        tally, block = _Tally(*detail.tallies(fmt)), given.block_of(band)
+        exact = cast.exact(block).ravel()
+        reference = given.exact(block).ravel() if cast.casts else exact
+        held = exact if method.compute is Compute.IDEAL else cast.computed(block, method).ravel()
+        for part in (slice(*span) for span in spans(0, exact.size)):
+            start = band[0] * given.width + part.start
+            got, best = (round_array(x[part], fmt, method.rounding, start) for x in (held, exact))
+            d = Deviation(got, reference[part], round_array(reference[part], fmt), fmt)
+            tally.add(d, exact[part], best, start)
+            if order.count <= FEW:
+                tally.few += [Example.of(d, at, start, {}) for at in range(got.size)]
+            if results:
+                results.put(start, got)
+        return tally
+
+    # Results go to a spool, which only threads share.
+    workers = workers if results else workers.reading(given.operands.values())
+    tally = workers.tally(given.name, work, given.bands())
+    tally.errors.nonfinite_inputs = given.nonfinite_inputs()
+    errors, compared = tally.errors.record(fmt, order.index), given.drawn(_COMPARED)
+    if tally.gate and not errors.measured and not errors.nonfinite_mismatches:
+        raise InputError("No result is finite, so there is nothing to hold to the tolerance.")
+    budget = Budget(*(ratio(part, float(tally.budget.sum())) for part in tally.budget.tolist()))
+    return OpRecord(
+        **vars(given.subject(method)),
+        **vars(errors),
+        budget=budget,
+        findings=_findings(cast, method, errors, budget),
+        reduced=Reduced(tally.few[0].reference, tally.few[0].got) if order.count == 1 else None,
+        gate=tally.gate.record() if tally.gate else None,
+        elements=[example.record(fmt, order.index) for example in tally.few] or None,
+        accumulator=None if method.compute is Compute.IDEAL else (method.accumulator or F32).name,
+        alternatives=_alternatives(given, cast, method, compared),
+        compared=compared.size if compared.size < order.count else None,
+        profile=tally.profile.record("reference") if tally.profile else None,
+    )

@@ -1,0 +1,191 @@
+"""`check` of a matmul or an attention: the standard is the f64 result, with room for f32 sums."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations
+from typing import Any, Generic
+
+import numpy as np
+
+from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
+from bf16cli.engine.attention import Attention, Scene
+from bf16cli.engine.contraction import Contraction, Piece, Reach, replayed
+from bf16cli.engine.matmul import Matmul, Terms
+from bf16cli.engine.problem import Method
+from bf16cli.formats.arrays import Array, round_array, spacing
+from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.encoding import same_values
+from bf16cli.ops import bounds
+from bf16cli.records.common import Finding
+from bf16cli.tensors.order import Order
+from bf16cli.tensors.tensor import Span, Tensor, spans
+from bf16cli.text import joined, percent
+
+# So many results are drawn to learn something about them all.
+DRAWN = 8192
+# Room of this share of a typical result can hide a lost tile. Normal data stays under a tenth of it.
+_WEAK = 1 / 16
+
+
+def excess(got: Array, values: Array, fmt: Format) -> Array:
+    """How far the values lie from those that round to the output."""
+    gap = np.abs(got - values) - spacing(got, fmt) / 2
+    is_same = same_values(round_array(values, fmt), got)
+    return np.where(is_same, 0, np.nan_to_num(gap.clip(0), nan=np.inf, posinf=np.inf))
+
+
+class ContractionExcerpt(Excerpt, Generic[Piece]):
+    def __init__(self, standard: "ContractionStandard", positions: Array, reach: Reach) -> None:
+        self.standard, self.positions, self.reach = standard, positions, reach
+        self.contraction: Contraction[Piece] = standard.contraction
+        # The few elements on which suspects are tried first, by which of them are blamed.
+        self.trials: dict[bytes, tuple[Array, list[tuple[Array, Piece, Array]]]] = {}
+
+    @property
+    def exact(self) -> Array:
+        return self.reach.exact
+
+    def run(self, way: Callable[[Piece], Array]) -> Array:
+        return replayed(way, self.contraction.pieces(self.positions), self.positions.size)
+
+    def _stored(self, reached: Array) -> Array:
+        return bounds.rounded(reached, self.standard.fmt, self.standard.rounding)
+
+    def _around(self, values: Array, room: Array) -> Array:
+        return bounds.widened(bounds.spanning([values]), 0, room)
+
+    def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
+        # Which of NaN and inf a sum with an infinite term ends as depends on a kernel's padding.
+        return {Grade.CONVENTION: ~np.isfinite(got) & ~np.isfinite(self.reach.other[at])}
+
+    def grades(self, got: Array) -> Array:
+        is_noise = bounds.holds(self._stored(self._around(self.exact, self.reach.room)), got)
+        grades, at = np.full(got.size, Grade.NOISE), np.flatnonzero(~is_noise)
+        if at.size:
+            habits = self._habits(at, got[at])
+            grades[at] = np.select(list(habits.values()), list(habits), Grade.OUTSIDE)
+        return grades
+
+    def error_units(self, fmt: Format) -> Array:
+        return np.fmax(spacing(self.exact, fmt), self.reach.room)
+
+
+class MatmulExcerpt(ContractionExcerpt[Terms]):
+    contraction: Matmul
+
+    def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
+        habits = super()._habits(at, got)
+        if "bias" in self.contraction.operands and self.standard.fmt is not F32:
+            # Eager x @ w + b rounds the product, and then the sum.
+            bias = self.contraction.bias_at(self.positions[at])
+            product = self._stored(self._around(self.exact[at] - bias, self.reach.room[at]))
+            ends = [(product[end] + bias).astype(np.float32) for end in ("low", "high")]
+            habits[Grade.ROUNDED_STEPS] = bounds.holds(self._stored(bounds.spanning(ends)), got)
+        return habits
+
+    def usual_in(self, grade: Grade, got: Array) -> str | None:
+        return "PyTorch and JAX" if grade is Grade.ROUNDED_STEPS else None
+
+
+class AttentionExcerpt(ContractionExcerpt[Scene]):
+    contraction: Attention
+
+    def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
+        habits, other = super()._habits(at, got), self.reach.other[at]
+        # The mean of the values, in a row that sees no key, from rounded weights.
+        is_mean = np.abs(got - other) <= 4 * self.standard.fmt.epsilon * np.abs(other) + 2.0**-20
+        habits[Grade.CONVENTION] |= is_mean & (self.exact[at] == 0) & (other != 0)
+        return habits
+
+
+class ContractionStandard(Standard):
+    holds_each_step = True
+    # Each sampled result is replayed term by term, so the sample is small.
+    stretch, affordable_stretches = 16, 192
+
+    def __init__(self, contraction: Contraction[Any], method: Method) -> None:
+        self.contraction, self.fmt, self.rounding = contraction, method.fmt, method.rounding
+        self.subject, self.order = contraction.subject(method), Order.plain(contraction.shape)
+        self.tensors = list(contraction.operands.values())
+        self._excerpt = MatmulExcerpt if isinstance(contraction, Matmul) else AttentionExcerpt
+        # The band that each worker is judging, and the last excerpt that had to be computed.
+        self._bands: dict[int, tuple[int, Reach]] = {}
+        self._last: ContractionExcerpt[Any] | None = None
+        self.drawn = self.at(contraction.drawn(DRAWN))
+
+    def tasks(self) -> list[Span]:
+        return self.contraction.bands()
+
+    def references(self, span: Span) -> Iterator[References]:
+        first, worker = span[0] * self.contraction.width, threading.get_ident()
+        reach = self.contraction.reach(self.contraction.block_of(span), self.fmt)
+        reach = Reach(*(part.ravel() for part in reach))
+        self._bands[worker] = first, reach
+        for start, stop in spans(0, reach.exact.size):
+            exact = reach.exact[start:stop]
+            expected = round_array(exact, self.fmt, self.rounding, first + start)
+            reference = exact if self.fmt is F32 else exact.astype(np.float32)
+            yield References(first + start, reference, expected)
+        del self._bands[worker]
+
+    def at(self, positions: Array) -> ContractionExcerpt[Any]:
+        if band := self._bands.get(threading.get_ident()):
+            known, picks = band[1], positions - band[0]
+        else:
+            if not self._last or not np.isin(positions, self._last.positions).all():
+                rising, compute = (
+                    np.unique(positions),
+                    partial(self.contraction.reach, fmt=self.fmt),
+                )
+                reach = Reach(*self.contraction.gathered(compute, rising))
+                self._last = self._excerpt(self, rising, reach)
+            known, picks = self._last.reach, self._last.positions.searchsorted(positions)
+        return self._excerpt(self, positions, Reach(*(part[picks] for part in known)))
+
+    def weakness(self) -> list[Finding]:
+        """What a pass can hide."""
+        exact, room, _ = self.drawn.reach
+        usable = np.isfinite(exact) & (room > 2.0**-100)
+        if not usable.any():
+            return []
+        typical, allowed = float(np.median(np.abs(exact[usable]))), float(np.median(room[usable]))
+        if allowed < typical * _WEAK:
+            return []
+        share = percent(round(allowed / typical, 2)) if allowed < 10 * typical else "many times"
+        message = (
+            f"A pass means little here: the terms cancel so much that a sound kernel may be off by"
+            f" {share} {'of ' * share.endswith('%')}a typical result. Check again with shorter sums,"
+            " or with inputs of one sign."
+        )
+        return [Finding("cancellation", self.order.count, message)]
+
+    def findings(self) -> list[Finding]:
+        if not (casts := self.contraction.casts) or self.fmt is F32:
+            return []
+        message = (
+            f"The kernel casts {joined(list(casts))} to {self.fmt.name} first, it seems, so the"
+            " reference does too."
+        )
+        return [
+            Finding("cast-inputs", sum(self.contraction.given[n].count for n in casts), message)
+        ]
+
+
+def as_the_kernel_casts(
+    contraction: Contraction[Any], got: Tensor, fmt: Format
+) -> Contraction[Any]:
+    """A kernel may cast any of its wide inputs to the output's format, or not. The output tells."""
+    wide = contraction.changed_by(fmt)
+    if not wide or fmt is F32:
+        return contraction.casting(wide, fmt)
+    positions = contraction.drawn(DRAWN)
+    values = got.take(positions).astype(np.float32)
+
+    def misfit(candidate: Contraction[Any]) -> float:
+        (exact,) = candidate.gathered(lambda block: [candidate.exact(block)], positions)
+        steps = excess(values, exact, fmt) / spacing(values, fmt)
+        return float(np.log1p(np.fmin(steps, 2.0**30)).sum())
+
+    subsets = (names for count in range(len(wide) + 1) for names in combinations(wide, count))
+    return min((contraction.casting(names, fmt) for names in subsets), key=misfit)

@@ -1,0 +1,158 @@
+"""The mistakes of attention kernels. Each gives its variants, of which the best is weighed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bf16cli.analysis.judging.contraction import AttentionExcerpt
+from bf16cli.analysis.judging.fit import fit
+from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking
+from bf16cli.analysis.judging.suspects.replays import Mistake, best_of, is_outside, trial
+from bf16cli.engine.attention import Scene, exponentials, softmax, totals
+from bf16cli.engine.contraction import replayed
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, Format
+from bf16cli.formats.printing import brief
+
+_Mistakes = Iterator[Mistake[Scene]]
+
+_BLOCKS = (16, 32, 64, 128, 256, 512)
+
+
+def gqa_mapping(case: Case[AttentionExcerpt]) -> _Mistakes:
+    attention = case.sample.excerpt.contraction
+    keys = attention.given["k"].shape
+    if is_outside(case) and len(keys) > 2 and 1 < keys[-3] < (heads := attention.shape[-3]):
+        message = f"Query head h reads key head h % {keys[-3]}, not h // {heads // keys[-3]}."
+        yield lambda scene: attention.interleaved.scene(scene.block).output(), message
+
+
+def _with_diagonal(diagonal: int | None, scene: Scene) -> Array:
+    return replace(scene, diagonal=diagonal).output()
+
+
+def causal_off_by_one(case: Case[AttentionExcerpt]) -> _Mistakes:
+    if case.sample.excerpt.contraction.is_causal:
+        advice = "A query sees the keys with key <= query."
+        yield partial(_with_diagonal, 1), f"Each query sees the next key too. {advice}"
+        yield partial(_with_diagonal, -1), f"No query sees its own key. {advice}"
+
+
+def wrong_mask(case: Case[AttentionExcerpt]) -> _Mistakes:
+    attention = case.sample.excerpt.contraction
+    if attention.is_causal:
+        yield partial(_with_diagonal, None), "The kernel is not causal: queries see later keys."
+    else:
+        yield (
+            partial(_with_diagonal, 0),
+            "The kernel is causal. If that is meant, add `causal=True`.",
+        )
+    if attention.depth != attention.height:
+        message = (
+            "The causal mask is aligned with the last key, as in FlashAttention 2, and not with the"
+            " first, as in PyTorch. If that is meant, give it as `mask`."
+        )
+        yield partial(_with_diagonal, attention.depth - attention.height), message
+    if "mask" in attention.operands:
+        yield lambda scene: replace(scene, mask=None).output(), "The mask is not applied."
+
+
+def _without_keys_from(first: int, scene: Scene) -> Array:
+    scores = scene.masked()
+    scores[..., first:] = -np.inf
+    return scene.mixed(softmax(scores))
+
+
+def dropped_key_block(case: Case[AttentionExcerpt]) -> _Mistakes:
+    keys = case.sample.excerpt.contraction.depth
+    for first in sorted({(keys - 1) // block * block for block in (1, *_BLOCKS)} - {0}):
+        message = (
+            f"The keys from {first:,} on, of {keys:,}, are left out. Check the loop over them."
+        )
+        yield partial(_without_keys_from, first), message
+
+
+def _not_rescaled(block: int, stale: tuple[bool, bool], scene: Scene) -> Array:
+    scores = scene.masked()
+    keys = scores.shape[2]
+    ends = np.minimum(np.arange(keys) // block * block + block, keys) - 1
+    so_far = np.maximum.accumulate(scores, axis=2)[..., ends]
+    choices = exponentials(scores), np.exp(scores - np.where(so_far == -np.inf, 0, so_far))
+    output: Array = scene.mixed(choices[stale[0]]) / totals(choices[stale[1]])
+    return output
+
+
+def missing_rescale(case: Case[AttentionExcerpt]) -> _Mistakes:
+    parts = {
+        "output is": (True, False),
+        "sum is": (False, True),
+        "output and sum are": (True, True),
+    }
+    keys = case.sample.excerpt.contraction.depth
+    for block in (block for block in _BLOCKS if block < keys and is_outside(case)):
+        for what, stale in parts.items():
+            message = (
+                f"The running {what} not rescaled when a block of {block} keys raises the maximum."
+                " Multiply by exp(old maximum - new maximum)."
+            )
+            yield partial(_not_rescaled, block, stale), message
+
+
+def _from_rounded_scores(fmt: Format, before: bool, after: bool, scene: Scene) -> Array:
+    products = round_array(scene.products, fmt) if before else scene.products
+    scores = products * scene.attention.scale
+    return scene.output(round_array(scores, fmt).astype(np.float64) if after else scores)
+
+
+def _from_rounded_queries(fmt: Format, base: float, scene: Scene) -> Array:
+    queries = round_array(scene.q * (scene.attention.scale * base), fmt)
+    return scene.output(queries @ scene.k.mT / base)
+
+
+def scores_rounded(case: Case[AttentionExcerpt]) -> _Mistakes:
+    for fmt in (BF16, F16):
+        message = (
+            f"The scores are rounded to {fmt.name} before the softmax, as in eager attention, and"
+            " exp magnifies that. Keep them in f32."
+        )
+        for before, after in ((False, True), (True, False), (True, True)):
+            yield partial(_from_rounded_scores, fmt, before, after), message
+        message = f"The scaled queries are rounded to {fmt.name}. Scale the f32 scores instead."
+        for base in (1, math.log2(math.e)):
+            yield partial(_from_rounded_queries, fmt, base), message
+
+
+def _with_scale(scale: float, scene: Scene) -> Array:
+    return scene.output(scene.products * scale)
+
+
+def _fitted_scale(case: Case[AttentionExcerpt]) -> _Mistakes:
+    sample, (at, pieces) = case.sample, trial(case)
+    meant = sample.excerpt.contraction.scale
+
+    def predict(scale: float) -> Array:
+        return replayed(partial(_with_scale, scale), pieces, at.size)
+
+    guesses = [meant * 2 ** (power / 2) for power in range(-12, 13) if is_outside(case)]
+    scale = fit(predict, sample.got[at], sample.fmt, [meant, 1, *guesses])
+    message = (
+        f"The scores are scaled by {brief(scale, 4)}, not {brief(meant, 4)}. Change the kernel, or"
+        " give its `scale`."
+    )
+    yield partial(_with_scale, scale), message
+
+
+def wrong_scale(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
+    return (replace(prediction, is_fitted=True) for prediction in best_of(_fitted_scale, case))
+
+
+def special_values(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
+    reach = case.sample.excerpt.reach
+    message = (
+        "It is wrong only in the rows whose keys are all masked, which should be zero. Look for"
+        " 0/0, and for inf - inf in the running maximum."
+    )
+    yield marking((reach.exact == 0) & (reach.other != 0), message)

@@ -1,0 +1,120 @@
+"""The mistakes of matmul kernels. Each gives its variants, of which the best is weighed."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from bf16cli.analysis.judging.contraction import MatmulExcerpt
+from bf16cli.analysis.judging.suspects.formulas import SHORT_FORMATS
+from bf16cli.analysis.judging.suspects.prediction import Case
+from bf16cli.analysis.judging.suspects.replays import Mistake, is_outside
+from bf16cli.engine.matmul import Terms, accumulated, tensor_core
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, Format, ieee_like
+from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.text import counted
+
+_Mistakes = Iterator[Mistake[Terms]]
+
+TF32 = ieee_like("tf32", 8, 10)
+_TILES = (8, 16, 32, 64, 128, 256)
+# A replay of a running sum is a loop in Python, so one with more additions is not tried.
+_MOST_ADDITIONS = 1 << 14
+
+
+def _with_bias(times: int, terms: Terms) -> Array:
+    return terms.total + times * terms.bias
+
+
+def bias_missing(case: Case[MatmulExcerpt]) -> _Mistakes:
+    if "bias" in case.sample.excerpt.contraction.operands:
+        yield partial(_with_bias, 0), "The bias is not added."
+
+
+def bias_twice(case: Case[MatmulExcerpt]) -> _Mistakes:
+    if "bias" in case.sample.excerpt.contraction.operands:
+        yield partial(_with_bias, 2), "The bias is added twice. With split-K, add it in one part."
+
+
+def transposed_b(case: Case[MatmulExcerpt]) -> _Mistakes:
+    matmul = case.sample.excerpt.contraction
+    if is_outside(case) and min(matmul.depth, matmul.width) > 1:
+        message = "B is read with its rows and columns swapped. Check its strides"
+        if matmul.depth == matmul.width:
+            message += f", or {'drop' if matmul.transposes_b else 'add'} `transpose_b=True`"
+        yield lambda terms: _with_bias(1, matmul.misread.terms(terms.positions)), f"{message}."
+
+
+def _with_terms(part: slice, sign: int, terms: Terms) -> Array:
+    total: Array = _with_bias(1, terms) + sign * terms.products[:, part].sum(axis=1)
+    return total
+
+
+def dropped_k_tail(case: Case[MatmulExcerpt]) -> _Mistakes:
+    depth = case.sample.excerpt.contraction.depth
+    counts = {*range(1, 129), *(depth % tile or tile for tile in (256, 512))}
+    for count in sorted(count for count in counts if count < depth):
+        message = (
+            f"Each sum lacks its last {counted(count, 'term')} of {depth:,}. Check the K loop."
+        )
+        yield partial(_with_terms, slice(-count, None), -1), message
+
+
+def stale_k_tail(case: Case[MatmulExcerpt]) -> _Mistakes:
+    depth = case.sample.excerpt.contraction.depth
+    for tile in (tile for tile in _TILES if tile < depth and depth % tile):
+        message = (
+            f"The last tile of {tile} terms is only partly loaded, and still holds the end of the"
+            " tile before it. Fill it with zeros."
+        )
+        yield partial(_with_terms, slice(depth - tile, depth - depth % tile), 1), message
+
+
+def _from_cast_inputs(fmt: Format, mode: Mode, terms: Terms) -> Array:
+    a, b = (round_array(x, fmt, Rounding(mode)).astype(np.float64) for x in (terms.a, terms.b))
+    total: Array = np.vecdot(a, b) + terms.bias
+    return total
+
+
+def narrow_inputs(fmt: Format, case: Case[MatmulExcerpt]) -> _Mistakes:
+    matmul = case.sample.excerpt.contraction
+    advice = "Turn TF32 off" if fmt is TF32 else "Keep them wide"
+    if any(not matmul.given[name].narrow_format for name in "ab"):
+        for mode in (Mode.NEAREST_EVEN, Mode.TRUNCATE):
+            how = "truncated" if mode is Mode.TRUNCATE else "rounded"
+            message = f"The inputs are {how} to {fmt.name}. {advice}, or check it on such inputs."
+            yield partial(_from_cast_inputs, fmt, mode), message
+
+
+def _from_rounded_parts(fmt: Format, step: int, terms: Terms) -> Array:
+    total: Array = round_array(terms.sums_of(step), fmt).sum(axis=0, dtype=np.float64) + terms.bias
+    return total
+
+
+def split_k_rounded(case: Case[MatmulExcerpt]) -> _Mistakes:
+    depth = case.sample.excerpt.contraction.depth
+    steps = {-(-depth // (n * tile)) * tile for n in (2, 3, 4, 5, 6, 8, 16) for tile in (1, 32, 64)}
+    for step in sorted(step for step in {*steps, *_TILES, 512, 1024} if 1 < step < depth):
+        for fmt in (BF16, F16):
+            message = (
+                f"Each sum is split into {-(-depth // step)} parts, which are rounded to {fmt.name}"
+                " before they are added. Keep the parts in f32."
+            )
+            yield partial(_from_rounded_parts, fmt, step), message
+
+
+def narrow_accumulator(formats: Sequence[Format], case: Case[MatmulExcerpt]) -> _Mistakes:
+    depth, is_short = case.sample.excerpt.contraction.depth, formats is SHORT_FORMATS
+    steps = (32, 16, 1) if is_short else (*_TILES[::-1], 4, 2, 1)
+    for step in (n for n in steps if is_outside(case) and 1 < depth / n <= _MOST_ADDITIONS):
+        for fmt in formats:
+            width = f"{1 - round(np.log2(fmt.epsilon))} bits" if is_short else fmt.name
+            every = f"every {step} terms" if step > 1 else "every term"
+            message = f"The sum is rounded to {width} after {every}. Accumulate in f32."
+            yield partial(accumulated, fmt, step), message
+    if is_short and (is_outside(case) or case.sample.differs.mean() > 0.1):
+        for width, every in ((32, None), (16, None), (32, 128)):
+            cure = "Move the sum to f32 more often" if every else "Move it to f32 every 128 terms"
+            message = f"The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores. {cure}."
+            yield partial(tensor_core, width, 13, every), message

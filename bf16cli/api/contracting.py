@@ -1,0 +1,80 @@
+"""From the name, inputs and options of a matmul or an attention to the contraction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bf16cli.api.options.computing import CallOptions, ResultOptions
+from bf16cli.api.options.shared import Data
+from bf16cli.api.workspace import Workspace
+from bf16cli.engine.attention import pose_attention
+from bf16cli.engine.contraction import Contraction
+from bf16cli.engine.matmul import pose_matmul
+from bf16cli.engine.problem import Method
+from bf16cli.errors import InputError
+from bf16cli.formats.elements import F32, IntegerFormat
+from bf16cli.ops import catalogue
+from bf16cli.ops.contractions import MATMUL, OPTIONS, find_contraction
+from bf16cli.ops.op import Compute, Op
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.text import counted, joined
+
+_OPTIONS_OF_OPS = CallOptions.__annotations__.keys() - ResultOptions.__annotations__.keys()
+
+
+def _refuse_other_options(op: Op | None, space: Workspace) -> None:
+    """The catalogue's ops refuse those that any of them takes."""
+    given = [name for name, value in space.settings.items() if value is not False]
+    for name in given:
+        if op and name in _OPTIONS_OF_OPS - {*OPTIONS[op.name], "accumulate"}:
+            takes = joined([f"`{option}`" for option in OPTIONS[op.name]])
+            raise InputError(f"{op.name} takes no `{name}`. Its options are {takes}.")
+        if not op and name not in catalogue.INPUT_KEYWORDS | catalogue.PARAMETERS:
+            for owner in (owner for owner, options in OPTIONS.items() if name in options):
+                raise InputError(f"`{name}` belongs to {owner}, and not to this op.")
+
+
+def _check_mask(mask: Tensor, space: Workspace) -> None:
+    is_binary = all(np.isin(part, (0, 1)).all() for part in mask.chunks())
+    if mask.element.is_integer and not is_binary:
+        raise InputError(
+            f"{mask.label} holds integers other than 0 and 1. A mask is bool, or else floats to add."
+        )
+    if is_binary and not mask.element.is_integer and any(part.any() for part in mask.chunks()):
+        space.host.note(
+            f"{mask.label} holds floats, so its 0 and 1 are added to the scores, as in PyTorch."
+            " To hide keys, give bools or -inf."
+        )
+
+
+def bind_contraction(
+    name: str, inputs: Sequence[Data], space: Workspace
+) -> Contraction[Any] | None:
+    """None for any other op."""
+    op, settings = find_contraction(name), space.settings
+    _refuse_other_options(op, space)
+    if op is None:
+        return None
+    names = [i.name for i in op.inputs]
+    if len(inputs) != len(names):
+        takes = f"{counted(len(names), 'input')} ({', '.join(names)})"
+        raise InputError(f"{op.name} takes {takes}, but got {len(inputs)}.")
+    if isinstance(space.fmt, IntegerFormat):
+        raise InputError(f"{op.name} gives floats here, and not {space.fmt.name}.")
+    data = dict(zip(names, inputs, strict=True))
+    data |= {key: settings[key] for key in ("bias", "mask") if key in settings}
+    given = {key: space.tensor(key, value) for key, value in data.items()}
+    if op is MATMUL:
+        return pose_matmul(given, settings.get("transpose_b", False))
+    if "mask" in given:
+        _check_mask(given["mask"], space)
+    return pose_attention(given, settings.get("scale"), settings.get("causal", False))
+
+
+def method_for(space: Workspace, default: Compute) -> Method:
+    narrow = None if space.settings.get("accumulate") is F32 else space.settings.get("accumulate")
+    compute = Compute(space.settings.get("compute", default))
+    if narrow and compute is not Compute.FUSED:
+        raise InputError(f'`accumulate` goes with `compute="fused"` here, and not with {compute}.')
+    return Method(space.fmt, space.rounding, compute, accumulator=narrow)

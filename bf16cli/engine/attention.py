@@ -1,0 +1,279 @@
+"""Attention in blocks of queries, so that the whole matrix of scores is never held."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from bf16cli.engine.contraction import Contraction, Reach, broadcasts_to, running_sum, stacked
+from bf16cli.engine.problem import Method
+from bf16cli.errors import InputError
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
+from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.op import Compute
+from bf16cli.tensors.pairing import describe
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.text import joined, shape_text
+
+# A rounding error is at most 1.73 times its rms, so this is 6 standard deviations or more.
+_LARGEST_ERRORS = 3.5
+
+
+def exponentials(scores: Array) -> Array:
+    """Against each row's largest. They are zero in a row that sees no key."""
+    top = scores.max(axis=-1, keepdims=True)
+    shifted: Array = scores - np.where(top == -np.inf, 0, top)
+    return np.exp(shifted, out=shifted)
+
+
+def totals(weights: Array) -> Array:
+    total: Array = weights.sum(axis=-1, keepdims=True)
+    return total + (total == 0)
+
+
+def softmax(scores: Array) -> Array:
+    weights = exponentials(scores)
+    weights /= totals(weights)
+    return weights
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A block's queries, with the keys and values of their heads."""
+
+    attention: "Attention"
+    block: Array
+    q: Array
+    k: Array
+    v: Array
+    # What is added to the scores: -inf hides a key.
+    mask: Array | None
+    # A query sees the keys up to its own place plus this. None hides none.
+    diagonal: int | None
+
+    @cached_property
+    def products(self) -> Array:
+        products: Array = self.q @ self.k.mT
+        return products
+
+    @cached_property
+    def hidden(self) -> Array | None:
+        hidden = None if self.mask is None else self.mask == -np.inf
+        if self.diagonal is None:
+            return hidden
+        last_seen = self.block[..., None] % self.attention.height + self.diagonal
+        is_later: Array = np.arange(self.k.shape[1]) > last_seen
+        return is_later if hidden is None else hidden | is_later
+
+    def masked(self, scores: Array | None = None) -> Array:
+        """By default, the right scores."""
+        scores = self.products * self.attention.scale if scores is None else scores.copy()
+        if self.mask is not None:
+            scores += self.mask
+        if self.hidden is not None:
+            np.copyto(scores, -np.inf, where=self.hidden)
+        return scores
+
+    def mixed(self, weights: Array) -> Array:
+        """A NaN or an infinity in a value does not reach a query that cannot see it."""
+        mixed: Array = weights @ self.v
+        if self.hidden is None or (is_finite := np.isfinite(self.v)).all():
+            return mixed
+        sees_one = (~self.hidden).astype(np.float32) @ ~is_finite > 0
+        return np.where(sees_one, mixed, weights @ np.where(is_finite, self.v, 0))
+
+    def output(self, scores: Array | None = None) -> Array:
+        return self.mixed(softmax(self.masked(scores)))
+
+
+def flash(fmt: Format, scene: Scene) -> Array:
+    weights = exponentials(scene.masked())
+    output: Array = scene.mixed(round_array(weights, fmt)) / totals(weights)
+    return output
+
+
+def stepwise(fmt: Format, scene: Scene) -> Array:
+    scores = round_array(round_array(scene.products, fmt) * scene.attention.scale, fmt)
+    return scene.mixed(round_array(softmax(round_array(scene.masked(scores), fmt)), fmt))
+
+
+def accumulated(fmt: Format, scene: Scene) -> Array:
+    weights, v = softmax(scene.masked()), scene.v
+    return running_sum((weights[:, :, n, None] * v[:, None, n] for n in range(v.shape[1])), fmt)
+
+
+def _repeats(keys: Array) -> Array:
+    """How often each key occurs in its head. Equal keys make equal rounding errors."""
+    blend = np.random.default_rng(0).random((len(keys), 1, keys.shape[2]))
+    marks = (keys * blend).sum(axis=2).ravel()
+    _, kind, counts = np.unique(marks, return_inverse=True, return_counts=True)
+    return counts[kind].reshape(len(keys), -1, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Contraction[Scene]):
+    name = "attention"
+    scale: float
+    is_causal: bool
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return {"scale": self.scale}
+
+    @property
+    def costs(self) -> tuple[int, int]:
+        # A row of scores has several temporaries.
+        features = self.given["q"].shape[-1] + self.width
+        return 3 * (self.depth + features), 2 * self.depth * features
+
+    def scene(self, block: Array, kind: type = np.float64, is_cut: bool = False) -> Scene:
+        """If it `is_cut`, it leaves out the keys that come after every query."""
+        keys = self.depth
+        if is_cut and self.is_causal:
+            keys = min(keys, int((block % self.height).max()) + 1)
+        k, v = (self.inner_rows(name, block, 0, keys).astype(kind) for name in "kv")
+        mask = self.rows("mask", block)[..., :keys] if "mask" in self.operands else None
+        if mask is not None and self.given["mask"].element.is_integer:
+            mask = np.where(mask, np.float32(0), np.float32(-np.inf))
+        q = self.rows("q", block).astype(kind)
+        return Scene(self, block, q, k, v, mask, 0 if self.is_causal else None)
+
+    def exact(self, block: Array) -> Array:
+        return self.scene(block, is_cut=True).output()
+
+    def _weight_errors(self, scene: Scene, weights: Array, fmt: Format) -> Array:
+        """From the f32 arithmetic of the scores, and from a cast to the format of V."""
+        narrow = self.given["v"].narrow_format or fmt
+        narrow = narrow if isinstance(narrow, FloatFormat) else fmt
+        factor = UNIT * abs(self.scale) * (2 * math.sqrt(scene.q.shape[2]) + 2)
+        q, k = (np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0) for x in (scene.q, scene.k))
+        errors: Array = (factor * q) @ k.mT
+        errors += 32 * UNIT + narrow.epsilon / 2 + errors.max(axis=2, keepdims=True) / 4
+        if scene.mask is not None:
+            # A large mask swallows the digits of the score.
+            errors += 4 * UNIT * np.abs(scene.mask).clip(max=1 / UNIT)
+        errors *= weights
+        # Small weights underflow. In 8 bits they must be cast before they are divided by the sum.
+        top = weights.max(axis=2, keepdims=True) if narrow.width <= 8 else 1
+        errors += np.minimum(weights, max(narrow.min_positive / 2, F32.min_normal) * top)
+        return errors
+
+    def reach(self, block: Array, fmt: Format) -> Reach:
+        scene = self.scene(block, is_cut=not self._has_specials)
+        weights = softmax(scene.masked())
+        exact = scene.mixed(weights)
+        other, weights = exact.copy(), weights.astype(np.float32)
+        if (is_empty := ~weights.any(axis=2)).any():
+            # JAX hides keys by a large finite number, so a query that sees none takes their mean.
+            values = self.inner_rows("v", block, 0, self.depth)
+            other[is_empty] = values.mean(axis=1, dtype=np.float64)[is_empty.nonzero()[0]]
+        errors = self._weight_errors(scene, weights, fmt)
+        # In units of each column's largest, where f32 holds the squares.
+        v = np.nan_to_num(np.abs(scene.v), posinf=0)
+        unit = v.max(axis=1, keepdims=True) + F32.min_normal
+        v, size, repeats = (v / unit).astype(np.float32), np.abs(exact) / unit, _repeats(scene.k)
+        worst = errors @ v + errors.sum(axis=2, keepdims=True) * size
+        squares, repeats = np.square(errors, out=errors), repeats.astype(np.float32)
+        walk = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
+        # Weights that are nearly equal round the same way.
+        common = (self.given["v"].narrow_format or fmt).epsilon / 2 * size
+        sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
+        room = unit * (np.minimum(_LARGEST_ERRORS * walk + common, 1.25 * worst) + sums)
+        if self._has_specials:
+            # Whether a hidden NaN spreads depends on the blocks that a kernel skips.
+            other += 0 * (scene.v.sum(axis=1, keepdims=True) + scene.k.sum((1, 2), keepdims=True))
+        return Reach(exact, room + F32.min_normal, other)
+
+    @cached_property
+    def _has_specials(self) -> bool:
+        return self.nonfinite_inputs() > 0
+
+    def computed(self, block: Array, method: Method) -> Array:
+        scene = self.scene(block, np.float32, is_cut=True)
+        if method.accumulator:
+            return accumulated(method.accumulator, scene)
+        return stepwise(method.fmt, scene) if method.compute is Compute.STEPWISE else scene.output()
+
+    def pieces(self, positions: Array) -> Iterator[tuple[Array, Scene, Array]]:
+        return ((at, self.scene(block), picks) for at, block, picks in self.blocks(positions))
+
+    def ways(self, fmt: Format) -> dict[str, Callable[[Scene], Array]]:
+        return {
+            "f32 accumulator": partial(accumulated, F32),
+            "rounded weights (flash)": partial(flash, fmt),
+            "rounded scores (eager)": partial(stepwise, fmt),
+            "f16 accumulator": partial(accumulated, F16),
+            "bf16 accumulator": partial(accumulated, BF16),
+        }
+
+    @cached_property
+    def interleaved(self) -> "Attention":
+        """With query head h on key head h % groups, and not h // (heads / groups)."""
+        heads = {n: _for_each_head(self.given[n], self.shape[:-2], True) for n in "kv"}
+        return replace(self, operands={**self.operands, **heads})
+
+
+def _for_each_head(tensor: Tensor, batch: tuple[int, ...], is_interleaved: bool = False) -> Tensor:
+    if len(tensor.shape) < 3:
+        return stacked(tensor, (*batch, *tensor.shape))
+    *outer, groups, keys, features = tensor.shape
+    order = -1 if is_interleaved else 1
+    own, full = (groups, 1)[::order], (groups, batch[-1] // groups)[::order]
+    grouped = replace(tensor, shape=(*outer, *own, keys, features))
+    return stacked(grouped, (*batch[:-1], *full, keys, features))
+
+
+def _batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    def refusal(why: str) -> InputError:
+        shapes = joined([describe(tensor) for tensor in (q, k, v)])
+        return InputError(
+            f"Shapes do not fit attention: {shapes}. {why} The axes are (batch, heads, tokens,"
+            " features)."
+        )
+
+    if min(len(tensor.shape) for tensor in (q, k, v)) < 2:
+        raise refusal("Each needs two axes or more.")
+    if q.shape[-1] != k.shape[-1]:
+        raise refusal("Queries and keys must have as many features.")
+    if k.shape[-2] != v.shape[-2]:
+        raise refusal("Keys and values must have as many tokens.")
+    heads = q.shape[-3] if len(q.shape) > 2 else 1
+    shared = [
+        (*t.shape[:-3], heads) if len(t.shape) > 2 and heads % t.shape[-3] == 0 else t.shape[:-2]
+        for t in (k, v)
+    ]
+    try:
+        return np.broadcast_shapes(q.shape[:-2], *shared)
+    except ValueError:
+        raise refusal(
+            "The key heads must divide the query heads, and each batch axis must match or be 1."
+        ) from None
+
+
+def pose_attention(given: Mapping[str, Tensor], scale: float | None, is_causal: bool) -> Attention:
+    q, k, v = given["q"], given["k"], given["v"]
+    batch, (height, features), (depth, width) = _batch_shape(q, k, v), q.shape[-2:], v.shape[-2:]
+    if scale is not None and not math.isfinite(scale):
+        raise InputError(f"`scale` must be finite, not {scale}.")
+    operands = {"q": stacked(q, (*batch, height, features))}
+    operands |= {name: _for_each_head(given[name], batch) for name in "kv"}
+    if mask := given.get("mask"):
+        if not broadcasts_to(mask.shape, scores := (*batch, height, depth)):
+            raise InputError(
+                f"Shapes do not match: {describe(mask)}, but the scores have shape"
+                f" {shape_text(scores)}. A mask is broadcast from the last axis back."
+            )
+        operands["mask"] = stacked(mask, scores)
+    return Attention(
+        given=given,
+        operands=operands,
+        shape=(*batch, height, width),
+        height=height,
+        width=width,
+        depth=depth,
+        scale=features**-0.5 if scale is None else scale,
+        is_causal=is_causal,
+    )

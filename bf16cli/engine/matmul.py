@@ -1,0 +1,259 @@
+"""Matrix products in bands of rows, with B streamed past each band and BLAS doing the work."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from bf16cli.engine.contraction import (
+    BLOCK,
+    Contraction,
+    Reach,
+    broadcasts_to,
+    running_sum,
+    stacked,
+)
+from bf16cli.engine.problem import Method
+from bf16cli.errors import InputError
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.op import Compute
+from bf16cli.tensors.pairing import describe
+from bf16cli.tensors.tensor import Tensor, spans
+from bf16cli.tensors.views import transposed
+from bf16cli.text import shape_text
+
+# Tiles this wide keep a band's temporaries small.
+_TILE = 1024
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The factors of some results, a row for each. Its sums leave out the bias."""
+
+    matmul: "Matmul"
+    positions: Array
+    a: Array
+    b: Array
+
+    @cached_property
+    def products(self) -> Array:
+        products: Array = self.a.astype(np.float64) * self.b
+        return products
+
+    @cached_property
+    def total(self) -> Array:
+        total: Array = self.products.sum(axis=1)
+        return total
+
+    @cached_property
+    def bias(self) -> Array:
+        return self.matmul.bias_at(self.positions)
+
+    def sums_of(self, step: int) -> Array:
+        """A row for each `step` terms."""
+        starts = np.arange(0, self.a.shape[1], step)
+        return np.add.reduceat(self.products, starts, axis=1).T.astype(np.float32, order="C")
+
+
+def accumulated(fmt: Format, step: int, terms: Terms) -> Array:
+    total: Array = running_sum(terms.sums_of(step), fmt) + terms.bias
+    return total
+
+
+def tensor_core(width: int, fraction_bits: int, promoted_every: int | None, terms: Terms) -> Array:
+    """Aligns `width` products and the sum to the largest exponent, truncates each, and adds.
+
+    That is the model of Khattak and Mikaitis (arXiv 2512.07004).
+    """
+    lowest, depth = -1000, terms.a.shape[1]
+    powers = np.where(terms.products == 0, lowest, np.frexp(terms.a)[1] + np.frexp(terms.b)[1] - 2)
+    total = terms.bias.copy()
+    for stretch in spans(0, depth, promoted_every or depth):
+        held = np.zeros(total.size)
+        for start, stop in spans(*stretch, width):
+            own = np.where(held == 0, lowest, np.frexp(held)[1] - 1)
+            unit = np.ldexp(1.0, np.maximum(powers[:, start:stop].max(axis=1), own) - fraction_bits)
+            units = np.trunc(terms.products[:, start:stop] / unit[:, None]).sum(axis=1)
+            fraction, power = np.frexp((units + np.trunc(held / unit)) * unit)
+            kept = min(24, fraction_bits + 1)
+            held = np.ldexp(np.trunc(np.ldexp(fraction, kept)), power - kept)
+        total += held
+    return np.where(np.isfinite(terms.total), total, terms.total + terms.bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Contraction[Terms]):
+    name = "matmul"
+    transposes_b: bool
+
+    @property
+    def _step(self) -> int:
+        """The terms between two looks at the running sum. Noise covers what so few can drift."""
+        return max(1, min(max(32, 4 * math.isqrt(self.depth)), BLOCK // self.width))
+
+    @property
+    def costs(self) -> tuple[int, int]:
+        return self.depth + self.width, min(self._step, self.depth) * self.width
+
+    def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
+        """Columns of the result, and the two factors of some of their terms."""
+        a = self.rows("a", block)
+        for start, stop in spans(0, self.depth, self._step):
+            b = self.inner_rows("b", block, start, stop)
+            for columns in (slice(*span) for span in spans(0, self.width, _TILE)):
+                yield columns, a[..., start:stop], b[..., columns]
+
+    def _summed(self, block: Array, prepare: Callable[[Array], Array], kind: type) -> Array:
+        total: Array = np.zeros((*block.shape, self.width), kind)
+        for columns, a, b in self._tiles(block):
+            total[..., columns] += prepare(a.astype(kind)) @ prepare(b.astype(kind))
+        return total
+
+    def _bias(self, block: Array) -> Array | float:
+        return self.rows("bias", block) if "bias" in self.operands else 0.0
+
+    def bias_at(self, positions: Array) -> Array:
+        if "bias" not in self.operands:
+            return np.zeros(positions.size)
+        return self.cast("bias", self.operands["bias"].take(positions)).astype(np.float64)
+
+    def exact(self, block: Array) -> Array:
+        return self._summed(block, np.asarray, np.float64) + self._bias(block)
+
+    def norms(self, block: Array) -> Array:
+        """The L2 norm of each result's terms."""
+        return np.sqrt(self._summed(block, np.square, np.float64))
+
+    @cached_property
+    def repeats(self) -> float:
+        """How often a term recurs in its sum, to 12 bits. Equal terms make equal errors."""
+        most = 1.0
+        for _, terms, _ in self.pieces(self.drawn(16)):
+            fraction, power = np.frexp(terms.products)
+            for row in np.ldexp(np.rint(4096 * fraction), power):
+                counts = np.unique(row[np.isfinite(row) & (row != 0)], return_counts=True)[1]
+                most = max(most, float(counts @ counts / max(1, counts.sum())))
+        return most
+
+    def reach(self, block: Array, fmt: Format) -> Reach:
+        exact = np.zeros((*block.shape, self.width))
+        mass, peak = np.zeros((2, *exact.shape), np.float32)
+        for columns, a, b in self._tiles(block):
+            so_far = exact[..., columns]
+            so_far += a.astype(np.float64) @ b.astype(np.float64)
+            mass[..., columns] += np.abs(a) @ np.abs(b)
+            np.maximum(peak[..., columns], np.abs(so_far, dtype=np.float32), out=peak[..., columns])
+        bias, depth = self._bias(block), self.depth
+        # No partial sum, in any order, is larger than this.
+        room = (mass.clip(max=F32.max_value) / 2 + peak / 2) + np.abs(bias)
+        # Rounding errors add up as a random walk, which is longer where they repeat.
+        room *= UNIT * math.sqrt((depth + 1) * max(16, self.repeats))
+        # Tensor cores truncate, so their errors add up in line. Some flush their subnormal terms.
+        room += UNIT * depth * (peak + np.abs(bias)) + (depth + 1) * F32.min_normal
+        exact += bias
+        return Reach(exact, room, exact)
+
+    def computed(self, block: Array, method: Method) -> Array:
+        if narrow := method.accumulator:
+            total = np.zeros((*block.shape, self.width), np.float32)
+            for columns, a, b in self._tiles(block):
+                products = (a[:, :, k, None] * b[:, None, k] for k in range(a.shape[2]))
+                total[..., columns] = running_sum(products, narrow, total[..., columns])
+        else:
+            total = self._summed(block, np.asarray, np.float32)
+        if method.compute is Compute.STEPWISE and "bias" in self.operands:
+            total = round_array(
+                total, method.fmt, method.rounding, int(block[0, 0]) * self.width, 1
+            )
+        return total + self._bias(block)
+
+    def terms(self, positions: Array) -> Terms:
+        rows, columns = np.divmod(positions, self.width)
+        wanted, row_of = np.unique(rows, return_inverse=True)
+        a = self.rows("a", wanted)[row_of]
+        # One row stands for each matrix.
+        firsts, matrix_of = np.unique(rows - rows % self.height, return_inverse=True)
+        b = [
+            self.inner_rows("b", firsts[:, None], *span)[matrix_of, :, columns]
+            for span in spans(0, self.depth, max(1, BLOCK // (firsts.size * self.width)))
+        ]
+        return Terms(self, positions, a, np.concatenate(b, axis=1))
+
+    def pieces(self, positions: Array) -> Iterator[tuple[Array, Terms, Array]]:
+        for start, stop in spans(0, positions.size, max(1, BLOCK // 2 // self.depth)):
+            at = np.arange(start, stop)
+            yield at, self.terms(positions[at]), at - start
+
+    def ways(self, fmt: Format) -> dict[str, Callable[[Terms], Array]]:
+        return {
+            "f32 accumulator": partial(accumulated, F32, 1),
+            "14-bit accumulator": partial(tensor_core, 32, 13, None),
+            "f16 accumulator": partial(accumulated, F16, 1),
+            "bf16 accumulator": partial(accumulated, BF16, 1),
+        }
+
+    @cached_property
+    def misread(self) -> "Matmul":
+        """With B's elements taken in the other layout."""
+        b = self.given["b"]
+        flipped = replace(b, shape=(*b.shape[:-2], *b.shape[-2:][::-1]))
+        other = pose_matmul({**self.given, "b": flipped}, not self.transposes_b)
+        return replace(other, casts=self.casts)
+
+
+def _matrix_shapes(a: Tensor, b: Tensor, transposes_b: bool) -> tuple[tuple[int, ...], ...]:
+    """A vector is a row on the left, and a column on the right."""
+    if not a.shape or not b.shape:
+        raise InputError(f"matmul needs an axis to sum: {describe(a)}, and {describe(b)}.")
+    left = a.shape if len(a.shape) > 1 else (1, *a.shape)
+    right = b.shape if len(b.shape) > 1 else (*b.shape, 1)
+    is_turned = transposes_b and len(b.shape) > 1
+    right, other = ((*right[:-2], right[-1], right[-2]), right)[:: 1 if is_turned else -1]
+    mismatch = f"Shapes do not fit a matmul: {describe(a)}, and {describe(b)}."
+    if left[-1] != right[-2]:
+        advice = ""
+        if not a.has_shape or not b.has_shape:
+            advice = " Values without a shape count as a vector: save a matrix as .npy."
+        elif len(b.shape) > 1 and left[-1] == other[-2]:
+            advice = f" They fit {'without' if transposes_b else 'with'} `transpose_b=True`."
+        raise InputError(f"{mismatch} It would sum {left[-1]} against {right[-2]} values.{advice}")
+    try:
+        return np.broadcast_shapes(left[:-2], right[:-2]), left[-2:], right[-2:]
+    except ValueError:
+        raise InputError(f"{mismatch} Each batch axis must match or be 1.") from None
+
+
+def pose_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
+    a, b = given["a"], given["b"]
+    batch, (height, depth), (_, width) = _matrix_shapes(a, b, transposes_b)
+    shape = (*batch, *[height] * (len(a.shape) > 1), *[width] * (len(b.shape) > 1))
+    rank = len(b.shape)
+    if transposes_b and rank > 1:
+        b = transposed(b, (*range(rank - 2), rank - 1, rank - 2))
+    b = replace(b, shape=(*b.shape[:-2], depth, width))
+    # With one B for all, the batch is only more rows, and B is read far less often.
+    if b.count == depth * width:
+        batch, height = (), a.count // depth
+    operands = {"a": stacked(a, (*batch, height, depth)), "b": stacked(b, (*batch, depth, width))}
+    if bias := given.get("bias"):
+        own = bias.shape if bias.count > 1 else ()
+        if not broadcasts_to(own, shape):
+            raise InputError(
+                f"Shapes do not match: {describe(bias)}, but the product has shape"
+                f" {shape_text(shape)}. A bias is broadcast from the last axis back."
+            )
+        spread = stacked(replace(bias, shape=own), shape)
+        operands["bias"] = replace(spread, shape=(*batch, height, width))
+    return Matmul(
+        given=given,
+        operands=operands,
+        shape=shape,
+        height=height,
+        width=width,
+        depth=depth,
+        transposes_b=transposes_b,
+    )
