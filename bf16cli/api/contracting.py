@@ -39,7 +39,7 @@ def _check_mask(mask: Tensor, space: Workspace) -> None:
     is_binary = all(np.isin(part, (0, 1)).all() for part in mask.chunks())
     if mask.element.is_integer and not is_binary:
         raise InputError(
-            f"{mask.label} holds integers other than 0 and 1. A mask is bool, or else floats to add."
+            f"{mask.label} holds integers other than 0 and 1. A mask is bool, or floats to add."
         )
     if is_binary and not mask.element.is_integer and any(part.any() for part in mask.chunks()):
         space.host.note(

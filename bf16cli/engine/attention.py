@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bf16cli.engine.contraction import Contraction, Reach, broadcasts_to, running_sum, stacked
 from bf16cli.engine.problem import Method
@@ -31,7 +32,7 @@ def exponentials(scores: Array) -> Array:
 
 def totals(weights: Array) -> Array:
     total: Array = weights.sum(axis=-1, keepdims=True)
-    return total + (total == 0)
+    return np.where(total == 0, 1, total)
 
 
 def softmax(scores: Array) -> Array:
@@ -129,7 +130,7 @@ class Attention(Contraction[Scene]):
         features = self.given["q"].shape[-1] + self.width
         return 3 * (self.depth + features), 2 * self.depth * features
 
-    def scene(self, block: Array, kind: type = np.float64, is_cut: bool = False) -> Scene:
+    def scene(self, block: Array, kind: DTypeLike = np.float64, is_cut: bool = False) -> Scene:
         """If it `is_cut`, it leaves out the keys that come after every query."""
         keys = self.depth
         if is_cut and self.is_causal:
@@ -169,7 +170,7 @@ class Attention(Contraction[Scene]):
         if (is_empty := ~weights.any(axis=2)).any():
             # JAX hides keys by a large finite number, so a query that sees none takes their mean.
             values = self.inner_rows("v", block, 0, self.depth)
-            other[is_empty] = values.mean(axis=1, dtype=np.float64)[is_empty.nonzero()[0]]
+            other[is_empty] = values.mean(axis=1, dtype=np.float64)[np.nonzero(is_empty)[0]]
         errors = self._weight_errors(scene, weights, fmt)
         # In units of each column's largest, where f32 holds the squares.
         v = np.nan_to_num(np.abs(scene.v), posinf=0)

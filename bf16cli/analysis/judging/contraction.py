@@ -24,7 +24,7 @@ from bf16cli.text import joined, percent
 
 # So many results are drawn to learn something about them all.
 DRAWN = 8192
-# Room of this share of a typical result can hide a lost tile. Normal data stays under a tenth of it.
+# Room of this share of a typical result can hide a lost tile. Normal data has a tenth of it.
 _WEAK = 1 / 16
 
 
@@ -155,8 +155,8 @@ class ContractionStandard(Standard):
         share = percent(round(allowed / typical, 2)) if allowed < 10 * typical else "many times"
         message = (
             f"A pass means little here: the terms cancel so much that a sound kernel may be off by"
-            f" {share} {'of ' * share.endswith('%')}a typical result. Check again with shorter sums,"
-            " or with inputs of one sign."
+            f" {share} {'of ' * share.endswith('%')}a typical result. Check again with shorter"
+            " sums, or with inputs of one sign."
         )
         return [Finding("cancellation", self.order.count, message)]
 

@@ -24,7 +24,8 @@ _MOST_ADDITIONS = 1 << 14
 
 
 def _with_bias(times: int, terms: Terms) -> Array:
-    return terms.total + times * terms.bias
+    total: Array = terms.total + times * terms.bias
+    return total
 
 
 def bias_missing(case: Case[MatmulExcerpt]) -> _Mistakes:
@@ -114,7 +115,9 @@ def narrow_accumulator(formats: Sequence[Format], case: Case[MatmulExcerpt]) -> 
             message = f"The sum is rounded to {width} after {every}. Accumulate in f32."
             yield partial(accumulated, fmt, step), message
     if is_short and (is_outside(case) or case.sample.differs.mean() > 0.1):
-        for width, every in ((32, None), (16, None), (32, 128)):
-            cure = "Move the sum to f32 more often" if every else "Move it to f32 every 128 terms"
+        for block, promoted in ((32, None), (16, None), (32, 128)):
+            cure = (
+                "Move the sum to f32 more often" if promoted else "Move it to f32 every 128 terms"
+            )
             message = f"The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores. {cure}."
-            yield partial(tensor_core, width, 13, every), message
+            yield partial(tensor_core, block, 13, promoted), message
