@@ -1,5 +1,6 @@
 """What an output is held to: a stream of references, and an allowance around them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -68,6 +69,11 @@ class Excerpt(ABC):
     def identities(self) -> Array:
         """Equal where two elements are the same problem, and so have the same error."""
         return self.exact
+
+    @property
+    def noise(self) -> Array | float:
+        """The most that a kernel's own rounding adds to a mistake, if that is known."""
+        return math.inf
 
     def expected(self, standard: "Standard") -> Array:
         """A stochastic draw belongs to a stream of batches, so here it is the nearest value."""

@@ -12,6 +12,7 @@ from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.suspects.prediction import (
     Case,
     Prediction,
+    error_of,
     marking,
     nearly_equal,
     predicting,
@@ -85,7 +86,7 @@ def _as_layout(prediction: Prediction, text: str, advice: str) -> Prediction:
 def _moved(case: Case[Excerpt], gross: Array) -> Iterator[Prediction]:
     sample, order = case.sample, case.sample.standard.order
     flat = order.flat(sample.excerpt.positions)
-    few, error = gross[:: 1 + gross.size // _TRIED_FIRST], sample.got - sample.exact
+    few, error = gross[:: 1 + gross.size // _TRIED_FIRST], error_of(sample)
     for text, move in _moves(order.shape):
         found = sample.output.take(move(flat[few]) % order.count)
         if nearly_equal(found, sample.exact[few], error[few]).mean() >= 0.5:

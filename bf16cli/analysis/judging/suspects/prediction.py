@@ -45,6 +45,12 @@ class Prediction:
     is_proof: bool = False
 
 
+def error_of(sample: Sample[Excerpt]) -> Array:
+    """The error to be explained, capped so that no more than the noise may remain of it."""
+    error: Array = np.minimum(np.abs(sample.got - sample.exact), sample.excerpt.noise / REMAINDER)
+    return error
+
+
 def nearly_equal(first: Array, second: Array, error: Array) -> Array:
     """Whether they differ by little, beside both the error to be explained and their own size."""
     near: Array = np.abs(first - second) <= REMAINDER * np.minimum(np.abs(error), np.abs(second))
@@ -57,7 +63,7 @@ def predicting(
     """`otherwise` is what the same kernel gives without the mistake, if not the expected values."""
     exact = same_values(values, sample.got)
     shows = ~same_values(values, sample.expected if otherwise is None else otherwise)
-    nearly = sample.far & nearly_equal(sample.got, values, sample.got - sample.exact)
+    nearly = sample.far & nearly_equal(sample.got, values, error_of(sample))
     refutations = how_many(shows & sample.is_witness & ~sample.differs & sample.is_far(values))
     return Prediction(message, exact, exact | nearly, shows, refutations=refutations)
 
