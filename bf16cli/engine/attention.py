@@ -145,10 +145,14 @@ class Attention(Contraction[Scene]):
     def exact(self, block: Array) -> Array:
         return self.scene(block, is_cut=True).output()
 
+    def weights_format(self, fmt: Format) -> Format:
+        """The weights are multiplied with V, so a kernel may cast them to its format."""
+        own = self.given["v"].narrow_format
+        return own if isinstance(own, FloatFormat) else fmt
+
     def _weight_errors(self, scene: Scene, weights: Array, fmt: Format) -> Array:
-        """From the f32 arithmetic of the scores, and from a cast to the format of V."""
-        narrow = self.given["v"].narrow_format or fmt
-        narrow = narrow if isinstance(narrow, FloatFormat) else fmt
+        """From the f32 arithmetic of the scores, and from their cast."""
+        narrow = self.weights_format(fmt)
         factor = UNIT * abs(self.scale) * (2 * math.sqrt(scene.q.shape[2]) + 2)
         q, k = (np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0) for x in (scene.q, scene.k))
         errors: Array = (factor * q) @ k.mT
@@ -180,7 +184,7 @@ class Attention(Contraction[Scene]):
         squares, repeats = np.square(errors, out=errors), repeats.astype(np.float32)
         walk = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
         # Weights that are nearly equal round the same way.
-        common = (self.given["v"].narrow_format or fmt).epsilon / 2 * size
+        common = self.weights_format(fmt).epsilon / 2 * size
         sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
         room = unit * (np.minimum(_LARGEST_ERRORS * walk + common, 1.25 * worst) + sums)
         if self._has_specials:

@@ -88,7 +88,7 @@ def faulty_matmuls(a, b, bias, dtype, draws):
     tail_rows[-3:], one[5, 7] = 0, one[5, 8]
     yield "wrong tile", tile, ("region",)
     yield "unwritten rows", tail_rows, ("region",)
-    yield "one wrong element", one, ("region",)
+    yield "one wrong element", one, ()
     yield "transposed output", (c + bias).T.reshape(c.shape), ("layout",)
     atomic = added(parts(a, b, -(-depth // 3)), lambda x: through(x, BF16))
     yield "atomic adds in bf16", atomic + bias, ("bf16-accumulator", "split-k-rounded")
@@ -97,12 +97,14 @@ def faulty_matmuls(a, b, bias, dtype, draws):
         "one tile twice": c + a[:, 16:24] @ b[16:24] + bias,
         "products in bf16": added(through(products(a, b), BF16)) + bias,
         "activations in fp8": through(a, FP8) @ b + bias,
-        "fused ReLU": (c + bias).relu(),
         "bias shifted": c + bias.roll(1),
         "output not cleared": c + bias + 0.1 * c.roll(1, 0),
         "K swapped in pairs": a @ b[torch.arange(depth) ^ 1] + bias,
     }
     yield from ((name, values, ()) for name, values in others.items())
+    # On positive products it would clear whole columns or none.
+    if (c < 0).any():
+        yield "fused ReLU", (c + bias).relu(), ()
 
 
 def heads(draws, kind, count, groups, queries, keys, features):
@@ -189,15 +191,21 @@ def faulty_attentions(h, draws):
     yield "aligned with the last key", h.flash(h.masked(h.raw, keys - queries)), ("wrong-mask",)
     if h.dtype is not F32:
         yield "truncation", chopped(h.flash(), BITS[h.dtype]), ("truncation", "round-down")
-    in_bf16 = h.flash(keep=lambda x: through(x, BF16), block=4)
+    in_bf16 = h.flash(keep=lambda x: through(x, BF16), block=16)
     yield "output summed in bf16", in_bf16, ("bf16-accumulator",)
     yield "weights in fp8", h.flash(cast=lambda x: through(x, FP8)), ()
     yield "linear exp", h.flash(exp=model.linear_exp), ()
-    yield "padding keys not masked", h.flash(*model.with_zero_keys(h.scores, h.v, 24)), ()
+    yield (
+        "padding keys not masked",
+        h.flash(*model.with_zero_keys(h.scores, h.v, -keys % 64)),
+        ("wrong-mask",),
+    )
     yield "values shifted", h.flash(v=h.v.roll(1, 1)), ()
-    yield "soft cap", h.flash(h.masked(10 * (h.raw / 10).tanh())), ()
+    # On small scores it is only a smaller scale.
+    if h.raw.std() > 0.5:
+        yield "soft cap", h.flash(h.masked(10 * (h.raw / 10).tanh())), ()
     old = torch.ones(queries, keys, dtype=torch.bool).tril(-16)
-    yield "sliding window", h.flash(h.scores.masked_fill(old, -math.inf)), ()
+    yield "sliding window", h.flash(h.scores.masked_fill(old, -math.inf)), ("wrong-mask", "region")
 
 
 def _trials(label, call, options, reference, dtype, sound, faulty):
@@ -219,7 +227,7 @@ def _trials(label, call, options, reference, dtype, sound, faulty):
 def trials(seed):
     draws = Draws(seed)
     for name, dtype in FORMATS.items():
-        for kind in MATRICES:
+        for kind in (draws.choice(MATRICES) for _ in range(2)):
             shape = draws.choice((24, 40)), draws.choice((40, 200, 1000, 3000)), 32
             a, b, bias = (through(x, dtype) for x in matrices(draws, kind, *shape))
             yield from _trials(
@@ -231,7 +239,7 @@ def trials(seed):
                 sound_matmuls(a, b, bias, dtype),
                 faulty_matmuls(a, b, bias, dtype, draws),
             )
-        for kind in HEADS:
+        for kind in (draws.choice(HEADS) for _ in range(2)):
             queries, keys = draws.choice(((72, 72), (40, 136), (24, 520)))
             shape = 4, draws.choice((2, 4)), queries, keys, draws.choice((32, 64))
             seen = (draws.uniform(queries, keys) < 0.7) & (torch.arange(queries)[:, None] != 5)

@@ -8,6 +8,7 @@ import numpy as np
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.contraction import ContractionStandard, as_the_kernel_casts
 from bf16cli.analysis.judging.effective_bits import effective_bits
+from bf16cli.analysis.judging.findings import NOISE
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.executor import Workers
@@ -16,10 +17,15 @@ from bf16cli.engine.problem import Method
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import round_array
+from bf16cli.formats.elements import F32
 from bf16cli.records.verdict import CheckRecord
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import shape_text
+
+_ROUNDED_WEIGHTS = replace(
+    NOISE, message="The errors are those of f32 sums and of rounded weights. That is normal."
+)
 
 
 def _is_about_rounding(record: CheckRecord) -> bool:
@@ -50,6 +56,8 @@ def check_contraction(
     record = replace(record, nonfinite_inputs=given.nonfinite_inputs())
     if record.verdict != "fail":
         record = replace(record, findings=[*standard.weakness(), *record.findings])
+    if record.cause == NOISE and not isinstance(contraction, Matmul) and method.fmt is not F32:
+        record = replace(record, cause=_ROUNDED_WEIGHTS)
     if isinstance(contraction, Matmul) and _is_about_rounding(record):
         values = got.take(standard.drawn.positions).astype(np.float32)
         record = replace(record, effective_bits=effective_bits(contraction, standard.drawn, values))

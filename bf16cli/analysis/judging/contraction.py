@@ -41,10 +41,16 @@ class ContractionExcerpt(Excerpt, Generic[Piece]):
         self.contraction: Contraction[Piece] = standard.contraction
         # The few elements on which suspects are tried first, by which of them are blamed.
         self.trials: dict[bytes, tuple[Array, list[tuple[Array, Piece, Array]]]] = {}
+        self.is_explained = False
 
     @property
     def exact(self) -> Array:
         return self.reach.exact
+
+    @property
+    def noise(self) -> Array:
+        noise: Array = 2 * self.error_units(self.standard.fmt)
+        return noise
 
     def run(self, way: Callable[[Piece], Array]) -> Array:
         return replayed(way, self.contraction.pieces(self.positions), self.positions.size)

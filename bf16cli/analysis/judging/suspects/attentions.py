@@ -7,19 +7,23 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.analysis.judging.contraction import AttentionExcerpt
+from bf16cli.analysis.judging.contraction import AttentionExcerpt, excess
 from bf16cli.analysis.judging.fit import fit
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking
-from bf16cli.analysis.judging.suspects.replays import Mistake, best_of, is_outside, trial
-from bf16cli.engine.attention import Scene, exponentials, softmax, totals
+from bf16cli.analysis.judging.suspects.replays import TRUNCATED, Mistake, best_of, is_outside, trial
+from bf16cli.analysis.judging.trends import MIN_WITNESSES
+from bf16cli.engine.attention import Scene, exponentials, flash, softmax, totals
 from bf16cli.engine.contraction import replayed
-from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import BF16, F16, Format
+from bf16cli.formats.arrays import Array, round_array, spacing
+from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief
+from bf16cli.tensors.tensor import spans
 
 _Mistakes = Iterator[Mistake[Scene]]
 
 _BLOCKS = (16, 32, 64, 128, 256, 512)
+# With more room than this, a result is too noisy to show a loss of half a step.
+_CLEAR_STEPS = 8
 
 
 def gqa_mapping(case: Case[AttentionExcerpt]) -> _Mistakes:
@@ -41,6 +45,16 @@ def causal_off_by_one(case: Case[AttentionExcerpt]) -> _Mistakes:
         yield partial(_with_diagonal, -1), f"No query sees its own key. {advice}"
 
 
+def _with_padding(count: int, scene: Scene) -> Array:
+    weights = softmax(np.pad(scene.masked(), ((0, 0), (0, 0), (0, count))))
+    return scene.mixed(weights[..., :-count])
+
+
+def _with_window(reach: int, scene: Scene) -> Array:
+    scores, first = scene.masked(), scene.block[..., None] % scene.attention.height - reach
+    return scene.mixed(softmax(np.where(np.arange(scores.shape[2]) < first, -np.inf, scores)))
+
+
 def wrong_mask(case: Case[AttentionExcerpt]) -> _Mistakes:
     attention = case.sample.excerpt.contraction
     if attention.is_causal:
@@ -58,6 +72,14 @@ def wrong_mask(case: Case[AttentionExcerpt]) -> _Mistakes:
         yield partial(_with_diagonal, attention.depth - attention.height), message
     if "mask" in attention.operands:
         yield lambda scene: replace(scene, mask=None).output(), "The mask is not applied."
+    for count in sorted({-attention.depth % block for block in _BLOCKS} - {0}):
+        message = (
+            f"The {count} keys that pad the last block count as zeros. Set their scores to -inf."
+        )
+        yield partial(_with_padding, count), message
+    for window in (2**power for power in range(4, (attention.height - 1).bit_length())):
+        for reach in (window, window - 1):
+            yield partial(_with_window, reach), f"A query sees no more than {reach:,} keys back."
 
 
 def _without_keys_from(first: int, scene: Scene) -> Array:
@@ -99,6 +121,28 @@ def missing_rescale(case: Case[AttentionExcerpt]) -> _Mistakes:
                 " Multiply by exp(old maximum - new maximum)."
             )
             yield partial(_not_rescaled, block, stale), message
+
+
+def _summed_in(fmt: Format, block: int, weights_fmt: Format, scene: Scene) -> Array:
+    """Flash attention whose running output is rounded after each block of keys."""
+    scores = scene.masked()
+    top, output = np.full((*scores.shape[:2], 1), -F32.max_value), np.zeros(1)
+    for start, stop in spans(0, scores.shape[2], block):
+        new = np.maximum(top, scores[..., start:stop].max(axis=2, keepdims=True))
+        weights = round_array(np.exp(scores[..., start:stop] - new), weights_fmt)
+        output = round_array(output * np.exp(top - new) + weights @ scene.v[:, start:stop], fmt)
+        top = new
+    return output / totals(exponentials(scores))
+
+
+def narrow_accumulator(fmt: Format, case: Case[AttentionExcerpt]) -> _Mistakes:
+    keys = case.sample.excerpt.contraction.depth
+    for block in (block for block in _BLOCKS if block < keys and is_outside(case)):
+        message = (
+            f"The output is rounded to {fmt.name} after every {block} keys. Accumulate in f32."
+        )
+        for weights_fmt in dict.fromkeys([case.sample.fmt, F32]):
+            yield partial(_summed_in, fmt, block, weights_fmt), message
 
 
 def _from_rounded_scores(fmt: Format, before: bool, after: bool, scene: Scene) -> Array:
@@ -147,6 +191,35 @@ def _fitted_scale(case: Case[AttentionExcerpt]) -> _Mistakes:
 
 def wrong_scale(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
     return (replace(prediction, is_fitted=True) for prediction in best_of(_fitted_scale, case))
+
+
+def _from_cast_softmax(fmt: Format, scene: Scene) -> Array:
+    return scene.mixed(round_array(softmax(scene.masked()), fmt))
+
+
+def truncation(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
+    """Rounded weights hide it in each result, but not in their mean."""
+    sample, excerpt = case.sample, case.sample.excerpt
+    step = spacing(sample.exact, sample.fmt)
+    at = sample.is_fair & sample.is_witness & (excerpt.reach.room < _CLEAR_STEPS * step)
+    rows = np.unique(excerpt.positions[at] // excerpt.contraction.width).size
+    if sample.fmt is F32 or rows < MIN_WITNESSES or not sample.standard.rounding.is_nearest:
+        return
+
+    def loss(values: Array) -> Array:
+        steps: Array = ((values - sample.got) * np.sign(sample.exact) / step)[at]
+        return steps
+
+    def is_half_a_step(steps: Array) -> bool:
+        return bool(abs(steps.mean() - 0.5) + 3 * steps.std() / math.sqrt(steps.size) < 0.2)
+
+    # Weights that are nearly equal round one way, which also shrinks a sound kernel's results.
+    weights_fmt = excerpt.contraction.weights_format(sample.fmt)
+    sound = (excerpt.run(partial(way, weights_fmt)) for way in (flash, _from_cast_softmax))
+    if is_half_a_step(loss(sample.exact)) and all(loss(values).mean() > 0.25 for values in sound):
+        shifted = sample.exact - np.sign(sample.exact) * step / 2
+        fits = excess(sample.got, shifted, sample.fmt) <= excerpt.reach.room
+        yield Prediction(TRUNCATED, np.zeros_like(fits), fits, sample.differs, is_proof=True)
 
 
 def special_values(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:

@@ -1,6 +1,6 @@
 """The mistakes of matmul kernels. Each gives its variants, of which the best is weighed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -93,10 +93,15 @@ def _from_rounded_parts(fmt: Format, step: int, terms: Terms) -> Array:
     return total
 
 
+def _part_lengths(depth: int) -> list[int]:
+    """Of the tiles of a K loop, and of the parts of a split one."""
+    parts = {-(-depth // (n * tile)) * tile for n in (2, 3, 4, 5, 6, 8, 16) for tile in (1, 32, 64)}
+    return sorted((n for n in {*parts, *_TILES, 512, 1024} if 1 < n < depth), reverse=True)
+
+
 def split_k_rounded(case: Case[MatmulExcerpt]) -> _Mistakes:
     depth = case.sample.excerpt.contraction.depth
-    steps = {-(-depth // (n * tile)) * tile for n in (2, 3, 4, 5, 6, 8, 16) for tile in (1, 32, 64)}
-    for step in sorted(step for step in {*steps, *_TILES, 512, 1024} if 1 < step < depth):
+    for step in _part_lengths(depth):
         for fmt in (BF16, F16):
             message = (
                 f"Each sum is split into {-(-depth // step)} parts, which are rounded to {fmt.name}"
@@ -105,19 +110,31 @@ def split_k_rounded(case: Case[MatmulExcerpt]) -> _Mistakes:
             yield partial(_from_rounded_parts, fmt, step), message
 
 
-def narrow_accumulator(formats: Sequence[Format], case: Case[MatmulExcerpt]) -> _Mistakes:
-    depth, is_short = case.sample.excerpt.contraction.depth, formats is SHORT_FORMATS
-    steps = (32, 16, 1) if is_short else (*_TILES[::-1], 4, 2, 1)
-    for step in (n for n in steps if is_outside(case) and 1 < depth / n <= _MOST_ADDITIONS):
-        for fmt in formats:
-            width = f"{1 - round(np.log2(fmt.epsilon))} bits" if is_short else fmt.name
-            every = f"every {step} terms" if step > 1 else "every term"
-            message = f"The sum is rounded to {width} after {every}. Accumulate in f32."
-            yield partial(accumulated, fmt, step), message
-    if is_short and (is_outside(case) or case.sample.differs.mean() > 0.1):
-        for block, promoted in ((32, None), (16, None), (32, 128)):
-            cure = (
-                "Move the sum to f32 more often" if promoted else "Move it to f32 every 128 terms"
-            )
-            message = f"The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores. {cure}."
-            yield partial(tensor_core, block, 13, promoted), message
+def _narrow_sums(fmt: Format, width: str, steps: Iterable[int], depth: int) -> _Mistakes:
+    for step in (step for step in steps if 1 < depth / step <= _MOST_ADDITIONS):
+        every = f"every {step:,} terms" if step > 1 else "every term"
+        message = f"The sum is rounded to {width} after {every}. Accumulate in f32."
+        yield partial(accumulated, fmt, step), message
+
+
+def _is_widespread(case: Case[MatmulExcerpt]) -> bool:
+    """A narrow accumulator errs all over, and its replays are too slow to try in vain."""
+    return bool(case.sample.differs[case.sample.is_fair].mean() > 0.02)
+
+
+def narrow_accumulator(fmt: Format, case: Case[MatmulExcerpt]) -> _Mistakes:
+    depth = case.sample.excerpt.contraction.depth
+    if is_outside(case) and _is_widespread(case):
+        yield from _narrow_sums(fmt, fmt.name, (*_part_lengths(depth), 4, 2, 1), depth)
+
+
+def short_accumulator(case: Case[MatmulExcerpt]) -> _Mistakes:
+    depth = case.sample.excerpt.contraction.depth
+    if not _is_widespread(case):
+        return
+    for fmt in SHORT_FORMATS if is_outside(case) else ():
+        yield from _narrow_sums(fmt, f"{fmt.fraction_bits + 1} bits", (32, 16, 1), depth)
+    for block, promoted in ((32, None), (16, None), (32, 128)):
+        cure = "Move the sum to f32 more often" if promoted else "Move it to f32 every 128 terms"
+        message = f"The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores. {cure}."
+        yield partial(tensor_core, block, 13, promoted), message

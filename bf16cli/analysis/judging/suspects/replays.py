@@ -11,7 +11,7 @@ from bf16cli.analysis.judging.contraction import ContractionExcerpt, excess
 from bf16cli.analysis.judging.fit import fit
 from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Grade
-from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, nearly_equal
+from bf16cli.analysis.judging.suspects.prediction import REMAINDER, Case, Prediction
 from bf16cli.analysis.judging.trends import MIN_WITNESSES
 from bf16cli.engine.contraction import BLOCK, Piece, replayed
 from bf16cli.engine.matmul import Matmul
@@ -25,11 +25,11 @@ from bf16cli.measures.sums import how_many
 Mistake = tuple[Callable[[Piece], Array], str]
 _Sample = Sample[ContractionExcerpt[Any]]
 
+TRUNCATED = "The cast drops the low bits, which shrinks every value. Round to nearest-even."
 _TRIED_FIRST = 64
-# How much better than the reference a mistake must fit, to explain a failure and to make one.
-_EXPLAINS, _PROVES = 2, 4
-# A replay that leaves this share of an element's error has matched it. The rest is f32's noise.
-_NOISE_SHARE = 1 / 8
+# How much better than the reference a mistake must fit, to explain a failure, to make one, and to
+# spare the slower replays that come after it.
+_EXPLAINS, _PROVES, _SETTLES = 2, 4, 100
 
 
 def is_outside(case: Case[ContractionExcerpt[Any]]) -> bool:
@@ -73,10 +73,12 @@ def as_prediction(
     is_proof = not is_outside(case) and left * _PROVES < _misfit_with_drift(sample, witnesses)
     if is_proof or is_outside(case):
         remaining, error = (excess(sample.got, v, sample.fmt) for v in (values, sample.exact))
-        fits = (remaining <= sample.excerpt.reach.room) | (remaining == 0)
-        fits |= sample.far & nearly_equal(sample.got, values, sample.got - sample.exact)
-        exact = fits & (remaining <= _NOISE_SHARE * error)
+        # A mistake that makes the results larger makes their noise larger too.
+        growth = np.fmax(1, np.nanmedian(np.abs(np.append(values / sample.exact, 1))))
+        fits = (remaining <= growth * sample.excerpt.reach.room) | (remaining == 0)
+        exact = fits & (remaining <= REMAINDER * error)
         shows = ~same_values(sample.stored(values), sample.expected)
+        sample.excerpt.is_explained |= left * _SETTLES < before
         yield Prediction(message, exact, fits, shows, is_proof=is_proof)
 
 
@@ -101,7 +103,7 @@ def best_of(
         return
     sample, (at, pieces) = case.sample, trial(case)
     best, least = None, _misfit(sample, sample.exact[at], at) / _EXPLAINS
-    for mistake in mistakes(case):
+    for mistake in mistakes(case) if not sample.excerpt.is_explained else ():
         if (misfit := _misfit(sample, replayed(mistake[0], pieces, at.size), at)) < least:
             best, least = mistake, misfit
     if best:
@@ -109,13 +111,12 @@ def best_of(
 
 
 def truncation(case: Case[ContractionExcerpt[Any]]) -> Iterator[Prediction]:
-    """Under the noise of a long sum, or of rounded weights, it is a shift by half a step."""
+    """Under the noise of a long sum, it is a shift by half a step."""
     sample = case.sample
     # A tensor core's own last step truncates to f32.
     if sample.fmt is not F32 and sample.standard.rounding.is_nearest:
         shifted = sample.exact - np.sign(sample.exact) * spacing(sample.exact, sample.fmt) / 2
-        message = "The cast drops the low bits, which shrinks every value. Round to nearest-even."
-        yield from as_prediction(case, shifted, message)
+        yield from as_prediction(case, shifted, TRUNCATED)
 
 
 def scale_factor(case: Case[ContractionExcerpt[Any]]) -> Iterator[Prediction]:
