@@ -1,6 +1,5 @@
 """The ops that sum products across their inputs. Their formulas are only shown, never compiled."""
 
-from bf16cli.ops.catalogue import normal_name
 from bf16cli.ops.op import A, B, Family, Forms, Input, Op
 
 MATMUL = Op(
@@ -24,4 +23,4 @@ OPTIONS = {"matmul": ("bias", "transpose_b"), "attention": ("causal", "scale", "
 
 
 def find_contraction(name: object) -> Op | None:
-    return CONTRACTIONS.get(normal_name(name)) if isinstance(name, str) else None
+    return CONTRACTIONS.get(name.lower()) if isinstance(name, str) else None

@@ -1,5 +1,6 @@
 """Gives a contraction to the judge, and adds what only a contraction has to say."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +18,45 @@ from bf16cli.engine.problem import Method
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import round_array
-from bf16cli.formats.elements import F32
+from bf16cli.formats.elements import F32, Format
+from bf16cli.records.common import Finding
 from bf16cli.records.verdict import CheckRecord
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import Span, Tensor
-from bf16cli.text import shape_text
+from bf16cli.text import joined, shape_text
 
+# Room of this share of a typical result can hide a lost tile. At K = 16,384, normal data has 1%.
+_WEAK = 1 / 16
 _ROUNDED_WEIGHTS = replace(
     NOISE, message="The errors are those of f32 sums and of rounded weights. That is normal."
 )
+
+
+def _cancellation(standard: ContractionStandard) -> Iterator[Finding]:
+    """What a pass can hide."""
+    exact, room, _ = standard.drawn.reach
+    # Results without terms are exactly zero, and have no room to speak of.
+    usable = np.isfinite(exact) & (room > 2.0**-100)
+    if not usable.any():
+        return
+    typical, allowed = float(np.median(np.abs(exact[usable]))), float(np.median(room[usable]))
+    if allowed > _WEAK * typical:
+        share = f"{allowed / typical:.0%} of" if allowed < typical else "more than"
+        message = (
+            f"A pass means little here: the terms cancel so much that a sound kernel may be off by"
+            f" {share} a typical result. Check again with shorter sums, or inputs of one sign."
+        )
+        yield Finding("cancellation", standard.order.count, message)
+
+
+def _cast_inputs(contraction: Contraction[Any], fmt: Format) -> Iterator[Finding]:
+    if contraction.casts and fmt is not F32:
+        message = (
+            f"The kernel seems to cast {joined(list(contraction.casts))} to {fmt.name} first, so the"
+            " reference does too."
+        )
+        count = sum(contraction.given[name].count for name in contraction.casts)
+        yield Finding("cast-inputs", count, message)
 
 
 def _is_about_rounding(record: CheckRecord) -> bool:
@@ -53,9 +84,13 @@ def check_contraction(
     contraction = as_the_kernel_casts(given, got, method.fmt)
     standard = ContractionStandard(contraction, method)
     record = judge(standard, got, detail, workers)
-    record = replace(record, nonfinite_inputs=given.nonfinite_inputs())
+    findings = list(record.findings)
     if record.verdict != "fail":
-        record = replace(record, findings=[*standard.weakness(), *record.findings])
+        findings += _cancellation(standard)
+    # Beside a gross error, nothing tells whether the inputs were cast.
+    if record.verdict != "fail" or record.rel_error.l2 < 4 * method.fmt.epsilon:
+        findings += _cast_inputs(contraction, method.fmt)
+    record = replace(record, findings=findings, nonfinite_inputs=given.nonfinite_inputs())
     if record.cause == NOISE and not isinstance(contraction, Matmul) and method.fmt is not F32:
         record = replace(record, cause=_ROUNDED_WEIGHTS)
     if isinstance(contraction, Matmul) and _is_about_rounding(record):

@@ -17,15 +17,11 @@ from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.ops import bounds
-from bf16cli.records.common import Finding
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor, spans
-from bf16cli.text import joined, percent
 
 # So many results are drawn to learn something about them all.
 DRAWN = 8192
-# Room of this share of a typical result can hide a lost tile. Normal data has a tenth of it.
-_WEAK = 1 / 16
 
 
 def excess(got: Array, values: Array, fmt: Format) -> Array:
@@ -148,34 +144,6 @@ class ContractionStandard(Standard):
                 self._last = self._excerpt(self, rising, reach)
             known, picks = self._last.reach, self._last.positions.searchsorted(positions)
         return self._excerpt(self, positions, Reach(*(part[picks] for part in known)))
-
-    def weakness(self) -> list[Finding]:
-        """What a pass can hide."""
-        exact, room, _ = self.drawn.reach
-        usable = np.isfinite(exact) & (room > 2.0**-100)
-        if not usable.any():
-            return []
-        typical, allowed = float(np.median(np.abs(exact[usable]))), float(np.median(room[usable]))
-        if allowed < typical * _WEAK:
-            return []
-        share = percent(round(allowed / typical, 2)) if allowed < 10 * typical else "many times"
-        message = (
-            f"A pass means little here: the terms cancel so much that a sound kernel may be off by"
-            f" {share} {'of ' * share.endswith('%')}a typical result. Check again with shorter"
-            " sums, or with inputs of one sign."
-        )
-        return [Finding("cancellation", self.order.count, message)]
-
-    def findings(self) -> list[Finding]:
-        if not (casts := self.contraction.casts) or self.fmt is F32:
-            return []
-        message = (
-            f"The kernel casts {joined(list(casts))} to {self.fmt.name} first, it seems, so the"
-            " reference does too."
-        )
-        return [
-            Finding("cast-inputs", sum(self.contraction.given[n].count for n in casts), message)
-        ]
 
 
 def as_the_kernel_casts(

@@ -40,7 +40,7 @@ def _with_diagonal(diagonal: int | None, scene: Scene) -> Array:
 
 def causal_off_by_one(case: Case[AttentionExcerpt]) -> _Mistakes:
     if case.sample.excerpt.contraction.is_causal:
-        advice = "A query sees the keys with key <= query."
+        advice = "The test should be key <= query."
         yield partial(_with_diagonal, 1), f"Each query sees the next key too. {advice}"
         yield partial(_with_diagonal, -1), f"No query sees its own key. {advice}"
 
