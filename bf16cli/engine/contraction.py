@@ -187,12 +187,15 @@ class Contraction(ABC, Generic[Piece]):
             values.append(np.stack([part.ravel()[picks] for part in compute(block)]))
         return np.concatenate(values, axis=1)[:, np.argsort(np.concatenate(places))]
 
-    def drawn(self, count: int) -> Array:
+    def drawn(self, count: int, least_rows: int = 16) -> Array:
         """About so many positions, drawn fairly from few rows, since each row is computed whole."""
-        rng = np.random.default_rng(0)
-        rows = rng.choice(self.row_count, min(self.row_count, max(16, count // self.width)), False)
-        columns = rng.choice(self.width, min(self.width, count // rows.size), False)
-        return np.sort((rows[:, None] * self.width + columns).ravel())
+        rng, width = np.random.default_rng(0), self.width
+        rows = rng.choice(
+            self.row_count, min(self.row_count, max(least_rows, count // width)), False
+        )
+        columns = rng.choice(width, min(width, count // rows.size), False)
+        columns = (columns + rng.integers(width, size=(rows.size, 1))) % width
+        return np.sort((rows[:, None] * width + columns).ravel())
 
 
 def replayed(

@@ -30,7 +30,8 @@ from bf16cli.tensors.tensor import Span, spans
 from bf16cli.text import counted, joined, percent
 
 # A narrow accumulator is a loop over the terms, so the ways are compared on this many results.
-_COMPARED = 1024
+# Rows differ in their errors, so those come from many.
+_COMPARED, _ROWS = 1024, 128
 
 
 @dataclass
@@ -124,7 +125,7 @@ def run_contraction(
     workers = workers if results else workers.reading(given.operands.values())
     tally = workers.tally(given.name, work, given.bands())
     tally.errors.nonfinite_inputs = given.nonfinite_inputs()
-    errors, compared = tally.errors.record(fmt, order.index), given.drawn(_COMPARED)
+    errors, compared = tally.errors.record(fmt, order.index), given.drawn(_COMPARED, _ROWS)
     if tally.gate and not errors.measured and not errors.nonfinite_mismatches:
         raise InputError("No result is finite, so there is nothing to hold to the tolerance.")
     budget = Budget(*(ratio(part, float(tally.budget.sum())) for part in tally.budget.tolist()))
