@@ -1,4 +1,4 @@
-"""Times `check` of a large matmul and a long attention, beside scripts that only compute them in f64.
+"""Times `check` of a large matmul and attention, beside scripts that only compute them in f64.
 
 python benchmarks/contractions.py FOLDER [SIZE]
 

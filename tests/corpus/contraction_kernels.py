@@ -1,4 +1,4 @@
-"""Models of matmul and attention kernels, on f32 tensors. Each gives what it holds before its store."""
+"""Models of matmul and attention kernels. Each gives what it holds in f32 before its store."""
 
 import math
 

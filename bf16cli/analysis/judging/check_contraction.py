@@ -52,8 +52,8 @@ def _cancellation(standard: ContractionStandard) -> Iterator[Finding]:
 def _cast_inputs(contraction: Contraction[Any], fmt: Format) -> Iterator[Finding]:
     if contraction.casts and fmt is not F32:
         message = (
-            f"The kernel seems to cast {joined(list(contraction.casts))} to {fmt.name} first, so the"
-            " reference does too."
+            f"The kernel seems to cast {joined(list(contraction.casts))} to {fmt.name} first, so"
+            " the reference does too."
         )
         count = sum(contraction.given[name].count for name in contraction.casts)
         yield Finding("cast-inputs", count, message)
