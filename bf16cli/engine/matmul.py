@@ -141,19 +141,23 @@ class Matmul(Contraction[Terms]):
 
     def reach(self, block: Array, fmt: Format) -> Reach:
         exact = np.zeros((*block.shape, self.width))
-        mass, peak = np.zeros((2, *exact.shape), np.float32)
+        mass, peak = np.zeros(exact.shape, np.float32), np.zeros(exact.shape, np.float32)
         for columns, a, b in self._tiles(block):
             so_far = exact[..., columns]
             so_far += a.astype(np.float64) @ b.astype(np.float64)
             mass[..., columns] += np.abs(a) @ np.abs(b)
             np.maximum(peak[..., columns], np.abs(so_far, dtype=np.float32), out=peak[..., columns])
         bias, depth = self._bias(block), self.depth
-        # No partial sum, in any order, is larger than this.
-        room = (mass.clip(max=F32.max_value) / 2 + peak / 2) + np.abs(bias)
-        # Rounding errors add up as a random walk, which is longer where they repeat.
-        room *= UNIT * math.sqrt((depth + 1) * max(16, self.repeats))
-        # Tensor cores truncate, so their errors add up in line. Some flush their subnormal terms.
-        room += UNIT * depth * (peak + np.abs(bias)) + (depth + 1) * F32.min_normal
+        # No partial sum, in any order, is larger than half the mass and half the peak. Rounding
+        # errors of that size add up as a random walk, which is longer where they repeat.
+        walk = UNIT * math.sqrt((depth + 1) * max(16, self.repeats))
+        # Tensor cores truncate, so their errors add up in line.
+        drift = UNIT * depth
+        room = mass.clip(max=F32.max_value, out=mass)
+        room *= walk / 2
+        room += np.multiply(peak, walk / 2 + drift, out=peak)
+        # Some kernels flush their subnormal terms.
+        room += (walk + drift) * np.abs(bias) + (depth + 1) * F32.min_normal
         exact += bias
         return Reach(exact, room, exact)
 
