@@ -130,6 +130,13 @@ class Attention(Contraction[Scene]):
         features = self.given["q"].shape[-1] + self.width
         return 3 * (self.depth + features), 2 * self.depth * features
 
+    @property
+    def summed_axes(self) -> dict[str, int]:
+        return {"q": -1, "k": -1, "v": -2}
+
+    def on(self, given: Mapping[str, Tensor]) -> "Attention":
+        return pose_attention(given, self.scale, self.is_causal)
+
     def scene(self, block: Array, kind: DTypeLike = np.float64, is_cut: bool = False) -> Scene:
         """If it `is_cut`, it leaves out the keys that come after every query."""
         keys = self.depth

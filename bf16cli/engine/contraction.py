@@ -74,6 +74,15 @@ class Contraction(ABC, Generic[Piece]):
     def costs(self) -> tuple[int, int]:
         """The elements that a block holds for each of its rows, and for each of its matrices."""
 
+    @property
+    @abstractmethod
+    def summed_axes(self) -> dict[str, int]:
+        """The inputs that are multiplied, and the axis of each along which products are summed."""
+
+    @abstractmethod
+    def on(self, given: Mapping[str, Tensor]) -> "Contraction[Piece]":
+        """The same op on other inputs."""
+
     @abstractmethod
     def exact(self, block: Array) -> Array: ...
 

@@ -99,6 +99,13 @@ class Matmul(Contraction[Terms]):
     def costs(self) -> tuple[int, int]:
         return self.depth + self.width, min(self._step, self.depth) * self.width
 
+    @property
+    def summed_axes(self) -> dict[str, int]:
+        return {"a": -1, "b": -1 if self.transposes_b else -2}
+
+    def on(self, given: Mapping[str, Tensor]) -> "Matmul":
+        return pose_matmul(given, self.transposes_b)
+
     def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
         """Columns of the result, and the two factors of some of their terms."""
         a = self.rows("a", block)

@@ -202,6 +202,18 @@ def test_op_gives_the_budget_and_the_accumulators(bf16):
     assert bf16("op matmul", a, b, "--max-ulp 1").status == 1
 
 
+def test_a_scaled_format_has_its_blocks_along_the_sum(tmp_path):
+    a, b = drawn(8, 64, dtype=np.float32), drawn(64, 40, seed=1, dtype=np.float32)
+    want = bf16cli.cast(a, "mxfp4").astype(float) @ bf16cli.cast(b.T, "mxfp4").T
+    for given, is_turned in ((b, False), (b.T, True)):
+        out = tmp_path / f"{is_turned}.npy"
+        bf16cli.op("matmul", a, given, dtype="mxfp4", transpose_b=is_turned, out=out)
+        np.testing.assert_allclose(np.load(out), want, atol=1e-5)
+    reports = bf16cli.op("matmul", a, b, dtype="bf16,mxfp8,mxfp4").formats.values()
+    errors = [report.rel_error.l2 for report in reports]
+    assert errors == sorted(set(errors))
+
+
 def test_workers_change_nothing(blocks):
     got = (C * 1.01).astype(BF16)
     reports = [bf16cli.check("matmul", A, B, got=got, threads=n).to_dict() for n in (1, 3)]

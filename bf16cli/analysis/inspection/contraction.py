@@ -1,5 +1,6 @@
 """`op` of a matmul or an attention: its error, its budget, and the other ways to compute it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +27,7 @@ from bf16cli.ops.op import Compute
 from bf16cli.records.common import Errors, Finding
 from bf16cli.records.op import Alternative, Budget, OpRecord, Reduced
 from bf16cli.tensors.order import Order
-from bf16cli.tensors.tensor import Span, spans
+from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.text import counted, joined, percent
 
 # A narrow accumulator is a loop over the terms, so the ways are compared on this many results.
@@ -101,6 +102,7 @@ def run_contraction(
     detail: Detail,
     workers: Workers,
     results: Results | None = None,
+    compares_ways: bool = True,
 ) -> OpRecord:
     fmt, order = method.fmt, Order.plain(given.shape)
     cast = given.casting((name for name in given.changed_by(fmt) if name != "mask"), fmt)
@@ -138,7 +140,16 @@ def run_contraction(
         gate=tally.gate.record() if tally.gate else None,
         elements=[example.record(fmt, order.index) for example in tally.few] or None,
         accumulator=None if method.compute is Compute.IDEAL else (method.accumulator or F32).name,
-        alternatives=_alternatives(given, cast, method, compared),
-        compared=compared.size if compared.size < order.count else None,
+        alternatives=_alternatives(given, cast, method, compared) if compares_ways else None,
+        compared=compared.size if compares_ways and compared.size < order.count else None,
         profile=tally.profile.record("reference") if tally.profile else None,
     )
+
+
+def run_on(
+    contraction: Contraction[Any], workers: Workers, tensors: Mapping[str, Tensor], method: Method
+) -> tuple[OpRecord, Tensor]:
+    """For a scaled format, which sets the results on two sets of inputs against each other."""
+    results = Results(method.fmt, Order.plain(contraction.shape))
+    record = run_contraction(contraction.on(tensors), method, Detail(), workers, results, False)
+    return record, results.tensor()

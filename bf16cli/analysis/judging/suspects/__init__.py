@@ -10,7 +10,7 @@ from bf16cli.analysis.judging.contraction import AttentionExcerpt, ContractionEx
 from bf16cli.analysis.judging.standard import Excerpt
 from bf16cli.analysis.judging.suspects import attentions, casts, formulas, layouts, matmuls, replays
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction
-from bf16cli.formats.elements import BF16, F16
+from bf16cli.formats.elements import BF16, F16, TF32
 from bf16cli.formats.rounding import Mode
 
 
@@ -59,7 +59,7 @@ SUSPECTS = (
     _of_matmul("transposed-b", matmuls.transposed_b),
     _of_matmul("dropped-k-tail", matmuls.dropped_k_tail),
     _of_matmul("stale-k-tail", matmuls.stale_k_tail),
-    _of_matmul("tf32-inputs", matmuls.narrow_inputs, matmuls.TF32),
+    _of_matmul("tf32-inputs", matmuls.narrow_inputs, TF32),
     _of_matmul("bf16-inputs", matmuls.narrow_inputs, BF16),
     _of_matmul("split-k-rounded", matmuls.split_k_rounded),
     _of_matmul("bf16-accumulator", matmuls.narrow_accumulator, BF16),

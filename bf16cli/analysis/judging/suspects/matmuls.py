@@ -11,13 +11,12 @@ from bf16cli.analysis.judging.suspects.prediction import Case
 from bf16cli.analysis.judging.suspects.replays import Mistake, is_outside
 from bf16cli.engine.matmul import Terms, accumulated, tensor_core
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import BF16, F16, Format, ieee_like
+from bf16cli.formats.elements import BF16, F16, TF32, Format
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.text import counted
 
 _Mistakes = Iterator[Mistake[Terms]]
 
-TF32 = ieee_like("tf32", 8, 10)
 _TILES = (8, 16, 32, 64, 128, 256)
 # A replay of a running sum is a loop in Python, so one with more additions is not tried.
 _MOST_ADDITIONS = 1 << 14
