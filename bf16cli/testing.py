@@ -33,7 +33,7 @@ def assert_correct(
 ) -> CheckReport:
     """Asserts that `got` is what a sound kernel for this op gives on `inputs`.
 
-    It takes what `bf16cli.check` takes, and returns its report.
+    It takes what `bf16cli.check` takes, a formula with a mapping too, and returns its report.
 
     >>> assert_correct("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
     'exact'

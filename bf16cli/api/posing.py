@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
+from bf16cli.api.options.computing import CallOptions, ResultOptions
+from bf16cli.api.options.contractions import ContractionOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.workspace import Workspace
+from bf16cli.engine.classes import IGNORED, fit_to_classes
 from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import F32
 from bf16cli.ops import catalogue
 from bf16cli.ops.call import Call, Variant, bind, bind_formula
-from bf16cli.ops.op import Compute
+from bf16cli.ops.op import Compute, Family, Op
 from bf16cli.tensors.tensor import Tensor
+from bf16cli.text import joined
 
 
 def _require_text(name: object) -> None:
@@ -18,25 +22,62 @@ def _require_text(name: object) -> None:
         raise InputError(f"An op's name or a formula comes first, not a {type(name).__name__}.")
 
 
+def _asked(space: Workspace) -> list[str]:
+    """The options that are given and not off, as a message writes them."""
+    asked = [key for key, value in space.settings.items() if value is not False]
+    return [*asked, f'reduction="{space.settings.get("reduction")}"']
+
+
+def _refuse_others_settings(op: Op, space: Workspace) -> None:
+    for setting in _asked(space):
+        owners = [other.name for other in catalogue.OPS.values() if setting in other.settings]
+        if setting in ContractionOptions.__annotations__:
+            owners = ["matmul" if setting == "transpose_b" else "attention"]
+        if owners and op.name not in owners:
+            raise InputError(f"{op.name} takes no `{setting}`. That is for {joined(owners)}.")
+
+
 def bind_op(name: str, inputs: Sequence[Data], space: Workspace) -> tuple[Call, dict[str, Tensor]]:
     _require_text(name)
     settings = space.settings
+    _refuse_others_settings(catalogue.lookup(name, len(inputs)), space)
     variant = Variant(
         {key: value for key, value in settings.items() if key in catalogue.PARAMETERS},
         settings.get("backward", False),
         settings.get("from_output", False),
         catalogue.INPUT_KEYWORDS.intersection(settings),
         settings.get("reduction"),
+        settings.get("log_target", False),
     )
     call = bind(name, len(inputs), space.fmt, variant)
     # Only the gradient can be among the inputs without having been given.
     optional = [settings.get(str(i.keyword), 1) for i in call.inputs[len(inputs) :]]
     names = [i.name for i in call.inputs]
-    return call, space.tensors(dict(zip(names, [*inputs, *optional], strict=True)))
+    tensors = space.tensors(dict(zip(names, [*inputs, *optional], strict=True)))
+    if variant.backward and call.op.family is Family.REDUCTION and "grad" not in settings:
+        space.host.note("without `grad` this is the gradient of each row's sum, which may be 0.")
+    if call.op.twin or call.variant.is_twin:
+        ignored = settings.get("ignore_index", IGNORED)
+        return fit_to_classes(call, tensors, method_of(call, space), ignored)
+    return call, tensors
+
+
+def bind_op_or_formula(
+    text: str, inputs: Sequence[Data], space: Workspace
+) -> tuple[Call, dict[str, Tensor]]:
+    """A formula's one input is the mapping of its values."""
+    _require_text(text)
+    values = inputs[0] if len(inputs) == 1 else None if inputs else {}
+    if not catalogue.is_formula(text, values if isinstance(values, Mapping) else ()):
+        return bind_op(text, inputs, space)
+    of_ops = CallOptions.__annotations__.keys() - ResultOptions.__annotations__.keys()
+    for setting in sorted(of_ops.intersection(_asked(space)) - {"steps", "accumulate"}):
+        raise InputError(f"`{setting}` belongs to an op. A formula says all that it computes.")
+    return bind_formula_inputs(text, values, space)
 
 
 def bind_formula_inputs(
-    formula: str, values: Mapping[str, Data], space: Workspace
+    formula: str, values: Mapping[str, Data] | None, space: Workspace
 ) -> tuple[Call, dict[str, Tensor]]:
     _require_text(formula)
     if not isinstance(values, Mapping):
@@ -51,8 +92,10 @@ def bind_formula_inputs(
 def method_of(call: Call, space: Workspace, default: Compute | None = None) -> Method:
     """`default` replaces the op's own way to compute, unless an accumulator is asked for."""
     settings, op = space.settings, call.op
-    if "accumulate" in settings and not op.reduces:
+    if "accumulate" in settings and not (op.reduces or call.reduction):
         raise InputError(f"`accumulate` belongs to the reductions, and {op.name} is not one.")
     narrow = None if settings.get("accumulate") is F32 else settings.get("accumulate")
-    compute = settings.get("compute") or (None if narrow else default) or op.default_compute
+    # PyTorch's cross_entropy has its own accumulator, so another one makes another kernel.
+    own = Compute.FUSED if "accumulate" in settings and op.reduces else op.default_compute
+    compute = settings.get("compute") or (None if narrow else default) or own
     return Method(space.fmt, space.rounding, Compute(compute), settings.get("axis"), narrow)

@@ -12,14 +12,14 @@ from bf16cli.errors import InputError
 from bf16cli.text import quoted
 
 
-def _op_names() -> list[str]:
+def op_names() -> list[str]:
     from bf16cli.ops import catalogue
 
     return catalogue.names()
 
 
 OpName = Annotated[
-    str, Argument(metavar="NAME", help="An op from `bf16 ops`.", autocompletion=_op_names)
+    str, Argument(metavar="NAME", help="An op from `bf16 ops`.", autocompletion=op_names)
 ]
 OpInputs = Annotated[
     list[str],
@@ -45,7 +45,7 @@ def named_inputs(bindings: list[str]) -> dict[str, str]:
 def ops(
     name: Annotated[
         str | None,
-        Argument(metavar="[NAME]", help="An op to show in full.", autocompletion=_op_names),
+        Argument(metavar="[NAME]", help="An op to show in full.", autocompletion=op_names),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -78,7 +78,7 @@ def evaluate(
     formula: Annotated[
         str,
         Argument(
-            metavar="EXPR", help="A formula of + - * / **, any elementwise op, bf16() and f32()."
+            metavar="EXPR", help="A formula of + - * / **, ops, row reductions, bf16() and f32()."
         ),
     ],
     bindings: Annotated[

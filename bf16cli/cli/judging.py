@@ -7,13 +7,23 @@ from typer import Argument, Option
 import bf16cli
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.cli.command import AsJson
-from bf16cli.cli.computing import OpInputs, OpName
+from bf16cli.cli.computing import named_inputs, op_names
 from bf16cli.cli.terminal import answer
 
 
 def check(
-    name: OpName,
-    inputs: OpInputs,
+    name: Annotated[
+        str,
+        Argument(
+            metavar="NAME|EXPR",
+            help="An op from `bf16 ops`, or a formula.",
+            autocompletion=op_names,
+        ),
+    ],
+    inputs: Annotated[
+        list[str],
+        Argument(metavar="INPUT...", help="As for `bf16 op`. A formula takes NAME=INPUT."),
+    ],
     got: Annotated[str, Option(metavar="INPUT", help="The kernel's output.")],
     as_json: AsJson = False,
     **options: Unpack[CheckOptions],
@@ -28,8 +38,13 @@ def check(
       bf16 check gelu all --got dump.bin@bf16 --plot gelu.png
       bf16 check tanh x.npy --backward --grad dy.npy --got dx.npy
       bf16 check bce p.npy t.npy --got loss.npy --compute stepwise
+      bf16 check 'silu(a)*b' a=gate.npy b=up.npy --got out.npy
     """
-    answer(bf16cli.check, [name, *inputs], {**options, "got": got}, as_json, options["out"])
+    from bf16cli.ops.catalogue import is_formula
+
+    names = [binding.partition("=")[0] for binding in inputs if "=" in binding]
+    operands = [named_inputs(inputs)] if is_formula(name, names) else inputs
+    answer(bf16cli.check, [name, *operands], {**options, "got": got}, as_json, options["out"])
 
 
 def compare(

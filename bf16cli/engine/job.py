@@ -188,7 +188,10 @@ class Plan(ABC):
 
     def _bounds(self, recipe: Recipe) -> Step:
         steps, job = self._inputs(recipe.input_rounding), self.job
-        inputs = {name: (step, job.tensors[name].uncertainty) for name, step in steps.items()}
+        whole = {f"f32({name})": (step, 0.0) for name, step in self._inputs(None).items()}
+        inputs = whole | {
+            name: (step, job.tensors[name].uncertainty) for name, step in steps.items()
+        }
         compiler = ReachCompiler.of(recipe.policy, inputs, dict(recipe.parameters), job.length)
         return compiler.result(recipe.root)
 

@@ -8,12 +8,14 @@ from functools import cached_property
 from bf16cli.engine.elementwise import ElementwiseJob
 from bf16cli.engine.job import Ending, Job, Recipe
 from bf16cli.engine.rows import RowJob
+from bf16cli.engine.totals import TotalJob
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.call import Call
+from bf16cli.ops.chains import gives_one_per_row
 from bf16cli.ops.compiler import Policy
-from bf16cli.ops.op import Compute, Extent, Role
+from bf16cli.ops.op import Compute, Extent, Op, Role
 from bf16cli.records.common import Subject
 from bf16cli.tensors.pairing import pair, spread_weight
 from bf16cli.tensors.tensor import Tensor
@@ -47,10 +49,16 @@ class Problem:
     def rows(self) -> RowJob | None:
         return self.job if isinstance(self.job, RowJob) else None
 
+    @property
+    def is_along_last_axis(self) -> bool:
+        return bool(self.rows and self.rows.axes == tuple(sorted(self.rows.axes)))
+
     @cached_property
     def fused(self) -> Recipe:
         """The usual formula in f32, on the cast inputs."""
         rounding, parameters = self.method.rounding, tuple(self.call.parameters.items())
+        if divisor := self.call.divisor:
+            parameters += (("n", divisor.cast), ("stored_n", divisor.stored))
         policy = Policy(self.fmt, Compute.FUSED, rounding)
         return Recipe(self.call.formula.root, policy, rounding.for_inputs(), parameters)
 
@@ -62,11 +70,24 @@ class Problem:
 
     @property
     def reference(self) -> Recipe:
-        return replace(self.exact, input_rounding=None)
+        given = {"n": self.call.divisor.given} if self.call.divisor else {}
+        parameters = tuple((dict(self.exact.parameters) | given).items())
+        return replace(self.exact, input_rounding=None, parameters=parameters)
 
     @property
     def result(self) -> Recipe:
-        return self.recipe(self.method.compute).under(accumulator=self.method.accumulator)
+        # A reduced loss's accumulator is that of its total.
+        is_reached = self.call.ends_reduced or not self.call.reduction
+        accumulator = self.method.accumulator if is_reached else None
+        return self.recipe(self.method.compute).under(accumulator=accumulator)
+
+    @property
+    def totalled(self) -> "Problem":
+        """A loss, with its reduction as the one result."""
+        call = replace(self.call, ends_reduced=True)
+        if not self.rows:
+            return pose(call, self.job.tensors, self.method)
+        return Problem(call, self.method, TotalJob(**vars(replace(self.rows, result_shape=()))))
 
     def written_as(self, form: str) -> Recipe:
         return replace(self.fused, root=self.call.node(form))
@@ -74,17 +95,18 @@ class Problem:
     def recipe(self, compute: Compute) -> Recipe:
         if compute is Compute.IDEAL:
             return replace(self.exact, ending=Ending.STORED)
-        if compute is Compute.STEPWISE and (form := self.call.forms.partly_rounded):
-            is_last_axis = self.rows and self.rows.axes == tuple(sorted(self.rows.axes))
-            return self.written_as(form) if is_last_axis else self.fused
+        if compute is Compute.STEPWISE and (forms := self.call.forms).partly_rounded:
+            form = forms.partly_rounded if self.is_along_last_axis else forms.off_last_axis
+            return self.written_as(form) if form else self.fused
         return self.fused.under(compute=compute)
 
     def sound_recipes(self) -> list[Recipe]:
         """The op as the frameworks compute it."""
         recipes = [self.fused]
-        for form in self.call.forms.narrow_by_system:
-            recipe = self.written_as(form)
-            recipes.append(recipe if "store(" in form else recipe.under(compute=Compute.STEPWISE))
+        # One number would match one of their many variations by luck.
+        for form in () if self.call.ends_reduced and self.call.divisor else self.call.narrow:
+            compute = Compute.STEPWISE if form.rounds_each_step else Compute.FUSED
+            recipes.append(replace(self.fused, root=form.root).under(compute=compute))
         return recipes
 
     def subject(self) -> Subject:
@@ -117,6 +139,9 @@ def _elementwise_job(
 ) -> ElementwiseJob:
     """A weight of one axis lies along `axis`."""
     weights = {i.name: tensors[i.name] for i in call.inputs if i.role is Role.WEIGHT}
+    if call.is_formula and call.op.reduces and any(len(t.shape) > 1 for t in tensors.values()):
+        # Beside rows, a vector is a norm's weight or bias.
+        weights = {name: t for name, t in tensors.items() if len(t.shape) == 1 and t.has_shape}
     paired, leader = pair({name: t for name, t in tensors.items() if name not in weights})
     if leader is None or leader.count == 1:
         paired, leader = pair(tensors)
@@ -130,19 +155,32 @@ def _elementwise_job(
     return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, math.prod(shape))
 
 
-def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJob:
-    flat = _elementwise_job(call, tensors, method.fmt, method.axis)
-    shape, rank, axis = flat.shape, len(flat.shape), method.axis
-    if axis is not None and not -max(rank, 1) <= axis < max(rank, 1):
+def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
+    """The one that is reduced, or None for all."""
+    rank = max(len(shape), 1)
+    if axis is None:
+        usual = {Extent.LAST_AXIS: rank - 1, Extent.CLASSES: min(1, rank - 1)}
+        return usual.get(op.reduces or Extent.EVERYTHING)
+    if not -rank <= axis < rank:
         raise InputError(f"`axis={axis}` is out of range for shape {shape_text(shape)}.")
-    if not rank or (axis is None and call.op.reduces is not Extent.LAST_AXIS):
+    return axis % rank
+
+
+def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJob:
+    has_classes, axis = call.op.reduces is Extent.CLASSES, method.axis
+    axis = axis_of(call.op, axis, tensors["x"].shape) if has_classes else axis
+    flat = _elementwise_job(call, tensors, method.fmt, axis)
+    shape, rank, axis = flat.shape, len(flat.shape), axis_of(call.op, axis, flat.shape)
+    if not rank or axis is None:
         kept, axes = tuple[int, ...](), tuple(range(rank))
     else:
-        axis = (-1 if axis is None else axis) % rank
         kept = tuple(other for other in range(rank) if other != axis)
         axes = (*kept, axis)
     rows = tuple(shape[other] for other in kept)
-    one_per_row = call.op.gives_one_per_row or call.ends_reduced
+    one_per_row = (call.op.gives_one_per_row and not call.variant.backward) or call.ends_reduced
+    if call.is_formula:
+        arrays = [name for name, tensor in tensors.items() if tensor.count > 1]
+        one_per_row = gives_one_per_row(call.formula.root, arrays)
     return RowJob(
         method.fmt,
         call.inputs,
@@ -162,5 +200,6 @@ def pose(call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
     if method.accumulator and method.compute is Compute.IDEAL:
         raise InputError('`compute="ideal"` has no accumulator. Drop it, or drop `accumulate`.')
     if call.op.reduces or call.ends_reduced:
-        return Problem(call, method, _row_job(call, tensors, method))
+        problem = Problem(call, method, _row_job(call, tensors, method))
+        return problem.totalled if call.op.reduces and call.ends_reduced else problem
     return Problem(call, method, _elementwise_job(call, tensors, method.fmt))

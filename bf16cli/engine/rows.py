@@ -39,7 +39,7 @@ class RowJob(Job):
         return spans(0, self.rows, max(1, TASK // self.length))
 
     def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
-        return _RowPlan(self, recipes, is_sampled)
+        return RowPlan(self, recipes, is_sampled)
 
     def rows_of(self, positions: Array) -> Array:
         return positions if self.gives_one_per_row else positions // self.length
@@ -60,18 +60,21 @@ class RowJob(Job):
         return Gathered(positions, arrays)
 
 
-class _RowPlan(Plan):
+class RowPlan(Plan):
     job: RowJob
 
     def __init__(self, job: RowJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
         super().__init__(job, recipes, is_sampled)
-        outputs = tabulated(self.outputs, self.table_keys())
+        outputs = tabulated(self._row_outputs(), self.table_keys())
         # A long row is read once for each of its totals, and then once more for the outputs.
         is_long = job.length > CHUNK
         totals = [step for step in in_order(outputs) if step.total and step.per_row and is_long]
         self._passes = {step: Program(step.args, totals) for step in totals}
         self._program = Program(outputs, totals)
         self._resumed = threading.local()
+
+    def _row_outputs(self) -> list[Step]:
+        return self.outputs
 
     def _piece(
         self, inputs: dict[str, Array], start: int, shape: tuple[int, int]

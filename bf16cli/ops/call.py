@@ -6,9 +6,20 @@ from dataclasses import dataclass, field, replace
 
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import INTEGER_FORMATS, Format
-from bf16cli.ops import catalogue
-from bf16cli.ops.expression import Formula, Node, apply, name
-from bf16cli.ops.op import GRADIENT, POS_WEIGHT, STORED_RESULT, WEIGHT, Family, Forms, Input, Op
+from bf16cli.ops import catalogue, chains
+from bf16cli.ops.expression import Formula, Node, apply, name, rewritten, walk
+from bf16cli.ops.op import (
+    BIAS,
+    GRADIENT,
+    POS_WEIGHT,
+    STORED_RESULT,
+    WEIGHT,
+    Extent,
+    Family,
+    Forms,
+    Input,
+    Op,
+)
 from bf16cli.ops.parser import parse
 from bf16cli.ops.traps import accurate_nodes
 from bf16cli.text import counted, joined
@@ -24,6 +35,27 @@ class Variant:
     # The keywords of the optional inputs that are given.
     keywords: frozenset[str] = frozenset()
     reduction: str | None = None
+    # The target is of the kind that the op's twin takes.
+    is_twin: bool = False
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """What a loss's total is divided by, which its forms call `n`."""
+
+    # From the weights as given, and as cast; and as PyTorch keeps it, which is `stored_n`.
+    given: float
+    cast: float
+    stored: float
+
+
+@dataclass(frozen=True)
+class NarrowForm:
+    """As a framework computes it in the format: it rounds each step, or else each store(...)."""
+
+    root: Node
+    system: str
+    rounds_each_step: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +69,8 @@ class Call:
     reduction: str | None = None
     # Whether the formulas end in that reduction, or give a loss for each element.
     ends_reduced: bool = False
+    # None where `n` is the number of elements.
+    divisor: Divisor | None = None
 
     @property
     def is_formula(self) -> bool:
@@ -56,15 +90,62 @@ class Call:
 
     def node(self, form: str) -> Node:
         """One of the forms, with the steps that the options add to it."""
-        root = self._parsed(form).root
-        if WEIGHT in self.inputs:
+        parsed = self._parsed(form)
+        root = parsed.root
+        if self.is_formula:
+            return root
+        if WEIGHT not in self.inputs:
+            root = rewritten(root, _unweighted) if WEIGHT.name in parsed.names else root
+        elif WEIGHT.name not in parsed.names:
             root = apply("mul", root, name(WEIGHT.name))
+        if BIAS in self.inputs and not self.variant.backward:
+            root = apply("add", apply("store", root) if "store(" in form else root, name(BIAS.name))
         is_mean = self.op.family is Family.LOSS and self.variant.reduction in (None, "mean")
-        if is_mean and self.variant.backward:
+        if is_mean and self.variant.backward and not self.divisor:
             root = apply("div", root, name("n"))
-        if self.reduction and self.ends_reduced:
-            root = apply(self.reduction, apply("store", root))
-        return root
+        return self._reduced(root, form) if self.reduction and self.ends_reduced else root
+
+    def _reduced(self, losses: Node, form: str) -> Node:
+        is_pytorch = form in (self.forms.partly_rounded, self.forms.off_last_axis)
+        if self.reduction == "batchmean":
+            return apply("div", apply("sum", apply("store", losses)), name("n"))
+        if not self.op.reduces:
+            return apply(str(self.reduction), apply("store", losses))
+        if is_pytorch and self.variant.is_twin:
+            return apply("div", apply("cascade", apply("store", losses)), name("stored_n"))
+        total = apply("total", losses)
+        return apply("div", apply("store", total) if is_pytorch else total, name("n"))
+
+    @property
+    def conventions(self) -> list[Node]:
+        if self.is_formula:
+            return [chains.written_out(self.accurate, lambda forms: forms.conventions)]
+        return [self.node(form) for form in self.forms.conventions]
+
+    @property
+    def in_f32(self) -> list[Node]:
+        root = self.formula.root
+        if self.is_formula:
+            return [root, chains.written_out(root, lambda forms: forms.in_f32)]
+        return [root, *map(self.node, self.forms.in_f32)]
+
+    @property
+    def narrow(self) -> list[NarrowForm]:
+        if self.is_formula:
+            return [
+                NarrowForm(chains.written_out(self.formula.root, choose), system, True)
+                for system, choose in chains.OWN_FORMS.items()
+            ]
+        return [
+            NarrowForm(self.node(form), system, "store(" not in form)
+            for form, system in self.forms.narrow_by_system.items()
+        ]
+
+
+def _unweighted(node: Node) -> Node:
+    """A form that places the weight itself has it in a product's second factor."""
+    is_weighted = node.function == "mul" and name(WEIGHT.name) in walk(node.args[1])
+    return node.args[0] if is_weighted else node
 
 
 def _those_that(names: Iterable[str]) -> str:
@@ -121,6 +202,7 @@ def _settle_parameters(op: Op, variant: Variant) -> dict[str, float]:
 
 def bind(op_name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
     op = catalogue.lookup(op_name, input_count)
+    op = op.twin if variant.is_twin and op.twin else op
     if not variant.backward and (variant.from_output or GRADIENT.keyword in variant.keywords):
         option = "from_output" if variant.from_output else GRADIENT.keyword
         raise InputError(f"`{option}` belongs to a gradient. Add `backward=True`.")
@@ -140,7 +222,8 @@ def bind(op_name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
 def bind_formula(text: str, names: Iterable[str]) -> Call:
     """A formula is an op without a name. Its inputs are those of `names` that it uses."""
     known = list(names)
-    used = parse(text, frozenset(known)).names
-    inputs = tuple(Input(given) for given in known if given in used)
-    op = Op(text, Family.FORMULA, "", Forms(text), inputs=inputs, system=None)
+    parsed = parse(text, frozenset(known))
+    inputs = tuple(Input(given) for given in known if given in parsed.names)
+    reduces = Extent.LAST_AXIS if chains.has_rows(parsed.root) else None
+    op = Op(text, Family.FORMULA, "", Forms(text), inputs=inputs, reduces=reduces, system=None)
     return Call(op, Variant(), op.forward, inputs, {})

@@ -1,16 +1,19 @@
 """Every op, found by any of its names."""
 
+import re
+from collections.abc import Container
 from dataclasses import replace
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.ops.activations import ACTIVATIONS
 from bf16cli.ops.arithmetic import ARITHMETIC, POWER
+from bf16cli.ops.class_losses import CLASS_LOSSES
 from bf16cli.ops.losses import LOSSES
 from bf16cli.ops.op import GRADIENT, Op
 from bf16cli.ops.reductions import REDUCTIONS
 from bf16cli.text import quoted
 
-OPS = {op.name: op for op in (*LOSSES, *ACTIVATIONS, *ARITHMETIC, *REDUCTIONS)}
+OPS = {op.name: op for op in (*LOSSES, *CLASS_LOSSES, *ACTIVATIONS, *ARITHMETIC, *REDUCTIONS)}
 
 # The options that some op takes as a number, and as an input.
 PARAMETERS = frozenset(name for op in OPS.values() for name in op.parameters)
@@ -81,6 +84,13 @@ def find(name: str, input_count: int = 1) -> Op | None:
         return replace(OPS[target], parameters={**OPS[target].parameters, **defaults})
     full_name = "eltwise_" + name.removeprefix("eltwise_")
     return OPS.get(name) or next((op for op in OPS.values() if full_name in onednn_names(op)), None)
+
+
+def is_formula(text: str, given_names: Container[object]) -> bool:
+    """Words alone are an op's name, perhaps mistyped, unless each has a value, as in a-b."""
+    if not re.fullmatch(r"[\w.]+(-[\w.]+)*|", text):
+        return True
+    return not find(text) and all(w in given_names or w[:1].isdigit() for w in text.split("-"))
 
 
 def lookup(name: str, input_count: int = 1) -> Op:

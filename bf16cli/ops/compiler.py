@@ -1,7 +1,7 @@
 """Turns a formula into a graph of array steps, with the roundings that a policy asks for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 
@@ -13,7 +13,7 @@ from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Node, apply
 from bf16cli.ops.op import Compute
-from bf16cli.ops.parser import CASTS, ROW_FUNCTIONS, parse
+from bf16cli.ops.parser import CASTS, LOSS_TOTALS, ROW_FUNCTIONS, parse
 from bf16cli.ops.primitives import PRIMITIVES, through_f64
 
 # The run-time values that hold each element's position and each row's, for stochastic rounding.
@@ -57,7 +57,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class Total:
-    """What a step does along each row: one of ROW_FUNCTIONS, under a policy."""
+    """One of ROW_FUNCTIONS or LOSS_TOTALS, under a policy."""
 
     function: str
     policy: Policy
@@ -184,22 +184,33 @@ class Compiler:
         if function in ("f32", "exact"):
             is_kept = args[0].function == "name" and args[0].text in self.unrounded
             return self.unrounded[args[0].text] if is_kept else self._step(args[0], False)
+        if function == "unrounded":
+            # Its operands are rounded as ever, but it is not.
+            return self._applied(args[0], rounds, in_parts=False)
         if function in CASTS:
             inner = self._step(args[0], rounds)
             is_reference = self.policy.compute is Compute.IDEAL
             target = find_format(function) or self.policy.fmt
             return inner if is_reference else self._rounded(inner, target)
+        step = self._applied(node, rounds, in_parts=rounds)
+        return self._rounded(step, self.policy.fmt) if rounds and not step.narrow else step
+
+    def _applied(self, node: Node, rounds: bool, in_parts: bool) -> Step:
+        function, args = node.function, node.args
         if function == "where" and (test := self._step(args[0], rounds).constant) is not None:
-            step = self._step(args[1] if test.item() else args[2], rounds)
-        elif function in ROW_FUNCTIONS:
+            return self._step(args[1] if test.item() else args[2], rounds)
+        if function in LOSS_TOTALS:
+            # The accumulator of a reduced loss is that of its total.
+            rows = replace(self, policy=replace(self.policy, accumulator=None), steps={})
+            terms, self.stream = rows._step(args[0], rounds), rows.stream
+            return total_step(function, terms, self.policy)
+        if function in ROW_FUNCTIONS:
             terms = self._step(args[0], rounds)
             sums = [s for s in self.steps.values() if s.total and s.total.function != "amax"]
-            step = total_step(function, terms, self.policy, len(sums))
-        elif function in PRIMITIVES and (function != "pow" or len(args) == 2):
-            step = self._primitive(node, rounds)
-        else:
-            step = self._call(node, rounds)
-        return self._rounded(step, self.policy.fmt) if rounds and not step.narrow else step
+            return total_step(function, terms, self.policy, len(sums))
+        if function in PRIMITIVES and (function != "pow" or len(args) == 2):
+            return self._primitive(node, rounds)
+        return self._call(node, rounds, in_parts)
 
     def _literal(self, value: float, rounds: bool) -> Step:
         values = np.array([value], np.float64)
@@ -222,14 +233,18 @@ class Compiler:
             run = primitive.in_f32 or through_f64(run)
         return computed(run, *args, narrow=narrow, cost=primitive.cost, is_fresh=True)
 
-    def _call(self, node: Node, rounds: bool) -> Step:
-        """Another op is one step: its own formula runs unrounded."""
+    def _call(self, node: Node, rounds: bool, in_parts: bool) -> Step:
+        """Another op is one step: its own formula runs unrounded, save where PyTorch rounds."""
         op = catalogue.lookup(node.function, len(node.args))
         names = [*(i.name for i in op.inputs), *op.parameters]
         operands = (self._step(operand, rounds) for operand in operands_of(node))
         callee = Compiler(self.policy, dict(zip(names, operands, strict=True)), count=self.count)
-        accurate = op.forward.accurate if self.policy.compute is Compute.IDEAL else None
-        return callee._step(parse(accurate or op.forward.usual).root, rounds=False)
+        form = op.forward.accurate if self.policy.compute is Compute.IDEAL else None
+        form = op.forward.partly_rounded if in_parts else form
+        callee.stream = self.stream
+        step = callee._step(parse(form or op.forward.usual).root, rounds=False)
+        self.stream = callee.stream
+        return step
 
 
 def operands_of(node: Node) -> tuple[Node, ...]:

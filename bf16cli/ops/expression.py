@@ -1,6 +1,6 @@
 """Formulas as graphs of nodes, and their way back to text."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -58,6 +58,16 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
             done[node] = (
                 apply(node.function, *map(done.__getitem__, node.args)) if node.args else node
             )
+    return done[root]
+
+
+def rewritten(root: Node, rule: Callable[[Node], Node]) -> Node:
+    """The rule meets each node once its operands are rewritten."""
+    done: dict[Node, Node] = {}
+    for node in walk(root):
+        done[node] = rule(
+            apply(node.function, *(done[a] for a in node.args)) if node.args else node
+        )
     return done[root]
 
 

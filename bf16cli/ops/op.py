@@ -57,6 +57,7 @@ STORED_RESULT = Input("y")
 GRADIENT = Input("g", Role.GRADIENT, keyword="grad")
 WEIGHT = Input("w", Role.WEIGHT, keyword="weight")
 POS_WEIGHT = Input("q", Role.WEIGHT, keyword="pos_weight")
+BIAS = Input("b", Role.WEIGHT, keyword="bias")
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Forms:
     slips: Mapping[str, Slip] = field(default_factory=dict)
     # Where a framework rounds at chosen points only, and only along the last axis.
     partly_rounded: str | None = None
+    # Its form along any other axis, if that rounds too.
+    off_last_axis: str | None = None
 
     @property
     def narrow_by_system(self) -> dict[str, str]:
@@ -107,6 +110,8 @@ class Extent(Enum):
 
     LAST_AXIS = auto()
     EVERYTHING = auto()
+    # Axis 1, or the only one.
+    CLASSES = auto()
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,10 @@ class Op:
     requirement: Requirement | None = None
     # The forward and backward passes that replace the plain ones when a pos_weight is given.
     with_pos_weight: tuple[Forms, Forms] | None = None
+    # The same loss for its other kind of target: class indexes, or log-probabilities.
+    twin: "Op | None" = None
+    # The settings that it takes and most ops do not, as a message writes them.
+    settings: tuple[str, ...] = ()
     takes_integers: bool = False
     # None for an op that works element by element.
     reduces: Extent | None = None

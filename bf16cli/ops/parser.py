@@ -11,7 +11,7 @@ from bf16cli.formats.parsing import try_number
 from bf16cli.formats.scalar import keep_side
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Formula, Node, apply, literal, name
-from bf16cli.text import counted, printable, quoted
+from bf16cli.text import counted, joined, printable, quoted
 
 MAX_LENGTH = 2000
 MAX_DEPTH = 100
@@ -19,8 +19,12 @@ MAX_DEPTH = 100
 CASTS = ("bf16", "f16", "e4m3", "e5m2", "store")
 # Functions that are no op of the catalogue, with their argument counts.
 HELPERS = {"where": 3, "f32": 1, "erfc": 1, "ndtr": 1, "finite": 1} | dict.fromkeys(CASTS, 1)
-# What all reductions are made of.
-ROW_FUNCTIONS = ("sum", "amax", "cumsum")
+# What all reductions are made of. A block_sum is a sum that JAX accumulates in the format.
+ROW_FUNCTIONS = ("sum", "amax", "cumsum", "block_sum")
+# They add up a loss's rows: widely, or in the format as PyTorch does.
+LOSS_TOTALS = ("total", "cascade")
+# The reductions that a formula may hold, each with whether it gives one value for a row.
+ROW_CALLS = {"sum": True, "mean": True, "logsumexp": True, "softmax": False, "log_softmax": False}
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -137,8 +141,12 @@ class _Parser:
         if op is None:
             advice = suggestion(function, [*catalogue.names(), *HELPERS])
             self.refuse(tree, f"Unknown function {quoted(function)}.{advice}")
-        if op.reduces:
-            self.refuse(tree, f"{function} is not elementwise. Use it as an op.")
+        if op.reduces and op.name not in ROW_CALLS:
+            allowed = joined(list(ROW_CALLS))
+            self.refuse(tree, f"Use {function} as an op. A formula's reductions are {allowed}.")
+        if op.reduces and (len(args) != 1 or tree.keywords):
+            self.refuse(tree, f"The call is {function}(x). It works over the last axis.")
+        function = op.name if op.reduces else function
         slots = [*(i.name for i in op.inputs), *op.parameters]
         given = dict(zip(slots, args, strict=False))
         for keyword in tree.keywords:

@@ -1,6 +1,5 @@
 """Compiles a formula to the bounds of all that a sound kernel can make of it."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,12 +12,14 @@ from bf16cli.ops import bounds, catalogue
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.compiler import Compiler, Liberty, Policy, Step, computed, operands_of, total_step
 from bf16cli.ops.expression import Node
-from bf16cli.ops.parser import CASTS, ROW_FUNCTIONS, parse
+from bf16cli.ops.parser import CASTS, LOSS_TOTALS, ROW_FUNCTIONS, parse
 from bf16cli.ops.primitives import PRIMITIVES
 
 # A function's error, in f32 roundings. CUDA, SLEEF and XLA state at most 4 ULP, which is 8.
 _FUNCTION_ERROR = 8 * UNIT
 _CORRECTLY_ROUNDED = ("add", "sub", "mul", "sqrt")
+# A sum that overflows where the result would fit is a fault, whoever does it.
+_SUMS = ("sum", "block_sum", *LOSS_TOTALS)
 _EXACT = ("round", "floor", "ceil", "finite")
 
 
@@ -49,14 +50,27 @@ def _inexactly(function: str, liberty: Liberty, *operands: Array) -> Array:
     )
 
 
-def _summed(count: int, low: Array, high: Array, squares: Array) -> Array:
+def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
     """Each of n additions errs by a rounding of a partial sum, and those errors add at random.
 
     In any ordinary order a partial sum is within the total plus a few times the terms' norm.
     """
     total = bounds.spanning([low, high], np.isnan(squares))
-    noise = UNIT * math.sqrt(count)
+    noise = UNIT * np.sqrt(count)
     return bounds.widened(total, UNIT + noise / 2, 5 * noise * np.sqrt(np.nan_to_num(squares)))
+
+
+def _in_blocks(epsilon: float, total: Array, squares: Array) -> Array:
+    """The sums in JAX's gradients round each addition, in a tree of blocks of 32 terms.
+
+    That errs by about one epsilon of the terms' norm, or of the total if they have one sign.
+    """
+    return bounds.widened(total, 2 * epsilon, 6 * epsilon * np.sqrt(np.nan_to_num(squares)))
+
+
+def _or_cascaded(wide: Array, low: Array, high: Array) -> Array:
+    """Rounded addition is monotonic, so the cascades of the ends bound every cascade."""
+    return np.where(np.isfinite(low - high), bounds.union(wide, bounds.spanning([low, high])), wide)
 
 
 class ReachCompiler:
@@ -80,7 +94,10 @@ class ReachCompiler:
         parameters: Mapping[str, float],
         count: int,
     ) -> "ReachCompiler":
-        """Each input comes with how far its true values may lie from the given ones."""
+        """Each input comes with how far its true values may lie from the given ones.
+
+        One that is named f32(x) is x before its cast.
+        """
         scope = {
             name: computed(partial(_doubted, doubt=doubt, policy=policy), step, cost=3)
             for name, (step, doubt) in inputs.items()
@@ -107,12 +124,14 @@ class ReachCompiler:
         if function == "exact":
             return self._exact(node.args[0])
         if function == "f32":
-            return self._step(node.args[0], False)
+            return self._scope.get(f"f32({node.args[0].text})") or self._step(node.args[0], False)
         if function in CASTS:
             inner, fmt = self._step(node.args[0], rounds), find_format(function) or policy.fmt
             is_taken = policy.liberty >= Liberty.STORES
-            return computed(partial(bounds.perhaps_rounded, fmt=fmt), inner) if is_taken else inner
-        if function in ROW_FUNCTIONS:
+            may_overflow = node.args[0].function not in _SUMS
+            stored = partial(bounds.perhaps_rounded, fmt=fmt, may_overflow=may_overflow)
+            return computed(stored, inner) if is_taken else inner
+        if function in (*ROW_FUNCTIONS, *LOSS_TOTALS):
             step = self._total(function, self._step(node.args[0], rounds))
         elif function in PRIMITIVES and (function != "pow" or len(node.args) == 2):
             operands = [self._step(arg, rounds) for arg in node.args]
@@ -121,9 +140,10 @@ class ReachCompiler:
             step = computed(partial(_inexactly, function, policy.liberty), *operands, cost=20)
         else:
             step = self._call(node, rounds)
-        # No framework lets a sum overflow where its result would fit.
-        narrow = partial(bounds.perhaps_rounded, fmt=policy.fmt, may_overflow=function != "sum")
-        return computed(narrow, step, cost=10) if rounds else step
+        narrow = partial(bounds.perhaps_rounded, fmt=policy.fmt, may_overflow=function not in _SUMS)
+        # A quotient of two numbers, such as a gradient over a count, is a constant too.
+        is_constant = function == "div" and not step.needs and policy.liberty >= Liberty.CONSTANTS
+        return computed(narrow, step, cost=10) if rounds or is_constant else step
 
     def _exact(self, node: Node) -> Step:
         """A constant that is worked out from the parameters beforehand, such as 1/alpha."""
@@ -137,11 +157,19 @@ class ReachCompiler:
             return total_step(function, computed(part, terms), self._policy)
 
         low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
+        if function == "cascade":
+            wide = self._total("total", terms)
+            is_taken = self._policy.liberty >= Liberty.STORES
+            return computed(_or_cascaded, wide, low, high) if is_taken else wide
         if function == "amax":
             return computed(lambda *ends: bounds.spanning(ends), low, high)
         squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
-        total = computed(partial(_summed, self._count), low, high, squares)
+        count = Step(constant=np.array(self._count))
+        count = total_of(lambda b: np.ones(b.shape)) if function == "total" else count
+        total = computed(_summed, count, low, high, squares)
         liberty = self._policy.liberty
+        if function == "block_sum" and liberty >= Liberty.STEPS:
+            total = computed(partial(_in_blocks, self._policy.fmt.epsilon), total, squares)
         in_range = partial(bounds.within_f32, flushes=liberty >= Liberty.FLUSH)
         return computed(in_range, total) if liberty >= Liberty.RANGE else total
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bf16cli.ops.op import WEIGHT, A, B, Extent, Family, Forms, Op, Requirement, Slip
+from bf16cli.ops.op import BIAS, WEIGHT, A, B, Extent, Family, Forms, Op, Requirement, Slip
 
 _reduction = partial(Op, family=Family.REDUCTION, system="PyTorch", reduces=Extent.LAST_AXIS)
 _total = partial(_reduction, reduces=Extent.EVERYTHING, gives_one_per_row=True)
@@ -15,9 +15,18 @@ _norm = partial(
     optional_inputs=(WEIGHT,),
 )
 
-_SHIFTED = "m = amax(x); e = exp(x - m)"
+SHIFTED = "m = amax(x); e = exp(x - m)"
 # The peak's own term, 1, is kept apart, or it would swallow a tiny rest before the log.
-_LOG_OF_REST = "m = amax(x); s = log1p(sum(x == m) - 1 + sum(where(x == m, 0, exp(x - m))))"
+LOG_OF_REST = "m = amax(x); s = log1p(sum(x == m) - 1 + sum(where(x == m, 0, exp(x - m))))"
+ROUNDED_LOG = "store(log(store(sum(e))))"
+_FROM_STORED_SOFTMAX = "y = store(softmax(x)); y*(g - sum(g*y))"
+_RMS = "u = g*w; r = rsqrt(sum(x*x)/n + eps)"
+_CENTRED = "u = g*w; m = sum(x)/n; d = x - m; v = sum(d*d)/n + eps; r = rsqrt(v)"
+# PyTorch expands the gradient in x, and takes the mean and 1/deviation as it stored them.
+_EXPANDED = (
+    "u = g*w; k = sum(x)/n; m = store(k); r = store(rsqrt(sum(square(x - k))/n + eps));"
+    " c = (sum(u)*m - sum(u*x))*r*r*r/n; r*u + c*x + (-c*m - sum(u)*r/n)"
+)
 _ONE_PASS = "m = sum(x)/n; (x - m)*rsqrt(sum(x*x)/n - m*m + eps)"
 
 
@@ -42,9 +51,24 @@ REDUCTIONS = (
         "softmax",
         summary="exp(x), scaled so that a row adds up to 1",
         forward=Forms(
-            f"{_SHIFTED}; e/sum(e)",
-            jax=(f"{_SHIFTED}; e/sum(e)", f"{_SHIFTED}; e*(1/sum(e))"),
+            f"{SHIFTED}; e/sum(e)",
+            jax=(f"{SHIFTED}; e/sum(e)", f"{SHIFTED}; e*(1/sum(e))"),
             textbook=("exp(x)/sum(exp(x))",),
+        ),
+        backward=Forms(
+            "y = softmax(x); y*(g - sum(g*y))",
+            # A constant added to g changes nothing, and without the peak's nothing cancels.
+            "y = softmax(x); d = g - amax(where(x == amax(x), g, -inf)); y*(d - sum(d*y))",
+            jax=(
+                f"{SHIFTED}; s = sum(e); (g/s - block_sum(g*(1/(s*s))*e))*e",
+                f"{SHIFTED}; y = e/sum(e); y*g - y*sum(y*g)",
+            ),
+            partly_rounded=_FROM_STORED_SOFTMAX,
+            off_last_axis=_FROM_STORED_SOFTMAX,
+        ),
+        from_output=Forms(
+            "y*(g - sum(g*y))",
+            jax=("y*(g - sum(g*y))", "y*g - y*sum(y*g)"),
         ),
         findings=("row-sum",),
     ),
@@ -52,20 +76,34 @@ REDUCTIONS = (
         "log_softmax",
         summary="log(softmax(x))",
         forward=Forms(
-            f"{_SHIFTED}; x - m - log(sum(e))",
-            f"{_LOG_OF_REST}; x - m - s",
-            jax=(f"{_SHIFTED}; x - m - log(sum(e))",),
-            textbook=("x - log(sum(exp(x)))", f"{_SHIFTED}; log(e/sum(e))"),
-            partly_rounded=f"{_SHIFTED}; x - m - store(log(store(sum(e))))",
+            f"{SHIFTED}; x - m - log(sum(e))",
+            f"{LOG_OF_REST}; x - m - s",
+            jax=(f"{SHIFTED}; x - m - log(sum(e))",),
+            textbook=("x - log(sum(exp(x)))", f"{SHIFTED}; log(e/sum(e))"),
+            partly_rounded=f"{SHIFTED}; x - m - {ROUNDED_LOG}",
         ),
+        backward=Forms(
+            "g - softmax(x)*sum(g)",
+            "y = log_softmax(x); -g*expm1(y) - exp(y)*(sum(g) - g)",
+            in_f32=("g - exp(log_softmax(x))*sum(g)",),
+            jax=(f"{SHIFTED}; g - block_sum(g)/sum(e)*e",),
+            partly_rounded=f"{SHIFTED}; g - exp(store(x - m - {ROUNDED_LOG}))*sum(g)",
+            off_last_axis="g - exp(store(log_softmax(x)))*sum(g)",
+        ),
+        from_output=Forms(
+            "g - exp(y)*sum(g)",
+            "-g*expm1(y) - exp(y)*(sum(g) - g)",
+            jax=("g - exp(y)*sum(g)",),
+        ),
+        findings=("rounded-normaliser",),
     ),
     _reduction(
         "logsumexp",
         summary="log of the sum of exp(x)",
         forward=Forms(
-            f"{_SHIFTED}; where(isinf(m), m, m + log(sum(e)))",
-            f"{_LOG_OF_REST}; where(isinf(m), m, m + s)",
-            pytorch=(f"{_SHIFTED}; m + log(sum(e))",),
+            f"{SHIFTED}; where(isinf(m), m, m + log(sum(e)))",
+            f"{LOG_OF_REST}; where(isinf(m), m, m + s)",
+            pytorch=(f"{SHIFTED}; m + log(sum(e))",),
             textbook=("log(sum(exp(x)))",),
         ),
         gives_one_per_row=True,
@@ -78,6 +116,11 @@ REDUCTIONS = (
             pytorch=("store(x*rsqrt(sum(x*x)/n + eps))",),
             slips=_unbiased("x*rsqrt(sum(x*x)/(n - 1) + eps)"),
         ),
+        backward=Forms(
+            f"{_RMS}; r*(u - x*r*r*sum(u*x)/n)",
+            pytorch=("u = store(g*w); r = rsqrt(sum(x*x)/n + eps); r*(u - x*r*r*sum(u*x)/n)",),
+            jax=(f"{_RMS}; c = block_sum(x*u)*(-0.5*(r/(sum(x*x)/n + eps)))/n; u*r + x*c + c*x",),
+        ),
     ),
     _norm(
         "layer_norm",
@@ -89,5 +132,16 @@ REDUCTIONS = (
             textbook=(_ONE_PASS,),
             slips=_unbiased("d = x - sum(x)/n; d*rsqrt(sum(square(d))/(n - 1) + eps)"),
         ),
+        backward=Forms(
+            f"{_CENTRED}; c = u - sum(u)/n; r*(c - d*r*r*sum(c*d)/n)",
+            in_f32=(
+                f"{_CENTRED}; r*(u - sum(u)/n - d*r*sum(u*d*r)/n)",
+                _EXPANDED.replace("store", ""),
+            ),
+            jax=(f"{_CENTRED}; c = u*r + block_sum(d*u)*(-0.5*(r/v))/n*(2*d); c - block_sum(c)/n",),
+            partly_rounded=_EXPANDED,
+            off_last_axis=_EXPANDED,
+        ),
+        optional_inputs=(WEIGHT, BIAS),
     ),
 )

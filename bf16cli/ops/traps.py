@@ -33,6 +33,9 @@ TRAPS = (
     Trap(("1 - tanh(x)",), "2*sigmoid(-2*x)"),
     Trap(("1 - tanh(x)**2", "1 - tanh(x)*tanh(x)"), "4*sigmoid(2*x)*sigmoid(-2*x)"),
     Trap(("1 - cos(x)",), "2*square(sin(x/2))"),
+    Trap(("log(softmax(x))", "log(exp(x)/sum(exp(x)))"), "log_softmax(x)"),
+    Trap(("log(sum(exp(x)))",), "logsumexp(x)"),
+    Trap(("exp(x)/sum(exp(x))",), "softmax(x)"),
 )
 
 

@@ -59,7 +59,7 @@ _EXPLAINS = {
 
 
 def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
-    total, cured = problem.job.result_count, set()
+    total, cured = problem.job.count, set()
     steps = sorted(
         [*(followed.steps or ()), *(followed.operands or ())], key=lambda step: -step.blame
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bf16cli.analysis.inspection.sums import NarrowTotal, RoundedNormaliser, SumOverflow
 from bf16cli.analysis.inspection.watch import Elements, Outcome, Watch
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array
@@ -31,7 +32,10 @@ class RowSum(Watch):
 
     def findings(self, run: Outcome) -> Iterator[Finding]:
         rows = run.problem.job.count // run.problem.job.length
-        if abs(run.result_total / rows - 1) > self.TOLERANCE:
+        if (
+            not run.problem.call.variant.backward
+            and abs(run.result_total / rows - 1) > self.TOLERANCE
+        ):
             subject = "The row adds" if rows == 1 else "On average a row adds"
             message = f"{subject} up to {run.result_total / rows:.4g}, not 1."
             yield Finding(self.id, rows, f"{message} Take the softmax in f32.")
@@ -44,11 +48,12 @@ class StalledSum(Watch):
         if stall := run.stall:
             fmt, job = run.problem.method.accumulator or run.problem.fmt, run.problem.job
             rows = f"in {counted(run.stalled_rows, 'row')}. Row {stall.row}"
+            has_rows = job.count > job.length and not run.problem.call.reduction
             yield Finding(
                 self.id,
                 run.stalled_rows,
                 f"With a {fmt.name} accumulator the sum stops growing"
-                f" {rows if job.count > job.length else 'early. It'} stops at {brief(stall.value)},"
+                f" {rows if has_rows else 'early. It'} stops at {brief(stall.value)},"
                 f" where the spacing is {brief(fmt.spacing(stall.value))}: from element"
                 f" {stall.column} on, terms worth {brief(stall.lost)} are lost."
                 " Accumulate in f32, or round stochastically.",
@@ -103,6 +108,41 @@ class EpsilonUnderflow(Watch):
             f"{self.results('divide')} by zero, since the epsilon 1e-12 rounds to 0 in"
             f" {run.problem.fmt.name}: {self.example(run)}. {_USE_LOGITS}"
         )
+
+
+class NotLogProbabilities(Watch):
+    id, needs_damage = "not-log-probabilities", False
+
+    def matches(self, seen: Elements, problem: Problem) -> Array:
+        return np.broadcast_to(seen.inputs[0] > 0, seen.result.shape)
+
+    def message(self, run: Outcome) -> str:
+        return (
+            f"{self.results('exceed', 'input')} 0, which no log-probability does. kl_div takes"
+            " the log_softmax of the prediction first, and then the target."
+        )
+
+
+class CloseDistributions(Watch):
+    id, explains = "close-distributions", ("cancellation", "input-rounding")
+    # A well-conditioned op stays near one epsilon.
+    EPSILONS = 4
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        l2, fmt = run.errors.rel_error.l2_finite, run.problem.fmt
+        is_finite = not run.errors.nonfinite_mismatches and math.isfinite(run.change)
+        if run.problem.call.variant.backward or run.earlier or not is_finite:
+            return
+        if max(l2, run.change) > self.EPSILONS * fmt.epsilon:
+            total = f", and the loss {percent(run.change)}" * bool(run.change)
+            yield Finding(
+                self.id,
+                run.errors.measured,
+                f"The two distributions nearly agree, so log(t) - x cancels: the terms are"
+                f" {percent(l2)} off{total}. Casting the inputs causes"
+                f" {percent(run.budget.inputs)} of that. Take the softmax, the log_softmax and the"
+                " loss in f32.",
+            )
 
 
 class SaturatedOutput(Watch):
@@ -249,8 +289,10 @@ class Cancellation(Watch):
         return np.logical_and(is_lost, (size >= fmt.min_normal) & (size <= fmt.max_value))
 
     def min_share(self, problem: Problem) -> float:
-        # Gradients and formulas cross zero on healthy data, where a few always cancel.
-        return 0.01 if problem.call.is_formula or problem.call.variant.backward else 0
+        # Gradients, formulas and KL terms cross zero on healthy data, where a few always cancel.
+        call = problem.call
+        is_kl = CloseDistributions.id in call.op.findings
+        return 0.01 if call.is_formula or call.variant.backward or is_kl else 0
 
     def message(self, run: Outcome) -> str:
         where, remedy = "the rounded steps", "Compute this in f32 and round once at the end."
@@ -288,7 +330,9 @@ class InputRounding(Watch):
 
     def findings(self, run: Outcome) -> Iterator[Finding]:
         l2, share = run.errors.rel_error.l2_finite, run.budget.inputs
-        is_explained = any(f.id not in (StalledSum.id, RowSum.id) for f in run.earlier)
+        is_explained = any(
+            f.id not in (StalledSum.id, RowSum.id, SumOverflow.id) for f in run.earlier
+        )
         if is_explained or share <= 0.5 or l2 <= self.EPSILONS * run.problem.fmt.epsilon:
             return
         why = "as the cancellation of near-equal values does. No kernel can undo that: keep"
@@ -304,8 +348,13 @@ class InputRounding(Watch):
 
 # In the order of a report.
 WATCHES = (
+    SumOverflow,
     RowSum,
     StalledSum,
+    RoundedNormaliser,
+    NarrowTotal,
+    NotLogProbabilities,
+    CloseDistributions,
     SaturatedProbability,
     EpsilonUnderflow,
     SaturatedOutput,

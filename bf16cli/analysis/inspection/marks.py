@@ -8,6 +8,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values
+from bf16cli.ops.parser import ROW_CALLS
 from bf16cli.ops.primitives import PRIMITIVES
 
 # A step that is off by this many epsilons has lost digits that rounding alone would have kept.
@@ -98,6 +99,9 @@ class StepValues:
         if self.function in (*_SUMS, "mul", "square", "exp", "expm1"):
             lost = self._any_operand([~np.isfinite(o.reference) for o in self.operands])
             marks["f64-overflow"] = np.isinf(self.reference) & ~lost
+        if self.function in ROW_CALLS:
+            # Another element of the row may have brought these.
+            del marks["infinity"], marks["nan"]
         if self.function in (*_SUMS, "mul", "div"):
             is_operand = self._any_operand([np.abs(value) == np.abs(arg) for arg in args])
             marks["absorption"] = is_operand & (value != exact) & np.isfinite(value)

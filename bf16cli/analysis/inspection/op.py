@@ -7,6 +7,7 @@ import numpy as np
 from bf16cli.analysis.already_rounded import already_rounded
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.inspection.findings import VanishingGradient, watches_for
+from bf16cli.analysis.inspection.sums import inner_sums
 from bf16cli.analysis.inspection.tally import AlternativeTally, OpTally
 from bf16cli.analysis.inspection.watch import Outcome
 from bf16cli.engine.executor import Workers
@@ -17,7 +18,7 @@ from bf16cli.errors import InputError
 from bf16cli.formats.arrays import round_array
 from bf16cli.formats.elements import F32
 from bf16cli.measures.sums import ratio
-from bf16cli.ops.op import Compute, Role
+from bf16cli.ops.op import Compute, Family, Role
 from bf16cli.records.op import Alternative, Budget, OpRecord, Reduced
 from bf16cli.tensors.tensor import Span
 
@@ -28,7 +29,7 @@ _REDUCED_STREAM = 1 << 21
 def _alternatives(problem: Problem) -> dict[str, Recipe]:
     if problem.call.is_formula:
         return {way.value: problem.recipe(way) for way in (Compute.STEPWISE, Compute.FUSED)}
-    if not problem.rows:
+    if problem.call.op.family is not Family.REDUCTION:
         return {}
     method = problem.method
     compute = Compute.FUSED if method.compute is Compute.IDEAL else method.compute
@@ -54,10 +55,17 @@ def _reduced(problem: Problem, tally: OpTally) -> Reduced | None:
     count, reduction = problem.job.result_count, problem.call.reduction
     if not reduction:
         return Reduced(tally.few[0].reference, tally.few[0].got) if count == 1 else None
-    # The mean divides by the count, not by the sum of the weights, and is rounded once.
     totals = np.array([tally.result_total, tally.reference_total])
-    totals /= count if reduction == "mean" else 1
-    result = round_array(totals[:1], problem.fmt, problem.method.rounding, 0, _REDUCED_STREAM)
+    divisor = problem.call.divisor
+    totals /= divisor.given if divisor else count if reduction == "mean" else 1
+    if problem.rows or problem.method.accumulator or reduction == "batchmean":
+        # These round on the way, so the total takes a pass of its own.
+        whole = problem.totalled
+        (batch,) = whole.job.plan([whole.result]).batches(whole.job.tasks()[0])
+        result, tally.stall = batch.outputs[0], next(iter(batch.stalls), None)
+        tally.stalled_rows = len(batch.stalls)
+    else:
+        result = round_array(totals[:1], problem.fmt, problem.method.rounding, 0, _REDUCED_STREAM)
     reference = totals[1] if abs(totals[1]) > F32.max_value else np.float32(totals[1])
     return Reduced(float(reference), result.item())
 
@@ -69,11 +77,6 @@ def _record(problem: Problem, tally: OpTally) -> OpRecord:
         raise InputError("No result is finite, so there is nothing to hold to the tolerance.")
     budget = Budget(*(ratio(part, float(tally.budget.sum())) for part in tally.budget.tolist()))
     reduced = _reduced(problem, tally)
-    run = Outcome(
-        problem, errors, budget, reduced, tally.result_total, tally.stall, tally.stalled_rows, []
-    )
-    for watch in tally.watches.values():
-        run.earlier.extend(list(watch.findings(run)))
     data = [job.tensors[i.name] for i in job.signature if i.role is not Role.TARGET]
     alternatives = {
         label: Alternative(
@@ -82,9 +85,16 @@ def _record(problem: Problem, tally: OpTally) -> OpRecord:
         for label, other in tally.alternatives.items()
         for e in [other.errors.record(fmt, job.order.index)]
     }
+    totals, stalls = (tally.result_total, tally.reference_total), (tally.stall, tally.stalled_rows)
+    run = Outcome(problem, errors, budget, reduced, *totals, alternatives, *stalls, [])
+    explained = set[str]()
+    for watch in tally.watches.values():
+        found = [] if watch.id in explained else list(watch.findings(run))
+        run.earlier.extend(found)
+        explained.update(watch.explained(found))
     is_literal = all(tensor.is_literal for tensor in job.tensors.values())
     listed = tally.few if problem.rows or is_literal or job.result_count == 1 else []
-    has_accumulator = problem.rows and not problem.call.is_formula
+    has_accumulator = problem.call.op.family is Family.REDUCTION or problem.method.accumulator
     return OpRecord(
         **vars(problem.subject()),
         **vars(errors),
@@ -108,6 +118,7 @@ def run_op(
         "reference": replace(problem.reference, ending=Ending.F32_IF_HELD),
         "exact": replace(problem.exact, ending=Ending.F32),
         **_gradient_from_output(problem),
+        **inner_sums(problem),
         **alternatives,
     }
     recipes = list(dict.fromkeys(wanted.values()))

@@ -19,7 +19,7 @@ from bf16cli.measures.tally import Tally, first, merged_by
 from bf16cli.ops.compiler import Compiler, Policy, given, operands_of
 from bf16cli.ops.expression import Formula, Node, apply, name, walk
 from bf16cli.ops.op import Compute
-from bf16cli.ops.parser import parse
+from bf16cli.ops.parser import ROW_CALLS, parse
 from bf16cli.ops.program import Program
 from bf16cli.ops.traps import accurate_nodes, cured, find_trap
 from bf16cli.records.common import FormulaStep, Steps
@@ -103,6 +103,8 @@ class _Follower:
         needs_store = is_fused or root.function == "f32"
         self.root = apply("store", root) if needs_store else root
         self.nodes = list(_in_order(self.root, {}))
+        # A reduction needs whole rows, so the plan gives its unrounded value too.
+        self.reductions = [node for node in self.nodes if node.function in ROW_CALLS]
         self.alone = {node: _alone(node, problem.fmt) for node in self.nodes if _operands(node)}
         stepping = replace(
             problem.recipe(Compute.FUSED if is_fused else Compute.STEPWISE), ending=Ending.RAW
@@ -114,7 +116,10 @@ class _Follower:
         # The root goes first, so that stochastic rounding draws as it does for the report.
         recipes = [replace(stepping, root=node) for node in (self.root, *self.nodes)]
         recipes += [replace(problem.reference, root=node) for node in references]
-        self.plan = problem.job.plan(recipes)
+        recipes += [replace(stepping, root=apply("unrounded", node)) for node in self.reductions]
+        # Steps are followed element by element, even if the result is one value for a row.
+        job = replace(problem.rows, gives_one_per_row=False) if problem.rows else problem.job
+        self.plan = job.plan(recipes)
         # The steps that the reference computes as written, with no trap's cure in their place.
         in_reference = set(walk(accurate[root]))
         self.uncured = {
@@ -123,10 +128,14 @@ class _Follower:
 
     def _values(self, batch: Batch) -> dict[Node, StepValues]:
         steps: dict[Node, StepValues] = {}
-        values, references = batch.outputs[1 : -len(self.nodes)], batch.outputs[-len(self.nodes) :]
+        outputs, count = batch.outputs[1:], len(self.nodes)
+        values, references = outputs[:count], outputs[count : 2 * count]
+        unrounded = dict(zip(self.reductions, outputs[2 * count :], strict=True))
         for node, value, reference in zip(self.nodes, values, references, strict=True):
             operands, exact = [steps[operand] for operand in _operands(node)], reference
-            if operands:
+            if node in unrounded:
+                exact = unrounded[node].astype(np.float64)
+            elif operands:
                 args = {str(position): operand.value for position, operand in enumerate(operands)}
                 (exact,) = self.alone[node].run(args, value.shape)
             steps[node] = StepValues(
@@ -170,7 +179,7 @@ class _Follower:
         self, node: Node, row: _Row, numbers: Mapping[Node, str], totals: _Blame
     ) -> FormulaStep:
         formula = self.problem.call.formula
-        is_scalar = self.problem.job.result_count == 1
+        is_scalar = self.problem.job.count == 1
         reference, result, added = row.first or (0.0, 0.0, 0.0)
         trap = find_trap(node)
         is_last_rounding = node is self.root and node is not formula.root
@@ -202,9 +211,9 @@ def _spell_cure(formula: Formula, cure: str, argument: Node) -> str:
 
 
 def follow_steps(problem: Problem, workers: Workers) -> Steps:
-    if problem.rows:
+    if problem.rows and not problem.call.is_formula:
         raise InputError(
-            f"`steps` follows elementwise formulas, and {problem.call.op.name} is a reduction."
+            f"`steps` follows a formula, and {problem.call.op.name} is a reduction. Write it out."
         )
     follower = _Follower(problem)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bf16cli.analysis.inspection.sums import SUMS
 from bf16cli.analysis.inspection.watch import Elements, Watch
 from bf16cli.engine.job import Batch
 from bf16cli.engine.problem import Problem
@@ -98,8 +99,9 @@ class OpTally(Tally):
     ) -> None:
         from_output = outputs.get("from output", d.got)
         inputs, rounded = list(batch.inputs.values()), list(batch.rounded.values())
+        sums = {label: outputs[label] for label in SUMS if label in outputs}
         seen = Elements(
-            d.got, d.reference, outputs["exact"], from_output, d.absolute, inputs, rounded
+            d.got, d.reference, outputs["exact"], from_output, d.absolute, inputs, rounded, sums
         )
         for watch in self.watches.values():
             if not watch.needs_damage:

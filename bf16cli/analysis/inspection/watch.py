@@ -1,7 +1,7 @@
 """What a finding of `op` is made of: what it looks at, and what it counts."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
-from bf16cli.measures.sums import how_many
+from bf16cli.measures.sums import how_many, ratio
 from bf16cli.measures.tally import Tally, first, merged_by
 from bf16cli.ops.accumulators import Stall
 from bf16cli.records.common import Errors, Finding
-from bf16cli.records.op import Budget, Reduced
+from bf16cli.records.op import Alternative, Budget, Reduced
 from bf16cli.text import counted
 
 
@@ -30,6 +30,8 @@ class Elements:
     absolute: Array
     inputs: Sequence[Array]
     rounded: Sequence[Array]
+    # The exact sums of each element's row, by what they are called. A selection has none.
+    sums: Mapping[str, Array] = field(default_factory=dict)
 
     def _columns(self) -> list[Array]:
         own = self.result, self.reference, self.exact, self.from_output, self.absolute
@@ -57,10 +59,18 @@ class Outcome:
     budget: Budget
     reduced: Reduced | None
     result_total: float
+    reference_total: float
+    alternatives: Mapping[str, Alternative]
     stall: Stall | None
     stalled_rows: int
     # The findings that come before the one that is being worded.
     earlier: list[Finding]
+
+    @property
+    def change(self) -> float:
+        """How far a reduced result is off, as a share of its reference."""
+        total = self.reduced
+        return ratio(abs(total.result - total.reference), abs(total.reference)) if total else 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,8 @@ class Watch(Tally):
     needs_damage: ClassVar[bool] = True
     # Every op has it, or else only those that ask for it by its id.
     is_general: ClassVar[bool] = False
+    # The ids of later findings that would only repeat it, or mislead.
+    explains: ClassVar[tuple[str, ...]] = ()
 
     count: int = 0
     instance: Instance | None = merged_by(first, None)
@@ -105,6 +117,9 @@ class Watch(Tally):
     def findings(self, run: Outcome) -> Iterator[Finding]:
         if self.count >= max(1, self.min_share(run.problem) * run.problem.job.result_count):
             yield Finding(self.id, self.count, self.message(run))
+
+    def explained(self, findings: list[Finding]) -> tuple[str, ...]:
+        return self.explains if findings else ()
 
     def results(self, verb: str, noun: str = "result") -> str:
         """As in '1 result overflows' and '2 results overflow'."""

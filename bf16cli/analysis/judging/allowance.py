@@ -1,5 +1,6 @@
 """An op's allowance: the values that its accurate form, and the frameworks' formulas, can reach."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,8 +13,9 @@ from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32
 from bf16cli.ops import bounds
 from bf16cli.ops.compiler import Liberty
-from bf16cli.ops.expression import apply, name
-from bf16cli.ops.op import Compute
+from bf16cli.ops.expression import Node, apply, name, walk
+from bf16cli.ops.op import Compute, Extent, Family
+from bf16cli.ops.parser import CASTS
 
 # Rounded steps excuse no error above this share of a row's largest result. JAX's worst is 1/50,
 # and a variance that cancels can reach anything.
@@ -50,23 +52,32 @@ class Allowance:
     @cached_property
     def _ways(self) -> list[_Way]:
         """In the order of their grades."""
-        problem, forms = self._problem, self._problem.call.forms
-        accurate = reach(replace(problem.fused, root=problem.call.accurate), Liberty.NOISE)
-        conventions = [problem.written_as(form) for form in forms.conventions]
-        ways = [_Way(Grade.NOISE, accurate)]
-        ways += [_Way(Grade.CONVENTION, reach(recipe, Liberty.NOISE)) for recipe in conventions]
-        if any(
-            not tensor.narrow_format for tensor in problem.job.tensors.values() if tensor.count > 1
-        ):
-            ways.append(_Way(Grade.WIDE_INPUTS, replace(accurate, input_rounding=None)))
-        in_f32 = [problem.written_as(form) for form in (forms.usual, *forms.in_f32)]
-        narrow = forms.narrow_by_system if problem.fmt is not F32 else {}
-        everything = in_f32 + conventions + [problem.written_as(form) for form in narrow]
-        for grade, liberty in _LIBERTIES.items():
-            ways += [_Way(grade, reach(recipe, liberty)) for recipe in dict.fromkeys(everything)]
-        for form, system in narrow.items():
-            liberty = Liberty.STORES if "store(" in form else Liberty.STEPS
-            ways.append(_Way(Grade.ROUNDED_STEPS, reach(problem.written_as(form), liberty), system))
+        problem, call = self._problem, self._problem.call
+
+        def way(grade: Grade, root: Node, liberty: Liberty, system: str | None = None) -> _Way:
+            return _Way(grade, reach(replace(problem.fused, root=root), liberty), system)
+
+        ways = [way(Grade.NOISE, call.accurate, Liberty.NOISE)]
+        ways += [way(Grade.CONVENTION, root, Liberty.NOISE) for root in call.conventions]
+        tensors = [problem.job.tensors[i.name] for i in call.inputs if i.is_cast]
+        if any(not tensor.narrow_format for tensor in tensors if tensor.count > 1):
+            ways.append(_Way(Grade.WIDE_INPUTS, reach(problem.reference, Liberty.NOISE)))
+        has_casts = any(node.function in CASTS for node in walk(call.formula.root))
+        narrow = call.narrow if problem.fmt is not F32 or has_casts else []
+        if call.divisor and not math.isfinite(call.divisor.stored):
+            # A count that overflows is a fault, whoever does it.
+            narrow = [form for form in narrow if name("stored_n") not in walk(form.root)]
+        in_f32, liberties = call.in_f32 + call.conventions, list(_LIBERTIES.items())
+        if call.op.reduces is Extent.CLASSES:
+            # Its narrow forms are these with roundings, and each way is a pass over long rows.
+            liberties = liberties[: 1 if call.ends_reduced else 2]
+        else:
+            in_f32 += [form.root for form in narrow]
+        for grade, liberty in liberties:
+            ways += [way(grade, root, liberty) for root in dict.fromkeys(in_f32)]
+        for form in narrow:
+            liberty = Liberty.STEPS if form.rounds_each_step else Liberty.STORES
+            ways.append(way(Grade.ROUNDED_STEPS, form.root, liberty, form.system))
         return ways
 
     def _run(self, recipe: Recipe, inputs: Gathered) -> Array:
@@ -76,8 +87,10 @@ class Allowance:
         return self._plans[recipe].on(inputs)[0]
 
     def _is_moderate(self, inputs: Gathered, got: Array) -> Array | bool:
-        rows, exact = self._problem.rows, self._problem.exact
-        if not rows or rows.gives_one_per_row:
+        rows, exact, call = self._problem.rows, self._problem.exact, self._problem.call
+        # In a gradient or a formula a whole row may cancel, in the frameworks too.
+        may_cancel = call.variant.backward or call.op.family is not Family.REDUCTION
+        if not rows or rows.gives_one_per_row or may_cancel:
             return True
         peak = replace(exact, root=apply("amax", apply("abs", exact.root)))
         is_gross = np.abs(got - self._run(exact, inputs)) > _MOST_OF_A_ROW * self._run(peak, inputs)
@@ -111,6 +124,8 @@ class Allowance:
         def reached(way: _Way) -> int:
             return int(bounds.holds(self._run(way.recipe, inputs), got).sum())
 
+        if grade is Grade.ROUNDED_CONSTANT and self._problem.call.divisor:
+            return "PyTorch and JAX"
         if grade is not Grade.ROUNDED_STEPS:
             return _USUAL_IN.get(grade)
         return max((way for way in self._ways if way.grade is grade), key=reached).system

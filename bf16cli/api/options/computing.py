@@ -35,8 +35,10 @@ class CallOptions(ResultOptions, ContractionOptions, total=False):
     grad: Annotated[Data, data_option("The incoming gradient. Default: 1.")]
     from_output: Annotated[bool, About("The gradient's input is the forward result.")]
     reduction: Annotated[
-        Literal["mean", "sum", "none"], About("How a loss is reduced. Default: mean.")
+        Literal["mean", "sum", "batchmean", "none"], About("How a loss is reduced. Default: mean.")
     ]
+    ignore_index: Annotated[int, About("The class index that adds no loss. Default: -100.")]
+    log_target: Annotated[bool, About("The target of kl_div holds log-probabilities.")]
     bias: Annotated[Data, data_option("What a layer_norm or a matmul adds.")]
     weight: Annotated[Data, data_option("The weight of a loss or a norm.")]
     pos_weight: Annotated[Data, data_option("The weight of positive targets.")]
