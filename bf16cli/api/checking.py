@@ -9,7 +9,7 @@ from bf16cli.analysis.inspection.steps import follow_steps
 from bf16cli.analysis.judging.check import OpStandard, pose_for
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.api.options.shared import Data
-from bf16cli.api.posing import bind_op, method_of
+from bf16cli.api.posing import bind_op_or_formula, method_of
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.results import Results
 from bf16cli.files.outputs import write_output
@@ -21,7 +21,7 @@ from bf16cli.tensors.tensor import Source, Tensor
 def run_check(
     name: str, inputs: Sequence[Data], got: Tensor, detail: Detail, space: Workspace
 ) -> CheckRecord:
-    call, tensors = bind_op(name, inputs, space)
+    call, tensors = bind_op_or_formula(name, inputs, space)
     problem = pose_for(got, call, tensors, method_of(call, space, Compute.IDEAL))
     output = space.output(space.settings["out"]) if "out" in space.settings else None
     record = judge(OpStandard(problem), got, detail, space.workers)
