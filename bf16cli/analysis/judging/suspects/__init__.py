@@ -7,7 +7,7 @@ from typing import Any
 
 from bf16cli.analysis.judging.check import OpExcerpt
 from bf16cli.analysis.judging.standard import Excerpt
-from bf16cli.analysis.judging.suspects import casts, formulas, layouts
+from bf16cli.analysis.judging.suspects import casts, chains, formulas, layouts
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction
 from bf16cli.formats.elements import BF16, F16
 from bf16cli.formats.rounding import Mode
@@ -38,6 +38,7 @@ SUSPECTS = (
     Suspect("saturation", casts.saturation),
     _of_op("overflow", formulas.overflow),
     _of_op("other-op", formulas.other_op),
+    _of_op("other-op", chains.other_call),
     _of_op("unbiased-variance", partial(formulas.known_slip, "unbiased-variance")),
     _of_op("wrong-axis", formulas.wrong_axis),
     _of_op("bf16-accumulator", partial(formulas.narrow_accumulator, [BF16])),

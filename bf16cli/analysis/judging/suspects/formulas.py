@@ -31,7 +31,7 @@ def _replayed(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction
 
 
 def _sums(root: Node) -> list[Node]:
-    return [node for node in walk(root) if node.function in ("sum", "mean", "cumsum")]
+    return [node for node in walk(root) if node.function in ("sum", "mean", "cumsum", "total")]
 
 
 def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
