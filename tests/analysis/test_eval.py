@@ -99,7 +99,7 @@ def test_a_tower_of_powers_is_just_infinity(bf16):
         ("x^2", 1, "x**y"),
         ("x +", 4, "not a formula"),
         ("exp(x, 2)", 1, "The call is exp(x)"),
-        ("sum(x)", 1, "not elementwise"),
+        ("cumsum(x)", 1, "as an op"),
         ("import os", 1, "must end in an expression"),
     ],
 )
