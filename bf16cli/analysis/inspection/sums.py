@@ -90,8 +90,8 @@ class SumOverflow(Watch):
             return
         fmt, total, divisor = _holder(run.problem), run.reduced, run.problem.call.divisor
         fact = (
-            f"{joined(passing).capitalize()} pass{'es' * (len(passing) == 1)} {brief(fmt.max_value)}, where"
-            f" {fmt.name} ends, although the result fits."
+            f"{joined(passing).capitalize()} pass{'es' * (len(passing) == 1)}"
+            f" {brief(fmt.max_value)}, where {fmt.name} ends, although the result fits."
         )
         is_count_lost = divisor and not math.isfinite(divisor.stored) and run.errors.new_zero
         lost = self.lost or (run.errors.new_zero if is_count_lost else 0)
