@@ -12,7 +12,7 @@ from bf16cli.analysis.judging.check_contraction import check_contraction
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.api.contracting import bind_contraction, method_for
 from bf16cli.api.options.shared import Data
-from bf16cli.api.posing import bind_op, method_of
+from bf16cli.api.posing import bind_op_or_formula, method_of
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.results import Results
@@ -49,7 +49,7 @@ def run_check(
 ) -> CheckRecord:
     if contraction := bind_contraction(name, inputs, space):
         return _check_contraction(contraction, got, detail, space)
-    call, tensors = bind_op(name, inputs, space)
+    call, tensors = bind_op_or_formula(name, inputs, space)
     problem = pose_for(got, call, tensors, method_of(call, space, Compute.IDEAL))
     output = space.output(space.settings["out"]) if "out" in space.settings else None
     record = judge(OpStandard(problem), got, detail, space.workers)
