@@ -139,9 +139,10 @@ def _elementwise_job(
 ) -> ElementwiseJob:
     """A weight of one axis lies along `axis`."""
     weights = {i.name: tensors[i.name] for i in call.inputs if i.role is Role.WEIGHT}
-    if call.is_formula and call.op.reduces and any(len(t.shape) > 1 for t in tensors.values()):
-        # Beside rows, a vector is a norm's weight or bias.
-        weights = {name: t for name, t in tensors.items() if len(t.shape) == 1 and t.has_shape}
+    if call.is_formula:
+        # Beside rows of its length, a vector is a weight or a bias.
+        widths = {t.shape[-1:] for t in tensors.values() if t.count > math.prod(t.shape[-1:])}
+        weights = {name: t for name, t in tensors.items() if t.shape in widths and t.has_shape}
     paired, leader = pair({name: t for name, t in tensors.items() if name not in weights})
     if leader is None or leader.count == 1:
         paired, leader = pair(tensors)

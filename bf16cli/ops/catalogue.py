@@ -8,6 +8,7 @@ from bf16cli.errors import InputError, suggestion
 from bf16cli.ops.activations import ACTIVATIONS
 from bf16cli.ops.arithmetic import ARITHMETIC, POWER
 from bf16cli.ops.class_losses import CLASS_LOSSES
+from bf16cli.ops.contractions import CONTRACTIONS
 from bf16cli.ops.losses import LOSSES
 from bf16cli.ops.op import GRADIENT, Op
 from bf16cli.ops.reductions import REDUCTIONS
@@ -57,7 +58,7 @@ FROM_OUTPUT_SUFFIX = "_use_dst_for_bwd"
 
 
 def names() -> list[str]:
-    return [*OPS, *ALIASES]
+    return [*OPS, *ALIASES, *CONTRACTIONS]
 
 
 def aliases_of(op: Op) -> list[str]:

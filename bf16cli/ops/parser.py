@@ -139,7 +139,7 @@ class _Parser:
             return apply(function, *args)
         op = catalogue.find(function, len(args))
         if op is None:
-            advice = suggestion(function, [*catalogue.names(), *HELPERS])
+            advice = suggestion(function, [*catalogue.OPS, *catalogue.ALIASES, *HELPERS])
             self.refuse(tree, f"Unknown function {quoted(function)}.{advice}")
         if op.reduces and op.name not in ROW_CALLS:
             allowed = joined(list(ROW_CALLS))

@@ -44,7 +44,13 @@ def _inexactly(function: str, liberty: Liberty, *operands: Array) -> Array:
     else:
         # PyTorch's and oneDNN's vector erf is 1 less a product, and so is only that exact near 0.
         is_absolute = function == "erf" and liberty >= Liberty.RANGE
-        result = bounds.widened(result, _FUNCTION_ERROR, _FUNCTION_ERROR * is_absolute)
+        # A subnormal exp may be a step off, which a later factor magnifies.
+        step = (
+            2.0**-149
+            * (function == "exp" and liberty >= Liberty.RANGE)
+            * (result["low"] > 2.0**-149)
+        )
+        result = bounds.widened(result, _FUNCTION_ERROR, _FUNCTION_ERROR * is_absolute + step)
     return (
         bounds.within_f32(result, liberty >= Liberty.FLUSH) if liberty >= Liberty.RANGE else result
     )

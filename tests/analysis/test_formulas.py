@@ -93,3 +93,9 @@ def test_the_command_and_the_assertion_take_a_formula(bf16):
 )
 def test_refusals(bf16, command, cause):
     assert cause in bf16.error("check", command, "--got 1")
+
+
+def test_a_bias_lies_along_the_rows():
+    x, bias = cast(normal((4, 4))), cast(normal(4, 1))
+    report = bf16cli.check("relu(x + bias)", {"x": x, "bias": bias}, got=cast((x + bias).clip(0)))
+    assert report.verdict == "exact"

@@ -206,9 +206,33 @@ def overflow_trials(draws):
     yield trial_of("exp f16: flushes", "exp", x, flushed, False, ("flush-to-zero",))
 
 
+def hidden_trials(draws, dtype, label):
+    """Faults in a kernel that has errors of its own, or on data that allows for many."""
+    x = (300 + draws.normal(16, 1024)).to(dtype)
+    got = 1.1 * OPS["layer_norm"](x.double())
+    yield trial_of(f"layer_norm {label}: scaled, on an offset", "layer_norm", x, got, False, FACTOR)
+    attend, (shape, *_) = LAYERS["attention"]
+    inputs = [draws.of("normal", (2, 4, *shape[2:]), dtype) for _ in range(3)]
+    got, exact = attend(*inputs), attend(*(x.double() for x in inputs))
+    head = spoiled((1, 2), 0)(got, draws)
+    yield Trial(f"attention {label}: a head unwritten", (), head, exact, False, REGION)
+    noisy = toward((got.double() + 2 * exact) / 3, dtype, 0.0)
+    yield Trial(f"attention {label}: truncated", (), noisy, exact, False, ("truncation",))
+    x = draws.of("normal", (60, 96), dtype)
+    got = torch.cat([x[:56].tanh(), toward(x[56:].double().tanh(), dtype, 0.0)])
+    yield trial_of(f"tanh {label}: its tail truncates", "tanh", x, got, False, REGION)
+    for count in (12, 30, 100):
+        x = draws.of("normal", (count,), dtype)
+        got = torch.where(
+            torch.arange(count) % 7 == count % 3, garbage(x.double(), draws), x.tanh()
+        )
+        yield trial_of(f"tanh {label}: some of {count} stale", "tanh", x, got, False)
+
+
 def trials(seed):
     draws = Draws(seed)
     for label, dtype in DTYPES.items():
         yield from output_trials(draws, dtype, label)
         yield from op_trials(draws, dtype, label)
+        yield from hidden_trials(draws, dtype, label)
     yield from overflow_trials(draws)

@@ -57,6 +57,21 @@ OTHER_WAYS = {
 }
 
 
+def eager_layer_norm(x):
+    centred = x - x.mean(-1, True)
+    return centred * (centred.square().mean(-1, True) + 1e-5).rsqrt()
+
+
+# Op by op, as JAX's are.
+EAGER = {
+    "softmax": lambda x: (e := (x - x.amax(-1, True)).exp()) / e.sum(-1, True),
+    "log_softmax": lambda x: (d := x - x.amax(-1, True)) - d.exp().sum(-1, True).log(),
+    "layer_norm": eager_layer_norm,
+    "rms_norm": lambda x: x * (x.square().mean(-1, True) + 1e-5).rsqrt(),
+    "gelu_tanh": lambda x: x * (0.5 * (1 + (0.7978845608 * (x + 0.044715 * x**3)).tanh())),
+}
+
+
 def op_trials(draws, dtype, label):
     def data():
         kind, shape = draws.choice(KINDS), draws.choice(SHAPES)
@@ -107,10 +122,39 @@ LAYERS = {
 }
 
 
+def small_trials(draws):
+    """With few elements or few rows, chance makes patterns."""
+    for shape in [(1, 7), (1, 40), (2, 64), (1, 300), (3, 128)] * 2:
+        for op in EAGER:
+            x = draws.of("normal", shape, torch.bfloat16)
+            yield trial_of(f"eager {op} {shape}", op, x, EAGER[op](x), True)
+            got = stochastic(OPS[op](x.double()), x.dtype, draws)
+            yield trial_of(f"stochastic {op} {shape}", op, x, got, True)
+    x = (1e-4 * draws.normal(20, 100)).half()
+    yield trial_of("eager silu of tiny inputs", "silu", x, x * x.sigmoid(), True)
+
+
+def scaled_trials(draws, dtype, label):
+    """Results whose columns or rows differ much in size."""
+    x, w = draws.of("normal", (48, 200), dtype), draws.normal(200, 64) * draws.normal(64).exp()
+    w = w.to(dtype)
+    split = x[:, :100] @ w[:100] + x[:, 100:] @ w[100:]
+    yield Trial(f"outlier channels {label}", (), split, x.double() @ w.double(), True)
+    q, k, v, g = (draws.of("normal", (1, 2, 60, 32), dtype) for _ in range(4))
+
+    def attend(q):
+        return F.scaled_dot_product_attention(q, k.to(q), v.to(q), is_causal=True)
+
+    got, exact = gradient(attend, q, g), gradient(attend, q.double(), g)
+    yield Trial(f"causal attention's gradient {label}", (), got, exact, True)
+
+
 def trials(seed):
     draws = Draws(seed)
+    yield from small_trials(draws)
     for label, dtype in DTYPES.items():
         yield from op_trials(draws, dtype, label)
+        yield from scaled_trials(draws, dtype, label)
         for name, (layer, shapes) in LAYERS.items():
             inputs = [draws.of("normal", shape, dtype) for shape in shapes]
             exact = layer(*(x.double() for x in inputs))

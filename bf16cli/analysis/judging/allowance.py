@@ -10,16 +10,16 @@ from bf16cli.analysis.judging.standard import Grade
 from bf16cli.engine.job import Gathered, Plan, Recipe
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array, spacing
-from bf16cli.formats.elements import F32
+from bf16cli.formats.elements import F16, F32
 from bf16cli.ops import bounds
 from bf16cli.ops.compiler import Liberty
 from bf16cli.ops.expression import Node, apply, name, walk
 from bf16cli.ops.op import Compute, Extent, Family
 from bf16cli.ops.parser import CASTS
 
-# Rounded steps excuse no error above this share of a row's largest result. JAX's worst is 1/50,
-# and a variance that cancels can reach anything.
-_MOST_OF_A_ROW = 1 / 16
+# A variance that cancels can reach anything, so no habit excuses an error above this many epsilons
+# of a row's largest result, or of f16's. JAX's worst is 2.6.
+_EPSILONS_OF_A_ROW = 6
 # From this many elements on, bounds are worth looking up in tables.
 _TABULATED_FROM = 1 << 22
 _LIBERTIES = {
@@ -63,7 +63,7 @@ class Allowance:
         if any(not tensor.narrow_format for tensor in tensors if tensor.count > 1):
             ways.append(_Way(Grade.WIDE_INPUTS, reach(problem.reference, Liberty.NOISE)))
         has_casts = any(node.function in CASTS for node in walk(call.formula.root))
-        narrow = call.narrow if problem.fmt is not F32 or has_casts else []
+        narrow = call.narrow
         if call.divisor and not math.isfinite(call.divisor.stored):
             # A count that overflows is a fault, whoever does it.
             narrow = [form for form in narrow if name("stored_n") not in walk(form.root)]
@@ -75,7 +75,7 @@ class Allowance:
             in_f32 += [form.root for form in narrow]
         for grade, liberty in liberties:
             ways += [way(grade, root, liberty) for root in dict.fromkeys(in_f32)]
-        for form in narrow:
+        for form in narrow if problem.fmt is not F32 or has_casts else ():
             liberty = Liberty.STEPS if form.rounds_each_step else Liberty.STORES
             ways.append(way(Grade.ROUNDED_STEPS, form.root, liberty, form.system))
         return ways
@@ -86,16 +86,20 @@ class Allowance:
             self._plans[recipe] = job.plan([recipe], is_sampled=job.count < _TABULATED_FROM)
         return self._plans[recipe].on(inputs)[0]
 
-    def _is_moderate(self, inputs: Gathered, got: Array) -> Array | bool:
+    def _is_moderate(self, grade: Grade, inputs: Gathered, got: Array) -> Array | bool:
         rows, exact, call = self._problem.rows, self._problem.exact, self._problem.call
         # In a gradient or a formula a whole row may cancel, in the frameworks too.
         may_cancel = call.variant.backward or call.op.family is not Family.REDUCTION
         if not rows or rows.gives_one_per_row or may_cancel:
             return True
         peak = replace(exact, root=apply("amax", apply("abs", exact.root)))
-        is_gross = np.abs(got - self._run(exact, inputs)) > _MOST_OF_A_ROW * self._run(peak, inputs)
-        moderate: Array = ~is_gross & (np.isfinite(got) | ~np.isfinite(self._run(exact, inputs)))
-        return moderate
+        most = _EPSILONS_OF_A_ROW * max(self._problem.fmt.epsilon, F16.epsilon)
+        wanted = self._run(exact, inputs)
+        is_gross = np.abs(got - wanted) > most * self._run(peak, inputs)
+        if grade < Grade.ROUNDED_STEPS:
+            # What overflows in f32 becomes 0, inf or NaN in the frameworks too.
+            return np.where(is_gross, (got == 0) | ~np.isfinite(got), True)
+        return np.where(is_gross, False, np.isfinite(got) | ~np.isfinite(wanted))
 
     def _is_free(self, inputs: Gathered) -> Array | bool:
         """The frameworks disagree on a gradient at NaN."""
@@ -114,7 +118,7 @@ class Allowance:
                 break
             rest, values = self._problem.job.narrowed(inputs, open_), got[open_]
             reached = self._run(way.recipe, rest)
-            is_fair = way.grade < Grade.ROUNDED_STEPS or self._is_moderate(rest, values)
+            is_fair = way.grade < Grade.F32_FORMULA or self._is_moderate(way.grade, rest, values)
             is_near = bounds.holds(bounds.widened(reached, 0, step[open_]), values)
             grades[open_[is_fair & is_near & np.isfinite(values)]] = Grade.STRAY
             grades[open_[is_fair & bounds.holds(reached, values)]] = way.grade

@@ -33,9 +33,13 @@ def pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Met
         tensors = {**tensors, first: broadcast(replace(scalar, shape=()), got.shape)}
     problem = pose(call, tensors, method)
     if not fits(got, problem.job.result_shape, problem.job.has_shape):
+        lacks_axis = call.op.gives_one_per_row and method.axis is None
+        advice = (
+            "Name the `axis` that is reduced." if lacks_axis else "An output is never broadcast."
+        )
         raise InputError(
             f"Shapes do not match: {describe(got)}, but {call.op.name} gives"
-            f" {shape_text(problem.job.result_shape)} here. An output is never broadcast."
+            f" {shape_text(problem.job.result_shape)} here. {advice}"
         )
     return problem
 
@@ -72,6 +76,9 @@ class OpExcerpt(Excerpt):
 
     def grades(self, got: Array) -> Array:
         return self._allowance.grades(self._inputs, got)
+
+    def as_the_frameworks(self) -> Iterator[Array]:
+        return map(self.run, self.problem.sound_recipes())
 
     def usual_in(self, grade: Grade, got: Array) -> str | None:
         return self._allowance.usual_in(grade, self._inputs, got)

@@ -54,6 +54,11 @@ def _weigh(case: Case[Excerpt], suspect: Suspect, prediction: Prediction) -> Dia
     is_proof = (
         how_many(witnesses) >= MIN_WITNESSES and is_spread and is_exact and covered >= _NEARLY_ALL
     )
+    # On narrow data, such as tiny inputs, a framework's own rounding can look like a mistake.
+    is_proof = is_proof and not any(
+        how_many(witnesses & (values == sample.got)) >= _NEARLY_ALL * how_many(witnesses)
+        for values in sample.excerpt.as_the_frameworks()
+    )
     # Mismatches that any sound kernel may have are not for the mistake to explain.
     explained = ratio(
         how_many(sample.differs & fits), how_many(sample.differs & (fits | case.blamed))

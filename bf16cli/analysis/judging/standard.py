@@ -83,6 +83,10 @@ class Excerpt(ABC):
         """What a sound kernel's error at each position is in proportion to."""
         return spacing(self.exact, fmt)
 
+    def as_the_frameworks(self) -> Iterator[Array]:
+        """The values that their own kernels give, where those are known to the bit."""
+        return iter(())
+
     def usual_in(self, grade: Grade, got: Array) -> str | None:
         """The frameworks that have this habit."""
         return None

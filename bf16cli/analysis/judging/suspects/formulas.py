@@ -30,6 +30,16 @@ def _replayed(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction
     return predicting(case.sample, case.sample.excerpt.run(recipe), message)
 
 
+def _closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
+    """A kernel of another op is right about that op, and not just nearer to it."""
+    sample, values = case.sample, case.sample.excerpt.run(recipe)
+    prediction = predicting(sample, values, message)
+    is_close = np.abs(sample.got - values) <= 2 * max(sample.fmt.epsilon, F16.epsilon) * np.abs(
+        values
+    )
+    return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
+
+
 def _sums(root: Node) -> list[Node]:
     return [node for node in walk(root) if node.function in ("sum", "mean", "cumsum", "total")]
 
@@ -63,11 +73,11 @@ def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
             changed = replace(
                 recipe, root=root, parameters=tuple({**other.parameters, **shared}.items())
             )
-            yield _replayed(case, changed, message)
+            yield _closely(case, changed, message)
         # A framework's kernel for the other op rounds its steps.
         for form in other.forms.narrow_by_system if sample.far.any() else ():
             recipe = replace(changed, root=other.node(form), ending=Ending.STORED)
-            yield _replayed(case, recipe.under(compute=Compute.STEPWISE), message)
+            yield _closely(case, recipe.under(compute=Compute.STEPWISE), message)
             reached = sample.excerpt.run(reach(recipe, Liberty.STEPS))
             shows, fits = ~bounds.holds(reached, sample.expected), bounds.holds(reached, sample.got)
             if shows.any():
