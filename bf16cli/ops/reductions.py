@@ -114,7 +114,7 @@ REDUCTIONS = (
         forward=Forms(
             "x*rsqrt(sum(x*x)/n + eps)",
             pytorch=("store(x*rsqrt(sum(x*x)/n + eps))",),
-            jax=("x*rsqrt(sum(x*x)/n + eps)",),
+            jax=("x*(1/sqrt(sum(x*x)/n + eps))",),
             slips=_unbiased("x*rsqrt(sum(x*x)/(n - 1) + eps)"),
         ),
         backward=Forms(
@@ -129,7 +129,7 @@ REDUCTIONS = (
         forward=Forms(
             "d = x - sum(x)/n; d*rsqrt(sum(square(d))/n + eps)",
             pytorch=("d = x - sum(x)/n; store(d*rsqrt(sum(square(d))/n + eps))",),
-            jax=(_ONE_PASS, "d = x - sum(x)/n; d*rsqrt(sum(square(d))/n + eps)"),
+            jax=(_ONE_PASS, "d = x - sum(x)/n; d*(1/sqrt(sum(square(d))/n + eps))"),
             textbook=(_ONE_PASS,),
             slips=_unbiased("d = x - sum(x)/n; d*rsqrt(sum(square(d))/(n - 1) + eps)"),
         ),

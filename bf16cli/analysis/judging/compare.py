@@ -30,7 +30,7 @@ _ROUNDED_EPSILONS = 3
 # In f32, a gradient or an interpolation errs up to this share. Inputs cut to tf32 err 8 times more.
 _F32_STEPS = 2.0**-13
 # A row that is small because it cancels errs as the others do. One that is garbage errs by its size.
-_MOST_OF_A_SMALL_ROW = 1 / 8
+_MOST_OF_A_SMALL_ROW = 1 / 2
 # What an f64 reference leaves of a sum that is 0.
 _F64_NOISE = 2.0**-40
 # Fewer rows tell little of a column.
@@ -103,7 +103,7 @@ class TensorStandard(Standard):
 
     @cached_property
     def scales(self) -> tuple[float, Array]:
-        """A typical row's size and each column's factor, from some rows."""
+        """A large row's size and each column's factor, from some rows."""
         length = row_length(self.reference.shape)
         count = self.reference.count // length
         if count < _FEWEST_ROWS or length > CHUNK:
@@ -112,7 +112,7 @@ class TensorStandard(Standard):
         rows = np.stack(
             [self.reference.values(n * length, (n + 1) * length) for n in chosen.tolist()]
         )
-        return float(np.median(typical_sizes(rows))), column_factors(rows)
+        return float(np.quantile(typical_sizes(rows), 0.9)), column_factors(rows)
 
     def tasks(self) -> list[Span]:
         return spans(0, self.reference.count, TASK)

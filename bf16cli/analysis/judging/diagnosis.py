@@ -46,7 +46,9 @@ def _weigh(case: Case[Excerpt], suspect: Suspect, prediction: Prediction) -> Dia
             return None
     elif min(covered, borne_out) < needed or _luck(case, prediction, hits & blamed) > _MAX_LUCK:
         return None
-    witnesses = hits & prediction.exact & (sample.grades > Grade.ROUNDED_CONSTANT)
+    # A rounded constant is itself a factor or a parameter that is a little off.
+    excused = Grade.ROUNDED_CONSTANT if prediction.is_fitted else Grade.FLUSHED
+    witnesses = hits & prediction.exact & (sample.grades > excused)
     # A rounded total is a factor for its row, so a proof needs a few rows.
     rows = np.unique(sample.excerpt.positions[witnesses] // sample.standard.stretch).size
     is_spread = rows >= 3 or not prediction.is_fitted
