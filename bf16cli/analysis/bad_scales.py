@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from bf16cli.formats.printing import brief
+from bf16cli.formats.printing import brief, rough
 from bf16cli.records.common import Finding
 from bf16cli.tensors.tensor import BadScale, Tensor
 from bf16cli.text import index_text, listed
@@ -13,7 +13,8 @@ def _told(weight: Tensor, bad: BadScale | None) -> str:
         return f"{weight.name} holds NaN or inf, which a bad scale in its blocks makes."
     place = bad.name + (index_text(bad.index) if bad.index else "")
     more = f", and {bad.count - 1:,} more of its scales are bad" * (bad.count > 1)
-    return f"The scale {place} is {brief(bad.value).replace('nan', 'NaN')}{more}."
+    usual = f" among scales of about {rough(bad.usual)}" if bad.usual else ""
+    return f"The scale {place} is {brief(bad.value).replace('nan', 'NaN')}{usual}{more}."
 
 
 def bad_scales(tensors: Iterable[tuple[Tensor, bool]]) -> Iterator[Finding]:

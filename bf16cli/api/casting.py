@@ -164,7 +164,10 @@ def convert(
         conversion.refuse_unreadable(kept)
         how = Cast(space.formats[0], space.rounding)
         record = scanning.scan([kept], how, None, space.workers, conversion.is_converted)
-        if space.settings.get("overflow", "refuse") == "refuse":
+        overflow = space.settings.get("overflow", "refuse")
+        if overflow != "allow":
+            conversion.refuse_bad_scales(record)
+        if overflow == "refuse":
             conversion.refuse_overflow(record, how.fmt)
         write(conversion.converted(kept, how))
         left_out = [entry for entry in whole.metadata if entry not in kept.metadata]
@@ -172,7 +175,7 @@ def convert(
             **vars(record),
             output=name,
             metadata=list(kept.metadata),
-            left_out=left_out,
+            left_out=[*left_out, *whole.left_out],
             dequantised=sum(bool(tensor.quantised) for tensor in kept.tensors),
         )
         return ConversionReport.of(written, notes=space.host.notes)

@@ -98,6 +98,11 @@ def compare(
         # A baseline or logits ask for the judgement of one tensor, however it is stored.
         is_judged = "baseline" in space.settings or space.settings.get("logits")
         is_quantised = not is_judged and any(tensor.quantised for tensor in judged.tensors)
+        if not is_judged and not is_quantised and any(t.quantised for t in wanted.tensors):
+            space.host.note(
+                "the reference is quantised, so the first input is judged as its dequantised copy."
+                " To measure what quantising cost, swap the two."
+            )
         if are_integers(judged, wanted) and not is_judged and "dtype" not in space.settings:
             wanted = Source([replace(wanted.tensors[0], name=judged.tensors[0].name)])
         elif not is_quantised and not pairs_by_name(judged, wanted):

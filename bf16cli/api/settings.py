@@ -47,6 +47,10 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
             f"{found.name} is {found.element.name} with a scale for each block, which only encode,"
             " scan, convert and op take."
         )
+    elif name.lower() in ("fp8", "float8", "f8"):
+        meant = [fmt.name for fmt in allowed if re.fullmatch("e4m3|e5m2|fp8_.*", fmt.name)]
+        if meant:
+            raise InputError(f"{name} is several formats. Choose from {', '.join(meant)}.")
     elif "," in name:
         problem = "Only scan, op and limits take several formats."
     elif re.fullmatch(r"e\d+m\d+", name) and TF32 in allowed:

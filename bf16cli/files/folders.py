@@ -13,8 +13,11 @@ from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.outputs import chunks_with_progress, for_safetensors
 from bf16cli.tensors.tensor import Source, Tensor
+from bf16cli.text import listed
 
 _INDEX = "model.safetensors.index.json"
+# What a loader may take for the folder's checkpoint, or for a part of it.
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 def names_a_folder(operand: str) -> bool:
@@ -48,7 +51,14 @@ class Folder:
             raise InputError(
                 f"{self.path} holds the input, which is never overwritten. Choose another folder."
             )
-        for name in (_INDEX, *set(_shard_names(source).values())):
+        names = {_INDEX, *_shard_names(source).values()}
+        found = sorted(file.name for file in self.path.iterdir() if _WEIGHTS.fullmatch(file.name))
+        if stale := [name for name in found if name not in names]:
+            raise InputError(
+                f"{self.path} holds {listed(stale, 3)}, which would stay beside the new files and"
+                " could be loaded in their place. Remove that, or choose another folder."
+            )
+        for name in sorted(names):
             self._file(name).check(inputs.paths)
 
     def write(self, source: Source, inputs: Inputs) -> None:

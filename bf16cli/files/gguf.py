@@ -97,4 +97,6 @@ def read(blob: Blob, request: Request) -> Source:
             tensors[name] = unscaled(
                 tensor, f"has a second scale, {scale}, which bf16 cannot apply."
             )
-    return Source(list(tensors.values()), is_checkpoint=True)
+    # The library lists the header's own counts among the keys.
+    keys = tuple(key for key in reader.fields if not key.startswith("GGUF."))
+    return Source(list(tensors.values()), is_checkpoint=True, left_out=keys)

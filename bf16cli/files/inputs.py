@@ -18,7 +18,7 @@ from bf16cli.files.quantised.checkpoint import (
     refuse_unscaled,
     unknown_scheme,
 )
-from bf16cli.files.quantised.config import Config, config_in
+from bf16cli.files.quantised.config import Config, config_in, in_other_shards
 from bf16cli.files.request import ReadOptions, Request
 from bf16cli.tensors.storage import Blob, Spool
 from bf16cli.tensors.tensor import Source, Tensor, only_tensor
@@ -136,7 +136,9 @@ def _weights(stored: Source, blob: Blob, request: Request) -> Source:
     config = Config()
     if stored.is_checkpoint and isinstance(blob, DiskFile) and blob.path.suffix not in _OWN_SCALES:
         is_model = bool(_MODEL_FILE.search(blob.path.name))
-        if is_model or any(map(is_narrow, stored.tensors)):
+        if any(map(is_narrow, stored.tensors)):
+            config = replace(config_in(blob.path.parent), elsewhere=in_other_shards(blob.path))
+        elif is_model:
             config = config_in(blob.path.parent)
         if is_model and config.unknown_scheme and request.name is None:
             raise InputError(f"{request.place} {unknown_scheme(config)}")

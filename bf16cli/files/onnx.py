@@ -1,7 +1,6 @@
 """The constants of an ONNX model, through the onnx package. External data is read in chunks."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -33,12 +32,7 @@ from bf16cli.text import shape_text
 _KIND = "an ONNX model"
 # Protobuf's own limit. Larger models keep their weights in external files.
 _MAX_MODEL = 2 << 30
-# Operators that apply a scale inside, each in its own way.
-_QUANTISED_OPERATOR = re.compile(
-    r"Integer|NBits|Bnb4|Quantized|^Q[A-Z]|^DynamicQuantize(?!Linear)|Float8"
-)
-
-_REARRANGING = ("Gather", "Transpose", "Reshape", "Identity", "Squeeze", "Unsqueeze", "Slice")
+_LINEAR = ("DequantizeLinear", "QuantizeLinear")
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
@@ -118,31 +112,40 @@ def _dequantised(node: Any, tensors: Mapping[str, Tensor]) -> Tensor:
     return computed_from(stored, values, quantised=Quantised(f"scaled {stored.dtype}", bits))
 
 
+def _is_narrow(tensor: Tensor) -> bool:
+    """Whether it is stored as quantised weights are. Exporters keep masks as uint8."""
+    if tensor.refusal:
+        return "int" in tensor.dtype
+    if tensor.element.storage.itemsize > 1 or tensor.dtype == "bool" or tensor.count < 2:
+        return False
+    return tensor.dtype != "uint8" or any(part.max() > 1 for part in tensor.chunks())
+
+
+def _weight(tensor: Tensor, users: list[Any], tensors: Mapping[str, Tensor]) -> Tensor:
+    """A narrow constant has a meaning only if all its users dequantise it in one way."""
+    linear = [n for n in users if n.op_type == "DequantizeLinear" and n.input[0] == tensor.name]
+    ways = {(*node.input, *sorted((a.name, a.i) for a in node.attribute)) for node in linear}
+    if len(ways) > 1:
+        why = f"is dequantised in {len(ways)} different ways, and so is no one weight"
+    elif len(linear) < len(users) and _is_narrow(tensor):
+        user = next(node for node in users if node not in linear)
+        why = f"holds {tensor.dtype} for {user.op_type}, where bf16 cannot tell what scales it"
+    else:
+        return _dequantised(linear[0], tensors) if linear else tensor
+    return unscaled(tensor, f"{why}. Use the model's float export.")
+
+
 def _with_scales_applied(nodes: list[Any], tensors: dict[str, Tensor]) -> list[Tensor]:
-    weights, scales = {}, set()
-    producers = {output: node for node in nodes for output in node.output}
-
-    def origin(name: str) -> Tensor | None:
-        """The constant that a value is, or is picked or rearranged from."""
-        for _ in range(MAX_RANK):
-            node = producers.get(name)
-            if name in tensors or not node or node.op_type not in _REARRANGING:
-                break
-            name = node.input[0]
-        return tensors.get(name)
-
+    users: dict[str, list[Any]] = {}
     for node in nodes:
-        is_linear = node.op_type == "DequantizeLinear"
-        if is_linear or node.op_type == "QuantizeLinear":
-            scales.update(node.input[1:])
-        if is_linear and node.input[0] in tensors:
-            weights[node.input[0]] = _dequantised(node, tensors)
-        elif is_linear or _QUANTISED_OPERATOR.search(node.op_type):
-            for tensor in filter(None, map(origin, node.input[: 1 if is_linear else None])):
-                if tensor.element.storage.itemsize == 1 and len(tensor.shape) > 1:
-                    why = f"is quantised for {node.op_type}, whose scales bf16 cannot apply."
-                    weights[tensor.name] = unscaled(tensor, f"{why} Use the model's float export.")
-    return [weights.get(name, tensor) for name, tensor in tensors.items() if name not in scales]
+        for name in node.input:
+            users.setdefault(name, []).append(node)
+    scales = {name for node in nodes if node.op_type in _LINEAR for name in node.input[1:]}
+    return [
+        _weight(tensor, users.get(name) or users.get(name.rpartition("#")[0] or name, []), tensors)
+        for name, tensor in tensors.items()
+        if name not in scales
+    ]
 
 
 def read(blob: DiskFile, request: Request, open_file: Callable[[Path], DiskFile]) -> Source:
@@ -171,4 +174,5 @@ def read(blob: DiskFile, request: Request, open_file: Callable[[Path], DiskFile]
             why = f"{label} is sparse, which bf16 cannot read."
             tensors[name] = unreadable(name, label, tuple(sparse.dims), "sparse", why)
         nodes = [node for graph in graphs for node in graph.node]
-        return Source(_with_scales_applied(nodes, tensors), is_checkpoint=True)
+        left_out = ("graph", *(entry.key for entry in model.metadata_props))
+        return Source(_with_scales_applied(nodes, tensors), is_checkpoint=True, left_out=left_out)

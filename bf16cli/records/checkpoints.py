@@ -30,6 +30,10 @@ class ShapeMismatch:
     got: tuple[int, ...]
     reference: tuple[int, ...]
 
+    @property
+    def is_transposed(self) -> bool:
+        return self.reference == (*self.got[:-2], *self.got[-2:][::-1])
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointRecord(Judgement):

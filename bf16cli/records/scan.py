@@ -24,6 +24,8 @@ class Effect:
     distinct_after: int | None = None
     # How many values a step of --update cannot change.
     stuck: Omissible[int] = None
+    # How many steps of a tensor of steps are not zero.
+    steps: Omissible[int] = None
     # The relative L2 error of a tensor of steps, as they arrive.
     update_error: Omissible[float] = None
     # With the scales.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import groupby
 
+from bf16cli.formats.elements import F32
 from bf16cli.formats.printing import brief
 from bf16cli.formats.scaled import Rule, ScaledFormat
 from bf16cli.records.blocks import Scaled
@@ -39,11 +40,15 @@ def _scale_text(block: Sequence[Scaled], fmt: ScaledFormat) -> str:
         rule = _EXPONENTS[fmt.rule].format(size=brief(size), emax=emax, top=top, digits=digits)
         power = math.frexp(first.scale)[1] - 1
         return f"The scale is 2^{power} = {brief(first.scale)} ({stored}), from {rule}."
+    own = fmt.scale.value(int(first.scale_bits, 16))
+    factor = 1 if first.tensor_scale is None else first.tensor_scale
+    if own * factor <= F32.min_positive / 2:
+        return "These values are so small that their scale underflows in f32, so 1 stands in."
     if first.tensor_scale is None:
         return f"The scale is {brief(size)} / {top} = {brief(first.scale)} ({stored})."
     return (
         f"The scale is {brief(first.scale)}: the tensor's {brief(first.tensor_scale)} times"
-        f" {brief(fmt.scale.value(int(first.scale_bits, 16)))} ({stored}), which comes nearest"
+        f" {brief(own)} ({stored}), which comes nearest"
         f" to {brief(size)} / {top}."
     )
 

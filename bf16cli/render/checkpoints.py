@@ -4,6 +4,7 @@ from bf16cli.formats.printing import rough
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import VERDICTS
 from bf16cli.render.errors import gate_message, l2_text
+from bf16cli.render.scan import lead_with_bad_scales
 from bf16cli.render.screen import BAD, FAINT, GOOD, Screen, styled
 from bf16cli.render.verdict import show_judgement
 from bf16cli.text import counted, listed, shape_text
@@ -15,6 +16,7 @@ def _unpaired(report: CheckpointRecord) -> str:
         "Only in the reference": report.only_in_reference,
         "Shapes differ": [
             f"{m.name} {shape_text(m.got)} against {shape_text(m.reference)}"
+            + " (transposed)" * m.is_transposed
             for m in report.shape_mismatches
         ],
     }
@@ -32,25 +34,27 @@ def _show_distance(screen: Screen, report: CheckpointRecord, top: int) -> None:
         "compare", counted(len(tensors), "tensor"), counted(report.count, "element"), schemes
     )
     screen.gap()
+    findings = lead_with_bad_scales(screen, report.findings)
+    unpaired, has_failed = _unpaired(report), report.verdict == "fail"
     errors = [row.rel_l2 or 0 for row in tensors if row.dtype in (report.quantised or ())]
     each = (
         f" The quantised tensors range from {rough(min(errors))} to {rough(max(errors))}."
         if len(errors) > 1
         else ""
     )
-    screen.paragraph(f"The relative L2 error is {l2_text(report)}.{each}", style="bold")
-    reasons = [gate_message(report.gate, report.count)] if report.gate else []
+    scope = " in the tensors that pair" * bool(unpaired)
+    screen.paragraph(f"The relative L2 error is {l2_text(report)}{scope}.{each}", style="bold")
+    is_reason = report.gate and report.gate.passed != has_failed
+    reasons = [gate_message(report.gate, report.count)] if report.gate and is_reason else []
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
-    if reasons:
-        said = " ".join(reasons) + _unpaired(report)
-        screen.paragraph(
-            said, styled("FAIL  ", BAD) if report.verdict == "fail" else styled("PASS  ", GOOD)
-        )
+    if reasons or has_failed:
+        said = (" ".join(reasons) + unpaired).strip()
+        screen.paragraph(said, styled("FAIL  ", BAD) if has_failed else styled("PASS  ", GOOD))
     elif report.verdict != "exact":
         ungated = "That is measured, not judged. To gate on it, add `atol` or `rtol`."
-        screen.paragraph(ungated + _unpaired(report))
-    screen.findings(report.findings)
+        screen.paragraph(ungated + unpaired)
+    screen.findings(findings)
     has_plain = any(row.plain_cast_rel_l2 is not None for row in tensors[:top])
     rows = [
         (

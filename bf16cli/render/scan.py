@@ -9,6 +9,8 @@ from rich.text import Text
 
 from bf16cli.formats.elements import FloatFormat, find_format
 from bf16cli.formats.printing import brief, rough
+from bf16cli.formats.scaled import SCALED_FORMATS
+from bf16cli.records.common import Finding
 from bf16cli.records.scan import ConversionRecord, Effect, ExponentCount, ScanRecord, TensorScan
 from bf16cli.render.errors import modes
 from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, spark, styled
@@ -27,11 +29,21 @@ def error_text(effect: Effect) -> str:
     return "exact" if effect.exact else rough(effect.rel_l2 or 0)
 
 
+def lead_with_bad_scales(screen: Screen, findings: Sequence[Finding]) -> list[Finding]:
+    """No figure of a ruined checkpoint means much. Returns the other findings."""
+    for finding in findings:
+        if finding.id == "bad-scale":
+            screen.paragraph(finding.message, style=BAD)
+            screen.gap()
+    return [finding for finding in findings if finding.id != "bad-scale"]
+
+
 def weights_of(report: ScanRecord) -> list[TensorScan]:
-    """The matrices, if there are any: quantisers leave norms and biases as they are."""
+    """Those with steps, or else the matrices: quantisers leave norms and biases as they are."""
     rows = [row for row in report.tensors if not row.skipped and row.count]
+    updated = [row for row in rows if row.update_error is not None]
     matrices = [row for row in rows if len(row.shape) > 1 or row.overflow]
-    return matrices if report.total.blocks and matrices else rows
+    return updated or (matrices if report.total.blocks and matrices else rows)
 
 
 def headline_error(effect: Effect) -> float:
@@ -46,7 +58,7 @@ def median_error(report: ScanRecord) -> float:
 
 
 def leaves_out_vectors(report: ScanRecord) -> bool:
-    return len(weights_of(report)) < sum(
+    return report.total.update_error is None and len(weights_of(report)) < sum(
         bool(row.count) for row in report.tensors if not row.skipped
     )
 
@@ -144,15 +156,16 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
         modes(report.rounding),
     )
     screen.gap()
+    findings = lead_with_bad_scales(screen, report.findings)
     answer, style = _answer(total, report.dtype)
-    if total.blocks and total.tensors > 1 and not total.exact:
-        answer += f" The median tensor's error is {rough(median_error(report))}."
     has_update = total.update_error is not None
+    if total.blocks and total.tensors > 1 and not total.exact and not has_update:
+        answer += f" The median tensor's error is {rough(median_error(report))}."
     if has_update:
         wrong = f"The update arrives with a relative L2 error of {rough(total.update_error or 0)}."
         screen.paragraph(wrong, style="bold")
     screen.paragraph(answer, style="" if has_update and style != BAD else style)
-    screen.findings(report.findings)
+    screen.findings(findings)
     titles = {
         "overflow": "overflow",
         "clipped": "clipped",
@@ -169,6 +182,7 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
         # An outlier can hide what it does to its block, since it is most of the norm itself.
         weights = {row.name for row in weights_of(report)}
         scanned.sort(key=lambda row: (row.name not in weights, not row.cause))
+    scanned.sort(key=lambda row: row.update_error is None)
     has_causes = bool(total.blocks) and any(row.cause for row in scanned[:top])
     rows = [
         _row(_name(r), r, columns, has_update) + [r.cause or ""] * has_causes for r in scanned[:top]
@@ -203,20 +217,22 @@ def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     tensors = counted(total.tensors, "tensor") if len(report.tensors) > 1 else ""
     values = f"{counted(total.count, 'value')} in {report.dtype}"
     screen.title(f"wrote {report.output}", tensors, values, modes(report.rounding))
+    findings = lead_with_bad_scales(screen, report.findings)
     screen.paragraph(_answer(total, report.dtype)[0])
     if report.dequantised:
-        screen.paragraph(
-            f"Dequantised: {counted(report.dequantised, 'tensor')}. If you copy the model's"
-            " config.json, drop its quantization_config."
-        )
+        # GGUF and ONNX name their schemes otherwise, and have no such file.
+        has_config = {row.dtype for row in report.tensors} & {fmt.name for fmt in SCALED_FORMATS}
+        advice = " If you copy the model's config.json, drop its quantization_config."
+        count = counted(report.dequantised, "tensor")
+        screen.paragraph(f"Dequantised: {count}.{advice * bool(has_config)}")
     others = {
         "Copied unchanged": [f"{row.name} ({row.dtype})" for row in report.tensors if row.skipped],
         "Kept as text in the metadata": report.metadata,
-        "Left out, as this output holds no metadata": report.left_out,
+        "Left out, as this output cannot hold it": report.left_out,
     }
     for label, names in others.items():
         if names:
             screen.paragraph(f"{label}: {listed(names)}.")
     screen.findings(
-        [finding for finding in report.findings if finding.id in ("bad-scale", "integers-collide")]
+        [finding for finding in findings if finding.id in ("missing-scale", "integers-collide")]
     )

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # Up to this many tensors have their names on the axis.
 _NAMED = 16
+# Hollow and unlike, so that formats with the same error all show.
+_MARKERS = "os^Dv<>ph"
 
 
 def _in_layer_order(name: str) -> list[str]:
@@ -31,30 +33,38 @@ def _short(name: str) -> str:
 
 
 def _draw_format(
-    costs: "Axes", tensors: "Axes", report: ScanRecord, names: list[str], colour: str
+    costs: "Axes", tensors: "Axes", report: ScanRecord, names: list[str], number: int, shift: float
 ) -> None:
+    colour = f"C{number}"
+    dots: dict[str, Any] = {
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "color": colour,
+        "ls": "",
+        "mfc": "none",
+    }
+    places = [place + shift for place in range(len(names))]
     by_name = {row.name: _error(row) for row in report.tensors}
     errors, bits = [by_name[name] for name in names], report.total.bits_per_weight or 0
     total, finite = _error(report.total), [error for error in errors if error < math.inf]
     state = ": exact" if math.isnan(total) else ": NaN or inf" if math.isinf(total) else ""
     label = f"{report.dtype}, {bits:.3g} bits{state}"
-    tensors.plot(errors, "o", markersize=3 if len(names) > _NAMED else 6, color=colour, label=label)
-    if overflows := [place for place, error in enumerate(errors) if error == math.inf]:
+    tensors.plot(places, errors, markersize=3 if len(names) > _NAMED else 6, label=label, **dots)
+    if overflows := [
+        place for place, error in zip(places, errors, strict=True) if error == math.inf
+    ]:
         top = tensors.get_xaxis_transform()
         tensors.plot(overflows, [0.97] * len(overflows), "x", color=colour, transform=top)
     if finite:
         costs.vlines(bits, min(finite), max(finite), colour, alpha=0.5)
     if finite and len(names) > _NAMED:
         place = errors.index(max(finite))
-        side, shift = ("left", 5) if 2 * place < len(names) else ("right", -5)
+        side, gap = ("left", 5) if 2 * place < len(names) else ("right", -5)
         style: dict[str, Any] = {"ha": side, "color": colour, "size": 8, "parse_math": False}
-        point = place, errors[place]
-        tensors.annotate(
-            _short(names[place]), point, (shift, 2), textcoords="offset points", **style
-        )
-    if math.isfinite(total):
+        point = places[place], errors[place]
+        tensors.annotate(_short(names[place]), point, (gap, 2), textcoords="offset points", **style)
+    if finite:
         middle = total if report.total.update_error else median_error(report) or math.nan
-        costs.plot(bits, middle, "o", markersize=9, color=colour)
+        costs.plot(bits, middle, markersize=10, markeredgewidth=1.5, **dots)
 
 
 def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
@@ -66,7 +76,8 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
     fewest = min((weights_of(report) for report in reports.values()), key=len)
     names = sorted((row.name for row in fewest), key=_in_layer_order)
     for number, report in enumerate(reports.values()):
-        _draw_format(costs, tensors, report, names, f"C{number}")
+        shift = 0.6 * ((number + 0.5) / len(reports) - 0.5)
+        _draw_format(costs, tensors, report, names, number, shift)
     first = next(iter(reports.values())).total
     what = "relative L2 error" + " of the update" * (first.update_error is not None)
     errors = [_error(row) for report in reports.values() for row in weights_of(report)]
@@ -80,7 +91,8 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
     costs.set(xlabel="bits per weight, with scales", ylabel=what, title="median and range")
     costs.margins(x=0.2)
     tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
-    if len(names) <= _NAMED:
+    if 0 < len(names) <= _NAMED:
+        tensors.set_xlim(-0.5, len(names) - 0.5)
         labels = list(map(_short, names))
         tensors.set_xticks(range(len(names)), labels, rotation=30, ha="right", parse_math=False)
     for axes in (costs, tensors):

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from bf16cli.formats.printing import rough
 from bf16cli.records.common import Finding
-from bf16cli.records.scan import ScanRecord
+from bf16cli.records.scan import Effect, ScanRecord
 from bf16cli.render.errors import modes
 from bf16cli.render.scan import (
     error_text,
     headline_error,
+    lead_with_bad_scales,
     leaves_out_vectors,
     median_error,
     size_text,
@@ -57,6 +58,10 @@ def _share(error: float) -> str:
     return f"{100 * error:.3g}%"
 
 
+def _out_of(total: Effect, key: str) -> int:
+    return total.steps if key == "stuck" and total.steps else total.count
+
+
 def _show_costs(screen: Screen, reports: Scans) -> None:
     totals = [report.total for report in reports.values()]
     shares = {"underflow": "to zero", "clipped": "clipped", "stuck": "stuck"}
@@ -75,7 +80,7 @@ def _show_costs(screen: Screen, reports: Scans) -> None:
                 styled(error_text(total), BAD if total.rel_l2 == math.inf else "bold"),
                 *spread * has_spread,
                 *[rough(total.update_error or 0)] * has_update,
-                *(percent((getattr(total, key) or 0) / total.count) for key in shares),
+                *(percent((getattr(total, key) or 0) / _out_of(total, key)) for key in shares),
             ]
         )
     titles = ["format", "bits", "size", "rel L2", *["median", "worst"] * has_spread]
@@ -88,8 +93,7 @@ def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
     lossy = {name: r for name, r in reports.items() if has_update or not r.total.exact}
     ranked = []
     for name, report in lossy.items():
-        rows = [row for row in weights_of(report) if not has_update or row.update_error is not None]
-        rows.sort(key=lambda row: (not row.cause, -headline_error(row)))
+        rows = sorted(weights_of(report), key=lambda row: (not row.cause, -headline_error(row)))
         ranked += [
             (not row.cause, place, -headline_error(row), name, row)
             for place, row in enumerate(rows)
@@ -137,13 +141,15 @@ def show_scans(screen: Screen, reports: Scans, top: int) -> None:
     if not total.count:
         screen.paragraph("There are no floating-point values to cast.")
         return
+    findings = shared_findings({name: report.findings for name, report in reports.items()})
+    findings = lead_with_bad_scales(screen, findings)
     screen.paragraph(_answer(reports), style="bold")
     screen.gap()
     _show_costs(screen, reports)
     screen.gap()
     if total.tensors > 1:
         _show_worst(screen, reports, top)
-    screen.findings(shared_findings({name: r.findings for name, r in reports.items()}))
+    screen.findings(findings)
     notes = ["Bits include the scales."] * any(report.total.blocks for report in reports.values())
     if any(map(leaves_out_vectors, reports.values())):
         notes.append(

@@ -106,6 +106,8 @@ class BadScale:
     value: float
     # How many of the weight's scales are bad. The others tell of the first.
     count: int
+    # The median of the weight's scales, where most are sound.
+    usual: float | None = None
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,8 @@ class Source:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # The file that holds each tensor of a sharded checkpoint.
     shards: Mapping[str, str] = field(default_factory=dict)
+    # The names of what else it holds, which no output can.
+    left_out: tuple[str, ...] = ()
 
 
 def may_be_bits(tensor: Tensor, fmt: Format) -> bool:

@@ -122,4 +122,4 @@ def test_a_wrong_scale_stands_out_from_what_the_format_costs():
     assert finding_ids(compared(2).to_dict()) == ["beyond-the-format"]
     assert (compared(np.nan).passed, compared(np.nan).findings[0].id) == (False, "bad-scale")
     unpaired = compared(1, bias=x[0])
-    assert (unpaired.passed, unpaired.only_in_reference) == (True, ["bias"])
+    assert (unpaired.passed, unpaired.only_in_reference) == (False, ["bias"])

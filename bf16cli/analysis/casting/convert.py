@@ -29,6 +29,11 @@ def refuse_unreadable(source: Source) -> None:
             raise InputError(f"{tensor.refusal} Nothing was written, as it would be lost.")
 
 
+def refuse_bad_scales(record: ScanRecord) -> None:
+    for finding in (finding for finding in record.findings if finding.id == "bad-scale"):
+        raise InputError(f'{finding.message} Nothing was written; `overflow="allow"` writes it.')
+
+
 def refuse_overflow(record: ScanRecord, fmt: AnyFormat) -> None:
     """A scaled format clips by design, so there only a NaN or an infinity is a loss."""
     if isinstance(fmt, ScaledFormat) or not holds_zero(fmt):

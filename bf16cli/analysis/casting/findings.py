@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bf16cli.formats.elements import BF16, FloatFormat, Format
+from bf16cli.formats.elements import BF16, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
 from bf16cli.records.common import Finding
 from bf16cli.records.scan import Effect, TensorScan
-from bf16cli.text import counted, listed, percent
+from bf16cli.text import counted, listed, percent, shape_text
 
 # A few subnormal values lie in the tail of any healthy tensor.
 _SUBNORMAL_SHARE = 0.01
@@ -16,6 +16,10 @@ _SUBNORMAL_SHARE = 0.01
 _CRUSHED_SHARE, _ZERO_SHARE = 0.01, 0.25
 # On normal data, clipping makes up to a fifth of the squared error (mxfp8 under floor).
 _CLIPPING_SHARE = 0.4
+# Another scale rule can save no more of the squared error than clipping makes.
+_WORTH_A_RULE = 0.01
+# Whole blocks spend at most half a bit a value on their scales.
+_SCALE_BITS = 1
 # An update that arrives this well is as good as a bf16 gradient.
 _UPDATE_ERROR = 0.01
 
@@ -90,7 +94,7 @@ def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, Format):
         return seen.out_of_range(lambda effect: effect.clipped, "get{s} clipped", _end(fmt), fmt)
     total = seen.total
-    if not fmt.is_mx and (total.clipping_share or 0) < _CLIPPING_SHARE:
+    if (total.clipping_share or 0) < (_WORTH_A_RULE if fmt.is_mx else _CLIPPING_SHARE):
         return _NOTHING
     # With 4 bits, a scale that never clips costs the small values more than it saves.
     advice = {
@@ -103,6 +107,16 @@ def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
     )
 
 
+def _remedy(fmt: ScaledFormat) -> str:
+    finer = {PER_TENSOR: "fp8_block", PER_ROW: "fp8_block", (128, 128): "mxfp8"}.get(fmt.block)
+    finer = finer or ("nvfp4 or mxfp8" if fmt.is_mx and fmt.element.width == 4 else "mxfp8")
+    return "keep it in bf16" if finer in fmt.name else f"use {finer} there, or keep bf16"
+
+
+def _largest(row: TensorScan) -> float:
+    return max(abs(row.min or 0), abs(row.max or 0))
+
+
 def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
     rows = [row for row in seen.rows if row.cause == "outliers"]
     if not rows or not isinstance(fmt, ScaledFormat):
@@ -110,13 +124,10 @@ def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
     worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2 or 0))
     where = f" of {worst.name}" * (len(seen.rows) > 1)
     others = f", and likewise in {counted(len(rows) - 1, 'other tensor')}" * (len(rows) > 1)
-    finer = {PER_TENSOR: "fp8_block", PER_ROW: "fp8_block", (128, 128): "mxfp8"}.get(fmt.block)
-    finer = finer or ("nvfp4 or mxfp8" if fmt.is_mx and fmt.element.width == 4 else "mxfp8")
-    remedy = "keep it in bf16" if finer in fmt.name else f"use {finer} there, or keep bf16"
     return sum(row.crushed or 0 for row in rows), (
         f"Outliers of up to {rough(worst.outlier or 0)} own their blocks' scales, and crush"
         f" {percent((worst.crushed or 0) / worst.count)} of the values{where} to zero{others}."
-        f" Rotate or smooth them away, {remedy}."
+        f" Rotate or smooth them away, {_remedy(fmt)}."
     )
 
 
@@ -134,7 +145,41 @@ def _underflow(seen: Scanned, fmt: AnyFormat) -> Found:
     which = "" if len(seen.rows) == 1 else f" of {listed([row.name for row in rows], 2)}"
     return sum(row.underflow for row in rows), (
         f"Over {percent(_ZERO_SHARE)} of the values{which} become zero, as they lie far below their"
-        " blocks' largest. Use a format with more exponent bits."
+        f" blocks' largest, which reach {rough(max(map(_largest, rows), default=0))}."
+        f" Clamp or smooth those, {_remedy(fmt)}."
+    )
+
+
+def _short_blocks(seen: Scanned, fmt: AnyFormat) -> Found:
+    if not isinstance(fmt, ScaledFormat) or fmt.block == PER_TENSOR:
+        return _NOTHING
+    dear = fmt.element.width + _SCALE_BITS
+    rows = [row for row in seen.rows if len(row.shape) > 2 and (row.bits_per_weight or 0) > dear]
+    if not rows:
+        return _NOTHING
+    worst = max(rows, key=lambda row: row.count * ((row.bits_per_weight or 0) - dear))
+    others = f" Likewise {counted(len(rows) - 1, 'other tensor')}." * (len(rows) > 1)
+    return sum(row.count for row in rows), (
+        f"{worst.name} {shape_text(worst.shape)} takes {worst.bits_per_weight:.3g} bits a value, as"
+        f" blocks lie along the last axes and so hold only {worst.count // (worst.blocks or 1)}."
+        f"{others} That also flatters the error. Reshape a convolution's weight to (outputs, -1)."
+    )
+
+
+def _missing_scale(seen: Scanned, fmt: AnyFormat) -> Found:
+    rows = [
+        row
+        for row in seen.rows
+        if len(row.shape) > 1 and isinstance(stored := find_format(row.dtype), FloatFormat)
+        if stored.width == 8 and _largest(row) == stored.max_value
+    ]
+    if not rows:
+        return _NOTHING
+    others = f" Likewise {counted(len(rows) - 1, 'other tensor')}." * (len(rows) > 1)
+    return sum(row.count for row in rows), (
+        f"{rows[0].name} reaches exactly {brief(_largest(rows[0]))}, the end of {rows[0].dtype}, as"
+        f" values do that were divided by a scale.{others} No scale was applied, so these may not"
+        " be the weights. If there is one, give the folder that holds it."
     )
 
 
@@ -178,11 +223,13 @@ def _lost_update(seen: Scanned, fmt: AnyFormat) -> Found:
 
 # Each gives how many values it concerns, perhaps none, and its message.
 FINDINGS: dict[str, Callable[[Scanned, AnyFormat], Found]] = {
+    "missing-scale": _missing_scale,
     "overflow": _overflow,
     "outliers": _outliers,
     "clipped": _clipped,
     "nonfinite-input": _nonfinite_input,
     "underflow": _underflow,
+    "short-blocks": _short_blocks,
     "subnormal": _subnormal,
     "integers-collide": _integers_collide,
     "lost-update": _lost_update,

@@ -79,7 +79,8 @@ def _effect(census: Census, step: float | None) -> Effect:
 
 
 def _with_arrival(effect: Effect, arrival: Arrival) -> Effect:
-    return replace(effect, stuck=arrival.stuck, update_error=ratio(arrival.error, arrival.signal))
+    error = ratio(arrival.error, arrival.signal)
+    return replace(effect, steps=arrival.steps, stuck=arrival.stuck, update_error=error)
 
 
 def _exponents(census: Census) -> list[ExponentCount]:

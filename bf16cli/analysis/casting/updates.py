@@ -18,7 +18,8 @@ from bf16cli.text import listed
 
 @dataclass
 class Arrival(Tally):
-    # The steps that are not zero, and change nothing.
+    # The steps that are not zero, and those of them that change nothing.
+    steps: int = 0
     stuck: int = 0
     # L2 norms of what arrives less the step, and of the step.
     error: float = merged_by(math.hypot, 0.0)
@@ -82,8 +83,9 @@ class Update:
             is_finite = np.isfinite(before)
             missed = np.where(is_finite, after.astype(np.float64) - before - steps, 0)
             error = norm(missed)
-            stuck = how_many((after == before) & (steps != 0) & is_finite)
+            is_step = (steps != 0) & is_finite
+            counts = how_many(is_step), how_many((after == before) & is_step)
             arrival.merge(
-                Arrival(stuck, math.inf if math.isnan(error) else error, norm(steps * is_finite))
+                Arrival(*counts, math.inf if math.isnan(error) else error, norm(steps * is_finite))
             )
         return arrival

@@ -14,7 +14,7 @@ from bf16cli.analysis.judging.checkpoints import Pairing, severity, unrounded
 from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.engine.executor import TASK, Workers
 from bf16cli.errors import InputError
-from bf16cli.formats.elements import Format
+from bf16cli.formats.elements import Format, find_format
 from bf16cli.formats.printing import rough
 from bf16cli.formats.rounding import NEAREST
 from bf16cli.formats.scaled import ScaledFormat, find_any_format
@@ -28,10 +28,12 @@ from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.scaling import Scaling
 from bf16cli.tensors.tensor import Source, Span, Tensor, only_tensor, spans
-from bf16cli.text import listed
+from bf16cli.text import listed, shape_text
 
 # Another scale rule or a calibration moves the error by tens of percent, not by this factor.
 _BEYOND_THE_FORMAT = 2
+# Saving a tensor as bf16 moves it by at most 0.4%.
+_BEYOND_ROUNDING = 0.01
 
 
 @dataclass
@@ -110,15 +112,39 @@ def _beyond_the_format(rows: Sequence[TensorVerdict]) -> Iterator[Finding]:
         )
 
 
+def _unquantised_differ(rows: Sequence[TensorVerdict], schemes: Sequence[str]) -> Iterator[Finding]:
+    def is_changed(row: TensorVerdict) -> bool:
+        fmt = find_format(row.dtype)
+        allowed = max(_BEYOND_ROUNDING, fmt.epsilon if fmt else 0)
+        return bool(row.mismatches) and (row.rel_l2 is None or row.rel_l2 > allowed)
+
+    if changed := [row for row in rows if row.dtype not in schemes and is_changed(row)]:
+        worst, *others = changed
+        how = f"is off by {rough(worst.rel_l2)}" if worst.rel_l2 else "differs"
+        likewise = f" Likewise {listed([row.name for row in others], 2)}." * bool(others)
+        yield Finding(
+            "unquantised-differs",
+            sum(row.count for row in changed),
+            f"{worst.name} is not quantised, and yet {how}.{likewise} Check that this is the"
+            " original: smoothing or more training moves such tensors too.",
+        )
+
+
 def _paired(got: Source, original: Source) -> Pairing:
     if got.is_checkpoint and original.is_checkpoint:
         pairing = Pairing.by_name(got, original)
-        if not pairing.pairs and not pairing.shape_mismatches:
+        if any(mine.count for mine, _ in pairing.pairs):
+            return pairing
+        for odd in pairing.shape_mismatches:
+            advice = " It is transposed: swap the original's last two axes." * odd.is_transposed
             raise InputError(
-                f"The two have no tensor name in common: one has {got.tensors[0].name}, and the"
-                f" other {original.tensors[0].name}. Name one tensor of each, as FILE:NAME."
+                f"Nothing can be compared: {odd.name} is {shape_text(odd.got)}, but"
+                f" {shape_text(odd.reference)} in the original.{advice}"
             )
-        return pairing
+        raise InputError(
+            f"The two have no tensor name in common: one has {got.tensors[0].name}, and the"
+            f" other {original.tensors[0].name}. Name one tensor of each, as FILE:NAME."
+        )
     mine, theirs = only_tensor(got), only_tensor(original)
     if not fits(mine, theirs.shape, theirs.has_shape):
         raise InputError(f"Shapes do not match: {describe(mine)}, but {describe(theirs)}.")
@@ -154,7 +180,9 @@ def compare_quantised(
         total.merge(distance.figures)
     rows.sort(key=severity, reverse=True)
     figures, failures = total.record(lambda at: (at,), "reference"), sum(r.failures for r in rows)
-    unpaired = "exact" if pairing.is_whole else "fail" if detail.tolerance else "close"
+    is_failure = pairing.only_in_reference or pairing.shape_mismatches or detail.tolerance
+    unpaired = "exact" if pairing.is_whole else "fail" if is_failure else "close"
+    schemes = sorted({tensor.dtype for tensor in got.tensors if tensor.quantised})
     verdicts = [unpaired, *(row.verdict for row in rows)]
     figures = replace(
         figures,
@@ -170,11 +198,15 @@ def compare_quantised(
         passes_with=PassesWith()
         if total.errors.unbounded
         else replace(total.passes_with(), mixed=None),
-        findings=[*bad_scales(spoiled), *_beyond_the_format(rows)],
+        findings=[
+            *bad_scales(spoiled),
+            *_beyond_the_format(rows),
+            *_unquantised_differ(rows, schemes),
+        ],
         dtype=fmt.name,
         count=sum(row.count for row in rows),
         tensors=rows,
-        quantised=sorted({tensor.dtype for tensor in got.tensors if tensor.quantised}),
+        quantised=schemes,
         only_in_got=pairing.only_in_got,
         only_in_reference=pairing.only_in_reference,
         shape_mismatches=pairing.shape_mismatches,

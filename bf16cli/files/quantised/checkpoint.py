@@ -18,8 +18,10 @@ from bf16cli.text import counted, joined, shape_text, typed
 # What may stand beside a weight and change its meaning.
 _COMPANION = re.compile(r"scale|absmax|quant_state|zero_point|qzeros|g_idx|^scb$", re.I)
 # These belong to activations, whatever weight stands beside them.
-_OF_ACTIVATIONS = re.compile(r"input|output|activation|^(kv?|v|q|prob)_(scale|zero)", re.I)
-_WEIGHT = re.compile(r"weight|proj|[._]blocks$")
+_OF_ACTIVATIONS = re.compile(
+    r"input|output|activation|(^|_)act(_|$)|^(kv?|v|q|prob)_(scale(_inv)?|zero(_point)?)$", re.I
+)
+_WEIGHT = re.compile(r"weight|proj|[._](blocks|codes)$")
 _SCALE_OF_WEIGHT = re.compile(r"(.*weight)(_scale(_inv|_2)?|_global_scale|\.absmax)")
 _KNOWN_BY_NAME = {"qzeros": "GPTQ or AWQ", "absmax": "bitsandbytes", "SCB": "bitsandbytes"}
 _ONE_SHARD = "If this is one shard, give its folder."
@@ -34,7 +36,9 @@ def unknown_scheme(config: Config) -> str:
 def is_narrow(tensor: Tensor) -> bool:
     """Whether it is stored as quantised values are."""
     element = tensor.element
-    is_packed = element.is_integer and _WEIGHT.search(tensor.name)
+    is_packed = (
+        element.is_integer and _WEIGHT.search(tensor.name) and not tensor.name.endswith("_shape")
+    )
     return (element.storage.itemsize == 1 and element.name != "bool") or bool(is_packed)
 
 
@@ -81,10 +85,11 @@ def _weight(
         tiling = Tiling.of(elements.shape, block)
         return Weight(elements, fmt, tiling, scale, factor, layout.divides_by_tensor_scale)
     wanted = " or ".join(dict.fromkeys(shape_text(usual) for usual, *_ in shapes.values()))
+    is_guess = layout.scheme == "fp8" and not config.blocks
     return (
         f"has a scale of the wrong shape: {scale.name} is {shape_text(scale.shape)}, and"
         f" {layout.scheme} weights of shape {shape_text(elements.shape)} need {wanted}."
-    )
+    ) + " Blocks of another size need the model's config.json in the same folder." * is_guess
 
 
 def _scheme(layout: Layout, weight: Weight) -> str:
@@ -121,13 +126,13 @@ def _missing_scale(tensor: Tensor, config: Config, seen: Iterable[Layout]) -> Te
     return unscaled(tensor, why)
 
 
-def _companions(tensors: Iterable[Tensor]) -> dict[str, list[str]]:
+def _companions(names: Iterable[str]) -> dict[str, list[str]]:
     """The names of the scales and the like, by the module or the weight that they belong to."""
     found: dict[str, list[str]] = {}
-    for tensor in tensors:
-        module, _, leaf = tensor.name.rpartition(".")
+    for name in names:
+        module, _, leaf = name.rpartition(".")
         if _COMPANION.search(leaf) and not _OF_ACTIVATIONS.search(leaf):
-            found.setdefault(module, []).append(tensor.name)
+            found.setdefault(module, []).append(name)
     return found
 
 
@@ -155,7 +160,7 @@ def dequantised(source: Source, config: Config, note: Callable[[str], None]) -> 
             if isinstance(weight, Weight):
                 break
     rest = [tensor for tensor in source.tensors if tensor.name not in scales]
-    companions = _companions(rest)
+    companions = _companions([*(tensor.name for tensor in rest), *config.elsewhere])
     for tensor in rest:
         beside = companions.get(tensor.name) or companions.get(tensor.name.rpartition(".")[0], [])
         read = weights.get(tensor.name, tensor)
@@ -172,7 +177,11 @@ def dequantised(source: Source, config: Config, note: Callable[[str], None]) -> 
                 why = f"is the scale of {owner[1]}, which is missing. {_ONE_SHARD}"
                 weights[tensor.name] = unscaled(tensor, why)
         elif beside and is_narrow(tensor) and tensor.name not in beside:
-            weights[tensor.name] = replace(_unexplained(tensor, *beside), name=read.name)
+            why = f"is quantised, but {beside[0]} lies in another shard, so give its folder."
+            refusal = (
+                _unexplained(tensor, *beside) if beside[0] in tensors else unscaled(tensor, why)
+            )
+            weights[tensor.name] = replace(refusal, name=read.name)
         elif read is tensor and (refused := _missing_scale(tensor, config, seen)):
             weights[tensor.name] = refused
     if not weights:

@@ -33,6 +33,8 @@ class Config:
     widths: tuple[object, ...] = ()
     # The weights are real, and their scales wait for a later step.
     is_dense: bool = False
+    # The tensors that an index puts in the other shards, where one shard is read alone.
+    elsewhere: tuple[str, ...] = ()
 
 
 def _load(path: Path) -> Mapping[str, Any]:
@@ -72,10 +74,27 @@ def _parsed(entries: Mapping[str, Any], place: str) -> Config:
     for key, known in stated.items():
         if known and entries.get(key) not in (None, *known):
             return Config(place, str(entries[key])[:40])
+    if entries.get("transform_config"):
+        return Config(place, "a transform_config that rotates its weights")
+    if (sparsity := _mapping(entries.get("sparsity_config")).get("format")) not in (None, "dense"):
+        return Config(place, str(sparsity)[:40])
     blocks = tuple(filter(None, map(_block, [entries, *weights])))
     widths = tuple(group["num_bits"] for group in weights if "num_bits" in group)
     is_dense = entries.get("format") == "dense" or entries.get("quantization_status") == "frozen"
     return Config(place, None, blocks, widths, is_dense)
+
+
+def in_other_shards(shard: Path) -> tuple[str, ...]:
+    for index in sorted(shard.parent.glob("*.index.json")):
+        try:
+            files = _mapping(_load(index).get("weight_map"))
+        except InputError:
+            raise
+        except (ValueError, RecursionError):
+            raise InputError(f"{index} is damaged, and may list scales of {shard.name}.") from None
+        if shard.name in files.values():
+            return tuple(name for name, file in files.items() if file != shard.name)
+    return ()
 
 
 def config_in(folder: Path) -> Config:

@@ -12,6 +12,11 @@ from bf16cli.tensors.tiling import Tiling
 
 # Trained weights lie orders of magnitude under f16's end. A flipped or inverted scale passes it.
 _ABSURD_WEIGHT = F16.max_value
+# A scale is too large if it takes a quarter of a row of its block past this many times a usual
+# block's largest weight, and past 1. A true outlier takes only itself there.
+_FAR_ABOVE = 2.0**8
+# Only dead rows and columns of trained weights lie this far under the usual block.
+_FAR_BELOW = 2.0**-20
 
 
 def scale_shapes(shape: tuple[int, ...], block: Block) -> list[tuple[int, ...]]:
@@ -55,28 +60,52 @@ class Weight:
         weights: Array = elements * scales
         return weights
 
-    def _is_doubtful(self, scales: Array) -> Array:
-        return ~((scales > 0) & (scales * self.element.max_value <= _ABSURD_WEIGHT))
+    def _usual_scale(self) -> float:
+        """The median of the medians of the chunks."""
+        sound = (
+            part[(part > 0) & (part < np.inf)] for part in map(self._applied, self.scale.chunks())
+        )
+        medians = [np.quantile(part, 0.5, method="lower") for part in sound if part.size]
+        return float(np.median(medians)) if medians else 0.0
 
+    def _isolated(self, is_faint: Array) -> Array:
+        """Without those that fill most of a row or a column of blocks, as dead channels do."""
+        grid = is_faint.reshape(-1, *self.tiling.grid)
+        is_dead = grid.mean(axis=2, keepdims=True) > 0.5
+        if grid.shape[1] > 1:
+            is_dead = is_dead | (grid.mean(axis=1, keepdims=True) > 0.5)
+        isolated: Array = (grid & ~is_dead).ravel()
+        return isolated
+
+    @np.errstate(all="ignore")
     def bad_scale(self) -> BadScale | None:
         """A block of zeros may have any finite scale, and libraries give it 0, 1 or an epsilon."""
         if self.tensor_scale and not 0 < (factor := self.tensor_scale.values(0, 1).item()) < np.inf:
             return BadScale(self.tensor_scale.name, (), factor, 1)
-        if not any(self._is_doubtful(self._applied(part)).any() for part in self.scale.chunks()):
+        usual, top = self._usual_scale(), self.element.max_value
+        low, high = usual * _FAR_BELOW, min(max(usual * top * _FAR_ABOVE, 1), _ABSURD_WEIGHT)
+        applied = map(self._applied, self.scale.chunks())
+        if all(((part > low) & (part * top <= high)).all() for part in applied):
             return None
-        is_bad = np.zeros(self.tiling.blocks, bool)
+        is_bad, is_faint = np.zeros((2, self.tiling.blocks), bool)
         for piece in self.tiling.pieces(0, self.stored.count):
             elements, numbers, scales = self._parts(piece)
             sizes = np.fmax.reduce(np.abs(elements), axis=0)
             is_wrong = (sizes > 0) & ((scales <= 0) | (sizes * scales > _ABSURD_WEIGHT))
+            is_wrong |= (np.abs(elements) * scales > high).sum(axis=0) > max(len(elements) / 4, 1)
             is_bad[numbers[is_wrong | ~np.isfinite(scales)]] = True
+            is_faint[numbers[(sizes > 0) & (scales <= low)]] = True
+        is_bad |= self._isolated(is_faint)
         if not (count := int(is_bad.sum())):
             return None
         if self.tensor_scale and count == is_bad.size > 1:
             return BadScale(self.tensor_scale.name, (), factor, 1)
         first = int(is_bad.argmax())
         index = tuple(map(int, np.unravel_index(first, self.scale.shape)))
-        return BadScale(self.scale.name, index, self.scale.values(first, first + 1).item(), count)
+        value = self.scale.values(first, first + 1).item()
+        # Under a tensor's scale, the usual one is not in the units that are stored.
+        others = usual if 2 * count < is_bad.size and not self.tensor_scale else None
+        return BadScale(self.scale.name, index, value, count, others)
 
     def tensor(self, name: str, scheme: str) -> Tensor:
         parts = [self.stored, self.scale, *filter(None, [self.tensor_scale])]
