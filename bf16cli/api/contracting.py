@@ -14,7 +14,6 @@ from bf16cli.engine.matmul import pose_matmul
 from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import F32, IntegerFormat
-from bf16cli.ops import catalogue
 from bf16cli.ops.contractions import MATMUL, OPTIONS, find_contraction
 from bf16cli.ops.op import Compute, Op
 from bf16cli.tensors.tensor import Tensor
@@ -23,16 +22,11 @@ from bf16cli.text import counted, joined
 _OPTIONS_OF_OPS = CallOptions.__annotations__.keys() - ResultOptions.__annotations__.keys()
 
 
-def _refuse_other_options(op: Op | None, space: Workspace) -> None:
-    """The catalogue's ops refuse those that any of them takes."""
-    given = [name for name, value in space.settings.items() if value is not False]
-    for name in given:
-        if op and name in _OPTIONS_OF_OPS - {*OPTIONS[op.name], "accumulate"}:
+def _refuse_other_options(op: Op, space: Workspace) -> None:
+    for name in (name for name, value in space.settings.items() if value is not False):
+        if name in _OPTIONS_OF_OPS - {*OPTIONS[op.name], "accumulate"}:
             takes = joined([f"`{option}`" for option in OPTIONS[op.name]])
             raise InputError(f"{op.name} takes no `{name}`. Its options are {takes}.")
-        if not op and name not in catalogue.INPUT_KEYWORDS | catalogue.PARAMETERS:
-            for owner in (owner for owner, options in OPTIONS.items() if name in options):
-                raise InputError(f"`{name}` belongs to {owner}, and not to this op.")
 
 
 def _check_mask(mask: Tensor, space: Workspace) -> None:
@@ -53,9 +47,9 @@ def bind_contraction(
 ) -> Contraction[Any] | None:
     """None for any other op."""
     op, settings = find_contraction(name), space.settings
-    _refuse_other_options(op, space)
     if op is None:
         return None
+    _refuse_other_options(op, space)
     names = [i.name for i in op.inputs]
     if len(inputs) != len(names):
         takes = f"{counted(len(names), 'input')} ({', '.join(names)})"

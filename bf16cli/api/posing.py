@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from bf16cli.api.options.computing import CallOptions, ResultOptions
-from bf16cli.api.options.contractions import ContractionOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.classes import IGNORED, fit_to_classes
 from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import F32
-from bf16cli.ops import catalogue
+from bf16cli.ops import catalogue, contractions
 from bf16cli.ops.call import Call, Variant, bind, bind_formula
 from bf16cli.ops.op import Compute, Family, Op
 from bf16cli.tensors.tensor import Tensor
@@ -31,8 +30,10 @@ def _asked(space: Workspace) -> list[str]:
 def _refuse_others_settings(op: Op, space: Workspace) -> None:
     for setting in _asked(space):
         owners = [other.name for other in catalogue.OPS.values() if setting in other.settings]
-        if setting in ContractionOptions.__annotations__:
-            owners = ["matmul" if setting == "transpose_b" else "attention"]
+        if setting not in catalogue.INPUT_KEYWORDS:
+            owners += [
+                other for other, options in contractions.OPTIONS.items() if setting in options
+            ]
         if owners and op.name not in owners:
             raise InputError(f"{op.name} takes no `{setting}`. That is for {joined(owners)}.")
 

@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
@@ -83,7 +85,12 @@ def build(names: Iterable[str] = COMMANDS) -> Any:
 
 
 def _fail(message: str, *lines: str) -> int:
-    print("Error: " + "\n  ".join(map(printable, [as_flags(message), *lines])), file=sys.stderr)
+    text = "Error: " + printable(as_flags(message))
+    if sys.stderr.isatty():
+        # A terminal would break in the middle of a word, or of a flag to be copied.
+        width = shutil.get_terminal_size().columns
+        text = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+    print("\n  ".join([text, *map(printable, lines)]), file=sys.stderr)
     return BAD_INPUT
 
 

@@ -143,6 +143,9 @@ def _elementwise_job(
         # Beside rows of its length, a vector is a weight or a bias.
         widths = {t.shape[-1:] for t in tensors.values() if t.count > math.prod(t.shape[-1:])}
         weights = {name: t for name, t in tensors.items() if t.shape in widths and t.has_shape}
+        # And a column holds one value for each row.
+        columns = {(*t.shape[:-1], 1) for t in tensors.values() if t.shape[1:] and t.shape[-1] > 1}
+        weights |= {name: t for name, t in tensors.items() if t.shape in columns and t.count > 1}
     paired, leader = pair({name: t for name, t in tensors.items() if name not in weights})
     if leader is None or leader.count == 1:
         paired, leader = pair(tensors)

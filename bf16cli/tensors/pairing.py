@@ -49,7 +49,8 @@ def pair(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | Non
         if not fits(tensor, other.shape, other.has_shape):
             raise InputError(
                 f"Shapes do not match: {describe(other)}, but {describe(tensor)}."
-                " Inputs are never broadcast; give a scalar or the same shape."
+                " Give a scalar or the same shape. Only weights, and a formula's row or column, are"
+                " broadcast."
             )
     paired = {n: replace(t, shape=first.shape) if t.count > 1 else t for n, t in tensors.items()}
     return paired, first

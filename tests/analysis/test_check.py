@@ -77,7 +77,9 @@ EAGER = {
 @pytest.mark.parametrize("name", EAGER)
 def test_rounding_every_step(bf16, torch, name, x):
     got = EAGER[name](torch, torch.from_numpy(x).bfloat16()).float().numpy()
-    assert cause(bf16, name, x, got=got) == "stepwise"
+    # Its exp overflows, which is the larger fault.
+    overflows = name == "softplus" and x is INPUTS["all"]
+    assert cause(bf16, name, x, got=got) == ("f32-formula" if overflows else "stepwise")
 
 
 OVERFLOWING = {

@@ -60,7 +60,7 @@ def test_casts(bf16):
 
 
 def test_every_elementwise_op_is_a_function(bf16):
-    for name in catalogue.names():
+    for name in [*catalogue.OPS, *catalogue.ALIASES]:
         op = catalogue.lookup(name)
         if not op.reduces:
             values = ["0.75", "0.5"][: len(op.inputs)]

@@ -99,3 +99,15 @@ def test_a_bias_lies_along_the_rows():
     x, bias = cast(normal((4, 4))), cast(normal(4, 1))
     report = bf16cli.check("relu(x + bias)", {"x": x, "bias": bias}, got=cast((x + bias).clip(0)))
     assert report.verdict == "exact"
+
+
+def test_a_column_holds_a_value_for_each_row():
+    x, scale = cast(normal((4, 6))), cast(normal((4, 1), 1))
+    assert bf16cli.check("x*s", {"x": x, "s": scale}, got=cast(x * scale)).verdict == "exact"
+
+
+def test_rows_of_zeros_make_no_region_of_the_others():
+    x = cast(normal((64, 50)))
+    x[:8] = 0
+    report = bf16cli.check("x*x", {"x": x}, got=cast(x * x * (1.5 + normal(x.shape, 1, 0.1))))
+    assert report.cause.id == "unexplained"

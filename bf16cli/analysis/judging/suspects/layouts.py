@@ -161,5 +161,9 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
         # It is no region if as many errors of the same size lie outside it.
         errors = np.nan_to_num(np.abs(sample.got - sample.exact), nan=np.inf)
         is_alike = errors >= np.median(errors[case.blamed])
-        if how_many(is_alike & ~inside & (sample.grades > Grade.FLUSHED)) < how_many(case.blamed):
+        is_apart = how_many(is_alike & ~inside & (sample.grades > Grade.FLUSHED)) < how_many(
+            case.blamed
+        )
+        # Nor is it one if the rest is only right because it is zero, as ignored rows are.
+        if is_apart and (~inside & (sample.expected != 0)).any():
             yield marking(inside, message)
