@@ -26,10 +26,10 @@ TEXT = (
 )
 
 
-def language_model(name, tokens=128):
+def language_model(name, tokens=128, dtype="bf16"):
     ids = hf.AutoTokenizer.from_pretrained(name)(TEXT * 9, return_tensors="pt").input_ids
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model, {"input_ids": ids[:, :tokens]}, "bf16"
+    return model, {"input_ids": ids[:, :tokens]}, dtype
 
 
 def t5(name="google/flan-t5-small"):
@@ -39,9 +39,9 @@ def t5(name="google/flan-t5-small"):
     return model, {"input_ids": ids, "decoder_input_ids": model._shift_right(ids[:, 2:34])}, "f16"
 
 
-def encoder(name="sentence-transformers/all-MiniLM-L6-v2"):
+def encoder(dtype="bf16", name="sentence-transformers/all-MiniLM-L6-v2"):
     inputs = hf.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
-    return hf.AutoModel.from_pretrained(name), dict(inputs), "bf16"
+    return hf.AutoModel.from_pretrained(name), dict(inputs), dtype
 
 
 def resnet(name="microsoft/resnet-50"):
@@ -53,11 +53,13 @@ def resnet(name="microsoft/resnet-50"):
 CASES = {
     "distilgpt2": lambda: language_model("distilbert/distilgpt2"),
     "distilgpt2-16": lambda: language_model("distilbert/distilgpt2", 16),
+    "distilgpt2-f16": lambda: language_model("distilbert/distilgpt2", dtype="f16"),
     "smollm2": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "smollm2-16": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 16),
     "smollm2-512": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 512),
     "flan-t5": t5,
     "minilm": encoder,
+    "minilm-f16": lambda: encoder("f16"),
     "resnet-50": resnet,
 }
 

@@ -16,7 +16,9 @@ GROUPS = {
     "planted": lambda seed: planted.cases(seed).items(),
     "other faults": lambda seed: [(name, zoo.case(name, seed)) for name in zoo.FAULTY],
     "clean": lambda seed: [
-        (name, zoo.case(name, seed, dtype)) for name in zoo.CLEAN for dtype in (zoo.BF16, zoo.F16)
+        (name, zoo.case(name, seed, dtype))
+        for name in zoo.CLEAN | zoo.CHANCY
+        for dtype in (zoo.BF16, zoo.F16)
     ],
 }
 

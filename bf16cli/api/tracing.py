@@ -12,9 +12,12 @@ from bf16cli.api.workspace import Workspace, working
 from bf16cli.errors import InputError
 from bf16cli.host import Host
 from bf16cli.records.trace import ErrorGate, TraceRecord
-from bf16cli.render.screen import Screen
-from bf16cli.render.trace import show_trace
-from bf16cli.render.trace_plot import share_figure
+from bf16cli.tracing.chance import random_state_kept
+
+with random_state_kept():
+    from bf16cli.render.screen import Screen
+    from bf16cli.render.trace import show_trace
+    from bf16cli.render.trace_plot import share_figure
 
 
 class TraceReport(Report, TraceRecord):
@@ -37,7 +40,8 @@ def report_on(find: Callable[[Settings, Host], TraceRecord], space: Workspace) -
     space.plot_destination()
     record = find(space.settings, space.host)
     if (limit := space.settings.get("max_error")) is not None:
-        record = replace(record, gate=ErrorGate(limit, record.error.value <= limit))
+        passed = all(output.value <= limit for output in record.outputs)
+        record = replace(record, gate=ErrorGate(limit, passed))
     space.save_plot(lambda: share_figure(record))
     return TraceReport.of(record, notes=space.host.notes, _top=space.top)
 
@@ -64,5 +68,5 @@ def trace(
         dtype = settings["dtype"].name if "dtype" in settings else None
         return explain(model, arguments, kwargs or {}, dtype, settings.get("metric"), host)
 
-    with working(options, TraceOptions) as space:
+    with random_state_kept(), working(options, TraceOptions) as space:
         return report_on(find, space)

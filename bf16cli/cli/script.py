@@ -9,7 +9,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
@@ -18,18 +18,20 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from bf16cli.errors import InputError
+from bf16cli.tracing.chance import random_state_kept
 
 if TYPE_CHECKING:
     from bf16cli.records.trace import TraceRecord
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Beside the outcome lies a file that grows by a byte with each model call.
+COUNT_SUFFIX = ".calls"
 
 
 @dataclass(frozen=True)
 class Outcome:
     """What the command is told. It is written at once, since a script may end in any way."""
 
-    calls: int = 0
     record: "TraceRecord | None" = None
     refusal: Sequence[str] = ()
     notes: Sequence[str] = ()
@@ -70,10 +72,14 @@ class _Tracer:
 
     def _on_call(self, number: int, model: Any, args: Any, kwargs: Any) -> None:
         # A data loader's forked worker may call modules of its own.
-        if os.getpid() == self._process:
-            outcome = (
-                self._trace(model, args, kwargs) if number == self._number else Outcome(number)
-            )
+        if os.getpid() != self._process:
+            return
+        # The folder is gone if the script has outlived the command.
+        with suppress(OSError), open(self._path + COUNT_SUFFIX, "ab") as file:
+            file.write(b".")
+        if number == self._number:
+            with random_state_kept():
+                outcome = self._trace(model, args, kwargs)
             with open(self._path, "wb") as file:
                 pickle.dump(outcome, file)
 

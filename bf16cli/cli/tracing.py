@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
@@ -46,7 +47,8 @@ def _wait_for(command: list[str]) -> int:
 def _record_of(words: list[str], settings: Settings, host: Host) -> "TraceRecord":
     from tempfile import TemporaryDirectory
 
-    from bf16cli.cli.script import Outcome
+    from bf16cli.cli.script import COUNT_SUFFIX, Outcome
+    from bf16cli.records.trace import ScriptCall
 
     script, number = words[0], settings.get("call", 1)
     # Fails here, by name, for a file that is missing or cannot be read.
@@ -58,19 +60,23 @@ def _record_of(words: list[str], settings: Settings, host: Host) -> "TraceRecord
         status = _wait_for([sys.executable, "-c", _START, home, *request, *words])
         # Our own file, in a folder that only this user can write to.
         outcome: Outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome()
+        tally = path.with_suffix(COUNT_SUFFIX)
+        count = tally.stat().st_size if tally.exists() else 0
     for note in outcome.notes:
         host.note(note)
     ending = f"status {status}" if status > 0 else f"signal {-status}"
     if outcome.record:
         if status:
             host.note(f"{script} ended with {ending} after the traced call.")
-        return outcome.record
+        if count > 1 and "call" not in settings:
+            host.note(f"This is model call 1 of {count:,}. `call=2` traces the next.")
+        return replace(outcome.record, call=ScriptCall(number, count))
     if outcome.refusal:
         raise InputError(*outcome.refusal)
     if status:
         raise InputError(f"{script} ended with {ending} before model call {number} was traced.")
-    if outcome.calls:
-        calls = counted(outcome.calls, "model call")
+    if count:
+        calls = counted(count, "model call")
         raise InputError(f"{script} made {calls}, so there is none for `call={number}`.")
     raise InputError(f"{script} called no PyTorch model. It must call a torch.nn.Module: model(x).")
 

@@ -1,5 +1,6 @@
 """Who is to blame for the error at a model's output."""
 
+import math
 from dataclasses import dataclass
 
 from bf16cli.records.common import Finding, Omissible, Unlisted
@@ -9,6 +10,19 @@ from bf16cli.records.common import Finding, Omissible, Unlisted
 class OutputError:
     metric: str
     value: float
+
+
+@dataclass(frozen=True)
+class NamedError:
+    name: str
+    metric: str
+    value: float
+
+
+@dataclass(frozen=True)
+class ScriptCall:
+    number: int
+    of: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,7 @@ class TraceRecord:
     output: str
     ops: int
     error: OutputError
+    outputs: list[NamedError]
     explained: float
     culprit: Culprit | None
     remedy: Remedy | None
@@ -76,10 +91,13 @@ class TraceRecord:
     modules: list[ModuleShare]
     lines: list[LineShare]
     casts: list[CastShare]
+    call: Omissible[ScriptCall] = None
     gate: Omissible[ErrorGate] = None
     # The modules' names in the order of their first op.
     order: Unlisted[tuple[str, ...]] = ()
 
     @property
     def is_explained(self) -> bool:
+        if math.isinf(self.error.value) and not self.culprit:
+            return False
         return all(finding.id != "unexplained" for finding in self.findings)

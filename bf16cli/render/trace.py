@@ -23,10 +23,11 @@ def module_label(name: str) -> str:
     return name or "(the model)"
 
 
-def error_text(record: TraceRecord, value: float) -> str:
+def error_text(record: TraceRecord, value: float, metric: str | None = None) -> str:
     if math.isinf(value):
         return "NaN or inf"
-    return f"KL {rough(value)}" if record.error.metric == "kl" else f"{rough(100 * value)}%"
+    is_kl = (metric or record.error.metric) == "kl"
+    return f"KL {rough(value)}" if is_kl else f"{rough(100 * value)}%"
 
 
 def verdict(record: TraceRecord) -> str:
@@ -93,7 +94,12 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell] | None]:
         size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
     rows: list[tuple[str, Cell] | None] = [("error", f"{size} in {record.output}, against f32")]
     if gate:
-        limit = f" the limit of {error_text(record, gate.max_error)}"
+        worst = max(record.outputs, key=lambda out: (out.value, out.name == record.output))
+        limit = f" the limit of {error_text(record, gate.max_error, worst.metric)}"
+        if worst.name != record.output:
+            # A NaN or an inf would have made it the output that is explained.
+            size = error_text(record, worst.value, worst.metric)
+            limit += f"; {worst.name} has {size if worst.value < math.inf else 'another shape'}"
         word, style = ("PASS: within", GOOD) if gate.passed else ("FAIL: past", BAD)
         rows.append(("gate", styled(word + limit, style)))
     if culprit:
@@ -125,7 +131,9 @@ def _shares(screen: Screen, title: str, rows: Sequence[tuple[float, str, str]], 
 
 def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     mode = _MODES[record.mode].format(record.dtype)
-    screen.title("trace", record.model, mode, counted(record.ops, "op"))
+    call = record.call
+    which = [f"call {call.number} of {call.of:,}"] if call and call.of > 1 else []
+    screen.title("trace", record.model, *which, mode, counted(record.ops, "op"))
     screen.gap()
     style = BAD if record.culprit else GOOD if record.is_explained else NOTICE
     screen.paragraph(verdict(record) + ".", style=style)

@@ -19,6 +19,8 @@ _ROUNDING_PER_EPSILON = 0.21
 # A suspect has at least this share, and does as much harm as this many roundings of the output.
 # A sound module is seldom worth more than 3.
 _SHARE, HARM = 0.4, 4.0
+# One value may be rounded this many times worse than is usual: by half an epsilon.
+_WORST_ROUNDING = 0.5 / _ROUNDING_PER_EPSILON
 # Where a cause is seen: a cancellation, say, also enlarges the shares of the ops before it.
 _SHARE_WITH_CAUSE = 0.2
 # Less will do where the op is seen to do what sound code never does.
@@ -81,8 +83,10 @@ class Suspect:
         if self.evidence:
             return self.share >= _SHARE_WITH_CAUSE and self.harm >= HARM
         # An op in a loop rounds n times, and ordinary roundings add up as the root of n.
-        repeats = len(leading(self.sites)) / len(self.modules)
-        return self.share >= _SHARE and self.harm >= max(HARM, 1.5 * math.sqrt(repeats))
+        calls = leading(self.sites)
+        least = max(HARM, 1.5 * math.sqrt(len(calls) / len(self.modules)))
+        least *= _WORST_ROUNDING if calls[0].has_few_values else 1
+        return self.share >= _SHARE and self.harm >= least
 
     @property
     def is_seen(self) -> bool:

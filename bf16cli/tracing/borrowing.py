@@ -7,10 +7,12 @@ models hold cannot be copied.
 import random
 import sys
 import sysconfig
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from operator import setitem
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -18,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bf16cli.tracing.chance import random_state_kept
 from bf16cli.tracing.values import is_plain
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -98,13 +101,20 @@ class Loan:
         elif isinstance(item, np.random.Generator):
             bits = item.bit_generator
             self._restorers.append(partial(setattr, bits, "state", bits.state))
+        elif isinstance(item, np.random.RandomState):
+            self._restorers.append(partial(item.set_state, item.get_state(legacy=False)))
+        elif type(item) is np.ndarray and item.flags.writeable:
+            self._restorers.append(partial(np.copyto, item, item.copy()))
+        elif isinstance(item, bytearray | array):
+            self._restorers.append(partial(setitem, item, slice(None), item[:]))
         parts = list(item) if isinstance(item, tuple) else []
         if isinstance(item, dict | list | set | deque):
             parts += _items(item)
             self._containers.append((item, list(parts)))
         home = type(item).__module__ or ""
         # Queues, loggers and the like are shared with other threads, and are left alone.
-        if home.partition(".")[0] in sys.stdlib_module_names and type(item) is not SimpleNamespace:
+        is_standard = home.partition(".")[0] in sys.stdlib_module_names
+        if is_standard and not isinstance(item, SimpleNamespace | torch.nn.Module):
             return parts
         is_users = _is_users(getattr(sys.modules.get(home), "__file__", None))
         if is_users:
@@ -123,7 +133,7 @@ class Loan:
             self._seen[id(item)] = item
             if not isinstance(item, Tensor):
                 pending += reversed(self._parts(item, is_owned))
-            elif is_plain(item):
+            elif is_plain(item) or "sparse" in str(item.layout):
                 tensors.append(item)
         return tensors
 
@@ -143,9 +153,9 @@ class Loan:
 
         devices = {t.device for t in stand_ins.values() if t.device.type != "cpu"}
         kind = next((device.type for device in devices), "cuda")
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        numpy_state = np.random.get_state()
         try:
-            with torch.random.fork_rng(list(devices), device_type=kind):
+            with random_state_kept(), torch.random.fork_rng(list(devices), device_type=kind):
                 for container, items in self._owned:
                     _refill(container, [swap(item) for item in items])
                 yield
@@ -155,7 +165,6 @@ class Loan:
                     _refill(container, items)
             for restore in self._restorers:
                 restore()
-            random.setstate(python_state)
             np.random.set_state(numpy_state)
 
 

@@ -26,6 +26,11 @@ def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
+def is_draw(op: Any) -> bool:
+    """Attention is random only for its dropout."""
+    return is_random(op) and "attention" not in name_of(op)
+
+
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     if name_of(op) == "native_batch_norm" and not args[5]:
         return []
@@ -71,6 +76,7 @@ class Call:
         self.name = name_of(op)
         self.is_builtin = op.namespace == "aten"
         self.is_pointwise = torch.Tag.pointwise in op.tags
+        self.is_draw = is_draw(op)
         self.function: Callable[..., Any] = op
         written = written_tensors(op, args, kwargs)
         tensors = tensors_in((args, kwargs))

@@ -4,12 +4,12 @@ import linecache
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bf16cli.errors import InputError
 from bf16cli.host import Host
 from bf16cli.records.common import Finding
 from bf16cli.records.trace import (
@@ -23,7 +23,8 @@ from bf16cli.records.trace import (
 )
 from bf16cli.tracing import blame, budget, findings
 from bf16cli.tracing.blame import grouped, leading, share_of
-from bf16cli.tracing.outputs import MANY_VALUES, Target, choose_target
+from bf16cli.tracing.failures import model_failure, our_failure
+from bf16cli.tracing.outputs import MANY_VALUES, Target, measure_outputs
 from bf16cli.tracing.recorder import Recorder
 from bf16cli.tracing.remedy import find_remedy
 from bf16cli.tracing.runs import ReferenceRun, Run
@@ -39,11 +40,11 @@ _CLOSE = 0.3
 _NOTABLE = 0.02
 # A lone dot product may land near 0 by chance, which makes its relative error this much larger.
 _CHANCE_OF_SMALL = 10
-
-
-def _failure(where: str, error: Exception) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
-    return InputError(f"The model fails {where}.", f"{type(error).__name__}: {cause}")
+_PRODUCTS = ("mm", "addmm", "bmm", "mv", "addmv", "dot", "convolution")
+# A sum that enlarges the relative error this many times has landed near 0.
+_NEAR_ZERO = 2
+# A plain rounding that does less harm than this is a fault only if a remedy halves the error.
+_GROSS = 4 * blame.HARM
 
 
 def _reference(subject: Subject, host: Host) -> tuple[ReferenceRun, dict[str, Tensor]]:
@@ -52,12 +53,13 @@ def _reference(subject: Subject, host: Host) -> tuple[ReferenceRun, dict[str, Te
     try:
         return run, subject.run(run, in_f32=True)
     except Exception as error:
-        if subject.own_dtype is None:
-            raise
         failure = error
     # If it fails as it is too, that error is the one to see.
     subject.run(Run())
-    raise _failure("in f32, so there is nothing to compare it with", failure) from failure
+    if subject.own_dtype is None:
+        raise our_failure(failure) from failure
+    how = "in f32, so there is nothing to compare it with"
+    raise model_failure(subject.model, how, failure) from failure
 
 
 def _record(
@@ -73,8 +75,8 @@ def _record(
     try:
         subject.run(Run())
     except Exception as error:
-        raise _failure(f"in {name}, though it runs in f32", error) from error
-    raise _failure("while it is recorded, though it runs otherwise", failure) from failure
+        raise model_failure(subject.model, f"in {name}, though it runs in f32", error) from error
+    raise our_failure(failure) from failure
 
 
 def _sweep(tape: Recorder, sweep: Sweep, host: Host) -> None:
@@ -94,7 +96,11 @@ def _share_finite(tape: Recorder, target: Target, values: Tensor, host: Host) ->
     # The shadows follow the narrow run's decisions, so the rest of the way is those that flipped.
     rest = dot(direction, (output.exact if output else values) - target.reference)
     flips = sum(site.flips for site in tape.flipped)
-    if flips and tape.parting is None:
+    if made_real := [site for site in tape.sites if site.drops_imaginary]:
+        # Their shadows have only the real part too.
+        for site in made_real:
+            site.share += rest / len(made_real)
+    elif flips and tape.parting is None:
         for site in tape.flipped:
             site.share += rest * site.flips / flips
 
@@ -129,6 +135,16 @@ def _lines(sites: Sequence[Site]) -> list[LineShare]:
     ]
 
 
+def _last_sums(last: Site | None) -> list[Site]:
+    """The sums of many terms from which an output of few values is made."""
+    pending, seen = [last] if last else [], dict[Site, None]()
+    while pending:
+        if (site := pending.pop()) not in seen and site.has_few_values:
+            seen[site] = None
+            pending += site.sources
+    return [site for site in seen if site.op in (*_PRODUCTS, "sum", "mean")]
+
+
 class _Inquiry:
     """Finds the culprit, the findings and the remedy, once the shares are known."""
 
@@ -138,8 +154,12 @@ class _Inquiry:
         self._subject, self._tape, self._target = subject, tape, target
         self._error, self._dtype = error, dtype
         self._roundings = target.relative(error) / blame.rounding_error(dtype)
-        if (last := tape.maker_of(target.name)) and last.op in ("mm", "addmm", "mv", "dot"):
+        last, floor = tape.maker_of(target.name), blame.rounding_error(dtype)
+        gains = {site: site.gain(floor) for site in _last_sums(last)}
+        self._near_zero = {site: gain for site, gain in gains.items() if gain >= _NEAR_ZERO}
+        if self._near_zero or (last and last.op in _PRODUCTS):
             self._roundings /= 1 + _CHANCE_OF_SMALL / target.reference.numel()
+            self._roundings /= max(self._near_zero.values(), default=1)
         self.culprit: Culprit | None = None
         self.remedy: Remedy | None = None
         self.findings: list[Finding] = []
@@ -149,11 +169,14 @@ class _Inquiry:
         dtype = calls[0].dtype if calls[0].dtype in NARROW else self._dtype
         return findings.Scene(calls, self._tape.sites, dtype)
 
-    def _try(self, modules: Sequence[str]) -> Remedy | None:
+    def _try(self, modules: Sequence[str], may_join: bool = False) -> Remedy | None:
         arguments = self._subject, self._tape, self._target, self._error
         # Where the suspects hold less, a wider remedy would only remove ordinary rounding.
         share = share_of(site for site in self._tape.sites if site.module in modules)
-        return find_remedy(*arguments, modules, self._dtype, may_widen=share >= 0.5)
+        own = grouped((s for s in self._tape.sites if s.module in modules), lambda s: s.module)
+        ways = [findings.way_to_amplifier(self._scene(leading(group))) for group in own.values()]
+        ways = [way for way in ways if way and may_join]
+        return find_remedy(*arguments, modules, ways, self._dtype, may_widen=share >= 0.5)
 
     def _add(self, finding: Finding | None) -> None:
         if finding and all(finding.id != other.id for other in self.findings):
@@ -175,28 +198,59 @@ class _Inquiry:
         # Among many values errors do not cancel by chance, but jumps can make shares do so.
         is_many = self._target.reference.numel() >= MANY_VALUES
         is_erratic = is_many and any(suspect.share < -2 * _CLOSE for suspect in ranked)
-        if self._error and (is_erratic or abs(share_of(sites) - 1) > _CLOSE):
-            self._follow_unexplained(next(iter(guilty), None), is_erratic)
-        elif guilty:
-            for suspect in guilty:
-                if suspect is guilty[0] or suspect.evidence:
-                    calls = leading(suspect.sites)
-                    self._accuse(calls[0], findings.reason(self._scene(calls)))
-            self.remedy = self._try([name for suspect in guilty for name in suspect.modules])
+        if redraws := findings.redraws(sites, self._dtype):
+            # To the shares, other draws look like a rounding that the random op amplifies.
+            drawing = {site.module for site in redraws}
+            self._convict([s for s in guilty if self._stands_despite_draws(s, drawing)])
+            if not self.culprit and self._roundings >= blame.HARM:
+                self._add(findings.other_draws(redraws[0]))
+        elif self._error and (is_erratic or abs(share_of(sites) - 1) > _CLOSE):
+            self._follow_unexplained(guilty[:1], is_erratic)
+        else:
+            self._convict(guilty)
         self._add_side_findings()
 
-    def _follow_unexplained(self, guilty: blame.Suspect | None, is_erratic: bool) -> None:
+    def _stands_despite_draws(self, suspect: blame.Suspect, drawing: set[str]) -> bool:
+        is_certain = suspect.evidence is blame.Evidence.MALPRACTICE or math.isinf(self._error)
+        return is_certain or bool(suspect.evidence and drawing.isdisjoint(suspect.modules))
+
+    def _convict(self, guilty: Sequence[blame.Suspect], needs_remedy: bool = False) -> None:
+        if not guilty:
+            return
+        scenes = [self._scene(leading(s.sites)) for s in guilty if s is guilty[0] or s.evidence]
+        # A remedy that has to convict may hold no other module, which could be what mends it.
+        remedy = self._try([name for s in guilty for name in s.modules], may_join=not needs_remedy)
+        is_slight = not any(s.evidence for s in guilty) and guilty[0].harm < _GROSS
+        is_halved = remedy and remedy.error_after <= self._error / 2
+        if (needs_remedy and not remedy) or (is_slight and not is_halved):
+            return
+        self.remedy = remedy
+        for scene in scenes:
+            self._accuse(scene.site, findings.reason(scene))
+
+    def _follow_unexplained(self, guilty: Sequence[blame.Suspect], is_erratic: bool) -> None:
         """The shares cannot be trusted, so only a remedy that works convicts."""
-        module = self._tape.parting
-        finding = findings.unexplained(share_of(self._tape.sites), is_erratic, module)
-        own = [site for site in self._tape.sites if site.module == module]
+        sites, module = self._tape.sites, self._tape.parting
+        # After a gap the runs part through no fault of the model.
+        module = None if any(site.is_gap for site in sites) else module
+        own = [site for site in sites if site.module == module]
+        told = partial(findings.unexplained, share_of(sites), is_erratic, module)
         if own and self._roundings >= blame.HARM and (remedy := self._try([own[0].module])):
             self.remedy = remedy
-            self._accuse(own[0], finding)
-        elif guilty and (remedy := self._try(guilty.modules)):
-            self.remedy, calls = remedy, leading(guilty.sites)
-            self._accuse(calls[0], findings.reason(self._scene(calls)))
-        self._add(finding)
+            self._accuse(own[0], told(is_named=True))
+        else:
+            self._convict(guilty, needs_remedy=True)
+        self._accuse_hand_casts()
+        self._add(told(is_named=self.culprit is not None))
+
+    def _accuse_hand_casts(self) -> None:
+        """A biased cast is a fault whatever its share, since a longer run adds its errors up."""
+        sites = sorted(self._tape.sites, key=lambda site: -site.share)
+        hand_casts = [site for site in sites if site.op == "bit-cast" and findings.bias_of(site)]
+        if hand_casts and (finding := findings.one_sided(self._scene(hand_casts))):
+            if self.culprit is None:
+                self.remedy = self._try([site.module for site in hand_casts])
+            self._accuse(hand_casts[0], finding)
 
     def _add_side_findings(self) -> None:
         sites = sorted(self._tape.sites, key=lambda site: -site.share)
@@ -206,12 +260,10 @@ class _Inquiry:
         flipped = [site for site in sites if site in self._tape.flipped]
         if share_of(flipped) >= _NOTABLE:
             self._add(findings.flipped_decisions(leading(flipped)))
-        # A biased cast is a fault whatever its share, since a longer run adds its errors up.
-        hand_casts = [site for site in sites if site.op == "bit-cast" and findings.bias_of(site)]
-        if hand_casts and (finding := findings.one_sided(self._scene(hand_casts))):
-            if self.culprit is None:
-                self.remedy = self._try([site.module for site in hand_casts])
-            self._accuse(hand_casts[0], finding)
+        self._accuse_hand_casts()
+        if not self.culprit:
+            for site, gain in self._near_zero.items():
+                self._add(findings.near_zero(site, gain))
         self.findings += findings.gaps(sites)
         stored, uncounted = self._subject.stored, self._subject.uncounted
         if names := [name for name, tensor in stored.items() if id(tensor) in uncounted]:
@@ -236,9 +288,10 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
     dtype = _narrow(subject, reference, asked, host)
     budget.check_tape(subject, reference)
     tape, outputs = _record(subject, reference, NARROW[dtype], host)
-    target = choose_target(outputs, exact, metric)
+    target, errors = measure_outputs(outputs, exact, metric)
     values = outputs[target.name]
-    error, output = target.error(values), tape.outputs[target.name]
+    error = next(entry.value for entry in errors if entry.name == target.name)
+    output = tape.outputs[target.name]
     origin = output.place.block.origin if output and math.isinf(error) else None
     if origin:
         _share_not_finite(tape, origin, host)
@@ -251,6 +304,7 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
     inquiry.conduct()
     if origin:
         inquiry.findings.append(findings.not_finite(origin, int(target.lost(values).sum())))
+    inquiry.findings += findings.own_casts(reference.own_casts)
     modules = grouped(sites, lambda site: site.module)
     casts = grouped((site for site in sites if site.tensor), lambda site: (site.tensor, site.op))
     is_autocast = subject.autocast or (reference.autocast and not subject.own_dtype)
@@ -261,6 +315,7 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
         output=target.name,
         ops=sum(not site.tensor for site in sites),
         error=OutputError(target.metric, error),
+        outputs=errors,
         explained=share_of(sites) if error else 1.0,
         culprit=inquiry.culprit,
         remedy=inquiry.remedy,

@@ -73,6 +73,17 @@ def overflow(scene: Scene) -> Finding | None:
     )
 
 
+def _dropped_imaginary(scene: Scene) -> Finding | None:
+    if not scene.site.drops_imaginary:
+        return None
+    return Finding(
+        "complex-cast",
+        len(scene.calls),
+        f"The cast to {scene.format} drops the imaginary part of {scene.site.tensor}: to() casts"
+        " complex tensors too. Keep it as a plain attribute, or compute it in forward.",
+    )
+
+
 def _flipped(scene: Scene) -> Finding | None:
     return flipped_decisions(scene.calls) if scene.site.flips else None
 
@@ -183,24 +194,27 @@ def one_sided(scene: Scene) -> Finding | None:
     )
 
 
-def _amplifier(scene: Scene) -> tuple[Site, float]:
-    """The op soon after that enlarges the relative error most, and by how much."""
+def _amplifier(scene: Scene) -> tuple[list[Site], float]:
+    """The way to the op soon after that enlarges the relative error most, and by how much."""
     site, floor = scene.site, rounding_error(scene.dtype)
-    hops = {site: 0}
+    ways = {site: [site]}
     for other in scene.sites:
-        near = [hops[source] for source in other.sources if source in hops]
-        if near and min(near) < _REACH:
-            hops.setdefault(other, min(near) + 1)
+        near = min((ways[s] for s in other.sources if s in ways), key=len, default=None)
+        if near and len(near) <= _REACH:
+            ways.setdefault(other, [*near, other])
+    worst = max(list(ways)[1:], key=lambda other: other.gain(floor), default=site)
+    return ways[worst], worst.gain(floor)
 
-    def gain(other: Site) -> float:
-        return other.drift / max([floor, *(source.drift for source in other.sources)])
 
-    worst = max(list(hops)[1:], key=gain, default=site)
-    return worst, gain(worst)
+def way_to_amplifier(scene: Scene) -> list[str]:
+    """The modules from a rounding to the op that enlarges it, if that is in another."""
+    way, gain = _amplifier(scene)
+    is_apart = gain >= _GAIN and way[-1].module != scene.site.module
+    return [site.module for site in way] if is_apart else []
 
 
 def _amplified(scene: Scene) -> Finding | None:
-    site, (worst, gain) = scene.site, _amplifier(scene)
+    site, ((*_, worst), gain) = scene.site, _amplifier(scene)
     if worst is site or gain < _GAIN:
         return None
     times = f"{rough(gain)} times"
@@ -242,6 +256,7 @@ def _coarse(scene: Scene) -> Finding:
 
 
 _REASONS: tuple[Callable[[Scene], Finding | None], ...] = (
+    _dropped_imaginary,
     overflow,
     _flipped,
     _underflow,
@@ -264,7 +279,7 @@ def evidence(scene: Scene) -> Evidence:
         return Evidence.MALPRACTICE
     if found in ("cancellation", "amplified-rounding"):
         # Every norm enlarges the rounding of the layer before it somewhat.
-        is_own = _amplifier(scene)[0].module == scene.site.module
+        is_own = _amplifier(scene)[0][-1].module == scene.site.module
         return Evidence.CAUSE if is_own else Evidence.NONE
     # Every model has its weights, its inputs and its norms' running statistics rounded.
     is_usual = scene.site.op in ("weight", "input") or "running_" in (scene.site.tensor or "")
@@ -289,9 +304,43 @@ def gaps(sites: Iterable[Site]) -> list[Finding]:
     return [Finding("gap", len(found), message)] if found else []
 
 
-def unexplained(explained: float, is_erratic: bool, parting: str | None) -> Finding:
+def redraws(sites: Iterable[Site], dtype: Any) -> list[Site]:
+    """The random ops that draw other numbers in f32, since their draws depend on the values."""
+    return [site for site in sites if site.is_random and site.gain(rounding_error(dtype)) > 2]
+
+
+def other_draws(site: Site) -> Finding:
+    return Finding(
+        "unexplained",
+        1,
+        f"The random draws of {_at(site)} depend on its arguments, so the f32 run drew other"
+        " numbers, and the error includes that chance. Trace with that op off, as in eval().",
+    )
+
+
+def own_casts(sites: Sequence[Site]) -> list[Finding]:
+    places = listed(list(dict.fromkeys(map(_at, sites))), 2)
+    message = (
+        f"The model names a narrow format itself, at {places}. The f32 run has f32 there too, so"
+        " the error counts that rounding, and is not against what model(x) gives in f32."
+    )
+    return [Finding("own-cast", len(sites), message)] if sites else []
+
+
+def near_zero(site: Site, gain: float) -> Finding:
+    return Finding(
+        "near-zero",
+        1,
+        f"The terms of {_at(site)} add up to nearly 0, which makes the relative error"
+        f" {rough(gain)} times larger. Trace a larger batch, or the values before that sum.",
+    )
+
+
+def unexplained(explained: float, is_erratic: bool, parting: str | None, is_named: bool) -> Finding:
     flaw = "cancel each other" if is_erratic else f"add up to {explained:z.0%}"
     message = f"The shares {flaw}, so they do not explain this error."
+    if is_named:
+        message = f"The blame rests on a test of the module itself, since the shares {flaw}."
     if parting is not None:
         message += (
             f" The f32 run parts from its replay in {module_text(parting)}: look there for code"

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from bf16cli.errors import InputError
-from bf16cli.tracing.values import as_real, distance, finite_part, is_plain
+from bf16cli.records.trace import NamedError
+from bf16cli.tracing.values import as_real, distance, finite_part, is_float8, is_plain
 
 # A later output is measured in place of the first where it is this many times further off.
 _MUCH_WORSE = 4
@@ -21,7 +22,7 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     """The floating-point tensors that a module returned."""
     if isinstance(value, Tensor):
         if is_plain(value) and value.numel() and as_real(value).is_floating_point():
-            yield name or "output", as_real(value.detach())
+            yield name or "output", as_real((value.float() if is_float8(value) else value).detach())
         return
     if is_dataclass(value) and not isinstance(value, Mapping | type):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
@@ -102,9 +103,18 @@ def _row_batches(values: Tensor) -> tuple[Tensor, ...]:
     return tuple(values.reshape(-1, width).split(max(1, 2**17 // width)))
 
 
-def choose_target(
+def _target(name: str, reference: Mapping[str, Tensor], metric: str | None) -> Target:
+    """KL is for the logits, or for every output if it is asked for and none has that name."""
+    values = reference[name]
+    is_meant = _is_logits(name) or (metric == "kl" and not any(map(_is_logits, reference)))
+    has_classes = values.dim() > 0 and values.shape[-1] > 1
+    return Target(name, "kl" if is_meant and has_classes and metric != "l2" else "l2", values)
+
+
+def measure_outputs(
     got: Mapping[str, Tensor], reference: Mapping[str, Tensor], metric: str | None
-) -> Target:
+) -> tuple[Target, list[NamedError]]:
+    """The output to explain, and the error of each."""
     names = [name for name in got if name in reference and got[name].shape == reference[name].shape]
     if not got:
         raise InputError(
@@ -116,19 +126,16 @@ def choose_target(
             "The output has another shape in f32, so the two cannot be compared."
             " Trace the part of the model before the step that selects elements."
         )
-    name = next(filter(_is_logits, names), None)
-    if name is None:
-        errors = {name: Target(name, "l2", reference[name]).error(got[name]) for name in names}
-        telling = [n for n in names if got[n].numel() >= FEW_VALUES or math.isinf(errors[n])]
-        name = (telling or names)[0]
-        worst = max(telling or names, key=errors.__getitem__)
-        name = worst if errors[worst] > _MUCH_WORSE * errors[name] else name
-    has_classes = got[name].dim() > 0 and got[name].shape[-1] > 1
-    if metric == "kl" and not has_classes:
+    targets = {name: _target(name, reference, metric) for name in got if name in reference}
+    errors = {name: target.error(got[name]) for name, target in targets.items()}
+    sizes = {name: targets[name].relative(errors[name]) for name in names}
+    telling = [n for n in names if got[n].numel() >= FEW_VALUES or math.isinf(errors[n])] or names
+    name, worst = next(filter(_is_logits, names), telling[0]), max(telling, key=sizes.__getitem__)
+    if metric == "kl" and targets[name].metric != "kl":
         raise InputError(f'`metric="kl"` needs logits of two classes or more, and {name} has one.')
+    name = worst if sizes[worst] > _MUCH_WORSE * sizes[name] else name
     if not torch.isfinite(reference[name]).any():
         raise InputError(
             f"The model's {name} is NaN or inf in f32 too: the format is not at fault."
         )
-    metric = metric or ("kl" if _is_logits(name) and has_classes else "l2")
-    return Target(name, metric, reference[name])
+    return targets[name], [NamedError(n, targets[n].metric, errors[n]) for n in targets]

@@ -6,10 +6,7 @@ error. Integer results have no shadow, so both runs take the narrow run's decisi
 """
 
 import math
-import os
-import sys
 from collections import Counter
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,34 +24,19 @@ from bf16cli.tracing.values import (
     as_real,
     distance,
     finite_part,
+    is_float8,
     is_plain,
     sample,
     tensors_in,
     widened,
 )
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(__file__) + os.sep
 # Code that guards f16 against overflow clamps a little under 65504.
 _NEAR_F16_MAX = 60_000
 # Bits that are read back within this distance of their source are a cast made by hand.
 _HAND_CAST_ERROR = 0.2
 # Two f32 runs that sum in different orders stay well within this of each other.
 _F32_NOISE = 1e-4
-
-
-def _source_line() -> tuple[str | None, int | None]:
-    """The innermost line of the model's own code, or of PyTorch's layers if it has none."""
-    frame: FrameType | None = sys._getframe(1)
-    layer: tuple[str | None, int | None] = None, None
-    while frame and frame.f_code is not Subject.run.__code__:
-        file = frame.f_code.co_filename
-        if not file.startswith((_TORCH, _OURS)):
-            return file, frame.f_lineno
-        if not layer[0] and frame.f_code.co_name == "forward":
-            layer = file, frame.f_lineno
-        frame = frame.f_back
-    return layer
 
 
 def _is_overflow_guard(call: Call, args: tuple[Any, ...]) -> bool:
@@ -87,9 +69,9 @@ class Recorder(Run):
         # Where an op made NaN or inf of finite arguments: how to ask who spoiled those.
         self.spoiled: dict[Site, list[tuple[Operand, Tensor]]] = {}
         self._partings: list[Parting] = []
-        # The modules in the order in which they return, those that return narrow values, and
+        # How often each module returns, in that order, those that return narrow values, and
         # those whose values in f32 the format could not hold.
-        self.called: dict[str, None] = {}
+        self.called: Counter[str] = Counter()
         self.returns_narrow: set[str] = set()
         self.returns_too_large: set[str] = set()
 
@@ -102,7 +84,7 @@ class Recorder(Run):
         for tensor in subject.loan.inputs:
             names[id(tensor)] = [("input", self._input_names.get(id(tensor), "an input"))]
         for key, labels in names.items():
-            if (narrow := subject.narrow.get(key)) is None:
+            if (narrow := subject.narrow.get(key)) is None or not is_plain(narrow):
                 continue
             if labels[0][0] != "input":
                 self._stored[narrow.untyped_storage()] = labels
@@ -110,11 +92,14 @@ class Recorder(Run):
                 self._note_cast(narrow, subject.wide[key], labels)
 
     def _note_cast(self, narrow: Tensor, wide: Tensor, labels: list[tuple[str, str]]) -> None:
-        casts = {}
+        if is_float8(wide):
+            return
+        casts, is_complex, wide = {}, wide.is_complex(), wide.real
         exact, rounded = sample(wide).float(), sample(narrow).float()
         for kind, name in labels:
             owner = "" if kind == "input" else name.rpartition(".")[0]
             casts[owner] = Site(kind, owner, tensor=name, exact=exact, rounded=rounded)
+            casts[owner].drops_imaginary = is_complex
         first = next(iter(casts.values()))
         block = self._shadows.write(narrow, wide, first)[0].block
         block.casts = casts
@@ -123,7 +108,7 @@ class Recorder(Run):
             block.origin = first if first.overflows else None
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
-        self.called[module] = None
+        self.called[module] += 1
         for number, tensor in enumerate(outputs):
             held = self._shadows.find(tensor)
             exact = held.exact if held else tensor
@@ -207,16 +192,23 @@ class Recorder(Run):
     def _record(
         self, call: Call, inputs: list[Tensor], held: list[Shadowed | None], results: list[Tensor]
     ) -> None:
-        site = Site(call.name, self.modules[-1], *_source_line())
+        site = self.site(call.name)
+        site.is_random = call.is_draw
         measurement = Measurement(site, call, inputs, held, self._cast_sites(site, held))
         self.sites.append(site)
+        # A sparse tensor has no shadow, so its own error is lost.
+        site.is_gap = any(t.dtype in NARROW and not is_plain(t) for t in (*inputs, *results))
         try:
-            versions = measurement.versions(results)
+            self._measure(site, call, measurement, results)
         except Exception:  # Any op may be met, and each refuses in a way of its own.
             site.is_gap = True
             for tensor in results:
                 self._shadows.forget(tensor)
-            return
+
+    def _measure(
+        self, site: Site, call: Call, measurement: Measurement, results: list[Tensor]
+    ) -> None:
+        versions = measurement.versions(results)
         measured = []
         for number, (tensor, exact) in enumerate(zip(results, versions.shadow, strict=True)):
             if not tensor.is_floating_point():

@@ -83,8 +83,13 @@ def _stretch_too_large(tape: Recorder) -> list[str]:
     return [part for before, part in pairs if tape.returns_too_large & {before, part}]
 
 
-def _candidates(suspects: Sequence[str], tape: Recorder) -> Iterator[list[str]]:
-    """The suspects, then their parents, and so on. The whole model is no remedy."""
+def _candidates(
+    suspects: Sequence[str], ways: Sequence[Sequence[str]], tape: Recorder
+) -> Iterator[tuple[list[str], set[str]]]:
+    """The suspects, then with their amplifiers, then their parents. The whole model is no remedy.
+
+    With each come the modules that must hand their results on in f32.
+    """
 
     def usable(name: str) -> str:
         # A list of layers is never called, and a result that overflows cannot be cast back.
@@ -94,10 +99,14 @@ def _candidates(suspects: Sequence[str], tape: Recorder) -> Iterator[list[str]]:
 
     names = list(suspects)
     if not any(map(usable, names)) and tape.returns_too_large.intersection(names):
-        yield _stretch_too_large(tape)
+        yield _stretch_too_large(tape), set()
+    joined = [*suspects, *(name for way in ways for name in way)] if ways else []
     while names := [name for name in dict.fromkeys(map(usable, names)) if name]:
         names = _outermost(names)
-        yield names
+        yield names, set()
+        if joined := _outermost([name for name in dict.fromkeys(map(usable, joined)) if name]):
+            yield joined, {name for way in ways for name in way} - {way[-1] for way in ways}
+            joined = []
         names = [name.rpartition(".")[0] for name in names]
 
 
@@ -107,13 +116,15 @@ def find_remedy(
     target: Target,
     error: float,
     suspects: Sequence[str],
+    ways: Sequence[Sequence[str]],
     dtype: Any,
     may_widen: bool,
 ) -> Remedy | None:
     last = tape.maker_of(target.name)
     needed = _BEATS_CHANCE if target.reference.numel() >= MANY_VALUES else _BEATS_CHANCE_ON_FEW
     best = None
-    for number, names in enumerate(islice(_candidates(suspects, tape), _TRIES if may_widen else 1)):
+    tries = (_TRIES if may_widen else 1) + bool(ways)
+    for number, (names, handing_on) in enumerate(islice(_candidates(suspects, ways, tape), tries)):
         inside = [any(_is_within(site.module, name) for name in names) for site in tape.sites]
         if number and sum(inside) > _MOST * len(inside):
             break
@@ -124,7 +135,8 @@ def find_remedy(
             if name not in tape.returns_narrow
             or name in tape.returns_too_large
             or subject.autocast
-            or (last and _is_within(last.module, name))
+            or name in handing_on
+            or (last and _is_within(last.module, name) and tape.called[name] == 1)
         ]
         rounding = {name: dtype for name in names if name not in unrounded}
         try:
@@ -133,10 +145,17 @@ def find_remedy(
             continue
         if (left := target.left(after, error)) <= needed:
             # A wider remedy has to do clearly better.
-            best, needed = Remedy(names, after, unrounded, _tied(subject, names)), left / 3
+            kept, wide = _all_names(subject, names), _all_names(subject, unrounded)
+            best, needed = Remedy(kept, after, wide, _tied(subject, kept)), left / 3
             if left <= _GOOD_ENOUGH:
                 break
     return best
+
+
+def _all_names(subject: Subject, names: Sequence[str]) -> list[str]:
+    """A module that is used in two places must be kept in both."""
+    modules = dict(subject.model.named_modules(remove_duplicate=False))
+    return [other for name in names for other in modules if modules[other] is modules[name]]
 
 
 def _tied(subject: Subject, kept: Sequence[str]) -> list[str]:

@@ -1,16 +1,20 @@
 """The modes under which a borrowed model runs."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bf16cli.tracing.calls import draw_in_f32, is_random, name_of, written_tensors
+from bf16cli.tracing.calls import draw_in_f32, is_draw, name_of, written_tensors
 from bf16cli.tracing.outputs import named_tensors
 from bf16cli.tracing.private import Interceptor
-from bf16cli.tracing.values import is_plain, mapped, sample, tensors_in, widened
+from bf16cli.tracing.source import source_line
+from bf16cli.tracing.tape import Site
+from bf16cli.tracing.values import NARROW, is_plain, mapped, sample, tensors_in, widened
 
 
 class Run(Interceptor):
@@ -45,6 +49,10 @@ class Run(Interceptor):
             module.register_forward_pre_hook(enter, prepend=True)
             module.register_forward_hook(leave, always_call=True)
 
+    def site(self, op: str) -> Site:
+        """The place that the model has reached."""
+        return Site(op, self.modules[-1], *source_line(walk_stack(sys._getframe())))
+
     def returned(self, module: str, outputs: list[Tensor]) -> None:
         """A module has finished."""
 
@@ -52,7 +60,7 @@ class Run(Interceptor):
         """The model has finished, and nothing is put back yet."""
 
     def guard(self, tensors: Iterable[Tensor]) -> None:
-        self._lent.update(tensor.untyped_storage() for tensor in tensors)
+        self._lent.update(tensor.untyped_storage() for tensor in tensors if is_plain(tensor))
 
     def undo_writes(self) -> None:
         for storage, backup in self._backups:
@@ -71,7 +79,7 @@ class Run(Interceptor):
         return op(*args, **kwargs)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_random(op) and "attention" not in name_of(op):
+        if is_draw(op):
             return draw_in_f32(op, args, kwargs)
         return op(*args, **kwargs)
 
@@ -85,6 +93,8 @@ class ReferenceRun(Run):
         self.result_bytes = self.op_count = self.module_calls = 0
         # The format of an autocast that the model turns on itself.
         self.autocast: Any = None
+        # Where the code names a narrow format, and gets f32.
+        self.own_casts: list[Site] = []
         # Of each module's output, call by call.
         self.samples: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -96,6 +106,8 @@ class ReferenceRun(Run):
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not written_tensors(op, args, kwargs):
+            if kwargs.get("dtype") in NARROW and not torch.is_autocast_enabled(self._device):
+                self.own_casts.append(self.site(name_of(op)))
             args, kwargs = mapped(widened, (args, kwargs))
         returned = op(*args, **kwargs)
         if name_of(op) != "unsafe_view":

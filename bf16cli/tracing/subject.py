@@ -12,7 +12,7 @@ from bf16cli.tracing.borrowing import Loan
 from bf16cli.tracing.outputs import named_tensors
 from bf16cli.tracing.private import uncompiled
 from bf16cli.tracing.runs import Run
-from bf16cli.tracing.values import NARROW, widened
+from bf16cli.tracing.values import NARROW, is_plain, widened
 from bf16cli.tracing.watching import original_of
 
 
@@ -73,8 +73,10 @@ class Subject:
     def widen(self) -> None:
         for tensor in self.tensors:
             original = original_of(tensor)
-            # An inference tensor can be neither written to nor differentiated.
-            value = tensor.clone() if tensor.is_inference() else tensor.data
+            # An inference tensor can be neither written to nor differentiated, and a write to a
+            # sparse one cannot be taken back.
+            is_lent = is_plain(tensor) and not tensor.is_inference()
+            value = tensor.data if is_lent else tensor.detach().clone()
             self.narrow[id(tensor)] = value
             self.wide[id(tensor)] = widened(value) if original is None else original
             if original is None and tensor.dtype in NARROW:
@@ -85,7 +87,7 @@ class Subject:
         with self.loan.using(self.wide):
             self.model.to(dtype)
             for name, tensor in stored_tensors(self.model).items():
-                if name in self.stored:
+                if id(self.stored.get(name)) in self.narrow:
                     self.narrow[id(self.stored[name])] = tensor.data
         for tensor in self.loan.inputs:
             if tensor.is_floating_point():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.tracing.calls import Call
+from bf16cli.tracing.outputs import FEW_VALUES
 
 
 @dataclass(eq=False)
@@ -35,6 +36,17 @@ class Site:
     flips: int = 0
     decisions: int = 0
     is_gap: bool = False
+    is_random: bool = False
+    # For the cast of a complex tensor, of which to() keeps the real part.
+    drops_imaginary: bool = False
+
+    def gain(self, floor: float) -> float:
+        """How many times further off its result is than its arguments, or than `floor`."""
+        return self.drift / max([floor, *(source.drift for source in self.sources)])
+
+    @property
+    def has_few_values(self) -> bool:
+        return self.exact is not None and self.exact.numel() < FEW_VALUES
 
     def note_overflow(self, exact: Tensor, where: Tensor) -> None:
         if count := int(where.sum()):

@@ -19,6 +19,11 @@ def is_plain(tensor: Tensor) -> bool:
     return bool(is_ordinary and tensor.layout is torch.strided and not tensor.is_meta)
 
 
+def is_float8(tensor: Tensor) -> bool:
+    """PyTorch has casts for these, and hardly any arithmetic."""
+    return bool(tensor.is_floating_point() and tensor.itemsize == 1)
+
+
 def widened(value: Any) -> Any:
     """A narrow tensor or dtype as f32, and anything else as it is."""
     if isinstance(value, Tensor):

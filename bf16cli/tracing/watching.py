@@ -18,7 +18,7 @@ _ORIGINALS: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
 
 def original_of(tensor: Tensor) -> Tensor | None:
     """The f32 values that a tensor was cast from, unless it has changed since."""
-    original = _ORIGINALS.get(tensor.untyped_storage())
+    original = _ORIGINALS.get(tensor.untyped_storage()) if is_plain(tensor) else None
     if original is None or original.shape != tensor.shape:
         return None
     original = original.to(tensor.device, copy=original.is_inference())
@@ -29,7 +29,7 @@ def _remembering(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tens
     def converted(tensor: Tensor) -> Tensor:
         result = convert(tensor)
         if is_plain(tensor) and is_plain(result) and result.dtype in NARROW:
-            is_wide = tensor.dtype == torch.float32
+            is_wide = tensor.dtype in (torch.float32, torch.complex64)
             original = tensor.data if is_wide else _ORIGINALS.get(tensor.untyped_storage())
             if original is not None:
                 _ORIGINALS[result.untyped_storage()] = original
@@ -49,12 +49,14 @@ def _is_model(module: Module) -> bool:
 
 
 class Watch:
-    """Tells `on_call` of each outermost call of a model just before it is made, up to the last."""
+    """Tells `on_call` of each outermost call of a model just before it is made.
+
+    Casts are remembered up to call number `last`.
+    """
 
     def __init__(self, last: int, on_call: Callable[[int, Module, Any, Any], None]) -> None:
         self.calls = 0
-        self._plain = {name: getattr(Module, name) for name in ("__call__", CONVERTING_METHOD)}
-        call, convert = self._plain.values()
+        call, convert = Module.__call__, getattr(Module, CONVERTING_METHOD)
         thread = threading.local()
 
         def converting(module: Module, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,15 +66,13 @@ class Watch:
             )
 
         def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            # A script may have kept the bound method, as generate() does, past the last call.
-            is_over = self.calls >= last
-            if is_over or torch.compiler.is_compiling() or vars(thread) or not _is_model(module):
+            if torch.compiler.is_compiling() or vars(thread) or not _is_model(module):
                 return call(module, *args, **kwargs)
             self.calls += 1
             thread.is_inside = True
             try:
                 if self.calls == last:
-                    self._stop()
+                    setattr(Module, CONVERTING_METHOD, convert)
                 on_call(self.calls, module, args, kwargs)
                 if self.calls == last:
                     _ORIGINALS.clear()
@@ -82,7 +82,3 @@ class Watch:
 
         Module.__call__ = calling
         setattr(Module, CONVERTING_METHOD, converting)
-
-    def _stop(self) -> None:
-        for name, method in self._plain.items():
-            setattr(Module, name, method)

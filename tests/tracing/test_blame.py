@@ -47,6 +47,9 @@ REASONS = {
     "stalled_count": "colliding-integers",
     "zero_by_zero": "underflow",
     "dtype_epsilon": "unexplained",
+    "used_twice": "cancellation",
+    "offset_before_norm": "cancellation",
+    "complex_buffer": "complex-cast",
 }
 
 
@@ -83,12 +86,14 @@ def test_planted_faults(name, seed):
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.FAULTY if name in REASONS])
+@pytest.mark.filterwarnings("ignore:Casting complex", "ignore:Complex modules")
 def test_faults_of_other_kinds(name):
     case = zoo.case(name)
     report = traced(case)
     assert zoo.names_rightly(report, case.guilty)
     assert report.findings[0].id == REASONS[name]
     assert report.remedy
+    assert "not explain" not in " ".join(str(report).split())
     assert_true_to_real_runs(report, case)
 
 
@@ -100,6 +105,51 @@ def test_a_clean_model_accuses_nobody(name, dtype):
     assert report.explained == pytest.approx(1, abs=0.05)
     assert 0 < report.error.value < 40 * torch.finfo(dtype).eps
     assert "Ordinary rounding" in str(report)
+
+
+@pytest.mark.parametrize("name", zoo.CHANCY)
+def test_chance_is_nobodys_fault(name):
+    reports = [traced(zoo.case(name, seed)) for seed in range(25)]
+    assert [report.culprit for report in reports] == [None] * len(reports)
+    worst = max(reports, key=lambda report: report.error.value)
+    assert worst.error.value > 0.02
+    assert any(words in worst.findings[0].message for words in ("random draws", "nearly 0"))
+
+
+def test_a_fault_is_named_despite_random_draws():
+    model, inputs = zoo.case("coordinates")[:2]
+    report = bf16cli.trace(model.append(torch.nn.RReLU()), inputs)
+    assert report.culprit.module == "3"
+
+
+def test_a_plain_rounding_with_a_feeble_remedy_is_nobodys_fault():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(64, 64), zoo.Apply(lambda x: (x * 20).round() / 20)
+    report = bf16cli.trace(torch.nn.Sequential(*layers), torch.randn(64, 64))
+    assert report.modules[0].share > 0.4
+    assert (report.culprit, report.remedy) == (None, None)
+
+
+def test_a_hook_of_pytorchs_is_located_in_its_own_file():
+    files = [line.file for line in traced(zoo.case("spectral_norm")).lines]
+    assert any(file.endswith("spectral_norm.py") for file in files)
+    assert not any(file.endswith("container.py") for file in files)
+
+
+@pytest.mark.parametrize("other", [lambda x: (x * 4).exp(), lambda x: (x + 100) - 100])
+def test_every_output_counts(other):
+    model = zoo.Apply(lambda x: {"logits": x * 2, "boxes": other(x)})
+    report = bf16cli.trace(model, torch.linspace(0, 3, 99), dtype="f16", max_error=0.005)
+    assert (report.output, report.error.metric, report.passed) == ("boxes", "l2", False)
+    assert [(out.name, out.metric) for out in report.outputs] == [("logits", "kl"), ("boxes", "l2")]
+
+
+def test_the_gate_names_an_output_that_is_not_the_one_explained():
+    model, x = zoo.Apply(lambda x: (x, (x + 2) - 2)), torch.linspace(0, 3, 99)
+    first, second = bf16cli.trace(model, x).outputs
+    report = bf16cli.trace(model, x, max_error=(first.value + second.value) / 2)
+    assert (report.output, report.passed) == ("output[0]", False)
+    assert "output[1] has" in str(report)
 
 
 def test_a_deep_residual_stream_is_no_stalled_sum():

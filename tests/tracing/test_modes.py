@@ -164,6 +164,44 @@ def test_an_op_that_cannot_be_replayed_is_a_gap(op):
     assert report.culprit is None
 
 
+@pytest.mark.parametrize(
+    ("layer", "is_gap"),
+    [
+        (zoo.Apply(lambda x, a: torch.sparse.mm(a, x), a=torch.eye(32).to_sparse()), True),
+        (zoo.Apply(lambda x: x.to(torch.float8_e4m3fn).to(x.dtype)), True),
+        (zoo.Apply(lambda x: x.to(torch.float8_e5m2)), True),
+        (zoo.Apply(lambda x, w: x @ w.to(x.dtype), w=torch.eye(64).to(torch.float8_e5m2)), False),
+    ],
+)
+def test_sparse_and_float8_tensors(layer, is_gap):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), layer), torch.randn(32, 64)
+    report = bf16cli.trace(model, x)
+    got = copy.deepcopy(model).bfloat16()(x.bfloat16())
+    assert report.error.value == pytest.approx(distance(got, model(x).float()), rel=1e-3)
+    assert ("gap" in ids_of(report), report.culprit) == (is_gap, None)
+
+
+def test_our_own_failure_is_not_the_models(monkeypatch):
+    monkeypatch.setattr("bf16cli.tracing.recorder.Recorder.returned", None)
+    with pytest.raises(bf16cli.InputError, match="no fault of the model"):
+        bf16cli.trace(nn.Linear(3, 3), torch.ones(3))
+
+
+def test_a_failure_in_the_format_is_located():
+    model = nn.Sequential(zoo.Apply(lambda x: x.masked_fill(x < 0, -1e9)))
+    with pytest.raises(bf16cli.InputError, match=r"module 0\..*finfo\(x.dtype\).min") as raised:
+        bf16cli.trace(model, torch.ones(3), dtype="f16")
+    assert raised.value.args[1].startswith(f"{__file__}:")
+    assert "masked_fill" in raised.value.args[2]
+
+
+def test_a_cast_that_the_f32_run_leaves_out_is_told():
+    report = bf16cli.trace(zoo.Apply(lambda x: x.float().bfloat16().float()), torch.rand(99))
+    assert ids_of(report) == ["own-cast"]
+    assert "test_modes.py:" in report.findings[0].message
+
+
 class Restless(nn.Module):
     """It changes whatever a forward can change."""
 
@@ -171,10 +209,12 @@ class Restless(nn.Module):
         super().__init__()
         self.embed, self.norm = nn.Embedding(9, 8, max_norm=1), nn.BatchNorm1d(8)
         self.calls, self.seen, self.lock = 0, [], threading.Lock()
+        self.totals = np.zeros(2)
         self.generator, self.fails_at = torch.Generator(), None
 
     def forward(self, ids, x):
         self.calls += 1
+        self.totals += 1
         self.seen.append(random.random() + np.random.rand())
         self.last = self.norm(self.embed(ids) + x.mul_(2))
         if x.dtype == self.fails_at:
@@ -202,6 +242,7 @@ def test_nothing_is_changed_even_by_an_error(fails_at):
                 for m in model.modules()
             ],
             (model.calls, list(model.seen), len(hooked), model.generator.get_state().tolist()),
+            model.totals.tolist(),
             (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
             (torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()),
         )

@@ -91,8 +91,25 @@ def test_a_later_call_and_the_gate(run):
     traced = run(source, "--call", "2", "--max-error", "0.01")
     assert (traced.returncode, traced.stderr) == (1, "")
     assert "blocks.1.attn.rope is to blame" in traced.stdout
+    assert "call 2 of 3" in traced.stdout
     assert "FAIL" in traced.stdout
     assert "made 3 model calls, so there is none for --call 4" in run(source, "--call", "4").stderr
+
+
+def test_later_calls_are_pointed_to(run):
+    traced = run((MODEL, "model(ids); torch.compile(model, backend='eager')(ids)"))
+    assert "call 1 of 2" in traced.stdout
+    assert "--call 2" in traced.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "command"),
+    [("model(ids)", (*COMMAND, "trace")), ("print(bf16cli.trace(model, ids))", [sys.executable])],
+)
+def test_the_first_trace_leaves_pythons_random_state(run, call, command):
+    check = "; print('kept', random.random() == random.Random(0).random())"
+    traced = run((MODEL, "import bf16cli, random; random.seed(0);", call, check), command=command)
+    assert "kept True" in traced.stdout + traced.stderr
 
 
 def test_weights_that_changed_after_their_cast_have_no_original(run):

@@ -182,6 +182,22 @@ def _count_by_scatter(x):
     return x * counts / 100
 
 
+def _used_twice():
+    shared = Apply(lambda x: (x + 100) - 100)
+    model = nn.Sequential(nn.Linear(64, 64), shared, nn.Linear(64, 64), shared)
+    return model, (torch.randn(64, 64),)
+
+
+def _offset_before_norm():
+    layers = nn.Linear(64, 64), Apply(lambda x: x + 100), nn.LayerNorm(64), nn.Linear(64, 64)
+    return nn.Sequential(*layers), (torch.randn(64, 64),)
+
+
+def _turned(x, turns):
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+
+
 # Each has its builder, its format, and the module in or under which the fault lies.
 FAULTY = {
     "instance_norm": (lambda: convnet(Apply(_one_pass_instance_norm)), BF16, "3"),
@@ -236,6 +252,9 @@ FAULTY = {
         "3",
     ),
     "logit_offset": (_sharp_head, BF16, "body.6"),
+    "used_twice": (_used_twice, BF16, "1"),
+    "offset_before_norm": (_offset_before_norm, BF16, "1"),
+    "complex_buffer": (lambda: mlp(Apply(_turned, turns=(torch.arange(32) * 1j).exp())), BF16, "3"),
 }
 
 
@@ -344,6 +363,11 @@ def _classifier(rows, classes, *last):
     return model, (torch.randn(rows, 20),)
 
 
+def _spectral_norm():
+    layers = nn.utils.spectral_norm(nn.Linear(64, 64)), nn.Linear(64, 64)
+    return nn.Sequential(*layers), (torch.randn(32, 64),)
+
+
 CLEAN = {
     "linear": lambda: (nn.Linear(64, 64), (torch.randn(16, 64),)),
     "mlp": lambda: mlp(nn.LayerNorm(64)),
@@ -351,7 +375,6 @@ CLEAN = {
     "sensitive_mlp": lambda: _deep_mlp(30),
     "deep_convnet": _deep_convnet,
     "one_row": lambda: _classifier(1, 3),
-    "one_value": lambda: _classifier(1, 1),
     "probabilities": lambda: _classifier(64, 10, nn.Softmax(-1)),
     "logits": lambda: (Named(mlp(nn.Identity())[0]), (torch.randn(4, 48, 32),)),
     "convnet": convnet,
@@ -367,13 +390,21 @@ CLEAN = {
     "noise": lambda: mlp(Apply(lambda x: x + torch.randn_like(x) * math.e)),
     "spectral": lambda: mlp(Apply(_spectral)),
     "windows": lambda: mlp(Apply(lambda x: x.unfold(1, 4, 1).amax(-1))),
+    "spectral_norm": _spectral_norm,
+}
+# Clean too, but on some seeds chance makes their error large, and a finding says so.
+CHANCY = {
+    "rrelu": lambda: mlp(Apply(lambda x: F.rrelu(x, training=True))),
+    "poisson": lambda: mlp(Apply(lambda x: torch.poisson(x.exp()))),
+    "one_value": lambda: _classifier(1, 1),
+    "mean": lambda: _classifier(32, 64, Apply(lambda x: (x - 0.01).mean().tanh())),
 }
 
 
 def case(name, seed=0, dtype=BF16):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        build, dtype, guilty = FAULTY.get(name) or (CLEAN[name], dtype, None)
+        build, dtype, guilty = FAULTY.get(name) or ((CLEAN | CHANCY)[name], dtype, None)
         return Case(*build(), dtype, guilty)
 
 

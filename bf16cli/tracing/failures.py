@@ -1,0 +1,39 @@
+"""What to say when a run fails, and whose fault that is."""
+
+import linecache
+from traceback import walk_tb
+from typing import Any
+
+from bf16cli.errors import InputError
+from bf16cli.tracing.findings import module_text
+from bf16cli.tracing.source import source_line
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+
+
+def our_failure(error: Exception) -> InputError:
+    return InputError(
+        "trace cannot follow this call. That is a limit of trace, and no fault of the model.",
+        _cause(error),
+    )
+
+
+def model_failure(model: Any, how: str, error: Exception) -> InputError:
+    """It is ours after all, unless it arose inside a module of the model."""
+    frames = list(walk_tb(error.__traceback__))[::-1]
+    names = {id(module): name for name, module in model.named_modules()}
+    selves = (id(frame.f_locals.get("self")) for frame, _ in frames)
+    module = next((names[key] for key in selves if key in names), None)
+    if module is None:
+        return our_failure(error)
+    file, line = source_line(frames)
+    place = [f"{file}:{line}", linecache.getline(file, line or 0).strip()] if file else []
+    message = f"The model fails {how}. It stops in {module_text(module)}."
+    if "without overflow" in str(error) and isinstance(error, RuntimeError):
+        message += (
+            " A constant there is past the format's range. For a mask, write"
+            " torch.finfo(x.dtype).min in place of a number such as -1e9."
+        )
+    return InputError(message, *filter(None, place), _cause(error))

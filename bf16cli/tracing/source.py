@@ -1,0 +1,27 @@
+"""Where in the model's source something happens."""
+
+import os
+from collections.abc import Iterable
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
+# Hooks such as spectral_norm run outside their module's forward.
+_HOOKS = os.path.join(_TORCH, "nn", "utils", "")
+_CALLER = _OURS + "subject.py"
+
+
+def source_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str | None, int | None]:
+    """The first line of the model's own code, or else of PyTorch's layers, from the inside out."""
+    layer: tuple[str | None, int | None] = None, None
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if file == _CALLER:
+            break
+        if not file.startswith((_TORCH, _OURS)):
+            return file, line
+        if not layer[0] and (frame.f_code.co_name == "forward" or file.startswith(_HOOKS)):
+            layer = file, line
+    return layer
