@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from textwrap import dedent
@@ -122,11 +123,19 @@ def test_weights_that_changed_after_their_cast_have_no_original(run):
     )
 
 
-def test_the_example(run):
-    traced = run([(EXAMPLES / "rotary.py").read_text()])
+def test_the_example_of_the_manual():
+    page = (ROOT / "docs" / "trace.md").read_text(encoding="utf-8")
+    command, shown = re.search(r"```text\n\$ bf16 (.*?)\n(.*?)```", page, re.S).groups()
+    traced = subprocess.run(
+        [*COMMAND, *command.split()],
+        cwd=EXAMPLES,
+        env={**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "80"},
+        capture_output=True,
+        encoding="utf-8",
+    )
     assert (traced.returncode, traced.stderr) == (0, "")
-    assert "positions = torch.arange(x.shape[-2]).to(x.dtype)" in traced.stdout
-    assert "Keep rotary in f32" in traced.stdout
+    # The last digits depend on the processor's kernels.
+    assert re.sub(r"\.\d+%", "", traced.stdout) == re.sub(r"\.\d+%", "", shown)
 
 
 def test_a_script_without_a_model(run):
