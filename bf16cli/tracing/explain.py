@@ -220,9 +220,12 @@ class _Inquiry:
         scenes = [self._scene(leading(s.sites)) for s in guilty if s is guilty[0] or s.evidence]
         # A remedy that has to convict may hold no other module, which could be what mends it.
         remedy = self._try([name for s in guilty for name in s.modules], may_join=not needs_remedy)
-        is_slight = not any(s.evidence for s in guilty) and guilty[0].harm < _GROSS
+        is_slight = not guilty[0].evidence and guilty[0].harm < _GROSS
         is_halved = remedy and remedy.error_after <= self._error / 2
-        if (needs_remedy and not remedy) or (is_slight and not is_halved):
+        if is_slight and not is_halved:
+            self._convict([s for s in guilty if s.evidence and s.is_heavy], needs_remedy)
+            return
+        if needs_remedy and not remedy:
             return
         self.remedy = remedy
         for scene in scenes:

@@ -122,12 +122,11 @@ def test_a_fault_is_named_despite_random_draws():
     assert report.culprit.module == "3"
 
 
-def test_a_plain_rounding_with_a_feeble_remedy_is_nobodys_fault():
+@pytest.mark.parametrize(("offset", "is_gross"), [(8, False), (100, True)])
+def test_a_plain_rounding_with_no_remedy_is_a_fault_only_if_gross(offset, is_gross):
     torch.manual_seed(0)
-    layers = torch.nn.Linear(64, 64), zoo.Apply(lambda x: (x * 20).round() / 20)
-    report = bf16cli.trace(torch.nn.Sequential(*layers), torch.randn(64, 64))
-    assert report.modules[0].share > 0.4
-    assert (report.culprit, report.remedy) == (None, None)
+    report = bf16cli.trace(zoo.Apply(lambda x: {"logits": x + offset}), torch.randn(64, 64))
+    assert (bool(report.culprit), report.remedy) == (is_gross, None)
 
 
 def test_a_hook_of_pytorchs_is_located_in_its_own_file():
