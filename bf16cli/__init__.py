@@ -6,6 +6,8 @@ Each function does what the `bf16` command of its name does, and returns a repor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from bf16cli.chance import random_state_kept
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -60,7 +62,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                return getattr(import_module(f"{__name__}.{home}"), name)
+                with random_state_kept():
+                    return getattr(import_module(f"{__name__}.{home}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar, Unpack
 
-from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
+from bf16cli import CheckpointReport, CheckReport, check, compare
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.report import Report

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from bf16cli.chance import random_state_kept
 from bf16cli.render.json import plain
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        from bf16cli.render.screen import Screen
+        with random_state_kept():
+            from bf16cli.render.screen import Screen
 
         screen = Screen()
         self.draw(screen)

@@ -9,15 +9,13 @@ from bf16cli.api.options.tracing import TraceOptions
 from bf16cli.api.report import Report
 from bf16cli.api.settings import Settings
 from bf16cli.api.workspace import Workspace, working
+from bf16cli.chance import random_state_kept
 from bf16cli.errors import InputError
 from bf16cli.host import Host
 from bf16cli.records.trace import ErrorGate, TraceRecord
-from bf16cli.tracing.chance import random_state_kept
-
-with random_state_kept():
-    from bf16cli.render.screen import Screen
-    from bf16cli.render.trace import show_trace
-    from bf16cli.render.trace_plot import share_figure
+from bf16cli.render.screen import Screen
+from bf16cli.render.trace import show_trace
+from bf16cli.render.trace_plot import share_figure
 
 
 class TraceReport(Report, TraceRecord):

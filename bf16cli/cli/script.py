@@ -17,8 +17,8 @@ from traceback import walk_stack
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from bf16cli.chance import random_state_kept
 from bf16cli.errors import InputError
-from bf16cli.tracing.chance import random_state_kept
 
 if TYPE_CHECKING:
     from bf16cli.records.trace import TraceRecord

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bf16cli.tracing.chance import random_state_kept
+from bf16cli.chance import random_state_kept
 from bf16cli.tracing.values import is_plain
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})

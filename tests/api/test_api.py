@@ -202,3 +202,12 @@ def test_the_callers_modes_change_nothing(torch):
         assert np.float32(2.0**-126) / np.float32(2) == 0
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize(
+    "use",
+    ["from bf16cli import testing", "str(bf16cli.encode(1))", "bf16cli.check('exp', 1, got=2)"],
+)
+def test_the_first_use_leaves_the_random_state_alone(use):
+    code = f"import random, bf16cli; s = random.getstate(); {use}; assert s == random.getstate()"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -15,7 +15,7 @@ from corpus.trial import outcomes
 def test_no_false_alarm_miss_or_wrong_cause(torch, module):
     trials = importlib.import_module(f"corpus.{module}").trials(seed=0)
     # These take long, so the benchmark alone runs them all.
-    names = outcomes(islice(trials, 0, None, 7 if module == "models" else 1))
+    names = outcomes(islice(trials, 0, None, {"models": 13, "contractions": 3}.get(module, 1)))
     assert {
         bad: names[bad] for bad in ("false alarm", "missed", "wrong cause") if bad in names
     } == {}

@@ -1,6 +1,6 @@
 """Keeps Python's random state. It loads nothing, so that it can stand around imports."""
 
-import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,8 +8,11 @@ from contextlib import contextmanager
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     """Some libraries draw a number as they load, and rich is one."""
-    state = random.getstate()
+    # Until the module is loaded, nobody has seeded it.
+    random = sys.modules.get("random")
+    state = random and random.getstate()
     try:
         yield
     finally:
-        random.setstate(state)
+        if random:
+            random.setstate(state)
