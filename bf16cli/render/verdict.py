@@ -65,7 +65,7 @@ def _summary(j: Judgement, count: int) -> str:
             "Every element has the expected value." if count > 1 else "It has the expected value."
         )
     if j.forgiven:
-        return f"{differ}, by no more than one step or the noise of f32 arithmetic."
+        return f"{differ}, by no more than one step or a sound kernel's noise."
     return f"{differ} by one step, with no sign of a bias."
 
 

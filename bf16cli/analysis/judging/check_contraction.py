@@ -9,7 +9,6 @@ import numpy as np
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.contraction import ContractionStandard, as_the_kernel_casts
 from bf16cli.analysis.judging.effective_bits import effective_bits
-from bf16cli.analysis.judging.findings import NOISE
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.executor import Workers
@@ -27,9 +26,6 @@ from bf16cli.text import joined, shape_text
 
 # Room of this share of a typical result can hide a lost tile. At K = 16,384, normal data has 1%.
 _WEAK = 1 / 16
-_ROUNDED_WEIGHTS = replace(
-    NOISE, message="The errors are those of f32 sums and of rounded weights. That is normal."
-)
 
 
 def _cancellation(standard: ContractionStandard) -> Iterator[Finding]:
@@ -91,8 +87,6 @@ def check_contraction(
     if record.verdict != "fail" or record.rel_error.l2 < 4 * method.fmt.epsilon:
         findings += _cast_inputs(contraction, method.fmt)
     record = replace(record, findings=findings, nonfinite_inputs=given.nonfinite_inputs())
-    if record.cause == NOISE and not isinstance(contraction, Matmul) and method.fmt is not F32:
-        record = replace(record, cause=_ROUNDED_WEIGHTS)
     if isinstance(contraction, Matmul) and _is_about_rounding(record):
         values = got.take(standard.drawn.positions).astype(np.float32)
         record = replace(record, effective_bits=effective_bits(contraction, standard.drawn, values))

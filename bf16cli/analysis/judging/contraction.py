@@ -113,6 +113,13 @@ class ContractionStandard(Standard):
         self.subject, self.order = contraction.subject(method), Order.plain(contraction.shape)
         self.tensors = list(contraction.operands.values())
         self._excerpt = MatmulExcerpt if isinstance(contraction, Matmul) else AttentionExcerpt
+        if isinstance(contraction, Attention):
+            narrow = contraction.weights_format(self.fmt)
+            if narrow is not F32:
+                self.noise_message = (
+                    f"The errors are no larger than those of weights rounded to {narrow.name}, as"
+                    " in flash attention. That is normal."
+                )
         # The band that each worker is judging, and the last excerpt that had to be computed.
         self._bands: dict[int, tuple[int, Reach]] = {}
         self._last: ContractionExcerpt[Any] | None = None

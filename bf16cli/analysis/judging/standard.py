@@ -103,6 +103,8 @@ class Standard(ABC):
     axis_name = "reference"
     # How else an output that is not of the format may have come about.
     other_mix_up = ""
+    # Why a sound kernel's results differ, if f32 arithmetic is not all of it.
+    noise_message = ""
     # Whether the allowance is so sure that an error of one step beyond it fails by itself.
     holds_each_step = False
     # A sample is drawn in stretches of this many outputs, and may hold this many stretches.

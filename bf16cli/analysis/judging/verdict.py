@@ -148,7 +148,9 @@ class Deliberation:
         if found and (not is_sound or not habit):
             return found.cause
         if not is_sound or not habit:
-            return findings.NOISE if sample.grades.max() <= Grade.NOISE else findings.UNEXPLAINED
+            message = sample.standard.noise_message or findings.NOISE.message
+            noise = replace(findings.NOISE, message=message)
+            return noise if sample.grades.max() <= Grade.NOISE else findings.UNEXPLAINED
         covered = ratio(
             how_many(sample.differs & (sample.grades <= habit)), how_many(sample.differs)
         )
