@@ -96,6 +96,10 @@ def flash(fmt: Format, scene: Scene) -> Array:
     return output
 
 
+def cast_softmax(fmt: Format, scene: Scene) -> Array:
+    return scene.mixed(round_array(softmax(scene.masked()), fmt))
+
+
 def stepwise(fmt: Format, scene: Scene) -> Array:
     scores = round_array(round_array(scene.products, fmt) * scene.attention.scale, fmt)
     return scene.mixed(round_array(softmax(round_array(scene.masked(scores), fmt)), fmt))
@@ -190,14 +194,18 @@ class Attention(Contraction[Scene]):
         worst = errors @ v + errors.sum(axis=2, keepdims=True) * size
         squares, repeats = np.square(errors, out=errors), repeats.astype(np.float32)
         walk = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
+        # The squares of tiny errors underflow, and then the worst case must decide.
+        walk += math.sqrt(self.depth * F32.min_normal)
         # Weights that are nearly equal round the same way.
         common = self.weights_format(fmt).epsilon / 2 * size
         sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
         room = unit * (np.minimum(_LARGEST_ERRORS * walk + common, 1.25 * worst) + sums)
+        # Any weight, and any product, may be flushed once it is near the end of f32's range.
+        room += F32.min_normal * (2 * unit * v.sum(axis=1, keepdims=True) + self.depth)
         if self._has_specials:
             # Whether a hidden NaN spreads depends on the blocks that a kernel skips.
             other += 0 * (scene.v.sum(axis=1, keepdims=True) + scene.k.sum((1, 2), keepdims=True))
-        return Reach(exact, room + F32.min_normal, other)
+        return Reach(exact, room, other)
 
     @cached_property
     def _has_specials(self) -> bool:

@@ -101,3 +101,67 @@ def test_the_scores_are_never_held_whole():
 def test_what_does_not_fit_is_refused(shapes, options, words):
     with pytest.raises(bf16cli.InputError, match=words):
         bf16cli.op("attention", *map(np.ones, shapes), **options)
+
+
+@pytest.mark.parametrize(("data", "scale"), [("whole", 0.3), ("whole", 1.0), ("outlier", None)])
+def test_the_noise_of_f32_scores_is_no_mistake(torch, sdpa, data, scale):
+    for seed in range(10):
+        torch.manual_seed(seed)
+        inputs = [torch.randn(1, 2, 48, 32) for _ in "qkv"]
+        gains = torch.tensor([60.0] + [1.0] * 31)
+        inputs = [(3 * x).round() if data == "whole" else x * gains for x in inputs]
+        assert_correct("attention", *inputs, scale=scale, got=sdpa(*inputs, scale=scale))
+
+
+def test_nan_is_usual_only_for_a_row_of_minus_infinity(torch, sdpa):
+    q, k, v = torch.randn(3, 1, 2, 8, 32).bfloat16()
+    seen = (torch.arange(8) != 1)[:, None].expand(8, 8)
+    got = sdpa(q, k, v, seen)
+    got[..., 1, :] = torch.nan
+    report = bf16cli.check("attention", q, k, v, mask=seen.float().log(), got=got)
+    assert (report.verdict, report.cause.id) == ("usual", "convention")
+    report = bf16cli.check("attention", q, k, v, mask=seen, got=got)
+    assert (report.verdict, report.cause.id) == ("fail", "special-values")
+
+
+def test_a_query_with_a_nan_may_give_zeros(torch, sdpa):
+    q, k, v = torch.randn(3, 1, 2, 8, 32).bfloat16()
+    got = sdpa(q, k, v)
+    q[0, 0, 0, 0], got[0, 0, 0] = torch.nan, 0
+    report = bf16cli.check("attention", q, k, v, got=got)
+    assert (report.verdict, report.cause.id) == ("usual", "convention")
+    got[0, 0, 0] = 1
+    assert not bf16cli.check("attention", q, k, v, got=got).passed
+
+
+def flash_parts(torch, seed, queries):
+    """The inputs, and the numerator and the denominator of a kernel that rounds its weights."""
+    torch.manual_seed(seed)
+    q, k, v = (torch.randn(1, 2, tokens, 64).bfloat16() for tokens in (queries, 300, 300))
+    scores = q.float() @ k.float().mT / 8
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (q, k, v), weights.bfloat16().float() @ v.float(), weights.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_larger_denominator_is_not_taken_for_padding(torch, seed):
+    inputs, output, total = flash_parts(torch, seed, 40)
+    report = bf16cli.check("attention", *inputs, got=(output / (total + 1)).bfloat16())
+    assert (report.verdict, report.cause.id) == ("fail", "unexplained")
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_truncation_is_found_in_a_few_queries(torch, sdpa, queries):
+    inputs, output, total = flash_parts(torch, 0, queries)
+    for values in (output / total, sdpa(*(x.double() for x in inputs)).float()):
+        assert_correct("attention", *inputs, got=values.bfloat16())
+        truncated = (values.view(torch.int32) & -65536).view(torch.float32).bfloat16()
+        report = bf16cli.check("attention", *inputs, got=truncated)
+        assert (report.verdict, report.cause.id) == ("fail", "truncation")
+
+
+def test_the_noise_of_flash_attention_is_put_down_to_its_weights(torch):
+    inputs, output, total = flash_parts(torch, 0, 16)
+    report = bf16cli.check("attention", *inputs, got=(output / total).bfloat16())
+    assert "weights rounded to bf16" in report.cause.message
+    assert "f32 arithmetic" not in " ".join(str(report).split())

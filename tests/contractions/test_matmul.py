@@ -224,3 +224,25 @@ def test_workers_change_nothing(blocks):
 def test_the_catalogue_has_them(bf16):
     assert {"matmul", "attention"} <= {op["name"] for op in bf16.json("ops")}
     assert "--transpose-b" in bf16("ops matmul").out
+
+
+@pytest.mark.parametrize("depth", [65, 129, 257])
+def test_an_eager_bias_on_sparse_data_is_no_split_sum(torch, depth):
+    torch.manual_seed(0)
+    a, w = (torch.randn(s).relu() * (torch.rand(s) > 0.7) for s in ((33, depth), (depth, 17)))
+    a, w, bias = a.bfloat16(), w.bfloat16(), torch.randn(17).bfloat16()
+    report = bf16cli.check("matmul", a, w, bias=bias, got=a @ w + bias)
+    assert (report.verdict, report.cause.id) == ("usual", "stepwise")
+
+
+def test_a_few_errors_of_one_step_name_no_cause(torch):
+    torch.manual_seed(0)
+    a, w = torch.randn(1, 2048).abs().bfloat16(), torch.randn(2048, 40).abs().bfloat16()
+    report = bf16cli.check("matmul", a, w, got=(a[:, 1:].float() @ w[1:].float()).bfloat16())
+    assert (report.verdict, report.cause.id) == ("fail", "unexplained")
+
+
+def test_one_distinct_result_names_no_cause():
+    a, b = np.full((1, 2048), 0.1, np.float32), np.full((2048, 40), 0.1, np.float32)
+    report = bf16cli.check("matmul", a, b, got=np.full((1, 40), 20.25, BF16))
+    assert (report.verdict, report.cause.id) == ("fail", "unexplained")

@@ -9,7 +9,7 @@ from typing import Any, Generic
 import numpy as np
 
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
-from bf16cli.engine.attention import Attention, Scene
+from bf16cli.engine.attention import Attention, Scene, cast_softmax, flash
 from bf16cli.engine.contraction import Contraction, Piece, Reach, replayed
 from bf16cli.engine.matmul import Matmul, Terms
 from bf16cli.engine.problem import Method
@@ -51,6 +51,18 @@ class ContractionExcerpt(Excerpt, Generic[Piece]):
     def run(self, way: Callable[[Piece], Array]) -> Array:
         return replayed(way, self.contraction.pieces(self.positions), self.positions.size)
 
+    @property
+    def has_spare_room(self) -> bool:
+        """Whether a mistake that stays inside the room can be told from a sound kernel's noise."""
+        return True
+
+    def sound_results(self) -> Iterator[Array]:
+        """What the frameworks' kernels hold before they round, where it is not the reference."""
+        return iter(())
+
+    def as_the_frameworks(self) -> Iterator[Array]:
+        return (round_array(values, self.standard.fmt) for values in self.sound_results())
+
     def _stored(self, reached: Array) -> Array:
         return bounds.rounded(reached, self.standard.fmt, self.standard.rounding)
 
@@ -76,6 +88,11 @@ class ContractionExcerpt(Excerpt, Generic[Piece]):
 class MatmulExcerpt(ContractionExcerpt[Terms]):
     contraction: Matmul
 
+    def sound_results(self) -> Iterator[Array]:
+        if "bias" in self.contraction.operands:
+            bias = self.contraction.bias_at(self.positions)
+            yield round_array(self.exact - bias, self.standard.fmt) + bias
+
     def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
         habits = super()._habits(at, got)
         if "bias" in self.contraction.operands and self.standard.fmt is not F32:
@@ -93,11 +110,34 @@ class MatmulExcerpt(ContractionExcerpt[Terms]):
 class AttentionExcerpt(ContractionExcerpt[Scene]):
     contraction: Attention
 
+    @property
+    def has_spare_room(self) -> bool:
+        # Without rounded weights, the room is little more than the f32 noise of the scores.
+        return self.contraction.weights_format(self.standard.fmt) is not F32
+
+    def sound_results(self) -> Iterator[Array]:
+        narrow = self.contraction.weights_format(self.standard.fmt)
+        return (self.run(partial(way, narrow)) for way in (flash, cast_softmax))
+
+    def _in_rows(self, name: str, test: Callable[[Array], Any], at: Array) -> Array:
+        """The test of an operand's row, for each of those elements."""
+        rows, row_of = np.unique(self.positions[at] // self.contraction.width, return_inverse=True)
+        return test(self.contraction.rows(name, rows))[row_of] if at.size else np.zeros(0, bool)
+
     def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
         habits, other = super()._habits(at, got), self.reach.other[at]
         # The mean of the values, in a row that sees no key, from rounded weights.
         is_mean = np.abs(got - other) <= 4 * self.standard.fmt.epsilon * np.abs(other) + 2.0**-20
         habits[Grade.CONVENTION] |= is_mean & (self.exact[at] == 0) & (other != 0)
+        # Over a few keys, PyTorch takes a query that holds a NaN for one that sees no key.
+        is_zero = (got == 0) & np.isnan(self.exact[at])
+        is_zero[is_zero] = self._in_rows("q", lambda q: np.isnan(q).any(axis=1), at[is_zero])
+        habits[Grade.CONVENTION] |= is_zero
+        if "mask" in self.contraction.given and self.contraction.given["mask"].element.is_float:
+            # JAX gives NaN for a row of -inf. No framework does so for a mask of booleans.
+            is_nan = np.isnan(got) & (self.exact[at] == 0)
+            is_nan[is_nan] = self._in_rows("mask", lambda m: np.isneginf(m).all(axis=1), at[is_nan])
+            habits[Grade.CONVENTION] |= is_nan
         return habits
 
 

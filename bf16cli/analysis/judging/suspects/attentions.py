@@ -1,7 +1,7 @@
 """The mistakes of attention kernels. Each gives its variants, of which the best is weighed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,14 +9,16 @@ import numpy as np
 
 from bf16cli.analysis.judging.contraction import AttentionExcerpt, excess
 from bf16cli.analysis.judging.fit import fit
-from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking
+from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking, predicting
 from bf16cli.analysis.judging.suspects.replays import TRUNCATED, Mistake, best_of, is_outside, trial
 from bf16cli.analysis.judging.trends import MIN_WITNESSES
-from bf16cli.engine.attention import Scene, exponentials, flash, softmax, totals
+from bf16cli.engine.attention import Scene, exponentials, softmax, totals
 from bf16cli.engine.contraction import replayed
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief
+from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.measures.sums import how_many
 from bf16cli.tensors.tensor import spans
 
 _Mistakes = Iterator[Mistake[Scene]]
@@ -24,6 +26,10 @@ _Mistakes = Iterator[Mistake[Scene]]
 _BLOCKS = (16, 32, 64, 128, 256, 512)
 # With more room than this, a result is too noisy to show a loss of half a step.
 _CLEAR_STEPS = 8
+# The share of results that a replay must match where another mistake would match most of them.
+_NEARLY_ALL = 0.97
+# A fit to a sound kernel's f32 scores moves the scale by less than this share.
+_SAME_SCALE = 2.0**-16
 
 
 def gqa_mapping(case: Case[AttentionExcerpt]) -> _Mistakes:
@@ -48,6 +54,18 @@ def causal_off_by_one(case: Case[AttentionExcerpt]) -> _Mistakes:
 def _with_padding(count: int, scene: Scene) -> Array:
     weights = softmax(np.pad(scene.masked(), ((0, 0), (0, 0), (0, count))))
     return scene.mixed(weights[..., :-count])
+
+
+def _fits_nearly_all(case: Case[AttentionExcerpt], way: Callable[[Scene], Array]) -> bool:
+    sample, (at, pieces) = case.sample, trial(case)
+
+    def share(values: Array, at: Array) -> float:
+        fits = excess(sample.got[at], values, sample.fmt) <= sample.excerpt.reach.room[at]
+        return float(fits.mean())
+
+    if share(replayed(way, pieces, at.size), at) < 0.5:
+        return False
+    return share(sample.excerpt.run(way)[case.blamed], case.blamed) >= _NEARLY_ALL
 
 
 def _with_window(reach: int, scene: Scene) -> Array:
@@ -76,7 +94,9 @@ def wrong_mask(case: Case[AttentionExcerpt]) -> _Mistakes:
         message = (
             f"The {count} keys that pad the last block count as zeros. Set their scores to -inf."
         )
-        yield partial(_with_padding, count), message
+        # Anything else that swells the denominator looks much the same.
+        if _fits_nearly_all(case, padded := partial(_with_padding, count)):
+            yield padded, message
     for window in (2**power for power in range(4, (attention.height - 1).bit_length())):
         for reach in (window, window - 1):
             yield partial(_with_window, reach), f"A query sees no more than {reach:,} keys back."
@@ -147,7 +167,7 @@ def narrow_accumulator(fmt: Format, case: Case[AttentionExcerpt]) -> _Mistakes:
 
 def _from_rounded_scores(fmt: Format, before: bool, after: bool, scene: Scene) -> Array:
     products = round_array(scene.products, fmt) if before else scene.products
-    scores = products * scene.attention.scale
+    scores = products.astype(np.float64) * scene.attention.scale
     return scene.output(round_array(scores, fmt).astype(np.float64) if after else scores)
 
 
@@ -186,24 +206,45 @@ def _fitted_scale(case: Case[AttentionExcerpt]) -> _Mistakes:
         f"The scores are scaled by {brief(scale, 4)}, not {brief(meant, 4)}. Change the kernel, or"
         " give its `scale`."
     )
-    yield partial(_with_scale, scale), message
+    if not math.isclose(scale, meant, rel_tol=_SAME_SCALE):
+        yield partial(_with_scale, scale), message
 
 
 def wrong_scale(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
     return (replace(prediction, is_fitted=True) for prediction in best_of(_fitted_scale, case))
 
 
-def _from_cast_softmax(fmt: Format, scene: Scene) -> Array:
-    return scene.mixed(round_array(softmax(scene.masked()), fmt))
+def _truncated_to_the_bit(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
+    """A few rows are enough, if they are a sound kernel's results with the low bits dropped."""
+    sample, excerpt, at = case.sample, case.sample.excerpt, case.sample.is_witness
+    growth = (np.abs(sample.got) - np.abs(sample.exact))[at & sample.differs]
+    if how_many(growth < 0) < max(MIN_WITNESSES, 2 * how_many(growth > 0)):
+        return
+    narrow, keys = excerpt.contraction.weights_format(sample.fmt), excerpt.contraction.depth
+    in_blocks = (partial(_summed_in, F32, block, narrow) for block in _BLOCKS if block < keys)
+    sound = [sample.exact, *excerpt.sound_results(), *map(excerpt.run, in_blocks)]
+    if any((sample.stored(values) == sample.got)[at].mean() >= _NEARLY_ALL for values in sound):
+        return
+    for values in sound:
+        truncated = sample.stored(values, Rounding(Mode.TRUNCATE))
+        found = predicting(sample, truncated, TRUNCATED, sample.stored(values))
+        witnesses = how_many(at & found.exact & found.shows)
+        if witnesses >= MIN_WITNESSES and found.exact[at].mean() >= _NEARLY_ALL:
+            yield replace(found, is_proof=True)
 
 
 def truncation(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
+    if case.sample.fmt is not F32 and case.sample.standard.rounding.is_nearest:
+        yield from list(_truncated_on_average(case)) or _truncated_to_the_bit(case)
+
+
+def _truncated_on_average(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
     """Rounded weights hide it in each result, but not in their mean."""
     sample, excerpt = case.sample, case.sample.excerpt
     step = spacing(sample.exact, sample.fmt)
     at = sample.is_fair & sample.is_witness & (excerpt.reach.room < _CLEAR_STEPS * step)
     rows = np.unique(excerpt.positions[at] // excerpt.contraction.width).size
-    if sample.fmt is F32 or rows < MIN_WITNESSES or not sample.standard.rounding.is_nearest:
+    if rows < MIN_WITNESSES:
         return
 
     def loss(values: Array) -> Array:
@@ -214,8 +255,7 @@ def truncation(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
         return bool(abs(steps.mean() - 0.5) + 3 * steps.std() / math.sqrt(steps.size) < 0.2)
 
     # Weights that are nearly equal round one way, which also shrinks a sound kernel's results.
-    weights_fmt = excerpt.contraction.weights_format(sample.fmt)
-    sound = (excerpt.run(partial(way, weights_fmt)) for way in (flash, _from_cast_softmax))
+    sound = excerpt.sound_results()
     if is_half_a_step(loss(sample.exact)) and all(loss(values).mean() > 0.25 for values in sound):
         shifted = sample.exact - np.sign(sample.exact) * step / 2
         fits = excess(sample.got, shifted, sample.fmt) <= excerpt.reach.room

@@ -30,6 +30,8 @@ _TRIED_FIRST = 64
 # How much better than the reference a mistake must fit, to explain a failure, to make one, and to
 # spare the slower replays that come after it.
 _EXPLAINS, _PROVES, _SETTLES = 2, 4, 100
+# Of some hundred variants that are tried, one then matches by luck in a few outputs of 100.
+_LEAST_BITS = 12
 
 
 def is_outside(case: Case[ContractionExcerpt[Any]]) -> bool:
@@ -61,6 +63,26 @@ def _misfit_with_drift(sample: _Sample, at: Array) -> float:
     return min(misfits)
 
 
+def _is_evident(sample: _Sample, values: Array, rival: Array) -> bool:
+    """Whether enough distinct results are as the mistake predicts, and not as the rival does."""
+    remaining, error = (excess(sample.got, v, sample.fmt) for v in (values, rival))
+    at = sample.is_witness & (remaining * _EXPLAINS < error)
+    # A match says more, the further it lies from the rival: one step says about a bit.
+    blur = spacing(sample.got, sample.fmt) + np.fmin(remaining, sample.excerpt.reach.room)
+    bits = np.log2(1 + np.fmin(np.abs(sample.got - rival) / blur, 2.0**30))
+    return how_many(at) > 1 and float(bits[at].sum()) >= _LEAST_BITS
+
+
+def _beats_the_frameworks(sample: _Sample, values: Array, misfit: float) -> bool:
+    """On some data, such as sparse or whole numbers, a mistake does just what they do."""
+    witnesses = np.flatnonzero(sample.is_witness)
+    return all(
+        misfit * _EXPLAINS < _misfit(sample, sound[witnesses], witnesses)
+        and _is_evident(sample, values, sound)
+        for sound in sample.excerpt.sound_results()
+    )
+
+
 def as_prediction(
     case: Case[ContractionExcerpt[Any]], values: Array, message: str
 ) -> Iterator[Prediction]:
@@ -70,8 +92,11 @@ def as_prediction(
     before = _misfit(sample, sample.exact[witnesses], witnesses)
     if not _is_worth_trying(case) or left * _EXPLAINS >= before:
         return
-    is_proof = not is_outside(case) and left * _PROVES < _misfit_with_drift(sample, witnesses)
-    if is_proof or is_outside(case):
+    if not _is_evident(sample, values, sample.exact):
+        return
+    is_proof = not is_outside(case) and sample.excerpt.has_spare_room
+    is_proof = is_proof and left * _PROVES < _misfit_with_drift(sample, witnesses)
+    if (is_proof or is_outside(case)) and _beats_the_frameworks(sample, values, left):
         remaining, error = (excess(sample.got, v, sample.fmt) for v in (values, sample.exact))
         # A mistake that makes the results larger makes their noise larger too.
         growth = np.fmax(1, np.nanmedian(np.abs(np.append(values / sample.exact, 1))))
@@ -110,13 +135,17 @@ def best_of(
         yield from as_prediction(case, sample.excerpt.run(best[0]), best[1])
 
 
+def _half_a_step_lower(sample: _Sample) -> Array:
+    shifted: Array = sample.exact - np.sign(sample.exact) * spacing(sample.exact, sample.fmt) / 2
+    return shifted
+
+
 def truncation(case: Case[ContractionExcerpt[Any]]) -> Iterator[Prediction]:
     """Under the noise of a long sum, it is a shift by half a step."""
     sample = case.sample
     # A tensor core's own last step truncates to f32.
     if sample.fmt is not F32 and sample.standard.rounding.is_nearest:
-        shifted = sample.exact - np.sign(sample.exact) * spacing(sample.exact, sample.fmt) / 2
-        yield from as_prediction(case, shifted, TRUNCATED)
+        yield from as_prediction(case, _half_a_step_lower(sample), TRUNCATED)
 
 
 def scale_factor(case: Case[ContractionExcerpt[Any]]) -> Iterator[Prediction]:
@@ -134,5 +163,8 @@ def scale_factor(case: Case[ContractionExcerpt[Any]]) -> Iterator[Prediction]:
             f"The {what} is {brief(factor, 4)} times the expected one. Look for a scale that is"
             " missing, wrong or applied twice."
         )
-        for prediction in as_prediction(case, predict(factor), message) if factor else ():
+        # Where the room is wide, a factor just under 1 also fits a truncation.
+        at, values = np.flatnonzero(sample.is_witness), predict(factor)
+        own, rival = (_misfit(sample, v[at], at) for v in (values, _half_a_step_lower(sample)))
+        for prediction in as_prediction(case, values, message) if factor and own < rival else ():
             yield replace(prediction, is_fitted=True)
