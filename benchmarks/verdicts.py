@@ -54,7 +54,8 @@ def score(trials):
 def show(title, counts):
     print(f"{title}: {counts['sound']:,} sound, {counts['faulty']:,} faulty")
     for name in ("bf16", *PEERS):
-        print(f"  {name:22}{counts[name, 'false alarm']:6} false alarms{counts[name, 'missed']:6} missed")
+        alarms, misses = counts[name, "false alarm"], counts[name, "missed"]
+        print(f"  {name:22}{alarms:6} false alarms{misses:6} missed")
     named, unnamed, wrong = (counts["bf16", o] for o in ("named", "unnamed", "wrong cause"))
     print(f"  causes: {named:,} named, {unnamed:,} known but not named, {wrong:,} wrong")
 

@@ -144,11 +144,12 @@ def _show_measures(screen: Screen, report: CheckRecord) -> None:
         )
         facts.append(("baseline", f"its relative L2 error is {rough(baseline.rel_l2)}{times}"))
     if logits := report.logits:
+        low, high = logits.ratio.min, logits.ratio.max
         facts += [
             ("top token", _top_tokens(logits)),
             (
                 "",
-                f"its probability changes by a factor of {logits.ratio.min:.4g} to {logits.ratio.max:.4g}",
+                f"its probability changes by a factor of {low:.4g} to {high:.4g}",
             ),
             *[("", "to break the ties, keep the logits in f32")] * bool(logits.flips_at_ties),
             ("KL", f"mean {rough(logits.kl.mean)}, max {rough(logits.kl.max)} nats"),

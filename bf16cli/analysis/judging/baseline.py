@@ -1,4 +1,4 @@
-"""`compare` with a baseline: the allowance is what a trusted result of the same computation errs."""
+"""`compare` with a baseline: the allowance comes from the errors of a trusted result."""
 
 from dataclasses import replace
 from functools import cached_property

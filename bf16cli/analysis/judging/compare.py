@@ -29,7 +29,7 @@ _F32_NOISE = 2.0**-16
 _ROUNDED_EPSILONS = 3
 # In f32, a gradient or an interpolation errs up to this share. Inputs cut to tf32 err 8 times more.
 _F32_STEPS = 2.0**-13
-# A row that is small because it cancels errs as the others do. One that is garbage errs by its size.
+# A row that is small because it cancels errs as the others do. Garbage errs by its whole size.
 _MOST_OF_A_SMALL_ROW = 1 / 2
 # What an f64 reference leaves of a sum that is 0.
 _F64_NOISE = 2.0**-40

@@ -87,6 +87,8 @@ def _luck(case: Case[Excerpt], prediction: Prediction, hits: np.ndarray) -> floa
 def _is_clearly_better(later: Prediction, earlier: Prediction, witnesses: np.ndarray) -> bool:
     # Where noise keeps both from matching every bit, a fit would win by matching the noise.
     is_noisy = later.is_fitted and later.exact.mean() < _NEARLY_ALL
+    if is_noisy and earlier.exact.mean() >= _NEARLY_ALL:
+        return False
     new, old = (p.fits if is_noisy else p.exact for p in (later, earlier))
     gained, lost = how_many(new & ~old & witnesses), how_many(old & ~new & witnesses)
     return gained - lost > 2 * math.sqrt(gained + lost)

@@ -65,7 +65,7 @@ def compare_logits(got: Tensor, reference: Tensor, workers: Workers) -> Logits:
     tokens = reference.shape[-1] if reference.shape else 1
     if not 2 <= tokens <= MAX_TOKENS:
         raise InputError(
-            f"`logits` needs a last axis of 2 to {MAX_TOKENS:,} tokens, and this one has {tokens:,}."
+            f"`logits` needs a last axis of 2 to {MAX_TOKENS:,} tokens, not {tokens:,}."
         )
 
     def work(span: Span) -> _LogitTally:
