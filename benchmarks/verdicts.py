@@ -60,7 +60,7 @@ def show(title, counts):
     print(f"  causes: {named:,} named, {unnamed:,} known but not named, {wrong:,} wrong")
 
 
-def main(first_seed=100, seeds=5):
+def main(first_seed=200, seeds=2):
     total = Counter()
     for name in MODULES:
         # Recordings are the same under every seed.

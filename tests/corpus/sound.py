@@ -130,6 +130,10 @@ def small_trials(draws):
             yield trial_of(f"eager {op} {shape}", op, x, EAGER[op](x), True)
             got = stochastic(OPS[op](x.double()), x.dtype, draws)
             yield trial_of(f"stochastic {op} {shape}", op, x, got, True)
+    x, g = (draws.of("normal", (3000,), torch.float16) for _ in range(2))
+    got, options = g * torch.tensor(1 / 6).half() * (x.abs() < 3), {"backward": True, "grad": g}
+    exact = gradient(F.hardsigmoid, x.double(), g)
+    yield Trial("a rounded sixth", ("hardsigmoid", x), got, exact, True, (), options)
     x = (1e-4 * draws.normal(20, 100)).half()
     yield trial_of("eager silu of tiny inputs", "silu", x, x * x.sigmoid(), True)
 

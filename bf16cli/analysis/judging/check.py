@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from bf16cli.analysis.judging.allowance import Allowance
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.job import Ending, Recipe
 from bf16cli.engine.problem import Method, Problem, pose
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import Array
+from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, IntegerFormat
 from bf16cli.ops.call import Call
 from bf16cli.ops.expression import name
@@ -78,7 +80,13 @@ class OpExcerpt(Excerpt):
         return self._allowance.grades(self._inputs, got)
 
     def as_the_frameworks(self) -> Iterator[Array]:
-        return map(self.run, self.problem.sound_recipes())
+        for recipe in self.problem.sound_recipes():
+            yield self.run(recipe)
+            # JAX rounds a parameter too.
+            if given := self.problem.call.parameters:
+                cast = round_array(np.array([*given.values()], float), self.problem.fmt).tolist()
+                parameters = dict(recipe.parameters) | dict(zip(given, cast, strict=True))
+                yield self.run(replace(recipe, parameters=tuple(parameters.items())))
 
     def usual_in(self, grade: Grade, got: Array) -> str | None:
         return self._allowance.usual_in(grade, self._inputs, got)

@@ -22,8 +22,6 @@ _MOST_SPREAD = 2.4
 # "About as accurate" as a baseline, in rms error. A bias counts if it exceeds the baseline's by
 # that whole rms, as truncation's does by 1.7 times.
 _TIMES_THE_BASELINE = 2
-# Strays that are rarer than this are some other way to round a framework's steps.
-_FEW_STRAYS = 0.05
 # Rounded steps move at least a tenth of the elements that they can. Of this many elements that
 # they can move, none moves once in 1,000 outputs.
 _ENOUGH_TO_SHOW, _LEAST_SHOWN = 64, 0.005
@@ -83,8 +81,7 @@ def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
     if sample.excerpt.baseline is not None:
         return _spread_beside(sample, sample.excerpt.baseline)
     usable = sample.is_witness & sample.is_fair & np.isfinite(sample.got - sample.exact)
-    strays = how_many(usable & (sample.grades > granted))
-    if strays < max(MIN_WITNESSES, _FEW_STRAYS * how_many(usable)):
+    if how_many(usable & (sample.grades > granted)) < MIN_WITNESSES:
         return None
     usable &= (sample.grades <= Grade.NOISE) | (sample.grades > Grade.FLUSHED)
     units = sample.excerpt.error_units(sample.fmt)[usable]
