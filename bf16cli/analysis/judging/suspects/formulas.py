@@ -34,9 +34,7 @@ def _closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
     """A kernel of another op is right about that op, and not just nearer to it."""
     sample, values = case.sample, case.sample.excerpt.run(recipe)
     prediction = predicting(sample, values, message)
-    is_close = np.abs(sample.got - values) <= 2 * max(sample.fmt.epsilon, F16.epsilon) * np.abs(
-        values
-    )
+    is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
     return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
 
 
