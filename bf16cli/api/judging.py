@@ -7,7 +7,6 @@ from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.checkpoints import are_integers, compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.judge import format_of_output
 from bf16cli.analysis.judging.quantised import compare_quantised
-from bf16cli.api.checking import run_check
 from bf16cli.api.comparing import refuse_options_of_one_tensor, run_compare
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
@@ -76,6 +75,9 @@ def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckOptions
     >>> check("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
     'exact'
     """
+    # The ops take a while to load, and `compare` needs none.
+    from bf16cli.api.checking import run_check
+
     with working(options, CheckOptions) as space:
         judged = only_tensor(_open_output(got, space))
         return _reported(run_check(name, inputs, judged, _detail(space), space), space)

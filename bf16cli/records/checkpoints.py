@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bf16cli.records.common import Omissible
+from bf16cli.records.fields import Omissible
 from bf16cli.records.verdict import Cause, Judgement
 
 

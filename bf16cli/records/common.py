@@ -1,16 +1,12 @@
 """The parts that several records share."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated
+
+from bf16cli.records.fields import Omissible, Unlisted
 
 if TYPE_CHECKING:
     from bf16cli.formats.arrays import Array
-
-T = TypeVar("T")
-# A field that JSON leaves out while it is None.
-Omissible: TypeAlias = Annotated[T | None, "omissible"]
-# A field that only screens and plots use.
-Unlisted: TypeAlias = Annotated[T, "unlisted"]
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,12 @@ from bf16cli.records.common import (
     ErrorSize,
     Finding,
     GateResult,
-    Omissible,
     RelativeError,
     Steps,
     Subject,
     UlpError,
-    Unlisted,
 )
+from bf16cli.records.fields import Omissible, Unlisted
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bf16cli.records.common import Omissible, Unlisted
+from bf16cli.records.fields import Omissible, Unlisted
 
 
 @dataclass(frozen=True)

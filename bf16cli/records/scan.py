@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from bf16cli.records.common import Finding, Omissible
+from bf16cli.records.common import Finding
+from bf16cli.records.fields import Omissible
 
 
 @dataclass(frozen=True, kw_only=True)

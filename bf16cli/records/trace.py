@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from bf16cli.records.common import Finding, Omissible, Unlisted
+from bf16cli.records.common import Finding
+from bf16cli.records.fields import Omissible, Unlisted
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ from bf16cli.records.common import (
     Errors,
     Finding,
     GateResult,
-    Omissible,
     Steps,
     Subject,
-    Unlisted,
 )
+from bf16cli.records.fields import Omissible, Unlisted
 
 if TYPE_CHECKING:
     from bf16cli.formats.arrays import Array
