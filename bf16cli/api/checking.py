@@ -35,7 +35,7 @@ def _check_contraction(
             f"The order of {contraction.name}'s sums is the kernel's own, so no way to compute it"
             " can be expected bit for bit. Drop `compute` and `accumulate`."
         )
-    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    output = space.results_output()
     results = Results(space.fmt, Order.plain(contraction.shape)) if output else None
     method, workers = method_for(space, Compute.IDEAL), space.workers.beside_blas()
     record = check_contraction(contraction, got, method, detail, workers, results)
@@ -51,7 +51,7 @@ def run_check(
         return _check_contraction(contraction, got, detail, space)
     call, tensors = bind_op_or_formula(name, inputs, space)
     problem = pose_for(got, call, tensors, method_of(call, space, Compute.IDEAL))
-    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    output = space.results_output()
     record = judge(OpStandard(problem), got, detail, space.workers)
     if space.settings.get("steps"):
         record = replace(record, **vars(follow_steps(problem, space.workers)))

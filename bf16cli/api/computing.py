@@ -57,7 +57,7 @@ class OpReports(SideBySide[OpReport]):
 def _reported(
     run: Callable[[Results | None], OpRecord], order: Order, space: Workspace
 ) -> OpReport:
-    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    output = space.results_output()
     results = Results(space.fmt, order) if output else None
     record = run(results)
     if output and results:
@@ -82,7 +82,7 @@ def _scaled(
     method: Method,
     space: Workspace,
 ) -> OpReport:
-    output = space.output(space.settings["out"]) if "out" in space.settings else None
+    output = space.results_output()
     record, results = run_scaled_op(run, tensors, axes, method, fmt, space.detail(), space.workers)
     if output:
         write_output(output, Source([results]), space.inputs)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bf16cli.api.options.computing import CallOptions, ResultOptions
+from bf16cli.api.options.computing import OPTIONS_OF_OPS
 from bf16cli.api.options.shared import Data
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.attention import pose_attention
@@ -19,12 +19,10 @@ from bf16cli.ops.op import Compute, Op
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted, joined
 
-_OPTIONS_OF_OPS = CallOptions.__annotations__.keys() - ResultOptions.__annotations__.keys()
-
 
 def _refuse_other_options(op: Op, space: Workspace) -> None:
     for name in (name for name, value in space.settings.items() if value is not False):
-        if name in _OPTIONS_OF_OPS - {*OPTIONS[op.name], "accumulate"}:
+        if name in OPTIONS_OF_OPS - {*OPTIONS[op.name], "accumulate"}:
             takes = joined([f"`{option}`" for option in OPTIONS[op.name]])
             raise InputError(f"{op.name} takes no `{name}`. Its options are {takes}.")
 

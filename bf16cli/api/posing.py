@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bf16cli.api.options.computing import CallOptions, ResultOptions
+from bf16cli.api.options.computing import OPTIONS_OF_OPS
 from bf16cli.api.options.shared import Data
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.classes import IGNORED, fit_to_classes
@@ -71,8 +71,7 @@ def bind_op_or_formula(
     values = inputs[0] if len(inputs) == 1 else None if inputs else {}
     if not catalogue.is_formula(text, values if isinstance(values, Mapping) else ()):
         return bind_op(text, inputs, space)
-    of_ops = CallOptions.__annotations__.keys() - ResultOptions.__annotations__.keys()
-    for setting in sorted(of_ops.intersection(_asked(space)) - {"steps", "accumulate"}):
+    for setting in sorted(OPTIONS_OF_OPS.intersection(_asked(space)) - {"steps", "accumulate"}):
         raise InputError(f"`{setting}` belongs to an op. A formula says all that it computes.")
     return bind_formula_inputs(text, values, space)
 

@@ -76,6 +76,10 @@ class Workspace:
             output.destination.check(self.inputs.paths)
         return output
 
+    def results_output(self) -> Output | None:
+        """As `output`, for the option `out`."""
+        return self.output(self.settings["out"]) if "out" in self.settings else None
+
     def plot_destination(self) -> Destination | None:
         """As `output`."""
         if "plot" not in self.settings:

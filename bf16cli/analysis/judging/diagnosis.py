@@ -22,7 +22,6 @@ _MAX_LUCK = 0.01
 
 @dataclass(frozen=True)
 class Diagnosis:
-    suspect: Suspect
     prediction: Prediction
     cause: Cause
     # It fits so well that the output is wrong, even if each element is within the allowance.
@@ -66,9 +65,7 @@ def _weigh(case: Case[Excerpt], suspect: Suspect, prediction: Prediction) -> Dia
         how_many(sample.differs & fits), how_many(sample.differs & (fits | case.blamed))
     )
     cause = Cause(suspect.id, explained, prediction.message, prediction.usual_in)
-    return Diagnosis(
-        suspect, prediction, cause, prediction.is_proof or (is_proof and suspect.convicts)
-    )
+    return Diagnosis(prediction, cause, prediction.is_proof or (is_proof and suspect.convicts))
 
 
 def _luck(case: Case[Excerpt], prediction: Prediction, hits: np.ndarray) -> float:

@@ -49,6 +49,10 @@ class CallOptions(ResultOptions, ContractionOptions, total=False):
     steps: Annotated[bool, About("Follow the formula step by step.")]
 
 
+# Those that say which op is meant, and not how its result is rounded or reported.
+OPTIONS_OF_OPS = CallOptions.__annotations__.keys() - ResultOptions.__annotations__.keys()
+
+
 class OpOptions(CallOptions, total=False):
     dtype: Annotated[Dtype, dtype_option((*OP_FORMATS, *SCALED_FORMATS), takes_list=True)]
     scale_rule: ScaleRule
