@@ -63,7 +63,8 @@ if not TYPE_CHECKING:
         for home, names in _HOMES.items():
             if name in names:
                 with random_state_kept():
-                    return getattr(import_module(f"{__name__}.{home}"), name)
+                    globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from bf16cli import __version__
 from bf16cli.cli import casting, completions, computing, judging, scalars, tracing
@@ -17,26 +18,45 @@ from bf16cli.cli.spelling import as_flags
 from bf16cli.errors import InputError
 from bf16cli.text import printable
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "encode": scalars.encode,
-    "decode": scalars.decode,
-    "round": scalars.explain_rounding,
-    "limits": scalars.limits,
-    "ops": computing.ops,
-    "op": computing.op,
-    "eval": computing.evaluate,
-    "check": judging.check,
-    "compare": judging.compare,
-    "scan": casting.scan,
-    "convert": casting.convert,
-    "trace": tracing.trace,
-    "completions": completions.completions,
+Command = Callable[..., None]
+
+# As the help lists them: by the user's question.
+_GROUPS: dict[str, dict[str, Command]] = {
+    "What becomes of a number?": {
+        "encode": scalars.encode,
+        "decode": scalars.decode,
+        "round": scalars.explain_rounding,
+        "limits": scalars.limits,
+    },
+    "Why is my loss or my model off?": {
+        "op": computing.op,
+        "eval": computing.evaluate,
+        "trace": tracing.trace,
+    },
+    "Is my kernel right?": {"check": judging.check, "compare": judging.compare},
+    "Which format can I ship in?": {"scan": casting.scan, "convert": casting.convert},
+    "What else is there?": {"ops": computing.ops, "completions": completions.completions},
 }
+COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}
 BAD_INPUT = 2
 _SETTINGS = {"help_option_names": ["-h", "--help"]}
 
 
-def _help(function: Callable[..., None]) -> dict[str, Any]:
+class _GroupedCommands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for question, group in _GROUPS.items():
+            formatter.write_paragraph()
+            formatter.write_text(question)
+            with formatter.indentation():
+                formatter.write_dl([(name.ljust(width), _summary(group[name])) for name in group])
+
+
+def _summary(command: Command) -> str:
+    return (command.__doc__ or "").partition("\n")[0]
+
+
+def _help(function: Command) -> dict[str, Any]:
     text, heading, examples = inspect.cleandoc(function.__doc__ or "").partition("Examples:")
     # A backspace tells the help formatter to leave the paragraph's lines as they are.
     return {"help": text.strip(), "epilog": f"\b\n{heading}{examples}"}
@@ -70,6 +90,7 @@ def _bf16(
 
 def build(names: Iterable[str] = COMMANDS) -> Any:
     app = typer.Typer(
+        cls=_GroupedCommands,
         add_completion=completions.VARIABLE in os.environ,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

@@ -1,14 +1,15 @@
 """The job of an op or a formula that works element by element."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bf16cli.engine.executor import TASK
 from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
-from bf16cli.measures.sums import how_many
 from bf16cli.ops.compiler import POSITION
+from bf16cli.ops.expression import Node
 from bf16cli.ops.op import Role
 from bf16cli.ops.program import Program, labelled_key, tabulated
 from bf16cli.tensors.tensor import CHUNK, Span, spans
@@ -18,10 +19,14 @@ _BATCH_VALUES = 32 * CHUNK
 
 
 def _are_labels(values: Array) -> bool:
-    return values[0] in (0, 1) and how_many(values == 0) + how_many(values == 1) == values.size
+    return values[0] in (0, 1) and bool(((values == 0) | (values == 1)).all())
 
 
+@dataclass(frozen=True)
 class ElementwiseJob(Job):
+    # Quicker forms of a loss's reference, for the batches whose targets are all 0 or 1.
+    forms_for_labels: Mapping[Node, Node]
+
     def tasks(self) -> list[Span]:
         return spans(0, self.result_count, TASK)
 
@@ -38,7 +43,7 @@ class ElementwiseJob(Job):
 
 
 class _ElementwisePlan(Plan):
-    def __init__(self, job: Job, recipes: Sequence[Recipe], is_sampled: bool) -> None:
+    def __init__(self, job: ElementwiseJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
         super().__init__(job, recipes, is_sampled)
         self._size = min(CHUNK, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
         keys = self.table_keys()
@@ -49,7 +54,11 @@ class _ElementwisePlan(Plan):
         if has_targets and len(keys) == len(self.varying):
             (data,), (self._targets,) = keys[0].values, keys[1].values
             labelled = labelled_key(data, self._targets, job.fmt)
-            self._for_labels = Program(tabulated(self.outputs, [labelled, *keys]))
+            quicker = [
+                r if r.input_rounding else replace(r, root=job.forms_for_labels.get(r.root, r.root))
+                for r in recipes
+            ]
+            self._for_labels = Program(tabulated(self.compiled(quicker), [labelled, *keys]))
 
     def _run(self, inputs: dict[str, Array], start: int, count: int) -> Batch:
         program, arrays = self._program, {POSITION: np.broadcast_to(start, count)}

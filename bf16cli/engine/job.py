@@ -147,16 +147,20 @@ class Plan(ABC):
         self._scalars: dict[str, Array] = {}
         for scalar in (i for i in job.signature if i not in self.varying):
             self._scalars |= self.prepared(scalar, job.tensors[scalar.name].values(0, 1), 0)
+        self.outputs = self.compiled(recipes)
+
+    def compiled(self, recipes: Sequence[Recipe]) -> list[Step]:
         compilers: dict[Recipe, Compiler] = {}
-        self.outputs = []
+        outputs = []
         for recipe in recipes:
             if recipe.policy.liberty:
-                self.outputs.append(self._bounds(recipe))
+                outputs.append(self._bounds(recipe))
                 continue
             # Recipes that differ only in what they ask for share their steps.
             key = replace(recipe, root=recipes[0].root, ending=Ending.STORED)
             compilers[key] = compilers.get(key) or self._compiler(recipe)
-            self.outputs.append(self._ended(recipe, compilers[key]))
+            outputs.append(self._ended(recipe, compilers[key]))
+        return outputs
 
     @abstractmethod
     def batches(self, span: Span) -> Iterator[Batch]: ...

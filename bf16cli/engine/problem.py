@@ -156,7 +156,9 @@ def _elementwise_job(
     # A number counts as a list of one.
     shape = shape if shape or has_shape else (1,)
     ordered = {i.name: paired[i.name] for i in call.inputs}
-    return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, math.prod(shape))
+    quicker = {call.accurate: call.node(form)} if (form := call.forms.for_labels) else {}
+    count = math.prod(shape)
+    return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, count, quicker)
 
 
 def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:

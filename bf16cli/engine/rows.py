@@ -10,9 +10,10 @@ import numpy as np
 from bf16cli.engine.executor import TASK
 from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
+from bf16cli.measures.positions import distinct
 from bf16cli.ops.accumulators import Piece, Totals
 from bf16cli.ops.compiler import POSITION, ROW, Step
-from bf16cli.ops.program import Program, in_order, tabulated
+from bf16cli.ops.program import Program, in_order, spread, tabulated
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import CHUNK, Span, spans
 
@@ -47,7 +48,7 @@ class RowJob(Job):
     def gather(self, positions: Array) -> Gathered:
         if self.length > CHUNK:
             return Gathered(positions, None)
-        wanted = np.unique(self.rows_of(positions))[:, None] * self.length + np.arange(self.length)
+        wanted = distinct(self.rows_of(positions))[:, None] * self.length + np.arange(self.length)
         arrays = {name: t.take(wanted.ravel()) for name, t in self.tensors.items() if t.count > 1}
         return Gathered(positions, arrays)
 
@@ -55,9 +56,21 @@ class RowJob(Job):
         positions = gathered.positions[chosen]
         if gathered.inputs is None:
             return Gathered(positions, None)
-        kept = np.isin(np.unique(self.rows_of(gathered.positions)), self.rows_of(positions))
+        kept = np.isin(distinct(self.rows_of(gathered.positions)), self.rows_of(positions))
         arrays = {n: v.reshape(-1, self.length)[kept].ravel() for n, v in gathered.inputs.items()}
         return Gathered(positions, arrays)
+
+
+def _levels_of_totals(outputs: Sequence[Step]) -> list[list[Step]]:
+    """The totals of a row, grouped so that each needs only those of earlier groups."""
+    levels: dict[int, list[Step]] = {}
+    depth: dict[Step, int] = {}
+    for step in in_order(outputs):
+        depth[step] = max((depth[arg] for arg in step.args), default=0)
+        if step.total and step.per_row:
+            levels.setdefault(depth[step], []).append(step)
+            depth[step] += 1
+    return list(levels.values())
 
 
 class RowPlan(Plan):
@@ -66,10 +79,10 @@ class RowPlan(Plan):
     def __init__(self, job: RowJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
         super().__init__(job, recipes, is_sampled)
         outputs = tabulated(self._row_outputs(), self.table_keys())
-        # A long row is read once for each of its totals, and then once more for the outputs.
-        is_long = job.length > CHUNK
-        totals = [step for step in in_order(outputs) if step.total and step.per_row and is_long]
-        self._passes = {step: Program(step.args, totals) for step in totals}
+        # A long row is read once for each level of its totals, and then once more for the outputs.
+        levels = _levels_of_totals(outputs) if job.length > CHUNK else []
+        totals = {step for level in levels for step in level}
+        self._passes = [(level, Program([s.args[0] for s in level], totals)) for level in levels]
         self._program = Program(outputs, totals)
         self._resumed = threading.local()
 
@@ -96,21 +109,21 @@ class RowPlan(Plan):
         totaller = partial(totals.of_piece, start=int(piece[POSITION].flat[0]))
         return program.run(piece, piece[POSITION].shape, totals.known, totaller)
 
-    def _terms(self, step: Step, block: Span, totals: Totals) -> Iterator[Piece]:
+    def _terms(self, program: Program, block: Span, totals: Totals) -> Iterator[Piece]:
         for piece in self._pieces(block):
-            (terms,) = self._run(self._passes[step], piece, totals)
-            yield np.broadcast_to(terms, piece[POSITION].shape), int(piece[POSITION].flat[0])
+            shape, start = piece[POSITION].shape, int(piece[POSITION].flat[0])
+            yield [spread(terms, shape) for terms in self._run(program, piece, totals)], start
 
     def _flat(self, outputs: list[Array], shape: tuple[int, ...]) -> list[Array]:
         shape = (shape[0], 1) if self.job.gives_one_per_row else shape
-        return [np.broadcast_to(values, shape).ravel() for values in outputs]
+        return [spread(values, shape).ravel() for values in outputs]
 
     def batches(self, span: Span) -> Iterator[Batch]:
         job = self.job
         for block in spans(*span, max(1, CHUNK // job.length)):
             totals = Totals(job.count)
-            for step in self._passes:
-                totals.known[step] = totals.of_row(step, partial(self._terms, step, block, totals))
+            for level, program in self._passes:
+                totals.known |= totals.of_rows(level, partial(self._terms, program, block, totals))
             for piece in self._pieces(block):
                 start, shape = int(piece[POSITION].flat[0]), piece[POSITION].shape
                 outputs = self._flat(self._run(self._program, piece, totals), shape)

@@ -51,7 +51,7 @@ class _TotalPlan(RowPlan):
 
     def _spooled(self, spool: Spool, dtype: np.dtype[np.generic]) -> Iterator[Piece]:
         read = spool.reader(0, dtype)
-        return ((read(start, stop)[None], start) for start, stop in spans(0, self.job.rows))
+        return (([read(start, stop)[None]], start) for start, stop in spans(0, self.job.rows))
 
     @cached_property
     def _result(self) -> Batch:
@@ -68,11 +68,11 @@ class _TotalPlan(RowPlan):
             assert step.total
             policy = step.total.policy
             if step.total.function == "total" or policy.accumulator:
-                totals.known[step] = totals.of_row(step, terms)
+                totals.known |= totals.of_rows([step], terms)
                 continue
             kept = (
                 (values[counted != 0], start + np.flatnonzero(counted))
-                for (values, start), (counted, _) in zip(terms(), counts(), strict=True)
+                for ([values], start), ([counted], _) in zip(terms(), counts(), strict=True)
             )
             total = cascade(kept, policy.fmt, NEAREST if policy.liberty else policy.rounding)
             totals.known[step] = np.array([[total]], policy.dtype)

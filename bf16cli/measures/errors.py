@@ -11,12 +11,16 @@ import numpy as np
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import to_bits
-from bf16cli.measures.deviation import SPARSE, Deviation
+from bf16cli.measures.deviation import Deviation, Distances
+from bf16cli.measures.positions import Positions, positions_at
 from bf16cli.measures.sums import how_many, largest, norm, ratio, total
 from bf16cli.measures.tally import Tally, merged_by
 from bf16cli.records.common import Bin, ElementError, Errors, ErrorSize, RelativeError, UlpError
 
 HISTOGRAM_EDGES = (0.0, 0.5, 1.0, 4.0, 16.0, 64.0, 256.0)
+
+# Where under this share of the elements matter, picking them out beats a pass over all.
+_SPARSE = 1 / 32
 
 Indexer = Callable[[int], tuple[int, ...]]
 
@@ -34,10 +38,10 @@ class Example:
     ulp_error: float
 
     @classmethod
-    def of(cls, d: Deviation, at: int, start: int, inputs: Mapping[str, Array]) -> "Example":
+    def of(cls, d: Deviation, at: int, positions: Positions, inputs: Mapping[str, Array]) -> Self:
         is_unbounded = d.unbounded.size and at in d.unbounded
         return cls(
-            start + at,
+            int(positions_at(positions, at)),
             tuple(float(values[at % values.size]) for values in inputs.values()),
             float(d.reference[at]),
             float(d.got[at]),
@@ -68,26 +72,29 @@ class Worst(Tally):
     limit: int
     examples: list[Example] = field(default_factory=list)
 
-    def add(
-        self, d: Deviation, start: int, inputs: Mapping[str, Array], among: Array | None = None
-    ) -> None:
-        """`among` restricts the choice to those positions."""
-        is_full = self.limit and len(self.examples) == self.limit
-        bar = self.examples[-1].ulp_error if is_full else -1
-        if not self.limit or (d.max_ulp <= bar and not d.unbounded.size):
+    @property
+    def bar(self) -> float:
+        """The ULP error that a later element must exceed to be listed."""
+        if len(self.examples) < self.limit:
+            return -1
+        return self.examples[-1].ulp_error if self.limit else math.inf
+
+    def add(self, d: Deviation, positions: Positions, inputs: Mapping[str, Array]) -> None:
+        bar = self.bar
+        if bar == math.inf or (d.max_ulp <= bar and not d.unbounded.size):
             return
         errors = d.ulp
         if d.unmeasured is not None:
             errors = errors.copy()
             errors[d.unbounded] = np.inf
-        if among is None and bar < 0 and errors.size > 64 * self.limit:
+        if bar < 0 and errors.size > 64 * self.limit:
             # The least of some blocks' maxima is a quick bound on the errors that matter.
             usable = errors[: errors.size - errors.size % self.limit]
-            among = np.flatnonzero(errors >= usable.reshape(self.limit, -1).max(axis=1).min())
-        places = np.flatnonzero(errors > bar) if among is None else among
-        places = places[errors[places] > bar]
-        chosen = places[np.argsort(-errors[places], kind="stable")[: self.limit]]
-        self.merge(Worst(self.limit, [Example.of(d, at, start, inputs) for at in chosen.tolist()]))
+            places = np.flatnonzero(errors >= usable.reshape(self.limit, -1).max(axis=1).min())
+        else:
+            places = np.flatnonzero(errors > bar)
+        chosen = places[np.argsort(-errors[places], kind="stable")[: self.limit]].tolist()
+        self.merge(Worst(self.limit, [Example.of(d, at, positions, inputs) for at in chosen]))
 
     def merge(self, later: Self) -> Self:
         both = self.examples + later.examples
@@ -101,9 +108,12 @@ class Moments(Tally):
     norm: float = merged_by(math.hypot, 0.0)
     largest: float = merged_by(max, 0.0)
 
-    def add(self, sizes: Array, most: float, l2: float) -> None:
+    def add(self, sizes: Array, most: float) -> float:
+        """Returns their own norm."""
+        own = norm(sizes)
         self.total += total(sizes)
-        self.norm, self.largest = math.hypot(self.norm, l2), max(self.largest, most)
+        self.norm, self.largest = math.hypot(self.norm, own), max(self.largest, most)
+        return own
 
     def over(self, count: int) -> tuple[float, float, float]:
         """The maximum, the mean and the root of the mean square."""
@@ -130,36 +140,39 @@ class ErrorTally(Tally):
     nan_references: int = 0
     nonfinite_inputs: int = 0
 
-    def add(self, d: Deviation, start: int, inputs: Mapping[str, Array]) -> None:
-        self.measured += d.measured
-        self.nonzero_references += d.got.size - max(d.zero_references, d.got.size - d.measured)
-        self.reference_norm = math.hypot(self.reference_norm, norm(d.size))
-        if d.max_ulp:
-            self._add_errors(d)
+    def add(self, d: Deviation, positions: Positions, inputs: Mapping[str, Array]) -> float:
+        """Returns the L2 norm of these errors."""
+        if d.mismatches:
+            outward = how_many(d.differs & (np.abs(d.got) > np.abs(d.expected)))
+            self.away_from_zero += outward
+            self.toward_zero += d.mismatches - outward
+        if d.max_relative >= 1:
+            self.new_zero += how_many(d.got[d.damaged()] == 0)
         if d.unmeasured is not None:
             self.unbounded += d.unbounded.size
             self.new_nan += how_many(np.isnan(d.got[d.unbounded]))
             self.new_inf += how_many(np.isinf(d.got[d.unbounded]))
             self.nan_references += how_many(np.isnan(d.reference))
-        self.worst.add(d, start, inputs)
+        self.worst.add(d, positions, inputs)
+        return self.add_distances(d)
 
-    def _add_errors(self, d: Deviation) -> None:
-        self.absolute.add(d.absolute, largest(d.absolute), d.absolute_norm)
-        self.relative.add(d.relative, d.max_relative, norm(d.relative))
-        self.ulp.add(d.ulp, d.max_ulp, norm(d.ulp))
+    def add_distances(self, d: Distances) -> float:
+        """All that there is to add of expected results. Returns the L2 norm of their errors."""
+        self.measured += d.measured
+        self.nonzero_references += d.nonzero_references
+        self.reference_norm = math.hypot(self.reference_norm, norm(d.size))
+        if not d.max_ulp:
+            return 0.0
+        self.relative.add(d.relative, d.max_relative)
+        self.ulp.add(d.ulp, d.max_ulp)
         errors, reached = d.ulp, bisect_left(HISTOGRAM_EDGES, d.max_ulp)
         for place, edge in enumerate(HISTOGRAM_EDGES[:reached]):
             is_above = errors > edge
             count = how_many(is_above)
             self.above[place] += count
-            if count < SPARSE * errors.size and place + 1 < reached:
+            if count < _SPARSE * errors.size and place + 1 < reached:
                 errors = errors.compress(is_above)
-        if d.mismatches:
-            outward = how_many(np.abs(d.got[d.differing]) > np.abs(d.expected[d.differing]))
-            self.away_from_zero += outward
-            self.toward_zero += d.mismatches - outward
-        if d.max_relative >= 1:
-            self.new_zero += how_many(d.got[d.damaged] == 0)
+        return self.absolute.add(d.absolute, largest(d.absolute))
 
     def record(self, fmt: Format, index: Indexer) -> Errors:
         count, error, signal = self.measured, self.absolute.norm, self.reference_norm

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bf16cli.formats.arrays import Array
+from bf16cli.measures.positions import distinct
 from bf16cli.measures.tally import Tally, first, merged_by
 
 # Vector widths and tile sizes divide it: the powers of two up to 256, times 3 and 5.
@@ -15,7 +16,7 @@ MAP_SIDE = 256
 
 
 def _joined(mine: Array | None, later: Array | None) -> Array | None:
-    both = None if mine is None or later is None else np.union1d(mine, later)
+    both = None if mine is None or later is None else distinct(mine, later)
     return both if both is not None and both.size <= _MOST_LISTED else None
 
 
@@ -36,7 +37,7 @@ class AxisPlaces(Tally):
             seen[indexes - low] = True
             members = np.flatnonzero(seen) + low
         else:
-            members = np.unique(indexes)
+            members = distinct(indexes)
         remainders = np.zeros(COMMON_PERIOD, bool)
         remainders[members % COMMON_PERIOD] = True
         return cls(low, high, remainders, members if members.size <= _MOST_LISTED else None)

@@ -26,8 +26,10 @@ class RegionTally(Tally):
         # Rows: count, absolute error, ULP error, reference, result.
         self.facts: Array = np.empty((5, 0))
 
-    def add(self, d: Deviation, failures: Array, axis: Array) -> None:
-        failures = failures[np.isfinite(axis[failures])]
+    def add(self, d: Deviation, fails: Array, axis: Array) -> None:
+        failures = np.flatnonzero(fails & np.isfinite(axis))
+        if not failures.size:
+            return
         is_unbounded = np.isin(failures, d.unbounded)
         errors = [np.where(is_unbounded, np.inf, error[failures]) for error in (d.absolute, d.ulp)]
         sides = d.reference[failures], d.got[failures]

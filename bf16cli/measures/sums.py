@@ -13,23 +13,31 @@ _ONES = np.ones(_ROW, np.float32)
 _SAFE_SQUARES = (1e-25, 1e37)
 
 
-def is_blocked(values: Array) -> bool:
-    return values.itemsize == 4 and values.size > 4 * _ROW and values.size % _ROW == 0
+def is_long(values: Array) -> bool:
+    """Whether speed matters. Shorter arrays are measured in f64 throughout."""
+    return values.size > 4 * _ROW
+
+
+def _in_rows(values: Array) -> tuple[Array, Array]:
+    """As many whole rows as there are, and the rest."""
+    flat, end = values.ravel(), values.size - values.size % _ROW
+    return flat[:end].reshape(-1, _ROW), flat[end:]
 
 
 def total(values: Array) -> float:
-    if is_blocked(values):
-        quick = float(np.add.reduce(values.reshape(-1, _ROW) @ _ONES, dtype=np.float64))
-        if abs(quick) < np.inf:
-            return quick
+    if is_long(values) and values.dtype == np.float32:
+        rows, rest = _in_rows(values)
+        quick = sum((rows @ _ONES).tolist(), float(rest.sum(dtype=np.float64)) if rest.size else 0)
+        if abs(quick) < math.inf:
+            return float(quick)
     return float(values.sum(dtype=np.float64))
 
 
 def norm(values: Array) -> float:
     """The L2 norm, even where the squares would overflow or underflow."""
-    if is_blocked(values):
-        rows = values.reshape(-1, _ROW)
-        quick = float(np.add.reduce(np.vecdot(rows, rows), dtype=np.float64))
+    if is_long(values):
+        rows, rest = _in_rows(values)
+        quick = sum(np.vecdot(rows, rows).tolist(), float(rest @ rest) if rest.size else 0)
         if _SAFE_SQUARES[0] < quick < _SAFE_SQUARES[1] or (quick == 0 and not (values != 0).any()):
             return math.sqrt(quick)
     scale = float(np.abs(values).max(initial=0))

@@ -1,17 +1,18 @@
 """Ways to add up rows that arrive in pieces of shape (rows, columns)."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, starmap
+from functools import partial
+from itertools import chain
+from typing import Protocol
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array, draws, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward
-from bf16cli.ops.compiler import Step, Total
+from bf16cli.ops.compiler import Step
 from bf16cli.ops.op import Compute
 
 # Under this many elements a plain loop ends before ml_dtypes has loaded.
@@ -25,29 +26,50 @@ _CANCELLED = 2.0**-30
 # Far from the streams of draws that a formula's own steps take.
 _STREAM = 1 << 20
 
-# Terms of shape (rows, columns), and the position of the first.
-Piece = tuple[Array, int]
+# The terms of each of some totals, of shape (rows, columns), and the position of the first.
+Piece = tuple[Sequence[Array], int]
 
 
-def _exact_total(pieces: Callable[[], Iterator[Array]]) -> Array:
-    """Row sums in f64, added again without error where they cancel."""
-    sums = [(piece.sum(axis=1), np.abs(piece).sum(axis=1)) for piece in pieces()]
-    total, mass = np.sum(sums, axis=0)
-    cancelled = np.flatnonzero((np.abs(total) < mass * _CANCELLED) & (mass < np.inf))
-    if len(sums) == 1 and cancelled.size:
-        total[cancelled] = [math.fsum(row) for row in next(pieces())[cancelled].tolist()]
-    elif cancelled.size:
-        # Only a single row comes in several pieces.
-        total[0] = math.fsum(chain.from_iterable(piece[0].tolist() for piece in pieces()))
-    result: Array = total[:, None]
-    return result
+class _Adder(Protocol):
+    def add(self, piece: Array, start: int) -> None:
+        """Takes the next piece, whose first element is at position `start`."""
+
+    def result(self) -> Array: ...
 
 
-def _pairwise_total(pieces: Iterator[Array]) -> Array:
-    """Row sums in the pieces' own type. Left to right, an f32 sum would stall at 2^24."""
-    sums = np.stack([piece.sum(axis=1) for piece in pieces], axis=1)
-    total: Array = sums.sum(axis=1, keepdims=True)
-    return total
+class _Pairwise:
+    """In the pieces' own type. Left to right, an f32 sum would stall at 2^24."""
+
+    def __init__(self, function: np.ufunc) -> None:
+        self._function, self._parts = function, list[Array]()
+
+    def add(self, piece: Array, start: int) -> None:
+        self._parts.append(self._function.reduce(piece, axis=1))
+
+    def result(self) -> Array:
+        total: Array = self._function.reduce(np.stack(self._parts, axis=1), axis=1, keepdims=True)
+        return total
+
+
+class _ExactSum:
+    """In f64, and added again without error where the terms cancel."""
+
+    def __init__(self, again: Callable[[], Iterator[Array]]) -> None:
+        self._again, self._parts = again, list[tuple[Array, Array]]()
+
+    def add(self, piece: Array, start: int) -> None:
+        self._parts.append((piece.sum(axis=1), np.abs(piece).sum(axis=1)))
+
+    def result(self) -> Array:
+        total, mass = np.sum(self._parts, axis=0)
+        cancelled = np.flatnonzero((np.abs(total) < mass * _CANCELLED) & (mass < np.inf))
+        if len(self._parts) == 1 and cancelled.size:
+            total[cancelled] = [math.fsum(row) for row in next(self._again())[cancelled].tolist()]
+        elif cancelled.size:
+            # Only a single row comes in several pieces.
+            total[0] = math.fsum(chain.from_iterable(piece[0].tolist() for piece in self._again()))
+        result: Array = total[:, None]
+        return result
 
 
 class _WideRunningSum:
@@ -56,12 +78,15 @@ class _WideRunningSum:
     def __init__(self) -> None:
         self._sums: list[Array] = []
 
-    def add(self, piece: Array, start: int) -> Array:
-        partial: Array = np.cumsum(piece, axis=1)
+    def add(self, piece: Array, start: int) -> None:
+        self._partial: Array = np.cumsum(piece, axis=1)
         if self._sums:
-            partial += np.concatenate(self._sums, axis=1).sum(axis=1, keepdims=True)
+            self._partial += np.concatenate(self._sums, axis=1).sum(axis=1, keepdims=True)
         self._sums.append(piece.sum(axis=1, keepdims=True))
-        return partial
+
+    def result(self) -> Array:
+        """The partial sums of the last piece."""
+        return self._partial
 
 
 @dataclass(frozen=True)
@@ -82,28 +107,26 @@ class _NarrowRunningSum:
     def __init__(self, fmt: Format, rounding: Rounding, stream: int, is_large: bool) -> None:
         self._fmt, self._rounding, self._stream, self._is_large = fmt, rounding, stream, is_large
         self._columns = 0
-        self.total: Array = np.zeros((1, 1), np.float32)
+        self._partial: Array = np.zeros((1, 1), np.float32)
         self._stalled_from: Array = np.zeros(1, np.int64)
         self._lost: Array = np.zeros(1)
 
-    def add(self, piece: Array, start: int) -> Array:
-        """The partial sums of the next piece, whose first element is at position `start`."""
+    def add(self, piece: Array, start: int) -> None:
         terms = round_array(piece, self._fmt, self._rounding, start, self._stream)
-        carry = np.broadcast_to(self.total, (len(terms), 1))
-        has_dtype = bool(self._fmt.aliases)
-        if (
-            self._is_large
-            and has_dtype
-            and replace(self._rounding, seed=0, via_f32=False) == NEAREST
-        ):
-            partial = self._by_dtype(carry, terms)
+        carry = np.broadcast_to(self._partial[:, -1:], (len(terms), 1))
+        is_plain = replace(self._rounding, seed=0, via_f32=False) == NEAREST
+        if self._is_large and self._fmt.aliases and is_plain:
+            sums = self._by_dtype(carry, terms)
         elif len(terms) >= _MANY_ROWS and not self._rounding.is_random:
-            partial = self._by_column(carry, terms)
+            sums = self._by_column(carry, terms)
         else:
-            partial = self._by_element(carry, terms, start)
-        self._track_stall(carry, terms, partial)
-        self.total = partial[:, -1:]
-        return partial
+            sums = self._by_element(carry, terms, start)
+        self._track_stall(carry, terms, sums)
+        self._partial = sums
+
+    def result(self) -> Array:
+        """The partial sums of the last piece."""
+        return self._partial
 
     def _by_dtype(self, carry: Array, terms: Array) -> Array:
         import ml_dtypes
@@ -114,20 +137,20 @@ class _NarrowRunningSum:
         return np.add.accumulate(narrow, axis=1)[:, 1:].astype(np.float32)
 
     def _by_column(self, carry: Array, terms: Array) -> Array:
-        partial = np.empty_like(terms)
+        sums = np.empty_like(terms)
         total = carry[:, 0]
         for column in range(terms.shape[1]):
             total = round_array(
                 total.astype(np.float64) + terms[:, column], self._fmt, self._rounding
             )
-            partial[:, column] = total
-        return partial
+            sums[:, column] = total
+        return sums
 
     def _by_element(self, carry: Array, terms: Array, start: int) -> Array:
         fmt, mode = self._fmt, self._rounding.mode
         steps_away, smallest = STEPS_AWAY[mode], fmt.min_normal if self._rounding.ftz else 0.0
         drawn = draws(self._rounding, self._stream + 1, start, terms.shape)
-        partial = []
+        sums = []
         for total, row, row_draws in zip(
             carry[:, 0].tolist(), terms.tolist(), drawn.tolist(), strict=True
         ):
@@ -141,12 +164,12 @@ class _NarrowRunningSum:
                         is_outward = overflows_outward(self._rounding, total < 0)
                         size = fmt.overflow_value if is_outward else fmt.max_value
                     total = math.copysign(0.0 if size < smallest else size, total)
-                partial.append(total)
-        return np.array(partial, np.float32).reshape(terms.shape)
+                sums.append(total)
+        return np.array(sums, np.float32).reshape(terms.shape)
 
-    def _track_stall(self, carry: Array, terms: Array, partial: Array) -> None:
+    def _track_stall(self, carry: Array, terms: Array, sums: Array) -> None:
         width = terms.shape[1]
-        changed = partial != np.concatenate([carry, partial[:, :-1]], axis=1)
+        changed = sums != np.concatenate([carry, sums[:, :-1]], axis=1)
         moved = changed.any(axis=1)
         idle_from = np.where(moved, width - changed[:, ::-1].argmax(axis=1), 0)
         idle = terms * (np.arange(width) >= idle_from[:, None]) if moved.any() else terms
@@ -156,7 +179,7 @@ class _NarrowRunningSum:
 
     def stall(self, first_row: int) -> Stall | None:
         """The rows that lost over two steps' worth after their last change."""
-        values = self.total[:, 0]
+        values = self._partial[:, -1]
         limit = 2 * self._fmt.epsilon * np.abs(values)
         rows = np.flatnonzero(np.isfinite(values) & (np.abs(self._lost) > limit))
         if not rows.size:
@@ -172,40 +195,38 @@ class Totals:
     def __init__(self, job_size: int) -> None:
         self.known: dict[Step, Array] = {}
         self._is_large = job_size > LOOP_LIMIT
-        self._running: dict[Step, _NarrowRunningSum | _WideRunningSum] = {}
+        self._running: dict[Step, _Adder] = {}
 
-    def _running_sum(self, step: Step, total: Total) -> _NarrowRunningSum | _WideRunningSum:
-        if step not in self._running:
-            policy = total.policy
-            fmt, stream = policy.accumulator, _STREAM + 2 * total.number
-            self._running[step] = (
-                _NarrowRunningSum(fmt, policy.rounding, stream, self._is_large)
-                if fmt
-                else _WideRunningSum()
-            )
-        return self._running[step]
-
-    def of_row(self, step: Step, pieces: Callable[[], Iterator[Piece]]) -> Array:
+    def _adder(self, step: Step, again: Callable[[], Iterator[Array]]) -> _Adder:
         assert step.total
         function, policy = step.total.function, step.total.policy
-
-        def terms() -> Iterator[Array]:
-            return (piece for piece, _ in pieces())
-
         if function == "amax":
-            peak: Array = np.max([part.max(axis=1, keepdims=True) for part in terms()], axis=0)
-            return peak
-        if function == "cumsum" or policy.accumulator:
-            running = self._running_sum(step, step.total)
-            partial: Array = deque(starmap(running.add, pieces()), maxlen=1)[0]
-            return partial[:, -1:] if step.per_row else partial
-        if policy.compute is Compute.IDEAL:
-            return _exact_total(terms)
-        return _pairwise_total(terms())
+            return _Pairwise(np.maximum)
+        if policy.accumulator:
+            stream = _STREAM + 2 * step.total.number
+            narrow = _NarrowRunningSum(policy.accumulator, policy.rounding, stream, self._is_large)
+            return self._running.setdefault(step, narrow)
+        if function == "cumsum":
+            return self._running.setdefault(step, _WideRunningSum())
+        return _ExactSum(again) if policy.compute is Compute.IDEAL else _Pairwise(np.add)
+
+    def of_rows(
+        self, steps: Sequence[Step], pieces: Callable[[], Iterator[Piece]]
+    ) -> dict[Step, Array]:
+        """Several totals, in one pass over the pieces."""
+
+        def terms_of(number: int) -> Iterator[Array]:
+            return (terms[number] for terms, _ in pieces())
+
+        adders = {step: self._adder(step, partial(terms_of, n)) for n, step in enumerate(steps)}
+        for terms, start in pieces():
+            for adder, piece in zip(adders.values(), terms, strict=True):
+                adder.add(piece, start)
+        return {s: a.result()[:, -1:] if s.per_row else a.result() for s, a in adders.items()}
 
     def of_piece(self, step: Step, terms: Array, start: int) -> Array:
         """For rows that are whole in one piece, and for a running sum."""
-        return self.of_row(step, lambda: iter([(terms, start)]))
+        return self.of_rows([step], lambda: iter([([terms], start)]))[step]
 
     def stalls(self, first_row: int) -> list[Stall]:
         narrow = (sum_ for sum_ in self._running.values() if isinstance(sum_, _NarrowRunningSum))

@@ -1,5 +1,7 @@
 """PyTorch's CPU binary cross-entropy. `t` is the target, `q` pos_weight, `g` the gradient."""
 
+from typing import Any
+
 from bf16cli.ops.op import POS_WEIGHT, WEIGHT, Domain, Family, Forms, Input, Op, Role, X
 
 
@@ -15,8 +17,8 @@ _PROBABILITY = Input(
 _TARGET = Input("t", Role.TARGET, domain=Domain("a target", 0, 1, _doubt_the_targets))
 
 
-def _stepwise(usual: str, accurate: str | None = None, textbook: tuple[str, ...] = ()) -> Forms:
-    return Forms(usual, accurate, pytorch=(usual,), textbook=textbook)
+def _stepwise(usual: str, accurate: str | None = None, **others: Any) -> Forms:
+    return Forms(usual, accurate, pytorch=(usual,), **others)
 
 
 def _logit_gradient(positive: str) -> str:
@@ -45,6 +47,8 @@ LOSSES = (
         "binary cross-entropy of probabilities",
         _stepwise(
             "(t - 1)*max(log1p(-p), -100) - t*max(log(p), -100)",
+            # One log, of p or 1 - p. The last term gives back what 1 - p loses of a tiny p.
+            for_labels="a = 1 - t; s = a - p; 0 - max(log(abs(s)) + (a - s - p), -100)",
             textbook=(
                 "-(t*log(p) + (1 - t)*log(1 - p))",
                 "-(t*max(log(p), -100) + (1 - t)*max(log(1 - p), -100))",

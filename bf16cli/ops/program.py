@@ -62,7 +62,7 @@ class Program:
         values = dict(known or {})
         for step in self._steps:
             if step.total and totaller:
-                values[step] = totaller(step, _spread(values[step.args[0]], shape))
+                values[step] = totaller(step, spread(values[step.args[0]], shape))
             elif step.run is not None:
                 args = [values[arg] for arg in step.args]
                 spare = self._spare.get(step)
@@ -73,10 +73,10 @@ class Program:
                 values[step] = inputs[str(step.name)] if step.constant is None else step.constant
             for spent in self._spent[step]:
                 del values[spent]
-        return [values[s] if s.per_row else _spread(values[s], shape) for s in self._outputs]
+        return [values[s] if s.per_row else spread(values[s], shape) for s in self._outputs]
 
 
-def _spread(values: Array, shape: tuple[int, ...]) -> Array:
+def spread(values: Array, shape: tuple[int, ...]) -> Array:
     return values if values.shape == shape else np.broadcast_to(values, shape).copy()
 
 

@@ -87,9 +87,10 @@ class ReachCompiler:
     ) -> None:
         """The scope's steps give bounds too."""
         self._policy, self._parameters, self._count = policy, parameters, count
-        self._scope = {name: _constant(value, policy) for name, value in parameters.items()} | dict(
-            scope
-        )
+        constants = {name: _constant(value, policy) for name, value in parameters.items()}
+        self._scope = {**constants, **scope}
+        # The plain values of the inputs whose bounds are points, which are far quicker to add up.
+        self._points: dict[Step, Step] = {}
         self._steps: dict[tuple[Node, bool], Step] = {}
 
     @classmethod
@@ -108,7 +109,11 @@ class ReachCompiler:
             name: computed(partial(_doubted, doubt=doubt, policy=policy), step, cost=3)
             for name, (step, doubt) in inputs.items()
         }
-        return cls(policy, scope, parameters, count)
+        compiler = cls(policy, scope, parameters, count)
+        for name, (step, doubt) in inputs.items():
+            if not doubt and policy.liberty < Liberty.FLUSH:
+                compiler._points[scope[name]] = computed(lambda v: v.astype(np.float64), step)
+        return compiler
 
     def result(self, node: Node) -> Step:
         policy = self._policy
@@ -162,14 +167,18 @@ class ReachCompiler:
         def total_of(part: Callable[[Array], Array]) -> Step:
             return total_step(function, computed(part, terms), self._policy)
 
-        low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
+        if point := self._points.get(terms):
+            low = high = total_step(function, point, self._policy)
+            squares = total_step(function, computed(np.square, point), self._policy)
+        else:
+            low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
+            squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
         if function == "cascade":
             wide = self._total("total", terms)
             is_taken = self._policy.liberty >= Liberty.STORES
             return computed(_or_cascaded, wide, low, high) if is_taken else wide
         if function == "amax":
             return computed(lambda *ends: bounds.spanning(ends), low, high)
-        squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
         count = Step(constant=np.array(self._count))
         count = total_of(lambda b: np.ones(b.shape)) if function == "total" else count
         total = computed(_summed, count, low, high, squares)

@@ -22,7 +22,7 @@ from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import all_values
 from bf16cli.formats.scaled import ScaledFormat
-from bf16cli.measures.sums import ratio
+from bf16cli.measures.sums import how_many, ratio
 from bf16cli.records.scan import Effect, ExponentCount, ScanRecord, ScanTotal, TensorScan
 from bf16cli.tensors.tensor import Source, Span, Tensor, spans
 
@@ -34,6 +34,12 @@ Casts = Mapping[int, tuple[Tensor, Cast]]
 @cache
 def _stuck_patterns(fmt: Format, step: float) -> Array:
     return is_stuck(all_values(fmt), fmt, step)
+
+
+def _count_distinct(values: Array) -> int:
+    """Of the values of distinct patterns. The zeros count as one, and so do the NaNs."""
+    zeros, nans = how_many(values == 0), how_many(np.isnan(values))
+    return values.size - zeros - nans + bool(zeros) + bool(nans)
 
 
 def _effect(census: Census, step: float | None) -> Effect:
@@ -73,7 +79,7 @@ def _effect(census: Census, step: float | None) -> Effect:
     return replace(
         effect,
         subnormal=int(counts[is_subnormal(values, fmt)].sum()),
-        distinct_after=np.unique(values).size,
+        distinct_after=_count_distinct(values),
         stuck=None if step is None else int(counts[_stuck_patterns(fmt, step)[present]].sum()),
     )
 

@@ -106,8 +106,8 @@ class OpTally(Tally):
         for watch in self.watches.values():
             if not watch.needs_damage:
                 watch.add(seen, problem)
-        if d.damaged.size:
-            self._damaged.append(seen.at(d.damaged))
+        if (damaged := d.damaged()).size:
+            self._damaged.append(seen.at(damaged))
             if sum(part.result.size for part in self._damaged) > CHUNK // 2:
                 self.examine_damage(problem)
 

@@ -101,8 +101,9 @@ class OpStandard(Standard):
         if rows := problem.rows:
             self.stretch = 1 if rows.gives_one_per_row else min(rows.length, CHUNK)
             self.affordable_stretches = max(6, _SAMPLED_INPUTS // max(rows.length, 64))
+            self.graded_stretches = self.affordable_stretches // 4
         else:
-            self.graded_together = CHUNK // 4
+            self.graded_stretches = job.count
         recipes = [problem.result]
         if problem.method.compute is Compute.IDEAL:
             recipes.append(

@@ -14,6 +14,7 @@ from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.rounding import Rounding
+from bf16cli.measures.positions import drawn
 from bf16cli.measures.scale import column_factors, neighbourhoods, row_length, typical_sizes
 from bf16cli.ops import bounds
 from bf16cli.ops.op import Compute
@@ -108,7 +109,7 @@ class TensorStandard(Standard):
         count = self.reference.count // length
         if count < _FEWEST_ROWS or length > CHUNK:
             return 0.0, np.ones(1)
-        chosen = np.random.default_rng(0).choice(count, min(count, 4 * _FEWEST_ROWS), replace=False)
+        chosen = drawn(4 * _FEWEST_ROWS, count)
         rows = np.stack(
             [self.reference.values(n * length, (n + 1) * length) for n in chosen.tolist()]
         )
@@ -118,9 +119,12 @@ class TensorStandard(Standard):
         return spans(0, self.reference.count, TASK)
 
     def references(self, span: Span) -> Iterator[References]:
+        rounding = self.rounding
+        is_nearest = rounding.is_nearest and not (rounding.ftz or rounding.via_f32)
         for start, stop in spans(*span):
             values = self.reference.values(start, stop)
-            yield References(start, values, round_array(values, self.fmt, self.rounding, start))
+            expected = None if is_nearest else round_array(values, self.fmt, rounding, start)
+            yield References(start, values, expected)
 
     def at(self, positions: Array) -> TensorExcerpt:
         return TensorExcerpt(self, positions)

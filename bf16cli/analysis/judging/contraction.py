@@ -146,7 +146,7 @@ class ContractionStandard(Standard):
     # Each sampled result is replayed term by term, so the sample is small.
     stretch, affordable_stretches = 16, 192
     # A band is gone once its last references are taken, so no element can wait to be graded.
-    graded_together = 1
+    grades_late = False
 
     def __init__(self, contraction: Contraction[Any], method: Method) -> None:
         self.contraction, self.fmt, self.rounding = contraction, method.fmt, method.rounding

@@ -1,25 +1,27 @@
 """The one judge: sets an output that someone else computed against a standard."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.findings import right_overflows
-from bf16cli.analysis.judging.picked import Picked
-from bf16cli.analysis.judging.sample import Sample, sample_positions
+from bf16cli.analysis.judging.part import Part, pooled
+from bf16cli.analysis.judging.sample import Sample, is_far, sample_positions
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.analysis.judging.tally import FigureTally, Spots, Stretches, VerdictTally
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import Array, is_exact, spacing
+from bf16cli.formats.arrays import Array, is_exact, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.printing import brief
-from bf16cli.measures.deviation import Deviation
-from bf16cli.measures.sums import how_many
+from bf16cli.measures.deviation import Deviation, nonfinite_inputs
+from bf16cli.measures.positions import distinct, positions_at
+from bf16cli.measures.profile import axis_values
+from bf16cli.measures.sums import how_many, is_long
 from bf16cli.measures.tally import added
 from bf16cli.records.verdict import CheckRecord, Judgement
 from bf16cli.tensors.tensor import Span, Tensor
@@ -36,31 +38,53 @@ class Judge:
     def _in_order(self) -> Tensor:
         return self.standard.order.applied(self.output)
 
-    def _settled(self, got: Array, expected: Array) -> Array:
+    def _as_printed(self, got: Array, expected: Array) -> Array:
         """Printed digits that fit the expected value as well as another are not held against it."""
-        got, doubt = got.astype(np.float32, copy=False), 2 * self.output.uncertainty
-        if not doubt:
-            return got
+        doubt = 2 * self.output.uncertainty
         fits = (spacing(got, self.standard.fmt) < doubt) & (np.abs(got - expected) <= doubt)
         return np.where(fits, expected, got)
 
-    def _deviation(self, batch: References) -> Deviation:
+    def _got(self, batch: References) -> Array:
         standard, fmt = self.standard, self.standard.fmt
         got = self._in_order.values(batch.start, batch.start + batch.reference.size)
         if self.output.element.fmt is not fmt and not (exact := is_exact(got, fmt)).all():
             at = int(exact.argmin())
-            digits = ", or give all its digits" * (self.output.element.name == "text")
+            digits = ", or give all its digits" if self.output.element.name == "text" else ""
             raise InputError(
                 f"{self.output.label} is not {fmt.name} data: at index"
                 f" {index_text(standard.order.index(batch.start + at))} it holds"
                 f" {brief(got[at], 9)}. An output is never rounded before it is judged."
                 f" Name its format with `dtype`{digits}{standard.other_mix_up}."
             )
-        got = self._settled(got, batch.expected)
-        return Deviation(got, batch.reference, batch.expected, fmt, may_overflow=True)
+        return got.astype(np.float32, copy=False)
+
+    def _part(self, batch: References, got: Array, places: Array | None = None) -> Part:
+        """The whole batch, or those places of it."""
+        axis = axis_values(batch.rounded, batch.reference)
+        known = batch.reference if batch.expected is None else batch.expected
+        part = Part(batch.start, got, batch.reference, known, axis, batch.inputs)
+        part = part if places is None else part.at(places)
+        if batch.expected is None:
+            expected = round_array(part.reference, self.standard.fmt, self.standard.rounding)
+            part = replace(part, expected=expected)
+        if self.output.uncertainty:
+            part = replace(part, got=self._as_printed(part.got, part.expected))
+        return part
+
+    def _sifted(self, figures: FigureTally, span: Span) -> Iterator[Part]:
+        """The elements that need a closer look. Those that are plainly right are added here."""
+        can_sift = self.standard.grades_late and not self.output.uncertainty
+        for batch in self.standard.references(span):
+            got = self._got(batch)
+            if (marked := nonfinite_inputs(batch.rounded.values(), got.size)) is not None:
+                figures.add_nonfinite_inputs(self._part(batch, got, np.flatnonzero(marked)))
+            is_sifted = can_sift and figures.is_worth_sifting and is_long(got)
+            places = figures.sift(got, batch.reference, batch.expected) if is_sifted else None
+            if places is None or places.size:
+                yield self._part(batch, got, places)
 
     def _far(self, d: Deviation, figures: FigureTally) -> Array:
-        """The positions that are more than one step off, or NaN or inf on one side."""
+        """The places that are more than one step off, or NaN or inf on one side."""
         # Under this ULP error no element can be two steps off.
         near = 1.0 if self.standard.rounding.is_nearest else 0.5
         if not d.mismatches or d.max_ulp < near:
@@ -68,71 +92,63 @@ class Judge:
         doubtful = np.flatnonzero(d.differs & (d.ulp >= near))
         steps = steps_between(d.got[doubtful], d.expected[doubtful], d.fmt)
         figures.max_steps = max(figures.max_steps, int(steps.max(initial=0)))
-        far = doubtful[steps > 1]
-        return np.union1d(far, d.unbounded) if d.unbounded.size else far
+        return distinct(doubtful[steps > 1], d.unbounded)
 
-    def _with_near_faults(self, far: Array, batch: References, d: Deviation) -> Array:
-        is_far = np.zeros(d.got.size, bool)
-        is_far[far] = True
-        near = np.flatnonzero(d.differs & ~is_far)
-        is_far[near] = self.standard.at(batch.start + near).grades(d.got[near]) == Grade.OUTSIDE
-        return np.flatnonzero(is_far)
-
-    def _add(self, tally: VerdictTally, batch: References) -> Picked | None:
-        """Returns the elements that are far off, which have yet to be graded."""
-        standard, figures, d = self.standard, tally.figures, self._deviation(batch)
-        figures.add(batch, d)
+    def _add(self, tally: VerdictTally, part: Part) -> Part:
+        """Returns the elements that have yet to be graded."""
+        standard, figures, d = self.standard, tally.figures, part.deviation(self.standard.fmt)
+        differing = np.flatnonzero(d.differs)
+        figures.add(part, d, differing)
         if figures.gate and (failures := figures.gate.add(d, may_overflow=True)).size:
-            picked = Picked.of(batch, d, failures)
-            spots = Spots.of(picked, np.arange(failures.size), standard, self.detail)
+            spots = Spots.of(part.at(failures), standard, self.detail)
             tally.beyond_tolerance = added(tally.beyond_tolerance, spots)
-        if d.mismatches:
-            differing = d.differs.nonzero()[0] if isinstance(d.differing, slice) else d.differing
-            tally.differing.add(batch.start + differing, standard.stretch)
-        if d.unbounded.size:
-            tally.differing.add(batch.start + d.unbounded, standard.stretch)
+        for places in (differing, d.unbounded):
+            tally.differing.add(positions_at(part.positions, places), standard.stretch)
         far = self._far(d, figures)
-        if standard.holds_each_step and d.mismatches:
-            far = self._with_near_faults(far, batch, d)
-        return Picked.of(batch, d, far) if far.size else None
+        if standard.holds_each_step:
+            return part.at(distinct(differing, d.unbounded))
+        return part.at(far)
 
-    def _grade(self, tally: VerdictTally, far: Picked) -> None:
-        grades = self.standard.at(far.positions).grades(far.deviation.got)
+    def _grade(self, tally: VerdictTally, part: Part) -> None:
+        standard = self.standard
+        grades = standard.at(part.each_position).grades(part.got)
+        if standard.holds_each_step:
+            is_near = ~is_far(part.got, part.expected, standard.fmt)
+            grades = np.where(is_near & (grades != Grade.OUTSIDE), Grade.EXPECTED, grades)
         tally.figures.forgiven += how_many(grades == Grade.NOISE)
         for grade in map(Grade, np.flatnonzero(np.bincount(grades)).tolist()):
             if grade > Grade.NOISE:
-                spots = Spots.of(far, np.flatnonzero(grades == grade), self.standard, self.detail)
+                spots = Spots.of(part.at(np.flatnonzero(grades == grade)), standard, self.detail)
                 tally.far[grade] = added(tally.far.get(grade), spots)
 
-    def _in_groups(self, parts: Iterable[Picked | None]) -> Iterator[Picked]:
-        """To grade a few elements costs as much as to grade many, unless they bring whole rows."""
-        waiting: list[Picked] = []
-        for part in filter(None, parts):
-            waiting.append(part)
-            if sum(p.positions.size for p in waiting) >= self.standard.graded_together:
-                yield Picked.joined(waiting)
-                waiting = []
-        yield from [Picked.joined(waiting)] if waiting else []
+    def _in_portions(self, parts: Iterable[Part]) -> Iterator[Part]:
+        """To grade an element may take its whole row, so few stretches are graded at a time."""
+        stretch, most = self.standard.stretch, self.standard.graded_stretches
+        for part in pooled(parts):
+            firsts = np.flatnonzero(np.diff(part.each_position // stretch)) + 1
+            yield from map(part.at, np.split(np.arange(part.got.size), firsts[most - 1 :: most]))
+
+    def _tally_of(self, span: Span) -> VerdictTally:
+        standard = self.standard
+        differing = Stretches(standard.affordable_stretches // 3)
+        tally = VerdictTally(FigureTally.empty(standard.fmt, self.detail), differing)
+        doubtful = (self._add(tally, part) for part in pooled(self._sifted(tally.figures, span)))
+        for part in self._in_portions(doubtful) if standard.grades_late else doubtful:
+            if part.got.size:
+                self._grade(tally, part)
+        differing.settle()
+        return tally
 
     def tally(self, workers: Workers) -> VerdictTally:
-        standard = self.standard
-
-        def work(span: Span) -> VerdictTally:
-            differing = Stretches(standard.affordable_stretches // 3)
-            tally = VerdictTally(FigureTally.empty(standard.fmt, self.detail), differing)
-            for far in self._in_groups(self._add(tally, b) for b in standard.references(span)):
-                self._grade(tally, far)
-            differing.settle()
-            return tally
-
-        workers = workers.reading([self._in_order, *standard.tensors])
-        return workers.tally("judging", work, standard.tasks())
+        workers = workers.reading([self._in_order, *self.standard.tensors])
+        return workers.tally("judging", self._tally_of, self.standard.tasks())
 
     def _sample(self, tally: VerdictTally) -> Sample[Excerpt]:
         positions, is_fair = sample_positions(self.standard, tally)
         excerpt = self.standard.at(positions)
         expected = excerpt.expected(self.standard)
-        got = self._settled(self._in_order.take(positions), expected)
+        got = self._in_order.take(positions).astype(np.float32, copy=False)
+        got = self._as_printed(got, expected) if self.output.uncertainty else got
         return Sample(self.standard, excerpt, self.output, got, expected, is_fair)
 
     def judgement(self, tally: VerdictTally) -> Judgement:

@@ -12,9 +12,18 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values, steps_between
 from bf16cli.formats.rounding import Rounding
+from bf16cli.measures.positions import distinct, drawn
 from bf16cli.tensors.tensor import Tensor
 
 Part = TypeVar("Part", bound=Excerpt, covariant=True)
+
+
+def is_far(values: Array, expected: Array, fmt: Format) -> Array:
+    """More than one step from the expected value, or NaN or inf on one side."""
+    is_near = np.isfinite(values) & np.isfinite(expected)
+    is_near &= steps_between(values, expected, fmt) <= 1
+    far: Array = ~is_near & ~same_values(values, expected)
+    return far
 
 
 @dataclass(frozen=True)
@@ -61,11 +70,7 @@ class Sample(Generic[Part]):
         return witnesses
 
     def is_far(self, values: Array) -> Array:
-        """More than one step from the expected value, or NaN or inf on one side."""
-        is_near = np.isfinite(values) & np.isfinite(self.expected)
-        is_near &= steps_between(values, self.expected, self.fmt) <= 1
-        far: Array = ~is_near & ~same_values(values, self.expected)
-        return far
+        return is_far(values, self.expected, self.fmt)
 
     def stored(self, values: Array, rounding: Rounding | None = None) -> Array:
         return round_array(values, self.fmt, rounding or self.standard.sound_rounding)
@@ -77,9 +82,9 @@ def sample_positions(standard: Standard, tally: VerdictTally) -> tuple[Array, Ar
     stretches = -(-count // stretch)
     if stretches <= standard.affordable_stretches:
         return np.arange(count), np.ones(count, bool)
-    fair = np.random.default_rng(0).choice(stretches, standard.affordable_stretches // 3, False)
-    drawn = [tally.differing, *([tally.far[max(tally.far)].stretches] if tally.far else [])]
-    chosen = np.unique(np.concatenate([fair, *(d.settle() for d in drawn)]))
+    fair = drawn(standard.affordable_stretches // 3, stretches)
+    off = [tally.differing, *([tally.far[max(tally.far)].stretches] if tally.far else [])]
+    chosen = distinct(fair, *(some.settle() for some in off))
     positions = (chosen[:, None] * stretch + np.arange(stretch)).ravel()
-    positions = positions[positions < count]
-    return positions, np.isin(positions // stretch, fair)
+    is_fair = np.repeat(fair.take(np.searchsorted(fair, chosen), mode="clip") == chosen, stretch)
+    return positions[positions < count], is_fair[positions < count]

@@ -40,8 +40,8 @@ class References:
 
     start: int
     reference: Array
-    # The reference as the output should hold it.
-    expected: Array
+    # The reference as the output should hold it. None if that is just the nearest value.
+    expected: Array | None
     inputs: Mapping[str, Array] = field(default_factory=dict)
     rounded: Mapping[str, Array] = field(default_factory=dict)
 
@@ -109,8 +109,8 @@ class Standard(ABC):
     holds_each_step = False
     # A sample is drawn in stretches of this many outputs, and may hold this many stretches.
     stretch, affordable_stretches = 256, 512
-    # Elements that are far off wait until there are this many.
-    graded_together = 1
+    # Whether elements can be graded after their batch has passed, and how many stretches at once.
+    grades_late, graded_stretches = True, 128
 
     @abstractmethod
     def tasks(self) -> list[Span]: ...

@@ -1,23 +1,24 @@
 """All that the judge gathers from the batches."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from typing import Self
 
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.picked import Picked
-from bf16cli.analysis.judging.standard import Grade, References, Standard
+from bf16cli.analysis.judging.part import Part
+from bf16cli.analysis.judging.standard import Grade, Standard
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.rounding import uniform_draw
-from bf16cli.measures.deviation import NO_POSITIONS, Deviation, nonfinite_inputs
+from bf16cli.measures.deviation import Deviation, Distances
 from bf16cli.measures.errors import ErrorTally, Example, Indexer, Worst
 from bf16cli.measures.places import Places
-from bf16cli.measures.profile import ProfileTally, axis_values
+from bf16cli.measures.positions import NO_POSITIONS, distinct
+from bf16cli.measures.profile import ProfileTally
 from bf16cli.measures.regions import RegionTally
 from bf16cli.measures.sums import how_many, largest, norm
 from bf16cli.measures.tally import Tally, first, merged_by
@@ -25,6 +26,7 @@ from bf16cli.measures.tolerance import GateTally
 from bf16cli.records.verdict import Figures, MixedTolerance, PassesWith
 
 _LISTED_APART = 8
+_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
 
 def _round_up(value: float) -> float:
@@ -58,40 +60,60 @@ class FigureTally(Tally):
     def mismatches(self) -> int:
         return self.errors.toward_zero + self.errors.away_from_zero + self.errors.unbounded
 
-    def add(self, batch: References, d: Deviation) -> None:
-        self.errors.add(d, batch.start, batch.inputs)
-        self.floor = math.hypot(
-            self.floor, self._add_mismatches(d) if d.mismatches else d.absolute_norm
-        )
+    @property
+    def is_worth_sifting(self) -> bool:
+        """Few results have differed so far. A gate or a plot looks at every element anyway."""
+        return not (self.gate or self.profile) and 8 * self.mismatches < self.errors.measured
+
+    def sift(self, got: Array, reference: Array, expected: Array | None) -> Array | None:
+        """Adds the results that are plainly right, and returns the places of the others.
+
+        A result under half a ULP from its reference is the nearest value, so none is rounded here.
+        None means that nothing was added.
+        """
+        d, bar = Distances(got, reference, self.fmt), self.errors.worst.bar
+        if expected is None:
+            is_plain = d.ulp <= min(bar, _UNDER_HALF)
+        else:
+            is_plain = (d.ulp <= min(bar, 0.5)) & (got == expected)
+        places = np.flatnonzero(~is_plain)
+        d.leave_out(places)
+        if not d.find_maxima():
+            return None
+        self.floor = math.hypot(self.floor, self.errors.add_distances(d))
+        self._add_excess(d)
+        return places
+
+    def _add_excess(self, d: Distances) -> None:
         # A correctly rounded element needs an atol only where it is subnormal.
         if d.max_relative > self.fmt.epsilon:
             self.excess = max(self.excess, largest(d.absolute - self.fmt.epsilon * d.size))
+
+    def add(self, part: Part, d: Deviation, differing: Array) -> None:
+        floor = self.errors.add(d, part.positions, part.inputs)
+        self._add_excess(d)
+        if d.mismatches:
+            got, expected = d.got[differing], d.expected[differing]
+            excess = np.abs(got - expected) - self.fmt.epsilon * np.abs(expected)
+            self.excess, self.max_steps = max(self.excess, largest(excess)), max(self.max_steps, 1)
+            least = d.expected - d.reference.astype(d.absolute.dtype, copy=False)
+            floor = norm(least if d.unmeasured is None else least[~d.unmeasured])
+        self.floor = math.hypot(self.floor, floor)
         if d.unmeasured is not None:
             overflows = np.isfinite(d.reference) & ~np.isfinite(d.expected)
             self.right_overflows += how_many(overflows & same_values(d.got, d.expected))
-        if (nonfinite := nonfinite_inputs(batch.rounded.values(), d.got.size)) is not None:
-            self.errors.nonfinite_inputs += how_many(nonfinite)
-            differing = np.flatnonzero(nonfinite & ~same_values(d.got, d.expected))
-            room = differing[: _LISTED_APART - len(self.apart)].tolist()
-            self.apart += [Example.of(d, at, batch.start, batch.inputs) for at in room]
         if self.profile:
-            self.profile.add(d, axis_values(batch.rounded, d.reference))
+            self.profile.add(d, part.axis)
 
-    def _add_mismatches(self, d: Deviation) -> float:
-        """Returns the batch's floor."""
-        self.max_steps, at = max(self.max_steps, 1), d.differing
-        got, expected = d.got[at], d.expected[at]
-        self.excess = max(
-            self.excess, largest(np.abs(got - expected) - self.fmt.epsilon * np.abs(expected))
-        )
-        if isinstance(at, slice):
-            return norm(expected - d.reference)
-        # A few mismatches are swapped out of the norm, unless that would cancel.
-        if (own := norm(d.absolute[at])) < d.absolute_norm / 2:
-            others = d.absolute_norm * math.sqrt(1 - (own / d.absolute_norm) ** 2)
-        else:
-            others = norm(d.absolute * ~d.differs)
-        return math.hypot(others, norm(expected - d.reference[at]))
+    def add_nonfinite_inputs(self, part: Part) -> None:
+        self.errors.nonfinite_inputs += part.got.size
+        differing = np.flatnonzero(~same_values(part.got, part.expected))
+        if (places := differing[: _LISTED_APART - len(self.apart)]).size:
+            listed = part.at(places)
+            d = listed.deviation(self.fmt)
+            self.apart += [
+                Example.of(d, at, listed.positions, listed.inputs) for at in range(places.size)
+            ]
 
     def passes_with(self) -> PassesWith:
         errors = self.errors
@@ -125,13 +147,11 @@ class Stretches(Tally):
     _drawn: list[Array] = field(default_factory=lambda: [NO_POSITIONS])
 
     def add(self, positions: Array, stretch: int) -> None:
-        """The positions are in order."""
-        numbers = positions // stretch
-        self._drawn += [numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]]
+        self._drawn.append(distinct(positions // stretch))
 
     def settle(self) -> Array:
         """The numbers of the stretches that are drawn."""
-        numbers = np.unique(np.concatenate(self._drawn))
+        numbers = distinct(*self._drawn)
         order = np.argsort(uniform_draw(0, 0, numbers.astype(np.uint64)))
         self._drawn = [numbers[order[: self.limit]]]
         return self._drawn[0]
@@ -156,25 +176,21 @@ class Spots(Tally):
     max_absolute: float = merged_by(max)
 
     @classmethod
-    def of(cls, picked: Picked, at: Array, standard: Standard, detail: Detail) -> Self:
-        order, d, axis = standard.order, picked.deviation, picked.axis
-        worst = Worst(detail.top)
-        worst.add(d, 0, picked.inputs, among=at)
-        worst.examples = [
-            replace(e, position=int(picked.positions[e.position])) for e in worst.examples
-        ]
+    def of(cls, part: Part, standard: Standard, detail: Detail) -> Self:
+        order, d, positions = standard.order, part.deviation(standard.fmt), part.each_position
         spots = cls(
-            Places.of(order.flat(picked.positions[at]), d.got[at], order.shape, detail.is_plotted),
-            worst,
+            Places.of(order.flat(positions), d.got, order.shape, detail.is_plotted),
+            Worst(detail.top),
             RegionTally(d.fmt),
             RegionTally(d.fmt),
             Stretches(standard.affordable_stretches // 3),
-            how_many(np.isin(at, d.unbounded)) if d.unbounded.size else 0,
-            largest(d.absolute[at]),
+            d.unbounded.size,
+            largest(d.absolute),
         )
-        spots.regions.add(d, at, axis)
-        spots.wrong_sign.add(d, at[np.sign(d.got[at]) * np.sign(d.expected[at]) < 0], axis)
-        spots.stretches.add(picked.positions[at], standard.stretch)
+        spots.worst.add(d, positions, part.inputs)
+        spots.regions.add(d, np.ones(d.got.size, bool), part.axis)
+        spots.wrong_sign.add(d, np.sign(d.got) * np.sign(d.expected) < 0, part.axis)
+        spots.stretches.add(positions, standard.stretch)
         return spots
 
 

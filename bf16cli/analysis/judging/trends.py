@@ -34,10 +34,17 @@ class Lean:
     share: float
 
 
+def could_testify(sample: Sample[Excerpt], granted: Grade) -> bool:
+    """Whether enough errors lie beyond `granted` to show a trend, or to prove a mistake."""
+    return how_many(sample.grades > granted) >= MIN_WITNESSES
+
+
 def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
     """The way that the errors beyond `granted` go, if they go one way."""
     if sample.excerpt.baseline is not None:
         return _lean_beside(sample, sample.excerpt.baseline)
+    if not could_testify(sample, granted):
+        return None
     usable = sample.is_witness & np.isfinite(sample.got) & np.isfinite(sample.expected)
     strays = usable & (sample.grades > granted)
     if how_many(strays) < MIN_WITNESSES:
@@ -80,6 +87,8 @@ def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
     """How many times the floor the errors are, if that is more than any sound kernel's."""
     if sample.excerpt.baseline is not None:
         return _spread_beside(sample, sample.excerpt.baseline)
+    if not could_testify(sample, granted):
+        return None
     usable = sample.is_witness & sample.is_fair & np.isfinite(sample.got - sample.exact)
     if how_many(usable & (sample.grades > granted)) < MIN_WITNESSES:
         return None

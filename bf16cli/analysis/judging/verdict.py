@@ -11,10 +11,16 @@ from bf16cli.analysis.judging import findings
 from bf16cli.analysis.judging.diagnosis import Diagnosis, diagnose
 from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
-from bf16cli.analysis.judging.suspects import SUSPECTS
+from bf16cli.analysis.judging.suspects import SUSPECTS, Suspect
 from bf16cli.analysis.judging.suspects.prediction import Case
 from bf16cli.analysis.judging.tally import Spots, VerdictTally
-from bf16cli.analysis.judging.trends import Lean, excess_spread, lean_of, shows_rounding
+from bf16cli.analysis.judging.trends import (
+    Lean,
+    could_testify,
+    excess_spread,
+    lean_of,
+    shows_rounding,
+)
 from bf16cli.analysis.judging.where import Structure, structure_of, where_of
 from bf16cli.formats.arrays import Array
 from bf16cli.measures.places import Places
@@ -22,6 +28,9 @@ from bf16cli.measures.sums import how_many, ratio
 from bf16cli.measures.tally import Tally
 from bf16cli.records.common import Finding
 from bf16cli.records.verdict import Cause, Figures, Judgement, PassesWith, Reason
+
+# Where noise accounts for this share of the mismatches, the rest would match a mistake by luck.
+_MOSTLY = 0.75
 
 
 @dataclass
@@ -97,24 +106,37 @@ class Deliberation:
         return structure_of(self.places) if self.places and is_complete else None
 
     @cached_property
+    def noise_share(self) -> float:
+        """Of the mismatches, how many the noise of f32 accounts for."""
+        return 1 - ratio(how_many(self.sample.grades > Grade.NOISE), how_many(self.sample.differs))
+
+    def _is_tried(self, suspect: Suspect) -> bool:
+        """Replays take time, so those that could change neither verdict nor cause are left out."""
+        if self.outside or self.lean or self.spread or suspect.sees_through_noise:
+            return True
+        if suspect.id in findings.HARMLESS:
+            return not self.habit
+        if not could_testify(self.sample, Grade.FLUSHED) and (self.habit or self.is_mostly_noise):
+            return False
+        return suspect.convicts or suspect.id == "stepwise"
+
+    @property
+    def is_mostly_noise(self) -> bool:
+        return self.noise_share >= _MOSTLY
+
+    @cached_property
     def diagnosis(self) -> Diagnosis | None:
         is_faulty = self.outside or self.lean or self.spread
-        suspects = [
-            s
-            for s in SUSPECTS
-            if is_faulty or s.convicts or s.id in (*findings.HARMLESS, "stepwise")
-        ]
-        if not (self.sample.grades > Grade.NOISE).any():
-            suspects = [s for s in suspects if s.id in findings.HARMLESS or s.sees_through_noise]
-        return diagnose(
-            Case(self.sample, self.blamed, self.structure if is_faulty else None), suspects
-        )
+        case = Case(self.sample, self.blamed, self.structure if is_faulty else None)
+        return diagnose(case, filter(self._is_tried, SUSPECTS))
 
     @cached_property
     def habit(self) -> Grade | None:
         """The one that accounts for nearly every error, if one does."""
         grades = self.sample.grades
-        habits = [Grade(g) for g in (*self.tally.far, *np.unique(grades).tolist())]
+        habits = [
+            Grade(g) for g in (*self.tally.far, *np.flatnonzero(np.bincount(grades)).tolist())
+        ]
         habits = [grade for grade in habits if Grade.NOISE < grade <= self.granted]
         has_strays = how_many(grades == Grade.STRAY) > 0.05 * how_many(grades > Grade.NOISE)
         far_habits = [grade for grade in habits if grade in self.tally.far]
@@ -145,12 +167,11 @@ class Deliberation:
 
     def _cause(self, is_sound: bool) -> Cause:
         sample, habit, found = self.sample, self.habit, self.diagnosis
-        if found and (not is_sound or not habit):
-            return found.cause
         if not is_sound or not habit:
             message = sample.standard.noise_message or findings.NOISE.message
-            noise = replace(findings.NOISE, message=message)
-            return noise if sample.grades.max() <= Grade.NOISE else findings.UNEXPLAINED
+            noise = replace(findings.NOISE, explained=self.noise_share, message=message)
+            is_noise = self.is_mostly_noise if is_sound else self.noise_share == 1
+            return found.cause if found else noise if is_noise else findings.UNEXPLAINED
         covered = ratio(
             how_many(sample.differs & (sample.grades <= habit)), how_many(sample.differs)
         )

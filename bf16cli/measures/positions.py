@@ -1,0 +1,31 @@
+"""Positions in a flat output, without np.unique and np.random, which are slow to load."""
+
+from typing import Any
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.rounding import uniform_draw
+
+# Where some elements lie: the position of each, or of the first of a run.
+Positions = Array | int
+NO_POSITIONS: Array = np.empty(0, np.intp)
+
+
+def positions_at(positions: Positions, places: Any) -> Any:
+    return positions + places if isinstance(positions, int) else positions[places]
+
+
+def distinct(*parts: Array) -> Array:
+    """Each number that they hold, once, in rising order."""
+    rising = np.sort(np.concatenate(parts, axis=None), kind="stable")
+    return np.concatenate([rising[:1], rising[1:][rising[1:] != rising[:-1]]])
+
+
+def drawn(wanted: int, count: int) -> Array:
+    """One number from each of `wanted` equal ranges below `count`, the same at every call."""
+    wanted = min(wanted, count)
+    edges = np.arange(wanted + 1) * count // wanted
+    offsets = uniform_draw(0, 1, np.arange(wanted, dtype=np.uint64)) * np.diff(edges)
+    numbers: Array = edges[:-1] + offsets.astype(np.intp)
+    return numbers
