@@ -31,6 +31,10 @@ def make(folder: Path) -> None:
         np.save(folder / f"{name}.npy", values)
         np.save(folder / f"{name}_tenth.npy", values[: LARGE // 10])
         np.save(folder / f"{name}_300.npy", values[:300])
+    # Two sound kernels' sums.
+    cast = x.astype(ml_dtypes.bfloat16).astype(np.float32)
+    np.save(folder / "sum_bf16.npy", _bits(cast.sum(keepdims=True)))
+    np.save(folder / "sum_f32.npy", x.sum(keepdims=True))
     np.save(folder / "soft_targets.npy", rng.random(LARGE, np.float32))
     for name, dtype in (("f32", np.dtype(np.float32)), ("bf16", np.dtype(ml_dtypes.bfloat16))):
         count = CHECKPOINT_BYTES // (np.prod(_TENSOR_SHAPE) * dtype.itemsize)

@@ -17,6 +17,9 @@ BF16 = str(Path(sys.executable).with_name("bf16"))
 # Settings that slow one side or the other, and that users seldom have.
 _DISTORTING = ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "OPENBLAS_")
 _ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith(_DISTORTING)}
+_PRINT_VECTOR_INSTRUCTIONS = (
+    "import numpy; print('NumPy uses', numpy.show_config('dicts')['SIMD Extensions'], end='\\n\\n')"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Case:
     peers: dict[str, list[str]]
     stdin: str = os.devnull
     rounds_factor: int = 1
+    # Whether release 0.1.0 can do it.
+    is_old: bool = True
 
 
 def script(name: str, arguments: str = "") -> dict[str, list[str]]:
@@ -58,14 +63,25 @@ CASES = [
     Case("scan, bf16", "scan bf16.safetensors", both("scan bf16.safetensors")),
     *(
         Case(
+            f"check sum, {name}",
+            f"check sum x.npy --got sum_{name}.npy@{name}",
+            {"op bce": [BF16, *_BCE.split()]},
+            is_old=False,
+        )
+        for name in ("bf16", "f32")
+    ),
+    *(
+        Case(
             f"scan to {name}",
             f"scan bf16.safetensors --dtype {name}",
             script("torchao", f"{name} bf16.safetensors"),
+            is_old=False,
         )
         for name in ("mxfp4", "nvfp4")
     ),
     Case("encode 3.14", "encode 3.14", script("typer"), rounds_factor=6),
     Case("encode 3.14 --table", "encode 3.14 --table", script("typer"), rounds_factor=6),
+    Case("--help", "--help", script("typer"), rounds_factor=6),
     Case("limits", "limits", script("typer"), rounds_factor=6),
     Case("encode, piped", "encode", script("struct", "encode"), "values.txt", 3),
     Case("decode, piped", "decode", script("struct", "decode"), "words.txt", 3),
@@ -87,8 +103,10 @@ def measure(command: list[str], folder: Path, stdin: str) -> tuple[float, float]
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def run_case(case: Case, folder: Path, rounds: int) -> None:
+def run_case(case: Case, folder: Path, rounds: int, release: Path | None) -> None:
     commands = {"bf16": [BF16, *case.ours.split()], **case.peers}
+    if release and case.is_old:
+        commands["the earlier release"] = [str(release.absolute()), *case.ours.split()]
     # The first round only warms the cache.
     samples = [
         {name: measure(command, folder, case.stdin) for name, command in commands.items()}
@@ -106,14 +124,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the inputs are kept (about 5 GB)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    parser.add_argument("--release", type=Path, help="the bf16 of an earlier release, as a peer")
     options = parser.parse_args()
     folder = options.folder.resolve()
     # In a process of its own, because a child's peak memory starts from its parent's.
     subprocess.run([sys.executable, HERE / "data.py", folder], check=True)
+    subprocess.run([sys.executable, "-c", _PRINT_VECTOR_INSTRUCTIONS], check=True)
     print("| Work | Program | Median seconds | Time over bf16's | Peak MB |\n|---|---|--:|--:|--:|")
     for case in CASES:
         if options.only in case.name:
-            run_case(case, folder, options.rounds)
+            run_case(case, folder, options.rounds, options.release)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class Distances:
     """Each element's absolute, relative and ULP error, in the reference's own type."""
 
     def __init__(self, got: Array, reference: Array, fmt: Format) -> None:
-        self.measured = got.size
+        self.got, self.measured = got, got.size
         self.absolute: Array = got - reference
         np.abs(self.absolute, out=self.absolute)
         self.size: Array = np.abs(reference)
@@ -60,7 +60,7 @@ class Deviation(Distances):
         self, got: Array, reference: Array, expected: Array, fmt: Format, may_overflow: bool = False
     ) -> None:
         """With `may_overflow`, it is right to overflow where the expected value does."""
-        self.got, self.reference, self.expected, self.fmt = got, reference, expected, fmt
+        self.reference, self.expected, self.fmt = reference, expected, fmt
         self.unmeasured: Array | None = None
         # The places that have a NaN or an infinity on one side only.
         self.unbounded = NO_POSITIONS

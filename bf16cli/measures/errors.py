@@ -146,10 +146,9 @@ class ErrorTally(Tally):
             outward = how_many(d.differs & (np.abs(d.got) > np.abs(d.expected)))
             self.away_from_zero += outward
             self.toward_zero += d.mismatches - outward
-        if d.max_relative >= 1:
-            self.new_zero += how_many(d.got[d.damaged()] == 0)
         if d.unmeasured is not None:
             self.unbounded += d.unbounded.size
+            self.new_zero += how_many(d.got[d.unbounded] == 0)
             self.new_nan += how_many(np.isnan(d.got[d.unbounded]))
             self.new_inf += how_many(np.isinf(d.got[d.unbounded]))
             self.nan_references += how_many(np.isnan(d.reference))
@@ -163,6 +162,8 @@ class ErrorTally(Tally):
         self.reference_norm = math.hypot(self.reference_norm, norm(d.size))
         if not d.max_ulp:
             return 0.0
+        if d.max_relative >= 1:
+            self.new_zero += how_many((d.got == 0) & (d.absolute > 0))
         self.relative.add(d.relative, d.max_relative)
         self.ulp.add(d.ulp, d.max_ulp)
         errors, reached = d.ulp, bisect_left(HISTOGRAM_EDGES, d.max_ulp)

@@ -1,15 +1,17 @@
 """`op` and `eval`: how far a computation in the format lies from the f32 reference, and why."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.analysis.already_rounded import already_rounded
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.inspection.findings import VanishingGradient, watches_for
-from bf16cli.analysis.inspection.sums import inner_sums
+from bf16cli.analysis.inspection.findings import watches_for
+from bf16cli.analysis.inspection.findings.digits import VanishingGradient
+from bf16cli.analysis.inspection.findings.sums import inner_sums
+from bf16cli.analysis.inspection.findings.watch import Outcome, Watch
 from bf16cli.analysis.inspection.tally import AlternativeTally, OpTally
-from bf16cli.analysis.inspection.watch import Outcome
 from bf16cli.engine.executor import Workers
 from bf16cli.engine.job import Ending, Recipe
 from bf16cli.engine.problem import Problem
@@ -19,6 +21,7 @@ from bf16cli.formats.arrays import round_array
 from bf16cli.formats.elements import F32
 from bf16cli.measures.sums import ratio
 from bf16cli.ops.op import Compute, Family, Role
+from bf16cli.records.common import Finding
 from bf16cli.records.op import Alternative, Budget, OpRecord, Reduced
 from bf16cli.tensors.tensor import Span
 
@@ -70,6 +73,21 @@ def _reduced(problem: Problem, tally: OpTally) -> Reduced | None:
     return Reduced(float(reference), result.item())
 
 
+def _alternative(problem: Problem, tally: AlternativeTally) -> Alternative:
+    errors = tally.errors.record(problem.fmt, problem.job.order.index)
+    sizes = errors.abs_error, errors.rel_error, errors.ulp_error
+    return Alternative(*sizes, errors.nonfinite_mismatches, tally.few or None)
+
+
+def _findings(watches: Iterable[Watch], run: Outcome) -> list[Finding]:
+    explained = set[str]()
+    for watch in watches:
+        found = [] if watch.id in explained else list(watch.findings(run))
+        run.earlier.extend(found)
+        explained.update(watch.explained(found))
+    return run.earlier
+
+
 def _record(problem: Problem, tally: OpTally) -> OpRecord:
     fmt, job = problem.fmt, problem.job
     errors = tally.errors.record(fmt, job.order.index)
@@ -77,21 +95,20 @@ def _record(problem: Problem, tally: OpTally) -> OpRecord:
         raise InputError("No result is finite, so there is nothing to hold to the tolerance.")
     budget = Budget(*(ratio(part, float(tally.budget.sum())) for part in tally.budget.tolist()))
     reduced = _reduced(problem, tally)
+    alternatives = {label: _alternative(problem, t) for label, t in tally.alternatives.items()}
+    run = Outcome(
+        problem,
+        errors,
+        budget,
+        reduced,
+        tally.result_total,
+        tally.reference_total,
+        alternatives,
+        tally.stall,
+        tally.stalled_rows,
+        earlier=[],
+    )
     data = [job.tensors[i.name] for i in job.signature if i.role is not Role.TARGET]
-    alternatives = {
-        label: Alternative(
-            e.abs_error, e.rel_error, e.ulp_error, e.nonfinite_mismatches, other.few or None
-        )
-        for label, other in tally.alternatives.items()
-        for e in [other.errors.record(fmt, job.order.index)]
-    }
-    totals, stalls = (tally.result_total, tally.reference_total), (tally.stall, tally.stalled_rows)
-    run = Outcome(problem, errors, budget, reduced, *totals, alternatives, *stalls, [])
-    explained = set[str]()
-    for watch in tally.watches.values():
-        found = [] if watch.id in explained else list(watch.findings(run))
-        run.earlier.extend(found)
-        explained.update(watch.explained(found))
     is_literal = all(tensor.is_literal for tensor in job.tensors.values())
     listed = tally.few if problem.rows or is_literal or job.result_count == 1 else []
     has_accumulator = problem.call.op.family is Family.REDUCTION or problem.method.accumulator
@@ -99,7 +116,7 @@ def _record(problem: Problem, tally: OpTally) -> OpRecord:
         **vars(problem.subject()),
         **vars(errors),
         budget=budget,
-        findings=[*run.earlier, *already_rounded(data, fmt)],
+        findings=[*_findings(tally.watches.values(), run), *already_rounded(data, fmt)],
         reduced=reduced,
         gate=tally.gate.record() if tally.gate else None,
         elements=[example.record(fmt, job.order.index) for example in listed] or None,

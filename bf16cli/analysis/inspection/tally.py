@@ -1,17 +1,19 @@
 """All that `op` and `eval` gather from the batches."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from bf16cli.analysis.inspection.sums import SUMS
-from bf16cli.analysis.inspection.watch import Elements, Watch
+from bf16cli.analysis.inspection.findings.sums import SUMS
+from bf16cli.analysis.inspection.findings.watch import Elements, Watch
 from bf16cli.engine.job import Batch
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.measures.deviation import Deviation, nonfinite_inputs
 from bf16cli.measures.errors import ErrorTally, Example, Worst
+from bf16cli.measures.positions import distinct
 from bf16cli.measures.profile import ProfileTally, axis_values
 from bf16cli.measures.sums import how_many, total
 from bf16cli.measures.tally import Tally, first, merged_by
@@ -28,6 +30,35 @@ FEW = 12
 def _may_outgrow_f64(problem: Problem) -> bool:
     """Otherwise an infinite reference is a pole, such as log(0), and so the exact result."""
     return any(node.function in ("exp", "expm1", "pow") for node in walk(problem.exact.root))
+
+
+def _nonfinite_inputs(problem: Problem, batch: Batch) -> tuple[Array | None, Array | None]:
+    """Which elements have a NaN or infinite input as given, and which only once it is cast."""
+    size = batch.outputs[0].size
+    cast = nonfinite_inputs(batch.rounded.values(), size)
+    keeps_infinity = not (
+        problem.method.rounding.saturate or math.isfinite(problem.fmt.overflow_value)
+    )
+    if cast is None and keeps_infinity:
+        return None, None
+    given = nonfinite_inputs(batch.inputs.values(), size)
+    return given, cast if cast is None or given is None else cast & ~given
+
+
+def _elements(
+    batch: Batch, outputs: Mapping[str, Array], d: Deviation, overflowed: Array | None
+) -> Elements:
+    return Elements(
+        result=d.got,
+        reference=d.reference,
+        exact=outputs["exact"],
+        from_output=outputs.get("from output", d.got),
+        absolute=d.absolute,
+        inputs=list(batch.inputs.values()),
+        rounded=list(batch.rounded.values()),
+        sums={label: outputs[label] for label in SUMS if label in outputs},
+        has_overflowed_input=overflowed,
+    )
 
 
 @dataclass
@@ -56,14 +87,14 @@ class OpTally(Tally):
         fmt, start, inputs = problem.fmt, batch.start, batch.inputs
         result, reference = outputs["result"], outputs["reference"]
         d = Deviation(result, reference, round_array(reference, fmt), fmt)
-        nonfinite = nonfinite_inputs(inputs.values(), result.size)
+        nonfinite, overflowed = _nonfinite_inputs(problem, batch)
         if d.unmeasured is not None and inputs and _may_outgrow_f64(problem):
             outgrown = np.isinf(reference) & (True if nonfinite is None else ~nonfinite)
-            d.unbounded = np.union1d(d.unbounded, np.flatnonzero(outgrown))
+            d.unbounded = distinct(d.unbounded, np.flatnonzero(outgrown))
         self.errors.add(d, start, inputs)
         self.errors.nonfinite_inputs += 0 if nonfinite is None else how_many(nonfinite)
         self._add_budget(problem, d, outputs["exact"], start)
-        self._watch(problem, batch, outputs, d)
+        self._watch(problem, _elements(batch, outputs, d, overflowed), d)
         if problem.call.reduction or problem.rows:
             self.result_total += total(result)
             self.reference_total += total(reference)
@@ -94,15 +125,7 @@ class OpTally(Tally):
             size = total(gap)
             self.budget[part] += size if size < np.inf else total(gap[np.isfinite(gap)])
 
-    def _watch(
-        self, problem: Problem, batch: Batch, outputs: Mapping[str, Array], d: Deviation
-    ) -> None:
-        from_output = outputs.get("from output", d.got)
-        inputs, rounded = list(batch.inputs.values()), list(batch.rounded.values())
-        sums = {label: outputs[label] for label in SUMS if label in outputs}
-        seen = Elements(
-            d.got, d.reference, outputs["exact"], from_output, d.absolute, inputs, rounded, sums
-        )
+    def _watch(self, problem: Problem, seen: Elements, d: Deviation) -> None:
         for watch in self.watches.values():
             if not watch.needs_damage:
                 watch.add(seen, problem)

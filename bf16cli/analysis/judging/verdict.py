@@ -134,10 +134,8 @@ class Deliberation:
     def habit(self) -> Grade | None:
         """The one that accounts for nearly every error, if one does."""
         grades = self.sample.grades
-        habits = [
-            Grade(g) for g in (*self.tally.far, *np.flatnonzero(np.bincount(grades)).tolist())
-        ]
-        habits = [grade for grade in habits if Grade.NOISE < grade <= self.granted]
+        seen = {*self.tally.far, *map(Grade, np.flatnonzero(np.bincount(grades)).tolist())}
+        habits = [grade for grade in seen if Grade.NOISE < grade <= self.granted]
         has_strays = how_many(grades == Grade.STRAY) > 0.05 * how_many(grades > Grade.NOISE)
         far_habits = [grade for grade in habits if grade in self.tally.far]
         return max(far_habits if has_strays and not self.is_usual else habits, default=None)

@@ -30,8 +30,10 @@ class Elements:
     absolute: Array
     inputs: Sequence[Array]
     rounded: Sequence[Array]
-    # The exact sums of each element's row, by what they are called. A selection has none.
+    # A selection has neither of these. The exact sums of each element's row, by their names:
     sums: Mapping[str, Array] = field(default_factory=dict)
+    # Which elements have a finite input that the cast makes infinite or NaN, if any has:
+    has_overflowed_input: Array | None = None
 
     def _columns(self) -> list[Array]:
         own = self.result, self.reference, self.exact, self.from_output, self.absolute

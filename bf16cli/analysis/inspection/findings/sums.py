@@ -1,4 +1,4 @@
-"""Findings on the sums inside a reduction: those that overflow, and those that are rounded."""
+"""Findings on the sums inside a reduction: those that overflow, stall or are rounded."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from bf16cli.analysis.inspection.watch import Elements, Outcome, Watch
+from bf16cli.analysis.inspection.findings.watch import Elements, Outcome, Watch
 from bf16cli.engine.job import Ending, Recipe
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array
@@ -175,4 +175,39 @@ class NarrowTotal(Watch):
                 f"PyTorch on the CPU adds up the losses in {problem.fmt.name}, which moves the"
                 f" result by {percent(ratio(abs(total.result - wide), abs(wide)))}, from"
                 f" {brief(wide)}. Reduce them yourself in f32: loss.float().sum().",
+            )
+
+
+class RowSum(Watch):
+    id = "row-sum"
+    # Rounding each probability moves a row's sum by under 0.4%.
+    TOLERANCE = 0.02
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        rows = run.problem.job.count // run.problem.job.length
+        if (
+            not run.problem.call.variant.backward
+            and abs(run.result_total / rows - 1) > self.TOLERANCE
+        ):
+            subject = "The row adds" if rows == 1 else "On average a row adds"
+            message = f"{subject} up to {run.result_total / rows:.4g}, not 1."
+            yield Finding(self.id, rows, f"{message} Take the softmax in f32.")
+
+
+class StalledSum(Watch):
+    id, is_general = "stalled-sum", True
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        if stall := run.stall:
+            fmt, job = run.problem.method.accumulator or run.problem.fmt, run.problem.job
+            rows = f"in {counted(run.stalled_rows, 'row')}. Row {stall.row}"
+            has_rows = job.count > job.length and not run.problem.call.reduction
+            yield Finding(
+                self.id,
+                run.stalled_rows,
+                f"With a {fmt.name} accumulator the sum stops growing"
+                f" {rows if has_rows else 'early. It'} stops at {brief(stall.value)},"
+                f" where the spacing is {brief(fmt.spacing(stall.value))}: from element"
+                f" {stall.column} on, terms worth {brief(stall.lost)} are lost."
+                " Accumulate in f32, or round stochastically.",
             )
