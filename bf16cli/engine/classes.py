@@ -47,11 +47,10 @@ class _Classes:
         if fits(tensor, self.rows):
             return replace(tensor, shape=self.rows)
         is_last = self.axis < len(self.shape) - 1 and fits(tensor, self.shape[:-1])
+        advice = " If the classes come last, add `axis=-1`." if is_last else ""
         raise InputError(
             f"Shapes do not match: {describe(self.logits)}, but {describe(tensor)}. With the"
-            f" classes on axis {self.axis}, {noun} shape {shape_text(self.rows)}."
-            + " If the classes come last, add `axis=-1`."
-            * is_last
+            f" classes on axis {self.axis}, {noun} shape {shape_text(self.rows)}.{advice}"
         )
 
     def spread(self, per_row: Tensor) -> Tensor:

@@ -51,24 +51,17 @@ def walk(root: Node) -> list[Node]:
     return list(seen)
 
 
-def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
-    done = dict(replacements)
-    for node in walk(root):
-        if node not in done:
-            done[node] = (
-                apply(node.function, *map(done.__getitem__, node.args)) if node.args else node
-            )
-    return done[root]
-
-
 def rewritten(root: Node, rule: Callable[[Node], Node]) -> Node:
     """The rule meets each node once its operands are rewritten."""
     done: dict[Node, Node] = {}
     for node in walk(root):
-        done[node] = rule(
-            apply(node.function, *(done[a] for a in node.args)) if node.args else node
-        )
+        operands = (done[arg] for arg in node.args)
+        done[node] = rule(node if node.is_leaf else apply(node.function, *operands))
     return done[root]
+
+
+def substitute(root: Node, leaves: Mapping[Node, Node]) -> Node:
+    return rewritten(root, lambda node: leaves.get(node, node))
 
 
 # Each operator's symbol and how tightly it binds.
@@ -86,7 +79,7 @@ OPERATORS = {
     "div": ("/", 3),
     "pow": ("**", 5),
 }
-_NEGATION, _ATOM = 4, 6
+_COMPARISON, _NEGATION, _POWER, _ATOM = 1, 4, 5, 6
 
 
 @dataclass(frozen=True)
@@ -108,7 +101,8 @@ class Formula:
             return "-" + self._operand(node.args[0], _NEGATION + 1)
         if node.function in OPERATORS and len(node.args) == 2:
             symbol, binding = OPERATORS[node.function]
-            left = self._operand(node.args[0], binding + (binding in (1, 5)))
+            # Comparisons and powers do not group from the left.
+            left = self._operand(node.args[0], binding + (binding in (_COMPARISON, _POWER)))
             return left + symbol + self._operand(node.args[1], binding + 1)
         written = node.args[: len(node.args) - self.unwritten.get(node, 0)]
         return f"{node.function}({', '.join(self._operand(arg, 0) for arg in written)})"

@@ -1,109 +1,12 @@
-"""`eval`, and `op --steps`: an op's record with its steps, and the findings that name a step."""
+"""`eval`, and `op --steps`: an op's record with its steps."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
+from bf16cli.analysis.inspection.findings.formulas import findings_of_formula
 from bf16cli.analysis.inspection.steps import follow_steps
 from bf16cli.engine.executor import Workers
 from bf16cli.engine.problem import Problem
-from bf16cli.formats.arrays import round_array
-from bf16cli.formats.encoding import same_values
-from bf16cli.formats.printing import brief
-from bf16cli.measures.sums import how_many
-from bf16cli.ops.expression import walk
-from bf16cli.ops.op import Compute
-from bf16cli.records.common import Finding, Steps
 from bf16cli.records.op import OpRecord, ScalarResults
-from bf16cli.tensors.tensor import Span
-from bf16cli.text import counted
-
-# A known trap is a finding once it costs this many epsilons.
-TRAP_EPSILONS = 2
-# The share of the elements from which a mark is a finding, its wording, and the remedy.
-_MARK_FINDINGS = {
-    "cancellation": (
-        0.05,
-        "cancels{where}: its operands are nearly equal, so their rounding errors take over",
-        "Keep it and its operands in f32.",
-    ),
-    "absorption": (
-        0.1,
-        "is absorbed{where}: no value changes, as the change is under half the spacing",
-        "Keep the larger operand in f32, or round stochastically.",
-    ),
-    "overflow": (0, "overflows{where}", "Scale it down, or keep it in f32."),
-    "infinity": (
-        0,
-        "has a pole{where}, since rounding took an operand to 0 or to the end of its domain",
-        "Keep that operand in f32, or raise the epsilon that guards it.",
-    ),
-    "underflow": (0, "underflows to 0{where}", "If that matters, scale it up or keep it in f32."),
-    "f64-overflow": (
-        0,
-        "overflows even in f64{where}, so the reference itself may be wrong",
-        "Rewrite the formula so that it stays in range, as by subtracting the maximum.",
-    ),
-    "f64-cancellation": (
-        0,
-        "cancels even in f64{where}, so the reference itself may be wrong",
-        "Rewrite the formula without this difference.",
-    ),
-}
-_EXPLAINS = {
-    "known-trap": ("cancellation", "input-rounding"),
-    "cancellation": ("input-rounding",),
-    "infinity": ("overflow", "new-nan"),
-}
-
-
-def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
-    total, cured = problem.job.count, set()
-    steps = sorted(
-        [*(followed.steps or ()), *(followed.operands or ())], key=lambda step: -step.blame
-    )
-    for mark, (min_share, what, remedy) in _MARK_FINDINGS.items():
-        step = next((s for s in steps if s.marks.get(mark, 0) >= max(1, min_share * total)), None)
-        if step:
-            count = step.marks[mark]
-            share = "all" if count == total else f"{count:,} of"
-            where = f" in {share} {total:,} elements" if total > 1 else ""
-            advice = f"Write it as {step.cure}." if step.cure else remedy
-            cured.add(step.expression)
-            yield Finding(mark, count, f"{step.expression} {what.format(where=where)}. {advice}")
-    for step in steps:
-        is_harmful = step.rel_error_max >= TRAP_EPSILONS * problem.fmt.epsilon
-        if step.cure and is_harmful and step.expression not in cured:
-            message = f"{step.expression} is a known trap. Write it as {step.cure}."
-            yield Finding("known-trap", 1, message)
-
-
-def _rounded_factors(problem: Problem, workers: Workers) -> Iterator[Finding]:
-    fmt = problem.fmt
-    products = [node for node in walk(problem.call.formula.root) if node.function in ("mul", "div")]
-    factors = [
-        float(arg.text) for node in products for arg in node.args if arg.function == "literal"
-    ]
-    inexact = {v: cast for v in factors if (cast := round_array(np.array([v]), fmt).item()) != v}
-    if not inexact:
-        return
-    stepwise = problem.recipe(Compute.STEPWISE)
-    plan = problem.job.plan([stepwise, stepwise.under(wide_factors=True)])
-
-    def work(span: Span) -> int:
-        return sum(how_many(~same_values(*batch.outputs)) for batch in plan.batches(span))
-
-    if count := sum(workers.map("literals", work, problem.job.tasks())):
-        value, cast = next(iter(inexact.items()))
-        wrapped = ", ".join(f"f32({repr(v).removesuffix('.0')})" for v in inexact)
-        yield Finding(
-            "rounded-literal",
-            count,
-            f"The literal {brief(value, 9)} is rounded to {brief(cast, 9)}, as in MindSpore."
-            " PyTorch keeps a scalar factor or divisor in f32, which changes"
-            f" {counted(count, 'result')}. For that, write {wrapped}.",
-        )
 
 
 def with_steps(problem: Problem, record: OpRecord, workers: Workers) -> OpRecord:
@@ -111,12 +14,7 @@ def with_steps(problem: Problem, record: OpRecord, workers: Workers) -> OpRecord
     record = replace(record, **vars(followed))
     if not problem.call.is_formula:
         return record
-    findings = list(_step_findings(followed, problem))
-    if problem.method.compute is Compute.STEPWISE:
-        findings += _rounded_factors(problem, workers)
-    # A finding that names the step says more than the general ones that it explains.
-    explained = {other for f in findings for other in (f.id, *_EXPLAINS.get(f.id, ()))}
-    findings += [finding for finding in record.findings if finding.id not in explained]
+    findings = findings_of_formula(followed, record.findings, problem, workers)
     results = None
     if record.reduced and (ways := record.alternatives):
         stepwise, fused = ((ways[way].results or [])[0] for way in ("stepwise", "fused"))
