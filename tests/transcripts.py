@@ -1,6 +1,6 @@
 """Runs the console examples of the README and the manual.
 
-Run this file to write their output, and the README's picture, afresh.
+Run this file to write their output, and the manual's picture, afresh.
 """
 
 import io
