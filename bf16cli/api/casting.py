@@ -27,7 +27,7 @@ from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.records.scan import ConversionRecord, ScanRecord
 from bf16cli.render.scan import show_conversion, show_scan
 from bf16cli.render.scan_plot import scan_figure
-from bf16cli.render.scans import show_scans
+from bf16cli.render.scan_side_by_side import show_scans
 from bf16cli.render.screen import Screen
 from bf16cli.tensors.tensor import Source, only_tensor
 

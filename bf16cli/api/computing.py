@@ -24,7 +24,7 @@ from bf16cli.formats.scaled import AnyFormat, ScaledFormat
 from bf16cli.ops.op import Compute
 from bf16cli.records.op import OpRecord
 from bf16cli.render.op import op_title, show_op
-from bf16cli.render.ops import show_ops
+from bf16cli.render.op_side_by_side import show_ops
 from bf16cli.render.plot import error_figure
 from bf16cli.render.screen import Screen
 from bf16cli.tensors.order import Order

@@ -23,7 +23,7 @@ from bf16cli.records.scalars import Decoded, Encoded, Limit, Rounded
 from bf16cli.render.json import plain
 
 if TYPE_CHECKING:
-    from bf16cli.records.blocks import Scaled
+    from bf16cli.records.scaled_numbers import Scaled
     from bf16cli.render.screen import Screen
 
 # From this many values at once, loading NumPy pays.
@@ -73,7 +73,7 @@ class ScaledNumbers(Numbers["Scaled"]):
         self._scaled = fmt
 
     def draw(self, screen: "Screen") -> None:
-        from bf16cli.render.blocks import show_blocks
+        from bf16cli.render.scaled_numbers import show_blocks
 
         show_blocks(screen, self._records, self._scaled)
 
@@ -145,7 +145,7 @@ class Encoder:
         return numbers
 
     def _in_blocks(self, values: Iterable[Any], fmt: ScaledFormat) -> ScaledNumbers:
-        from bf16cli.analysis.blocks import describe_row
+        from bf16cli.analysis.scaled_numbers import describe_row
 
         numbers = [(text, number) for _, text, number in self._numbers(values)]
         return ScaledNumbers(describe_row(numbers, fmt, self._rounding), fmt)

@@ -12,7 +12,7 @@ import numpy as np
 
 from bf16cli.analysis.already_rounded import already_rounded
 from bf16cli.analysis.bad_scales import bad_scales
-from bf16cli.analysis.casting.blocks import BlockCensus, take_block_census
+from bf16cli.analysis.casting.block_census import BlockCensus, take_block_census
 from bf16cli.analysis.casting.cast import Cast
 from bf16cli.analysis.casting.census import Census, by_exponent, is_stuck, is_subnormal, take_census
 from bf16cli.analysis.casting.findings import Scanned, cause_of, findings_of

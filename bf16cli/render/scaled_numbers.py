@@ -7,7 +7,7 @@ from itertools import groupby
 from bf16cli.formats.elements import F32
 from bf16cli.formats.printing import brief
 from bf16cli.formats.scaled import Rule, ScaledFormat
-from bf16cli.records.blocks import Scaled
+from bf16cli.records.scaled_numbers import Scaled
 from bf16cli.render.bits import bit_fields
 from bf16cli.render.screen import FAINT, NOTICE, Screen, styled
 from bf16cli.text import counted, percent

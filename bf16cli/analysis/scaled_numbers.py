@@ -11,7 +11,7 @@ from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scalar import Number, keep_side
 from bf16cli.formats.scaled import MAX_SCALED_VALUES, ScaledFormat
 from bf16cli.formats.scaling import clipping_point, tensor_scale
-from bf16cli.records.blocks import Scaled
+from bf16cli.records.scaled_numbers import Scaled
 from bf16cli.tensors.adapters import as_tensor
 from bf16cli.tensors.scaling import Scaling
 

@@ -7,7 +7,7 @@ from bf16cli.formats.elements import find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.op import OpRecord
 from bf16cli.render.errors import gate_message, modes, op_name
-from bf16cli.render.scans import shared_findings
+from bf16cli.render.scan_side_by_side import shared_findings
 from bf16cli.render.screen import BAD, GOOD, Cell, Screen, styled
 from bf16cli.text import counted, index_text, joined
 
