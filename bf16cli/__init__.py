@@ -11,9 +11,10 @@ from bf16cli.chance import random_state_kept
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from bf16cli.api.casting import ConversionReport, ScanReport, ScanReports, cast, convert, scan
+    from bf16cli.api.casting import ScanReport, ScanReports, cast, scan
     from bf16cli.api.catalogue import list_ops
     from bf16cli.api.computing import OpReport, OpReports, evaluate, op
+    from bf16cli.api.converting import ConversionReport, convert
     from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
     from bf16cli.api.report import Report
     from bf16cli.api.scalars import decode, encode, limits, round
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 
 # Loaded at first use, so that importing the package loads no NumPy.
 _HOMES = {
-    "api.casting": ("ConversionReport", "ScanReport", "ScanReports", "cast", "convert", "scan"),
+    "api.casting": ("ScanReport", "ScanReports", "cast", "scan"),
     "api.catalogue": ("list_ops",),
     "api.computing": ("OpReport", "OpReports", "evaluate", "op"),
+    "api.converting": ("ConversionReport", "convert"),
     "api.judging": ("CheckpointReport", "CheckReport", "check", "compare"),
     "api.report": ("Report",),
     "api.scalars": ("decode", "encode", "limits", "round"),

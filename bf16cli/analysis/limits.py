@@ -17,7 +17,8 @@ def limits_of(fmt: FloatFormat) -> dict[str, Limit]:
 
     digits = fmt.fraction_bits + 1
     has_signaling_nan = fmt.has_infinity and fmt.fraction_bits > 1
-    signaling_nan = fmt.exponent_mask | 1 << fmt.fraction_bits >> 2
+    # As in C++, only the second highest bit of the fraction is set.
+    signaling_nan = fmt.exponent_mask | (1 << fmt.fraction_bits) // 4
     return {
         "max": pattern(fmt.max_bits),
         "lowest": pattern(fmt.sign_mask | fmt.max_bits if fmt.is_signed else 0),

@@ -6,21 +6,25 @@ from fractions import Fraction
 
 from bf16cli.formats.elements import BF16, F32, FloatFormat
 from bf16cli.formats.rounding import STEPS_AWAY, Mode, Rounding
-from bf16cli.formats.scalar import Number, encode, nearest_float, neighbours, split
+from bf16cli.formats.scalar import Number, encode, is_odd, nearest_float, neighbours, split
 from bf16cli.records.scalars import Decoded, Encoded, Pattern, Rounded
 
 
 def describe_bits(text: str, bits: int, fmt: FloatFormat) -> Decoded:
     value = fmt.value(bits)
-    gap = fmt.spacing(value) if math.isfinite(value) else None
+    sign, exponent, fraction = fmt.fields(bits)
+    previous, following = neighbours(bits, fmt)
     return Decoded(
-        text,
-        fmt.hex(bits),
-        value,
-        *fmt.fields(bits),
-        fmt.classify(bits),
-        *neighbours(bits, fmt),
-        gap,
+        input=text,
+        bits=fmt.hex(bits),
+        value=value,
+        sign=sign,
+        exponent=exponent,
+        fraction=fraction,
+        class_=fmt.classify(bits),
+        previous=previous,
+        next=following,
+        spacing=fmt.spacing(value) if math.isfinite(value) else None,
     )
 
 
@@ -33,6 +37,7 @@ def _direction(number: Number, value: float) -> str:
 
 
 def _errors(number: Number, value: float, fmt: FloatFormat) -> tuple[float | None, ...]:
+    """The absolute error, the relative error and the error in ULP."""
     if number.is_nan:
         return None, None, None
     if value == number.signed:
@@ -41,9 +46,8 @@ def _errors(number: Number, value: float, fmt: FloatFormat) -> tuple[float | Non
         return math.inf, math.inf, math.inf
     error = abs(Fraction(abs(value)) - number.size)
     toward_zero = fmt.value(max(0, min(split(number.size, fmt)[0], fmt.max_bits)))
-    return tuple(
-        map(nearest_float, (error, error / number.size, error / Fraction(fmt.spacing(toward_zero))))
-    )
+    ulp = Fraction(fmt.spacing(toward_zero))
+    return nearest_float(error), nearest_float(error / number.size), nearest_float(error / ulp)
 
 
 def _in_mode(number: Number, fmt: FloatFormat, rounding: Rounding, mode: Mode) -> Pattern:
@@ -54,6 +58,7 @@ def _in_mode(number: Number, fmt: FloatFormat, rounding: Rounding, mode: Mode) -
 def _both_routes(
     number: Number, fmt: FloatFormat, rounding: Rounding, position: int
 ) -> tuple[str, str]:
+    """The bits when rounded via f32, and when rounded once."""
     via, once = (encode(number, fmt, replace(rounding, via_f32=v), position) for v in (True, False))
     return fmt.hex(via), fmt.hex(once)
 
@@ -87,23 +92,33 @@ def describe_number(
 def _reason(
     number: Number, value: float, fmt: FloatFormat, rounding: Rounding
 ) -> tuple[str, Fraction | None]:
+    """Why `number` became `value`, and the part that was dropped, as a share of one step."""
     if not isinstance(number.size, Fraction):
         return "nan" if number.is_nan else "infinity", None
     kept, rest = split(number.size, fmt)
     if kept < 0 or (number.negative and not fmt.is_signed):
         return "below-range", None
-    is_stopped = (
+    # It would round up from the largest value, but saturates.
+    is_saturated = (
         kept == fmt.max_bits
         and rounding.is_nearest
-        and STEPS_AWAY[rounding.mode](rest, kept % 2 == 1, False, 0)
+        and STEPS_AWAY[rounding.mode](rest, is_odd(kept, fmt), False, 0)
     )
-    if kept > fmt.max_bits or is_stopped or not math.isfinite(value):
+    if kept > fmt.max_bits or is_saturated or not math.isfinite(value):
         return "overflow", rest if kept == fmt.max_bits else None
     if rounding.ftz and number.size and not value:
         return "flushed", rest
     if rest in (0, 0.5):
         return "tie" if rest else "exact", rest
     return "below-half" if rest < 0.5 else "above-half", rest
+
+
+def _bias(word: int, mode: Mode) -> tuple[int | None, int | None]:
+    """What a cast to bf16 adds to f32's bits, and the lowest kept bit if that is part of it."""
+    if mode is Mode.NEAREST_EVEN:
+        lsb = word >> 16 & 1
+        return 0x7FFF + lsb, lsb
+    return 0x8000 if mode is Mode.NEAREST_AWAY else None, None
 
 
 def explain_rounding(
@@ -118,12 +133,8 @@ def explain_rounding(
     word = encode(number, F32) if f32_bits is None else f32_bits
     in_f32 = Number.of(F32.value(word))
     bits = encode(number, fmt, rounding, position)
-    lsb = bias = None
-    if fmt is BF16 and not number.is_nan:
-        lsb = word >> 16 & 1 if rounding.mode is Mode.NEAREST_EVEN else None
-        bias = 0x7FFF + lsb if lsb is not None else 0x8000 if rounding.is_nearest else None
-    seen = in_f32 if rounding.via_f32 else number
-    reason, rest = _reason(seen, fmt.value(bits), fmt, rounding)
+    bias, lsb = _bias(word, rounding.mode) if fmt is BF16 and not number.is_nan else (None, None)
+    reason, rest = _reason(in_f32 if rounding.via_f32 else number, fmt.value(bits), fmt, rounding)
     is_finite = isinstance(number.size, Fraction) and isinstance(in_f32.size, Fraction)
     modes = {m.value: _in_mode(number, fmt, rounding, m) for m in Mode if m is not Mode.STOCHASTIC}
     chance_up = None if not rest else float(1 - rest if number.negative else rest)

@@ -10,13 +10,14 @@ from bf16cli.formats.encoding import to_bits
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scalar import Number, keep_side
 from bf16cli.formats.scaled import MAX_SCALED_VALUES, ScaledFormat
-from bf16cli.formats.scaling import clipping_point, tensor_scale
+from bf16cli.formats.scaling import tensor_scale
 from bf16cli.records.scaled_numbers import Scaled
 from bf16cli.tensors.adapters import as_tensor
 from bf16cli.tensors.scaling import Scaling
 
 
 def _errors(given: float, value: float) -> tuple[float, float]:
+    """The absolute error and the relative error."""
     if given == value or (math.isnan(given) and math.isnan(value)):
         return 0.0, 0.0
     error = abs(value - given)
@@ -33,31 +34,31 @@ def describe_row(
             " bf16 scan or bf16 convert."
         )
     values = np.array([keep_side(number) for _, number in numbers])
-    scaling, records = Scaling(as_tensor("values", values), fmt, rounding), list[Scaled]()
+    scaling = Scaling(as_tensor("values", values), fmt, rounding)
     tiling, surveyed = scaling.tiling, scaling.first_pass()
     factor = float(tensor_scale(surveyed[0], fmt)) if fmt.has_tensor_scale and numbers else None
-    for piece in tiling.pieces(0, values.size):
-        _, cast = scaling.cast(tiling.strips(values[slice(*piece)]), piece, surveyed)
-        codes, scale_codes = (
-            to_bits(cast.elements, fmt.element),
-            to_bits(cast.stored_scales, fmt.scale),
-        )
-        for position in range(*piece):
-            strip, place = divmod(position - piece[0], tiling.strip)
+    records = []
+    for start, stop in tiling.pieces(0, values.size):
+        _, cast = scaling.cast(tiling.strips(values[start:stop]), (start, stop), surveyed)
+        element_bits = to_bits(cast.elements, fmt.element)
+        scale_bits = to_bits(cast.stored_scales, fmt.scale)
+        for position in range(start, stop):
+            strip, place = divmod(position - start, tiling.strip)
             value, quotient = float(cast.values[place, strip]), float(cast.quotients[place, strip])
-            records.append(
-                Scaled(
-                    numbers[position][0],
-                    fmt.element.hex(int(codes[place, strip])),
-                    value,
-                    float(cast.elements[place, strip]),
-                    quotient,
-                    position // tiling.width,
-                    float(cast.scales[strip]),
-                    fmt.scale.hex(int(scale_codes[strip])),
-                    factor,
-                    abs(quotient) > clipping_point(fmt) and math.isfinite(value),
-                    *_errors(float(values[position]), value),
-                )
+            absolute, relative = _errors(float(values[position]), value)
+            record = Scaled(
+                input=numbers[position][0],
+                bits=fmt.element.hex(int(element_bits[place, strip])),
+                value=value,
+                element=float(cast.elements[place, strip]),
+                quotient=quotient,
+                block=position // tiling.width,
+                scale=float(cast.scales[strip]),
+                scale_bits=fmt.scale.hex(int(scale_bits[strip])),
+                tensor_scale=factor,
+                clipped=abs(quotient) > fmt.clipping_point and math.isfinite(value),
+                abs_error=absolute,
+                rel_error=relative,
             )
+            records.append(record)
     return records

@@ -6,7 +6,7 @@ from bf16cli.api.report import Report
 from bf16cli.ops import catalogue
 from bf16cli.ops.contractions import CONTRACTIONS, find_contraction
 from bf16cli.ops.op import Op
-from bf16cli.render.catalogue import op_entry, show_op_entry, show_ops
+from bf16cli.render.catalogue import op_entry, show_catalogue, show_op_entry
 from bf16cli.render.json import plain
 from bf16cli.render.screen import Screen
 
@@ -22,7 +22,7 @@ class OpsReport(Report):
         if len(self.ops) == 1:
             show_op_entry(screen, self.ops[0])
         else:
-            show_ops(screen, self.ops)
+            show_catalogue(screen, self.ops)
 
 
 def list_ops(name: str | None = None) -> OpsReport:

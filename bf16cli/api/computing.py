@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from bf16cli.analysis.inspection.contraction import run_contraction, run_on
 from bf16cli.analysis.inspection.evaluate import with_steps
 from bf16cli.analysis.inspection.op import run_op
-from bf16cli.analysis.inspection.scaled import Run, data_axes, run_scaled_op, running
 from bf16cli.api.contracting import bind_contraction, method_for
 from bf16cli.api.options.computing import EvalOptions, OpOptions
 from bf16cli.api.options.shared import Data
@@ -24,11 +23,12 @@ from bf16cli.formats.scaled import AnyFormat, ScaledFormat
 from bf16cli.ops.op import Compute
 from bf16cli.records.op import OpRecord
 from bf16cli.render.op import op_title, show_op
-from bf16cli.render.op_side_by_side import show_ops
-from bf16cli.render.plot import error_figure
 from bf16cli.render.screen import Screen
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Source, Tensor
+
+if TYPE_CHECKING:
+    from bf16cli.analysis.inspection.scaled import Run
 
 
 class OpReport(Report, OpRecord):
@@ -44,14 +44,23 @@ class OpReport(Report, OpRecord):
 
 class ScaledOpReport(OpReport):
     def draw(self, screen: Screen) -> None:
-        show_ops(screen, {self.dtype: self})
+        OpReports.beside({self.dtype: self}).draw(screen)
 
 
 class OpReports(SideBySide[OpReport]):
     """How wrong a computation is in each of several formats. See `formats`."""
 
     def draw(self, screen: Screen) -> None:
-        show_ops(screen, self.formats)
+        from bf16cli.render.op_side_by_side import show_op_side_by_side
+
+        show_op_side_by_side(screen, self.formats)
+
+
+def _save_plot(record: OpRecord, space: Workspace) -> None:
+    if "plot" in space.settings:
+        from bf16cli.render.plot import error_figure
+
+        space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
 
 
 def _reported(
@@ -62,7 +71,7 @@ def _reported(
     record = run(results)
     if output and results:
         write_output(output, Source([results.tensor()]), space.inputs)
-    space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
+    _save_plot(record, space)
     return OpReport.of(record, notes=space.host.notes)
 
 
@@ -76,17 +85,19 @@ def _run(problem: Problem, space: Workspace, has_steps: bool) -> OpReport:
 
 def _scaled(
     fmt: ScaledFormat,
-    run: Run,
+    run: "Run",
     tensors: Mapping[str, Tensor],
     axes: Mapping[str, int],
     method: Method,
     space: Workspace,
 ) -> OpReport:
+    from bf16cli.analysis.inspection.scaled import run_scaled_op
+
     output = space.results_output()
     record, results = run_scaled_op(run, tensors, axes, method, fmt, space.detail(), space.workers)
     if output:
         write_output(output, Source([results]), space.inputs)
-    space.save_plot(lambda: error_figure(op_title(record), record, record.profile))
+    _save_plot(record, space)
     return ScaledOpReport.of(record, notes=space.host.notes)
 
 
@@ -111,6 +122,8 @@ def _op_in(fmt: AnyFormat, name: str, inputs: Sequence[Data], space: Workspace) 
         raise InputError(
             f"With {fmt.name} every step is f32, so there are none for `steps` to show."
         )
+    from bf16cli.analysis.inspection.scaled import data_axes, running
+
     return _scaled(fmt, running(call, space.workers), tensors, data_axes(call), method, space)
 
 

@@ -6,7 +6,6 @@ from typing import Unpack
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.checkpoints import are_integers, compare_checkpoints, pairs_by_name
 from bf16cli.analysis.judging.judge import format_of_output
-from bf16cli.analysis.judging.quantised import compare_quantised
 from bf16cli.api.comparing import refuse_options_of_one_tensor, run_compare
 from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
@@ -14,9 +13,7 @@ from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
 from bf16cli.formats.elements import BF16
 from bf16cli.records.checkpoints import CheckpointRecord
-from bf16cli.records.verdict import CheckRecord
-from bf16cli.render.checkpoints import show_checkpoints
-from bf16cli.render.plot import error_figure
+from bf16cli.records.verdict import CheckRecord, Judgement
 from bf16cli.render.screen import Screen
 from bf16cli.render.verdict import check_title, show_check
 from bf16cli.tensors.tensor import Source, only_tensor
@@ -43,6 +40,8 @@ class CheckpointReport(Report, CheckpointRecord):
         return self.verdict != "fail"
 
     def draw(self, screen: Screen) -> None:
+        from bf16cli.render.checkpoints import show_checkpoints
+
         show_checkpoints(screen, self, self._top)
 
 
@@ -60,9 +59,18 @@ def _detail(space: Workspace) -> Detail:
     return replace(space.detail(), is_strict=space.settings.get("strict", False))
 
 
+def _save_plot(command: str, record: Judgement, space: Workspace) -> None:
+    if "plot" in space.settings:
+        from bf16cli.render.plot import error_figure
+
+        title = f"{command}: {record.verdict}"
+        # A checkpoint has no one map of its failures.
+        where = record.where if isinstance(record, CheckRecord) else None
+        space.save_plot(lambda: error_figure(title, record, record.profile, where))
+
+
 def _reported(record: CheckRecord, space: Workspace) -> CheckReport:
-    title = f"{check_title(record)}: {record.verdict}"
-    space.save_plot(lambda: error_figure(title, record, record.profile, record.where))
+    _save_plot(check_title(record), record, space)
     return CheckReport.of(record, notes=space.host.notes)
 
 
@@ -110,6 +118,8 @@ def compare(
         elif not is_quantised and not pairs_by_name(judged, wanted):
             tensors = only_tensor(judged), only_tensor(wanted)
             return _reported(run_compare(*tensors, _detail(space), space), space)
+        from bf16cli.analysis.judging.quantised import compare_quantised
+
         refuse_options_of_one_tensor(space)
         chosen, detail = space.settings.get("dtype"), _detail(space)
         record = (
@@ -117,5 +127,5 @@ def compare(
             if is_quantised
             else compare_checkpoints(judged, wanted, chosen, space.rounding, detail, space.workers)
         )
-        space.save_plot(lambda: error_figure(f"compare: {record.verdict}", record, record.profile))
+        _save_plot("compare", record, space)
         return CheckpointReport.of(record, notes=space.host.notes, _top=space.top)

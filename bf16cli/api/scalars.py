@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from bf16cli.records.scaled_numbers import Scaled
     from bf16cli.render.screen import Screen
 
-# From this many values at once, loading NumPy pays.
+# From this many values at once, NumPy saves more time than it takes to load.
 _BULK = 2000
-# Enough for every spelling of every 16-bit pattern that one dump is likely to use.
-_REMEMBERED = 1 << 18
+# Decoded lines are cached. This holds every 16-bit pattern, in four spellings.
+_CACHED_LINES = 1 << 18
 
 Record = TypeVar("Record", Decoded, Encoded, Rounded, "Scaled")
 
@@ -88,7 +88,9 @@ class LimitsReport(Report):
         return self._tables[name]
 
     def __getattr__(self, name: str) -> Any:
-        first, *others = [{}] if name.startswith("_") else self._tables.values()
+        if name.startswith("_"):
+            raise AttributeError(name)
+        first, *others = self._tables.values()
         if others or name not in first:
             raise AttributeError(name)
         return first[name]
@@ -108,9 +110,12 @@ def _flattened(values: Iterable[Any]) -> Iterator[Any]:
         yield from _flattened(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def _pattern(word: Any, fmt: FloatFormat, decimal: bool = False) -> tuple[str, int]:
+def _pattern(
+    word: Any, fmt: FloatFormat, decimal: bool = False, option: str = "dtype"
+) -> tuple[str, int]:
+    """The word as text to show, and its bits."""
     if isinstance(word, str):
-        return word, parse_bits(word, fmt, decimal)
+        return word, parse_bits(word, fmt, decimal, option)
     try:
         bits = parse_bits(str(operator.index(word)), fmt, decimal=True)
     except TypeError:
@@ -119,12 +124,12 @@ def _pattern(word: Any, fmt: FloatFormat, decimal: bool = False) -> tuple[str, i
 
 
 class Encoder:
-    """Takes values in any number of groups, and draws for each as if they came in one."""
+    """Takes values in groups, as stdin gives them. Stochastic draws do not depend on the groups."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         settings = settle(options, EncodeOptions)
         (chosen,) = formats_of(settings)
-        # Its values depend on each other, so they must come in one group.
+        # Values that share scales must come in one group.
         self.scaled = chosen if isinstance(chosen, ScaledFormat) else None
         self.fmt = self.scaled.element if self.scaled else cast(FloatFormat, chosen)
         self.bits_of: FloatFormat | None = settings.get("from_bits")
@@ -132,14 +137,16 @@ class Encoder:
 
     def _number(self, value: Any) -> tuple[str, Number]:
         if self.bits_of:
-            text, bits = _pattern(value, self.bits_of)
+            text, bits = _pattern(value, self.bits_of, option="from_bits")
             return text, Number.of(self.bits_of.value(bits))
-        # A float stands for its shortest digits, unless those would take it off a value or a tie.
-        if isinstance(value, float) and not value / F32.spacing(value) % 0.5:
+        # A float stands for its shortest digits, as in 0.1. But one that is exactly a value or a
+        # tie of f32 stands for itself, since those digits could round another way.
+        if isinstance(value, float) and value / F32.spacing(value) % 0.5 == 0:
             return repr(value), Number.of(value)
         return str(value), parse_number(str(value))
 
     def _numbers(self, values: Iterable[Any]) -> list[tuple[int, str, Number]]:
+        """Each value's position in the whole stream, its text and its exact value."""
         numbers = [(n, *self._number(v)) for n, v in enumerate(_flattened(values), self._done)]
         self._done += len(numbers)
         return numbers
@@ -153,8 +160,10 @@ class Encoder:
     def report(self, values: Iterable[Any]) -> Numbers[Encoded] | ScaledNumbers:
         if self.scaled:
             return self._in_blocks(values, self.scaled)
-        how = self.fmt, self._rounding
-        records = [describe_number(text, v, *how, n) for n, text, v in self._numbers(values)]
+        records = [
+            describe_number(text, number, self.fmt, self._rounding, position)
+            for position, text, number in self._numbers(values)
+        ]
         return Numbers(records, self.fmt)
 
     def explain(self, values: Iterable[Any]) -> Numbers[Rounded] | ScaledNumbers:
@@ -174,6 +183,7 @@ class Encoder:
         if len(words) >= _BULK and not self.bits_of:
             from bf16cli.analysis.bulk import encode_lines
 
+            # It takes only plain decimals. Any other spelling goes the slow way below.
             with suppress(ValueError):
                 text = encode_lines(words, fmt, rounding, self._done)
                 self._done += len(words)
@@ -187,9 +197,9 @@ class Decoder:
         settings = settle(options, DecodeOptions)
         self.fmt: FloatFormat = settings.get("dtype", BF16)
         self._decimal: bool = settings.get("decimal", False)
-        self._line = lru_cache(_REMEMBERED)(self._unremembered_line)
+        self._line = lru_cache(_CACHED_LINES)(self._uncached_line)
 
-    def _unremembered_line(self, word: str) -> str:
+    def _uncached_line(self, word: str) -> str:
         return exact(self.fmt.value(parse_bits(word, self.fmt, self._decimal))) + "\n"
 
     def report(self, words: Iterable[Any]) -> Numbers[Decoded]:
@@ -236,8 +246,9 @@ def limits(*dtypes: Dtype, dtype: Dtype = None) -> LimitsReport:
     >>> limits("f16").max.value
     65504.0
     """
+    asked = dtypes if dtype is None else (dtype, *dtypes)
     formats: list[FloatFormat] = []
-    for given in _flattened([*([] if dtype is None else [dtype]), *dtypes] or [BF16.name]):
+    for given in _flattened(asked or [BF16.name]):
         for part in given.split(",") if isinstance(given, str) else [given]:
             is_all = isinstance(part, str) and part.lower() == "all"
             formats += FLOAT_FORMATS if is_all else [format_of(part, FLOAT_FORMATS)]

@@ -14,7 +14,9 @@ class SideBySide(Report, Generic[Single]):
 
     @classmethod
     def beside(cls, formats: Mapping[str, Single], **extras: object) -> Self:
-        return cls.of(cls(), formats=formats, **extras)
+        report = cls()
+        vars(report).update(formats=formats, **extras)
+        return report
 
     def __getitem__(self, name: str) -> Single:
         return self.formats[name]

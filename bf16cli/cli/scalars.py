@@ -43,11 +43,10 @@ def encode(
 
     split = partial(split_values, are_numbers=not options["from_bits"])
     encoder = Encoder(options)
-    # Bare elements would say nothing without their scale.
-    table = table or (bool(encoder.scaled) and not plain and not as_json)
-    stream(
-        context, values, split, encoder, choose_form(table, plain, as_json), bool(encoder.scaled)
-    )
+    is_scaled = encoder.scaled is not None
+    # Bare bits would say nothing without their scale, so a pipe gets the table too.
+    table = table or (is_scaled and not plain and not as_json)
+    stream(context, values, split, encoder, choose_form(table, plain, as_json), at_once=is_scaled)
 
 
 def decode(
@@ -76,8 +75,10 @@ def decode(
     def split(text: str) -> list[str]:
         return split_values(joined_fields(text, decoder.fmt), are_numbers=False)
 
-    if words and " " not in (one := joined_fields(" ".join(words), decoder.fmt)) and len(words) > 1:
-        words = [one]
+    # The fields of one pattern may come as several operands: decode 0 10000000 1001001.
+    if words and len(words) > 1:
+        pattern = joined_fields(" ".join(words), decoder.fmt)
+        words = words if " " in pattern else [pattern]
     stream(context, words, split, decoder, choose_form(table, plain, as_json))
 
 

@@ -1,4 +1,4 @@
-"""Many decimal numbers at once, read as fast as float() but rounding as their digits do."""
+"""Reads many decimals as fast as float() does, without the double rounding that it can cause."""
 
 import re
 from collections.abc import Sequence
@@ -24,9 +24,9 @@ def _prints(token: str, value: float) -> bool:
     return Context(prec=len(written.as_tuple().digits)).create_decimal_from_float(value) == written
 
 
-def _settle(token: str, fmt: Format, is_strict: bool) -> float:
+def _read_exactly(token: str, fmt: Format, is_strict: bool) -> float:
     value = float(token)
-    # A dump's 1.0011717677116394e-08 names a value of the format, though it lacks some digits.
+    # Dumps print a value of the format with fewer digits than it has, and still mean that value.
     if not is_strict and not is_tie(value, fmt) and _prints(token, value):
         return value
     number = try_number(token)
@@ -36,9 +36,9 @@ def _settle(token: str, fmt: Format, is_strict: bool) -> float:
 
 
 def read_decimals(tokens: Sequence[str], fmt: Format, is_strict: bool = False) -> Array:
-    """Doubles for plain decimals, each on the same side of every tie of `fmt` as its text.
+    """Doubles that round to the same nearest value of `fmt` as the plain decimals do.
 
-    With `is_strict`, that holds for the format's values too.
+    With `is_strict`, they round the same way in the other modes too.
     Raises ValueError for a token that float() does not read.
     """
     values = np.fromiter(map(float, tokens), np.float64, len(tokens))
@@ -46,13 +46,13 @@ def read_decimals(tokens: Sequence[str], fmt: Format, is_strict: bool = False) -
     # Only a double that fell on a value or a tie of the format can have lost its side.
     places = np.flatnonzero(half_steps == np.rint(half_steps))
     doubtful = [tokens[place] for place in places.tolist()]
-    settled = {token: _settle(token, fmt, is_strict) for token in set(doubtful)}
-    values[places] = [settled[token] for token in doubtful]
+    exact = {token: _read_exactly(token, fmt, is_strict) for token in set(doubtful)}
+    values[places] = [exact[token] for token in doubtful]
     return values
 
 
-def _places(token: str) -> tuple[int, int]:
-    """The token's exponent, and the decimals that it vouches for."""
+def _exponent_and_decimals(token: str) -> tuple[int, int]:
+    """The decimals are negative for a whole number whose last zeros may be padding."""
     whole, fraction, exponent = _DIGITS.findall(token)[0]
     # The shortest digits that name f16's 65504 are 65500.
     padding = len(whole) - len(whole.rstrip("0") or "0") if fraction in ("", "0") else 0
@@ -62,12 +62,13 @@ def _places(token: str) -> tuple[int, int]:
 def values_that_print(
     tokens: Sequence[str], printed: Array, fmt: Format, precision: int
 ) -> tuple[Array, Array, Array]:
-    """The nearest values of `fmt`, and which of them print as their token does.
+    """Recovers the values of `fmt` that were printed as `tokens`, and read back as `printed`.
 
-    Last, which have a neighbour that also would, with `precision` decimals.
+    Returns the nearest values, whether each would print as its token, and whether a neighbour
+    would too when printed with `precision` decimals.
     """
     values = round_array(printed, fmt)
-    exponents, decimals = np.array([*map(_places, tokens)], float).reshape(-1, 2).T
+    exponents, decimals = np.array([*map(_exponent_and_decimals, tokens)], float).reshape(-1, 2).T
     size, nearest = np.abs(printed), np.abs(values).astype(np.float64)
     with np.errstate(all="ignore"):
         is_near = np.abs(nearest - size) <= 10 ** (exponents - decimals) / 2 + size * 1e-15

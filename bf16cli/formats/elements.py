@@ -1,10 +1,11 @@
-"""The formats of single numbers, as records of independent facts. Everything else is derived."""
+"""The formats of single numbers. Each states its layout, and its limits follow from that."""
 
 import math
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 from bf16cli.errors import InputError
 
@@ -56,7 +57,11 @@ class Format(ABC):
 
     @property
     def takes_nan(self) -> bool:
-        """Whether a NaN can be cast to it. A table of a function over all values may hold one."""
+        """Whether a NaN can be cast to it. An integer format makes it 0."""
+        return True
+
+    @property
+    def has_zero(self) -> bool:
         return True
 
     @property
@@ -64,7 +69,7 @@ class Format(ABC):
         return -(-self.width // 4)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A format that a worker process sends back is the same record again."""
+        """Pickles by name, so that `fmt is BF16` holds for what a worker process sends back."""
         return find_format, (self.name,)
 
     def hex(self, bits: int) -> str:
@@ -103,12 +108,12 @@ class FloatFormat(Format):
     exponent_bits: int
     fraction_bits: int
     bias: int
-    # How many of the highest magnitudes are NaN. An infinity lies just under them.
+    # How many of the highest patterns of each sign are NaN. An infinity lies just under them.
     high_nans: int = 0
     has_infinity: bool = False
-    # Without one, the pattern of -0 is NaN.
+    # If False, the pattern that would be -0 is NaN.
     has_negative_zero: bool = True
-    # Without them, the lowest exponent is like any other, and there is no zero.
+    # If False, the lowest exponent is like any other, and there is no zero.
     has_subnormals: bool = True
 
     @cached_property
@@ -130,7 +135,7 @@ class FloatFormat(Format):
     @cached_property
     def min_exponent(self) -> int:
         """The power of two of the smallest normal value."""
-        return self.has_subnormals - self.bias
+        return 1 - self.bias if self.has_subnormals else -self.bias
 
     @cached_property
     def max_bits(self) -> int:
@@ -138,6 +143,7 @@ class FloatFormat(Format):
 
     @cached_property
     def nan_bits(self) -> int | None:
+        """The NaN that a cast gives: the first quiet one, which is halfway up the NaNs."""
         if self.high_nans:
             return self.sign_mask - (self.high_nans + 1) // 2
         return None if self.has_negative_zero else self.sign_mask
@@ -145,6 +151,10 @@ class FloatFormat(Format):
     @property
     def takes_nan(self) -> bool:
         return self.nan_bits is not None
+
+    @property
+    def has_zero(self) -> bool:
+        return self.has_subnormals
 
     @cached_property
     def max_value(self) -> float:
@@ -167,13 +177,13 @@ class FloatFormat(Format):
 
     def value(self, bits: int) -> float:
         sign, exponent, fraction = self.fields(bits)
-        beyond = (bits & (self.sign_mask - 1)) - self.max_bits
-        if beyond > self.has_infinity or bits == self.nan_bits:
+        past_largest = (bits & (self.sign_mask - 1)) - self.max_bits
+        if past_largest > int(self.has_infinity) or bits == self.nan_bits:
             return math.nan
         is_normal = bool(exponent) or not self.has_subnormals
         power = max(exponent - self.bias, self.min_exponent) - self.fraction_bits
         significand = fraction + (is_normal << self.fraction_bits)
-        size = math.inf if beyond > 0 else math.ldexp(significand, power)
+        size = math.inf if past_largest > 0 else math.ldexp(significand, power)
         return -size if sign else size
 
     def classify(self, bits: int) -> str:
@@ -191,39 +201,61 @@ class FloatFormat(Format):
 
 
 def ieee_like(name: str, exponent_bits: int, fraction_bits: int, *aliases: str) -> FloatFormat:
-    width, bias = 1 + exponent_bits + fraction_bits, (1 << exponent_bits - 1) - 1
-    nans = (1 << fraction_bits) - 1
-    return FloatFormat(name, aliases, width, exponent_bits, fraction_bits, bias, nans, True)
+    return FloatFormat(
+        name,
+        aliases,
+        width=1 + exponent_bits + fraction_bits,
+        exponent_bits=exponent_bits,
+        fraction_bits=fraction_bits,
+        bias=2 ** (exponent_bits - 1) - 1,
+        high_nans=2**fraction_bits - 1,
+        has_infinity=True,
+    )
 
 
+def _finite(
+    name: str, exponent_bits: int, fraction_bits: int, *aliases: str, **differences: Any
+) -> FloatFormat:
+    """It has IEEE's bias, no infinity and no NaN, unless `differences` set those fields."""
+    layout = ieee_like(name, exponent_bits, fraction_bits, *aliases)
+    return replace(layout, **{"has_infinity": False, "high_nans": 0, **differences})
+
+
+# Only the formats that other code refers to have a constant.
 BF16 = ieee_like("bf16", 8, 7, "bfloat16")
 F16 = ieee_like("f16", 5, 10, "float16", "fp16", "half")
 F32 = ieee_like("f32", 8, 23, "float32", "fp32", "float", "single")
-E5M2 = ieee_like("e5m2", 5, 2, "float8_e5m2", "f8_e5m2", "fp8_e5m2")
-E4M3 = FloatFormat(
-    "e4m3", ("float8_e4m3fn", "f8_e4m3fn", "f8_e4m3", "fp8_e4m3", "e4m3fn"), 8, 4, 3, 7, high_nans=1
-)
-E4M3FNUZ = FloatFormat(
-    "e4m3fnuz", ("float8_e4m3fnuz", "f8_e4m3fnuz"), 8, 4, 3, 8, has_negative_zero=False
-)
-E5M2FNUZ = FloatFormat(
-    "e5m2fnuz", ("float8_e5m2fnuz", "f8_e5m2fnuz"), 8, 5, 2, 16, has_negative_zero=False
-)
-E3M2 = FloatFormat("e3m2", ("float6_e3m2fn", "f6_e3m2", "fp6_e3m2"), 6, 3, 2, 3)
-E2M3 = FloatFormat("e2m3", ("float6_e2m3fn", "f6_e2m3", "fp6_e2m3"), 6, 2, 3, 1)
-E2M1 = FloatFormat("e2m1", ("float4_e2m1fn", "f4_e2m1", "fp4_e2m1", "fp4"), 4, 2, 1, 1)
-E8M0 = FloatFormat(
-    "e8m0", ("float8_e8m0fnu", "f8_e8m0", "ue8m0"), 8, 8, 0, 127, high_nans=1, has_subnormals=False
-)
 TF32 = ieee_like("tf32", 8, 10, "tensorfloat32")
-U8 = IntegerFormat("u8", ("uint8",), 8, lowest=0)
-S8 = IntegerFormat("s8", ("int8", "i8"), 8, lowest=-128)
+E5M2 = ieee_like("e5m2", 5, 2, "float8_e5m2", "f8_e5m2", "fp8_e5m2")
+E4M3 = _finite(
+    "e4m3", 4, 3, "float8_e4m3fn", "f8_e4m3fn", "f8_e4m3", "fp8_e4m3", "e4m3fn", high_nans=1
+)
+E3M2 = _finite("e3m2", 3, 2, "float6_e3m2fn", "f6_e3m2", "fp6_e3m2")
+E2M3 = _finite("e2m3", 2, 3, "float6_e2m3fn", "f6_e2m3", "fp6_e2m3")
+E2M1 = _finite("e2m1", 2, 1, "float4_e2m1fn", "f4_e2m1", "fp4_e2m1", "fp4")
+E8M0 = _finite(
+    "e8m0", 8, 0, "float8_e8m0fnu", "f8_e8m0", "ue8m0", width=8, high_nans=1, has_subnormals=False
+)
 
-_COMMON = (BF16, F16, E4M3, E5M2)
-_RARER = (TF32, E4M3FNUZ, E5M2FNUZ, E3M2, E2M3, E2M1, E8M0)
-NARROW_FORMATS = (*_COMMON, *_RARER)
-FLOAT_FORMATS = (*_COMMON, F32, *_RARER)
-INTEGER_FORMATS = (U8, S8)
+FLOAT_FORMATS = (
+    BF16,
+    F16,
+    E4M3,
+    E5M2,
+    F32,
+    TF32,
+    _finite("e4m3fnuz", 4, 3, "float8_e4m3fnuz", "f8_e4m3fnuz", bias=8, has_negative_zero=False),
+    _finite("e5m2fnuz", 5, 2, "float8_e5m2fnuz", "f8_e5m2fnuz", bias=16, has_negative_zero=False),
+    E3M2,
+    E2M3,
+    E2M1,
+    E8M0,
+)
+NARROW_FORMATS = tuple(fmt for fmt in FLOAT_FORMATS if fmt is not F32)
+INTEGER_FORMATS = (
+    IntegerFormat("u8", ("uint8",), 8, lowest=0),
+    IntegerFormat("s8", ("int8", "i8"), 8, lowest=-128),
+)
 OP_FORMATS: tuple[Format, ...] = (*NARROW_FORMATS, *INTEGER_FORMATS)
 
 _BY_NAME: dict[str, Format] = {
@@ -234,12 +266,13 @@ _BY_NAME: dict[str, Format] = {
 
 @cache
 def _spelled_out(name: str) -> FloatFormat | None:
-    """An eXmY whose values f32 holds. One exponent bit would leave no normal value."""
+    """The format of a name such as e6m9, if f32 holds it. e1mY would have no normal value."""
     found = re.fullmatch(r"e([2-8])m(1?[0-9]|2[0-3])", name)
     return ieee_like(name, int(found[1]), int(found[2])) if found else None
 
 
 def find_format(name: str) -> Format | None:
+    # ml_dtypes' float8_e3m4 is laid out as in IEEE 754, so it needs no entry of its own.
     name = name.strip().lower().removeprefix("torch.").replace("float8_e3m4", "e3m4")
     return _BY_NAME.get(name) or _spelled_out(name)
 

@@ -87,7 +87,8 @@ def _read_word(word: str, fmt: Format, decimal: bool) -> int:
     raise ValueError(word)
 
 
-def parse_bits(text: str, fmt: Format, decimal: bool = False) -> int:
+def parse_bits(text: str, fmt: Format, decimal: bool = False, option: str = "dtype") -> int:
+    """`option` is the one that named the format. Only beside `dtype` is there a `decimal`."""
     word = text.strip().lower()
     try:
         bits = _read_word(word, fmt, decimal) if len(word) <= MAX_NUMBER_LENGTH else -1
@@ -95,12 +96,12 @@ def parse_bits(text: str, fmt: Format, decimal: bool = False) -> int:
         bits = -1
     if 0 <= bits < 1 << fmt.width:
         return bits
-    if not decimal and re.fullmatch(r"-?[0-9]{1,10}", word):
-        advice = "Digits are read as hex; add `decimal=True` for a decimal integer."
-    elif re.fullmatch(r"(0x)?[0-9a-f]{5,8}", word) and not decimal:
-        advice = f'It has more than {fmt.width} bits; for an f32 pattern add `dtype="f32"`.'
-    elif decimal:
+    if decimal:
         advice = f"Give an integer from {-(1 << fmt.width - 1)} to {(1 << fmt.width) - 1}."
+    elif option == "dtype" and re.fullmatch(r"-?[0-9]{1,10}", word):
+        advice = "Digits are read as hex; add `decimal=True` for a decimal integer."
+    elif re.fullmatch(r"(0x)?[0-9a-f]{5,8}", word):
+        advice = f'It has more than {fmt.width} bits; for an f32 pattern use `{option}="f32"`.'
     elif try_number(word):
         advice = f"It looks like a number. Try: bf16 encode {text}"
     else:

@@ -18,6 +18,7 @@ def exact(value: float) -> str:
 def brief(value: float, digits: int = 6) -> str:
     """A value for a report: whole if that takes little more room than `digits` digits."""
     whole = repr(float(value)).removesuffix(".0")
+    # Five more characters is what a point and an exponent would take.
     return whole if len(whole.lstrip("-")) <= digits + 5 else f"{value:.{digits}g}"
 
 

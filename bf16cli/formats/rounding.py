@@ -39,8 +39,8 @@ class Rounding:
 
 NEAREST = Rounding()
 
-# Whether the magnitude steps up, given the dropped part `rest` in [0, 1) of one step,
-# whether the kept part is odd, whether the number is negative, and a uniform draw in [0, 1).
+# Whether to round away from zero. `rest` is the dropped part, in [0, 1) of one step, `odd` is of
+# the kept part, and `draw` is uniform in [0, 1). The operators are those that arrays have too.
 STEPS_AWAY: dict[Mode, Callable[[Any, Any, Any, Any], Any]] = {
     Mode.NEAREST_EVEN: lambda rest, odd, negative, draw: (rest > 0.5) | ((rest == 0.5) & odd),
     Mode.NEAREST_AWAY: lambda rest, odd, negative, draw: rest >= 0.5,
@@ -52,7 +52,8 @@ STEPS_AWAY: dict[Mode, Callable[[Any, Any, Any, Any], Any]] = {
 
 
 def overflows_outward(rounding: Rounding, negative: Any, is_infinite: Any = False) -> Any:
-    """False where it stops at the largest finite value, as a mode that rounds toward zero does."""
+    """Whether a value past the range becomes inf or NaN, and not the largest finite value."""
+    # It does if the mode would round most of a step away from zero.
     is_outward = STEPS_AWAY[rounding.mode](0.75, False, negative, 0.0) | is_infinite
     return is_outward & (not rounding.saturate)
 

@@ -40,27 +40,35 @@ def nearest_float(value: Fraction | float) -> float:
 
 
 def split(size: Fraction, fmt: FloatFormat) -> tuple[int, Fraction]:
-    """The pattern at or below `size`, as if exponents had no end, and the rest in steps."""
+    """The pattern at or below `size`, and the part that this drops, as a share of one step.
+
+    The pattern is past `max_bits` where `size` is too large for the format.
+    """
     exponent = size.numerator.bit_length() - size.denominator.bit_length()
     if size < Fraction(2) ** exponent:
         exponent -= 1
     exponent = max(exponent, fmt.min_exponent) if size else fmt.min_exponent
     steps, rest = divmod(size / Fraction(2) ** (exponent - fmt.fraction_bits), 1)
-    binade = exponent - fmt.min_exponent - (not fmt.has_subnormals)
-    return (binade << fmt.fraction_bits) + steps, rest
+    # `steps` includes a normal value's leading 1, which adds one to the exponent field.
+    exponent_field = exponent + fmt.bias - 1
+    return (exponent_field << fmt.fraction_bits) + steps, rest
+
+
+def is_odd(bits: int, fmt: FloatFormat) -> bool:
+    """Whether the significand is odd. With no fraction bits, it is 1 for every value but zero."""
+    return bits % 2 == 1 if fmt.fraction_bits else bits > 0 or not fmt.has_zero
 
 
 def _magnitude(number: Number, fmt: FloatFormat, rounding: Rounding, position: int) -> int | None:
     """The bits beside the sign, or None for NaN."""
-    is_held = (fmt.has_subnormals or number.size) and (fmt.is_signed or not number.negative)
-    if number.is_nan or not is_held:
+    lacks_zero = not number.size and not fmt.has_zero
+    if number.is_nan or lacks_zero or (number.negative and not fmt.is_signed):
         return None
     if isinstance(number.size, Fraction):
         bits, rest = split(number.size, fmt)
         draw = uniform_draw(rounding.seed, 0, position) if rounding.is_random else 0.0
-        # Without a fraction, the kept part is the leading 1 alone.
-        is_odd = bits % 2 == 1 or not fmt.fraction_bits
-        bits = max(0, bits + STEPS_AWAY[rounding.mode](rest, is_odd, number.negative, draw))
+        steps_away = STEPS_AWAY[rounding.mode](rest, is_odd(bits, fmt), number.negative, draw)
+        bits = max(0, bits + steps_away)
         if bits <= fmt.max_bits:
             return 0 if rounding.ftz and fmt.value(bits) < fmt.min_normal else bits
     if not overflows_outward(rounding, number.negative, number.size == math.inf):
@@ -92,7 +100,8 @@ def neighbours(bits: int, fmt: FloatFormat) -> tuple[float | None, float | None]
     def value_at(place: int) -> float | None:
         if abs(place) > fmt.max_bits + fmt.has_infinity or (place < 0 and not fmt.is_signed):
             return None
-        return math.copysign(fmt.value(abs(place)), place or ordinal * fmt.has_negative_zero)
+        is_negative = place < 0 or (place == 0 and ordinal < 0 and fmt.has_negative_zero)
+        return -fmt.value(-place) if is_negative else fmt.value(place)
 
     return value_at(ordinal - 1), value_at(ordinal + 1)
 
@@ -102,9 +111,10 @@ def is_tie(value: float, fmt: Format) -> bool:
 
 
 def keep_side(number: Number) -> float:
-    """The nearest double, moved off any value or tie of f32 that `number` is not quite on.
+    """A double that rounds as `number` does, into every format and in every mode.
 
-    It then rounds as `number` does, into every format and in every mode.
+    That is the nearest double, unless it falls on a value or a tie of f32 and `number` does not.
+    Then it is the next double on the side where `number` lies.
     """
     nearest = float(number)
     if nearest == number.signed or math.isnan(nearest):

@@ -16,8 +16,8 @@ from bf16cli.formats.elements import (
     find_format,
 )
 
-# The rows and the columns of a block, over a tensor's last two axes. A column count of WHOLE is
-# a row of any length, and PER_TENSOR spans every axis.
+# The rows and the columns of a block, over a tensor's last two axes. WHOLE stands for an axis of
+# any length, and PER_TENSOR spans the leading axes too.
 Block = tuple[int, int]
 WHOLE = 1 << 63
 PER_ROW, PER_TENSOR = (1, WHOLE), (WHOLE, WHOLE)
@@ -28,6 +28,7 @@ MAX_SCALED_VALUES = 100_000
 class Rule(StrEnum):
     """How a block's scale follows from its largest magnitude."""
 
+    # The four ways to choose a power of two, for the MX formats.
     FLOOR = "floor"
     CEIL = "ceil"
     RCEIL = "rceil"
@@ -54,9 +55,17 @@ class ScaledFormat:
     def has_tensor_scale(self) -> bool:
         return self.rule is Rule.TWO_LEVEL
 
+    @property
+    def clipping_point(self) -> float:
+        """A value counts as clipped if it is over this many times its scale."""
+        # A scale that is no power of two is rounded in f32, which can leave the block's largest
+        # value a hair past the largest element.
+        margin = 0 if self.is_mx else 4 * F32.epsilon
+        return self.element.max_value * (1 + margin)
+
     def bits(self, count: int, blocks: int) -> int:
         """What a tensor of so many elements and blocks takes to store."""
-        tensor_scale = F32.width * (self.has_tensor_scale and count > 0)
+        tensor_scale = F32.width if self.has_tensor_scale and count else 0
         return count * self.element.width + blocks * self.scale.width + tensor_scale
 
 
@@ -64,16 +73,17 @@ def _mx(name: str, element: FloatFormat) -> ScaledFormat:
     return ScaledFormat(name, element, E8M0, (1, 32), Rule.FLOOR)
 
 
-MXFP8, MXFP6, MXFP4 = _mx("mxfp8", E4M3), _mx("mxfp6", E2M3), _mx("mxfp4", E2M1)
+# Only the formats that other code refers to have a constant.
+MXFP4 = _mx("mxfp4", E2M1)
 NVFP4 = ScaledFormat("nvfp4", E2M1, E4M3, (1, 16), Rule.TWO_LEVEL)
 FP8_BLOCK = ScaledFormat("fp8_block", E4M3, F32, (128, 128), Rule.RATIO)
 SCALED_FORMATS = (
     ScaledFormat("fp8_tensor", E4M3, F32, PER_TENSOR, Rule.RATIO),
     ScaledFormat("fp8_row", E4M3, F32, PER_ROW, Rule.RATIO),
     FP8_BLOCK,
-    MXFP8,
+    _mx("mxfp8", E4M3),
     _mx("mxfp8_e5m2", E5M2),
-    MXFP6,
+    _mx("mxfp6", E2M3),
     _mx("mxfp6_e3m2", E3M2),
     MXFP4,
     NVFP4,
@@ -82,7 +92,8 @@ SCALED_FORMATS = (
 AnyFormat = Format | ScaledFormat
 
 _BY_NAME = {
-    **{f"{fmt.name}_{fmt.element.name}": fmt for fmt in (MXFP8, MXFP6, MXFP4)},
+    # A format may also be named with its element, as in mxfp4_e2m1.
+    **{f"{fmt.name}_{fmt.element.name}": fmt for fmt in SCALED_FORMATS if "_" not in fmt.name},
     **{fmt.name: fmt for fmt in SCALED_FORMATS},
 }
 

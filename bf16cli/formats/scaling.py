@@ -14,15 +14,19 @@ _SATURATING = replace(NEAREST, saturate=True)
 
 
 def _powers_of_two(maxima: Array, fmt: ScaledFormat, stays_finite: bool) -> Array:
-    """Each MX rule is floor's, but for the significand above which it takes the next power."""
-    top, top_exponent = math.frexp(fmt.element.max_value)
+    """MX scales. Each rule takes floor's power, or the next if the significand is high enough."""
+    top_significand, top_exponent = math.frexp(fmt.element.max_value)
+    # These significands lie in [0.5, 1).
     significands, exponents = np.frexp(maxima)
     if fmt.rule is Rule.EVEN:
         exponents += significands >= 1 - fmt.element.epsilon / 4
-    elif fmt.rule is not Rule.FLOOR:
-        exponents += significands > (top if fmt.rule is Rule.RCEIL else 0.5)
+    elif fmt.rule is Rule.RCEIL:
+        exponents += significands > top_significand
+    elif fmt.rule is Rule.CEIL:
+        exponents += significands > 0.5
     exponents -= top_exponent
-    highest = E8M0.bias + (1 - top_exponent) * stays_finite
+    # With a lower limit, even the largest element times the scale is finite in f32.
+    highest = E8M0.bias + 1 - top_exponent if stays_finite else E8M0.bias
     exponents[maxima == 0] = -E8M0.bias
     exponents[maxima == np.inf] = highest
     scales: Array = np.ldexp(np.float32(1), exponents.clip(-E8M0.bias, highest))
@@ -34,16 +38,14 @@ def tensor_scale(largest: float, fmt: ScaledFormat) -> np.float32:
     return np.float32(largest) / np.float32(fmt.element.max_value * fmt.scale.max_value)
 
 
-def stored_scales(maxima: Array, largest: float, fmt: ScaledFormat, saturate: bool) -> Array:
+def _stored_scales(maxima: Array, largest: float, fmt: ScaledFormat, saturate: bool) -> Array:
     """The blocks' scales, from their largest magnitudes and the tensor's."""
     if fmt.is_mx:
         return _powers_of_two(maxima, fmt, saturate)
     maxima, top = maxima.astype(np.float32), np.float32(fmt.element.max_value)
-    if fmt.has_tensor_scale:
-        ratios = maxima / (top * tensor_scale(largest, fmt))
-        scales = round_array(np.maximum(ratios, fmt.scale.min_positive), fmt.scale, _SATURATING)
-    else:
-        scales = maxima / top
+    scales: Array = maxima / (top * tensor_scale(largest, fmt) if fmt.has_tensor_scale else top)
+    if fmt.scale is not F32:
+        scales = round_array(np.maximum(scales, fmt.scale.min_positive), fmt.scale, _SATURATING)
     scales[maxima == 0] = 1
     return scales
 
@@ -59,11 +61,6 @@ class ScaledBlocks:
     values: Array
 
 
-def clipping_point(fmt: ScaledFormat) -> float:
-    """A scale that was rounded to f32 can put its own maximum a hair past the largest element."""
-    return fmt.element.max_value * (1 if fmt.is_mx else 1 + 4 * F32.epsilon)
-
-
 def cast_blocks(
     values: Array,
     maxima: Array,
@@ -73,13 +70,17 @@ def cast_blocks(
     start: int = 0,
     stream: int = 0,
 ) -> ScaledBlocks:
-    """The mode is that of the elements, which always saturate. A NaN scale spoils its block."""
+    """`maxima` holds the largest magnitude of each column's block, and `largest` the tensor's.
+
+    `rounding` applies to the elements, which always saturate. A NaN scale makes its block NaN.
+    """
     if rounding.via_f32 or not fmt.is_mx:
         values, maxima = (array.astype(np.float32, copy=False) for array in (values, maxima))
     if rounding.saturate:
         maxima, largest = np.minimum(maxima, F32.max_value), min(largest, F32.max_value)
-    stored = stored_scales(maxima, largest, fmt, rounding.saturate)
+    stored = _stored_scales(maxima, largest, fmt, rounding.saturate)
     scales = stored * tensor_scale(largest, fmt) if fmt.has_tensor_scale else stored.copy()
+    # A scale that underflows in f32 could not be divided by.
     scales[scales == 0] = 1
     quotients = values / scales
     held = quotients.clip(-fmt.element.max_value, fmt.element.max_value)

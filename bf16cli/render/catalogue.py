@@ -43,7 +43,7 @@ def op_entry(op: Op) -> dict[str, Any]:
     }
 
 
-def show_ops(screen: Screen, ops: Iterable[Op]) -> None:
+def show_catalogue(screen: Screen, ops: Iterable[Op]) -> None:
     everything = list(ops)
     for family, heading in _HEADINGS.items():
         screen.title(heading)

@@ -1,105 +1,89 @@
 """The report of `compare` on two checkpoints."""
 
 from bf16cli.formats.printing import rough
-from bf16cli.records.checkpoints import CheckpointRecord
+from bf16cli.records.checkpoints import CheckpointRecord, TensorVerdict
 from bf16cli.records.verdict import VERDICTS
 from bf16cli.render.errors import gate_message, l2_text
-from bf16cli.render.scan import lead_with_bad_scales
-from bf16cli.render.screen import BAD, FAINT, GOOD, Screen, styled
+from bf16cli.render.findings import lead_with_bad_scales
+from bf16cli.render.screen import BAD, FAINT, Cell, Screen, badge, styled
 from bf16cli.render.verdict import show_judgement
 from bf16cli.text import counted, listed, shape_text
 
 
 def _unpaired(report: CheckpointRecord) -> str:
+    """Sentences to append, each with a space before it."""
     unpaired = {
         "Only in GOT": report.only_in_got,
         "Only in the reference": report.only_in_reference,
         "Shapes differ": [
             f"{m.name} {shape_text(m.got)} against {shape_text(m.reference)}"
-            + " (transposed)" * m.is_transposed
+            + (" (transposed)" if m.is_transposed else "")
             for m in report.shape_mismatches
         ],
     }
     return "".join(f" {label}: {listed(names)}." for label, names in unpaired.items() if names)
 
 
-def _show_rest(screen: Screen, count: int, top: int) -> None:
-    if count > top:
-        screen.paragraph(f"and {count - top:,} more; `top={count}` shows all", style=FAINT)
-
-
-def _show_distance(screen: Screen, report: CheckpointRecord, top: int) -> None:
-    tensors, schemes = report.tensors, ", ".join(report.quantised or ())
-    screen.title(
-        "compare", counted(len(tensors), "tensor"), counted(report.count, "element"), schemes
-    )
-    screen.gap()
-    findings = lead_with_bad_scales(screen, report.findings)
-    unpaired, has_failed = _unpaired(report), report.verdict == "fail"
-    errors = [row.rel_l2 or 0 for row in tensors if row.dtype in (report.quantised or ())]
-    each = (
-        f" The quantised tensors range from {rough(min(errors))} to {rough(max(errors))}."
-        if len(errors) > 1
-        else ""
-    )
-    scope = " in the tensors that pair" * bool(unpaired)
-    screen.paragraph(f"The relative L2 error is {l2_text(report)}{scope}.{each}", style="bold")
-    is_reason = report.gate and report.gate.passed != has_failed
-    reasons = [gate_message(report.gate, report.count)] if report.gate and is_reason else []
-    if report.nonfinite_mismatches:
-        reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
-    if reasons or has_failed:
-        said = (" ".join(reasons) + unpaired).strip()
-        screen.paragraph(said, styled("FAIL  ", BAD) if has_failed else styled("PASS  ", GOOD))
-    elif report.verdict != "exact":
-        ungated = "That is measured, not judged. To gate on it, add `atol` or `rtol`."
-        screen.paragraph(ungated + unpaired)
-    screen.findings(findings)
-    has_plain = any(row.plain_cast_rel_l2 is not None for row in tensors[:top])
-    rows = [
-        (
-            row.name,
-            row.dtype,
-            styled(
-                "exact" if row.verdict == "exact" else _figure(row.rel_l2),
-                BAD * (row.verdict == "fail"),
-            ),
-            _figure(row.plain_cast_rel_l2),
-            _figure(row.max_abs_error),
-        )
-        for row in tensors[:top]
-    ]
-    screen.table(("tensor", "format", "rel L2", "plain cast" * has_plain, "max abs"), rows, "llr")
-    _show_rest(screen, len(tensors), top)
-
-
 def _figure(value: float | None) -> str:
     return "" if value is None else rough(value)
 
 
-def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:
-    if report.quantised:
-        return _show_distance(screen, report, top)
-    tensors = report.tensors
-    screen.title(
-        "compare", counted(len(tensors), "tensor"), counted(report.count, "element"), report.dtype
-    )
-    screen.gap()
-    verdicts = [row.verdict for row in tensors]
-    summary = (
-        "Tensors: "
-        + ", ".join(
-            f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"
+def _marked(text: str, row: TensorVerdict) -> Cell:
+    return styled(text, BAD if row.verdict == "fail" else "")
+
+
+def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
+    """Why a quantised checkpoint passes or fails, or that nothing decides it."""
+    has_failed, reasons = report.verdict == "fail", []
+    # A tolerance that is met is no reason for a failure.
+    if report.gate and report.gate.passed != has_failed:
+        reasons.append(gate_message(report.gate, report.count))
+    if report.nonfinite_mismatches:
+        reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
+    if reasons or has_failed:
+        screen.paragraph((" ".join(reasons) + _unpaired(report)).strip(), badge(not has_failed))
+    elif report.verdict != "exact":
+        ungated = "That is measured, not judged. To gate on it, add `atol` or `rtol`."
+        screen.paragraph(ungated + _unpaired(report))
+
+
+def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:
+    findings = lead_with_bad_scales(screen, report.findings)
+    scope = " in the tensors that pair" if _unpaired(report) else ""
+    answer = f"The relative L2 error is {l2_text(report)}{scope}."
+    errors = [row.rel_l2 or 0 for row in report.tensors if row.dtype in (report.quantised or ())]
+    if len(errors) > 1:
+        answer += f" The quantised tensors range from {rough(min(errors))} to {rough(max(errors))}."
+    screen.paragraph(answer, style="bold")
+    _show_gate(screen, report)
+    screen.findings(findings)
+    shown = report.tensors[:top]
+    rows = [
+        (
+            row.name,
+            row.dtype,
+            _marked("exact" if row.verdict == "exact" else _figure(row.rel_l2), row),
+            _figure(row.plain_cast_rel_l2),
+            _figure(row.max_abs_error),
         )
-        + "."
-    )
+        for row in shown
+    ]
+    plain_title = "plain cast" if any(row.plain_cast_rel_l2 is not None for row in shown) else ""
+    screen.table(("tensor", "format", "rel L2", plain_title, "max abs"), rows, "llr")
+
+
+def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
+    tensors = report.tensors
+    verdicts = [row.verdict for row in tensors]
+    counts = [f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"]
+    summary = f"Tensors: {', '.join(counts)}."
     if unequal := [row.name for row in tensors if row.verdict == "fail" and row.rel_l2 is None]:
         summary += f" These must be equal, and are in no error figure: {listed(unequal)}."
     show_judgement(screen, report, report.count, summary + _unpaired(report))
     rows = [
         (
             row.name,
-            styled(row.verdict, BAD if row.verdict == "fail" else ""),
+            _marked(row.verdict, row),
             f"{row.mismatches:,}",
             "" if row.max_steps is None else f"{row.max_steps:,}",
             row.dtype if row.rel_l2 is None else rough(row.rel_l2),
@@ -111,4 +95,15 @@ def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None
     screen.table(
         ("tensor", "verdict", "differ", "steps", "rel L2", "bias", "cause"), rows, "llrrrrl"
     )
-    _show_rest(screen, len(tensors), top)
+
+
+def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:
+    count, formats = len(report.tensors), ", ".join(report.quantised or [report.dtype])
+    screen.title("compare", counted(count, "tensor"), counted(report.count, "element"), formats)
+    screen.gap()
+    if report.quantised:
+        _show_distances(screen, report, top)
+    else:
+        _show_verdicts(screen, report, top)
+    if count > top:
+        screen.paragraph(f"and {count - top:,} more; `top={count}` shows all", style=FAINT)

@@ -1,12 +1,11 @@
 """The parts that the reports of `op`, `eval`, `check` and `compare` share."""
 
+import math
 from collections.abc import Sequence
 
-from rich.text import Text
-
 from bf16cli.formats.printing import brief, rough
-from bf16cli.records.common import Bin, Errors, GateResult, Subject
-from bf16cli.render.screen import Cell, Screen, spark
+from bf16cli.records.common import Bin, ElementError, Errors, GateResult, Subject
+from bf16cli.render.screen import Column
 from bf16cli.text import counted
 
 _WAYS = {
@@ -25,17 +24,15 @@ def op_name(subject: Subject) -> str:
 
 
 def way(subject: Subject) -> str:
+    """The format and the way of computing, for a title."""
     how = "partly rounded" if subject.is_partly_rounded else _WAYS[subject.compute]
     return f"{subject.dtype}, {how}" + (f" (as {subject.system})" if subject.system else "")
 
 
 def modes(rounding: str, ftz: bool = False) -> str:
-    return ", ".join([rounding] * (rounding != "nearest-even") + ["flush to zero"] * ftz)
-
-
-def error_rows(errors: Errors) -> list[list[Cell]]:
-    kinds = {"absolute": errors.abs_error, "relative": errors.rel_error, "ULP": errors.ulp_error}
-    return [[name, *map(rough, (e.max, e.mean, e.rms))] for name, e in kinds.items()]
+    """Only what differs from the default."""
+    parts = ["" if rounding == "nearest-even" else rounding, "flush to zero" if ftz else ""]
+    return ", ".join(filter(None, parts))
 
 
 def l2_text(errors: Errors) -> str:
@@ -62,35 +59,18 @@ def counts_line(errors: Errors) -> str:
 
 
 def bin_label(part: Bin) -> str:
-    return (
-        "0"
-        if not part.high
-        else f">{part.low:g}"
-        if part.high == float("inf")
-        else f"≤{part.high:g}"
-    )
+    if not part.high:
+        return "0"
+    return f">{part.low:g}" if part.high == math.inf else f"≤{part.high:g}"
 
 
-def show_histogram(screen: Screen, bins: Sequence[Bin]) -> None:
-    most = max(part.count for part in bins)
-
-    def count(part: Bin) -> Text:
-        size = (
-            f"{part.count:,}"
-            if part.count < 100_000
-            else f"{part.count / 1e3:.0f}k"
-            if part.count < 1e7
-            else f"{part.count / 1e6:.0f}M"
-        )
-        return Text.assemble(spark(part.count, most), " " * bool(part.count), size)
-
-    screen.table(["ULP error", *map(bin_label, bins)], [["elements", *map(count, bins)]])
-
-
-def input_cells(subject: Subject, values: Sequence[str]) -> list[str]:
-    """Of the inputs' names or values, those that are worth a column."""
-    named = zip(subject.input_names, values, strict=False)
-    return [value for name, value in named if name not in subject.implied_inputs]
+def input_columns(subject: Subject, elements: Sequence[ElementError]) -> list[Column]:
+    names = subject.input_names[: len(elements[0].inputs)]
+    return [
+        (name, [brief(element.inputs[number]) for element in elements])
+        for number, name in enumerate(names)
+        if name not in subject.implied_inputs
+    ]
 
 
 def gate_message(gate: GateResult, count: int) -> str:
@@ -98,7 +78,7 @@ def gate_message(gate: GateResult, count: int) -> str:
     asked = " ".join(f"`{name}={value:g}`" for name, value in limits.items() if value is not None)
     if gate.passed:
         return f"Every element is within {asked}."
-    message = f"{gate.failures:,} of {count:,} fail{'s' * (gate.failures == 1)} {asked}."
+    message = f"{gate.failures:,} of {count:,} {'fails' if gate.failures == 1 else 'fail'} {asked}."
     if gate.floor_failures:
         message += (
             f" So would {gate.floor_failures:,} if correctly rounded (the floor):"

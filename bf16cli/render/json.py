@@ -2,21 +2,27 @@
 
 import json
 import math
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any
+
+
+def _is_listed(record: Any, field: Field[Any]) -> bool:
+    """A field's annotation can keep it out of the JSON: see records/fields.py."""
+    (mark,) = getattr(field.type, "__metadata__", [None])
+    if mark is None:
+        return True
+    deciding = field.name if mark == "omissible" else mark.removeprefix("omitted without ")
+    return mark != "unlisted" and getattr(record, deciding) is not None
 
 
 def plain(value: Any) -> Any:
     """Only the types that JSON has, with non-finite numbers as strings."""
     if is_dataclass(value):
-        entries: dict[str, Any] = {}
-        for field in fields(value):
-            (role,) = getattr(field.type, "__metadata__", [None])
-            item = getattr(value, field.name)
-            deciding = getattr(value, role.removeprefix("omitted without "), item) if role else True
-            if role != "unlisted" and deciding is not None:
-                entries[field.name.removesuffix("_")] = plain(item)
-        return entries
+        return {
+            field.name.removesuffix("_"): plain(getattr(value, field.name))
+            for field in fields(value)
+            if _is_listed(value, field)
+        }
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -30,12 +30,14 @@ def _limit_text(limit: Limit, is_crowded: bool = False) -> str:
         return "none" if limit is None else str(limit).lower()
     if not is_crowded:
         return brief(limit, 9)
+    # A value just under 1 needs more digits, or it would read as 1.
     whole = repr(limit).removesuffix(".0")
     return whole if len(whole) < 12 else f"{limit:.{8 if 0.9 < limit < 1 else 3}g}"
 
 
 def show_limits(screen: Screen, tables: Mapping[str, Mapping[str, Limit]]) -> None:
     (name, first), *others = tables.items()
+    # The flags on which all formats agree are listed once, below the table.
     shared = {
         key: limit
         for key, limit in first.items()
@@ -45,13 +47,16 @@ def show_limits(screen: Screen, tables: Mapping[str, Mapping[str, Limit]]) -> No
     if others:
         every = list(tables)
         for names in (every[n : n + _ABREAST] for n in range(0, len(every), _ABREAST)):
-            rows = [[key, *(_limit_text(tables[n][key], True) for n in names)] for key in keys]
+            rows = [
+                [key, *(_limit_text(tables[n][key], is_crowded=True) for n in names)]
+                for key in keys
+            ]
             screen.table(["", *names], rows)
             screen.gap()
     else:
         screen.title(
             name,
-            ("±" if first["is_signed"] else "up to ") + _limit_text(first["max"], True),
+            ("±" if first["is_signed"] else "up to ") + _limit_text(first["max"], is_crowded=True),
             counted(int(str(first["digits"])), "significant bit"),
         )
         screen.gap()
@@ -66,7 +71,6 @@ def show_limits(screen: Screen, tables: Mapping[str, Mapping[str, Limit]]) -> No
         ]
         screen.table((), facts, "lrl")
     screen.gap()
-    truths = [
-        (str(t).lower(), " ".join(k for k in shared if shared[k] is t)) for t in (True, False)
-    ]
-    screen.facts([*truths, ("round_style", str(first["round_style"]))])
+    true = " ".join(key for key, limit in shared.items() if limit is True)
+    false = " ".join(key for key, limit in shared.items() if limit is False)
+    screen.facts([("true", true), ("false", false), ("round_style", str(first["round_style"]))])

@@ -1,22 +1,24 @@
 """The report of `op` and `eval`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from rich.text import Text
+
+from bf16cli.formats.elements import find_format
 from bf16cli.formats.printing import brief, rough
-from bf16cli.records.common import ElementError
-from bf16cli.records.op import Alternative, OpRecord
+from bf16cli.records.common import Bin, ElementError
+from bf16cli.records.op import Alternative, OpRecord, Reduced
 from bf16cli.render.errors import (
+    bin_label,
     counts_line,
-    error_rows,
     gate_message,
-    input_cells,
+    input_columns,
     modes,
     op_name,
-    show_histogram,
     way,
 )
-from bf16cli.render.screen import BAD, FAINT, GOOD, Cell, Screen, bar, faint, styled
+from bf16cli.render.screen import FAINT, Cell, Column, Screen, badge, bar, faint, spark, styled
 from bf16cli.render.steps import show_steps
 from bf16cli.text import counted, index_text, percent
 
@@ -30,135 +32,143 @@ def _change(reference: float, result: float) -> str:
     return f"{'+' if change > 0 else ''}{rough(change)}%"
 
 
-def _way_label(label: str, report: OpRecord) -> str:
-    """Beside PyTorch's partly rounded form, the f32 accumulator's is the fused one."""
-    if not report.accumulator or "stepwise" not in (report.alternatives or ()):
-        return label
-    return {"stepwise": "stepwise (PyTorch)", "f32 accumulator": "fused"}.get(label, label)
+def _alternatives(report: OpRecord) -> dict[str, Alternative]:
+    """The other ways to compute it, by their labels on the screen."""
+    others = report.alternatives or {}
+    if not report.accumulator or "stepwise" not in others:
+        return others
+    # A reduction has a stepwise way only where PyTorch rounds some of its steps.
+    labels = {"stepwise": "stepwise (PyTorch)", "f32 accumulator": "fused"}
+    return {labels.get(label, label): other for label, other in others.items()}
 
 
-def _show_answer(screen: Screen, report: OpRecord) -> None:
-    reduced = report.reduced
-    others = {
-        _way_label(label, report): other for label, other in (report.alternatives or {}).items()
-    }
-    if reduced and others:
-        results = {label: (other.results or [math.nan])[0] for label, other in others.items()}
-        rows = [
-            (label, styled(brief(v), "bold"), _change(reduced.reference, v))
-            for label, v in results.items()
-        ]
-        screen.table(
-            (), [("f32 reference", styled(brief(reduced.reference), "bold"), ""), *rows], "lr"
-        )
-    elif reduced:
-        what = f"{report.reduction} loss" if report.reduction and report.count > 1 else "result"
-        screen.line(
-            f"{what}    ",
-            faint("f32 "),
-            styled(brief(reduced.reference), "bold"),
-            faint(f"    {report.dtype} "),
-            styled(brief(reduced.result, 7), "bold"),
-            f"    {_change(reduced.reference, reduced.result)}".rstrip(),
-        )
-    elif not report.elements:
-        total = report.measured + report.nonfinite_mismatches
-        within = sum(part.count for part in report.histogram if part.high <= 1)
-        screen.line(
-            faint("relative L2 error "),
-            styled(rough(report.rel_error.l2) if total else "undefined", "bold"),
-            faint("    within 1 ULP "),
-            styled(percent(within / total) if total else "none", "bold"),
-            faint("    worst "),
-            styled(
-                f"{rough(math.inf if report.nonfinite_mismatches else report.ulp_error.max)} ULP",
-                "bold",
-            ),
-        )
-        if others:
-            screen.gap()
-            _show_alternatives(screen, others, report.compared)
+def _show_one_number(screen: Screen, report: OpRecord, reduced: Reduced) -> None:
+    reference = styled(brief(reduced.reference), "bold")
+    if others := _alternatives(report):
+        rows: list[list[Cell]] = [["f32 reference", reference, ""]]
+        for label, other in others.items():
+            result = other.results[0] if other.results else math.nan
+            rows.append([label, styled(brief(result), "bold"), _change(reduced.reference, result)])
+        screen.table((), rows)
+        return
+    what = f"{report.reduction} loss" if report.reduction and report.count > 1 else "result"
+    screen.line(
+        f"{what}    ",
+        faint("f32 "),
+        reference,
+        faint(f"    {report.dtype} "),
+        styled(brief(reduced.result, 7), "bold"),
+        f"    {_change(reduced.reference, reduced.result)}",
+    )
 
 
-def _show_alternatives(
-    screen: Screen, others: Mapping[str, Alternative], compared: int | None
-) -> None:
+def _show_error(screen: Screen, report: OpRecord) -> None:
+    total = report.measured + report.nonfinite_mismatches
+    within = sum(part.count for part in report.histogram if part.high <= 1)
+    worst = math.inf if report.nonfinite_mismatches else report.ulp_error.max
+    screen.line(
+        faint("relative L2 error "),
+        styled(rough(report.rel_error.l2) if total else "undefined", "bold"),
+        faint("    within 1 ULP "),
+        styled(percent(within / total) if total else "none", "bold"),
+        faint("    worst "),
+        styled(f"{rough(worst)} ULP", "bold"),
+    )
+    screen.gap()
     rows = [
         (
             label,
             *map(rough, (o.rel_error.l2, o.abs_error.max, o.ulp_error.max, o.nonfinite_mismatches)),
         )
-        for label, o in others.items()
+        for label, o in _alternatives(report).items()
     ]
-    title = f"on {compared:,} results" if compared else ""
+    title = f"on {report.compared:,} results" if report.compared else ""
     screen.table((title, "relative L2", "max absolute", "max ULP", "NaN or inf"), rows)
 
 
-def _show_elements(
-    screen: Screen, report: OpRecord, elements: Sequence[ElementError], heading: str
-) -> None:
-    names = report.input_names[: len(elements[0].inputs)]
-    header = [heading, *input_cells(report, names), "f32"]
-    rows = [
-        [index_text(e.index), *input_cells(report, [*map(brief, e.inputs)]), brief(e.reference)]
-        for e in elements
+def _show_elements(screen: Screen, report: OpRecord, elements: Sequence[ElementError]) -> None:
+    """Either all of `report.elements`, or the worst of many."""
+    is_all = elements is report.elements
+    columns: list[Column] = [
+        ("index" if is_all else "worst", [index_text(e.index) for e in elements]),
+        *input_columns(report, elements),
+        ("f32", [brief(e.reference) for e in elements]),
     ]
-    if report.alternatives and elements is report.elements:
-        for label, other in report.alternatives.items():
-            header.append(_way_label(label, report).replace("accumulator", "acc."))
-            for row, value in zip(rows, other.results or (), strict=True):
-                row.append(brief(value, 7))
+    if is_all and report.alternatives:
+        for label, other in _alternatives(report).items():
+            results = [brief(value, 7) for value in other.results or ()]
+            columns.append((label.replace("accumulator", "acc."), results))
     else:
-        header += [report.dtype, *["bits"] * (elements is report.elements), "error", "ULP"]
-        for row, e in zip(rows, elements, strict=True):
-            row += [
-                brief(e.result),
-                *[e.bits] * (elements is report.elements),
-                rough(e.abs_error),
-                rough(e.ulp_error),
-            ]
-    screen.table(header, rows)
+        columns.append((report.dtype, [brief(e.result) for e in elements]))
+        if is_all:
+            columns.append(("bits", [e.bits for e in elements]))
+        columns.append(("error", [rough(e.abs_error) for e in elements]))
+        columns.append(("ULP", [rough(e.ulp_error) for e in elements]))
+    screen.columns(columns)
+
+
+def _short_count(count: int) -> str:
+    if count < 100_000:
+        return f"{count:,}"
+    return f"{count / 1e3:.0f}k" if count < 10_000_000 else f"{count / 1e6:.0f}M"
+
+
+def _show_histogram(screen: Screen, bins: Sequence[Bin]) -> None:
+    most = max(part.count for part in bins)
+    cells = [
+        Text.assemble(spark(part.count, most), " " if part.count else "", _short_count(part.count))
+        for part in bins
+    ]
+    screen.table(["ULP error", *map(bin_label, bins)], [["elements", *cells]])
 
 
 def _show_statistics(screen: Screen, report: OpRecord) -> None:
-    budget = report.budget
-    shares = {"inputs": budget.inputs, "arithmetic": budget.arithmetic, "output": budget.output}
+    """The errors and the budget are two tables of three rows, which share their lines."""
+    errors = {"absolute": report.abs_error, "relative": report.rel_error, "ULP": report.ulp_error}
     rows: list[list[Cell]] = [
-        [*row, f"    {name}", bar(share), percent(share)]
-        for row, (name, share) in zip(error_rows(report), shares.items(), strict=True)
+        [kind, *map(rough, (e.max, e.mean, e.rms)), f"    {source}", bar(share), percent(share)]
+        for (kind, e), (source, share) in zip(
+            errors.items(), vars(report.budget).items(), strict=True
+        )
     ]
     title = "finite error" if report.nonfinite_mismatches else "error"
     screen.table((title, "max", "mean", "rms", "    comes from", "", ""), rows, "lrrrllr")
     screen.paragraph(counts_line(report), style=FAINT)
     screen.gap()
-    show_histogram(screen, report.histogram)
+    _show_histogram(screen, report.histogram)
     screen.gap()
     if worst := [element for element in report.worst if element.ulp_error]:
-        _show_elements(screen, report, worst, "worst")
+        _show_elements(screen, report, worst)
 
 
 def op_title(report: OpRecord) -> str:
+    """For a plot."""
+    if not find_format(report.dtype):
+        return f"{op_name(report)} · inputs cast to {report.dtype} · the result and the ULP are f32"
     return f"{op_name(report)} · {way(report)}"
 
 
 def show_op(screen: Screen, report: OpRecord) -> None:
-    accumulator = (
-        f"{report.accumulator} accumulator" if report.accumulator and not report.reduced else ""
-    )
-    count = counted(report.count, "element") if report.count > 1 else ""
     screen.title(
-        op_name(report), count, way(report), modes(report.rounding, report.ftz), accumulator
+        op_name(report),
+        counted(report.count, "element") if report.count > 1 else "",
+        way(report),
+        modes(report.rounding, report.ftz),
+        f"{report.accumulator} accumulator" if report.accumulator and not report.reduced else "",
     )
     screen.gap()
+    results = math.prod(report.result_shape)
     if report.gate:
-        badge = styled("PASS  ", GOOD) if report.gate.passed else styled("FAIL  ", BAD)
-        screen.paragraph(gate_message(report.gate, math.prod(report.result_shape)), badge)
-    screen.gap()
-    _show_answer(screen, report)
-    is_one_number = report.reduced and math.prod(report.result_shape) == 1
+        screen.paragraph(gate_message(report.gate, results), badge(report.gate.passed))
+        screen.gap()
+    if report.reduced:
+        _show_one_number(screen, report, report.reduced)
+    else:
+        _show_error(screen, report)
     screen.findings(report.findings)
-    if report.elements and not (is_one_number and report.alternatives):
-        _show_elements(screen, report, report.elements, "index")
+    is_all_shown = report.reduced and results == 1 and report.alternatives
+    if report.elements and not is_all_shown:
+        _show_elements(screen, report, report.elements)
         screen.gap()
     if report.steps is not None:
         show_steps(screen, report, report)

@@ -7,12 +7,23 @@ from bf16cli.formats.elements import find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.op import OpRecord
 from bf16cli.render.errors import gate_message, modes, op_name
-from bf16cli.render.scan_side_by_side import shared_findings
-from bf16cli.render.screen import BAD, GOOD, Cell, Screen, styled
+from bf16cli.render.findings import merged_findings
+from bf16cli.render.screen import Cell, Screen, badge, styled
 from bf16cli.text import counted, index_text, joined
 
 
-def show_ops(screen: Screen, reports: Mapping[str, OpRecord]) -> None:
+def _row(report: OpRecord) -> list[Cell]:
+    return [
+        styled(report.dtype, "bold"),
+        *([brief(report.reduced.result)] if report.reduced else []),
+        *map(rough, (report.rel_error.l2, report.abs_error.max, report.abs_error.mean)),
+        rough(report.ulp_error.max) if find_format(report.dtype) else "",
+        f"{report.nonfinite_mismatches:,}",
+        f"{report.new_zero:,}",
+    ]
+
+
+def show_op_side_by_side(screen: Screen, reports: Mapping[str, OpRecord]) -> None:
     first, *others = reports.values()
     count = counted(first.count, "element") if first.count > 1 else ""
     screen.title(op_name(first), count, ", ".join(reports), modes(first.rounding, first.ftz))
@@ -22,27 +33,17 @@ def show_ops(screen: Screen, reports: Mapping[str, OpRecord]) -> None:
     screen.paragraph(f"The relative L2 error is {joined(errors)}.", style="bold")
     for name, report in reports.items():
         if report.gate:
-            badge = styled("PASS  ", GOOD) if report.gate.passed else styled("FAIL  ", BAD)
             message = gate_message(report.gate, math.prod(report.result_shape))
-            screen.paragraph(f"{name}: {message}", badge)
+            screen.paragraph(f"{name}: {message}", badge(report.gate.passed))
     screen.gap()
-    rows: list[list[Cell]] = [
-        [
-            styled(name, "bold"),
-            *([brief(r.reduced.result)] if r.reduced else []),
-            *map(rough, (r.rel_error.l2, r.abs_error.max, r.abs_error.mean)),
-            rough(r.ulp_error.max) if find_format(name) else "",
-            f"{r.nonfinite_mismatches:,}",
-            f"{r.new_zero:,}",
-        ]
-        for name, r in reports.items()
-    ]
-    has_ulp = any(map(find_format, reports))
-    titles = ["rel L2", "max abs", "mean abs", "max ULP" * has_ulp, "NaN or inf", "to zero"]
+    ulp_title = "max ULP" if any(map(find_format, reports)) else ""
+    titles = ["rel L2", "max abs", "mean abs", ulp_title, "NaN or inf", "to zero"]
+    rows = [_row(report) for report in reports.values()]
     if first.reduced:
-        rows.insert(0, ["reference", brief(first.reduced.reference), *[""] * len(titles)])
-    screen.table(["format", *["result"] * bool(first.reduced), *titles], rows)
-    screen.findings(shared_findings({name: report.findings for name, report in reports.items()}))
+        rows.insert(0, ["reference", brief(first.reduced.reference), *("" for _ in titles)])
+        titles.insert(0, "result")
+    screen.table(["format", *titles], rows)
+    screen.findings(merged_findings({name: report.findings for name, report in reports.items()}))
     if not others:
         worst = [
             [index_text(e.index), brief(e.reference), brief(e.result), rough(e.abs_error)]

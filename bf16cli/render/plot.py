@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bf16cli.formats.printing import rough
-from bf16cli.records.common import ErrorProfile, Errors
-from bf16cli.records.verdict import FailureMap, Where
+from bf16cli.records.common import ErrorProfile, Errors, Subject
 from bf16cli.render.errors import bin_label
 from bf16cli.text import printable
 
@@ -16,9 +15,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from bf16cli.records.verdict import FailureMap, Where
+
 _FINE, _OFF, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
 # Inputs that reach past this take a logarithmic axis.
 _WIDE_RANGE = 1000
+# The axis of absolute errors ends at this share of the largest.
+_FAINTEST = 1e-12
 
 
 def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str) -> None:
@@ -37,6 +40,7 @@ def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str
                 rasterized=True,
             )
     if not drawn.all():
+        # These have no height, so they are marked just under the top of the panel.
         top = np.full(np.count_nonzero(~drawn), 0.97)
         axes.plot(
             profile.inputs[~drawn],
@@ -56,22 +60,26 @@ def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str
     axes.grid(alpha=0.25)
 
 
-def _draw_map(axes: "Axes", failures: FailureMap, message: str) -> None:
+def _draw_map(axes: "Axes", failures: "FailureMap", message: str, matrix: str) -> None:
+    """The output's matrices are drawn one below the other. `matrix` is the word for one."""
     rows, columns = math.prod(failures.shape[:-1]), failures.shape[-1]
     shares = failures.counts * failures.counts.size / (rows * columns)
     extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
     # The palest colour is still dark enough for a lone failure to show.
     image = np.ma.masked_equal(shares.clip(0, 1), 0)
     axes.imshow(image, "Reds", vmin=-1, vmax=1, extent=extent, aspect="auto", interpolation="none")
-    axes.set_title("\n".join(textwrap.wrap(f"fails: {message}", 48)), fontsize=10, parse_math=False)
-    leading = " (leading axes joined)" * (len(failures.shape) > 2)
-    axes.set(xlabel="column", ylabel=f"row{leading}")
+    title = textwrap.wrap(f"fails: {message}", 48)
+    stacked = math.prod(failures.shape[:-2])
+    if stacked > 1:
+        title.append(f"(rows are of each {matrix}, which has {failures.shape[-2]:,})")
+    axes.set_title("\n".join(title), fontsize=10, parse_math=False)
+    axes.set(xlabel="column", ylabel=f"row, {matrix} after {matrix}" if stacked > 1 else "row")
     # A margin, so that a failing edge is not hidden under the frame.
     axes.set(xlim=(-0.03 * columns - 0.5, 1.03 * columns), ylim=(1.03 * rows, -0.03 * rows - 0.5))
 
 
 def error_figure(
-    title: str, errors: Errors, profile: ErrorProfile | None, where: Where | None = None
+    title: str, errors: Errors, profile: ErrorProfile | None, where: "Where | None" = None
 ) -> "Figure":
     from matplotlib.figure import Figure
 
@@ -85,7 +93,8 @@ def error_figure(
     absolute = figure.add_subplot(grid[1, 0], sharex=ulp)
     histogram = figure.add_subplot(grid[1, 1] if failures else grid[:, 1])
     if where and failures:
-        _draw_map(figure.add_subplot(grid[0, 1]), failures, where.message)
+        matrix = "head" if isinstance(errors, Subject) and errors.op == "attention" else "matrix"
+        _draw_map(figure.add_subplot(grid[0, 1]), failures, where.message, matrix)
     summary = (
         f"max {rough(errors.ulp_error.max)} ULP · max absolute {rough(errors.abs_error.max)}"
         f" · relative L2 {rough(errors.rel_error.l2)} · bias {errors.ulp_error.bias:+z.2f} steps"
@@ -99,9 +108,10 @@ def error_figure(
     ulp.legend(loc="best", markerscale=2)
 
     _scatter(absolute, profile, profile.absolute, "largest absolute error")
-    if errors.abs_error.max:
+    if largest := errors.abs_error.max:
+        smallest = profile.absolute.min(initial=largest, where=profile.absolute > 0)
         absolute.set_yscale("log")
-        absolute.set_ylim(errors.abs_error.max * 1e-12, errors.abs_error.max * 10)
+        absolute.set_ylim(max(smallest / 10, largest * _FAINTEST), largest * 10)
     absolute.set_xlabel(printable(profile.axis), parse_math=False)
 
     counts = [part.count for part in errors.histogram]

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from rich.text import Text
-
-from bf16cli.formats.elements import FloatFormat
+from bf16cli.formats.elements import TF32, FloatFormat
 from bf16cli.formats.printing import brief, exact, rough
 from bf16cli.records.scalars import Decoded, Encoded, Rounded
-from bf16cli.render.bits import bit_fields, route_note
+from bf16cli.render.bits import bit_fields, note_double_rounding
 from bf16cli.render.rounding import show_rounding
 from bf16cli.render.screen import FAINT, Cell, Screen
 
 # Up to this many operands each get a card; more share one table.
-CARDS = 3
+_MOST_CARDS = 3
+# A longer exact value gets a line of its own.
+_TITLE_DIGITS = 29
 
 
 def _meaning(record: Decoded, fmt: FloatFormat) -> str:
@@ -40,19 +40,18 @@ def _outcome(record: Encoded, fmt: FloatFormat) -> str:
 def _card(screen: Screen, record: Decoded, fmt: FloatFormat) -> None:
     encoded = record if isinstance(record, Encoded) else None
     value = exact(record.value)
-    short = value if len(value) < 30 else repr(record.value)
+    short = value if len(value) <= _TITLE_DIGITS else repr(record.value)
     if encoded:
         screen.title(f"{record.input} → {record.bits} = {short}", fmt.name, _outcome(encoded, fmt))
     else:
         screen.title(f"{record.bits} = {short}", fmt.name)
-    legend = f"   sign {record.sign}, exponent {record.exponent}, fraction {record.fraction}"
-    rows: list[tuple[str, str | Text] | None] = [
-        (
-            "bits",
-            Text.assemble(
-                bit_fields(int(record.bits, 16), fmt), (legend * (fmt.width <= 19), FAINT)
-            ),
-        ),
+    fields = bit_fields(int(record.bits, 16), fmt)
+    if fmt.width <= TF32.width:
+        # Wider bits leave no room for this.
+        legend = f"   sign {record.sign}, exponent {record.exponent}, fraction {record.fraction}"
+        fields.append(legend, FAINT)
+    rows: list[tuple[str, Cell] | None] = [
+        ("bits", fields),
         ("exactly", value) if short != value else None,
         ("class", _meaning(record, fmt)),
     ]
@@ -70,29 +69,33 @@ def _card(screen: Screen, record: Decoded, fmt: FloatFormat) -> None:
         ]
     screen.facts(rows)
     if encoded:
-        route_note(screen, encoded.once_bits, encoded.via_f32_bits, fmt)
+        note_double_rounding(screen, encoded.once_bits, encoded.via_f32_bits, fmt)
     screen.gap()
 
 
+def _row(record: Decoded, fmt: FloatFormat) -> list[Cell]:
+    fields = bit_fields(int(record.bits, 16), fmt)
+    if isinstance(record, Encoded):
+        error = rough(record.ulp_error or 0)
+        return [record.input, record.bits, fields, brief(record.value, 9), record.class_, error]
+    spacing = rough(record.spacing) if record.spacing else ""
+    return [record.bits, fields, repr(record.value), record.class_, spacing]
+
+
 def show_numbers(screen: Screen, records: Sequence[Decoded | Rounded], fmt: FloatFormat) -> None:
-    rows: list[list[Cell]] = []
-    encoded = [record for record in records if isinstance(record, Encoded)]
-    for r in records:
-        if isinstance(r, Rounded):
-            show_rounding(screen, r, fmt)
-        elif len(records) <= CARDS:
-            _card(screen, r, fmt)
-        elif isinstance(r, Encoded):
-            fields = bit_fields(int(r.bits, 16), fmt)
-            rows.append(
-                [r.input, r.bits, fields, brief(r.value, 9), r.class_, rough(r.ulp_error or 0)]
-            )
+    """The records are all of one kind."""
+    rows = []
+    for record in records:
+        if isinstance(record, Rounded):
+            show_rounding(screen, record, fmt)
+        elif len(records) <= _MOST_CARDS:
+            _card(screen, record, fmt)
         else:
-            gap = rough(r.spacing) if r.spacing else ""
-            rows.append([r.bits, bit_fields(int(r.bits, 16), fmt), repr(r.value), r.class_, gap])
+            rows.append(_row(record, fmt))
+    encoded = [record for record in records if isinstance(record, Encoded)]
     if not encoded:
         screen.table(("bits", "fields", "value", "class", "spacing"), rows, "llrlr")
     elif rows:
         screen.table(("input", "bits", "fields", "value", "class", "ULP"), rows, "lllrlr")
         for record in encoded:
-            route_note(screen, record.once_bits, record.via_f32_bits, fmt, record.input)
+            note_double_rounding(screen, record.once_bits, record.via_f32_bits, fmt, record.input)

@@ -9,7 +9,7 @@ from bf16cli.formats.printing import brief
 from bf16cli.formats.scaled import Rule, ScaledFormat
 from bf16cli.records.scaled_numbers import Scaled
 from bf16cli.render.bits import bit_fields
-from bf16cli.render.screen import FAINT, NOTICE, Screen, styled
+from bf16cli.render.screen import FAINT, NOTICE, Cell, Screen, styled
 from bf16cli.text import counted, percent
 
 _EXPONENTS = {
@@ -24,32 +24,44 @@ def _is_lost(record: Scaled) -> bool:
     return record.value == 0 and record.abs_error > 0
 
 
+def _row(record: Scaled, fmt: ScaledFormat) -> list[Cell]:
+    error = percent(record.rel_error) if record.rel_error else "exact"
+    fate = "clipped" if record.clipped else "to zero" if _is_lost(record) else ""
+    return [
+        record.input,
+        f"{record.quotient:.5g}",
+        bit_fields(int(record.bits, 16), fmt.element),
+        brief(record.element),
+        brief(record.value),
+        error if math.isfinite(record.value) else "",
+        styled(fate, NOTICE),
+    ]
+
+
 def _scale_text(block: Sequence[Scaled], fmt: ScaledFormat) -> str:
     first, top = block[0], brief(fmt.element.max_value)
     size = max(abs(record.quotient) * record.scale for record in block)
     stored = f"{fmt.scale.name} {first.scale_bits}"
-    if not 0 < size < math.inf:
-        why = (
-            "A block of zeros stays zeros."
-            if size == 0
-            else "A NaN or an infinity spoils its block."
+    if size == 0:
+        return f"The scale is {brief(first.scale)} ({stored}). A block of zeros stays zeros."
+    if not math.isfinite(size):
+        return (
+            f"The scale is {brief(first.scale)} ({stored}). A NaN or an infinity spoils its block."
         )
-        return f"The scale is {brief(first.scale)} ({stored}). {why}"
     if fmt.is_mx:
         emax, digits = math.frexp(fmt.element.max_value)[1] - 1, fmt.element.fraction_bits + 1
         rule = _EXPONENTS[fmt.rule].format(size=brief(size), emax=emax, top=top, digits=digits)
         power = math.frexp(first.scale)[1] - 1
         return f"The scale is 2^{power} = {brief(first.scale)} ({stored}), from {rule}."
-    own = fmt.scale.value(int(first.scale_bits, 16))
+    block_scale = fmt.scale.value(int(first.scale_bits, 16))
     factor = 1 if first.tensor_scale is None else first.tensor_scale
-    if own * factor <= F32.min_positive / 2:
+    if block_scale * factor <= F32.min_positive / 2:
         return "These values are so small that their scale underflows in f32, so 1 stands in."
     if first.tensor_scale is None:
         return f"The scale is {brief(size)} / {top} = {brief(first.scale)} ({stored})."
     return (
         f"The scale is {brief(first.scale)}: the tensor's {brief(first.tensor_scale)} times"
-        f" {brief(own)} ({stored}), which comes nearest"
-        f" to {brief(size)} / {top}."
+        f" {brief(block_scale)} ({stored}), which comes nearest to {brief(size)} / {top}."
     )
 
 
@@ -67,20 +79,8 @@ def show_blocks(screen: Screen, records: Sequence[Scaled], fmt: ScaledFormat) ->
         )
         screen.paragraph(_scale_text(block, fmt))
         screen.gap()
-        rows = [
-            (
-                r.input,
-                f"{r.quotient:.5g}",
-                bit_fields(int(r.bits, 16), fmt.element),
-                brief(r.element),
-                brief(r.value),
-                (percent(r.rel_error) if r.rel_error else "exact") * math.isfinite(r.value),
-                styled("clipped" if r.clipped else "to zero" if _is_lost(r) else "", NOTICE),
-            )
-            for r in block
-        ]
         titles = ("input", "/ scale", "bits", fmt.element.name, "* scale", "error", "")
-        screen.table(titles, rows, "lrrrrrl")
+        screen.table(titles, [_row(record, fmt) for record in block], "lrrrrrl")
         screen.gap()
     if fmt.rule in (Rule.FLOOR, Rule.EVEN) and any(record.clipped for record in records):
         end = f"{fmt.element.name} ends at {brief(fmt.element.max_value)}."

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bf16cli.records.scan import Effect, ScanRecord
-from bf16cli.render.scan import headline_error, median_error, weights_of
+from bf16cli.render.scan_ranking import headline_error, median_error, ranked_tensors
 from bf16cli.text import counted, printable
 
 if TYPE_CHECKING:
@@ -15,17 +15,22 @@ if TYPE_CHECKING:
 
 # Up to this many tensors have their names on the axis.
 _NAMED = 16
-# Hollow and unlike, so that formats with the same error all show.
+# They are drawn hollow, so that formats with the same error all show.
 _MARKERS = "os^Dv<>ph"
 
 
 def _in_layer_order(name: str) -> list[str]:
+    """A sort key that puts layer 2 before layer 10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 
 
 def _error(effect: Effect) -> float:
     """A logarithmic axis has no place for an exact tensor."""
     return headline_error(effect) or math.nan
+
+
+def _as_percent(error: float, tick: int) -> str:
+    return f"{100 * error:g}%"
 
 
 def _short(name: str) -> str:
@@ -35,6 +40,7 @@ def _short(name: str) -> str:
 def _draw_format(
     costs: "Axes", tensors: "Axes", report: ScanRecord, names: list[str], number: int, shift: float
 ) -> None:
+    """Draws the format of this number on both panels. `shift` moves its dots off the others'."""
     colour = f"C{number}"
     dots: dict[str, Any] = {
         "marker": _MARKERS[number % len(_MARKERS)],
@@ -54,17 +60,18 @@ def _draw_format(
     ]:
         top = tensors.get_xaxis_transform()
         tensors.plot(overflows, [0.97] * len(overflows), "x", color=colour, transform=top)
-    if finite:
-        costs.vlines(bits, min(finite), max(finite), colour, alpha=0.5)
-    if finite and len(names) > _NAMED:
+    if not finite:
+        return
+    middle = total if report.total.update_error else median_error(report) or math.nan
+    costs.vlines(bits, min(finite), max(finite), colour, alpha=0.5)
+    costs.plot(bits, middle, markersize=10, markeredgewidth=1.5, **dots)
+    if len(names) > _NAMED:
+        # The axis has no names, so the worst tensor gets its name beside its dot.
         place = errors.index(max(finite))
         side, gap = ("left", 5) if 2 * place < len(names) else ("right", -5)
         style: dict[str, Any] = {"ha": side, "color": colour, "size": 8, "parse_math": False}
         point = places[place], errors[place]
         tensors.annotate(_short(names[place]), point, (gap, 2), textcoords="offset points", **style)
-    if finite:
-        middle = total if report.total.update_error else median_error(report) or math.nan
-        costs.plot(bits, middle, markersize=10, markeredgewidth=1.5, **dots)
 
 
 def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
@@ -73,21 +80,22 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
 
     figure = Figure((11, 5.6), 130, layout="constrained")
     costs, tensors = figure.subplots(1, 2, sharey=True, width_ratios=(1, 2.6))
-    fewest = min((weights_of(report) for report in reports.values()), key=len)
+    fewest = min((ranked_tensors(report) for report in reports.values()), key=len)
     names = sorted((row.name for row in fewest), key=_in_layer_order)
     for number, report in enumerate(reports.values()):
         shift = 0.6 * ((number + 0.5) / len(reports) - 0.5)
         _draw_format(costs, tensors, report, names, number, shift)
     first = next(iter(reports.values())).total
-    what = "relative L2 error" + " of the update" * (first.update_error is not None)
-    errors = [_error(row) for report in reports.values() for row in weights_of(report)]
+    what = "relative L2 error" + ("" if first.update_error is None else " of the update")
+    errors = [_error(row) for report in reports.values() for row in ranked_tensors(report)]
     if errors := [error for error in errors if error < math.inf]:
         low, high = min(errors), max(errors)
         is_close = high < 1000 * low
         costs.set_yscale("log")
         costs.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if is_close else (1,)))
-        costs.yaxis.set_major_formatter(lambda error, _: f"{100 * error:g}%")
-        costs.yaxis.set_minor_formatter(lambda error, _: f"{100 * error:g}%" * (high < 3 * low))
+        costs.yaxis.set_major_formatter(_as_percent)
+        # So narrow a range may hold no major tick.
+        costs.yaxis.set_minor_formatter(_as_percent if high < 3 * low else "")
     costs.set(xlabel="bits per weight, with scales", ylabel=what, title="median and range")
     costs.margins(x=0.2)
     tensors.set(xlabel="tensor, in the order of the names", title="each tensor")

@@ -1,156 +1,170 @@
-"""The report of `scan` with several formats: what each costs, and which tensors suffer most."""
+"""The report of `scan` in several formats: what each costs, and which tensors suffer most."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from bf16cli.formats.printing import rough
-from bf16cli.records.common import Finding
-from bf16cli.records.scan import Effect, ScanRecord
+from bf16cli.formats.printing import brief, rough
+from bf16cli.records.scan import Effect, ScanRecord, TensorScan
 from bf16cli.render.errors import modes
-from bf16cli.render.scan import (
+from bf16cli.render.findings import lead_with_bad_scales, merged_findings
+from bf16cli.render.scan import tensor_count
+from bf16cli.render.scan_ranking import (
     error_text,
     headline_error,
-    lead_with_bad_scales,
     leaves_out_vectors,
     median_error,
-    size_text,
-    weights_of,
-    why,
+    ranked_tensors,
 )
-from bf16cli.render.screen import BAD, FAINT, Cell, Screen, styled
+from bf16cli.render.screen import BAD, FAINT, Column, Screen, styled
 from bf16cli.text import counted, joined, listed, percent
 
 Scans = Mapping[str, ScanRecord]
-# Without a cause, the matrices of a trained model differ by about a tenth in their error.
+# A tensor stands out at this many times the median error. In a trained model, the matrices
+# without a cause differ by about a tenth.
 _STANDS_OUT = 1.5
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
-def _bits(report: ScanRecord) -> float:
-    return report.total.bits_per_weight or 0
+def _size_text(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, len(_UNITS) - 1)
+    return f"{rough(size / 1024**power) if power else math.ceil(size)} {_UNITS[power]}"
 
 
-def _answer(reports: Scans) -> str:
-    """The formats that no other beats in both size and error, smallest first."""
-    first = next(iter(reports.values())).total
-    if first.update_error is not None:
-        wrong = [
-            f"{percent(headline_error(r.total))} wrong in {name}" for name, r in reports.items()
-        ]
+def _bits(total: Effect) -> float:
+    return total.bits_per_weight or 0
+
+
+def _share(total: Effect, field: str) -> str:
+    """Of the values; or, for those that a tensor of steps does not move, of its steps."""
+    out_of = total.steps if field == "stuck" and total.steps else total.count
+    return percent((getattr(total, field) or 0) / out_of)
+
+
+def _update_summary(reports: Scans) -> str:
+    first = next(iter(reports.values()))
+    if first.total.update_error is not None:
+        wrong = [f"{percent(headline_error(r.total))} wrong in {r.dtype}" for r in reports.values()]
         return f"The update is {joined(wrong)}."
+    if not isinstance(first.update, float):
+        return ""
+    stuck = [f"{_share(r.total, 'stuck')} in {r.dtype}" for r in reports.values()]
+    return f"Of the values, a step of {brief(first.update)} cannot move {joined(stuck)}."
+
+
+def _cast_summary(reports: Scans) -> str:
+    """Gives figures for the formats that no other beats in both size and error, smallest first."""
     errors = {name: median_error(r) for name, r in reports.items() if r.total.rel_l2 != math.inf}
+    bits = {name: _bits(report.total) for name, report in reports.items()}
     best: list[str] = []
-    for name in sorted(errors, key=lambda name: (round(_bits(reports[name]), 1), errors[name])):
+    for name in sorted(errors, key=lambda name: (round(bits[name], 1), errors[name])):
         if not best or errors[name] < errors[best[-1]]:
             best.append(name)
-    costs = [f"{_share(errors[name])} in {name} ({_bits(reports[name]):.3g} bits)" for name in best]
-    beaten = [name for name in errors if name not in best]
-    spoiled = [name for name in reports if name not in errors]
-    whose = "The median tensor's" if first.tensors > 1 else "The"
-    sentences = {
-        f"{whose} relative L2 error is {joined(costs)}.": costs,
-        f"{joined(beaten)} {'is' if len(beaten) == 1 else 'are'} no smaller and no better.": beaten,
-        f"Values go out of range in {joined(spoiled)}.": spoiled,
-    }
-    return " ".join(sentence for sentence, names in sentences.items() if names)
-
-
-def _share(error: float) -> str:
-    return f"{100 * error:.3g}%"
-
-
-def _out_of(total: Effect, key: str) -> int:
-    return total.steps if key == "stuck" and total.steps else total.count
+    sentences = []
+    if best:
+        costs = [f"{100 * errors[name]:.3g}% in {name} ({bits[name]:.3g} bits)" for name in best]
+        whose = "The median tensor's" if reports[best[0]].total.tensors > 1 else "The"
+        sentences.append(f"{whose} relative L2 error is {joined(costs)}.")
+    if beaten := [name for name in errors if name not in best]:
+        verb = "is" if len(beaten) == 1 else "are"
+        sentences.append(f"{joined(beaten)} {verb} no smaller and no better.")
+    if overflowing := [name for name in reports if name not in errors]:
+        sentences.append(f"Values go out of range in {joined(overflowing)}.")
+    return " ".join(sentences)
 
 
 def _show_costs(screen: Screen, reports: Scans) -> None:
     totals = [report.total for report in reports.values()]
-    shares = {"underflow": "to zero", "clipped": "clipped", "stuck": "stuck"}
-    shares = {key: title for key, title in shares.items() if any(getattr(t, key) for t in totals)}
-    has_update = totals[0].update_error is not None
-    has_spread = totals[0].tensors > 1 and not has_update
-    rows: list[list[Cell]] = []
+    errors = [styled(error_text(t), BAD if t.rel_l2 == math.inf else "bold") for t in totals]
+    columns: list[Column] = [
+        ("format", [styled(name, "bold") for name in reports]),
+        ("bits", [f"{_bits(total):.2f}" for total in totals]),
+        ("size", [_size_text(_bits(total) * total.count / 8) for total in totals]),
+        ("rel L2", errors),
+    ]
+    if totals[0].update_error is not None:
+        columns.append(("update", [rough(total.update_error or 0) for total in totals]))
+    elif totals[0].tensors > 1:
+        medians, worsts = [], []
+        for report in reports.values():
+            worst = max(row.rel_l2 or 0 for row in ranked_tensors(report))
+            medians.append(rough(median_error(report)) if worst else "")
+            worsts.append(rough(worst) if worst else "")
+        columns += [("median", medians), ("worst", worsts)]
+    for field, title in (("underflow", "to zero"), ("clipped", "clipped"), ("stuck", "stuck")):
+        if any(getattr(total, field) for total in totals):
+            columns.append((title, [_share(total, field) for total in totals]))
+    screen.columns(columns)
+
+
+def _cause_text(row: TensorScan) -> str:
+    return {
+        "overflow": f"{row.overflow + row.inf_to_nan:,} to NaN or inf",
+        "outliers": f"outliers zero {percent((row.crushed or 0) / row.count)}",
+        "underflow": f"{percent(row.underflow / row.count)} to zero",
+        "clipping": "clipping",
+    }[row.cause or ""]
+
+
+def _sufferers(reports: Scans) -> dict[str, str]:
+    """The tensors' names, each with its cause if it has one.
+
+    Those with a cause come first. Then come each format's worst, its second worst, and so on.
+    """
+    entries = []
     for name, report in reports.items():
-        total, worst = report.total, max(row.rel_l2 or 0 for row in weights_of(report))
-        spread = [rough(error) if worst else "" for error in (median_error(report), worst)]
-        rows.append(
-            [
-                styled(name, "bold"),
-                f"{_bits(report):.2f}",
-                size_text(_bits(report) * total.count / 8),
-                styled(error_text(total), BAD if total.rel_l2 == math.inf else "bold"),
-                *spread * has_spread,
-                *[rough(total.update_error or 0)] * has_update,
-                *(percent((getattr(total, key) or 0) / _out_of(total, key)) for key in shares),
-            ]
-        )
-    titles = ["format", "bits", "size", "rel L2", *["median", "worst"] * has_spread]
-    screen.table([*titles, *["update"] * has_update, *shares.values()], rows)
+        rows = sorted(ranked_tensors(report), key=lambda row: (not row.cause, -headline_error(row)))
+        for place, row in enumerate(rows):
+            cause = f"{_cause_text(row)} ({name})" if row.cause else ""
+            entries.append(((not cause, place, -headline_error(row)), row.name, cause))
+    causes: dict[str, str] = {}
+    for _, tensor, cause in sorted(entries, key=lambda entry: entry[0]):
+        causes.setdefault(tensor, cause)
+    return causes
+
+
+def _is_even(report: ScanRecord) -> bool:
+    limit = _STANDS_OUT * median_error(report)
+    return all((row.rel_l2 or 0) < limit for row in ranked_tensors(report))
 
 
 def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
-    """Each format's worst in turn, and first those that have a cause."""
     has_update = any(report.total.update_error is not None for report in reports.values())
     lossy = {name: r for name, r in reports.items() if has_update or not r.total.exact}
-    ranked = []
+    causes = _sufferers(lossy)
+    tensors, has_causes = list(causes)[:top], any(causes.values())
+    columns: list[Column] = [("suffers most", tensors)]
     for name, report in lossy.items():
-        rows = sorted(weights_of(report), key=lambda row: (not row.cause, -headline_error(row)))
-        ranked += [
-            (not row.cause, place, -headline_error(row), name, row)
-            for place, row in enumerate(rows)
-        ]
-    reasons: dict[str, str] = {}
-    for *_, name, row in sorted(ranked, key=lambda entry: entry[:3]):
-        reasons.setdefault(row.name, f"{why(row)} ({name})" * bool(row.cause))
-    errors = [{row.name: headline_error(row) for row in r.tensors} for r in lossy.values()]
-    table = [
-        [tensor, *(rough(by_name[tensor]) for by_name in errors), reason]
-        for tensor, reason in list(reasons.items())[:top]
-    ]
-    has_causes = any(reasons.values())
-    screen.table(["suffers most", *lossy, "why" * has_causes], table, "l" + "r" * len(lossy) + "l")
-    is_even = all(
-        (row.rel_l2 or 0) < _STANDS_OUT * usual
-        for report in lossy.values()
-        for usual in [median_error(report)]
-        for row in weights_of(report)
-    )
-    if table and is_even and not has_causes and not has_update:
+        errors = {row.name: headline_error(row) for row in report.tensors}
+        columns.append((name, [rough(errors[tensor]) for tensor in tensors]))
+    if has_causes:
+        columns.append(("why", [causes[tensor] for tensor in tensors]))
+    screen.columns(columns, "l" + "r" * len(lossy) + "l")
+    if tensors and not has_causes and not has_update and all(map(_is_even, lossy.values())):
         screen.gap()
         screen.paragraph("No tensor stands out, so keeping a few in bf16 would gain little.")
 
 
-def shared_findings(reports: Mapping[str, Sequence[Finding]]) -> Sequence[Finding]:
-    """Each with the names of its formats, unless all of them have it."""
-    said: dict[Finding, list[str]] = {}
-    for name, findings in reports.items():
-        for finding in findings:
-            said.setdefault(finding, []).append(name)
-    return [
-        f if len(names) == len(reports) else Finding(f.id, f.count, f"{listed(names)}: {f.message}")
-        for f, names in said.items()
-    ]
-
-
-def show_scans(screen: Screen, reports: Scans, top: int) -> None:
+def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
     first = next(iter(reports.values()))
     total = first.total
-    tensors = counted(total.tensors, "tensor") if len(first.tensors) > 1 else ""
-    stored = f"{size_text(first.stored_bytes)} as stored"
-    screen.title("scan", tensors, counted(total.count, "value"), stored, modes(first.rounding))
+    values, stored = counted(total.count, "value"), f"{_size_text(first.stored_bytes)} as stored"
+    screen.title("scan", tensor_count(first), values, stored, modes(first.rounding))
     screen.gap()
     if not total.count:
         screen.paragraph("There are no floating-point values to cast.")
         return
-    findings = shared_findings({name: report.findings for name, report in reports.items()})
+    findings = merged_findings({name: report.findings for name, report in reports.items()})
     findings = lead_with_bad_scales(screen, findings)
-    screen.paragraph(_answer(reports), style="bold")
+    screen.paragraph(_update_summary(reports) or _cast_summary(reports), style="bold")
     screen.gap()
     _show_costs(screen, reports)
     screen.gap()
     if total.tensors > 1:
         _show_worst(screen, reports, top)
     screen.findings(findings)
-    notes = ["Bits include the scales."] * any(report.total.blocks for report in reports.values())
+    notes = []
+    if any(report.total.blocks for report in reports.values()):
+        notes.append("Bits include the scales.")
     if any(map(leaves_out_vectors, reports.values())):
         notes.append(
             "For scaled formats, median, worst and the list leave out vectors, as quantisers do."

@@ -17,10 +17,14 @@ WIDTH = 80
 GOOD, BAD, NOTICE, ACCENT, FAINT = "bold green", "bold red", "bold magenta", "cyan", "dim"
 _INDENT = "  "
 _UNBOUNDED = 10_000
+# So short a name on a line of its own would only make a table ragged.
+_SHORT_NAME = 10
 # For an output that is not Unicode. One character for one, so that tables stay aligned.
 _IN_ASCII = str.maketrans("≤→·±┄━▁▂▃▄▅▆▇█", "<>.+-=..::||##")
 
 Cell = str | Text
+# A title, and a cell for each row.
+Column = tuple[str, Sequence[Cell]]
 
 
 def styled(text: Cell, style: str = "") -> Text:
@@ -31,7 +35,12 @@ def faint(text: str) -> Text:
     return styled(text, FAINT)
 
 
+def badge(passed: bool) -> Text:
+    return styled("PASS  ", GOOD) if passed else styled("FAIL  ", BAD)
+
+
 def bar(share: float, width: int = 10) -> Text:
+    """Any share of half a percent or more is visible."""
     filled = max(round(share * width), 1 if share >= 0.005 else 0)
     return Text.assemble(("█" * filled, ACCENT), ("·" * (width - filled), FAINT))
 
@@ -43,7 +52,7 @@ def spark(count: float, most: float) -> Text:
 
 class Screen:
     def __init__(self, console: Console | None = None, spell: Callable[[str], str] = str) -> None:
-        """`spell` rewrites the keywords that sentences name."""
+        """`spell` rewrites the options that sentences name in backticks, for example as flags."""
         self.console = console or Console(file=io.StringIO(), force_jupyter=False)
         self.width = min(WIDTH, self.console.width) if console and console.is_terminal else WIDTH
         self.spell = spell
@@ -54,6 +63,7 @@ class Screen:
         return cls(Console(file=file, highlight=False), spell)
 
     def title(self, *parts: str) -> None:
+        """Empty parts are left out."""
         first, *rest = filter(None, parts)
         line = styled(first, "bold")
         for part in rest:
@@ -113,7 +123,7 @@ class Screen:
     ) -> None:
         """`align` has l or r for each column; its last letter repeats.
 
-        A first cell that would make the table too wide takes a line of its own. If that is
+        A long first cell that would make the table too wide takes a line of its own. If that is
         not enough, the other columns are shared between two tables.
         """
         rows = list(rows)
@@ -121,8 +131,11 @@ class Screen:
             return
         lines = self._laid_out(header, rows, align)
         excess = max(map(len, lines)) + len(_INDENT) - self.width
-        room = max(len(row[0]) for row in rows) - excess
-        if room < 0 and len(rows[0]) > 2:
+        every = [header, *rows] if header else rows
+        # How wide the first column may be.
+        room = max(len(row[0]) for row in every) - excess
+        longest = max(len(row[0]) for row in rows)
+        if room < (longest if longest <= _SHORT_NAME else 0) and len(rows[0]) > 2:
             half = (len(rows[0]) + 1) // 2
             self.table(header[:half], [row[:half] for row in rows], align)
             self.gap()
@@ -130,15 +143,22 @@ class Screen:
             self.table([*header[:1], *header[half:]], [[row[0], *row[half:]] for row in rows], rest)
             return
         if excess > 0:
-            narrowed = [["" if len(row[0]) > room else row[0], *row[1:]] for row in rows]
-            title = [header[0] if len(header[0]) <= room else "", *header[1:]] if header else ()
-            lines = self._laid_out(title, narrowed, align)
+
+            def narrowed(row: Sequence[Cell]) -> Sequence[Cell]:
+                return ["", *row[1:]] if row and len(row[0]) > room else row
+
+            lines = self._laid_out(narrowed(header), [*map(narrowed, rows)], align)
         if header:
             self.line(lines.pop(0))
         for row, line in zip(rows, lines, strict=True):
             if len(row[0]) > room:
                 self.line(row[0])
             self.line(line)
+
+    def columns(self, columns: Sequence[Column], align: str = "lr") -> None:
+        """A table that is given column by column, which suits one with optional columns."""
+        titles, cells = zip(*columns, strict=True)
+        self.table(titles, zip(*cells, strict=True), align)
 
     def facts(self, rows: Iterable[tuple[str, Cell] | None]) -> None:
         """Labels beside values. Plain values wrap."""

@@ -10,6 +10,7 @@ _LONG = 28
 
 
 def _marks(step: FormulaStep, count: int) -> str:
+    """All marks of a single element; of several, the most common one with its share."""
     shown = sorted(step.marks.items(), key=lambda mark: -mark[1])
     if count == 1:
         return ", ".join(mark for mark, _ in shown)
@@ -25,7 +26,9 @@ def show_steps(screen: Screen, followed: Steps, subject: Subject) -> None:
     for number, step in enumerate(steps, 1 - len(operands)):
         text = step.short if len(step.expression) > _LONG else step.expression
         text = f"{step.label} = {text}" if step.label else text
-        text = (f"#{number}" if number > 0 else "").ljust(4) * is_numbered + text
+        if is_numbered:
+            # The operands come before step 1, and have no number.
+            text = (f"#{number}" if number > 0 else "").ljust(4) + text
         if step.reference is not None and step.result is not None:
             numbers = [brief(step.reference), brief(step.result), rough(step.added_error)]
         else:

@@ -1,12 +1,13 @@
 """The report of `check` and `compare`."""
 
 import math
+from collections.abc import Sequence
 
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.common import Subject
 from bf16cli.records.verdict import CheckRecord, Judgement, Logits, Reason, Region
-from bf16cli.render.errors import counts_line, gate_message, input_cells, modes, op_name, way
-from bf16cli.render.screen import BAD, FAINT, GOOD, NOTICE, Cell, Screen, styled
+from bf16cli.render.errors import counts_line, gate_message, input_columns, modes, op_name, way
+from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Column, Screen, faint, styled
 from bf16cli.render.steps import show_steps
 from bf16cli.text import counted, index_text, percent
 
@@ -14,14 +15,16 @@ from bf16cli.text import counted, index_text, percent
 _LOOSEST = 1 / 32
 # A few layers err up to about this many times as much as one rounding.
 _NEAR_THE_FLOOR = 8
+# From this share of failures on, the fault is everywhere.
+_EVERYWHERE = 0.9
 _BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
 
 
-def _far(j: Judgement, count: int) -> str:
+def _failures(j: Judgement, count: int) -> str:
     if j.failures <= j.nonfinite_mismatches:
         what = "NaN or inf on one side only"
     else:
-        also = ", or NaN or inf on one side" * bool(j.nonfinite_mismatches)
+        also = ", or NaN or inf on one side" if j.nonfinite_mismatches else ""
         worst = max((e.ulp_error for e in j.worst if math.isfinite(e.ulp_error)), default=0)
         how_far = f" (by up to {rough(worst)} ULP{also})" if worst else also
         what = f"further off than a sound kernel's{how_far}"
@@ -49,7 +52,8 @@ def _summary(j: Judgement, count: int) -> str:
     gate = gate_message(j.gate, count) if j.gate else ""
     if j.reason is Reason.DISTANCE:
         is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures
-        return gate or f"{bias} " * is_mostly_bias + _far(j, count)
+        failures = _failures(j, count)
+        return gate or (f"{bias} {failures}" if is_mostly_bias else failures)
     sentences = {
         Reason.BIAS: f"{bias} Such a bias passes tolerance tests, yet adds up.",
         Reason.SPREAD: f"{differ}. {spread}",
@@ -71,24 +75,27 @@ def _summary(j: Judgement, count: int) -> str:
 
 def _cause(j: Judgement) -> str | None:
     cause = j.cause
-    # A habit is told once, by its finding.
-    if cause is None or cause.id in (
-        finding.id for finding in j.findings if finding.id != "overflow"
-    ):
+    # A cause that is a finding too has been shown. The two that are named overflow differ.
+    shown = {finding.id for finding in j.findings} - {"overflow"}
+    if cause is None or cause.id in shown:
         return None
     if cause.id == "unexplained":
+        # A sound output gets a tolerance that it passes, even if it fails the one that was given.
         is_sound = j.passes_with.mixed is not None
-        advice = " If the computation rounds several times, judge it beside a `baseline`."
+        if is_sound or j.verdict != "fail":
+            return None
         is_slight = j.floor_ratio is not None and j.floor_ratio < _NEAR_THE_FLOOR
         is_bare = isinstance(j, CheckRecord) and j.op == "compare" and not j.baseline
-        advice *= is_bare and is_slight and not j.nonfinite_mismatches
-        return None if is_sound or j.verdict != "fail" else f"unexplained. {cause.message}{advice}"
-    share = f", which explains {percent(cause.explained)} of the mismatches" * (j.mismatches > 1)
-    return f"{cause.id}{share}. {cause.message}"
+        text = f"unexplained. {cause.message}"
+        if is_bare and is_slight and not j.nonfinite_mismatches:
+            text += " If the computation rounds several times, judge it beside a `baseline`."
+        return text
+    share = f", which explains {percent(cause.explained)} of the mismatches"
+    return f"{cause.id}{share if j.mismatches > 1 else ''}. {cause.message}"
 
 
 def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
-    """One for another test tool, unless it is so loose that garbage would meet it too."""
+    """A tolerance that the output passes, unless it is so loose that garbage would pass too."""
     mixed, typical = j.passes_with.mixed, j.abs_error.rms / (j.rel_error.l2 or math.inf)
     if not mixed or not (j.mismatches or j.reason) or mixed.atol > _LOOSEST * typical:
         return []
@@ -117,7 +124,7 @@ def _region(region: Region, axis: str) -> str:
 
 def _goes_by_value(j: Judgement, count: int) -> bool:
     """Ranges of values say nothing of a fault that goes by index, or that is everywhere."""
-    if (j.cause and j.cause.id in ("region", "layout")) or j.failures > 0.9 * count:
+    if (j.cause and j.cause.id in ("region", "layout")) or j.failures > _EVERYWHERE * count:
         return False
     return j.axis != "reference" or len(j.regions) == 1
 
@@ -126,38 +133,49 @@ def _top_tokens(logits: Logits) -> str:
     flips, at_ties = logits.top1_flips, logits.flips_at_ties
     text = f"the same in all {logits.rows:,} rows" if logits.rows > 1 else "the same"
     if flips:
-        tied = ", at a tie" if flips == at_ties == 1 else f", {at_ties:,} at a tie" * bool(at_ties)
-        text = f"flips in {flips:,} of {counted(logits.rows, 'row')}{tied}"
-    return text + f"; {counted(logits.ties, 'row ties', 'rows tie')} in the reference" * bool(
-        logits.ties
-    )
+        text = f"flips in {flips:,} of {counted(logits.rows, 'row')}"
+        if at_ties:
+            text += ", at a tie" if flips == 1 else f", {at_ties:,} at a tie"
+    if logits.ties:
+        text += f"; {counted(logits.ties, 'row ties', 'rows tie')} in the reference"
+    return text
 
 
 def _show_measures(screen: Screen, report: CheckRecord) -> None:
-    """Those that an option asked for, which are then the answer."""
+    """The measures that `baseline` and `logits` ask for. They are the answer, so come first."""
     facts: list[tuple[str, Cell]] = []
     if baseline := report.baseline:
-        times = (
-            ""
-            if baseline.ratio is None
-            else f", so this errs {rough(baseline.ratio)} times as much"
-        )
-        facts.append(("baseline", f"its relative L2 error is {rough(baseline.rel_l2)}{times}"))
+        text = f"its relative L2 error is {rough(baseline.rel_l2)}"
+        if baseline.ratio is not None:
+            text += f", so this errs {rough(baseline.ratio)} times as much"
+        facts.append(("baseline", text))
     if logits := report.logits:
         low, high = logits.ratio.min, logits.ratio.max
-        facts += [
-            ("top token", _top_tokens(logits)),
-            (
-                "",
-                f"its probability changes by a factor of {low:.4g} to {high:.4g}",
-            ),
-            *[("", "to break the ties, keep the logits in f32")] * bool(logits.flips_at_ties),
-            ("KL", f"mean {rough(logits.kl.mean)}, max {rough(logits.kl.max)} nats"),
-        ]
+        facts.append(("top token", _top_tokens(logits)))
+        facts.append(("", f"its probability changes by a factor of {low:.4g} to {high:.4g}"))
+        if logits.flips_at_ties:
+            facts.append(("", "to break the ties, keep the logits in f32"))
+        facts.append(("KL", f"mean {rough(logits.kl.mean)}, max {rough(logits.kl.max)} nats"))
     if facts:
         screen.gap()
         screen.facts(facts)
         screen.gap()
+
+
+def _labelled(label: str, texts: Sequence[str]) -> list[tuple[str, Cell]]:
+    """Facts of which only the first shows the label."""
+    return [("" if number else label, text) for number, text in enumerate(texts)]
+
+
+def _error_lines(j: Judgement, count: int) -> list[str]:
+    if not j.measured:
+        return [counts_line(j)] if j.nonfinite_mismatches else []
+    largest = f"max absolute {rough(j.abs_error.max)}, max ULP {rough(j.ulp_error.max)}"
+    if j.floor_ratio is not None:
+        largest = f"{rough(j.floor_ratio)} times the floor; {largest}"
+    if j.measured < count and j.nonfinite_mismatches:
+        largest += " where finite"
+    return [largest, counts_line(j)]
 
 
 def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
@@ -172,42 +190,34 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
     facts: list[tuple[str, Cell]] = [("where", j.where.message)] if j.where and count > 1 else []
     facts += [("cause", cause)] if cause else []
     if count > 1 and _goes_by_value(j, count):
-        facts += [("" if n else "values", _region(r, j.axis)) for n, r in enumerate(j.regions)]
+        facts += _labelled("values", [_region(region, j.axis) for region in j.regions])
         if j.axis != "reference":
             facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
-    floor = "" if j.floor_ratio is None else f"{rough(j.floor_ratio)} times the floor; "
-    largest = f"max absolute {rough(j.abs_error.max)}, max ULP {rough(j.ulp_error.max)}"
-    finite = " where finite" * (j.measured < count and bool(j.nonfinite_mismatches))
-    errors = [floor + largest + finite] * bool(j.measured)
-    errors += [counts_line(j)] * bool(j.measured or j.nonfinite_mismatches)
-    facts += [("" if n else "error", text) for n, text in enumerate(errors)]
+    facts += _labelled("error", _error_lines(j, count))
     if bits := j.effective_bits:
-        least = "at least " * bits.is_lower_bound
+        least = "at least " if bits.is_lower_bound else ""
         facts.append(("sums", f"{least}{bits.value:g} effective bits (bf16 has 8, f32 24)"))
     screen.facts([*facts, *_tolerance(j)])
     screen.gap()
 
 
-def _show_worst(screen: Screen, j: Judgement, subject: Subject) -> None:
-    worst = [e for e in j.worst if e.bits != e.expected_bits or (j.gate and not j.gate.passed)]
+def _show_worst(screen: Screen, report: CheckRecord) -> None:
+    fails_gate = report.gate and not report.gate.passed
+    worst = [e for e in report.worst if e.bits != e.expected_bits or fails_gate]
     if not worst:
         return
-    names = input_cells(subject, subject.input_names[: len(worst[0].inputs)])[:2]
-    digits = 9 if subject.dtype == "f32" else 5
-    rows: list[list[Cell]] = [
-        [
-            index_text(e.index),
-            *input_cells(subject, [*map(brief, e.inputs)])[:2],
-            f"{e.reference:.{digits}g}",
-            f"{e.expected:.{digits}g}",
-            # f32's bits would not fit the screen.
-            styled(e.expected_bits * (digits == 5), FAINT),
-            f"{e.result:.{digits}g}",
-            styled(e.bits * (digits == 5), FAINT),
-        ]
-        for e in worst
+    # f32 needs more digits, and then its bits do not fit the screen.
+    digits, has_bits = (9, False) if report.dtype == "f32" else (5, True)
+    columns: list[Column] = [
+        ("worst", [index_text(e.index) for e in worst]),
+        *input_columns(report, worst)[:2],
+        ("reference", [f"{e.reference:.{digits}g}" for e in worst]),
+        ("expected", [f"{e.expected:.{digits}g}" for e in worst]),
+        ("", [faint(e.expected_bits if has_bits else "") for e in worst]),
+        ("got", [f"{e.result:.{digits}g}" for e in worst]),
+        ("", [faint(e.bits if has_bits else "") for e in worst]),
     ]
-    screen.table(["worst", *names, "reference", "expected", "", "got", ""], rows)
+    screen.columns(columns)
     screen.gap()
 
 
@@ -216,16 +226,11 @@ def check_title(subject: Subject) -> str:
 
 
 def show_check(screen: Screen, report: CheckRecord) -> None:
-    subject = report
-    count = math.prod(subject.result_shape)
-    screen.title(
-        check_title(subject),
-        counted(count, "element"),
-        f"against {way(subject)}",
-        modes(subject.rounding, subject.ftz),
-    )
+    count = math.prod(report.result_shape)
+    against, mode = f"against {way(report)}", modes(report.rounding, report.ftz)
+    screen.title(check_title(report), counted(count, "element"), against, mode)
     screen.gap()
     show_judgement(screen, report, count)
-    _show_worst(screen, report, subject)
+    _show_worst(screen, report)
     if report.steps is not None:
-        show_steps(screen, report, subject)
+        show_steps(screen, report, report)

@@ -30,3 +30,20 @@ def test_the_data_is_cast_and_the_arithmetic_is_f32(bf16, name):
 def test_a_large_input_meets_no_nan_that_only_a_table_would_hold(bf16):
     x = np.abs(normal(300_000)) + np.float32(1)
     assert_same(bf16.results("op sqrt", x, "--dtype e2m3"), cast(np.sqrt(cast(x, "e2m3")), "e2m3"))
+
+
+def test_a_few_elements_get_a_headline_too(bf16):
+    x = np.array([20, 19.5, 3, -17.25])
+    exact = x - np.logaddexp.reduce(x)
+    error = np.linalg.norm(cast(exact) - exact) / np.linalg.norm(exact)
+    headline = bf16("op log_softmax", x).out.splitlines()[2]
+    assert headline.startswith(f"  relative L2 error {error:.3g} ")
+
+
+def test_plots_say_what_their_ulp_and_their_rows_are(bf16, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert bf16("op tanh", normal(64), "--dtype mxfp4 --plot op.svg").status == 0
+    assert "the ULP are f32" in (tmp_path / "op.svg").read_text()
+    q = cast(normal((2, 3, 8, 4)))
+    assert bf16("check attention", q, q, q, "--got", -q, "--plot map.svg").status == 1
+    assert "rows are of each head, which has 8" in (tmp_path / "map.svg").read_text()

@@ -83,3 +83,19 @@ def test_steps_that_do_not_fit_are_refused(bf16):
     assert "Name one" in bf16.error("scan w.safetensors --update", normal(4))
     assert "Shapes do not match" in bf16.error("scan w.safetensors:a --update", normal(5))
     assert "NaN" in bf16.error("scan w.safetensors:a --update 1,2,3,nan")
+
+
+def test_the_screen_leads_with_what_a_step_can_move(bf16):
+    # At 512 the spacing is 4 in bf16, and 0.5 in f16.
+    one, both = (bf16("scan 1,2,3,512 --update 0.5 --dtype", d).out for d in ("bf16", "bf16,f16"))
+    assert one.splitlines()[2] == "  A step of 0.5 can move 75% of the values."
+    assert "cannot move 25% in bf16 and 0% in f16" in both.splitlines()[2]
+
+
+def test_short_names_stay_beside_their_figures(bf16):
+    weights = normal((8, 128))
+    outliers = np.where(np.arange(128) % 32, weights, np.float32(3000))
+    save_file({"w": weights, "out": outliers, "tiny": weights * np.float32(1e-7)}, "m.safetensors")
+    lines = bf16("scan m.safetensors --dtype bf16,f16,mxfp4,nvfp4,fp8_row").out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert not {"w", "out", "tiny"} & {line.strip() for line in lines}

@@ -223,3 +223,9 @@ def test_limits_of_bf16(bf16):
 )
 def test_any_operand_gives_a_screen_or_a_clear_error(bf16, text, command, dtype):
     assert bf16(command, "--dtype", dtype, "--", [text]).status in (0, 2)
+
+
+@pytest.mark.parametrize("word", ["12345", "4048F5C3"])
+def test_advice_on_from_bits_names_an_option_that_helps(bf16, word):
+    assert "use --from-bits f32" in bf16.error("encode --from-bits bf16", word)
+    assert bf16("encode --from-bits f32", word).status == 0

@@ -8,9 +8,9 @@ import pytest
 from support import FORMATS, assert_same, cast, finding_ids, normal
 
 import bf16cli
-from bf16cli.formats.elements import E5M2
+from bf16cli.formats.elements import E5M2, F16
 from bf16cli.formats.rounding import NEAREST
-from bf16cli.formats.scaled import SCALED_FORMATS, find_any_format
+from bf16cli.formats.scaled import SCALED_FORMATS, Rule, ScaledFormat, find_any_format
 from bf16cli.tensors import tiling
 from bf16cli.tensors.adapters import as_tensor
 from bf16cli.tensors.scaling import Scaling
@@ -156,3 +156,12 @@ def test_an_outlier_is_named_though_it_hides_in_the_norm(bf16):
     assert (rows["spiky"].crushed, rows["spiky"].outlier) == (64 * 31, 256)
     assert "outliers" not in finding_ids(reports["mxfp8"].to_dict())
     assert str(reports).index("spiky") < str(reports).index("plain")
+
+
+def test_a_new_format_may_keep_its_scales_in_f16():
+    fmt = ScaledFormat("new", E5M2, F16, (1, 8), Rule.RATIO)
+    x = normal((6, 8), scale=1000)
+    scales = cast(np.abs(x).max(axis=1, keepdims=True) / np.float32(57344), "f16")
+    expected = cast((x / scales).clip(-57344, 57344), "e5m2") * scales
+    ours = Scaling(as_tensor("x", x), fmt, NEAREST).result().values(0, x.size)
+    assert_same(ours, expected.ravel())

@@ -1,18 +1,23 @@
-"""Counts what a cast to a scaled format does to the values of one tensor."""
+"""Counts what a cast to a scaled format does to the values of one tensor.
+
+The tensor comes in pieces, as arrays whose columns are strips: the values of one row of one block.
+"""
 
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bf16cli.analysis.casting.census import Census, is_stuck
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32
-from bf16cli.formats.scaling import clipping_point
 from bf16cli.measures.sums import how_many, norm
 from bf16cli.measures.tally import merged_by
-from bf16cli.tensors.scaling import Scaling
 from bf16cli.tensors.tensor import Span
+
+if TYPE_CHECKING:
+    from bf16cli.tensors.scaling import Scaling
 
 # `norm` is quick on a multiple of this many values.
 _ROUND_SIZE = 1024
@@ -34,21 +39,24 @@ class BlockCensus(Census):
     blocks: int = 0
     bits: int = 0
     clipped_blocks: int = 0
-    # The clipped ones among blocks that several pieces share.
+    # Clipped blocks of several strips, by number, so that each is counted once.
     shared_blocks: set[int] = field(default_factory=set, metadata={"merge": set.union})
+    # The L2 norm of the clipped values' errors.
     clipping_error: float = merged_by(math.hypot, 0.0)
+    # The values that become zero in strips where most do, and the largest value in those blocks.
     crushed: int = 0
     outlier: float = merged_by(max, 0.0)
 
-    def completed(self, scaling: Scaling) -> "BlockCensus":
-        """Once it covers the whole tensor."""
+    def completed(self, scaling: "Scaling") -> "BlockCensus":
+        """Adds the figures of the tensor as a whole. Call it once all parts are merged."""
         self.blocks = scaling.tiling.blocks
         self.bits = scaling.fmt.bits(self.count, self.blocks)
         self.clipped_blocks += len(self.shared_blocks)
         self.shared_blocks = set()
         return self
 
-    def add_spoiled(self, values: Array, rounded: Array, errors: Array) -> None:
+    def add_nonfinite(self, values: Array, rounded: Array, errors: Array) -> None:
+        """For a piece that holds NaN or inf, before the cast or after it."""
         finite, is_kept = np.isfinite(values), np.isfinite(rounded)
         low = float(np.min(values, initial=math.inf, where=finite))
         high = float(np.max(values, initial=-math.inf, where=finite))
@@ -69,21 +77,22 @@ class BlockCensus(Census):
 
 
 def take_block_census(
-    scaling: Scaling, span: Span, surveyed: Array, step: float | None
+    scaling: "Scaling", span: Span, surveyed: Array, step: float | None
 ) -> BlockCensus:
+    """`surveyed` holds the maxima from the scaling's first pass, and `step` is an update's size."""
     census, tiling = BlockCensus(F32, span[1] - span[0]), scaling.tiling
     for piece in tiling.pieces(*span):
         values = scaling.tensor.values(*piece)
         strips = tiling.strips(values)
         maxima, cast = scaling.cast(strips, piece, surveyed)
         errors = cast.values - strips
-        is_clipped = np.abs(cast.quotients) > clipping_point(scaling.fmt)
+        is_clipped = np.abs(cast.quotients) > scaling.fmt.clipping_point
         if math.isfinite(error := _norm(errors)):
             census.add_finite(float(values.min()), float(values.max()), error, _norm(strips))
         else:
             errors[~np.isfinite(errors)] = 0
             is_clipped &= np.isfinite(cast.values)
-            census.add_spoiled(values, tiling.joined(cast.values, piece), errors)
+            census.add_nonfinite(values, tiling.joined(cast.values, piece), errors)
         if clipped := how_many(is_clipped):
             census.clipped += clipped
             errors *= is_clipped
@@ -94,7 +103,7 @@ def take_block_census(
             else:
                 census.shared_blocks.update(tiling.block_numbers(piece)[clips].tolist())
         census.add_zeros(strips, cast.values, maxima)
-        # Once is enough, and all but a tensor of integers shows it at once.
+        # Only a tensor of integers pays for this test beyond its first piece.
         census.has_fractions = census.has_fractions or bool((values != np.rint(values)).any())
         if step is not None:
             steps = step / np.nan_to_num(cast.scales.astype(np.float64), nan=1)

@@ -2,14 +2,17 @@
 
 import zlib
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scaled import AnyFormat, ScaledFormat, value_format
-from bf16cli.tensors.scaling import Scaling
 from bf16cli.tensors.tensor import Tensor, computed_from
+
+if TYPE_CHECKING:
+    from bf16cli.tensors.scaling import Scaling
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Cast:
     rounding: Rounding
     # In a checkpoint each tensor takes stochastic draws of its own.
     by_name: bool = False
-    # Tells the draws of two casts of one tensor apart.
+    # A second cast of the same tensor takes another turn, and so other draws.
     turn: int = 0
 
     @property
@@ -26,15 +29,18 @@ class Cast:
         return value_format(self.fmt)
 
     def _stream(self, tensor: Tensor) -> int:
-        return self.turn + (zlib.crc32(tensor.name.encode(errors="replace")) if self.by_name else 0)
+        name_hash = zlib.crc32(tensor.name.encode(errors="replace")) if self.by_name else 0
+        return self.turn + name_hash
 
-    def scaling(self, tensor: Tensor) -> Scaling | None:
+    def scaling(self, tensor: Tensor) -> "Scaling | None":
         if not isinstance(self.fmt, ScaledFormat):
             return None
+        from bf16cli.tensors.scaling import Scaling
+
         return Scaling(tensor, self.fmt, self.rounding, self._stream(tensor))
 
     def apply(self, tensor: Tensor, values: Array, start: int) -> Array:
-        """For a format without scales, in which each value stands alone."""
+        """Rounds the tensor's values that begin at `start`. Only for a format without scales."""
         fmt, rounding = self.result_format, self.rounding
         if tensor.element.fmt is fmt and not rounding.ftz and not rounding.saturate:
             return values

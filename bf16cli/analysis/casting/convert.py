@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from bf16cli.analysis.casting.cast import Cast
-from bf16cli.analysis.casting.findings import holds_zero
 from bf16cli.analysis.casting.scan import is_data
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
@@ -19,8 +18,9 @@ def is_converted(tensor: Tensor, source: Source) -> bool:
     """A whole number without axes is a counter, such as Adam's step, and is copied as it is."""
     if not is_data(tensor, source):
         return False
-    is_scalar = len(source.tensors) > 1 and not tensor.shape and not tensor.narrow_format
-    return bool(tensor.quantised) or not (is_scalar and tensor.values(0, 1).item().is_integer())
+    if tensor.quantised or tensor.shape or tensor.narrow_format or len(source.tensors) == 1:
+        return True
+    return not tensor.values(0, 1).item().is_integer()
 
 
 def refuse_unreadable(source: Source) -> None:
@@ -29,35 +29,36 @@ def refuse_unreadable(source: Source) -> None:
             raise InputError(f"{tensor.refusal} Nothing was written, as it would be lost.")
 
 
-def refuse_bad_scales(record: ScanRecord) -> None:
-    for finding in (finding for finding in record.findings if finding.id == "bad-scale"):
-        raise InputError(f'{finding.message} Nothing was written; `overflow="allow"` writes it.')
-
-
-def refuse_overflow(record: ScanRecord, fmt: AnyFormat) -> None:
-    """A scaled format clips by design, so there only a NaN or an infinity is a loss."""
-    if isinstance(fmt, ScaledFormat) or not holds_zero(fmt):
-        for finding in (finding for finding in record.findings if finding.id == "overflow"):
+def refuse_finding(record: ScanRecord, finding_id: str) -> None:
+    for finding in record.findings:
+        if finding.id == finding_id:
             raise InputError(
                 f'{finding.message} Nothing was written; `overflow="allow"` writes it.'
             )
-    if isinstance(fmt, ScaledFormat):
+
+
+def _out_of_range(effect: Effect) -> int:
+    return effect.overflow + effect.inf_to_nan + effect.clipped
+
+
+def refuse_overflow(record: ScanRecord, fmt: AnyFormat) -> None:
+    # In these formats, NaN has other causes than a large value, and the finding names them.
+    if isinstance(fmt, ScaledFormat) or not fmt.has_zero:
+        refuse_finding(record, "overflow")
+    count = _out_of_range(record.total)
+    # A scaled format clips by design.
+    if not count or isinstance(fmt, ScaledFormat):
         return
-
-    def lost(effect: Effect) -> int:
-        return effect.overflow + effect.inf_to_nan + effect.clipped
-
-    if count := lost(record.total):
-        worst = max(record.tensors, key=lost)
-        size = max(abs(worst.min or 0), abs(worst.max or 0))
-        is_clipped = record.total.clipped == count
-        fate = "overflow and be clipped" if is_clipped else f"overflow to {fmt.overflow_name}"
-        raise InputError(
-            f"{counted(count, 'value')} would {fate}: {worst.name} reaches"
-            f" {brief(size) if size > fmt.max_value else 'inf'}, and {fmt.name} ends at"
-            f" {brief(fmt.max_value)}. Nothing was written."
-            ' Add `overflow="saturate"` or `overflow="allow"`.'
-        )
+    worst = max(record.tensors, key=_out_of_range)
+    size = max(abs(worst.min or 0), abs(worst.max or 0))
+    is_clipped = record.total.clipped == count
+    fate = "overflow and be clipped" if is_clipped else f"overflow to {fmt.overflow_name}"
+    raise InputError(
+        f"{counted(count, 'value')} would {fate}: {worst.name} reaches"
+        f" {brief(size) if size > fmt.max_value else 'inf'}, and {fmt.name} ends at"
+        f" {brief(fmt.max_value)}. Nothing was written."
+        ' Add `overflow="saturate"` or `overflow="allow"`.'
+    )
 
 
 def converted(source: Source, cast: Cast) -> Source:

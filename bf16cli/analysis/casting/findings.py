@@ -1,47 +1,46 @@
-"""What `scan` notices by itself. Each finding is one function, listed in FINDINGS."""
+"""What `scan` notices by itself. Each finding is one function, and they are shown in this order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bf16cli.formats.elements import BF16, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
-from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
+from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
 from bf16cli.records.common import Finding
 from bf16cli.records.scan import Effect, TensorScan
 from bf16cli.text import counted, listed, percent, shape_text
 
 # A few subnormal values lie in the tail of any healthy tensor.
 _SUBNORMAL_SHARE = 0.01
-# Normal data has no block in which most values become zero, and 14% of zeros at worst (ceil).
-_CRUSHED_SHARE, _ZERO_SHARE = 0.01, 0.25
+# Normal data has no block in which most values become zero.
+_CRUSHED_SHARE = 0.01
+# Up to 14% of normal data becomes zero (mxfp4 under ceil).
+_ZERO_SHARE = 0.25
 # On normal data, clipping makes up to a fifth of the squared error (mxfp8 under floor).
 _CLIPPING_SHARE = 0.4
-# Another scale rule can save no more of the squared error than clipping makes.
-_WORTH_A_RULE = 0.01
-# Whole blocks spend at most half a bit a value on their scales.
+# If clipping makes less of the squared error than this, another scale rule cannot gain more.
+_WORTH_ANOTHER_RULE = 0.01
+# Scales cost at most half a bit a value where blocks are full, so this much means short blocks.
 _SCALE_BITS = 1
 # An update that arrives this well is as good as a bf16 gradient.
 _UPDATE_ERROR = 0.01
 
+# How many values a finding concerns, and its message. A count of 0 means no finding.
 Found = tuple[int, str]
 _NOTHING = 0, ""
 
 
-def holds_zero(fmt: Format) -> bool:
-    return not isinstance(fmt, FloatFormat) or fmt.has_subnormals
-
-
 def cause_of(effect: Effect) -> str | None:
     """What harms a tensor beyond plain rounding."""
-    causes = {
-        "overflow": effect.overflow + effect.inf_to_nan > 0,
-        "outliers": (effect.crushed or 0) > _CRUSHED_SHARE * effect.count,
-        "underflow": effect.underflow > _ZERO_SHARE * effect.count,
-        "clipping": (effect.clipping_share or 0) > _CLIPPING_SHARE
-        if effect.blocks
-        else effect.clipped,
-    }
-    return next((cause for cause, applies in causes.items() if applies), None)
+    if effect.overflow or effect.inf_to_nan:
+        return "overflow"
+    if (effect.crushed or 0) > _CRUSHED_SHARE * effect.count:
+        return "outliers"
+    if effect.underflow > _ZERO_SHARE * effect.count:
+        return "underflow"
+    if effect.blocks:
+        return "clipping" if (effect.clipping_share or 0) > _CLIPPING_SHARE else None
+    return "clipping" if effect.clipped else None
 
 
 @dataclass(frozen=True)
@@ -50,51 +49,124 @@ class Scanned:
     total: Effect
     # The tensors that hold only integers, some of which change.
     integral: Sequence[TensorScan]
+    # The size of a step, or the name of a tensor of steps.
     update: float | str | None
 
-    def values(self, count_of: Callable[[Effect], int], what: str) -> Found:
-        """`what` is a verb phrase, in which {s} makes the verb agree."""
+    @property
+    def has_several(self) -> bool:
+        """Whether a message has to say which tensor it means."""
+        return len(self.rows) > 1
+
+    def values_that(self, verb: str, count_of: Callable[[Effect], int]) -> tuple[int, str]:
+        """The count, and words such as '9 values overflow (7 in w)' for the verb 'overflow{s}'."""
         count, worst = count_of(self.total), max(self.rows, key=count_of)
         most = "all" if count_of(worst) == count else f"{count_of(worst):,}"
-        where = f" ({most} in {worst.name})" * (len(self.rows) > 1)
-        return count, f"{counted(count, 'value')} {what.format(s='s' * (count == 1))}{where}"
-
-    def out_of_range(
-        self, count_of: Callable[[Effect], int], what: str, why: str, fmt: Format
-    ) -> Found:
-        count, which = self.values(count_of, what)
-        return count, f"{which}{why}{', or use bf16' * (fmt.max_value < BF16.max_value / 2)}."
+        where = f" ({most} in {worst.name})" if self.has_several else ""
+        return count, f"{counted(count, 'value')} {verb.format(s='s' if count == 1 else '')}{where}"
 
 
-def _end(fmt: Format) -> str:
-    return f": {fmt.name} ends at {brief(fmt.max_value)}. Scale the data down"
+Finder = Callable[[Scanned, AnyFormat], Found]
+FINDINGS: dict[str, Finder] = {}
 
 
+def _finding(finding_id: str) -> Callable[[Finder], Finder]:
+    return lambda finder: FINDINGS.setdefault(finding_id, finder)
+
+
+def findings_of(seen: Scanned, fmt: AnyFormat) -> list[Finding]:
+    if not seen.total.count:
+        return []
+    found = (Finding(finding_id, *find(seen, fmt)) for finding_id, find in FINDINGS.items())
+    return [finding for finding in found if finding.count]
+
+
+def _or_bf16(fmt: Format) -> str:
+    """It helps only where the format has a smaller range than bf16."""
+    return ", or use bf16" if fmt.max_value < BF16.max_value / 2 else ""
+
+
+def _range_ends(fmt: Format) -> str:
+    return f"{fmt.name} ends at {brief(fmt.max_value)}. Scale the data down{_or_bf16(fmt)}."
+
+
+def _finer_format(fmt: ScaledFormat) -> str:
+    """Advice on a format with smaller blocks or wider elements."""
+    if fmt.block in (PER_TENSOR, PER_ROW):
+        finer = FP8_BLOCK.name
+    elif fmt.is_mx and fmt.element.width >= 8:
+        return "keep it in bf16"
+    else:
+        finer = "nvfp4 or mxfp8" if fmt.is_mx and fmt.element.width == 4 else "mxfp8"
+    return f"use {finer} there, or keep bf16"
+
+
+def _largest(row: TensorScan) -> float:
+    return max(abs(row.min or 0), abs(row.max or 0))
+
+
+def _likewise(rows: Sequence[TensorScan]) -> str:
+    """For a message that has named one of the rows."""
+    return f" Likewise {counted(len(rows) - 1, 'other tensor')}." if len(rows) > 1 else ""
+
+
+def _ends_at_fp8_limit(row: TensorScan) -> bool:
+    fmt = find_format(row.dtype)
+    return isinstance(fmt, FloatFormat) and fmt.width == 8 and _largest(row) == fmt.max_value
+
+
+@_finding("missing-scale")
+def _missing_scale(seen: Scanned, fmt: AnyFormat) -> Found:
+    rows = [row for row in seen.rows if len(row.shape) > 1 and _ends_at_fp8_limit(row)]
+    if not rows:
+        return _NOTHING
+    return sum(row.count for row in rows), (
+        f"{rows[0].name} reaches exactly {brief(_largest(rows[0]))}, the end of {rows[0].dtype}, as"
+        f" values do that were divided by a scale.{_likewise(rows)} No scale was applied, so these"
+        " may not be the weights. If there is one, give the folder that holds it."
+    )
+
+
+@_finding("overflow")
 def _overflow(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, ScaledFormat):
-        count, which = seen.values(lambda e: e.overflow + e.inf_to_nan, "become{s} NaN or inf")
-        why = "a NaN or an infinity spoils all that shares its scale. Remove it before the cast"
-        if not seen.total.nan + seen.total.inf:
+        count, which = seen.values_that("become{s} NaN or inf", lambda e: e.overflow + e.inf_to_nan)
+        if seen.total.nan or seen.total.inf:
+            why = "a NaN or an infinity spoils all that shares its scale. Remove it before the cast"
+        else:
             why = (
-                'they round past the end of f32. Scale the data down, or add `overflow="saturate"`'
+                'the cast passes the end of f32. Scale the data down, or add `overflow="saturate"`'
             )
         return count, f"{which}: {why}."
-    if not holds_zero(fmt):
-        count, which = seen.values(lambda effect: effect.overflow, "become{s} NaN")
-        held = f"only positive values, up to {brief(fmt.max_value)}"
-        return (
-            count,
-            f"{which}: {fmt.name} holds {held}.",
-        )
-    what = f"overflow{{s}} to {fmt.overflow_name}"
-    return seen.out_of_range(lambda effect: effect.overflow, what, _end(fmt), fmt)
+    if not fmt.has_zero:
+        count, which = seen.values_that("become{s} NaN", lambda effect: effect.overflow)
+        why = f"{fmt.name} holds only positive values, up to {brief(fmt.max_value)}"
+        return count, f"{which}: {why}."
+    verb = "overflow{s} to " + fmt.overflow_name
+    count, which = seen.values_that(verb, lambda effect: effect.overflow)
+    return count, f"{which}: {_range_ends(fmt)}"
 
 
+@_finding("outliers")
+def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
+    rows = [row for row in seen.rows if row.cause == "outliers"]
+    if not rows or not isinstance(fmt, ScaledFormat):
+        return _NOTHING
+    worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2 or 0))
+    where = f" of {worst.name}" if seen.has_several else ""
+    return sum(row.crushed or 0 for row in rows), (
+        f"Outliers of up to {rough(worst.outlier or 0)} set their blocks' scales, and crush"
+        f" {percent((worst.crushed or 0) / worst.count)} of the values{where} to zero."
+        f"{_likewise(rows)} Rotate or smooth the outliers away, {_finer_format(fmt)}."
+    )
+
+
+@_finding("clipped")
 def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, Format):
-        return seen.out_of_range(lambda effect: effect.clipped, "get{s} clipped", _end(fmt), fmt)
-    total = seen.total
-    if (total.clipping_share or 0) < (_WORTH_A_RULE if fmt.is_mx else _CLIPPING_SHARE):
+        count, which = seen.values_that("get{s} clipped", lambda effect: effect.clipped)
+        return count, f"{which}: {_range_ends(fmt)}"
+    total, share = seen.total, seen.total.clipping_share or 0
+    if share < (_WORTH_ANOTHER_RULE if fmt.is_mx else _CLIPPING_SHARE):
         return _NOTHING
     # With 4 bits, a scale that never clips costs the small values more than it saves.
     advice = {
@@ -103,139 +175,88 @@ def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
     }.get(fmt.rule, "")
     return total.clipped, (
         f"{total.clipped_blocks:,} of {counted(total.blocks or 0, 'block')} clip their largest"
-        f" values, which makes {percent(total.clipping_share or 0)} of the squared error.{advice}"
+        f" values, which makes {percent(share)} of the squared error.{advice}"
     )
 
 
-def _remedy(fmt: ScaledFormat) -> str:
-    finer = {PER_TENSOR: "fp8_block", PER_ROW: "fp8_block", (128, 128): "mxfp8"}.get(fmt.block)
-    finer = finer or ("nvfp4 or mxfp8" if fmt.is_mx and fmt.element.width == 4 else "mxfp8")
-    return "keep it in bf16" if finer in fmt.name else f"use {finer} there, or keep bf16"
-
-
-def _largest(row: TensorScan) -> float:
-    return max(abs(row.min or 0), abs(row.max or 0))
-
-
-def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [row for row in seen.rows if row.cause == "outliers"]
-    if not rows or not isinstance(fmt, ScaledFormat):
-        return _NOTHING
-    worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2 or 0))
-    where = f" of {worst.name}" * (len(seen.rows) > 1)
-    others = f", and likewise in {counted(len(rows) - 1, 'other tensor')}" * (len(rows) > 1)
-    return sum(row.crushed or 0 for row in rows), (
-        f"Outliers of up to {rough(worst.outlier or 0)} own their blocks' scales, and crush"
-        f" {percent((worst.crushed or 0) / worst.count)} of the values{where} to zero{others}."
-        f" Rotate or smooth them away, {_remedy(fmt)}."
-    )
-
-
+@_finding("nonfinite-input")
 def _nonfinite_input(seen: Scanned, fmt: AnyFormat) -> Found:
     nan, inf = seen.total.nan, seen.total.inf
-    held = f"The input already holds {nan:,} NaN and {inf:,} inf."
-    return (nan + inf), f"{held} Unless that is a mask, the fault lies before the cast."
-
-
-def _underflow(seen: Scanned, fmt: AnyFormat) -> Found:
-    if isinstance(fmt, Format):
-        why = ". If that matters, scale the data up"
-        return seen.out_of_range(lambda e: e.underflow, "underflow{s} to zero", why, fmt)
-    rows = [row for row in seen.rows if row.cause == "underflow"]
-    which = "" if len(seen.rows) == 1 else f" of {listed([row.name for row in rows], 2)}"
-    return sum(row.underflow for row in rows), (
-        f"Over {percent(_ZERO_SHARE)} of the values{which} become zero, as they lie far below their"
-        f" blocks' largest, which reach {rough(max(map(_largest, rows), default=0))}."
-        f" Clamp or smooth those, {_remedy(fmt)}."
+    return nan + inf, (
+        f"The input already holds {nan:,} NaN and {inf:,} inf."
+        " Unless that is a mask, the fault lies before the cast."
     )
 
 
+@_finding("underflow")
+def _underflow(seen: Scanned, fmt: AnyFormat) -> Found:
+    if isinstance(fmt, Format):
+        count, which = seen.values_that("underflow{s} to zero", lambda effect: effect.underflow)
+        return count, f"{which}. If that matters, scale the data up{_or_bf16(fmt)}."
+    rows = [row for row in seen.rows if row.cause == "underflow"]
+    where = f" of {listed([row.name for row in rows], 2)}" if seen.has_several else ""
+    return sum(row.underflow for row in rows), (
+        f"Over {percent(_ZERO_SHARE)} of the values{where} become zero, as they lie far below their"
+        f" blocks' largest, which reach {rough(max(map(_largest, rows), default=0))}."
+        f" Clamp or smooth those, {_finer_format(fmt)}."
+    )
+
+
+@_finding("short-blocks")
 def _short_blocks(seen: Scanned, fmt: AnyFormat) -> Found:
     if not isinstance(fmt, ScaledFormat) or fmt.block == PER_TENSOR:
         return _NOTHING
-    dear = fmt.element.width + _SCALE_BITS
-    rows = [row for row in seen.rows if len(row.shape) > 2 and (row.bits_per_weight or 0) > dear]
+    limit = fmt.element.width + _SCALE_BITS
+    rows = [row for row in seen.rows if len(row.shape) > 2 and (row.bits_per_weight or 0) > limit]
     if not rows:
         return _NOTHING
-    worst = max(rows, key=lambda row: row.count * ((row.bits_per_weight or 0) - dear))
-    others = f" Likewise {counted(len(rows) - 1, 'other tensor')}." * (len(rows) > 1)
+    worst = max(rows, key=lambda row: row.count * ((row.bits_per_weight or 0) - limit))
     return sum(row.count for row in rows), (
         f"{worst.name} {shape_text(worst.shape)} takes {worst.bits_per_weight:.3g} bits a value, as"
         f" blocks lie along the last axes and so hold only {worst.count // (worst.blocks or 1)}."
-        f"{others} That also flatters the error. Reshape a convolution's weight to (outputs, -1)."
+        f"{_likewise(rows)} That also flatters the error."
+        " Reshape a convolution's weight to (outputs, -1)."
     )
 
 
-def _missing_scale(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [
-        row
-        for row in seen.rows
-        if len(row.shape) > 1 and isinstance(stored := find_format(row.dtype), FloatFormat)
-        if stored.width == 8 and _largest(row) == stored.max_value
-    ]
-    if not rows:
-        return _NOTHING
-    others = f" Likewise {counted(len(rows) - 1, 'other tensor')}." * (len(rows) > 1)
-    return sum(row.count for row in rows), (
-        f"{rows[0].name} reaches exactly {brief(_largest(rows[0]))}, the end of {rows[0].dtype}, as"
-        f" values do that were divided by a scale.{others} No scale was applied, so these may not"
-        " be the weights. If there is one, give the folder that holds it."
-    )
-
-
+@_finding("subnormal")
 def _subnormal(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, ScaledFormat) or seen.total.subnormal < _SUBNORMAL_SHARE * seen.total.count:
         return _NOTHING
-    why = ". Those keep fewer digits, and some hardware flushes them. Scale the data up"
-    return seen.out_of_range(lambda effect: effect.subnormal, "become{s} subnormal", why, fmt)
+    count, which = seen.values_that("become{s} subnormal", lambda effect: effect.subnormal)
+    return count, (
+        f"{which}. Those keep fewer digits, and some hardware flushes them."
+        f" Scale the data up{_or_bf16(fmt)}."
+    )
 
 
+@_finding("integers-collide")
 def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
     rows = seen.integral
-    if not rows:
-        return _NOTHING
-    which = "These" if len(seen.rows) == 1 else f"The values of {listed([r.name for r in rows], 3)}"
-    skips = (
-        f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
-    )
+    names = listed([row.name for row in rows], 3)
+    which = f"The values of {names}" if seen.has_several else "These"
+    harm = f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
     if left := sum(row.distinct_after or 0 for row in rows):
-        skips += f": only {counted(left, 'distinct value is', 'distinct values are')} left"
+        harm += f": only {counted(left, 'distinct value is', 'distinct values are')} left"
     return sum(row.count for row in rows), (
-        f"{which} are integers, and {fmt.name} {skips}."
+        f"{which} are integers, and {fmt.name} {harm}."
         " Keep positions and counts in an integer type or f32."
     )
 
 
+@_finding("lost-update")
 def _lost_update(seen: Scanned, fmt: AnyFormat) -> Found:
-    stuck, error = (seen.total.stuck or 0) * bool(seen.update), seen.total.update_error
+    stuck, error = seen.total.stuck or 0, seen.total.update_error
+    if not seen.update or (error is not None and error < _UPDATE_ERROR):
+        return _NOTHING
     if error is None:
         return stuck, (
-            f"A step of {brief(float(seen.update or 0))} cannot move"
+            f"A step of {brief(float(seen.update))} cannot move"
             f" {percent(stuck / seen.total.count)} of the values ({stuck:,})."
             " Keep master weights in f32, or round stochastically."
         )
-    return max(stuck, 1) * (not error < _UPDATE_ERROR), (
-        f"The update is {percent(error)} wrong in {fmt.name}, and {counted(stuck, 'step')}"
-        f" {'changes' if stuck == 1 else 'change'} nothing. Add it to f32 weights, or keep an"
-        " adapter apart from its base."
+    return max(stuck, 1), (
+        f"The update is {percent(error)} wrong in {fmt.name}, and"
+        f" {counted(stuck, 'step changes', 'steps change')} nothing. Add it to f32 weights, or keep"
+        " an adapter apart from its base."
     )
-
-
-# Each gives how many values it concerns, perhaps none, and its message.
-FINDINGS: dict[str, Callable[[Scanned, AnyFormat], Found]] = {
-    "missing-scale": _missing_scale,
-    "overflow": _overflow,
-    "outliers": _outliers,
-    "clipped": _clipped,
-    "nonfinite-input": _nonfinite_input,
-    "underflow": _underflow,
-    "short-blocks": _short_blocks,
-    "subnormal": _subnormal,
-    "integers-collide": _integers_collide,
-    "lost-update": _lost_update,
-}
-
-
-def findings_of(seen: Scanned, fmt: AnyFormat) -> list[Finding]:
-    found = (Finding(name, *find(seen, fmt)) for name, find in FINDINGS.items() if seen.total.count)
-    return [finding for finding in found if finding.count]

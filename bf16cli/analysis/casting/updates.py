@@ -21,7 +21,7 @@ class Arrival(Tally):
     # The steps that are not zero, and those of them that change nothing.
     steps: int = 0
     stuck: int = 0
-    # L2 norms of what arrives less the step, and of the step.
+    # L2 norms: of the difference between what arrives and the steps, and of the steps.
     error: float = merged_by(math.hypot, 0.0)
     signal: float = merged_by(math.hypot, 0.0)
 
@@ -84,8 +84,11 @@ class Update:
             missed = np.where(is_finite, after.astype(np.float64) - before - steps, 0)
             error = norm(missed)
             is_step = (steps != 0) & is_finite
-            counts = how_many(is_step), how_many((after == before) & is_step)
-            arrival.merge(
-                Arrival(*counts, math.inf if math.isnan(error) else error, norm(steps * is_finite))
+            arrived = Arrival(
+                steps=how_many(is_step),
+                stuck=how_many((after == before) & is_step),
+                error=math.inf if math.isnan(error) else error,
+                signal=norm(steps * is_finite),
             )
+            arrival.merge(arrived)
         return arrival

@@ -1,9 +1,10 @@
 """`op` in a scaled format: the data is cast to it, and the arithmetic and the result are f32."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.distance import Distance
 from bf16cli.analysis.inspection.op import run_op
 from bf16cli.engine.executor import TASK, Workers
 from bf16cli.engine.problem import Method, pose
@@ -11,12 +12,7 @@ from bf16cli.engine.results import Results
 from bf16cli.formats.elements import F32
 from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.formats.scaled import ScaledFormat
-from bf16cli.measures.deviation import Deviation
-from bf16cli.measures.errors import ErrorTally
-from bf16cli.measures.profile import ProfileTally
 from bf16cli.measures.sums import ratio
-from bf16cli.measures.tally import Tally
-from bf16cli.measures.tolerance import GateTally
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute, Role
 from bf16cli.records.common import Finding
@@ -31,13 +27,6 @@ from bf16cli.text import joined
 Run = Callable[[Mapping[str, Tensor], Method], tuple[OpRecord, Tensor]]
 
 
-@dataclass
-class _Distance(Tally):
-    errors: ErrorTally
-    gate: GateTally | None
-    profile: ProfileTally | None
-
-
 def running(call: Call, workers: Workers) -> Run:
     def run(tensors: Mapping[str, Tensor], method: Method) -> tuple[OpRecord, Tensor]:
         problem = pose(call, tensors, method)
@@ -48,10 +37,12 @@ def running(call: Call, workers: Workers) -> Run:
 
 
 def data_axes(call: Call) -> dict[str, int]:
+    """The inputs to cast, each with the axis along which its blocks lie."""
     return {i.name: -1 for i in call.inputs if i.role is Role.DATA and i.is_cast}
 
 
 def _cast(tensor: Tensor, axis: int, fmt: ScaledFormat, rounding: Rounding) -> Tensor:
+    """Blocks lie along the last axis, so `axis` is swapped there and back."""
     axes = list(range(len(tensor.shape)))
     if len(axes) > 1:
         axes[axis], axes[-1] = axes[-1], axes[axis]
@@ -59,18 +50,12 @@ def _cast(tensor: Tensor, axis: int, fmt: ScaledFormat, rounding: Rounding) -> T
     return replace(cast, label=f"{tensor.label}, cast to {fmt.name},")
 
 
-def _distance(got: Tensor, reference: Tensor, detail: Detail, workers: Workers) -> _Distance:
-    def work(span: Span) -> _Distance:
-        tally = _Distance(*detail.tallies(F32))
+def _distance(got: Tensor, reference: Tensor, detail: Detail, workers: Workers) -> Distance:
+    def work(span: Span) -> Distance:
+        distance = Distance(*detail.tallies(F32))
         for start, stop in spans(*span):
-            wanted = reference.values(start, stop)
-            deviation = Deviation(got.values(start, stop), wanted, wanted, F32)
-            tally.errors.add(deviation, start, {})
-            if tally.gate:
-                tally.gate.add(deviation)
-            if tally.profile:
-                tally.profile.add(deviation, wanted)
-        return tally
+            distance.add(got.values(start, stop), reference.values(start, stop), start, F32)
+        return distance
 
     return workers.tally("measuring", work, spans(0, got.count, TASK))
 
@@ -86,33 +71,38 @@ def run_scaled_op(
 ) -> tuple[OpRecord, Tensor]:
     """`axes` names the inputs to cast, and the axis along which the blocks of each lie.
 
-    A scale needs its whole block, which no batch has, so the op runs with and without the cast.
+    The engine's batches can cut through a block, so it cannot do this cast itself. The op runs
+    twice, on the inputs as given and as cast, and the two results are compared.
     """
     rounding = method.rounding.for_inputs()
     cast = {name: _cast(tensors[name], axis, fmt, rounding) for name, axis in axes.items()}
     exactly = replace(method, rounding=NEAREST, compute=Compute.IDEAL, accumulator=None)
-    wanted, reference = run(tensors, exactly)
+    uncast, reference = run(tensors, exactly)
     record, got = run({**tensors, **cast}, method)
     distance = _distance(got, reference, detail, workers)
     errors = distance.errors.record(F32, Order.plain(got.shape).index)
-    own = min(1, ratio(record.abs_error.mean, errors.abs_error.mean))
-    said = (
+    # The second run measured the error of its own f32 arithmetic. The rest is the cast's.
+    f32_share = min(1, ratio(record.abs_error.mean, errors.abs_error.mean))
+    budget = Budget(
+        inputs=1.0 - f32_share if errors.abs_error.mean else 0.0,
+        arithmetic=f32_share * record.budget.arithmetic,
+        output=f32_share * record.budget.output,
+    )
+    message = (
         f"{joined(list(cast))} {'is' if len(cast) == 1 else 'are'} cast to the scaled format. The"
         " arithmetic and the result are f32, so the error is that of the cast."
     )
-    reduced = record.reduced and wanted.reduced
+    reduced = None
+    if uncast.reduced and record.reduced:
+        reduced = Reduced(uncast.reduced.reference, record.reduced.result)
     return replace(
         record,
-        **{**vars(errors), "nonfinite_inputs": wanted.nonfinite_inputs},
+        **vars(replace(errors, nonfinite_inputs=uncast.nonfinite_inputs)),
         dtype=fmt.name,
         system=None,
-        budget=Budget(
-            (1 - own) * bool(errors.abs_error.mean),
-            own * record.budget.arithmetic,
-            own * record.budget.output,
-        ),
-        findings=[Finding("scaled-inputs", sum(t.count for t in cast.values()), said)],
-        reduced=reduced and record.reduced and Reduced(reduced.reference, record.reduced.result),
+        budget=budget,
+        findings=[Finding("scaled-inputs", sum(t.count for t in cast.values()), message)],
+        reduced=reduced,
         gate=distance.gate.record() if distance.gate else None,
         elements=None,
         alternatives=None,

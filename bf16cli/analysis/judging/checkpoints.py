@@ -1,5 +1,6 @@
 """`compare` on two checkpoints, which pairs their tensors by name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,20 +18,21 @@ from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.sums import how_many
 from bf16cli.measures.tolerance import Tolerance
 from bf16cli.records.checkpoints import CheckpointRecord, ShapeMismatch, TensorVerdict
-from bf16cli.records.verdict import VERDICTS, Judgement, PassesWith
+from bf16cli.records.common import ElementError
+from bf16cli.records.verdict import VERDICTS, Figures, Judgement, PassesWith
 from bf16cli.tensors.pairing import fits
 from bf16cli.tensors.tensor import Source, Tensor
 
 
 def pairs_by_name(got: Source, reference: Source) -> bool:
-    """Two checkpoints do, unless both hold one and the same tensor: that gets a full report."""
+    """True of two checkpoints, unless each holds only the same tensor, which gets a full report."""
     mine, theirs = ([(t.name, t.shape) for t in source.tensors] for source in (got, reference))
     is_one_pair = mine == theirs and len(mine) == 1 and got.tensors[0].element.is_float
     return got.is_checkpoint and reference.is_checkpoint and not is_one_pair
 
 
 def are_integers(got: Source, reference: Source) -> bool:
-    """Stored ones, such as token ids, which must be equal. Typed digits are just numbers."""
+    """Whether both are stored integers, such as token ids, and not numbers that were typed."""
     tensors = [*got.tensors, *reference.tensors]
     is_one_pair = len(tensors) == 2 and tensors[0].shape == tensors[1].shape
     return is_one_pair and not any(t.element.is_float or t.is_literal or t.refusal for t in tensors)
@@ -59,7 +61,7 @@ class Pairing:
         return not (self.only_in_got or self.only_in_reference or self.shape_mismatches)
 
 
-def unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> TensorVerdict:
+def compare_unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> TensorVerdict:
     """Integers must be equal. So must floats that were left wide, unless a tolerance is given."""
     mismatches = failures = 0
     is_opaque = got.element.is_opaque or reference.element.is_opaque
@@ -83,17 +85,42 @@ def unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> Te
 
 
 def severity(row: TensorVerdict) -> tuple[int, bool, float]:
-    return (
-        VERDICTS.index(row.verdict),
-        row.rel_l2 is None and row.verdict == "fail",
-        row.rel_l2 or 0,
+    """Of the failures, those of tensors that had to be equal are the worst."""
+    is_unequal = row.verdict == "fail" and row.rel_l2 is None
+    return VERDICTS.index(row.verdict), is_unequal, row.rel_l2 or 0
+
+
+def worst_verdict(rows: Sequence[TensorVerdict], of_pairing: str) -> str:
+    return max([of_pairing, *(row.verdict for row in rows)], key=VERDICTS.index)
+
+
+def total_figures(
+    total: FigureTally, rows: Sequence[TensorVerdict], worst: list[ElementError]
+) -> Figures:
+    """The counts come from the rows, since `total` leaves out some tensors, such as integers."""
+    figures = total.record(lambda at: (at,), "reference")
+    failures = sum(row.failures for row in rows)
+    return replace(
+        figures,
+        worst=worst,
+        mismatches=sum(row.mismatches for row in rows),
+        gate=figures.gate and replace(figures.gate, failures=failures, passed=not failures),
     )
 
 
-def _row(tensor: Tensor, fmt: Format, j: Judgement) -> TensorVerdict:
-    figures = j.mismatches, j.failures, j.max_steps, j.rel_error.l2, j.ulp_error.bias
+def _row(tensor: Tensor, fmt: Format, judgement: Judgement) -> TensorVerdict:
     return TensorVerdict(
-        tensor.name, fmt.name, tensor.shape, tensor.count, j.verdict, *figures, j.cause
+        name=tensor.name,
+        dtype=fmt.name,
+        shape=tensor.shape,
+        count=tensor.count,
+        verdict=judgement.verdict,
+        mismatches=judgement.mismatches,
+        failures=judgement.failures,
+        max_steps=judgement.max_steps,
+        rel_l2=judgement.rel_error.l2,
+        bias=judgement.ulp_error.bias,
+        cause=judgement.cause,
     )
 
 
@@ -108,6 +135,7 @@ def compare_checkpoints(
     pairing = Pairing.by_name(got, reference)
     narrow = [tensor for tensor in got.tensors if tensor.narrow_format]
     floats = narrow or [tensor for tensor in got.tensors if tensor.element.is_float]
+    # The format of the largest tensor. The total figures cover the tensors of this format.
     main = chosen or (format_of_output(max(floats, key=lambda t: t.count)) if floats else BF16)
     rows, total = [], FigureTally.empty(main, detail)
     worst: tuple[TensorVerdict, Judgement] | None = None
@@ -119,15 +147,17 @@ def compare_checkpoints(
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
         is_wide = narrow and not tensor.narrow_format and not chosen
         if not is_numeric or is_wide:
-            plain = unrounded(tensor, other, detail.tolerance)
-            if not is_numeric or not plain.mismatches or not tensor.is_exact_in(main):
-                rows.append(plain)
+            row = compare_unrounded(tensor, other, detail.tolerance)
+            # A wide tensor that was rounded to the main format is judged in that format.
+            if not is_numeric or not row.mismatches or not tensor.is_exact_in(main):
+                rows.append(row)
                 continue
         fmt = chosen or tensor.narrow_format or (main if narrow else format_of_output(tensor))
         standard = TensorStandard(tensor, other, fmt, rounding)
-        court = Judge(standard, tensor, detail)
-        tally = court.tally(Workers(workers.count))
-        judgement = court.judgement(tally)
+        judge = Judge(standard, tensor, detail)
+        # These workers have no host, as the progress is counted in tensors.
+        tally = judge.tally(Workers(workers.count))
+        judgement = judge.judgement(tally)
         rows.append(_row(tensor, fmt, judgement))
         if worst is None or severity(rows[-1]) > severity(worst[0]):
             worst = rows[-1], judgement
@@ -136,24 +166,17 @@ def compare_checkpoints(
     count = sum(row.count for row in rows)
     if count:
         refuse_if_nothing_is_judged(total, count)
-    figures, failures = total.record(lambda at: (at,), "reference"), sum(r.failures for r in rows)
-    is_unpaired = not pairing.is_whole
-    verdict = max(
-        ["exact", *(row.verdict for row in rows), *["fail"] * is_unpaired], key=VERDICTS.index
-    )
-    # What concerns single elements is the worst tensor's.
-    summary = (
-        worst[1]
-        if worst
-        else Judgement(**vars(figures), verdict=verdict, passes_with=PassesWith(), findings=[])
-    )
+    verdict = worst_verdict(rows, "exact" if pairing.is_whole else "fail")
+    figures = total_figures(total, rows, worst[1].worst if worst else [])
+    # The cause, the place and the findings are those of the worst tensor.
+    summary = Judgement(**vars(figures), verdict=verdict, passes_with=PassesWith(), findings=[])
+    if worst:
+        summary = replace(worst[1], **vars(figures))
     others = [finding for finding in summary.findings if finding.id != "overflow"]
     summary = replace(
-        replace(summary, **vars(replace(figures, worst=summary.worst))),
+        summary,
         verdict=verdict,
-        mismatches=sum(row.mismatches for row in rows),
-        failures=failures,
-        gate=figures.gate and replace(figures.gate, failures=failures, passed=not failures),
+        failures=sum(row.failures for row in rows),
         passes_with=PassesWith() if verdict == "fail" else total.passes_with(),
         findings=[*others, *right_overflows(total.right_overflows, main)],
     )

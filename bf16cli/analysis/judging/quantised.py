@@ -10,7 +10,14 @@ import numpy as np
 
 from bf16cli.analysis.bad_scales import bad_scales
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.checkpoints import Pairing, severity, unrounded
+from bf16cli.analysis.distance import Distance
+from bf16cli.analysis.judging.checkpoints import (
+    Pairing,
+    compare_unrounded,
+    severity,
+    total_figures,
+    worst_verdict,
+)
 from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.engine.executor import TASK, Workers
 from bf16cli.errors import InputError
@@ -18,12 +25,11 @@ from bf16cli.formats.elements import Format, find_format
 from bf16cli.formats.printing import rough
 from bf16cli.formats.rounding import NEAREST
 from bf16cli.formats.scaled import ScaledFormat, find_any_format
-from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.sums import norm, ratio
-from bf16cli.measures.tally import Tally, merged_by
+from bf16cli.measures.tally import merged_by
 from bf16cli.records.checkpoints import CheckpointRecord, TensorVerdict
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import VERDICTS, PassesWith, Reason
+from bf16cli.records.verdict import Figures, PassesWith, Reason
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.scaling import Scaling
@@ -34,13 +40,17 @@ from bf16cli.text import listed, shape_text
 _BEYOND_THE_FORMAT = 2
 # Saving a tensor as bf16 moves it by at most 0.4%.
 _BEYOND_ROUNDING = 0.01
+# A plain cast counts as costing at least this, since scales kept in bf16 alone cost nearly as much.
+_LEAST_PLAIN_ERROR = 0.01
 
 
 @dataclass
-class _Distance(Tally):
-    figures: FigureTally
+class _Distance(Distance):
     # The L2 error of our own cast of the original to the same format.
     plain_error: float = merged_by(math.hypot, 0.0)
+
+    def figures(self, fmt: Format) -> FigureTally:
+        return FigureTally(self.errors, self.gate, self.profile, fmt)
 
 
 @dataclass(frozen=True)
@@ -52,56 +62,51 @@ class _Pair:
     @classmethod
     def of(cls, got: Tensor, original: Tensor) -> "_Pair":
         fmt, original = find_any_format(got.dtype), replace(original, shape=got.shape)
-        # GGUF's names are in capitals, and its blocks are chosen by rules of its own.
+        # GGUF's MXFP4 and NVFP4, which it writes in capitals, have rules of their own.
         if not isinstance(fmt, ScaledFormat) or fmt.name != got.dtype or original.quantised:
             return cls(got, original, None)
         return cls(got, original, Scaling(original, fmt, NEAREST).result())
 
     def distance(self, span: Span, fmt: Format, detail: Detail) -> _Distance:
-        distance = _Distance(figures := FigureTally.empty(fmt, detail))
+        distance = _Distance(*detail.tallies(fmt))
         for start, stop in spans(*span):
             wanted = self.original.values(start, stop)
-            deviation = Deviation(self.got.values(start, stop), wanted, wanted, fmt)
-            figures.errors.add(deviation, start, {})
-            if figures.gate:
-                figures.gate.add(deviation)
-            if figures.profile:
-                figures.profile.add(deviation, wanted)
+            distance.add(self.got.values(start, stop), wanted, start, fmt)
             if self.plain_cast:
                 missed = norm(np.nan_to_num(self.plain_cast.values(start, stop) - wanted))
                 distance.plain_error = math.hypot(distance.plain_error, missed)
         return distance
 
-    def row(self, distance: _Distance) -> TensorVerdict:
-        got, figures = self.got, distance.figures
-        errors = figures.record(lambda at: (at,), "reference")
-        failures = figures.gate.failures if figures.gate else errors.nonfinite_mismatches
-        plain = ratio(distance.plain_error, figures.errors.reference_norm)
+    def row(self, distance: _Distance, figures: Figures) -> TensorVerdict:
+        failures = figures.gate.failures if figures.gate else figures.nonfinite_mismatches
+        plain = ratio(distance.plain_error, distance.errors.reference_norm)
         return TensorVerdict(
-            got.name,
-            got.dtype,
-            got.shape,
-            got.count,
-            "fail" if failures else "close" if errors.mismatches else "exact",
-            errors.mismatches,
-            failures,
-            rel_l2=errors.rel_error.l2,
-            max_abs_error=errors.abs_error.max,
+            name=self.got.name,
+            dtype=self.got.dtype,
+            shape=self.got.shape,
+            count=self.got.count,
+            verdict="fail" if failures else "close" if figures.mismatches else "exact",
+            mismatches=figures.mismatches,
+            failures=failures,
+            rel_l2=figures.rel_error.l2,
+            max_abs_error=figures.abs_error.max,
             plain_cast_rel_l2=plain if self.plain_cast else None,
         )
 
 
+def _likewise(others: Sequence[TensorVerdict]) -> str:
+    return f" Likewise {listed([row.name for row in others], 2)}." if others else ""
+
+
 def _beyond_the_format(rows: Sequence[TensorVerdict]) -> Iterator[Finding]:
-    # A cast that happens to be exact is no measure: bf16 scales alone cost a few thousandths.
-    damaged = [
-        row
-        for row in rows
-        if row.plain_cast_rel_l2 is not None
-        if _BEYOND_THE_FORMAT * max(row.plain_cast_rel_l2, 0.01) < (row.rel_l2 or 0) < math.inf
-    ]
-    if damaged:
-        worst, *others = damaged
-        likewise = f" Likewise {listed([row.name for row in others], 2)}." * bool(others)
+    def is_damaged(row: TensorVerdict) -> bool:
+        if row.plain_cast_rel_l2 is None:
+            return False
+        allowed = _BEYOND_THE_FORMAT * max(row.plain_cast_rel_l2, _LEAST_PLAIN_ERROR)
+        return allowed < (row.rel_l2 or 0) < math.inf
+
+    if damaged := list(filter(is_damaged, rows)):
+        worst, likewise = damaged[0], _likewise(damaged[1:])
         yield Finding(
             "beyond-the-format",
             sum(row.count for row in damaged),
@@ -119,9 +124,8 @@ def _unquantised_differ(rows: Sequence[TensorVerdict], schemes: Sequence[str]) -
         return bool(row.mismatches) and (row.rel_l2 is None or row.rel_l2 > allowed)
 
     if changed := [row for row in rows if row.dtype not in schemes and is_changed(row)]:
-        worst, *others = changed
+        worst, likewise = changed[0], _likewise(changed[1:])
         how = f"is off by {rough(worst.rel_l2)}" if worst.rel_l2 else "differs"
-        likewise = f" Likewise {listed([row.name for row in others], 2)}." * bool(others)
         yield Finding(
             "unquantised-differs",
             sum(row.count for row in changed),
@@ -135,8 +139,10 @@ def _paired(got: Source, original: Source) -> Pairing:
         pairing = Pairing.by_name(got, original)
         if any(mine.count for mine, _ in pairing.pairs):
             return pairing
-        for odd in pairing.shape_mismatches:
-            advice = " It is transposed: swap the original's last two axes." * odd.is_transposed
+        if pairing.shape_mismatches:
+            odd = pairing.shape_mismatches[0]
+            swap = " It is transposed: swap the original's last two axes."
+            advice = swap if odd.is_transposed else ""
             raise InputError(
                 f"Nothing can be compared: {odd.name} is {shape_text(odd.got)}, but"
                 f" {shape_text(odd.reference)} in the original.{advice}"
@@ -151,6 +157,22 @@ def _paired(got: Source, original: Source) -> Pairing:
     return Pairing([(mine, theirs)], [], [], [])
 
 
+def _distances(
+    pairs: Sequence[_Pair], fmt: Format, detail: Detail, workers: Workers
+) -> Iterator[tuple[_Pair, _Distance]]:
+    """The spans of all pairs share the workers, and come back pair by pair."""
+
+    def work(task: tuple[int, Span]) -> tuple[int, _Distance]:
+        number, span = task
+        return number, pairs[number].distance(span, fmt, detail)
+
+    tasks = [(n, span) for n, pair in enumerate(pairs) for span in spans(0, pair.got.count, TASK)]
+    read = (tensor for pair in pairs for tensor in (pair.got, pair.plain_cast or pair.original))
+    parts = workers.reading(read).map("comparing", work, tasks)
+    for number, group in groupby(parts, key=lambda part: part[0]):
+        yield pairs[number], reduce(_Distance.merge, (distance for _, distance in group))
+
+
 def compare_quantised(
     got: Source, original: Source, fmt: Format, detail: Detail, workers: Workers
 ) -> CheckpointRecord:
@@ -160,46 +182,35 @@ def compare_quantised(
         if mine.count and mine.element.is_float and not theirs.element.is_opaque:
             pairs.append(_Pair.of(mine, theirs))
         else:
-            row = unrounded(mine, theirs, detail.tolerance)
+            row = compare_unrounded(mine, theirs, detail.tolerance)
             is_excused = row.failures and not detail.tolerance
             rows.append(replace(row, verdict="close", failures=0) if is_excused else row)
-    tasks = [(n, span) for n, pair in enumerate(pairs) for span in spans(0, pair.got.count, TASK)]
-    workers = workers.reading(
-        t for pair in pairs for t in (pair.got, pair.plain_cast or pair.original)
-    )
-    parts = workers.map(
-        "comparing", lambda task: (task[0], pairs[task[0]].distance(task[1], fmt, detail)), tasks
-    )
-    total, spoiled, worst = FigureTally.empty(fmt, detail), [], None
-    for number, group in groupby(parts, key=lambda part: part[0]):
-        pair, distance = pairs[number], reduce(_Distance.merge, (part for _, part in group))
-        rows.append(row := pair.row(distance))
-        spoiled.append((pair.got, row.rel_l2 == math.inf))
-        if worst is None or severity(row) > severity(worst[0]):
-            worst = row, distance.figures.record(Order.plain(row.shape).index, "reference").worst
-        total.merge(distance.figures)
+
+    total, has_nonfinite = FigureTally.empty(fmt, detail), []
+    worst_row, worst_elements = None, []
+    for pair, distance in _distances(pairs, fmt, detail, workers):
+        figures = distance.figures(fmt).record(Order.plain(pair.got.shape).index, "reference")
+        rows.append(row := pair.row(distance, figures))
+        has_nonfinite.append((pair.got, row.rel_l2 == math.inf))
+        if worst_row is None or severity(row) > severity(worst_row):
+            worst_row, worst_elements = row, figures.worst
+        total.merge(distance.figures(fmt))
     rows.sort(key=severity, reverse=True)
-    figures, failures = total.record(lambda at: (at,), "reference"), sum(r.failures for r in rows)
-    is_failure = pairing.only_in_reference or pairing.shape_mismatches or detail.tolerance
-    unpaired = "exact" if pairing.is_whole else "fail" if is_failure else "close"
+
+    # Tensors that only the quantised checkpoint has fail it only under a tolerance.
+    must_pair = pairing.only_in_reference or pairing.shape_mismatches or detail.tolerance
+    pairing_verdict = "exact" if pairing.is_whole else "fail" if must_pair else "close"
     schemes = sorted({tensor.dtype for tensor in got.tensors if tensor.quantised})
-    verdicts = [unpaired, *(row.verdict for row in rows)]
-    figures = replace(
-        figures,
-        worst=worst[1] if worst else [],
-        mismatches=sum(row.mismatches for row in rows),
-        gate=figures.gate and replace(figures.gate, failures=failures, passed=not failures),
-    )
+    failures = sum(row.failures for row in rows)
+    is_bounded = not total.errors.unbounded
     return CheckpointRecord(
-        **vars(figures),
-        verdict=max(verdicts, key=VERDICTS.index),
+        **vars(total_figures(total, rows, worst_elements)),
+        verdict=worst_verdict(rows, pairing_verdict),
         reason=Reason.DISTANCE if failures else None,
         failures=failures,
-        passes_with=PassesWith()
-        if total.errors.unbounded
-        else replace(total.passes_with(), mixed=None),
+        passes_with=replace(total.passes_with(), mixed=None) if is_bounded else PassesWith(),
         findings=[
-            *bad_scales(spoiled),
+            *bad_scales(has_nonfinite),
             *_beyond_the_format(rows),
             *_unquantised_differ(rows, schemes),
         ],

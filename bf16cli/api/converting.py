@@ -1,0 +1,83 @@
+"""`convert`: writes the cast of a tensor or a checkpoint."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Unpack
+
+from bf16cli.analysis.casting import convert as conversion
+from bf16cli.analysis.casting.cast import Cast
+from bf16cli.analysis.casting.scan import scan
+from bf16cli.api.options.casting import ConvertOptions
+from bf16cli.api.options.shared import Data, FilePath
+from bf16cli.api.report import Report
+from bf16cli.api.workspace import Workspace, working
+from bf16cli.errors import InputError
+from bf16cli.files.folders import Folder, names_a_folder
+from bf16cli.files.outputs import write_output
+from bf16cli.formats.scaled import ScaledFormat
+from bf16cli.records.scan import ConversionRecord
+from bf16cli.render.conversion import show_conversion
+from bf16cli.render.screen import Screen
+from bf16cli.tensors.tensor import Source, only_tensor
+
+
+class ConversionReport(Report, ConversionRecord):
+    """What a cast did."""
+
+    def draw(self, screen: Screen) -> None:
+        show_conversion(screen, self)
+
+
+def _writer(
+    whole: Source, operand: str, space: Workspace
+) -> tuple[str, Source, Callable[[Source], None]]:
+    """The output's name, the part of the source that it can hold, and what writes it."""
+    (fmt,) = space.formats
+    path, is_scaled = Path(operand), isinstance(fmt, ScaledFormat)
+    if is_scaled and operand != "-" and path.suffix.lower() not in (".npy", ".txt"):
+        raise InputError(
+            f"A cast to {fmt.name} is written as values, to .npy, .txt or -."
+            " bf16 does not write quantised checkpoints."
+        )
+    # A path object cannot end in a slash, so for shards a name with no ending is a folder too.
+    is_bare_name = not path.suffix and not operand.startswith("-")
+    if not is_scaled and (names_a_folder(operand) or (whole.shards and is_bare_name)):
+        folder = Folder(path, space.settings.get("force", False))
+        folder.check(whole, space.inputs)
+        return operand, whole, lambda source: folder.write(source, space.inputs)
+    output = space.output(operand)
+    other_way = "" if is_scaled else "(or write a .safetensors file)"
+    kept = whole if output.holds_checkpoints else Source([only_tensor(whole, other_way)])
+    return output.name, kept, lambda source: write_output(output, source, space.inputs)
+
+
+def convert(
+    source: Data, destination: FilePath, /, **options: Unpack[ConvertOptions]
+) -> ConversionReport:
+    """Write the cast of a tensor or a checkpoint, in the form that the destination's ending names.
+
+    Nothing is written if a value would overflow, unless `overflow` says what to do.
+    A quantised checkpoint is written as the weights that it stands for.
+    """
+    with working(options, ConvertOptions) as space:
+        whole = space.source("input", source)
+        name, kept, write = _writer(whole, os.fspath(destination), space)
+        conversion.refuse_unreadable(kept)
+        cast = Cast(space.formats[0], space.rounding)
+        record = scan([kept], cast, None, space.workers, conversion.is_converted)
+        overflow = space.settings.get("overflow", "refuse")
+        if overflow != "allow":
+            conversion.refuse_finding(record, "bad-scale")
+        if overflow == "refuse":
+            conversion.refuse_overflow(record, cast.fmt)
+        write(conversion.converted(kept, cast))
+        left_out = [entry for entry in whole.metadata if entry not in kept.metadata]
+        written = ConversionRecord(
+            **vars(record),
+            output=name,
+            metadata=list(kept.metadata),
+            left_out=[*left_out, *whole.left_out],
+            dequantised=sum(bool(tensor.quantised) for tensor in kept.tensors),
+        )
+        return ConversionReport.of(written, notes=space.host.notes)

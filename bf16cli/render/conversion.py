@@ -1,0 +1,35 @@
+"""The report of `convert`."""
+
+from bf16cli.formats.scaled import SCALED_FORMATS
+from bf16cli.records.scan import ConversionRecord
+from bf16cli.render.errors import modes
+from bf16cli.render.findings import lead_with_bad_scales
+from bf16cli.render.scan import cast_summary, tensor_count
+from bf16cli.render.screen import Screen
+from bf16cli.text import counted, listed
+
+# These say that the file may not hold what was meant. The summary covers the other findings.
+_SHOWN_FINDINGS = ("missing-scale", "integers-collide")
+
+
+def show_conversion(screen: Screen, report: ConversionRecord) -> None:
+    values = f"{counted(report.total.count, 'value')} in {report.dtype}"
+    screen.title(f"wrote {report.output}", tensor_count(report), values, modes(report.rounding))
+    findings = lead_with_bad_scales(screen, report.findings)
+    summary, _ = cast_summary(report)
+    screen.paragraph(summary)
+    if report.dequantised:
+        message = f"Dequantised: {counted(report.dequantised, 'tensor')}."
+        # GGUF and ONNX have other names for their schemes, and no config.json.
+        if {row.dtype for row in report.tensors} & {fmt.name for fmt in SCALED_FORMATS}:
+            message += " If you copy the model's config.json, drop its quantization_config."
+        screen.paragraph(message)
+    others = {
+        "Copied unchanged": [f"{row.name} ({row.dtype})" for row in report.tensors if row.skipped],
+        "Kept as text in the metadata": report.metadata,
+        "Left out, as this output cannot hold it": report.left_out,
+    }
+    for label, names in others.items():
+        if names:
+            screen.paragraph(f"{label}: {listed(names)}.")
+    screen.findings([finding for finding in findings if finding.id in _SHOWN_FINDINGS])
