@@ -3,14 +3,16 @@
 import io
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bf16cli.records.common import Finding
 from bf16cli.text import printable
+
+if TYPE_CHECKING:
+    from bf16cli.records.common import Finding
 
 WIDTH = 80
 # These stay legible on light and dark backgrounds, as yellow and white do not.
@@ -93,7 +95,7 @@ class Screen:
         for number, part in enumerate(wrapped):
             self.line(" " * len(lead) if number else lead, styled(part, style))
 
-    def findings(self, findings: Sequence[Finding]) -> None:
+    def findings(self, findings: Sequence["Finding"]) -> None:
         self.gap()
         for finding in findings:
             self.paragraph(finding.message, styled("! ", NOTICE))

@@ -12,6 +12,7 @@ OPTIONAL = ("tensors.scaling", "_side_by_side", "plot", "render.checkpoints", "c
 @pytest.mark.parametrize(
     ("command", "of_others"),
     [
+        ("encode 3 --table", ("records.common",)),
         ("scan tiny.safetensors", ("records.verdict", "records.op")),
         ("op gelu gelu_in.npy", ("records.verdict", "records.scan")),
         ("compare mm_out.npy mm_ref.npy", ("records.scan",)),
