@@ -1,0 +1,174 @@
+"""The report of `scan` in several formats: what each costs, and which tensors suffer most."""
+
+import math
+from collections.abc import Mapping
+
+from bf16cli.formats.printing import brief, rough
+from bf16cli.records.scan import Effect, ScanRecord, TensorScan
+from bf16cli.render.errors import modes
+from bf16cli.render.findings import lead_with_bad_scales, merged_findings
+from bf16cli.render.scan import tensor_count
+from bf16cli.render.scan_ranking import (
+    error_text,
+    headline_error,
+    leaves_out_vectors,
+    median_error,
+    ranked_tensors,
+)
+from bf16cli.render.screen import BAD, FAINT, Column, Screen, styled
+from bf16cli.text import counted, joined, listed, percent
+
+Scans = Mapping[str, ScanRecord]
+# A tensor stands out at this many times the median error. In a trained model, the matrices
+# without a cause differ by about a tenth.
+_STANDS_OUT = 1.5
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def _size_text(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, len(_UNITS) - 1)
+    return f"{rough(size / 1024**power) if power else math.ceil(size)} {_UNITS[power]}"
+
+
+def _bits(total: Effect) -> float:
+    return total.bits_per_weight or 0
+
+
+def _share(total: Effect, field: str) -> str:
+    """Of the values; or, for those that a tensor of steps does not move, of its steps."""
+    out_of = total.steps if field == "stuck" and total.steps else total.count
+    return percent((getattr(total, field) or 0) / out_of)
+
+
+def _update_summary(reports: Scans) -> str:
+    first = next(iter(reports.values()))
+    if first.total.update_error is not None:
+        wrong = [f"{percent(headline_error(r.total))} wrong in {r.dtype}" for r in reports.values()]
+        return f"The update is {joined(wrong)}."
+    if not isinstance(first.update, float):
+        return ""
+    stuck = [f"{_share(r.total, 'stuck')} in {r.dtype}" for r in reports.values()]
+    return f"Of the values, a step of {brief(first.update)} cannot move {joined(stuck)}."
+
+
+def _cast_summary(reports: Scans) -> str:
+    """Gives figures for the formats that no other beats in both size and error, smallest first."""
+    errors = {name: median_error(r) for name, r in reports.items() if r.total.rel_l2 != math.inf}
+    bits = {name: _bits(report.total) for name, report in reports.items()}
+    best: list[str] = []
+    for name in sorted(errors, key=lambda name: (round(bits[name], 1), errors[name])):
+        if not best or errors[name] < errors[best[-1]]:
+            best.append(name)
+    sentences = []
+    if best:
+        costs = [f"{100 * errors[name]:.3g}% in {name} ({bits[name]:.3g} bits)" for name in best]
+        whose = "The median tensor's" if reports[best[0]].total.tensors > 1 else "The"
+        sentences.append(f"{whose} relative L2 error is {joined(costs)}.")
+    if beaten := [name for name in errors if name not in best]:
+        verb = "is" if len(beaten) == 1 else "are"
+        sentences.append(f"{joined(beaten)} {verb} no smaller and no better.")
+    if overflowing := [name for name in reports if name not in errors]:
+        sentences.append(f"Values go out of range in {joined(overflowing)}.")
+    return " ".join(sentences)
+
+
+def _show_costs(screen: Screen, reports: Scans) -> None:
+    totals = [report.total for report in reports.values()]
+    errors = [styled(error_text(t), BAD if t.rel_l2 == math.inf else "bold") for t in totals]
+    columns: list[Column] = [
+        ("format", [styled(name, "bold") for name in reports]),
+        ("bits", [f"{_bits(total):.2f}" for total in totals]),
+        ("size", [_size_text(_bits(total) * total.count / 8) for total in totals]),
+        ("rel L2", errors),
+    ]
+    if totals[0].update_error is not None:
+        columns.append(("update", [rough(total.update_error or 0) for total in totals]))
+    elif totals[0].tensors > 1:
+        medians, worsts = [], []
+        for report in reports.values():
+            worst = max(row.rel_l2 or 0 for row in ranked_tensors(report))
+            medians.append(rough(median_error(report)) if worst else "")
+            worsts.append(rough(worst) if worst else "")
+        columns += [("median", medians), ("worst", worsts)]
+    for field, title in (("underflow", "to zero"), ("clipped", "clipped"), ("stuck", "stuck")):
+        if any(getattr(total, field) for total in totals):
+            columns.append((title, [_share(total, field) for total in totals]))
+    screen.columns(columns)
+
+
+def _cause_text(row: TensorScan) -> str:
+    return {
+        "overflow": f"{row.overflow + row.inf_to_nan:,} to NaN or inf",
+        "outliers": f"outliers zero {percent((row.crushed or 0) / row.count)}",
+        "underflow": f"{percent(row.underflow / row.count)} to zero",
+        "clipping": "clipping",
+    }[row.cause or ""]
+
+
+def _sufferers(reports: Scans) -> dict[str, str]:
+    """The tensors' names, each with its cause if it has one.
+
+    Those with a cause come first. Then come each format's worst, its second worst, and so on.
+    """
+    entries = []
+    for name, report in reports.items():
+        rows = sorted(ranked_tensors(report), key=lambda row: (not row.cause, -headline_error(row)))
+        for place, row in enumerate(rows):
+            cause = f"{_cause_text(row)} ({name})" if row.cause else ""
+            entries.append(((not cause, place, -headline_error(row)), row.name, cause))
+    causes: dict[str, str] = {}
+    for _, tensor, cause in sorted(entries, key=lambda entry: entry[0]):
+        causes.setdefault(tensor, cause)
+    return causes
+
+
+def _is_even(report: ScanRecord) -> bool:
+    limit = _STANDS_OUT * median_error(report)
+    return all((row.rel_l2 or 0) < limit for row in ranked_tensors(report))
+
+
+def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
+    has_update = any(report.total.update_error is not None for report in reports.values())
+    lossy = {name: r for name, r in reports.items() if has_update or not r.total.exact}
+    causes = _sufferers(lossy)
+    tensors, has_causes = list(causes)[:top], any(causes.values())
+    columns: list[Column] = [("suffers most", tensors)]
+    for name, report in lossy.items():
+        errors = {row.name: headline_error(row) for row in report.tensors}
+        columns.append((name, [rough(errors[tensor]) for tensor in tensors]))
+    if has_causes:
+        columns.append(("why", [causes[tensor] for tensor in tensors]))
+    screen.columns(columns, "l" + "r" * len(lossy) + "l")
+    if tensors and not has_causes and not has_update and all(map(_is_even, lossy.values())):
+        screen.gap()
+        screen.paragraph("No tensor stands out, so keeping a few in bf16 would gain little.")
+
+
+def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
+    first = next(iter(reports.values()))
+    total = first.total
+    values, stored = counted(total.count, "value"), f"{_size_text(first.stored_bytes)} as stored"
+    screen.title("scan", tensor_count(first), values, stored, modes(first.rounding))
+    screen.gap()
+    if not total.count:
+        screen.paragraph("There are no floating-point values to cast.")
+        return
+    findings = merged_findings({name: report.findings for name, report in reports.items()})
+    findings = lead_with_bad_scales(screen, findings)
+    screen.paragraph(_update_summary(reports) or _cast_summary(reports), style="bold")
+    screen.gap()
+    _show_costs(screen, reports)
+    screen.gap()
+    if total.tensors > 1:
+        _show_worst(screen, reports, top)
+    screen.findings(findings)
+    notes = []
+    if any(report.total.blocks for report in reports.values()):
+        notes.append("Bits include the scales.")
+    if any(map(leaves_out_vectors, reports.values())):
+        notes.append(
+            "For scaled formats, median, worst and the list leave out vectors, as quantisers do."
+        )
+    if skipped := [row.name for row in first.tensors if row.skipped]:
+        notes.append(f"Skipped: {listed(skipped, max(top, 1))}.")
+    screen.paragraph(" ".join(notes), style=FAINT)
