@@ -36,7 +36,7 @@ _MARK_FINDINGS = {
     ),
     "absorption": _MarkFinding(
         0.1,
-        "is absorbed{where}: no value changes, as the change is under half the spacing",
+        "is absorbed{where}: no value changes{there}, as the change is under half the spacing",
         "Keep the larger operand in f32, or round stochastically.",
     ),
     "overflow": _MarkFinding(0, "overflows{where}", "Scale it down, or keep it in f32."),
@@ -78,9 +78,13 @@ def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
             count = step.marks[mark]
             share = "all" if count == total else f"{count:,} of"
             where = f" in {share} {total:,} elements" if total > 1 else ""
+            effect = what.format(where=where, there="" if count == total else " there")
             advice = f"Write it as {step.cure}." if step.cure else remedy
+            if step.cure and mark == "infinity":
+                # No other form helps where the input itself is cast to the pole.
+                advice += " If the pole remains, keep the input in f32."
             cured.add(step.expression)
-            yield Finding(mark, count, f"{step.expression} {what.format(where=where)}. {advice}")
+            yield Finding(mark, count, f"{step.expression} {effect}. {advice}")
     for step in steps:
         is_harmful = step.rel_error_max >= _TRAP_EPSILONS * problem.fmt.epsilon
         if step.cure and is_harmful and step.expression not in cured:
