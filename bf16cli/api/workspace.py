@@ -71,7 +71,7 @@ class Workspace:
 
     def output(self, operand: str) -> Output:
         """Ask once the inputs are open and before the work, so that a bad path fails early."""
-        output = parse_output(operand, self.fmt, self.settings.get("force", False))
+        output = parse_output(operand, self.fmt, self.settings.get("force", False), self.host)
         if output.destination:
             output.destination.check(self.inputs.paths)
         return output

@@ -1,1 +1,1 @@
-"""Readers and writers, all behind one Tensor type."""
+"""Readers and writers, all behind one Tensor type. readers.py and outputs.py list them."""

@@ -1,6 +1,7 @@
 """Bytes and integers that are really bit patterns: raw dumps, and `@TYPE` on an array."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
@@ -12,8 +13,11 @@ from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import Element, Source, Tensor, may_be_bits
 from bf16cli.text import typed
 
+if TYPE_CHECKING:
+    from bf16cli.files.outputs import Output
 
-def read_raw(blob: Blob, request: Request) -> Source:
+
+def read(blob: Blob, request: Request) -> Source:
     element = request.bits_of
     if element is None:
         raise InputError(
@@ -26,10 +30,15 @@ def read_raw(blob: Blob, request: Request) -> Source:
             f"{request.place} has {blob.size:,} bytes, not a multiple of {size}, the size of"
             f" {element.name}. It is truncated, or of another type."
         )
-    read = blob.reader(0, element.storage.newbyteorder(">" if request.big_endian else "<"))
+    stored = blob.reader(0, element.storage.newbyteorder(">" if request.big_endian else "<"))
     shape = (blob.size // size,)
-    tensor = Tensor(request.place, request.path, shape, element, read, has_shape=False)
+    tensor = Tensor(request.place, request.path, shape, element, stored, has_shape=False)
     return Source([replace(tensor, is_forkable=blob.is_forkable)])
+
+
+def write(file: BinaryIO, source: Source, output: "Output") -> None:
+    for words in output.words(source):
+        file.write((words.byteswap() if output.big_endian else words).tobytes())
 
 
 def can_hold_bits(tensor: Tensor, element: Element) -> bool:
@@ -50,24 +59,24 @@ def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
             " Drop the @ suffix; `dtype` is what chooses a format to round to."
         )
 
-    def read(start: int, stop: int) -> Array:
+    def read_patterns(start: int, stop: int) -> Array:
         stored = tensor.read(start, stop)
         if is_wider or has_spare_bits:
             stored = stored if is_wider else stored.view(element.storage)
+            # A wider integer may hold a pattern as a signed or as an unsigned number.
             lowest = 0 if has_spare_bits else -(1 << element.width - 1)
             outside = np.flatnonzero((stored < lowest) | (stored >= 1 << element.width))
             if outside.size:
+                advice = " Give one pattern to a word, unpacked." if has_spare_bits else ""
                 raise InputError(
                     f"{tensor.label}: element {start + outside[0]} is {stored[outside[0]]},"
-                    f" which does not fit the {element.width} bits of {element.name}."
-                    + " Give one pattern to a word, unpacked."
-                    * has_spare_bits
+                    f" which does not fit the {element.width} bits of {element.name}.{advice}"
                 )
             stored = stored.astype(f"u{size}")
         words = stored.view(element.storage)
         return words.byteswap() if big_endian and tensor.element != element else words
 
-    return replace(tensor, element=element, read=read, array=None)
+    return replace(tensor, element=element, read=read_patterns, array=None)
 
 
 def refuse_if_ambiguous(tensor: Tensor, fmt: Format) -> None:

@@ -1,7 +1,7 @@
 """A file that is written whole or not at all."""
 
 import os
-import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class Destination:
     def filling(self, temporary: Path) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             if self.path.exists():
-                shutil.copymode(self.path, temporary)
+                temporary.chmod(stat.S_IMODE(self.path.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -17,6 +17,10 @@ def library(name: str, place: str, kind: str) -> Any:
         ) from None
 
 
+def reason_for(error: Exception) -> str:
+    return str(error).partition("\n")[0][:120] or type(error).__name__
+
+
 @contextmanager
 def reporting_damage(place: str, kind: str) -> Iterator[None]:
     try:
@@ -24,8 +28,7 @@ def reporting_damage(place: str, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # A damaged file can make a parser raise nearly anything.
-        reason = str(error).partition("\n")[0][:120] or type(error).__name__
         raise InputError(
-            f"{place} is truncated or damaged, or is not {kind} ({reason})."
+            f"{place} is truncated or damaged, or is not {kind} ({reason_for(error)})."
             " Download or save it again."
         ) from None

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bf16cli.errors import InputError
-from bf16cli.files import safetensors
 from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
-from bf16cli.files.outputs import chunks_with_progress, for_safetensors
+from bf16cli.files.outputs import with_progress
 from bf16cli.tensors.tensor import Source, Tensor
 from bf16cli.text import listed
 
@@ -63,8 +62,10 @@ class Folder:
 
     def write(self, source: Source, inputs: Inputs) -> None:
         """No file takes its name until all are complete, and the index comes last."""
-        source = for_safetensors(source, inputs.options.host)
-        chunks = chunks_with_progress(source, str(self.path), inputs.options.host)
+        from bf16cli.files import safetensors
+
+        host = inputs.options.host
+        source = with_progress(safetensors.widened(source, host), str(self.path), host)
         weight_map, shards = _shard_names(source), dict[str, list[Tensor]]()
         for tensor in source.tensors:
             shards.setdefault(weight_map[tensor.name], []).append(tensor)
@@ -74,13 +75,14 @@ class Folder:
             if not self.path.is_dir():
                 self.path.mkdir()
                 stack.callback(self._remove_if_empty)
+            # The stack gives the files their names in the reverse of this order.
             for name in (_INDEX, *shards):
                 destination = self._file(name)
                 with destination.filling(stack.enter_context(destination.staged())) as file:
                     if name == _INDEX:
                         file.write(json.dumps(index, indent=2).encode() + b"\n")
                     else:
-                        safetensors.write(file, shards[name], source.metadata, chunks)
+                        safetensors.write_tensors(file, shards[name], source.metadata)
             inputs.confirm_unchanged()
 
     def _remove_if_empty(self) -> None:

@@ -22,8 +22,11 @@ from bf16cli.tensors.tensor import (
     unscaled,
 )
 
-MAGIC = b"GGUF"
 _KIND = "a GGUF file"
+# After the magic bytes: the version, and the counts of tensors and of keys.
+_HEADER = struct.Struct("<4xIQQ")
+# The type of an array's items, and their count.
+_ARRAY_HEADER = struct.Struct("<IQ")
 _PLAIN = {
     **{name.upper(): ELEMENTS[name] for name in ("bf16", "f16", "f32", "f64")},
     **{f"I{bits}": ELEMENTS[f"int{bits}"] for bits in (8, 16, 32, 64)},
@@ -36,8 +39,8 @@ def _open(gguf: Any, file: DiskFile) -> Any:
             """Steps over arrays. The library takes seconds and 400 MB to parse a vocabulary."""
             if kind != gguf.GGUFValueType.ARRAY:
                 return super()._get_field_parts(offset, kind)
-            data, end = memoryview(self.data), offset + 12
-            item, count = struct.unpack_from("<IQ", data, offset)
+            data, end = memoryview(self.data), offset + _ARRAY_HEADER.size
+            item, count = _ARRAY_HEADER.unpack_from(data, offset)
             if item == gguf.GGUFValueType.STRING:
                 for _ in range(count):
                     end += 8 + struct.unpack_from("<Q", data, end)[0]
@@ -59,6 +62,7 @@ def _tensor(gguf: Any, entry: Any, file: DiskFile, request: Request) -> Tensor:
     if element := _PLAIN.get(kind.name):
         read = file.reader(offset, element.storage)
         return Tensor(name, label, shape, element, read, is_forkable=True)
+    # The weights in a block, and its bytes.
     members, size = gguf.GGML_QUANT_SIZES[kind]
     try:
         gguf.quants.dequantize(np.zeros((1, size), np.uint8), kind)
@@ -82,7 +86,8 @@ def read(blob: Blob, request: Request) -> Source:
     if not isinstance(blob, DiskFile):
         raise InputError(f"{request.place} is {_KIND}, which cannot be read from a stream.")
     with reporting_damage(request.place, _KIND):
-        version, *counts = struct.unpack("<IQQ", blob.bytes_at(len(MAGIC), 20))
+        version, *counts = _HEADER.unpack(blob.bytes_at(0, _HEADER.size))
+        # Read in the wrong byte order, a small version has only high bits.
         if version and not version & 0xFFFF:
             raise InputError(f"{request.place} is big-endian GGUF, which bf16 cannot read.")
         if max(counts) > MAX_TENSORS:

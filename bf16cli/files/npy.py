@@ -4,21 +4,24 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, BinaryIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal
 
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
-from bf16cli.formats.arrays import Array
+from bf16cli.files.request import Request, is_shape
+from bf16cli.formats.encoding import from_bits, word_type
 from bf16cli.tensors.storage import Blob
-from bf16cli.tensors.tensor import ELEMENTS, MAX_RANK, Element, Reader, Source, Tensor, opaque
+from bf16cli.tensors.tensor import ELEMENTS, Element, Reader, Source, Tensor, opaque
 from bf16cli.tensors.views import transposed
 from bf16cli.text import quoted, shape_text
 
-MAGIC = b"\x93NUMPY"
+if TYPE_CHECKING:
+    from bf16cli.files.outputs import Output
+
+_MAGIC = b"\x93NUMPY"
 MAX_HEADER = 1 << 16
 
 _FLOATS = {"f1": "e5m2", "f2": "f16", "f4": "f32", "f8": "f64", "V2": "bf16"}
@@ -33,20 +36,23 @@ _NOT_NUMBERS = {
     "S": "strings. Save numbers",
 }
 
+ByteOrder = Literal["<", ">"]
+
 
 @dataclass(frozen=True)
 class Header:
     length: int
     code: str
-    byte_order: str
+    byte_order: ByteOrder
     shape: tuple[int, ...]
     is_fortran: bool
 
 
 def read_header(file: IO[bytes], place: str) -> Header:
     lead = file.read(8)
-    if not lead.startswith(MAGIC):
+    if not lead.startswith(_MAGIC):
         raise InputError(f"{place} is not a .npy array.")
+    # Version 1 gives the size of its header in two bytes, and later ones in four.
     size_bytes = 2 if lead[6:7] == b"\x01" else 4
     size = int.from_bytes(file.read(size_bytes), "little")
     if size > MAX_HEADER:
@@ -62,13 +68,11 @@ def read_header(file: IO[bytes], place: str) -> Header:
     match fields:
         case {"descr": list()}:
             raise InputError(f"{place} holds records with fields. Save one field as an array.")
-        case {"descr": str(descr), "fortran_order": bool(is_fortran), "shape": tuple(shape)} if len(
-            shape
-        ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
-            byte_order = ">" if descr.startswith(">") else "<"
-            return Header(
-                8 + size_bytes + size, descr.lstrip("<>|="), byte_order, shape, is_fortran
-            )
+        case {"descr": str(descr), "fortran_order": bool(is_fortran), "shape": tuple(shape)}:
+            if is_shape(shape):
+                byte_order: ByteOrder = ">" if descr.startswith(">") else "<"
+                length = len(lead) + size_bytes + size
+                return Header(length, descr.lstrip("<>|="), byte_order, shape, is_fortran)
     raise InputError(f"{place} has a damaged .npy header. Save or copy it again.")
 
 
@@ -107,7 +111,7 @@ def as_tensor(
         )
     if header.code in _NOTES and not request.bits_of:
         request.note(_NOTES[header.code])
-    read = reader(element.storage.newbyteorder(">" if header.byte_order == ">" else "<"))
+    read = reader(element.storage.newbyteorder(header.byte_order))
     if not header.is_fortran:
         return Tensor(name, label, header.shape, element, read, is_forkable=is_forkable)
     stored = Tensor(name, label, header.shape[::-1], element, read)
@@ -125,10 +129,10 @@ def read(blob: Blob, request: Request) -> Source:
     return Source([as_tensor(header, blob.size, name, label, request, reader, blob.is_forkable)])
 
 
-def write(
-    file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Iterable[Array]
-) -> None:
-    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+def write(file: BinaryIO, source: Source, output: "Output") -> None:
+    dtype = word_type(output.fmt) if output.as_bits else np.dtype("<f4")
+    header = {"descr": dtype.str, "fortran_order": False, "shape": source.tensors[0].shape}
     np.lib.format.write_array_header_1_0(file, header)
-    for chunk in chunks:
+    for words in output.words(source):
+        chunk = words if output.as_bits else from_bits(words, output.fmt)
         file.write(chunk.astype(dtype, copy=False).tobytes())

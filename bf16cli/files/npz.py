@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files import npy
+from bf16cli.files import npy, pytorch
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.request import Request
 from bf16cli.tensors.storage import Blob, Spool, deferred
@@ -37,13 +37,13 @@ def _reporting_damage(place: str) -> Iterator[None]:
         ) from None
 
 
-def open_zip(blob: Blob, place: str) -> zipfile.ZipFile:
+def _open_zip(blob: Blob, place: str) -> zipfile.ZipFile:
     """It stays open, since members are unpacked later. Nothing else may read a spooled blob."""
     with _reporting_damage(place), blob.opened() as file:
         return zipfile.ZipFile(blob.path if isinstance(blob, DiskFile) else file)
 
 
-def read(archive: zipfile.ZipFile, request: Request) -> Source:
+def _read_members(archive: zipfile.ZipFile, request: Request) -> Source:
     spool = Spool()
 
     def member_tensor(member: zipfile.ZipInfo, name: str) -> Tensor:
@@ -76,3 +76,13 @@ def read(archive: zipfile.ZipFile, request: Request) -> Source:
             except InputError as error:
                 tensors.append(unreadable(name, f"{request.path}:{name}", (), "other", str(error)))
     return Source(tensors, is_checkpoint=len(members) > 1)
+
+
+def read(blob: Blob, request: Request) -> Source:
+    """Only the names of its members tell an .npz from other zip archives."""
+    archive = _open_zip(blob, request.place)
+    if any(name.endswith("/data.pkl") for name in archive.namelist()):
+        return pytorch.read(blob, request)
+    if "xl/workbook.xml" in archive.namelist():
+        raise InputError(f"{request.place} is an Excel workbook. Save the sheet as CSV.")
+    return _read_members(archive, request)

@@ -1,4 +1,4 @@
-"""Opens an input that is no operand but a Python object, by the rules that hold for a file."""
+"""Opens a Python object as an input, by the rules that hold for a file."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -6,9 +6,8 @@ from os import PathLike
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.files.quantised.checkpoint import dequantised, refuse_unscaled
-from bf16cli.files.quantised.config import Config
-from bf16cli.files.request import ReadOptions
+from bf16cli.files.dequantising import refuse_unscaled, weights_of
+from bf16cli.files.request import ReadOptions, Request
 from bf16cli.tensors.adapters import as_tensor, is_torch_tensor
 from bf16cli.tensors.tensor import MAX_RANK, Source, Tensor, may_be_bits, only_tensor
 
@@ -38,11 +37,7 @@ def source_of(
             tensors.append(replace(read(f"{name}:{key}", value), name=key))
         if len({tensor.name for tensor in tensors}) < len(tensors):
             raise InputError(f"{name} has two entries of one name.")
-        source = dequantised(
-            Source(tensors, is_checkpoint=True),
-            Config(),
-            lambda text: options.host.note(f"{name}: {text}"),
-        )
+        source = weights_of(Source(tensors, is_checkpoint=True), None, Request(name, options))
         refuse_unscaled(source)
     else:
         source = Source([as_tensor(name, given)])

@@ -83,18 +83,20 @@ def _missing(path: str) -> InputError:
 
 def typed_tensor(request: Request) -> Tensor:
     """`all`, a range of it, or literal values."""
-    from bf16cli.files.text.numbers import BadCell, Cells, Numbers
-    from bf16cli.files.text.words import Words
-
     text = request.path
     if text.split(":")[0] == "all":
         return _every_pattern(request)
+    from bf16cli.files.text.numbers import BadCell, Cells, Numbers
+    from bf16cli.files.text.words import Words
+
     tokens = text.strip("[] ").rstrip(",").split(",")
     cells: Cells = Words(request.bits_of) if request.bits_of else Numbers(request.options.fmt)
     try:
         stored = cells.read(tokens)
     except BadCell as bad:
-        if re.match(r"\[?[-+]?\.?[0-9]", text) and not re.search(r"/\D|\.[A-Za-z]{2}", text):
-            parse_number(tokens[bad.position])
+        begins_as_a_number = re.match(r"\[?[-+]?\.?[0-9]", text)
+        looks_like_a_path = re.search(r"/\D|\.[A-Za-z]{2}", text)
+        if begins_as_a_number and not looks_like_a_path:
+            parse_number(tokens[bad.position])  # Raises, and says what is wrong with the number.
         raise (_missing(text) if text else InputError("An input is empty.")) from None
     return literal_tensor(text, stored, cells.element)

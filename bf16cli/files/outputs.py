@@ -1,29 +1,37 @@
-"""Writes an OUTPUT in the form that its extension names."""
+"""The table of writers, and an OUTPUT operand, whose ending chooses one."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
+from typing import NamedTuple
 
 from bf16cli.errors import InputError
-from bf16cli.files import npy, safetensors
 from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
-from bf16cli.formats.encoding import from_bits, hex_lines, word_type
-from bf16cli.formats.printing import exact
+from bf16cli.formats.elements import Format, find_format
+from bf16cli.formats.encoding import word_type
 from bf16cli.host import Host
-from bf16cli.tensors.tensor import Source, Tensor, computed_from
+from bf16cli.tensors.tensor import Source, Tensor
 
-_SUFFIXES = (".npy", ".safetensors", ".bin", ".hex", ".txt")
 
-Chunks = Callable[[Tensor], Iterator[Array]]
+class FileWriter(NamedTuple):
+    # A module of this package with `write(file, source, output)`, imported when it is needed.
+    module: str
+    # Otherwise the source has exactly one tensor.
+    holds_checkpoints: bool = False
+
+
+WRITERS = {
+    ".npy": FileWriter("npy"),
+    ".safetensors": FileWriter("safetensors", holds_checkpoints=True),
+    ".bin": FileWriter("bits"),
+    ".hex": FileWriter("text.writer"),
+    ".txt": FileWriter("text.writer"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Output:
     destination: Destination | None
     suffix: str
     fmt: Format
+    host: Host
     as_bits: bool = False
     big_endian: bool = False
 
@@ -41,16 +50,22 @@ class Output:
 
     @property
     def holds_checkpoints(self) -> bool:
-        return self.suffix == ".safetensors"
+        return WRITERS[self.suffix].holds_checkpoints
+
+    def words(self, source: Source) -> Iterator[Array]:
+        """The bit patterns of the source's one tensor, chunk by chunk."""
+        (tensor,) = source.tensors
+        return (tensor.read(*span).view(word_type(self.fmt)) for span in tensor.spans())
 
 
-def parse_output(operand: str, fmt: Format, may_replace: bool) -> Output:
+def parse_output(operand: str, fmt: Format, may_replace: bool, host: Host) -> Output:
     stem, at, written_type = operand.rpartition("@")
     named = find_format(written_type.lower().removesuffix("be")) if at else None
     path = stem if named else operand
-    suffix = (".bin" if named else ".txt") if path == "-" else Path(path).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise InputError(f"{operand}: an output must end in {', '.join(_SUFFIXES)}, or be -.")
+    stdout_suffix = ".bin" if named else ".txt"
+    suffix = stdout_suffix if path == "-" else Path(path).suffix.lower()
+    if suffix not in WRITERS:
+        raise InputError(f"{operand}: an output must end in {', '.join(WRITERS)}, or be -.")
     if named and named is not fmt:
         raise InputError(
             f"{operand} asks for bits of {named.name}, but the format is {fmt.name}."
@@ -60,65 +75,30 @@ def parse_output(operand: str, fmt: Format, may_replace: bool) -> Output:
     if big_endian and suffix != ".bin":
         raise InputError(f"{operand}: only a .bin file can be big-endian.")
     destination = None if path == "-" else Destination(Path(path), may_replace)
-    return Output(destination, suffix, fmt, bool(named), big_endian)
+    return Output(destination, suffix, fmt, host, as_bits=bool(named), big_endian=big_endian)
 
 
-def _write_lines(file: BinaryIO, chunks: Iterable[Array], fmt: Format) -> None:
-    @lru_cache(1 << 16)
-    def line(word: int) -> str:
-        return f"{word if fmt in INTEGER_FORMATS else exact(fmt.value(word))}\n"
-
-    for chunk in chunks:
-        file.write("".join(map(line, chunk.tolist())).encode())
-
-
-def _write(file: BinaryIO, output: Output, source: Source, chunks: Chunks) -> None:
-    fmt, tensor = output.fmt, source.tensors[0]
-    words = (chunk.view(word_type(fmt)) for chunk in chunks(tensor))
-    if output.suffix == ".safetensors":
-        safetensors.write(file, source.tensors, source.metadata, chunks)
-    elif output.suffix == ".npy" and output.as_bits:
-        npy.write(file, tensor.shape, word_type(fmt), words)
-    elif output.suffix == ".npy":
-        npy.write(file, tensor.shape, np.dtype("<f4"), (from_bits(chunk, fmt) for chunk in words))
-    elif output.suffix == ".bin":
-        file.writelines((c.byteswap() if output.big_endian else c).tobytes() for c in words)
-    elif output.suffix == ".hex" or output.as_bits:
-        file.writelines(hex_lines(chunk, fmt) for chunk in words)
-    else:
-        _write_lines(file, chunks(tensor), fmt)
-
-
-def chunks_with_progress(source: Source, name: str, host: Host) -> Chunks:
+def with_progress(source: Source, name: str, host: Host) -> Source:
+    """Its tensors report how much of the whole has been read for writing."""
     total, done = sum(tensor.count for tensor in source.tensors), 0
 
-    def chunks(tensor: Tensor) -> Iterator[Array]:
-        nonlocal done
-        for start, stop in tensor.spans():
-            yield tensor.read(start, stop)
+    def reporting(tensor: Tensor) -> Tensor:
+        def read(start: int, stop: int) -> Array:
+            nonlocal done
             done += stop - start
             host.progress(f"writing {name}", done, total)
+            return tensor.read(start, stop)
 
-    return chunks
+        return replace(tensor, read=read)
 
-
-def for_safetensors(source: Source, host: Host) -> Source:
-    """With the values of each format that safetensors has no dtype for as f32."""
-
-    def widened(tensor: Tensor) -> Tensor:
-        if not tensor.element.fmt or safetensors.has_dtype(tensor.element):
-            return tensor
-        host.note(f"values of {tensor.element.name} go into safetensors as F32.")
-        return computed_from(tensor, tensor.values)
-
-    return replace(source, tensors=list(map(widened, source.tensors)))
+    return replace(source, tensors=list(map(reporting, source.tensors)))
 
 
 def write_output(output: Output, source: Source, inputs: Inputs) -> None:
-    """The source's float tensors already hold the output's format."""
-    host, destination = inputs.options.host, output.destination
-    source = for_safetensors(source, host) if output.holds_checkpoints else source
+    """The source's float tensors must already hold the output's format."""
+    writer = import_module(f"bf16cli.files.{WRITERS[output.suffix].module}")
+    destination = output.destination
     with destination.writing() if destination else nullcontext(sys.stdout.buffer) as file:
-        _write(file, output, source, chunks_with_progress(source, output.name, host))
+        writer.write(file, with_progress(source, output.name, output.host), output)
         file.flush()
         inputs.confirm_unchanged()

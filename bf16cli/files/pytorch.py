@@ -10,33 +10,28 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.files.disk import DiskFile
+from bf16cli.files.extras import library, reason_for
 from bf16cli.files.request import Request
 from bf16cli.tensors.adapters import from_torch, is_torch_tensor
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 
-LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 MAX_NESTING = 32
 # Older ones have CVE-2025-32434 or CVE-2026-24747. PyTorch's version compares as a version.
 _FIRST_SAFE_VERSION = "2.10"
 
 
-def _load(blob: Blob, place: str, is_zip: bool) -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise InputError(
-            f"{place} is a PyTorch file, which needs the torch extra. Install it with:"
-            " pip install torch"
-        ) from None
+def _load(blob: Blob, place: str) -> Any:
+    torch = library("torch", place, "a PyTorch file")
     if torch.__version__ < _FIRST_SAFE_VERSION:
         raise InputError(
             f"PyTorch {torch.__version__} can be made to run code by a file such as {place},"
             f" even when it loads only tensors. Install torch>={_FIRST_SAFE_VERSION}."
         )
+    # Only the zip form can be mapped into memory.
+    path = blob.path if isinstance(blob, DiskFile) and blob.bytes_at(0, 2) == b"PK" else None
     try:
         with blob.opened() as file, warnings.catch_warnings(action="ignore"):
-            path = blob.path if is_zip and isinstance(blob, DiskFile) else None
             return torch.load(path or file, "cpu", weights_only=True, mmap=path is not None)
     except pickle.UnpicklingError as error:
         if operand := re.search(r"Unsupported operand (\d+)", str(error)):
@@ -51,8 +46,7 @@ def _load(blob: Blob, place: str, is_zip: bool) -> Any:
             " Save tensors alone: torch.save(model.state_dict(), path)"
         ) from None
     except Exception as error:  # A damaged file can make the loader raise nearly anything.
-        reason = str(error).partition("\n")[0][:120] or type(error).__name__
-        raise InputError(f"PyTorch cannot load {place}: {reason}") from None
+        raise InputError(f"PyTorch cannot load {place}: {reason_for(error)}") from None
 
 
 def _leaves(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[str, Any]]:
@@ -70,8 +64,8 @@ def _leaves(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[str
         yield from _leaves(item, (*path, str(key)), place)
 
 
-def read(blob: Blob, request: Request, is_zip: bool) -> Source:
-    loaded = _load(blob, request.place, is_zip)
+def read(blob: Blob, request: Request) -> Source:
+    loaded = _load(blob, request.place)
     if is_torch_tensor(loaded):
         return Source([replace(from_torch(request.path, loaded), name=request.place)])
     tensors: dict[str, Tensor] = {}
@@ -85,5 +79,7 @@ def read(blob: Blob, request: Request, is_zip: bool) -> Source:
             tensors[name] = replace(from_torch(f"{request.path}:{name}", value), name=name)
         else:
             metadata[name] = value if isinstance(value, str) else json.dumps(value, default=repr)
-    # Loaders refuse safetensors whose metadata does not name its framework.
-    return Source(list(tensors.values()), True, {"format": "pt"} | metadata if metadata else {})
+    if metadata:
+        # Loaders refuse safetensors whose metadata does not name its framework.
+        metadata = {"format": "pt"} | metadata
+    return Source(list(tensors.values()), is_checkpoint=True, metadata=metadata)

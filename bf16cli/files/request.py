@@ -1,16 +1,18 @@
-"""What a reader is asked to read, and how."""
+"""What every reader is given, and the checks that they share."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bf16cli.files.disk import DiskFile
 from bf16cli.formats.elements import BF16, Format
 from bf16cli.host import Host
-from bf16cli.tensors.tensor import Element
+from bf16cli.tensors.tensor import MAX_RANK, Element
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    # The format that the values are bound for.
+    # The format that the values will be rounded to.
     fmt: Format = BF16
     header: bool | None = None
     decimal_comma: bool | None = None
@@ -31,6 +33,8 @@ class Request:
     bits_of: Element | None = None
     big_endian: bool = False
     as_integers: bool = False
+    # Opens a further file of this input, such as a shard, so that no output can replace it.
+    open_file: Callable[[Path], DiskFile] = DiskFile
 
     @property
     def label(self) -> str:
@@ -39,6 +43,7 @@ class Request:
 
     @property
     def place(self) -> str:
+        """What messages call the file."""
         return "stdin" if self.path == "-" else self.path
 
     @property
@@ -47,3 +52,12 @@ class Request:
 
     def note(self, message: str) -> None:
         self.options.host.note(f"{self.place}: {message}")
+
+
+def is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def is_shape(sizes: Sequence[object]) -> bool:
+    """Whether what a header gives can be the shape of a tensor."""
+    return len(sizes) <= MAX_RANK and all(map(is_size, sizes))

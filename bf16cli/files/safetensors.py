@@ -2,25 +2,28 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
-from bf16cli.formats.arrays import Array
-from bf16cli.tensors.packing import unpacking
+from bf16cli.files.request import Request, is_shape, is_size
+from bf16cli.host import Host
+from bf16cli.tensors.packing import packed_size, unpacking
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
     ELEMENTS,
-    MAX_RANK,
     MAX_TENSORS,
-    Element,
     Source,
     Tensor,
+    computed_from,
     opaque,
     unreadable,
 )
 from bf16cli.text import quoted, shape_text
+
+if TYPE_CHECKING:
+    from bf16cli.files.outputs import Output
 
 # About 150 bytes describe a tensor, so this leaves room for MAX_TENSORS.
 MAX_HEADER = 32 << 20
@@ -39,15 +42,6 @@ _ELEMENTS = {
 _CODES = {element: code for code, element in _ELEMENTS.items()}
 # Packed, with a shape that counts elements. These are read but not written.
 _ELEMENTS["F4"] = ELEMENTS["e2m1"]
-
-
-def has_dtype(element: Element) -> bool:
-    return element in _CODES
-
-
-def recognises(head: bytes) -> bool:
-    # Text has no zero bytes, and UTF-16 or UTF-32 never has four in a row.
-    return head[4:8] == bytes(4) and head[8:].lstrip().startswith((b'{"', b"{}", b"{ ", b"{\n"))
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -79,11 +73,11 @@ def _read_header(blob: Blob, place: str) -> tuple[dict[str, Any], int]:
 
 def _checked_entry(label: str, entry: object) -> tuple[str, tuple[int, ...], int, int]:
     match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end)):
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if (
+            is_shape(shape) and is_size(begin) and is_size(end)
+        ):
             known = _ELEMENTS.get(code)
-            needed = -(-math.prod(shape) * known.width // 8) if known else abs(end - begin)
+            needed = packed_size(math.prod(shape), known.width) if known else abs(end - begin)
             if needed != end - begin:
                 raise InputError(
                     f"{label}: the header is damaged. Shape {shape_text(shape)} of {code} needs"
@@ -91,6 +85,22 @@ def _checked_entry(label: str, entry: object) -> tuple[str, tuple[int, ...], int
                 )
             return code, tuple(shape), begin, end
     raise InputError(f"{label}: the header lacks a valid dtype, shape or data_offsets.")
+
+
+def _check_extents(extents: list[tuple[int, int, str]], present: int, place: str) -> None:
+    """The tensors must cover the `present` bytes of data exactly."""
+    covered = 0
+    for begin, end, label in sorted(extents):
+        if begin != covered:
+            problem = "overlap another tensor" if begin < covered else "leave a gap"
+            raise InputError(f"{label}: the header is damaged. Its offsets {problem}.")
+        covered = end
+    if covered != present:
+        problem = "is truncated" if covered > present else "has trailing data"
+        raise InputError(
+            f"{place} {problem}: its header describes {covered:,} bytes of data,"
+            f" but there are {present:,}. Download or save it again."
+        )
 
 
 def read(blob: Blob, request: Request) -> Source:
@@ -111,27 +121,23 @@ def read(blob: Blob, request: Request) -> Source:
             tensor = unreadable(name, label, shape, code, why)
         tensors.append(tensor)
         extents.append((begin, end, label))
-    covered, present = 0, blob.size - data_start
-    for begin, end, label in sorted(extents):
-        if begin != covered:
-            problem = "overlap another tensor" if begin < covered else "leave a gap"
-            raise InputError(f"{label}: the header is damaged. Its offsets {problem}.")
-        covered = end
-    if covered != present:
-        problem = "is truncated" if covered > present else "has trailing data"
-        raise InputError(
-            f"{request.place} {problem}: its header describes {covered:,} bytes of data,"
-            f" but there are {present:,}. Download or save it again."
-        )
+    _check_extents(extents, blob.size - data_start, request.place)
     return Source(tensors, is_checkpoint=True, metadata=metadata)
 
 
-def write(
-    file: BinaryIO,
-    tensors: Sequence[Tensor],
-    metadata: Mapping[str, str],
-    chunks: Callable[[Tensor], Iterable[Array]],
-) -> None:
+def widened(source: Source, host: Host) -> Source:
+    """With f32 values for each tensor whose format safetensors has no dtype for."""
+
+    def storable(tensor: Tensor) -> Tensor:
+        if not tensor.element.fmt or tensor.element in _CODES:
+            return tensor
+        host.note(f"values of {tensor.element.name} go into safetensors as F32.")
+        return computed_from(tensor, tensor.values)
+
+    return replace(source, tensors=list(map(storable, source.tensors)))
+
+
+def write_tensors(file: BinaryIO, tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> None:
     # Widest first, so that every tensor is aligned for readers that map the file.
     ordered = sorted(tensors, key=lambda tensor: -tensor.element.storage.itemsize)
     header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
@@ -147,5 +153,9 @@ def write(
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for tensor in ordered:
-        for chunk in chunks(tensor):
-            file.write(chunk.tobytes())
+        for span in tensor.spans():
+            file.write(tensor.read(*span).tobytes())
+
+
+def write(file: BinaryIO, source: Source, output: "Output") -> None:
+    write_tensors(file, widened(source, output.host).tensors, source.metadata)

@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from bf16cli.errors import InputError
+from bf16cli.files import readers
+from bf16cli.files.disk import DiskFile
 from bf16cli.files.request import Request
+from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 from bf16cli.text import listed, quoted, typed
 
+# The endings of the file that stands for a folder, in order of preference.
 _CANDIDATES = (
     ".safetensors.index.json",
     ".safetensors",
@@ -54,9 +57,10 @@ def path_beside(index: Path, shard: str, kind: str = "shard") -> Path:
     return path
 
 
-def read(
-    weight_map: object, index: Path, request: Request, read_shard: Callable[[Path], Source]
-) -> Source:
+def read_index(weight_map: object, blob: Blob, request: Request) -> Source:
+    if not isinstance(blob, DiskFile):
+        raise InputError("A checkpoint's index must be a file, so that its shards can be found.")
+    index = blob.path
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise InputError(f"{index} is damaged: weight_map must map tensor names to file names.")
     if len(weight_map) > MAX_TENSORS:
@@ -65,7 +69,8 @@ def read(
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for shard, path in paths.items():
-        source = read_shard(path)
+        of_shard = Request(str(path), request.options, open_file=request.open_file)
+        source = readers.read(request.open_file(path), of_shard, fallback="safetensors")
         metadata |= source.metadata
         for tensor in source.tensors:
             if weight_map.get(tensor.name) != shard:
@@ -74,4 +79,5 @@ def read(
     for name, shard in weight_map.items():
         if name not in tensors:
             raise InputError(f"{paths[shard]} lacks {name}, which the index puts there.")
-    return Source([tensors[name] for name in weight_map], True, metadata, weight_map)
+    ordered = [tensors[name] for name in weight_map]
+    return Source(ordered, is_checkpoint=True, metadata=metadata, shards=weight_map)

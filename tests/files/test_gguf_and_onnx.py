@@ -101,3 +101,30 @@ def test_weights_of_an_integer_operator_are_refused(bf16, onnx):
     node = onnx.helper.make_node("MatMulInteger", ["x", "w"], ["y"])
     saved_graph(onnx, node, w=np.ones((2, 2), np.int8), bias=normal(2))
     assert "MatMulInteger" in bf16.error("scan m.onnx")
+
+
+def test_each_branch_of_an_if_has_its_own_constants(bf16, onnx):
+    from onnx.reference import ReferenceEvaluator
+
+    def branch(stored, scale):
+        node = onnx.helper.make_node("DequantizeLinear", [stored, "s"], ["y"])
+        return saved_graph(onnx, node, **{stored: np.int8([1, 2]), "s": np.float32(scale)}).graph
+
+    for first, second, names in (("v", "w", ("v", "w")), ("w", "w", ("w", "w#2"))):
+        branches = {"else_branch": branch(first, 0.5), "then_branch": branch(second, 8)}
+        model = saved_graph(onnx, onnx.helper.make_node("If", ["c"], ["y"], **branches))
+        assert bf16("convert m.onnx o.safetensors --dtype f32 --force").status == 0
+        ours = load_file("o.safetensors")
+        assert sorted(ours) == list(names)
+        for condition, name in zip((False, True), names, strict=True):
+            (expected,) = ReferenceEvaluator(model).run(None, {"c": np.array(condition)})
+            np.testing.assert_array_equal(ours[name], expected)
+
+
+def test_an_onnx_scale_is_left_out_with_a_note_unless_it_has_another_use(bf16, onnx):
+    node = onnx.helper.make_node("DequantizeLinear", ["w", "s"], ["y"])
+    model = saved_graph(onnx, node, w=np.int8([1, 2]), s=np.float32(0.5))
+    assert "scales and zero points: 1 constant" in bf16("scan m.onnx").err
+    model.graph.node.append(onnx.helper.make_node("Add", ["y", "s"], ["z"]))
+    onnx.save(model, "m.onnx")
+    assert {tensor["name"] for tensor in bf16.json("scan m.onnx")["tensors"]} == {"w", "s"}

@@ -162,6 +162,21 @@ def test_a_rotated_checkpoint_is_refused(bf16):
     assert "transform_config" in bf16.error("convert m x.safetensors")
 
 
+def test_a_config_does_not_describe_a_table_beside_it(bf16):
+    saved("m", {"w": WEIGHT}, quant_method="gptq")
+    Path("m/model_outputs.csv").write_text("pred,target\n0.5,1\n0.25,0\n")
+    assert bf16.json("scan m/model_outputs.csv")["total"]["count"] == 4
+    assert "gptq" in bf16.error("scan m")
+
+
+def test_a_scale_can_be_named_without_its_weight(bf16):
+    save_file({"l.weight_scale": np.float32([0.5, 2])}, "shard.safetensors")
+    Path("t.csv").write_text("weight,weight_scale\n3,0.5\n4,2\n")
+    for operand in ("shard.safetensors:l.weight_scale", "t.csv:weight_scale"):
+        assert bf16cli.cast(operand).tolist() == [0.5, 2]
+    assert "l.weight, which is missing" in bf16.error("scan shard.safetensors")
+
+
 def test_advice_fits_an_outlier():
     weight = WEIGHT.copy()
     weight[5, 5] = 3000

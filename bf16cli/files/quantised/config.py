@@ -2,26 +2,21 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bf16cli.errors import InputError
+from bf16cli.files.dequantising import CONFIG_FILES, is_named_as_a_model, is_narrow
+from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
-from bf16cli.tensors.tensor import CHUNK
+from bf16cli.tensors.tensor import CHUNK, Source
 
-# Those that list every module reach a few megabytes.
+# Configs that list every module reach a few megabytes.
 MAX_CONFIG = 32 << 20
-_METHODS = ("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors", "modelopt")
-_FORMATS = (
-    "float-quantized",
-    "naive-quantized",
-    "mixed-precision",
-    "dense",
-    "mxfp8-quantized",
-    *(f"{name}-pack-quantized" for name in ("mxfp4", "mxfp6", "nvfp4")),
-)
-_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "MIXED_PRECISION")
+# These leave it to the tensors to show their layout.
+_NO_ONE_LAYOUT = ("format=dense", "format=mixed-precision", "quant_algo=MIXED_PRECISION")
+_KNOWN = {*_NO_ONE_LAYOUT, *(entry for layout in LAYOUTS for entry in layout.announced_by)}
 
 
 @dataclass(frozen=True)
@@ -30,8 +25,9 @@ class Config:
     place: str | None = None
     unknown_scheme: str | None = None
     blocks: tuple[Block, ...] = ()
+    # The bits of an element, for each group of weights that states them.
     widths: tuple[object, ...] = ()
-    # The weights are real, and their scales wait for a later step.
+    # The weights are not yet quantised, though their scales are stored beside them.
     is_dense: bool = False
     # The tensors that an index puts in the other shards, where one shard is read alone.
     elsewhere: tuple[str, ...] = ()
@@ -52,39 +48,43 @@ def _mapping(value: object) -> Mapping[str, Any]:
 def _block(weights: Mapping[str, Any]) -> Block | None:
     strategy = weights.get("strategy")
     extents = weights.get("weight_block_size") or weights.get("block_structure")
-    match [1, weights.get("group_size")] if strategy == "group" else extents:
+    if strategy == "group":
+        extents = [1, weights.get("group_size")]
+    match extents:
+        case None if strategy == "tensor":
+            return PER_TENSOR
         case None:
-            return (
-                PER_TENSOR if strategy == "tensor" else PER_ROW if strategy == "channel" else None
-            )
+            return PER_ROW if strategy == "channel" else None
         case [int(rows), int(columns)] if 0 < rows <= CHUNK and 0 < columns <= CHUNK:
             return rows, columns
         case other:
             raise ValueError(f"{str(other)[:40]} is not the shape of a block")
 
 
+def _unknown_scheme(entries: Mapping[str, Any]) -> str | None:
+    # Other libraries use the key "format" for other things.
+    has_format = entries.get("quant_method") == "compressed-tensors"
+    for key in ("quant_method", *(["format"] if has_format else []), "quant_algo"):
+        if entries.get(key) is not None and f"{key}={entries[key]}" not in _KNOWN:
+            return str(entries[key])[:40]
+    if entries.get("transform_config"):
+        return "a transform_config that rotates its weights"
+    sparsity = _mapping(entries.get("sparsity_config")).get("format")
+    return None if sparsity in (None, "dense") else str(sparsity)[:40]
+
+
 def _parsed(entries: Mapping[str, Any], place: str) -> Config:
+    if scheme := _unknown_scheme(entries):
+        return Config(place, unknown_scheme=scheme)
     groups = [_mapping(group) for group in _mapping(entries.get("config_groups")).values()]
     weights = [_mapping(group.get("weights")) for group in groups]
-    stated = {
-        "quant_method": _METHODS,
-        "format": _FORMATS if entries.get("quant_method") == "compressed-tensors" else None,
-        "quant_algo": _ALGORITHMS,
-    }
-    for key, known in stated.items():
-        if known and entries.get(key) not in (None, *known):
-            return Config(place, str(entries[key])[:40])
-    if entries.get("transform_config"):
-        return Config(place, "a transform_config that rotates its weights")
-    if (sparsity := _mapping(entries.get("sparsity_config")).get("format")) not in (None, "dense"):
-        return Config(place, str(sparsity)[:40])
     blocks = tuple(filter(None, map(_block, [entries, *weights])))
     widths = tuple(group["num_bits"] for group in weights if "num_bits" in group)
     is_dense = entries.get("format") == "dense" or entries.get("quantization_status") == "frozen"
-    return Config(place, None, blocks, widths, is_dense)
+    return Config(place, blocks=blocks, widths=widths, is_dense=is_dense)
 
 
-def in_other_shards(shard: Path) -> tuple[str, ...]:
+def _in_other_shards(shard: Path) -> tuple[str, ...]:
     for index in sorted(shard.parent.glob("*.index.json")):
         try:
             files = _mapping(_load(index).get("weight_map"))
@@ -97,11 +97,8 @@ def in_other_shards(shard: Path) -> tuple[str, ...]:
     return ()
 
 
-def config_in(folder: Path) -> Config:
-    for name, key in (
-        ("config.json", "quantization_config"),
-        ("hf_quant_config.json", "quantization"),
-    ):
+def _config_in(folder: Path) -> Config:
+    for name, key in CONFIG_FILES.items():
         try:
             whole = _load(folder / name)
             # A model of several modalities keeps it with its language model's.
@@ -115,3 +112,10 @@ def config_in(folder: Path) -> Config:
                 f"{folder / name} is damaged ({error}), and may say how the weights are stored."
             ) from None
     return Config()
+
+
+def config_for(stored: Source, path: Path) -> Config:
+    """A folder's config describes only the files that look like a model, by content or by name."""
+    if any(map(is_narrow, stored.tensors)):
+        return replace(_config_in(path.parent), elsewhere=_in_other_shards(path))
+    return _config_in(path.parent) if is_named_as_a_model(path) else Config()

@@ -12,45 +12,97 @@ _FLOATS = ("f32", "bf16", "f16", "f64")
 # A byte stands for 2^(byte - 127).
 _POWERS = ("uint8", "e8m0")
 _FP8_BLOCKS = (PER_TENSOR, PER_ROW, FP8_BLOCK.block)
+_COMPRESSED, _MODELOPT = "quant_method=compressed-tensors", "quant_method=modelopt"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Layout:
-    """Each name is what follows the weight's plain name."""
+    """`stored`, `scale` and `tensor_scale` are what follows the weight's plain name."""
 
+    # What reports call it. "fp8" is completed by the kind of its blocks.
     scheme: str
-    stored: str
-    stored_types: Sequence[str]
-    scale: str
-    scale_types: Sequence[str]
-    # Those that the scale's shape may stand for. For fp8, a config may name others.
-    blocks: Sequence[Block]
-    # The format of the elements that share the stored bytes.
+    # The entries of a config that announce it. A config with any other value there is refused.
+    announced_by: Sequence[str]
+    stored: str = ""
+    stored_types: Sequence[str] = _BYTES
+    # The format of the elements, if they are packed into the stored bytes.
     packs: Format | None = None
-    tensor_scale: str | None = None
-    divides_by_tensor_scale: bool = False
     # The stored tensor has one axis for the blocks and another for their bytes.
     has_block_axis: bool = False
+    scale: str = "_scale"
+    scale_types: Sequence[str] = _POWERS
+    # The blocks that may share a scale. The scale's shape chooses, or for fp8 a config.
+    blocks: Sequence[Block] = (MXFP4.block,)
+    tensor_scale: str | None = None
+    divides_by_tensor_scale: bool = False
 
 
 LAYOUTS = (
-    # DeepSeek. For all its name, the scale multiplies.
-    Layout("fp8", "", _FP8, "_scale_inv", _FLOATS + _POWERS, _FP8_BLOCKS),
-    # compressed-tensors, and ModelOpt's FP8.
-    Layout("fp8", "", _FP8, "_scale", _FLOATS, _FP8_BLOCKS),
-    Layout("mxfp8", "", _FP8, "_scale", _POWERS, [MXFP4.block]),
-    Layout("mxfp4", "_packed", _BYTES, "_scale", _POWERS, [MXFP4.block], E2M1),
-    Layout("mxfp6", "_packed", _BYTES, "_scale", _POWERS, [MXFP4.block], E2M3),
+    # DeepSeek. Despite its name, the scale multiplies.
     Layout(
-        "nvfp4", "_packed", _BYTES, "_scale", ["e4m3"], [NVFP4.block], E2M1, "_global_scale", True
+        scheme="fp8",
+        announced_by=["quant_method=fp8"],
+        stored_types=_FP8,
+        scale="_scale_inv",
+        scale_types=_FLOATS + _POWERS,
+        blocks=_FP8_BLOCKS,
     ),
-    # ModelOpt.
-    Layout("nvfp4", "", _BYTES, "_scale", ["e4m3"], [NVFP4.block], E2M1, "_scale_2"),
+    Layout(
+        scheme="fp8",
+        announced_by=[
+            *(_COMPRESSED, "format=float-quantized", "format=naive-quantized"),
+            *(_MODELOPT, "quant_algo=FP8", "quant_algo=FP8_PER_CHANNEL_PER_TOKEN"),
+            "quant_method=fbgemm_fp8",
+        ],
+        stored_types=_FP8,
+        scale_types=_FLOATS,
+        blocks=_FP8_BLOCKS,
+    ),
+    Layout(
+        scheme="mxfp8",
+        announced_by=["quant_method=mxfp8", "format=mxfp8-quantized", "quant_algo=MXFP8"],
+        stored_types=_FP8,
+    ),
+    Layout(
+        scheme="mxfp4",
+        announced_by=[_COMPRESSED, "format=mxfp4-pack-quantized"],
+        stored="_packed",
+        packs=E2M1,
+    ),
+    Layout(
+        scheme="mxfp6",
+        announced_by=[_COMPRESSED, "format=mxfp6-pack-quantized"],
+        stored="_packed",
+        packs=E2M3,
+    ),
+    Layout(
+        scheme="nvfp4",
+        announced_by=[_COMPRESSED, "format=nvfp4-pack-quantized"],
+        stored="_packed",
+        packs=E2M1,
+        scale_types=["e4m3"],
+        blocks=[NVFP4.block],
+        tensor_scale="_global_scale",
+        divides_by_tensor_scale=True,
+    ),
+    Layout(
+        scheme="nvfp4",
+        announced_by=[_MODELOPT, "quant_algo=NVFP4"],
+        packs=E2M1,
+        scale_types=["e4m3"],
+        blocks=[NVFP4.block],
+        tensor_scale="_scale_2",
+    ),
     # gpt-oss, for transformers and for its own loader.
-    Layout(
-        "mxfp4", "_blocks", _BYTES, "_scales", _POWERS, [MXFP4.block], E2M1, has_block_axis=True
-    ),
-    Layout(
-        "mxfp4", ".blocks", _BYTES, ".scales", _POWERS, [MXFP4.block], E2M1, has_block_axis=True
+    *(
+        Layout(
+            scheme="mxfp4",
+            announced_by=["quant_method=mxfp4"],
+            stored=f"{joint}blocks",
+            packs=E2M1,
+            has_block_axis=True,
+            scale=f"{joint}scales",
+        )
+        for joint in "_."
     ),
 )

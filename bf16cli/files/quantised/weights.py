@@ -10,10 +10,10 @@ from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
 from bf16cli.tensors.tensor import BadScale, Quantised, Span, Tensor, computed_from
 from bf16cli.tensors.tiling import Tiling
 
-# Trained weights lie orders of magnitude under f16's end. A flipped or inverted scale passes it.
+# No trained weight comes near f16's largest value, but a corrupt or inverted scale goes past it.
 _ABSURD_WEIGHT = F16.max_value
-# A scale is too large if it takes a quarter of a row of its block past this many times a usual
-# block's largest weight, and past 1. A true outlier takes only itself there.
+# A weight is suspect if it is over 1, and this many times the largest weight of a usual block.
+# One such weight may be a true outlier. A quarter of a block's row of them means a bad scale.
 _FAR_ABOVE = 2.0**8
 # Only dead rows and columns of trained weights lie this far under the usual block.
 _FAR_BELOW = 2.0**-20
@@ -31,20 +31,21 @@ def scale_shapes(shape: tuple[int, ...], block: Block) -> list[tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Weight:
-    # Its elements, unpacked and in the weight's shape.
+    # The weight's elements, unpacked and in its shape.
     stored: Tensor
     element: Format
     tiling: Tiling
     scale: Tensor
     tensor_scale: Tensor | None = None
-    divides: bool = False
+    divides_by_tensor_scale: bool = False
 
     def _applied(self, scales: Array) -> Array:
+        """The scales of blocks, with the tensor's scale worked in."""
         scales = scales.astype(np.float32, copy=False)
         if self.tensor_scale is None:
             return scales
         factor = self.tensor_scale.values(0, 1).astype(np.float32)
-        applied: Array = scales / factor if self.divides else scales * factor
+        applied: Array = scales / factor if self.divides_by_tensor_scale else scales * factor
         return applied
 
     def _parts(self, piece: Span) -> tuple[Array, Array, Array]:
@@ -69,7 +70,7 @@ class Weight:
         return float(np.median(medians)) if medians else 0.0
 
     def _isolated(self, is_faint: Array) -> Array:
-        """Without those that fill most of a row or a column of blocks, as dead channels do."""
+        """The faint blocks, less any that fill most of a row or a column, as dead channels do."""
         grid = is_faint.reshape(-1, *self.tiling.grid)
         is_dead = grid.mean(axis=2, keepdims=True) > 0.5
         if grid.shape[1] > 1:
@@ -77,27 +78,38 @@ class Weight:
         isolated: Array = (grid & ~is_dead).ravel()
         return isolated
 
+    def _bad_blocks(self, low: float, high: float) -> Array:
+        """Which blocks have a scale of at most `low`, an invalid one, or weights over `high`.
+
+        A block of zeros may have any finite scale: libraries give it 0, 1 or an epsilon.
+        """
+        is_bad, is_faint = np.zeros((2, self.tiling.blocks), bool)
+        for piece in self.tiling.pieces(0, self.stored.count):
+            elements, numbers, scales = self._parts(piece)
+            sizes = np.abs(elements)
+            largest = np.fmax.reduce(sizes, axis=0)
+            is_absurd = (largest > 0) & ((scales <= 0) | (largest * scales > _ABSURD_WEIGHT))
+            is_too_large = (sizes * scales > high).sum(axis=0) > max(len(elements) / 4, 1)
+            is_bad[numbers[is_absurd | is_too_large | ~np.isfinite(scales)]] = True
+            is_faint[numbers[(largest > 0) & (scales <= low)]] = True
+        found: Array = is_bad | self._isolated(is_faint)
+        return found
+
     @np.errstate(all="ignore")
     def bad_scale(self) -> BadScale | None:
-        """A block of zeros may have any finite scale, and libraries give it 0, 1 or an epsilon."""
+        """The first scale that cannot be right, if there is one."""
         if self.tensor_scale and not 0 < (factor := self.tensor_scale.values(0, 1).item()) < np.inf:
             return BadScale(self.tensor_scale.name, (), factor, 1)
         usual, top = self._usual_scale(), self.element.max_value
         low, high = usual * _FAR_BELOW, min(max(usual * top * _FAR_ABOVE, 1), _ABSURD_WEIGHT)
+        # Most weights are cleared by their scales alone, without reading the elements.
         applied = map(self._applied, self.scale.chunks())
         if all(((part > low) & (part * top <= high)).all() for part in applied):
             return None
-        is_bad, is_faint = np.zeros((2, self.tiling.blocks), bool)
-        for piece in self.tiling.pieces(0, self.stored.count):
-            elements, numbers, scales = self._parts(piece)
-            sizes = np.fmax.reduce(np.abs(elements), axis=0)
-            is_wrong = (sizes > 0) & ((scales <= 0) | (sizes * scales > _ABSURD_WEIGHT))
-            is_wrong |= (np.abs(elements) * scales > high).sum(axis=0) > max(len(elements) / 4, 1)
-            is_bad[numbers[is_wrong | ~np.isfinite(scales)]] = True
-            is_faint[numbers[(sizes > 0) & (scales <= low)]] = True
-        is_bad |= self._isolated(is_faint)
+        is_bad = self._bad_blocks(low, high)
         if not (count := int(is_bad.sum())):
             return None
+        # If every block is wrong, the scale that they share is to blame.
         if self.tensor_scale and count == is_bad.size > 1:
             return BadScale(self.tensor_scale.name, (), factor, 1)
         first = int(is_bad.argmax())

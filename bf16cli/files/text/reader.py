@@ -5,12 +5,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
+from bf16cli.files.sharded import read_index
 from bf16cli.files.text.lists import parse_json, read_object
 from bf16cli.files.text.numbers import CellSpool, without_gaps
 from bf16cli.files.text.printed import holds_a_list, read_printed
@@ -74,7 +75,7 @@ def _whole(blob: Blob, request: Request) -> str:
     return "".join(block for _, block in _blocks(blob, request, end=""))
 
 
-def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -> Source:
+def read(blob: Blob, request: Request) -> Source:
     blocks = partial(_blocks, blob, request)
     head = next(blocks(""), (1, ""))[1]
     if not head.strip():
@@ -82,7 +83,7 @@ def read(blob: Blob, request: Request, read_index: Callable[[object], Source]) -
     if re.match(r'\s*+((#|//|```).*\s*+)*+(\[\s*+)?\{\s*+["}]', head):
         values = parse_json(_whole(blob, request), request)
         if "weight_map" in values:
-            return read_index(values["weight_map"])
+            return read_index(values["weight_map"], blob, request)
         tensors = read_object(values, request)
     elif holds_a_list(head):
         tensors = [read_printed(_whole(blob, request), replace(request, name=None))]
