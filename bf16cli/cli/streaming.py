@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from bf16cli.api.scalars import Decoder, Encoder, Numbers
 
 _BLOCK = 1 << 20
-_ONE_COMMA = (
+# 0,5 or 1,234.5 could be one number or several.
+_AMBIGUOUS_COMMA = (
     r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)"
     r"|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
 )
@@ -41,14 +42,15 @@ def choose_form(table: bool, plain: bool, as_json: bool) -> Form:
     asked = [form for form, is_asked in zip(Form, (table, plain, as_json), strict=True) if is_asked]
     if len(asked) > 1:
         raise InputError("Choose one of --table, --plain and --json.")
-    return asked[0] if asked else Form.TABLE if sys.stdout.isatty() else Form.PLAIN
+    default = Form.TABLE if sys.stdout.isatty() else Form.PLAIN
+    return asked[0] if asked else default
 
 
 def split_values(text: str, are_numbers: bool) -> list[str]:
-    """Values apart by blanks, commas or semicolons; # begins a comment."""
+    """Values parted by blanks, commas or semicolons; # begins a comment."""
     if "#" in text:
         text = re.sub(r"(?<!\S)#.*", "", text)
-    if "," in text and are_numbers and (doubtful := re.search(_ONE_COMMA, text)):
+    if "," in text and are_numbers and (doubtful := re.search(_AMBIGUOUS_COMMA, text)):
         raise InputError(
             f"{quoted(doubtful[0])} is ambiguous: one number or two? Use a decimal point,"
             " and put a space between values."
@@ -106,15 +108,17 @@ def _converted(blocks: Iterable[str], convert: Callable[[str], Result]) -> Itera
 
 
 def print_numbers(groups: Iterable["Numbers[Any]"], as_json: bool) -> None:
-    opening = "["
-    for group in filter(len, groups):
-        if not as_json:
+    """Prints each group as it comes. In JSON, their entries form one list."""
+    if not as_json:
+        for group in filter(len, groups):
             show(group, as_json=False)
-        for entry in group.to_dict() if as_json else ():
+        return
+    opening = "["
+    for group in groups:
+        for entry in group.to_dict():
             print(f"{opening}\n  {to_json(entry, indent=None)}", end="")
             opening = ","
-    if as_json:
-        print("[]" if opening == "[" else "\n]")
+    print("[]" if opening == "[" else "\n]")
 
 
 def stream(
@@ -128,12 +132,15 @@ def stream(
     """Answers the operands, or else stdin's values: as they arrive, unless `at_once`."""
 
     def groups(convert: Callable[[list[str]], Result]) -> Iterable[Result]:
-        if not operands and at_once:
-            words = chain.from_iterable(_converted(_stdin_blocks(context), split))
+        if operands:
+            lists = (split(text) if "," in text else [text] for text in operands)
+            return [convert(list(chain.from_iterable(lists)))]
+        blocks = _stdin_blocks(context)
+        if at_once:
+            words = chain.from_iterable(_converted(blocks, split))
+            # One more than the limit, so that the coder refuses it.
             return [convert(list(islice(words, MAX_SCALED_VALUES + 1)))]
-        if not operands:
-            return _converted(_stdin_blocks(context), lambda text: convert(split(text)))
-        return [convert([w for text in operands for w in (split(text) if "," in text else [text])])]
+        return _converted(blocks, lambda text: convert(split(text)))
 
     if form is not Form.PLAIN:
         print_numbers(groups(coder.report), form is Form.JSON)

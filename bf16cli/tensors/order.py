@@ -34,11 +34,11 @@ class Order:
         if self.axes == tuple(sorted(self.axes)):
             return positions
         moved = np.unravel_index(positions, self._moved)
-        return np.asarray(
-            np.ravel_multi_index([moved[n] for n in np.argsort(self.axes)], self.shape)
-        )
+        index = [moved[place] for place in np.argsort(self.axes)]
+        return np.asarray(np.ravel_multi_index(index, self.shape))
 
     def position(self, flat: Array) -> Array:
+        """Undoes `flat`."""
         return Order(self._moved, tuple(np.argsort(self.axes).tolist())).flat(flat)
 
     def index(self, position: int) -> tuple[int, ...]:
@@ -46,6 +46,7 @@ class Order:
         return tuple(int(moved[place]) for place in np.argsort(self.axes))
 
     def applied(self, tensor: Tensor) -> Tensor:
+        """The tensor with its axes in this order."""
         return transposed(replace(tensor, shape=self.shape), self.axes)
 
     def undone(self, tensor: Tensor) -> Tensor:

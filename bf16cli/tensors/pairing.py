@@ -16,6 +16,7 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def fits(tensor: Tensor, shape: tuple[int, ...], has_shape: bool = True) -> bool:
+    """Axes of size 1 are ignored. If either side has no shape, only the count must match."""
     if tensor.has_shape and has_shape:
         return squeezed(tensor.shape) == squeezed(shape)
     return tensor.count == math.prod(shape)
@@ -38,10 +39,10 @@ def squeeze_note(tensors: Iterable[Tensor]) -> str | None:
 
 def pair(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | None]:
     """The tensors, each a scalar or of one shape, and the one that gives that shape."""
-    arrays = [tensor for tensor in tensors.values() if tensor.count > 1]
-    first = next(iter([*arrays, *tensors.values()]), None)
-    if first is None:
+    if not tensors:
         return {}, None
+    arrays = [tensor for tensor in tensors.values() if tensor.count > 1]
+    first = arrays[0] if arrays else next(iter(tensors.values()))
     # A dump fits any shape of its count, so two shaped inputs are also held to each other.
     shaped = next((tensor for tensor in arrays if tensor.has_shape), first)
     for tensor in arrays:

@@ -24,6 +24,7 @@ class Scaling:
     tensor: Tensor
     fmt: ScaledFormat
     rounding: Rounding
+    # Gives each tensor its own draws under stochastic rounding.
     stream: int = 0
 
     @cached_property
@@ -35,7 +36,8 @@ class Scaling:
         """The blocks whose maxima no single piece tells, so that a first pass must find them."""
         if self.fmt.has_tensor_scale:
             return Tiling.of(self.tensor.shape, PER_TENSOR)
-        return Tiling.of((0,), PER_TENSOR) if self.tiling.strips_are_blocks else self.tiling
+        nothing = Tiling.of((0,), PER_TENSOR)
+        return nothing if self.tiling.strips_are_blocks else self.tiling
 
     def _strip_maxima(self, piece: Span) -> Array:
         tensor, strips = self.tensor, self.surveyed.strips
@@ -46,6 +48,7 @@ class Scaling:
         return maxima
 
     def survey(self, span: Span) -> Maxima:
+        """The first pass over one span."""
         pieces = list(self.surveyed.pieces(*span))
         numbers = np.concatenate([self.surveyed.block_numbers(piece) for piece in pieces])
         first = int(numbers.min())
@@ -55,6 +58,7 @@ class Scaling:
         return first, maxima
 
     def gathered(self, surveys: Iterable[Maxima]) -> Array:
+        """The largest magnitude in each surveyed block."""
         maxima = np.zeros(self.surveyed.blocks, np.float32)
         for first, found in surveys:
             part = maxima[first : first + found.size]
@@ -88,7 +92,7 @@ class Scaling:
 
             return self.tiling.reader(strips_of)
 
-        # Each forked worker would repeat that pass.
+        # Each forked worker would repeat the first pass.
         is_forkable = self.tensor.is_forkable and not self.surveyed.count
         return computed_from(
             self.tensor, deferred(prepare), is_forkable=is_forkable, quantised=None

@@ -48,10 +48,12 @@ class Tiling:
 
     @property
     def blocks(self) -> int:
+        """How many there are in the whole tensor."""
         return self.count // (self.rows * self.length) * math.prod(self.grid)
 
     @cached_property
     def strip(self) -> int:
+        """The length of a strip."""
         return min(self.width, CHUNK) if self.width == self.length else self.width
 
     @property
@@ -59,6 +61,7 @@ class Tiling:
         return self.height == 1 and self.strip == self.width
 
     def _piece_at(self, position: int) -> Span:
+        # A piece is several whole rows, or a part of one long row.
         if self.length <= CHUNK:
             origin, size, end = 0, CHUNK // self.length * self.length, self.count
         else:
@@ -68,7 +71,7 @@ class Tiling:
         return start, min(start + size, end)
 
     def pieces(self, start: int, stop: int) -> Iterator[Span]:
-        """Those that cover a span. Their bounds do not depend on it."""
+        """The pieces that cover a span. The first and the last may reach beyond it."""
         while start < stop:
             yield (piece := self._piece_at(start))
             start = piece[1]
@@ -81,9 +84,8 @@ class Tiling:
     def block_numbers(self, piece: Span) -> Array:
         """The block of each strip, counted in C order."""
         start, stop = piece
-        matrix, row = np.divmod(
-            np.arange(start // self.length, _ceiling(stop, self.length)), self.rows
-        )
+        rows = np.arange(start // self.length, _ceiling(stop, self.length))
+        matrix, row = np.divmod(rows, self.rows)
         first = start % self.length
         columns = np.arange(first, min(first + stop - start, self.length), self.strip)
         bands = matrix * self.grid[0] + row // self.height

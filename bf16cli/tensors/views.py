@@ -28,6 +28,7 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice,
 
 
 def _joined(parts: list[Array], element: Element) -> Array:
+    """There may be no parts. A single one is not copied."""
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, element.storage), *parts])
 
 
@@ -53,6 +54,7 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
     def part(box: tuple[slice, ...]) -> Array:
         extents = [cut.stop - cut.start for cut in box]
+        # Along a repeated axis, the tensor holds one element, at index 0.
         held = list(map(min, extents, own))
         first = int(np.ravel_multi_index([cut.start for cut in box], own, mode="clip"))
         stored = tensor.read(first, first + math.prod(held)).reshape(held)
@@ -65,7 +67,7 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _tile_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
-    """The largest tile whose runs are about as long in the source as in the result."""
+    """The largest tile whose contiguous runs are about as long to read as to write."""
 
     def with_runs(length: int) -> list[int]:
         extents = [1] * len(shape)

@@ -1,1 +1,1 @@
-"""Numbers as text: tables, bracketed lists, JSON and hex words."""
+"""Numbers as text: tables, bracketed lists, printed tensors, JSON and hex words."""

@@ -17,6 +17,7 @@ from bf16cli.tensors.storage import Spool
 from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
 from bf16cli.text import counted, listed, quoted
 
+# Nothing, or a placeholder such as NA, null, a dash or #DIV/0!.
 MISSING = re.compile(r"(?i)|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014]+|[?.]|#\S+[!?A#]")
 # The bits of a NaN that no text reads as.
 GAP = 0x7FF8_0000_0000_0001
@@ -31,7 +32,7 @@ _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 # 1,234 and 1.234 each mean two things, depending on where the file was written.
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
 _GROUPED = re.compile(rf"({_LEAD}([.,' ])[0-9]{{3}}(?:\2[0-9]{{3}})*)((?!\2)[.,][0-9]+)?")
-# A number with a multiplication sign on one side only: 2 x 3 is a shape.
+# A common factor, such as "1.0e+03 *" or "x 10^3". With a number on each side, 2 x 3 is a shape.
 FACTOR = re.compile(
     r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
 )
@@ -72,8 +73,10 @@ class Numbers:
     skips_missing: bool = False
     element = ELEMENTS["text"]
 
-    def _one(self, position: int, cell: str) -> str:
-        plain, problem = _plain(cell := cell.strip(), self.decimal_comma), "is not a number."
+    def _for_float(self, position: int, cell: str) -> str:
+        """The cell, spelled so that float() reads it."""
+        cell = cell.strip()
+        plain, problem = _plain(cell, self.decimal_comma), "is not a number."
         is_grouped = _ONE_GROUP.fullmatch(cell.rstrip("% "))
         if MISSING.fullmatch(cell):
             what = f"{quoted(cell)} marks a missing value" if cell else "the cell is empty"
@@ -94,13 +97,14 @@ class Numbers:
         raise BadCell(position, f"{quoted(cell)} {problem}")
 
     def read(self, cells: Sequence[str]) -> Array:
+        # Most cells need no respelling.
         with suppress(ValueError):
             if not self.decimal_comma:
                 return read_decimals(cells, self.fmt)
             if not any("." in cell for cell in cells):
                 return read_decimals([cell.replace(",", ".") for cell in cells], self.fmt)
         gaps = [self.skips_missing and bool(MISSING.fullmatch(cell.strip())) for cell in cells]
-        plain = ["0" if gaps[n] else self._one(n, cell) for n, cell in enumerate(cells)]
+        plain = ["0" if gaps[n] else self._for_float(n, cell) for n, cell in enumerate(cells)]
         values = read_decimals(plain, self.fmt)
         values.view("u8")[gaps] = GAP
         return values
@@ -112,10 +116,11 @@ def is_number(cell: str) -> bool:
 
 def _uses_decimal_comma(sample: Sequence[str]) -> bool | None:
     """What a sample proves about the decimal mark, if anything."""
-    telling = [cell for cell in sample if not _ONE_GROUP.fullmatch(cell)]
-    if any(re.fullmatch(r"[-+]?[0-9.]+,[0-9]+([eE][-+]?[0-9]+)?", cell) for cell in telling):
+    unambiguous = [cell for cell in sample if not _ONE_GROUP.fullmatch(cell)]
+    if any(re.fullmatch(r"[-+]?[0-9.]+,[0-9]+([eE][-+]?[0-9]+)?", cell) for cell in unambiguous):
         return True
-    return False if any(re.fullmatch(r"[-+]?[0-9,]*\.[0-9]+", cell) for cell in telling) else None
+    has_point = any(re.fullmatch(r"[-+]?[0-9,]*\.[0-9]+", cell) for cell in unambiguous)
+    return False if has_point else None
 
 
 class CellSpool:

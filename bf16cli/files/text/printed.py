@@ -20,6 +20,7 @@ from bf16cli.text import quoted
 _VALUE = r"[-+\N{MINUS SIGN}]?(?:\.?\d[\w.]*+(?:[-+]\d++)?|nan|inf(?:inity)?|true|false|null|none)"
 _CALL = r"(?:tensor|array|float\d\w{0,20})\("
 _SHAPE = re.compile(r"\b(?:[sS]hape|[sS]ize|strides?)\W{0,4}[\[(][\d, ]*+[\])]")
+# Where data begins: a list, a tuple, or the one number of a scalar tensor.
 _START = re.compile(
     rf"""(?<![\w\]]) (?!  # No list, but the [0] or [1,0] of a log.
         \[[ ]*+[\d.]++\] (?=[ \t:=]*+[-\w<] | [ ]++\[(?![\d.]++\])) | \[[\d,]++\][:<] )
@@ -36,13 +37,15 @@ _ROW = re.compile(
     r"|^[ \t]*+[-+]?(?:nan|inf)\s*?$",
     re.M,
 )
+# Such as device='cuda:0' or grad_fn=<AddBackward0>.
 _KEYWORD = re.compile(r"\b\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
 _DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(")
 
 
 def holds_a_list(head: str) -> bool:
     """Rows of numbers make it a table, whose titles may mention a list such as [0, 1]."""
-    if not (start := _START.search(head := _SHAPE.sub("", head[: 1 << 16]))):
+    head = _SHAPE.sub("", head[: 1 << 16])
+    if not (start := _START.search(head)):
         return False
     lead = head[: start.start()].rpartition("\n")[2].strip()
     is_mentioned = start[0][0] == "[" and lead and not lead.endswith(("(", "="))
@@ -52,7 +55,8 @@ def holds_a_list(head: str) -> bool:
 def _list_end(text: str, start: int, place: str) -> int:
     depth = 0
     for mark in re.compile(r"[\[(\])]").finditer(text, start):
-        if not (depth := depth + (1 if mark[0] in "[(" else -1)):
+        depth += 1 if mark[0] in "[(" else -1
+        if not depth:
             return mark.end()
     raise InputError(f"{place} is truncated: a bracket is never closed.")
 
@@ -60,11 +64,16 @@ def _list_end(text: str, start: int, place: str) -> int:
 def _without_prefixes(body: str, lead: str) -> str:
     """Takes from each later line the words that also begin the first, whatever their digits."""
     # A bare number could be taken for an element, so it begins no prefix.
-    pattern, lead = "", "" if re.match(r"\s*[\d.]{1,9}\s", lead) else lead.strip()
-    for word in reversed(re.split(r"\s+|(?<=\D:)", lead)[:20]):
-        digits = r"\\d+" if re.search(r"[^-\d.]", word) else r"\\d"
-        shape = re.sub(digits[1:], digits, re.escape(word))
-        pattern = rf"(?:[ \t]*+{shape}(?:(?<=:)|(?![\w.,\]])){pattern})?" if word else pattern
+    if re.match(r"\s*[\d.]{1,9}\s", lead):
+        return body
+    words = re.split(r"\s+|(?<=\D:)", lead.strip())[:20]
+    # Each word is optional, and is taken only after those before it.
+    pattern = ""
+    for word in filter(None, reversed(words)):
+        # The digits of a rank or a time may vary in count, but not those of a date or a number.
+        digits = r"\d+" if re.search(r"[^-\d.]", word) else r"\d"
+        alike = digits.join(re.split(digits, re.escape(word)))
+        pattern = rf"(?:[ \t]*+{alike}(?:(?<=:)|(?![\w.,\]])){pattern})?"
     return re.sub("\n" + pattern, "\n", body) if pattern else body
 
 
@@ -94,7 +103,8 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
     # Some printers drop trailing zeros, so the longest fraction tells the precision.
     decimals = {len(match[1]) for match in re.finditer(r"\.(\d*)", data)} or {0}
     # Exact values without padding, such as 0.5 and 1.25, were not cut short.
-    is_cut, several, spool = bool(re.search(r"\.\d++(?<=\d0)", data)), 0, Spool()
+    is_cut = bool(re.search(r"\.\d++(?<=\d0)", data))
+    ambiguous, spool = 0, Spool()
     tokens = (match[0] for match in ELEMENT.finditer(data))
     for printed in tensor.chunks():
         cells = list(islice(tokens, printed.size))
@@ -103,37 +113,48 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
             problem = f"no value of {fmt.name} prints as {quoted(cells[fits.argmin()])}"
             raise InputError(f"{request.place}: {problem}. To have it rounded, remove the dtype.")
         is_cut |= not same_values(values, printed).all()
-        several += int(is_shared.sum())
+        ambiguous += int(is_shared.sum())
         spool.append(to_bits(values, fmt))
-    if is_cut and several:
-        doubt = f"the digits of {several:,} of its elements fit several values of {fmt.name}"
+    if is_cut and ambiguous:
+        doubt = f"the digits of {ambiguous:,} of its elements fit several values of {fmt.name}"
         request.note(f"{doubt}, and the nearest is taken. Use set_printoptions(precision=10).")
     elif is_cut and fmt is not F32:
         request.note(f"read as the values of {fmt.name} that print so.")
     # One decimal is how 0.9 is typed, and no printer's precision.
     is_fixed = min(decimals) == max(decimals) > 1 and not re.search(r"[\d.][eE]", data)
-    uncertainty = 10.0 ** -max(decimals) / 2 if is_cut and several and is_fixed else 0.0
+    uncertainty = 10.0 ** -max(decimals) / 2 if is_cut and ambiguous and is_fixed else 0.0
     read = spool.reader(0, element_of(fmt).storage)
     return replace(tensor, element=element_of(fmt), read=read, uncertainty=uncertainty)
 
 
-def read_printed(text: str, request: Request) -> Tensor:
-    bodies, wrapper = _take_apart(_SHAPE.sub("", text), request.place)
-    data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
+def _skip_wrapper(wrapper: str, request: Request) -> None:
+    """Numbers around the lists get a note, or a refusal if they look like data."""
     lines = re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper).split("\n")
     numbered = [line.strip() for line in lines if re.search(r"(?<![\w.])(?<!\w:)\d", line)]
     skip_text(request, "the text around the list", numbered)
     if (stray := _ROW.search(wrapper)) or wrapper.count("]") > wrapper.count("["):
         what = quoted(stray[0].strip()) if stray else "a ]"
         raise InputError(f"{request.place} has {what} outside its list. Keep only whole lists.")
+
+
+def _stated_dtype(text: str, lists: int, place: str) -> str:
+    """The dtype that every list has, or "" if none is stated."""
     named = _DTYPE.findall(text) if "dtype" in text or "float16" in text else []
     dtypes = {"".join(groups).lower() for groups in named}
-    if len(dtypes) > 1 or 0 < len(named) < len(bodies):
-        raise InputError(f"{request.place} holds several lists of unlike dtypes. Keep one.")
+    if len(dtypes) > 1 or 0 < len(named) < lists:
+        raise InputError(f"{place} holds several lists of unlike dtypes. Keep one.")
+    # A bare float is Python's, which is a double.
+    return next(iter(dtypes - {"float"}), "")
+
+
+def read_printed(text: str, request: Request) -> Tensor:
+    bodies, wrapper = _take_apart(_SHAPE.sub("", text), request.place)
+    data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
+    _skip_wrapper(wrapper, request)
+    dtype = _stated_dtype(text, len(bodies), request.place)
     if len(bodies) > 1:
         request.note(f"its {len(bodies):,} tensors are read as one, stacked on a new first axis.")
-    # A bare float is Python's, which is a double.
-    fmt = find_format(dtype := next(iter(dtypes - {"float"}), ""))
+    fmt = find_format(dtype)
     if fmt and fmt in FLOAT_FORMATS:
         return _read_as_printed(data, fmt, request)
     tensor = read_list(data, request)

@@ -1,10 +1,9 @@
-"""Cuts text into rows of cells, and tells a first column that only counts the rows."""
+"""Cuts text into rows of cells."""
 
 import csv
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import islice, pairwise
+from itertools import islice
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
@@ -14,6 +13,8 @@ from bf16cli.text import quoted
 Blocks = Callable[[], Iterator[tuple[int, str]]]
 
 _SAMPLE_LINES = 200
+# A line that is a comment, a code fence, Excel's sep= or a border; or a comment that ends a line.
+# A spreadsheet's #N/A, #DIV/0! and ##### are cells, and so is the heading of a column named #.
 _COMMENT = re.compile(
     r"(?m)^[ \t]*+(?:#(?![A-Z/0]+[!?]|N/A|#*[,;\t]|#{3,11}$)|//|```|sep=.$|\+[-=+]++$).*"
     r"|[ \t](?:#[ \t]|//)[^\"\n]*+$"
@@ -23,9 +24,12 @@ _DECIMAL_COMMA = re.compile(
     r"[-+\N{MINUS SIGN}]?[0-9]+([.'][0-9]{3})*,[0-9]+([eE][-+]?[0-9]+)?%?,?"
 )
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+# The header of two columns, which shows that the comma parts them.
+_TWO_NAMES = re.compile(r"#? ?([^\W\d][^,]*)?,\s*([^\W\d][^,]*|0)")
 
 
 def comments_in(block: str) -> list[str]:
+    # The pattern is slow, and a single character is the quickest thing to look for.
     marks = (mark for mark in ("#", "//", "sep=", "```", "+--") if mark[0] in block)
     return _COMMENT.findall(block) if any(mark in block for mark in marks) else []
 
@@ -43,67 +47,41 @@ def split_rows(first: int, block: str, separator: str | None) -> Iterator[tuple[
     return ((first + reader.line_num - 1, row) for row in filled)
 
 
+def _data_lines(lines: list[str]) -> list[str]:
+    """Those that show the separator, where titles would mislead."""
+    bare = list(filter(_BARE_NUMBERS.fullmatch, lines))
+    if 2 * len(bare) > len(lines):
+        return bare
+    # Titles stand in the first half.
+    later = [line for line in lines[len(lines) // 2 :] if re.search(r"(?<![\w.])[-.0-9q]", line)]
+    return [*bare, *later] or lines
+
+
 def choose_separator(head: str, request: Request) -> str | None:
     """None stands for blank space."""
     texts = (_COMMENT.sub("", line).strip(" ") for line in head.split("\n"))
     filled = islice(filter(re.compile(r"\w").search, texts), _SAMPLE_LINES)
+    # A q stands for each quoted cell, which may hold any separator.
     lines = [re.sub(r'"[^"]*"', "q", line) for line in filled]
-    # Titles stand in the first half. Where most lines are bare numbers, they alone count.
-    bare, later = [*filter(_BARE_NUMBERS.fullmatch, lines)], lines[len(lines) // 2 :]
-    body = [line for line in later if re.search(r"(?<![\w.])[-.0-9q]", line)]
-    body = bare if 2 * len(bare) > len(lines) else [*bare, *body] or lines
+    body = _data_lines(lines)
     separator = next((mark for mark in ";\t|," if any(mark in line for line in body)), None)
     decimal_comma = request.options.decimal_comma
     words = [word for line in body for word in line.split() if "," in word.rstrip(",")]
     if separator != "," or decimal_comma is False or not words or request.bits_of:
         return separator
+    # The commas inside these words part cells, or mark decimals, or group digits.
     is_decimal = all(map(_DECIMAL_COMMA.fullmatch, words))
     if is_decimal and decimal_comma:
         return ", " if any(", " in line for line in body) else None
-    has_names = any(re.fullmatch(r"#? ?([^\W\d][^,]*)?,\s*([^\W\d][^,]*|0)", n) for n in lines)
     is_grouped = len(words) > 1 and all(map(_GROUPED.fullmatch, words))
-    is_run_on = decimal_comma and all(re.fullmatch(r"[-+0-9,]+", word) for word in words)
-    if is_run_on or ((is_decimal or is_grouped) and not has_names and request.name in (None, "0")):
+    has_columns = any(map(_TWO_NAMES.fullmatch, lines)) or request.name not in (None, "0")
+    has_two_uses = decimal_comma and all(re.fullmatch(r"[-+0-9,]+", word) for word in words)
+    if has_two_uses or ((is_decimal or is_grouped) and not has_columns):
         advice = "add `decimal_comma=True`" if is_decimal else "keep commas to one use"
-        advice += ", or remove the commas if they mark thousands" * (is_decimal and is_grouped)
+        if is_decimal and is_grouped:
+            advice += ", or remove the commas if they mark thousands"
         raise InputError(
             f"{request.place} is ambiguous: is {quoted(words[0])} one number or two columns?"
             f" For one number, {advice}. For columns, add `decimal_comma=False`."
         )
     return separator
-
-
-def _is_whole(cell: str) -> bool:
-    with suppress(ValueError):
-        return float(cell).is_integer()
-    return bool(re.fullmatch(r"(0x)?[0-9a-f]{1,16}", cell, re.I))
-
-
-def _steps(column: list[str]) -> set[float]:
-    """The differences down a column, in the base that makes them most even."""
-    found = []
-    for base in (10, 16, 8):
-        with suppress(ValueError):
-            values = [float(cell) if base == 10 else int(cell, base) for cell in column]
-            found.append({later - earlier for earlier, later in pairwise(values)})
-    return min(found, key=len, default=set())
-
-
-def has_index(rows: list[list[str]]) -> bool:
-    """Whether the first column only rises or only falls, and stands out from the others."""
-    counting = [row for row in rows if _is_whole(row[0])]
-    firsts, others = [row[0] for row in counting], [c for row in counting for c in row[1:9] if c]
-    steps = _steps(firsts)
-    if not steps or not others or 2 * len(counting) <= len(rows) or min(steps) <= 0 <= max(steps):
-        return False
-    # In 1 2 3, 4 5 6, 7 8 9 the first column climbs as the second does.
-    is_like_the_next = steps != {1} and steps == _steps([r[1] for r in counting if len(r) > 1])
-    is_even = len(firsts) > 2 and len(steps) == 1
-    if "." in firsts[0]:
-        return is_even and not all(map(_is_whole, others))
-    is_hex = any(re.fullmatch(r"0\w+|\d*[a-f][\da-f]*", cell, re.I) for cell in firsts + others)
-    is_apart = is_hex and not {*map(len, firsts)} & {*map(len, others)}
-    # Any two numbers rise or fall, so they must at least begin as a count does.
-    is_count = len(firsts) > 2 or firsts[0].lstrip("0") == "" or steps == {1}
-    stands_out = "." in "".join(others) or not all(map(_is_whole, others))
-    return is_apart or (is_count and stands_out) or (is_even and not is_like_the_next)

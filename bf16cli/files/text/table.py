@@ -9,19 +9,28 @@ from statistics import mode
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import Request
+from bf16cli.files.text.index import has_index
 from bf16cli.files.text.numbers import FACTOR, MISSING, CellSpool, note_skipped, skip_text
-from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, has_index, split_rows
-from bf16cli.files.text.words import choose_words, is_text, is_value
+from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, split_rows
+from bf16cli.files.text.words import choose_words, is_text_column, is_value
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 from bf16cli.text import counted, listed, quoted, typed
 
 _SAMPLE_ROWS = 200
 MAX_COLUMNS = 1 << 21
+# A line under a header.
 _RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
+# A cell that is no number, but was probably meant as one.
 _DAMAGED = re.compile(r"^[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*$|\s-?\d*\.\d")
 _YEAR = re.compile(r"19\d\d|20[0-3]\d")
 _SUMMARY = re.compile(r"\s*(grand )?(totals?|sum|mean|average):?\s*", re.I)
+
+
+def _may_have_lost_digits(cells: list[str]) -> bool:
+    """As under %.4f: all have the same number of decimals, and one has at most two digits left."""
+    is_fixed = len({len(cell.partition(".")[2]) for cell in cells}) == 1
+    return is_fixed and any(re.fullmatch(r"[-+]?0\.(?=\d{3,8}$)0*[1-9]?\d", c) for c in cells)
 
 
 class Table:
@@ -46,13 +55,19 @@ class Table:
             self.names = self._names(above[-1], rows[first:])
         self.first_line, self.sample, self.width = found[first][0], rows[first:], len(rows[first])
         lines = [" ".join(filter(None, row)) for row in above]
+        # A plain header is expected, and needs no note.
         is_plain = len(self.names) > 1 and not any(map(_DAMAGED.match, self.names))
         skip_text(request, "as a title or header", lines[:-1] if is_plain else lines)
-        # np.savetxt writes its header as a comment.
-        for comment in comments_in(head) if request.name and not self.names else ():
+        if request.name and not self.names:
+            self.names = self._names_in_a_comment(head, request.name)
+
+    def _names_in_a_comment(self, head: str, wanted: str) -> list[str]:
+        """np.savetxt writes its header as a comment."""
+        for comment in reversed(comments_in(head)):
             cells = [cell.strip() for cell in comment.strip("#/ \t").split(self.separator)]
-            if len(cells) == self.width and str(request.name).lower() in map(str.lower, cells):
-                self.names = cells
+            if len(cells) == self.width and wanted.lower() in map(str.lower, cells):
+                return cells
+        return []
 
     def _first_data_row(self, rows: list[list[str]]) -> int:
         if not (valued := [row for row in rows if any(map(self._is_value, row))]):
@@ -62,37 +77,47 @@ class Table:
             )
         if self.request.options.header is False:
             return 0
-        width, is_headed = mode(map(len, valued[len(valued) // 2 :])), False
+        width, is_below_header = mode(map(len, valued[len(valued) // 2 :])), False
         columns = zip(*(row for row in valued if len(row) == width), strict=True)
-        labels = {n for n, column in enumerate(columns) if is_text(column, self.request)}
+        labels = {n for n, column in enumerate(columns) if is_text_column(column, self.request)}
         for position, (row, below) in enumerate(zip_longest(rows, rows[1:], fillvalue=[""])):
             fits = len(row) == width
             cells = [cell for n, cell in enumerate(row) if cell and not (fits and n in labels)]
             values = [cell for cell in cells if self._is_value(cell)]
             words = [cell for cell in {*cells} - {*values} if not MISSING.fullmatch(cell)]
-            # A damaged first row must be reported, and not pass for a header or a title.
-            if fits:
-                is_damaged = all(map(_DAMAGED.search, words)) if words else not any(row)
-                is_damaged |= "." in "".join(values) or (is_headed and bool(values or not words))
-            else:
-                is_damaged = 2 * len(values) > len(cells) or (row[0] in values and "." in row[0])
-                is_damaged |= is_headed and width == 1 and "." in "".join(values)
-            is_next_to_data = any(map(self._is_value, below)) and not FACTOR.search(" ".join(row))
-            if (cells and not words) or (is_damaged and is_next_to_data):
+            if cells and not words:
                 return position
-            is_headed |= fits and all(row[1:])
+            # A damaged first row must be reported, and not pass for a header or a title.
+            has_decimals = "." in "".join(values)
+            if fits:
+                has_typing_errors = all(map(_DAMAGED.search, words)) if words else not any(row)
+                follows_header = is_below_header and bool(values or not words)
+                is_damaged = has_typing_errors or has_decimals or follows_header
+            else:
+                is_mostly_values = 2 * len(values) > len(cells)
+                begins_with_decimal = row[0] in values and "." in row[0]
+                follows_header = is_below_header and width == 1 and has_decimals
+                is_damaged = is_mostly_values or begins_with_decimal or follows_header
+            if is_damaged and any(map(self._is_value, below)) and not FACTOR.search(" ".join(row)):
+                return position
+            is_below_header |= fits and all(row[1:])
         return rows.index(valued[0])
 
     def _names(self, heading: list[str], sample: list[list[str]]) -> list[str]:
-        width, is_open = len(sample[0]), not sample[0][-1]
+        """The names of the columns, or none if the row above them is a title."""
+        width, ends_in_separator = len(sample[0]), not sample[0][-1]
         if width == 1:
             return [(self.separator or " ").join(heading)]
-        # A row may end in a separator, and a printed frame gives its index no heading.
-        is_keyed = width > 2 and not any("." in r[0] for r in sample) and "." in "".join(sample[0])
-        if len(heading) == width - 1 and (is_open or is_keyed or has_index(sample)):
-            return [*heading, ""] if is_open else ["", *heading]
-        is_padded_title = heading[0] and not any(heading[1:]) and any(row[-1] for row in sample)
-        return heading if len(heading) == width and not is_padded_title else []
+        if len(heading) == width - 1:
+            if ends_in_separator:
+                return [*heading, ""]
+            # A printed frame gives its index no heading.
+            has_decimals = "." in "".join(sample[0])
+            has_keys = width > 2 and has_decimals and not any("." in row[0] for row in sample)
+            return ["", *heading] if has_keys or has_index(sample) else []
+        # A spreadsheet pads a title with empty cells.
+        is_title = heading[0] and not any(heading[1:]) and any(row[-1] for row in sample)
+        return heading if len(heading) == width and not is_title else []
 
     def _is_header(self, row: list[str], below: list[str]) -> bool:
         """Numbers can name columns: years, and 0, 1, 2 as pandas writes them."""
@@ -105,10 +130,10 @@ class Table:
                 f"{self.place} is ambiguous: is {quoted(' '.join(row))} a header of years?"
                 " If so, add `header=True`. If it is data, add `header=False`."
             )
-        counts = bool(numbers) and numbers == [*map(str, range(len(numbers)))]
-        if counts and row == ["", *numbers] and "." not in below[0]:
+        are_positions = bool(numbers) and numbers == [*map(str, range(len(numbers)))]
+        if are_positions and row == ["", *numbers] and "." not in below[0]:
             return True
-        if counts and "." in "".join(below[-len(numbers) :][:1]):
+        if are_positions and "." in "".join(below[-len(numbers) :][:1]):
             self.request.note("the first row is read as data. For a header, add `header=True`.")
         return False
 
@@ -123,21 +148,31 @@ class Table:
         what = f"{'several columns' if found else 'no column'} {quoted(name)}"
         raise InputError(f"{self.place} has {what}.{advice} Its columns are {known}.")
 
-    def _numeric_columns(self) -> list[int]:
-        """All but labels, pandas' index, and columns with neither a name nor a cell."""
-        if not self.names and len(self.sample) == 1:
-            return list(range(self.width - (not self.sample[0][-1])))
-        names = self.names or [""] * self.width
-        columns = list(zip_longest(*self.sample, fillvalue=""))[: self.width]
+    def _used_columns(self, names: list[str], columns: list[tuple[str, ...]]) -> list[int]:
+        """Those that have a name or a cell."""
         empty = {n for n, column in enumerate(columns) if not names[n] and not any(column)}
         # A sparse column may have its first value anywhere.
         for part in self.blocks() if empty else ():
             rows = (row for n, row in split_rows(*part, self.separator) if n > self.first_line)
             empty -= {n for row in rows for n in empty if n < len(row) and row[n].strip()}
-        used = [n for n in range(self.width) if n not in empty]
+        return [n for n in range(self.width) if n not in empty]
+
+    @property
+    def _filled_width(self) -> int:
+        """Without the empty cell that follows a trailing separator."""
+        return self.width if self.sample[0][-1] else self.width - 1
+
+    def _numeric_columns(self) -> list[int]:
+        """All but labels, pandas' index, and unused columns."""
+        if not self.names and len(self.sample) == 1:
+            return list(range(self._filled_width))
+        names = self.names or [""] * self.width
+        columns = list(zip_longest(*self.sample, fillvalue=""))[: self.width]
+        used = self._used_columns(names, columns)
         # Without a name, text among numbers is a typing error.
-        unsure = (n for n in used if self.names or not any(map(self._is_value, columns[n])))
-        chosen = sorted({*used} - {n for n in unsure if is_text(columns[n], self.request)}) or used
+        may_be_labels = (n for n in used if self.names or not any(map(self._is_value, columns[n])))
+        labels = {n for n in may_be_labels if is_text_column(columns[n], self.request)}
+        chosen = [n for n in used if n not in labels] or used
         if not self.names:
             counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
             if self.request.options.header is None and has_index(counting):
@@ -156,9 +191,11 @@ class Table:
     def _spool_rows(self, columns: list[int], spool: CellSpool) -> None:
         width, comments, lines, row = self.width, list[str](), list[int](), [""]
         # Rows may differ in the separators that trail them.
-        shortest = max(width - (not self.sample[0][-1]), columns[-1] + 1)
+        shortest = max(self._filled_width, columns[-1] + 1)
         # If all end in one, as in a C initialiser, the last may be short.
-        may_wrap, ragged = not self.names and len(columns) == shortest < width, ""
+        may_end_short = not self.names and len(columns) == shortest < width
+        # The error for a short row, which is raised only if another row follows it.
+        ragged = ""
 
         def where(position: int) -> str:
             index, column = position // len(columns), columns[position % len(columns)]
@@ -167,6 +204,7 @@ class Table:
 
         for first, block in self.blocks():
             comments += filter(re.compile(r"\d").search, comments_in(block))
+            # A plain column needs no cutting. If a cell is bad, the slow way tells its line.
             if width == 1 and first >= self.first_line and "#" not in block:
                 with suppress(InputError):
                     spool.add(list(filter(None, block.split("\n"))))
@@ -185,9 +223,10 @@ class Table:
                     f" line {self.first_line} has {width}. Write nan for a missing value, or put"
                     " # before a line that is not data."
                 )
-                if not may_wrap or len(row) >= width:
+                if not may_end_short or len(row) >= width:
                     raise InputError(ragged)
-                cells, may_wrap = cells + (row if row[-1].strip() else row[:-1]), False
+                cells += row if row[-1].strip() else row[:-1]
+                may_end_short = False
             spool.add(cells, where)
         if _SUMMARY.fullmatch(row[0]):
             raise InputError(f"{self.place} ends in a summary row, which is not data. Remove it.")
@@ -200,15 +239,14 @@ class Table:
         words = choose_words(sample, request)
         spool = CellSpool(request, words, [cell for row in self.sample for cell in row[:1000]])
         self._spool_rows(columns, spool)
-        # As under %.4f, every cell has the same number of decimals, and one has few digits left.
-        is_fixed = len({len(cell.partition(".")[2]) for cell in sample}) == 1
-        if is_fixed and any(re.fullmatch(r"[-+]?0\.(?=\d{3,8}$)0*[1-9]?\d", c) for c in sample):
+        if _may_have_lost_digits(sample):
             request.note("small values may have lost digits in printing. Print with %.9g.")
         flat = replace(spool.flat(), name=name or self.place, label=request.label)
         count, rest = divmod(flat.count, len(columns))
         matrix = replace(flat, shape=(count, len(columns)), has_shape=True)
         if not self.names or len(columns) == 1:
-            return [matrix if min(matrix.shape) > 1 and not rest and not words else flat]
+            is_matrix = min(matrix.shape) > 1 and not rest and not words
+            return [matrix if is_matrix else flat]
         names, read = [self.names[n] or str(n) for n in columns], transposed(matrix, (1, 0)).read
 
         def column(first: int, name: str) -> Tensor:

@@ -8,18 +8,24 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
+from bf16cli.files.text.index import has_index
 from bf16cli.files.text.numbers import MISSING, BadCell, CellSpool, is_number, note_skipped
-from bf16cli.files.text.rows import Blocks, has_index
+from bf16cli.files.text.rows import Blocks
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import INTEGER_FORMATS
 from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
 from bf16cli.text import quoted, typed
 
-HEX_SUFFIXES = (".hex", ".mem", ".vmem")
+# The bases that bare words may have in files of these kinds.
+_BASES = {".hex": (16,), ".mem": (2, 16), ".vmem": (2, 16)}
+HEX_SUFFIXES = tuple(_BASES)
 _WORD = re.compile(r"(0x|[0-9]*'h)?([0-9a-f][0-9a-f_]*)", re.I)
+# With the unknown bits that a simulator prints.
 _ANY_WORD = re.compile(_WORD.pattern + "|[0-9a-fxz]{4}", re.I)
 _COMMENT = re.compile(r"//[^\n]*|#(?!N/A)[^\n]*|/\*(?:(?!/\*).)*?\*/", re.S)
+# A word, or the gap between two commas.
 _TOKEN = re.compile(r"[^\s,;{}\"]+|(?<=,)(?= *,)")
+# What is wrong with a cell that is no word, by the first form that it has.
 _FAULTS = {
     "": "is missing. Fill the gap.",
     r"-\w+|(0x)?ffff\w{4}": "is wider than the other words, or signed. Print them unsigned.",
@@ -36,6 +42,7 @@ class Words:
     element: Element
     # The bases that bare words may be in. Each word that is read rules some out.
     bases: tuple[int, ...] = (2, 16)
+    # Whether the first base wins where several fit. Otherwise such a word is refused.
     prefers_first: bool = True
 
     def _value(self, cell: str, base: int) -> int | None:
@@ -43,13 +50,15 @@ class Words:
         is_binary = re.fullmatch(rf"(0b)?[01]{{{width}}}", cell)
         if is_binary and (base == 2 or cell[1] == "b"):
             return int(cell, 2)
-        if word and (word[1] or (base == 16 and (2 in self.bases or not is_binary))):
+        # In a .hex file, a full row of binary digits is too wide, whatever zeros it begins with.
+        may_be_hex = base == 16 and (2 in self.bases or not is_binary)
+        if word and (word[1] or may_be_hex):
             value = int(word[2].replace("_", ""), 16)
         elif base == 10 and re.fullmatch(r"0|-?[1-9][0-9]{0,19}", cell):
             value = int(cell)
         else:
             return None
-        return value % (1 << width) if -(1 << width - 1) <= value < 1 << width else None
+        return value % (1 << width) if -(1 << (width - 1)) <= value < (1 << width) else None
 
     def read(self, cells: Sequence[str]) -> Array:
         readings: dict[int, dict[str, int]] = {base: {} for base in self.bases}
@@ -84,18 +93,24 @@ def is_value(request: Request, cell: str) -> bool:
     return bool((word := _ANY_WORD.fullmatch(cell)) and (word[1] or wants_words(request)))
 
 
-def is_text(column: Sequence[str], request: Request) -> bool:
+def is_text_column(column: Sequence[str], request: Request) -> bool:
+    """Whether most of the cells that are not missing are no values."""
     values = [is_value(request, cell) for cell in column if not MISSING.fullmatch(cell)]
     return 2 * sum(values) < len(values)
 
 
 def _guess_element(words: Sequence[re.Match[str]], request: Request) -> Element:
-    fmt, widths = request.options.fmt, [len(word[2].replace("_", "")) for word in words] or [4]
-    if max(widths) <= 2 and fmt.width != 8:
+    fmt, digits = request.options.fmt, [len(word[2].replace("_", "")) for word in words] or [4]
+    are_bytes = max(digits) <= 2
+    if are_bytes and fmt.width != 8:
         advice = typed(request.label + "@e4m3")
         raise InputError(f"{request.place} holds 8-bit words. Name their type: {advice}")
-    fits = fmt.width == (8 if max(widths) <= 2 else 16) and fmt not in INTEGER_FORMATS
-    name = "f32" if min(widths) > 4 else fmt.name if fits else "bf16"
+    if min(digits) > 4:
+        name = "f32"
+    elif fmt.width == (8 if are_bytes else 16) and fmt not in INTEGER_FORMATS:
+        name = fmt.name
+    else:
+        name = "bf16"
     if request.suffix in HEX_SUFFIXES or name != fmt.name:
         request.note(f"read as hex words of {name}. Another type needs a suffix such as @f16.")
     return ELEMENTS[name]
@@ -103,18 +118,22 @@ def _guess_element(words: Sequence[re.Match[str]], request: Request) -> Element:
 
 def choose_words(tokens: Sequence[str], request: Request, is_list: bool = False) -> Words | None:
     """How to read a sample's cells as bit patterns, or None if they are numbers."""
-    numeric = [t for t in tokens if re.match(r"[-+.]?[0-9]", t) or _WORD.fullmatch(t)]
-    words = [word for token in numeric if (word := _WORD.fullmatch(token))]
     if request.as_integers:
         return None
-    if wants_words(request) or sum(bool(word[1]) for word in words) >= max(1, len(numeric) - 1):
-        bases = (2, 16) if request.suffix in HEX_SUFFIXES else (10, 2, 16)
+    numeric = [t for t in tokens if re.match(r"[-+.]?[0-9]", t) or _WORD.fullmatch(t)]
+    words = [word for token in numeric if (word := _WORD.fullmatch(token))]
+    # One word may lack its 0x, as a bare 0 does.
+    are_prefixed = sum(bool(word[1]) for word in words) >= max(1, len(numeric) - 1)
+    if wants_words(request) or are_prefixed:
         element = request.bits_of or _guess_element(words, request)
-        return Words(element, (16,) if request.suffix == ".hex" else bases, is_list)
-    is_bare_hex = all(re.fullmatch(r"[0-9a-f]{4}", token, re.I) for token in numeric) and not any(
-        all(re.fullmatch(decimal, token) for token in numeric)
-        for decimal in (r"[1-9][eE]([12][0-9]|3[0-8])", r"[1-9][0-9]{3}")
-    )
+        return Words(element, _BASES.get(request.suffix, (10, 2, 16)), prefers_first=is_list)
+
+    def all_are(pattern: str) -> bool:
+        return all(re.fullmatch(pattern, token, re.I) for token in numeric)
+
+    # Such as 1e10, or 1024.
+    are_decimal = all_are(r"[1-9]e([12][0-9]|3[0-8])") or all_are(r"[1-9][0-9]{3}")
+    is_bare_hex = all_are(r"[0-9a-f]{4}") and not are_decimal
     if is_bare_hex and not is_list and len(numeric) >= len(tokens) - 1:
         raise InputError(
             f"{request.place} is ambiguous: its words, such as {numeric[0]}, look like hex."
@@ -137,7 +156,9 @@ def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
     spool, comments = CellSpool(request, words), list[str]()
 
     def where(position: int) -> str:
-        return "line " + str(line + part.count("\n", 0, [*_TOKEN.finditer(part)][position].start()))
+        token = list(_TOKEN.finditer(part))[position]
+        lines_above = part.count("\n", 0, token.start())
+        return f"line {line + lines_above}"
 
     for line, block in blocks():
         comments += filter(re.compile(r"\d").search, _COMMENT.findall(block))
