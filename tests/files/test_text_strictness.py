@@ -302,6 +302,14 @@ def test_rows_as_long_as_a_vocabulary(text):
     assert text(saved.getvalue()) == logits.tolist()
 
 
+@pytest.mark.parametrize("shape", [(1,), (3, 1), (2, 3, 2), (70_000,)])
+def test_a_json_key_keeps_its_shape_beside_ragged_text(text, shape):
+    values = np.arange(np.prod(shape)).reshape(shape).tolist()
+    assert text(json.dumps({"tokens": [["a"], ["b", "c"]], "x": values})) == values
+    assert "tokens" in text.notes
+    text.refuses("ragged", json.dumps({"x": [values, [values, values]]}))
+
+
 def test_json_takes_memory_in_proportion(tmp_path):
     (path := tmp_path / "big.json").write_text(json.dumps({"x": [0.25] * 600_000, "y": [1]}))
     tracemalloc.start()
