@@ -32,7 +32,7 @@ class TraceReport(Report, TraceRecord):
 
 
 def report_on(find: Callable[[Settings, Host], TraceRecord], space: Workspace) -> TraceReport:
-    """Refuses what it can before `find` does the work, and then gates and plots."""
+    """Checks the options, has `find` make the trace, and then applies the gate and plots."""
     if find_spec("torch") is None:
         raise InputError("trace needs the torch extra. Install it with: pip install torch")
     space.plot_destination()

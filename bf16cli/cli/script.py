@@ -26,11 +26,12 @@ if TYPE_CHECKING:
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Beside the outcome lies a file that grows by a byte with each model call.
 COUNT_SUFFIX = ".calls"
+_INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the command is told. It is written at once, since a script may end in any way."""
+    """What the command reads back. It is saved right after the trace, as the script may crash."""
 
     record: "TraceRecord | None" = None
     refusal: Sequence[str] = ()
@@ -46,6 +47,7 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._is_looking:
             return None
+        # The search asks every finder, this one included.
         self._is_looking = True
         spec: Any = find_spec(name)
         self._is_looking = False
@@ -62,13 +64,14 @@ class _AfterImport:
 
 class _Tracer:
     def __init__(self, path: str, number: str, dtype: str, metric: str) -> None:
-        self._path, self._number, self._options = path, int(number), (dtype or None, metric or None)
+        self._path, self._number = path, int(number)
+        self._dtype, self._metric = dtype or None, metric or None
         self._process = os.getpid()
 
     def start(self) -> None:
-        from bf16cli.tracing.watching import Watch
+        from bf16cli.tracing.watching import watch_calls
 
-        Watch(self._number, self._on_call)
+        watch_calls(self._number, self._on_call)
 
     def _on_call(self, number: int, model: Any, args: Any, kwargs: Any) -> None:
         # A data loader's forked worker may call modules of its own.
@@ -93,9 +96,9 @@ class _Tracer:
                 terminal.note(
                     "Only a part is traced, as forward() was called directly. Use model(x)."
                 )
-            # What the model prints, it prints in the script's own call.
+            # The model's prints appear once, in the script's own call after this.
             with closing(terminal), redirect_stdout(io.StringIO()):
-                record = explain(model, args, kwargs, *self._options, terminal)
+                record = explain(model, args, kwargs, self._dtype, self._metric, terminal)
             return Outcome(record=record, notes=terminal.notes)
         except InputError as error:
             return Outcome(refusal=error.args)
@@ -118,6 +121,15 @@ def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None
     return traceback
 
 
+def _hide_our_frames(error: BaseException | None) -> None:
+    """In the error and in those that led to it, which may form a cycle."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__ = _without_our_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
 def main() -> None:
     tracer, sys.argv = _Tracer(*sys.argv[1:5]), sys.argv[5:]
     sys.orig_argv = [sys.executable, *sys.argv]
@@ -135,11 +147,6 @@ def main() -> None:
     try:
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(script))
     except (Exception, KeyboardInterrupt) as error:
-        link: BaseException | None = error
-        seen = set()
-        while link and id(link) not in seen:
-            seen.add(id(link))
-            link.__traceback__ = _without_our_frames(link.__traceback__)
-            link = link.__cause__ or link.__context__
+        _hide_our_frames(error)
         sys.excepthook(type(error), error, error.__traceback__)
-        sys.exit(1 if isinstance(error, Exception) else 130)
+        sys.exit(1 if isinstance(error, Exception) else _INTERRUPTED)

@@ -1,92 +1,12 @@
 """The command `trace`, which runs the script in a Python of its own."""
 
-import os
-import pickle
-import signal
-import subprocess
-import sys
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 from typer import Argument
 
-import bf16cli
 from bf16cli.api.options.tracing import ScriptOptions
-from bf16cli.api.report import Report
-from bf16cli.api.settings import Settings
 from bf16cli.cli.command import SCRIPT_METAVAR, AsJson
 from bf16cli.cli.terminal import answer
-from bf16cli.errors import InputError
-from bf16cli.host import Host
-from bf16cli.text import counted
-
-if TYPE_CHECKING:
-    from bf16cli.records.trace import TraceRecord
-
-# The script's Python must load this copy of the package, and keep its own path as it was.
-_START = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from bf16cli.cli.script import main;"
-    " del sys.path[0]; main()"
-)
-_STDERR = 2
-
-
-def _wait_for(command: list[str]) -> int:
-    with subprocess.Popen(command, stdout=_STDERR) as script:
-        # Ctrl-C reaches the script too. It ends as it sees fit, and what was traced is shown.
-        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
-            return script.wait()
-        finally:
-            signal.signal(signal.SIGINT, previous)
-            script.terminate()
-
-
-def _record_of(words: list[str], settings: Settings, host: Host) -> "TraceRecord":
-    from tempfile import TemporaryDirectory
-
-    from bf16cli.cli.script import COUNT_SUFFIX, Outcome
-    from bf16cli.records.trace import ScriptCall
-
-    script, number = words[0], settings.get("call", 1)
-    # Fails here, by name, for a file that is missing or cannot be read.
-    Path(script).open("rb").close()
-    dtype = settings["dtype"].name if "dtype" in settings else ""
-    with TemporaryDirectory(prefix="bf16-") as folder:
-        path, home = Path(folder, "outcome"), str(Path(bf16cli.__file__).parent.parent)
-        request = [os.fspath(path), str(number), dtype, settings.get("metric", "")]
-        status = _wait_for([sys.executable, "-c", _START, home, *request, *words])
-        # Our own file, in a folder that only this user can write to.
-        outcome: Outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome()
-        tally = path.with_suffix(COUNT_SUFFIX)
-        count = tally.stat().st_size if tally.exists() else 0
-    for note in outcome.notes:
-        host.note(note)
-    ending = f"status {status}" if status > 0 else f"signal {-status}"
-    if outcome.record:
-        if status:
-            host.note(f"{script} ended with {ending} after the traced call.")
-        if count > 1 and "call" not in settings:
-            host.note(f"This is model call 1 of {count:,}. `call=2` traces the next.")
-        return replace(outcome.record, call=ScriptCall(number, count))
-    if outcome.refusal:
-        raise InputError(*outcome.refusal)
-    if status:
-        raise InputError(f"{script} ended with {ending} before model call {number} was traced.")
-    if count:
-        calls = counted(count, "model call")
-        raise InputError(f"{script} made {calls}, so there is none for `call={number}`.")
-    raise InputError(f"{script} called no PyTorch model. It must call a torch.nn.Module: model(x).")
-
-
-def _trace_script(*words: str, **options: Any) -> Report:
-    from bf16cli.api.tracing import report_on
-    from bf16cli.api.workspace import working
-
-    with working(options, ScriptOptions) as space:
-        return report_on(partial(_record_of, list(words)), space)
 
 
 def trace(
@@ -106,5 +26,7 @@ def trace(
       bf16 trace --dtype f16 --plot shares.png infer.py
       bf16 trace --call 2 --max-error 0.01 --json generate.py
     """
+    from bf16cli.cli.script_launch import trace_script
+
     # The script shares the terminal, so only its own process knows when a bar would do no harm.
-    answer(_trace_script, words, options, as_json, has_bar=False)
+    answer(trace_script, words, options, as_json, has_bar=False)

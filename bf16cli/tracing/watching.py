@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ from torch.nn import Module
 from bf16cli.tracing.private import CONVERTING_METHOD
 from bf16cli.tracing.values import NARROW, is_plain
 
-# By the storage of a narrow tensor. It is empty unless a Watch is on.
+# The f32 original of each narrow storage. It is empty unless calls are being watched.
 _ORIGINALS: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
 
 
@@ -48,37 +49,33 @@ def _is_model(module: Module) -> bool:
     return has_weights or not is_stock or any(map(_is_model, module.children()))
 
 
-class Watch:
-    """Tells `on_call` of each outermost call of a model just before it is made.
+def watch_calls(traced: int, on_call: Callable[[int, Module, Any, Any], None]) -> None:
+    """From here on, `on_call` gets the number of each outermost model call, before it is made.
 
-    Casts are remembered up to call number `last`.
+    The f32 originals of cast tensors are kept until call number `traced` has been traced.
     """
+    call, convert = Module.__call__, getattr(Module, CONVERTING_METHOD)
+    numbers, thread = count(1), threading.local()
 
-    def __init__(self, last: int, on_call: Callable[[int, Module, Any, Any], None]) -> None:
-        self.calls = 0
-        call, convert = Module.__call__, getattr(Module, CONVERTING_METHOD)
-        thread = threading.local()
+    def converting(module: Module, function: Any, *args: Any, **kwargs: Any) -> Any:
+        # A module passes the function on to its children, and it must be wrapped only once.
+        if function.__module__ != __name__:
+            function = _remembering(function)
+        return convert(module, function, *args, **kwargs)
 
-        def converting(module: Module, function: Any, *args: Any, **kwargs: Any) -> Any:
-            is_outermost = function.__module__ != __name__
-            return convert(
-                module, _remembering(function) if is_outermost else function, *args, **kwargs
-            )
+    def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or hasattr(thread, "is_inside") or not _is_model(module):
+            return call(module, *args, **kwargs)
+        number, thread.is_inside = next(numbers), True
+        try:
+            if number == traced:
+                setattr(Module, CONVERTING_METHOD, convert)
+            on_call(number, module, args, kwargs)
+            if number == traced:
+                _ORIGINALS.clear()
+            return call(module, *args, **kwargs)
+        finally:
+            del thread.is_inside
 
-        def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or vars(thread) or not _is_model(module):
-                return call(module, *args, **kwargs)
-            self.calls += 1
-            thread.is_inside = True
-            try:
-                if self.calls == last:
-                    setattr(Module, CONVERTING_METHOD, convert)
-                on_call(self.calls, module, args, kwargs)
-                if self.calls == last:
-                    _ORIGINALS.clear()
-                return call(module, *args, **kwargs)
-            finally:
-                del thread.is_inside
-
-        Module.__call__ = calling
-        setattr(Module, CONVERTING_METHOD, converting)
+    Module.__call__ = calling
+    setattr(Module, CONVERTING_METHOD, converting)

@@ -138,6 +138,13 @@ def test_the_example_of_the_manual():
     assert re.sub(r"\.\d+%", "", traced.stdout) == re.sub(r"\.\d+%", "", shown)
 
 
+def test_other_commands_do_not_load_what_runs_a_script():
+    code = "import sys, bf16cli.cli.app; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "bf16cli.cli.tracing" in loaded
+    assert not {"pickle", "bf16cli.cli.script", "bf16cli.records.trace"} & set(loaded)
+
+
 def test_a_script_without_a_model(run):
     traced = run(["print(1)"])
     assert (traced.returncode, traced.stdout) == (2, "")
