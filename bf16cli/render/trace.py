@@ -4,11 +4,12 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from textwrap import wrap
 
 from rich.text import Text
 
 from bf16cli.formats.printing import rough
-from bf16cli.records.trace import Remedy, TraceRecord
+from bf16cli.records.trace import ErrorGate, Remedy, TraceRecord
 from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, styled
 from bf16cli.text import counted, listed, printable
 
@@ -17,6 +18,10 @@ _MODES = {"cast": "a copy cast to {}", "stored": "in {}", "autocast": "under aut
 _LEAST_SHARE = 0.005
 # What stands before a row's name: the indent, the share and its bar.
 _LEAD = len("  100%  ██████████  ")
+# A row's detail is left out where fewer columns remain.
+_LEAST_DETAIL = 9
+# A number that is a whole part of a dotted name.
+_LAYER_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
 
 def module_label(name: str) -> str:
@@ -33,7 +38,7 @@ def error_text(record: TraceRecord, value: float, metric: str | None = None) -> 
 def verdict(record: TraceRecord) -> str:
     if record.culprit:
         name = record.culprit.module or "The model's own forward"
-        return "Module " * name[0].isdigit() + f"{name} is to blame"
+        return f"Module {name} is to blame" if name[0].isdigit() else f"{name} is to blame"
     if not record.is_explained:
         return "The error is not explained"
     return "Ordinary rounding: nobody is to blame" if record.error.value else "No error"
@@ -54,9 +59,11 @@ def _names(names: Sequence[str]) -> str:
 
 
 def _folded(names: Sequence[str], which: int) -> str:
+    """Folds the first, second or third number of each name, by `which`."""
     layers: dict[tuple[str, str], list[str]] = {}
     for name in names:
-        parts, at = re.split(r"(?<![^.])(\d+)(?![^.])", name), 2 * which + 1
+        # Text and numbers alternate.
+        parts, at = _LAYER_NUMBER.split(name), 2 * which + 1
         around = "".join(parts[:at]), "".join(parts[at + 1 :])
         layers.setdefault(around, []).append("".join(parts[at : at + 1]))
 
@@ -79,37 +86,46 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
         how = "autocast is off inside"
     elif rounded:
         how = f"results are cast back to {record.dtype}"
-        how += f", but for {_names(remedy.f32_results)}" * bool(remedy.f32_results)
-    untie = f" Give {listed(remedy.untie, 2)} a copy of its own: it is tied." * bool(remedy.untie)
+        if remedy.f32_results:
+            how += f", except from {_names(remedy.f32_results)}"
+    untie = (
+        f" Give {listed(remedy.untie, 2)} a copy of its own: it is tied." if remedy.untie else ""
+    )
     return (
         f"Keep {_names(remedy.keep_f32)} in f32 (weights and inputs; {how}).{untie}"
-        f" Measured so, the error is {error_text(record, remedy.error_after)}."
+        f" A run with that change has an error of {error_text(record, remedy.error_after)}."
     )
 
 
-def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell] | None]:
-    error, culprit, gate = record.error, record.culprit, record.gate
+def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
+    worst = max(record.outputs, key=lambda out: (out.value, out.name == record.output))
+    limit = f" the limit of {error_text(record, gate.max_error, worst.metric)}"
+    if worst.name != record.output:
+        # Its error is infinite only for its shape: a NaN would have made it the explained output.
+        size = error_text(record, worst.value, worst.metric)
+        limit += f"; {worst.name} has {size if worst.value < math.inf else 'another shape'}"
+    word, style = ("PASS: within", GOOD) if gate.passed else ("FAIL: past", BAD)
+    return styled(word + limit, style)
+
+
+def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
+    error, culprit = record.error, record.culprit
     size = error_text(record, error.value)
     if math.isfinite(error.value):
         size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
-    rows: list[tuple[str, Cell] | None] = [("error", f"{size} in {record.output}, against f32")]
-    if gate:
-        worst = max(record.outputs, key=lambda out: (out.value, out.name == record.output))
-        limit = f" the limit of {error_text(record, gate.max_error, worst.metric)}"
-        if worst.name != record.output:
-            # A NaN or an inf would have made it the output that is explained.
-            size = error_text(record, worst.value, worst.metric)
-            limit += f"; {worst.name} has {size if worst.value < math.inf else 'another shape'}"
-        word, style = ("PASS: within", GOOD) if gate.passed else ("FAIL: past", BAD)
-        rows.append(("gate", styled(word + limit, style)))
+    rows: list[tuple[str, Cell]] = [("error", f"{size} in {record.output}, against f32")]
+    if record.gate:
+        rows.append(("gate", _gate_text(record, record.gate)))
     if culprit:
-        rows.append(("where", f"{_place(culprit.file, culprit.line)}, {culprit.op}"))
-        rows.append(("", faint(_clipped(culprit.text, width))) if culprit.text else None)
+        op = "cast" if culprit.op == "to_copy" else culprit.op
+        rows.append(("where", f"{_place(culprit.file, culprit.line)}, {op}"))
+        code = wrap(printable(culprit.text), max(width, _LEAD), max_lines=3, placeholder="...")
+        rows += [("", faint(line)) for line in code]
         rows.append(("why", culprit.message))
-        none = "None was found: no module, kept in f32, did better than chance."
+        no_remedy = "None was found: keeping modules in f32 did not clearly lower the error."
         if not culprit.module:
-            none = "None was run: only a submodule can be kept in f32."
-        rows.append(("remedy", _advice(record, record.remedy) if record.remedy else none))
+            no_remedy = "None was run: only a submodule can be kept in f32."
+        rows.append(("remedy", _advice(record, record.remedy) if record.remedy else no_remedy))
     return rows
 
 
@@ -125,7 +141,7 @@ def _shares(screen: Screen, title: str, rows: Sequence[tuple[float, str, str]], 
         name = printable(name)
         name = name if len(name) <= room else "..." + name[3 - room :]
         rest = room - len(name) - 2
-        ending = faint("  " + _clipped(detail, rest)) if rest > 8 else Text()
+        ending = faint("  " + _clipped(detail, rest)) if rest >= _LEAST_DETAIL else Text()
         screen.line(f"{share:4.0%}  ", bar(min(share, 1)), "  ", name, ending)
 
 

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FINE, _GUILTY, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
-_TICKS = 36
+# As many names fit along the axis, and as many characters of each.
+_NAMES, _NAME_LENGTH = 54, 44
 
 
 def share_figure(record: TraceRecord) -> "Figure":
@@ -36,9 +37,9 @@ def share_figure(record: TraceRecord) -> "Figure":
     # The largest shares are named first, and then whichever others have room.
     ticks: list[int] = []
     for place in sorted(places, key=lambda place: (names[place] != guilty, -shares[place])):
-        if all(abs(place - other) >= len(names) / _TICKS / 1.5 for other in ticks):
+        if all(abs(place - other) >= len(names) / _NAMES for other in ticks):
             ticks.append(place)
-    labels = [printable(module_label(names[place]))[-44:] for place in ticks]
+    labels = [printable(module_label(names[place]))[-_NAME_LENGTH:] for place in ticks]
     axes.set_xticks(ticks, labels, rotation=90, fontsize=8, parse_math=False)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="modules, in the order in which they run", ylabel="share of the error")

@@ -16,19 +16,22 @@ Key = TypeVar("Key", bound=Hashable)
 
 # The relative L2 error of one rounding, in units of the format's epsilon.
 _ROUNDING_PER_EPSILON = 0.21
-# A suspect has at least this share, and does as much harm as this many roundings of the output.
-# A sound module is seldom worth more than 3.
-_SHARE, HARM = 0.4, 4.0
+# Harm is counted in roundings of the output. A sound module is seldom worth more than 3.
+HARM = 4.0
+GROSS_HARM = 4 * HARM
+# The least share that accuses a module, by what else is seen at its op. With a cause less will do,
+# since a cancellation, say, also enlarges the shares of the ops before it.
+_SHARE_ALONE, _SHARE_WITH_CAUSE, _SHARE_WITH_DEFECT = 0.4, 0.2, 0.1
+_HARM_WITH_DEFECT = 1.5
 # One value may be rounded this many times worse than is usual: by half an epsilon.
 _WORST_ROUNDING = 0.5 / _ROUNDING_PER_EPSILON
-# Where a cause is seen: a cancellation, say, also enlarges the shares of the ops before it.
-_SHARE_WITH_CAUSE = 0.2
-# Less will do where the op is seen to do what sound code never does.
-_SHARE_IF_SEEN, _HARM_IF_SEEN = 0.1, 1.5
-# A module is kept in f32 along with the culprit from this share on.
-_ACCOMPLICE = 0.15
-# And from this one, if it runs the same code.
-_TRIFLE = 0.01
+# n ordinary roundings add up to about the root of n. A loop must do this many times that harm.
+_LOOP_MARGIN = 1.5
+# The least share for which a module is kept in f32 along with the culprit, and the same for one
+# that runs the culprit's code.
+_SHARE_OF_ACCOMPLICE, _SHARE_OF_SAME_CODE = 0.15, 0.01
+# A layer with under this part of the worst layer's share is not making the same mistake.
+_ALIKE = 0.25
 
 
 def rounding_error(dtype: Any) -> float:
@@ -56,11 +59,12 @@ def leading(sites: Iterable[Site]) -> list[Site]:
 class Evidence(IntEnum):
     """What can be seen at an op, apart from its share."""
 
-    # It rounds, and the output feels that. In a deep and sensitive model, every op does.
+    # Only a rounding. In a deep and sensitive model the output feels every one.
     NONE = 0
+    # Something that enlarges the rounding, such as a cancellation.
     CAUSE = 1
-    # It does what sound code never does, however little harm that does here.
-    MALPRACTICE = 2
+    # What sound code never does, such as an overflow, even if it does little harm here.
+    DEFECT = 2
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,16 @@ class Suspect:
     def is_heavy(self) -> bool:
         if self.evidence:
             return self.share >= _SHARE_WITH_CAUSE and self.harm >= HARM
-        # An op in a loop rounds n times, and ordinary roundings add up as the root of n.
         calls = leading(self.sites)
-        least = max(HARM, 1.5 * math.sqrt(len(calls) / len(self.modules)))
-        least *= _WORST_ROUNDING if calls[0].has_few_values else 1
-        return self.share >= _SHARE and self.harm >= least
+        least_harm = max(HARM, _LOOP_MARGIN * math.sqrt(len(calls) / len(self.modules)))
+        if calls[0].has_few_values:
+            least_harm *= _WORST_ROUNDING
+        return self.share >= _SHARE_ALONE and self.harm >= least_harm
 
     @property
-    def is_seen(self) -> bool:
-        is_notable = self.share >= _SHARE_IF_SEEN and self.harm >= _HARM_IF_SEEN
-        return is_notable and self.evidence is Evidence.MALPRACTICE
+    def has_notable_defect(self) -> bool:
+        is_notable = self.share >= _SHARE_WITH_DEFECT and self.harm >= _HARM_WITH_DEFECT
+        return is_notable and self.evidence is Evidence.DEFECT
 
 
 def suspects(
@@ -100,27 +104,28 @@ def suspects(
     roundings: float,
     examine: Callable[[list[Site]], Evidence],
 ) -> list[Suspect]:
-    """By share. `roundings` is the whole error, in roundings of the output."""
+    """The largest share first. `roundings` is the whole error, in roundings of the output."""
     classes = {name: type(module) for name, module in model.named_modules(remove_duplicate=False)}
 
     def family(site: Site) -> tuple[Any, str]:
         kind = classes[site.module]
-        # All that is written in one class is one piece of code, but not every Linear is alike.
-        return kind, re.sub(r"\d+", "*", site.module) * kind.__module__.startswith("torch.")
+        # The layers of one class run the same code. But PyTorch's own, such as Linear, are alike
+        # only where they have the same place in their blocks.
+        is_stock = kind.__module__.startswith("torch.")
+        return kind, re.sub(r"\d+", "*", site.module) if is_stock else ""
 
     def suspect(modules: dict[str, list[Site]]) -> Suspect:
         own = [site for group in modules.values() for site in group]
         share = max(share_of(own), 1e-30)
-        evidence = examine(leading(own)) if share >= _SHARE_IF_SEEN else Evidence.NONE
+        evidence = examine(leading(own)) if share >= _SHARE_WITH_DEFECT else Evidence.NONE
         harm = roundings * math.sqrt(share / len(modules))
         return Suspect(family(own[0]), list(modules), own, harm, evidence)
 
     found = []
     for group in grouped(sites, family).values():
         modules = grouped(group, lambda site: site.module)
-        # Layers with under a quarter of the worst one's share are not doing the same thing.
         worst = share_of(next(iter(modules.values())))
-        alike = {name: own for name, own in modules.items() if share_of(own) >= worst / 4}
+        alike = {name: own for name, own in modules.items() if share_of(own) >= _ALIKE * worst}
         if len(alike) > 1 and (together := suspect(alike)).evidence:
             found.append(together)
             modules = {name: own for name, own in modules.items() if name not in alike}
@@ -130,10 +135,14 @@ def suspects(
 
 def accused(ranked: Sequence[Suspect]) -> list[Suspect]:
     """The culprit and then its accomplices, or nobody."""
-    guilty = ([s for s in ranked if s.is_heavy] or [s for s in ranked if s.is_seen])[:1]
+    guilty = [s for s in ranked if s.is_heavy] or [s for s in ranked if s.has_notable_defect]
     if not guilty:
         return []
-    (culprit,) = guilty
-    same_code = culprit.family if culprit.evidence else None
-    others = [s for s in ranked if s is not culprit and s.harm >= HARM and s.share >= _TRIFLE]
-    return guilty + [s for s in others if s.share >= _ACCOMPLICE or s.family == same_code]
+    culprit = guilty[0]
+
+    def is_accomplice(other: Suspect) -> bool:
+        is_same_code = culprit.evidence and other.family == culprit.family
+        least_share = _SHARE_OF_SAME_CODE if is_same_code else _SHARE_OF_ACCOMPLICE
+        return other is not culprit and other.harm >= HARM and other.share >= least_share
+
+    return [culprit, *filter(is_accomplice, ranked)]

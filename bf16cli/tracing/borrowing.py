@@ -56,6 +56,8 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 class Loan:
+    """Its tensors are `state`, the model's, `inputs`, the arguments', and `others`."""
+
     def __init__(self, model: torch.nn.Module, arguments: list[Any]) -> None:
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -63,7 +65,7 @@ class Loan:
         self._functions: list[FunctionType] = []
         self.state = self._walk([model], is_owned=True)
         self.inputs = self._walk([arguments], is_owned=True)
-        self._owned = [
+        self._tensor_holders = [
             (container, items)
             for container, items in self._containers
             if any(isinstance(item, Tensor | tuple) for item in items)
@@ -74,6 +76,7 @@ class Loan:
             self.others += self._walk(self._variables(self._functions.pop()), is_owned=False)
 
     def _variables(self, function: FunctionType) -> list[Any]:
+        """Notes how to restore the globals and closure variables that it uses, and returns them."""
         if not _is_users(function.__code__.co_filename):
             return [getattr(function, "__wrapped__", None)]
         scope, found = function.__globals__, [function.__defaults__]
@@ -87,6 +90,7 @@ class Loan:
         return found
 
     def _parts(self, item: Any, is_owned: bool) -> list[Any]:
+        """Notes how to restore the item, and returns what it refers to."""
         if isinstance(item, FunctionType):
             self._functions.append(item)
             return []
@@ -156,7 +160,7 @@ class Loan:
         numpy_state = np.random.get_state()
         try:
             with random_state_kept(), torch.random.fork_rng(list(devices), device_type=kind):
-                for container, items in self._owned:
+                for container, items in self._tensor_holders:
                     _refill(container, [swap(item) for item in items])
                 yield
         finally:

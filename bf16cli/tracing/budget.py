@@ -14,10 +14,11 @@ from bf16cli.tracing.runs import ReferenceRun
 from bf16cli.tracing.subject import Subject
 from bf16cli.tracing.values import NARROW
 
-# A trace's peak, for each byte that the ops of an f32 run return, and for each op. They are a
-# little over the most that benchmarks/trace_models.py measures.
+# A trace's peak memory in bytes: so many for each byte that the ops of an f32 run return, and so
+# many for each op. Both are a little over the most that benchmarks/trace_models.py measures.
 _PER_RESULT_BYTE = 4
 _PER_OP = 20_000
+# A container's limit, its use, and the details of that, in versions 2 and 1 of cgroups.
 _CGROUPS = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
@@ -62,8 +63,9 @@ def _largest_weight_bytes(subject: Subject) -> int:
 def check_weights(subject: Subject) -> None:
     """Before the model's second copy is made."""
     is_narrow = subject.own_dtype is not None
-    counts = [t.numel() for t in subject.tensors if (t.dtype in NARROW) == is_narrow]
-    needed = sum(counts) * (4 if is_narrow else 2) + _largest_weight_bytes(subject)
+    copied = sum(t.numel() for t in subject.tensors if (t.dtype in NARROW) == is_narrow)
+    itemsize = torch.float32.itemsize if is_narrow else torch.bfloat16.itemsize
+    needed = copied * itemsize + _largest_weight_bytes(subject)
     if needed > (free := free_bytes(subject.device)):
         raise InputError(
             f"A second copy of the weights needs {_size(needed)}, and {_size(free)} is free."

@@ -10,9 +10,14 @@ from torch import Tensor
 from bf16cli.tracing.private import written_arguments
 from bf16cli.tracing.values import NARROW, as_real, mapped, tensors_in, widened
 
+# The position of batch norm's argument `training`.
+_TRAINING = 5
+
 
 @dataclass(frozen=True)
 class _Slot:
+    """Stands for one of the tensors among an op's arguments."""
+
     number: int
     is_complex: bool
 
@@ -32,7 +37,7 @@ def is_draw(op: Any) -> bool:
 
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    if name_of(op) == "native_batch_norm" and not args[5]:
+    if name_of(op) == "native_batch_norm" and not args[_TRAINING]:
         return []
     places = written_arguments(op)
     return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
@@ -44,7 +49,7 @@ def results_of(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
     return [as_real(tensor) for tensor in (*written, *others)]
 
 
-class _Dice:
+class _RandomState:
     """The state of the generator that a random op is about to draw from."""
 
     def __init__(self, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> None:
@@ -60,7 +65,7 @@ class _Dice:
             self._set = lambda state: backend.set_rng_state(state, device)
         self._state = self._get()
 
-    def roll_again(self, draw: Callable[[], Any]) -> Any:
+    def draw_again(self, draw: Callable[[], Any]) -> Any:
         now = self._get()
         self._set(self._state)
         try:
@@ -80,7 +85,7 @@ class Call:
         self.function: Callable[..., Any] = op
         written = written_tensors(op, args, kwargs)
         tensors = tensors_in((args, kwargs))
-        self._dice = _Dice(kwargs, tensors) if is_random(op) else None
+        self._random_state = _RandomState(kwargs, tensors) if is_random(op) else None
         numbers = iter(range(len(tensors)))
 
         def slot(value: Any) -> Any:
@@ -117,7 +122,7 @@ class Call:
         def run() -> Any:
             return (function or self.function)(*args, **kwargs)
 
-        returned = self._dice.roll_again(run) if self._dice else run()
+        returned = self._random_state.draw_again(run) if self._random_state else run()
         return results_of(returned, [given[number] for number in self._written])
 
 

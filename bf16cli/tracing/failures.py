@@ -5,7 +5,7 @@ from traceback import walk_tb
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.tracing.findings import module_text
+from bf16cli.tracing.naming import module_text
 from bf16cli.tracing.source import source_line
 
 
@@ -21,7 +21,7 @@ def our_failure(error: Exception) -> InputError:
 
 
 def model_failure(model: Any, how: str, error: Exception) -> InputError:
-    """It is ours after all, unless it arose inside a module of the model."""
+    """Names the module and the line. An error from outside every module is ours instead."""
     frames = list(walk_tb(error.__traceback__))[::-1]
     names = {id(module): name for name, module in model.named_modules()}
     selves = (id(frame.f_locals.get("self")) for frame, _ in frames)

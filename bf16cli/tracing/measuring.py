@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -31,13 +31,27 @@ class Versions:
     """An op's results in f32, as the errors of its arguments are let in one kind after another."""
 
     shadow: list[Tensor]
-    # With the errors so far, but for the cast of a large weight, and for NaN and inf.
+    # With their errors, except for the cast of a large weight and for NaN and inf.
     carried: list[Tensor]
+    # With that weight's cast too.
     with_cast: list[Tensor]
+    # With NaN and inf too: on the real arguments.
     with_all: list[Tensor]
 
 
+class Measured(NamedTuple):
+    """What was found in one result."""
+
+    # The errors that enter the run here, and who answers for each.
+    errors: list[tuple[Site, Tensor]]
+    # Where it is NaN or inf though its shadow is not, and the site at which that began.
+    lost: Tensor | None = None
+    origin: Site | None = None
+
+
 class Measurement:
+    """For each tensor argument, `held` has its shadow and `casts` the site of its cast, or None."""
+
     def __init__(
         self,
         site: Site,
@@ -58,6 +72,7 @@ class Measurement:
             for number, cast in enumerate(casts)
             if cast and cast.op == "weight" and inputs[number].numel() >= _LARGE
         ]
+        # The number of the argument that is a large cast weight, if there is one.
         self._weight = large[0] if large else None
         self._widened: dict[int, Tensor] = {}
         # Where the op made NaN or inf of finite arguments, without overflowing.
@@ -90,18 +105,14 @@ class Measurement:
             with_all = call.on([self._wide(number) for number in numbers])
         else:
             with_all = [widened(tensor) for tensor in results]
-        carried = with_cast = (
-            call.on(list(map(self._finite, numbers))) if self._origin else with_all
-        )
+        with_cast = call.on([self._finite(n) for n in numbers]) if self._origin else with_all
+        carried = with_cast
         if self._weight is not None:
             values = [self._exact(n) if n == self._weight else self._finite(n) for n in numbers]
             carried = call.on(values) if len(self._held) > 1 else shadow
         return Versions(shadow, carried, with_cast, with_all)
 
-    def measure(
-        self, number: int, result: Tensor, versions: Versions
-    ) -> tuple[list[tuple[Site, Tensor]], Tensor | None, Site | None]:
-        """The errors that enter with a result, where it is NaN or inf, and who began that."""
+    def measure(self, number: int, result: Tensor, versions: Versions) -> Measured:
         site, values = self._site, widened(result)
         shadow, with_all = versions.shadow[number], versions.with_all[number]
         with_cast, errors = versions.with_cast[number], []
@@ -119,19 +130,20 @@ class Measurement:
             errors.append((cast, effect if is_finite else finite_part(effect)))
         if is_finite:
             if self._call.name.startswith("clamp") and own_size:
+                # A clamp that guards f16 hides an overflow.
                 site.note_overflow(with_all, with_all.abs() > values.abs().max())
-            return errors, None, None
+            return Measured(errors)
         if self._origin:
             errors.append((self._origin, finite_part(values - with_cast - own)))
         lost = shadow.isfinite() & ~values.isfinite()
         if not lost.any():
-            return errors, None, None
+            return Measured(errors)
         site.note_overflow(with_all, lost & with_all.isfinite())
         if self._origin and (lost & ~with_all.isfinite()).any():
-            return errors, lost, self._origin
+            return Measured(errors, lost, self._origin)
         if not site.overflows:
             self.spoiled = lost
-        return errors, lost, site
+        return Measured(errors, lost, site)
 
     @property
     def is_far(self) -> bool:
@@ -161,13 +173,14 @@ class Measurement:
                     operand.difference = finite_part(self._finite(number) - exact)
                 operands.append(operand)
                 if is_linear:
+                    # Any value gives the same derivative, so no memory is spent on one.
                     midpoint.append(exact.new_zeros(()).expand(exact.shape))
                 else:
                     midpoint.append(exact.mul(0.5).add_(self._finite(number), alpha=0.5))
         return operands, midpoint
 
-    def questions(self, operands: list[Operand]) -> list[tuple[Operand, Tensor]]:
-        """Directions whose product with an error is its part in spoiling the arguments."""
+    def spoiling_slopes(self, operands: list[Operand]) -> list[tuple[Operand, Tensor]]:
+        """Slopes that share out the arguments' relative errors, where they made NaN or inf."""
         assert self.spoiled is not None
         found = []
         for operand in operands:

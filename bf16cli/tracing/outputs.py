@@ -14,8 +14,11 @@ from bf16cli.tracing.values import as_real, distance, finite_part, is_float8, is
 
 # A later output is measured in place of the first where it is this many times further off.
 _MUCH_WORSE = 4
-# The relative error of fewer values than the first is largely chance; from the second, not.
+# Chance decides much of the relative error of a few values, and little of that of many.
 FEW_VALUES, MANY_VALUES = 16, 1000
+# A logit this far under the largest of its row is a mask.
+_MASKED = 1e3
+_BATCH_VALUES = 2**17
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -44,6 +47,8 @@ def _is_logits(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Target:
+    """An output, with its values in the f32 run."""
+
     name: str
     metric: str
     reference: Tensor
@@ -69,7 +74,7 @@ class Target:
             total += float(finite_part(wanted.exp() * (wanted - got)).sum())
         return float(max(total, 0.0) * values.shape[-1] / values.numel())
 
-    def direction(self, values: Tensor) -> Tensor:
+    def slope(self, values: Tensor) -> Tensor:
         """Its product with a change of the output is that change's share of the error."""
         difference = finite_part(values - self.reference)
         slope = difference
@@ -85,7 +90,7 @@ class Target:
         # Noise of size s in the logits gives a KL of about s*s/2. An offset in them is no signal,
         # and nor are the masked ones.
         rows = next(iter(_row_batches(self.reference)))
-        rows = rows.where(rows > rows.amax(-1, keepdim=True) - 1e3, math.nan)
+        rows = rows.where(rows > rows.amax(-1, keepdim=True) - _MASKED, math.nan)
         spread = float((rows - rows.nanmean(-1, keepdim=True)).square().nanmean().sqrt())
         size = float(rows.square().nanmean().sqrt())
         return math.sqrt(2 * error) / (max(spread, min(size, 1.0)) or 1.0)
@@ -100,7 +105,7 @@ class Target:
 def _row_batches(values: Tensor) -> tuple[Tensor, ...]:
     """Small enough to stay in the processor's cache."""
     width = values.shape[-1]
-    return tuple(values.reshape(-1, width).split(max(1, 2**17 // width)))
+    return tuple(values.reshape(-1, width).split(max(1, _BATCH_VALUES // width)))
 
 
 def _target(name: str, reference: Mapping[str, Tensor], metric: str | None) -> Target:
@@ -129,8 +134,10 @@ def measure_outputs(
     targets = {name: _target(name, reference, metric) for name in got if name in reference}
     errors = {name: target.error(got[name]) for name, target in targets.items()}
     sizes = {name: targets[name].relative(errors[name]) for name in names}
+    # An output of a few values may be far off by chance, so it is chosen only if none is larger.
     telling = [n for n in names if got[n].numel() >= FEW_VALUES or math.isinf(errors[n])] or names
-    name, worst = next(filter(_is_logits, names), telling[0]), max(telling, key=sizes.__getitem__)
+    name = next(filter(_is_logits, names), telling[0])
+    worst = max(telling, key=sizes.__getitem__)
     if metric == "kl" and targets[name].metric != "kl":
         raise InputError(f'`metric="kl"` needs logits of two classes or more, and {name} has one.')
     name = worst if sizes[worst] > _MUCH_WORSE * sizes[name] else name

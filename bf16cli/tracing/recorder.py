@@ -6,7 +6,6 @@ error. Integer results have no shadow, so both runs take the narrow run's decisi
 """
 
 import math
-from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,12 +14,14 @@ from torch import Tensor
 
 from bf16cli.tracing.calls import Call, results_of, written_tensors
 from bf16cli.tracing.measuring import Measurement
+from bf16cli.tracing.returns import Returns
 from bf16cli.tracing.runs import ReferenceRun, Run
 from bf16cli.tracing.shadow import Shadowed, Shadows
 from bf16cli.tracing.subject import Subject
-from bf16cli.tracing.tape import Operand, Parting, Result, Site, Step
+from bf16cli.tracing.tape import Operand, Result, Site, Step
 from bf16cli.tracing.values import (
     NARROW,
+    NEAR_F16_MAX,
     as_real,
     distance,
     finite_part,
@@ -28,15 +29,10 @@ from bf16cli.tracing.values import (
     is_plain,
     sample,
     tensors_in,
-    widened,
 )
 
-# Code that guards f16 against overflow clamps a little under 65504.
-_NEAR_F16_MAX = 60_000
-# Bits that are read back within this distance of their source are a cast made by hand.
-_HAND_CAST_ERROR = 0.2
-# Two f32 runs that sum in different orders stay well within this of each other.
-_F32_NOISE = 1e-4
+# Bits that are read back within this distance of their source are a cast made by bit operations.
+_BIT_CAST_ERROR = 0.2
 
 
 def _is_overflow_guard(call: Call, args: tuple[Any, ...]) -> bool:
@@ -44,7 +40,7 @@ def _is_overflow_guard(call: Call, args: tuple[Any, ...]) -> bool:
     if not call.name.startswith("clamp") or args[0].dtype != torch.float16:
         return False
     bounds = [torch.as_tensor(bound) for bound in args[1:] if bound is not None]
-    return all(bound.abs().min() >= _NEAR_F16_MAX for bound in bounds)
+    return all(bound.abs().min() >= NEAR_F16_MAX for bound in bounds)
 
 
 def _unchanged(values: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -52,32 +48,30 @@ def _unchanged(values: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 class Recorder(Run):
-    def __init__(self, subject: Subject, reference: ReferenceRun) -> None:
+    def __init__(self, subject: Subject, reference: ReferenceRun, dtype: Any) -> None:
         super().__init__()
-        self._subject, self._reference = subject, reference
+        self._subject, self.dtype = subject, dtype
         self._input_names = subject.input_names()
         self._shadows = Shadows()
+        # The kind and the name of each weight and buffer, by its storage. A tied one has several.
         self._stored: dict[Any, list[tuple[str, str]]] = {}
+        # The site that made each storage of integers that differ in f32.
         self._deciders: WeakKeyDictionary[Any, Site] = WeakKeyDictionary()
+        # The floats that were last viewed as integers, and their shadow.
         self._bits: tuple[Tensor, Shadowed | None] | None = None
-        self._returns: Counter[str] = Counter()
         self.steps: list[Step] = []
         self.sites: list[Site] = []
+        self.returns = Returns(reference.samples)
         self.outputs: dict[str, Shadowed | None] = {}
-        # The sites whose flipped decisions were used.
+        # The sites whose flipped decisions a later op used, as an ordered set.
         self.flipped: dict[Site, None] = {}
-        # Where an op made NaN or inf of finite arguments: how to ask who spoiled those.
+        # For an op that made NaN or inf of finite arguments: the slopes to trace those back by.
         self.spoiled: dict[Site, list[tuple[Operand, Tensor]]] = {}
-        self._partings: list[Parting] = []
-        # How often each module returns, in that order, those that return narrow values, and
-        # those whose values in f32 the format could not hold.
-        self.called: Counter[str] = Counter()
-        self.returns_narrow: set[str] = set()
-        self.returns_too_large: set[str] = set()
 
-    def prepare(self, model: torch.nn.Module, arguments: list[Any]) -> None:
-        super().prepare(model, arguments)
-        subject, names = self._subject, dict[int, list[tuple[str, str]]]()
+    def prepare(self, model: torch.nn.Module) -> None:
+        super().prepare(model)
+        subject = self._subject
+        names: dict[int, list[tuple[str, str]]] = {}
         for name, tensor in subject.stored.items():
             kind = "weight" if isinstance(tensor, torch.nn.Parameter) else "buffer"
             names.setdefault(id(tensor), []).append((kind, name))
@@ -86,7 +80,7 @@ class Recorder(Run):
         for key, labels in names.items():
             if (narrow := subject.narrow.get(key)) is None or not is_plain(narrow):
                 continue
-            if labels[0][0] != "input":
+            if all(kind != "input" for kind, _ in labels):
                 self._stored[narrow.untyped_storage()] = labels
             if narrow.dtype in NARROW and key not in subject.uncounted:
                 self._note_cast(narrow, subject.wide[key], labels)
@@ -94,8 +88,9 @@ class Recorder(Run):
     def _note_cast(self, narrow: Tensor, wide: Tensor, labels: list[tuple[str, str]]) -> None:
         if is_float8(wide):
             return
-        casts, is_complex, wide = {}, wide.is_complex(), wide.real
+        is_complex, wide = wide.is_complex(), wide.real
         exact, rounded = sample(wide).float(), sample(narrow).float()
+        casts = {}
         for kind, name in labels:
             owner = "" if kind == "input" else name.rpartition(".")[0]
             casts[owner] = Site(kind, owner, tensor=name, exact=exact, rounded=rounded)
@@ -108,28 +103,8 @@ class Recorder(Run):
             block.origin = first if first.overflows else None
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
-        self.called[module] += 1
-        for number, tensor in enumerate(outputs):
-            held = self._shadows.find(tensor)
-            exact = held.exact if held else tensor
-            if tensor.dtype in NARROW:
-                self.returns_narrow.add(module)
-            if tensor.dtype == torch.float16 and finite_part(exact).abs().max() > _NEAR_F16_MAX:
-                self.returns_too_large.add(module)
-            if not number:
-                call, ours = self._returns[module], widened(sample(exact))
-                self._returns[module] += 1
-                for theirs in self._reference.samples[module][call : call + 1]:
-                    if theirs.shape == ours.shape:
-                        apart = distance(ours, widened(theirs))
-                        self._partings.append(Parting(module, apart, bool(self.flipped)))
-
-    @property
-    def parting(self) -> str | None:
-        """The first module whose shadow is off the real f32 run, unless a flip explains that."""
-        least = max([_F32_NOISE, *(parting.distance / 10 for parting in self._partings)])
-        first = next((parting for parting in self._partings if parting.distance > least), None)
-        return first.module if first and not first.follows_flip else None
+        shadows = [held.exact if (held := self._shadows.find(t)) else t for t in outputs]
+        self.returns.add(module, outputs, shadows, follows_flip=bool(self.flipped))
 
     def finished(self, outputs: dict[str, Tensor]) -> None:
         self.outputs = {name: self._shadows.find(tensor) for name, tensor in outputs.items()}
@@ -143,6 +118,7 @@ class Recorder(Run):
         return site
 
     def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Floats that are viewed as integers and then as floats again may have been rounded."""
         viewed = op(*args, **kwargs)
         if op is not torch.ops.aten.view.dtype or viewed.dtype == args[0].dtype:
             return viewed
@@ -152,7 +128,7 @@ class Recorder(Run):
             self._bits = args[0].detach().clone(), kept
         elif self._bits and viewed.is_floating_point() and viewed.shape == self._bits[0].shape:
             source, held = self._bits
-            if distance(viewed.float(), source.float()) < _HAND_CAST_ERROR:
+            if distance(viewed.float(), source.float()) < _BIT_CAST_ERROR:
                 call = Call(torch.ops.aten.clone.default, (source,), {})
                 call.name = "bit-cast"
                 self._record(call, [source], [held], [viewed])
@@ -168,6 +144,7 @@ class Recorder(Run):
         for storage in storages:
             if storage is not None and (decider := self._deciders.get(storage)):
                 self.flipped[decider] = None
+        # The op's own error is measured on the arguments as they were before it wrote to them.
         changing = [tensor.untyped_storage() for tensor in written if is_plain(tensor)]
         inputs = [t.clone() if s in changing else t for t, s in zip(inputs, storages, strict=True)]
 
@@ -219,7 +196,7 @@ class Recorder(Run):
             return
         operands, midpoint = measurement.operands(self._stored)
         if measurement.spoiled is not None:
-            self.spoiled[site] = measurement.questions(operands)
+            self.spoiled[site] = measurement.spoiling_slopes(operands)
         step = Step(site, call, [], operands, midpoint)
         for number, tensor, (errors, lost, origin) in measured:
             exact = versions.shadow[number]
@@ -243,6 +220,7 @@ class Recorder(Run):
         return sites
 
     def _note_decisions(self, site: Site, taken: Tensor, exact: Tensor) -> None:
+        """Counts the integer results that differ in f32. An RNN's are only its workspace."""
         if not is_plain(taken) or site.op.startswith(("isinf", "isnan")) or "rnn" in site.op:
             return
         if taken.shape != exact.shape:

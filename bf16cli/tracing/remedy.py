@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -12,17 +13,20 @@ from bf16cli.records.trace import Remedy
 from bf16cli.tracing.borrowing import stand_in
 from bf16cli.tracing.outputs import MANY_VALUES, Target
 from bf16cli.tracing.recorder import Recorder
+from bf16cli.tracing.returns import Returns
 from bf16cli.tracing.runs import Run
 from bf16cli.tracing.subject import Subject, stored_tensors
 from bf16cli.tracing.values import mapped, widened
 
-# Any change rounds the rest of the run afresh, which alone has removed a fifth of an error.
-# A remedy may leave at most this part, or the second where few values make chance larger.
+# Any change rounds the rest of the run afresh, which alone can remove a fifth of an error. So a
+# remedy may leave at most this part of the error, and less where few values make chance larger.
 _BEATS_CHANCE, _BEATS_CHANCE_ON_FEW = 0.78, 0.5
 # Once no more than this is left, no wider remedy is tried.
 _GOOD_ENOUGH = 0.05
+# A wider remedy must leave this many times less than a narrower one that works.
+_CLEARLY_BETTER = 3
 _TRIES = 3
-# To keep more of the ops than this is to keep the whole model.
+# To keep a larger part of the ops than this is to keep the whole model.
 _MOST = 0.9
 
 
@@ -37,11 +41,11 @@ def _outermost(names: Sequence[str]) -> list[str]:
 class _KeepingRun(Run):
     """The kept modules have their f32 weights and widen their inputs."""
 
-    def __init__(self, subject: Subject, kept: Sequence[str], rounding: dict[str, Any]) -> None:
+    def __init__(self, subject: Subject, kept: Sequence[str], cast_back: dict[str, Any]) -> None:
         super().__init__()
-        self._subject, self._kept, self._rounding = subject, kept, rounding
+        self._subject, self._kept, self._cast_back = subject, kept, cast_back
 
-    def prepare(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+    def prepare(self, model: torch.nn.Module) -> None:
         for name in self._kept:
             module = model.get_submodule(name)
             for path in stored_tensors(module):
@@ -49,7 +53,7 @@ class _KeepingRun(Run):
                 owner, _, attribute = path.rpartition(".")
                 value = stand_in(tensor, self._subject.wide[id(tensor)])
                 setattr(module.get_submodule(owner), attribute, value)
-            self._wrap(module, self._rounding.get(name))
+            self._wrap(module, self._cast_back.get(name))
 
     def _wrap(self, module: torch.nn.Module, dtype: Any) -> None:
         contexts = ExitStack()
@@ -76,80 +80,93 @@ class _KeepingRun(Run):
         module.register_forward_hook(leave, always_call=True)
 
 
-def _stretch_too_large(tape: Recorder) -> list[str]:
-    """The model's parts whose results overflow, and each next one, which brings them back."""
-    parts = _outermost([name for name in tape.called if name])
+def _overflowing_parts(returns: Returns) -> list[str]:
+    """The model's children whose results overflow, and each next one, which scales them back."""
+    parts = _outermost([name for name in returns.counts if name])
     pairs = zip([None, *parts], parts, strict=False)
-    return [part for before, part in pairs if tape.returns_too_large & {before, part}]
+    return [part for before, part in pairs if returns.too_large & {before, part}]
+
+
+def _keepable(names: Sequence[str], returns: Returns) -> list[str]:
+    """Each module, or its nearest ancestor that can be kept in f32. The whole model cannot."""
+    found = []
+    for name in names:
+        # A list of layers is never called, and a result that overflows cannot be cast back.
+        while name and (name not in returns.counts or name in returns.too_large):
+            name = name.rpartition(".")[0]
+        if name and name not in found:
+            found.append(name)
+    return _outermost(found)
 
 
 def _candidates(
-    suspects: Sequence[str], ways: Sequence[Sequence[str]], tape: Recorder
+    suspects: Sequence[str], paths: Sequence[Sequence[str]], returns: Returns
 ) -> Iterator[tuple[list[str], set[str]]]:
-    """The suspects, then with their amplifiers, then their parents. The whole model is no remedy.
+    """The suspects, then with the paths to their amplifiers, then their parents, and so on up.
 
     With each come the modules that must hand their results on in f32.
     """
-
-    def usable(name: str) -> str:
-        # A list of layers is never called, and a result that overflows cannot be cast back.
-        while name and (name not in tape.called or name in tape.returns_too_large):
-            name = name.rpartition(".")[0]
-        return name
-
-    names = list(suspects)
-    if not any(map(usable, names)) and tape.returns_too_large.intersection(names):
-        yield _stretch_too_large(tape), set()
-    joined = [*suspects, *(name for way in ways for name in way)] if ways else []
-    while names := [name for name in dict.fromkeys(map(usable, names)) if name]:
-        names = _outermost(names)
+    names = _keepable(suspects, returns)
+    if names:
         yield names, set()
-        if joined := _outermost([name for name in dict.fromkeys(map(usable, joined)) if name]):
-            yield joined, {name for way in ways for name in way} - {way[-1] for way in ways}
-            joined = []
-        names = [name.rpartition(".")[0] for name in names]
+        if on_paths := [name for path in paths for name in path]:
+            amplifiers = {path[-1] for path in paths}
+            yield _keepable([*suspects, *on_paths], returns), set(on_paths) - amplifiers
+    elif returns.too_large.intersection(suspects):
+        yield _overflowing_parts(returns), set()
+    while names := _keepable([name.rpartition(".")[0] for name in names], returns):
+        yield names, set()
 
 
-def find_remedy(
-    subject: Subject,
-    tape: Recorder,
-    target: Target,
-    error: float,
-    suspects: Sequence[str],
-    ways: Sequence[Sequence[str]],
-    dtype: Any,
-    may_widen: bool,
-) -> Remedy | None:
-    last = tape.maker_of(target.name)
-    needed = _BEATS_CHANCE if target.reference.numel() >= MANY_VALUES else _BEATS_CHANCE_ON_FEW
-    best = None
-    tries = (_TRIES if may_widen else 1) + bool(ways)
-    for number, (names, handing_on) in enumerate(islice(_candidates(suspects, ways, tape), tries)):
-        inside = [any(_is_within(site.module, name) for name in names) for site in tape.sites]
-        if number and sum(inside) > _MOST * len(inside):
-            break
-        # Autocast takes f32 anywhere, and the model's own output has nothing after it to suit.
-        unrounded = [
-            name
-            for name in names
-            if name not in tape.returns_narrow
-            or name in tape.returns_too_large
-            or subject.autocast
-            or name in handing_on
-            or (last and _is_within(last.module, name) and tape.called[name] == 1)
-        ]
-        rounding = {name: dtype for name in names if name not in unrounded}
-        try:
-            after = target.error(subject.run(_KeepingRun(subject, names, rounding))[target.name])
-        except Exception:  # The model's code cannot mix the two formats there.
-            continue
-        if (left := target.left(after, error)) <= needed:
-            # A wider remedy has to do clearly better.
-            kept, wide = _all_names(subject, names), _all_names(subject, unrounded)
-            best, needed = Remedy(kept, after, wide, _tied(subject, kept)), left / 3
-            if left <= _GOOD_ENOUGH:
+@dataclass(frozen=True)
+class RemedySearch:
+    subject: Subject
+    tape: Recorder
+    target: Target
+    error: float
+
+    def find(
+        self, suspects: Sequence[str], paths: Sequence[Sequence[str]], may_widen: bool
+    ) -> Remedy | None:
+        """`paths` lead from suspects to the modules that amplify their roundings."""
+        has_many_values = self.target.reference.numel() >= MANY_VALUES
+        most_left = _BEATS_CHANCE if has_many_values else _BEATS_CHANCE_ON_FEW
+        tries = (_TRIES if may_widen else 1) + bool(paths)
+        candidates = islice(_candidates(suspects, paths, self.tape.returns), tries)
+        best = None
+        for number, (names, handing_on) in enumerate(candidates):
+            if number and self._is_most_of_the_model(names):
                 break
-    return best
+            if not (remedy := self._measure(names, handing_on)):
+                continue
+            if (left := self.target.left(remedy.error_after, self.error)) <= most_left:
+                best, most_left = remedy, left / _CLEARLY_BETTER
+                if left <= _GOOD_ENOUGH:
+                    break
+        return best
+
+    def _is_most_of_the_model(self, names: Sequence[str]) -> bool:
+        inside = [any(_is_within(site.module, name) for name in names) for site in self.tape.sites]
+        return sum(inside) > _MOST * len(inside)
+
+    def _may_cast_back(self, name: str) -> bool:
+        """Autocast takes f32 anywhere, and no op after the model's output needs it narrow."""
+        returns, last = self.tape.returns, self.tape.maker_of(self.target.name)
+        makes_output = last and _is_within(last.module, name) and returns.counts[name] == 1
+        fits = name in returns.narrow and name not in returns.too_large
+        return fits and not makes_output and not self.subject.autocast
+
+    def _measure(self, names: Sequence[str], handing_on: set[str]) -> Remedy | None:
+        subject = self.subject
+        wide = [name for name in names if name in handing_on or not self._may_cast_back(name)]
+        cast_back = {name: self.tape.dtype for name in names if name not in wide}
+        try:
+            outputs = subject.run(_KeepingRun(subject, names, cast_back))
+            error = self.target.error(outputs[self.target.name])
+        except Exception:  # The model's code cannot mix the two formats there.
+            return None
+        kept = _all_names(subject, names)
+        return Remedy(kept, error, _all_names(subject, wide), _tied(subject, kept))
 
 
 def _all_names(subject: Subject, names: Sequence[str]) -> list[str]:

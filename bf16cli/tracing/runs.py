@@ -25,10 +25,11 @@ class Run(Interceptor):
         self._lent: set[Any] = set()
         self._backups: list[tuple[Any, Any]] = []
         self._aside = False
+        # The names of the modules that are running, the innermost last.
         self.modules = [""]
         self.on_module: Callable[[], None] = lambda: None
 
-    def prepare(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+    def prepare(self, model: torch.nn.Module) -> None:
         """Sees the model before the call. The hooks that it adds go when the loan ends."""
         for name, module in model.named_modules():
             self._follow(name, module)
@@ -60,6 +61,7 @@ class Run(Interceptor):
         """The model has finished, and nothing is put back yet."""
 
     def guard(self, tensors: Iterable[Tensor]) -> None:
+        """Each of these is copied before the first write to it."""
         self._lent.update(tensor.untyped_storage() for tensor in tensors if is_plain(tensor))
 
     def undo_writes(self) -> None:
@@ -95,14 +97,14 @@ class ReferenceRun(Run):
         self.autocast: Any = None
         # Where the code names a narrow format, and gets f32.
         self.own_casts: list[Site] = []
-        # Of each module's output, call by call.
-        self.samples: dict[str, list[Tensor]] = defaultdict(list)
+        # A sample of each module's first output, call by call.
+        self.samples: dict[str, list[Tensor | None]] = defaultdict(list)
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
         self.module_calls += 1
         if torch.is_autocast_enabled(self._device):
             self.autocast = torch.get_autocast_dtype(self._device)
-        self.samples[module] += [sample(tensor) for tensor in outputs[:1]]
+        self.samples[module].append(sample(outputs[0]) if outputs else None)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not written_tensors(op, args, kwargs):

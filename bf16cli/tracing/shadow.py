@@ -45,7 +45,7 @@ class Shadows:
             self._held.pop(tensor.untyped_storage(), None)
 
     def write(self, tensor: Tensor, exact: Tensor, writer: Site) -> tuple[Place, bool]:
-        """Takes `exact` over. Returns the place, and whether its block is new."""
+        """Makes `exact` the tensor's shadow. Returns its place, and whether its block is new."""
         block, flat = self._entry(tensor) or (None, None)
         if block and not block.casts:
             block.writer, place = writer, _place(block, tensor)

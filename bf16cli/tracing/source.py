@@ -10,6 +10,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(__file__) + os.sep
 # Hooks such as spectral_norm run outside their module's forward.
 _HOOKS = os.path.join(_TORCH, "nn", "utils", "")
+# The frames outside this file's are the caller's, not the model's.
 _CALLER = _OURS + "subject.py"
 
 

@@ -71,6 +71,7 @@ class Subject:
         return self.autocast or next((t.dtype for t in tensors if t.dtype in NARROW), None)
 
     def widen(self) -> None:
+        """Fills `wide`, and fills `narrow` with the values as they are. `cast` may round those."""
         for tensor in self.tensors:
             original = original_of(tensor)
             # An inference tensor can be neither written to nor differentiated, and a write to a
@@ -112,7 +113,7 @@ class Subject:
 
         with self.loan.using(values), _unfused_attention():
             try:
-                mode.prepare(self.model, self._arguments)
+                mode.prepare(self.model)
                 outputs = dict(named_tensors(uncompiled(call)))
                 mode.finished(outputs)
                 return {name: t.to(widened(t.dtype), copy=True) for name, t in outputs.items()}

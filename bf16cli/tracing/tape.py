@@ -1,5 +1,6 @@
 """What is kept of a narrow run: each op, the errors that it made, and the memory that it used."""
 
+import linecache
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ class Site:
         return self.drift / max([floor, *(source.drift for source in self.sources)])
 
     @property
+    def text(self) -> str:
+        return linecache.getline(self.file or "", self.line or 0).strip()
+
+    @property
     def has_few_values(self) -> bool:
         return self.exact is not None and self.exact.numel() < FEW_VALUES
 
@@ -61,8 +66,9 @@ class Block:
     size: int
     dtype: Any
     device: Any
-    # The last to write to it, and where its NaN and inf began if it has any.
+    # The last to write to it.
     writer: Site
+    # Where its NaN and inf began, if it has any.
     origin: Site | None = None
     # Until a cast tensor is written to: the site of its cast, for each module that owns it.
     casts: dict[str, Site] = field(default_factory=dict)
@@ -80,26 +86,19 @@ class Place(NamedTuple):
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
     def add_to(self, flat: Tensor, values: Tensor) -> None:
-        """Also where several of its elements share an address, as after expand or unfold."""
+        """Adds the values in, even where elements share an address, as after expand or unfold."""
         repeated = [axis for axis, stride in enumerate(self.strides) if not stride]
         if repeated:
             values = values.sum(repeated, keepdim=True)
         place, reach = self._replace(shape=values.shape), 0
         for stride, length in sorted(zip(place.strides, place.shape, strict=True)):
+            # This axis steps into the addresses that the axes before it cover.
             if length > 1 and stride <= reach:
                 addresses = place.within(torch.arange(len(flat), device=flat.device))
                 flat.index_add_(0, addresses.flatten(), values.flatten().to(flat.dtype))
                 return
             reach += stride * (length - 1)
         place.within(flat).add_(values)
-
-
-class Parting(NamedTuple):
-    """How far the shadow of a module's output is from its output in the real f32 run."""
-
-    module: str
-    distance: float
-    follows_flip: bool
 
 
 @dataclass
@@ -116,8 +115,11 @@ class Operand:
 
 @dataclass
 class Result:
+    """A floating-point tensor that an op returned or wrote to."""
+
     number: int
     place: Place
+    # Whether the op made the block, or only wrote into it.
     is_new: bool
     # The errors that enter the run here, and who answers for each.
     errors: list[tuple[Site, Tensor]] = field(default_factory=list)
@@ -129,6 +131,8 @@ class Result:
 
 @dataclass
 class Step:
+    """All that the way back needs of one op."""
+
     site: Site
     call: Call
     results: list[Result]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 NARROW = {torch.bfloat16: "bf16", torch.float16: "f16"}
+# Code that guards f16 against overflow clamps a little under 65504.
+NEAR_F16_MAX = 60_000
 # Enough elements to tell a bias or a distance to within a few percent.
 _SAMPLE_SIZE = 1024
 _LARGE_PRIME = 1_000_000_007

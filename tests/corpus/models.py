@@ -156,7 +156,7 @@ def gradient_trials(rng, fmt, dtype):
     for name in ("softmax", "log_softmax", "layer_norm", "rms_norm"):
         shape = (48, int(rng.integers(30, 300)))
         x, g = normal(rng, shape, dtype, rng.uniform(1, 4), 0.5), normal(rng, shape, dtype)
-        weights = [normal(rng, shape[1:], dtype, 0.3, 1)] * name.endswith("norm")
+        weights = [normal(rng, shape[1:], dtype, 0.3, 1)] if name.endswith("norm") else []
 
         def forward(x, name=name, weights=weights):
             return getattr(Torch(), name)(x, *(w.to(x.dtype) for w in weights))
@@ -223,7 +223,7 @@ def loss_trials(rng, fmt, dtype):
 
         g = normal(rng, tuple(loss(x).shape), dtype, 0.2, 1) if backward else None
         kernel = partial(gradient, loss, g=g) if backward else loss
-        label = f"{fmt} {name} {kind} {reduction}{' backward' * backward}"
+        label = f"{fmt} {name} {kind} {reduction}{' backward' if backward else ''}"
         settings = {**options, "reduction": reduction, "backward": backward, "grad": g}
         trial = trial_maker(label, (name, x, target), kernel(x.double()), dtype=fmt, **settings)
         yield from with_common_faults(trial, kernel(x.float()), dtype)
