@@ -33,10 +33,15 @@ def _is_users(file: str | None) -> bool:
     return not file or not (file.startswith(_INSTALLED) or "site-packages" in file)
 
 
+def _dict_base(container: Any) -> Any:
+    """A subclass may forbid changes. And only OrderedDict knows the order after move_to_end."""
+    return OrderedDict if isinstance(container, OrderedDict) else dict
+
+
 def _items(container: Any) -> list[Any]:
     """A dict's keys and values alternate."""
     if isinstance(container, dict):
-        return [part for pair in dict.items(container) for part in pair]
+        return [part for pair in _dict_base(container).items(container) for part in pair]
     return list(container)
 
 
@@ -45,8 +50,7 @@ def _refill(container: Any, items: list[Any]) -> None:
     if len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True)):
         return
     if isinstance(container, dict):
-        # A subclass may forbid these changes.
-        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base = _dict_base(container)
         base.clear(container)
         for key, value in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(container, key, value)

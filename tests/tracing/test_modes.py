@@ -255,6 +255,15 @@ def test_nothing_is_changed_even_by_an_error(fails_at):
     pending.backward()
 
 
+def test_hooks_keep_their_order():
+    model, x = nn.Linear(4, 4), torch.ones(4)
+    model.register_forward_pre_hook(lambda module, args: args[0] + 1)
+    model.register_forward_pre_hook(lambda module, args: args[0] * 3, prepend=True)
+    before = model(x)
+    bf16cli.trace(model, x)
+    assert torch.equal(model(x), before)
+
+
 def test_a_compiled_model_is_traced_uncompiled():
     case = planted.cases()["rope_positions"]
     report = bf16cli.trace(torch.compile(case.model, backend="eager"), case.inputs)
