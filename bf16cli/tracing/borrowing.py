@@ -11,8 +11,8 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from operator import setitem
+from functools import cache, partial
+from operator import is_, setitem
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -25,10 +25,13 @@ from bf16cli.tracing.values import is_plain
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
+# Every module has a dozen of these, so they are dealt with first.
+_PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
 # The attributes of a class through which its instances may share state.
 _OF_CLASSES = (FunctionType, list, dict)
 
 
+@cache
 def _is_users(file: str | None) -> bool:
     return not file or not (file.startswith(_INSTALLED) or "site-packages" in file)
 
@@ -47,7 +50,7 @@ def _items(container: Any) -> list[Any]:
 
 def _refill(container: Any, items: list[Any]) -> None:
     now = _items(container)
-    if len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True)):
+    if len(now) == len(items) and all(map(is_, now, items)):
         return
     if isinstance(container, dict):
         base = _dict_base(container)
@@ -93,8 +96,15 @@ class Loan:
                 found.append(cell.cell_contents)
         return found
 
+    def _contents(self, container: Any) -> list[Any]:
+        items = _items(container)
+        self._containers.append((container, items))
+        return items
+
     def _parts(self, item: Any, is_owned: bool) -> list[Any]:
         """Notes how to restore the item, and returns what it refers to."""
+        if type(item) in _PLAIN_CONTAINERS:
+            return self._contents(item)
         if isinstance(item, FunctionType):
             self._functions.append(item)
             return []
@@ -117,8 +127,7 @@ class Loan:
             self._restorers.append(partial(setitem, item, slice(None), item[:]))
         parts = list(item) if isinstance(item, tuple) else []
         if isinstance(item, dict | list | set | deque):
-            parts += _items(item)
-            self._containers.append((item, list(parts)))
+            parts += self._contents(item)
         home = type(item).__module__ or ""
         # Queues, loggers and the like are shared with other threads, and are left alone.
         is_standard = home.partition(".")[0] in sys.stdlib_module_names
@@ -155,7 +164,7 @@ class Loan:
             if not is_tuple:
                 return stand_ins.get(id(item), item)
             parts = [swap(part) for part in item]
-            if all(a is b for a, b in zip(parts, item, strict=True)):
+            if all(map(is_, parts, item)):
                 return item
             return getattr(item, "_make", tuple)(parts)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,25 +23,40 @@ class _Slot:
     is_complex: bool
 
 
-def name_of(op: Any) -> str:
-    """The same for an op and its in-place form."""
-    return str(op.overloadpacket.__name__).strip("_")
+class Traits(NamedTuple):
+    # The same for an op and its in-place form.
+    name: str
+    is_builtin: bool
+    is_pointwise: bool
+    is_random: bool
+    # Whether its result is random numbers. Attention is random only for its dropout.
+    is_draw: bool
+    # Whether it only reshapes a tensor in place, or returns memory without values.
+    makes_no_values: bool
+    # The position and the name of each argument that it may write to.
+    writes: tuple[tuple[int, str], ...]
 
 
-def is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
-
-
-def is_draw(op: Any) -> bool:
-    """Attention is random only for its dropout."""
-    return is_random(op) and "attention" not in name_of(op)
+@cache
+def traits(op: Any) -> Traits:
+    name = str(op.overloadpacket.__name__).strip("_")
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return Traits(
+        name,
+        is_builtin=op.namespace == "aten",
+        is_pointwise=torch.Tag.pointwise in op.tags,
+        is_random=is_random,
+        is_draw=is_random and "attention" not in name,
+        makes_no_values=torch.Tag.inplace_view in op.tags or "empty" in name,
+        writes=written_arguments(op),
+    )
 
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    if name_of(op) == "native_batch_norm" and not args[_TRAINING]:
+    kind = traits(op)
+    if not kind.writes or (kind.name == "native_batch_norm" and not args[_TRAINING]):
         return []
-    places = written_arguments(op)
-    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+    return tensors_in([args[at] if at < len(args) else kwargs.get(key) for at, key in kind.writes])
 
 
 def results_of(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
@@ -78,14 +94,12 @@ class Call:
     """It holds no tensor, so that keeping it keeps no memory."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.name = name_of(op)
-        self.is_builtin = op.namespace == "aten"
-        self.is_pointwise = torch.Tag.pointwise in op.tags
-        self.is_draw = is_draw(op)
+        self.traits = traits(op)
+        self.name = self.traits.name
         self.function: Callable[..., Any] = op
         written = written_tensors(op, args, kwargs)
         tensors = tensors_in((args, kwargs))
-        self._random_state = _RandomState(kwargs, tensors) if is_random(op) else None
+        self._random_state = _RandomState(kwargs, tensors) if self.traits.is_random else None
         numbers = iter(range(len(tensors)))
 
         def slot(value: Any) -> Any:
@@ -93,11 +107,11 @@ class Call:
                 return _Slot(next(numbers), value.is_complex())
             return widened(value)
 
-        self._args, self._kwargs = mapped(slot, (tuple(args), kwargs))
+        self._args, self._kwargs = mapped(slot, tuple(args)), mapped(slot, kwargs)
         ids = [id(tensor) for tensor in tensors]
         self._written = [ids.index(id(tensor)) for tensor in written]
-        outs = [name for _, name in written_arguments(op) if name in kwargs]
-        if outs and self.is_builtin:
+        outs = [name for _, name in self.traits.writes if name in kwargs]
+        if outs and self.traits.is_builtin:
             # The out= form of an op has no derivative.
             self._kwargs = {key: value for key, value in self._kwargs.items() if key not in outs}
             self.function, self._written = op.overloadpacket, []
@@ -117,7 +131,7 @@ class Call:
                 value = torch.view_as_complex(value.contiguous())
             return given.setdefault(slot.number, value)
 
-        args, kwargs = mapped(fill, (self._args, self._kwargs))
+        args, kwargs = mapped(fill, self._args), mapped(fill, self._kwargs)
 
         def run() -> Any:
             return (function or self.function)(*args, **kwargs)

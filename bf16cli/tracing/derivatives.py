@@ -51,15 +51,16 @@ def _derivatives(step: Step, slopes: list[tuple[Result, Tensor]]) -> list[Tensor
         values[operand.number] = values[operand.number].detach().requires_grad_()
     with torch.enable_grad():
         results = step.call.on(values, _DIFFERENTIABLE.get(step.call.name))
-    pairs = [(results[result.number], slope) for result, slope in slopes]
-    pairs = [(value, slope) for value, slope in pairs if value.requires_grad]
-    if not pairs:
+        # As scalars, since autograd loads SymPy to check the shapes of explicit gradients.
+        totals = [
+            (results[result.number] * slope).sum()
+            for result, slope in slopes
+            if results[result.number].requires_grad
+        ]
+    if not totals:
         return [None] * len(step.operands)
-    with torch.enable_grad():
-        # Given as a sum, since autograd loads SymPy to check the shapes of explicit gradients.
-        total = sum((value * slope).sum() for value, slope in pairs)
     wanted = [values[operand.number] for operand in step.operands]
-    return list(torch.autograd.grad(total, wanted, allow_unused=True))
+    return list(torch.autograd.grad(totals, wanted, allow_unused=True))
 
 
 def _corrected(
@@ -77,7 +78,8 @@ def _corrected(
     ]
     pairs = list(zip(found, differences, strict=True))
     actual = [slope * result.carried for result, slope in slopes]
-    is_elementwise = step.call.is_pointwise and all(d.shape == actual[0].shape for d in differences)
+    has_one_shape = all(difference.shape == actual[0].shape for difference in differences)
+    is_elementwise = step.call.traits.is_pointwise and has_one_shape
 
     def total(terms: Iterable[Tensor]) -> Tensor:
         return sum(term if is_elementwise else term.sum() for term in terms)

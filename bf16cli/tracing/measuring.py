@@ -3,9 +3,11 @@
 import math
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from bf16cli.tracing.calls import Call
 from bf16cli.tracing.shadow import Shadowed
@@ -101,7 +103,7 @@ class Measurement:
         rounds = any(tensor.dtype in NARROW for tensor in results) and call.name not in _MOVING
         if not self._held:
             with_all = shadow
-        elif rounds or not call.is_builtin or call.name == "bit-cast":
+        elif rounds or not call.traits.is_builtin or call.name == "bit-cast":
             with_all = call.on([self._wide(number) for number in numbers])
         else:
             with_all = [widened(tensor) for tensor in results]
@@ -117,7 +119,7 @@ class Measurement:
         shadow, with_all = versions.shadow[number], versions.with_all[number]
         with_cast, errors = versions.with_cast[number], []
         own = values - with_all
-        own_size = float(own.norm())
+        own_size = float(vector_norm(own))
         is_finite = math.isfinite(own_size) and not self._origin
         own = own if is_finite else finite_part(own)
         if own_size:
@@ -145,14 +147,17 @@ class Measurement:
             self.spoiled = lost
         return Measured(errors, lost, site)
 
-    @property
+    @cached_property
     def is_far(self) -> bool:
-        """Whether a derivative would not tell what the arguments' errors do to the results."""
+        """Whether a derivative would not tell what the arguments' errors do to the results.
+
+        Ask only after `measure`, which finds the drift.
+        """
         call, site = self._call, self._site
         if call.name in _LINEAR or call.name in _BILINEAR:
             return False
         drift = max(place.drift for place in (site, *site.sources))
-        return drift > _FAR or call.name in _JUMPING or not call.is_builtin
+        return drift > _FAR or call.name in _JUMPING or not call.traits.is_builtin
 
     def operands(self, stored: Container[Any]) -> tuple[list[Operand], list[Tensor]]:
         """The arguments that bring an error, and a value of every argument to differentiate at."""
@@ -187,7 +192,7 @@ class Measurement:
             assert operand.difference is not None
             exact = self._exact(operand.number)
             weights = finite_part(operand.difference / exact / exact)
-            if self._call.is_pointwise:
+            if self._call.traits.is_pointwise:
                 weights = (weights * self.spoiled).sum_to_size(exact.shape)
             found.append((operand, weights))
         total = sum((weights * operand.difference).sum() for operand, weights in found)

@@ -36,7 +36,6 @@ def _is_composite(op: Any) -> bool:
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
-@cache
 def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     """The position and the name of each argument that the op may write to."""
     # Batch norm's schema does not admit that it updates the running statistics.
@@ -47,6 +46,11 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
         if (argument.alias_info and argument.alias_info.is_write)
         or (is_batch_norm and argument.name in ("running_mean", "running_var"))
     )
+
+
+def unintercepted() -> Any:
+    """A context in which ops go straight to their kernels."""
+    return torch._C._DisableTorchDispatch()
 
 
 def uncompiled(function: Callable[[], Any]) -> Any:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from bf16cli.tracing.calls import Call, results_of, written_tensors
+from bf16cli.tracing.calls import Call, results_of, traits, written_tensors
 from bf16cli.tracing.measuring import Measurement
 from bf16cli.tracing.returns import Returns
 from bf16cli.tracing.runs import ReferenceRun, Run
@@ -135,7 +135,7 @@ class Recorder(Run):
         return viewed
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.Tag.inplace_view in op.tags or "empty" in op.__name__:
+        if traits(op).makes_no_values:
             return op(*args, **kwargs)
         call, written = Call(op, args, kwargs), written_tensors(op, args, kwargs)
         inputs = [as_real(tensor.detach()) for tensor in tensors_in((args, kwargs))]
@@ -170,7 +170,7 @@ class Recorder(Run):
         self, call: Call, inputs: list[Tensor], held: list[Shadowed | None], results: list[Tensor]
     ) -> None:
         site = self.site(call.name)
-        site.is_random = call.is_draw
+        site.is_random = call.traits.is_draw
         measurement = Measurement(site, call, inputs, held, self._cast_sites(site, held))
         self.sites.append(site)
         # A sparse tensor has no shadow, so its own error is lost.

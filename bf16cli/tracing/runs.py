@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16cli.tracing.calls import draw_in_f32, is_draw, name_of, written_tensors
+from bf16cli.tracing.calls import draw_in_f32, traits, written_tensors
 from bf16cli.tracing.outputs import named_tensors
-from bf16cli.tracing.private import Interceptor
+from bf16cli.tracing.private import Interceptor, unintercepted
 from bf16cli.tracing.source import source_line
 from bf16cli.tracing.tape import Site
 from bf16cli.tracing.values import NARROW, is_plain, mapped, sample, tensors_in, widened
@@ -24,7 +24,6 @@ class Run(Interceptor):
         super().__init__()
         self._lent: set[Any] = set()
         self._backups: list[tuple[Any, Any]] = []
-        self._aside = False
         # The names of the modules that are running, the innermost last.
         self.modules = [""]
         self.on_module: Callable[[], None] = lambda: None
@@ -39,12 +38,9 @@ class Run(Interceptor):
             self.modules.append(name)
 
         def leave(module: Any, args: Any, output: Any) -> None:
-            self._aside = True
-            try:
+            with unintercepted():
                 self.returned(self.modules.pop(), [t for _, t in named_tensors(output)])
                 self.on_module()
-            finally:
-                self._aside = False
 
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(enter, prepend=True)
@@ -69,7 +65,7 @@ class Run(Interceptor):
             storage[: backup.nbytes()].copy_(backup)
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._aside or op.is_view:
+        if op.is_view:
             return self.view(op, args, kwargs)
         for tensor in filter(is_plain, written_tensors(op, args, kwargs)):
             if (storage := tensor.untyped_storage()) in self._lent:
@@ -81,7 +77,7 @@ class Run(Interceptor):
         return op(*args, **kwargs)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_draw(op):
+        if traits(op).is_draw:
             return draw_in_f32(op, args, kwargs)
         return op(*args, **kwargs)
 
@@ -109,10 +105,10 @@ class ReferenceRun(Run):
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not written_tensors(op, args, kwargs):
             if kwargs.get("dtype") in NARROW and not torch.is_autocast_enabled(self._device):
-                self.own_casts.append(self.site(name_of(op)))
-            args, kwargs = mapped(widened, (args, kwargs))
+                self.own_casts.append(self.site(traits(op).name))
+            args, kwargs = mapped(widened, args), mapped(widened, kwargs)
         returned = op(*args, **kwargs)
-        if name_of(op) != "unsafe_view":
+        if traits(op).name != "unsafe_view":
             self.op_count += 1
             self.result_bytes += sum(t.nbytes for t in tensors_in(returned) if is_plain(t))
         return returned

@@ -90,7 +90,7 @@ class Place(NamedTuple):
         repeated = [axis for axis, stride in enumerate(self.strides) if not stride]
         if repeated:
             values = values.sum(repeated, keepdim=True)
-        place, reach = self._replace(shape=values.shape), 0
+        place, reach = Place(self.block, values.shape, self.strides, self.offset), 0
         for stride, length in sorted(zip(place.strides, place.shape, strict=True)):
             # This axis steps into the addresses that the axes before it cover.
             if length > 1 and stride <= reach:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 NARROW = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # Code that guards f16 against overflow clamps a little under 65504.
@@ -43,9 +44,10 @@ def finite_part(tensor: Tensor) -> Tensor:
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """Changes the leaves of tuples, lists and dicts."""
-    if type(value) in (tuple, list):
-        return type(value)([mapped(change, item) for item in value])
-    if type(value) is dict:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([mapped(change, item) for item in value])
+    if kind is dict:
         return {key: mapped(change, item) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(mapped(change, item) for item in value)
@@ -57,7 +59,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
 
@@ -74,7 +76,7 @@ def sample(tensor: Tensor) -> Tensor:
 
 def distance(values: Tensor, reference: Tensor) -> float:
     """The relative L2 error, over the elements that are finite in both."""
-    error, size = float(torch.dist(values, reference)), float(reference.norm())
+    error, size = float(torch.dist(values, reference)), float(vector_norm(reference))
     if not error + size < float("inf"):
         values, reference = values.double(), reference.double()
         error = float(finite_part(values - reference).norm())
