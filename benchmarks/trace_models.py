@@ -3,10 +3,14 @@
 It needs PyTorch and transformers, and downloads the models. Name some cases to run only those.
 """
 
+import gc
 import resource
 import subprocess
 import sys
 import time
+import timeit
+from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers as hf
@@ -14,6 +18,9 @@ import transformers as hf
 import bf16cli
 from bf16cli.tracing import budget
 from bf16cli.tracing.subject import Subject
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from tracing import planted
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening before dusk. He trimmed the wick, wound"
@@ -50,6 +57,11 @@ def resnet(name="microsoft/resnet-50"):
     return model, {"pixel_values": blotches}, "bf16"
 
 
+def tiny():
+    case = planted.cases()["rope_positions"]
+    return case.model, {"ids": case.inputs[0]}, "bf16"
+
+
 CASES = {
     "distilgpt2": lambda: language_model("distilbert/distilgpt2"),
     "distilgpt2-16": lambda: language_model("distilbert/distilgpt2", 16),
@@ -61,13 +73,13 @@ CASES = {
     "minilm": encoder,
     "minilm-f16": lambda: encoder("f16"),
     "resnet-50": resnet,
+    "tiny": tiny,
 }
 
 
-def seconds(work):
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+def seconds(work, repeats):
+    """The least CPU time of several runs."""
+    return min(timeit.repeat(work, "gc.enable()", time.process_time, repeats, 1, {"gc": gc}))
 
 
 def peak_megabytes():
@@ -79,23 +91,28 @@ def measure(name):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model, inputs, dtype = CASES[name]()
-    forward = sorted(seconds(lambda: model(**inputs)) for _ in range(5))[2]
-    before, runs, run = peak_megabytes(), [], Subject.run
-    Subject.run = lambda *args, **kwargs: runs.append(1) or run(*args, **kwargs)
-    foreseen, estimate, trace = [], budget.tape_bytes, bf16cli.trace
-    budget.tape_bytes = lambda run: foreseen.append(estimate(run)) or foreseen[0]
-    whole = seconds(lambda: print(trace(model, (), inputs, dtype=dtype)))
+    forward = seconds(lambda: model(**inputs), 5)
+
+    before = peak_megabytes()
+    with (
+        mock.patch.object(Subject, "run", autospec=True, side_effect=Subject.run) as runs,
+        mock.patch.object(budget, "tape_bytes", wraps=budget.tape_bytes) as estimate,
+    ):
+        print(bf16cli.trace(model, (), inputs, dtype=dtype))
     memory = peak_megabytes() - before
+    foreseen = budget.tape_bytes(*estimate.call_args.args) / 1e6
+    calls = runs.call_count - 1  # The first run is in f32.
+    whole = seconds(lambda: bf16cli.trace(model, (), inputs, dtype=dtype), 3)
 
     narrow = {"bf16": torch.bfloat16, "f16": torch.float16}[dtype]
     model.to(narrow)
     inputs = {key: x.to(narrow) if x.is_floating_point() else x for key, x in inputs.items()}
     copy = sum(weight.nbytes for weight in model.parameters()) / 1e6
-    calls, call = len(runs) - 1, min(seconds(lambda: model(**inputs)) for _ in range(2))
+    call = seconds(lambda: model(**inputs), 3)
     print(
-        f"\n{name}: {whole:.1f} s, which is {(whole - calls * call) / forward:.1f} f32 passes of"
-        f" {forward:.3f} s and {calls} narrow calls of {call:.3f} s; {memory:,.0f} MB more memory,"
-        f" where {copy:,.0f} MB is the narrow copy and {foreseen[0] / 1e6:,.0f} MB was foreseen\n"
+        f"\n{name}: {whole:.2f} s, which is {(whole - calls * call) / forward:.1f} f32 passes of"
+        f" {forward:.4f} s and {calls} narrow calls of {call:.4f} s; {memory:,.0f} MB more memory,"
+        f" where {copy:,.0f} MB is the narrow copy and {foreseen:,.0f} MB was foreseen\n"
     )
 
 

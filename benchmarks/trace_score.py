@@ -27,6 +27,7 @@ for group in sys.argv[1:] or GROUPS:
     count, misses = 0, Counter()
     for seed in SEEDS:
         for name, case in GROUPS[group](seed):
+            torch.manual_seed(seed)
             report = bf16cli.trace(case.model, case.inputs, dtype=case.format)
             count += 1
             misses[name] += not zoo.names_rightly(report, case.guilty)

@@ -13,6 +13,11 @@ from bf16cli.tracing.values import NARROW, as_real, mapped, tensors_in, widened
 
 # The position of batch norm's argument `training`.
 _TRAINING = 5
+# Elementwise ops that are not continuous. So is a division with a rounding mode.
+_JUMPING = (
+    *("round", "floor", "ceil", "trunc", "floor_divide", "frac", "remainder", "fmod"),
+    *("sign", "sgn", "heaviside", "threshold", "hardshrink"),
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class Call:
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.traits = traits(op)
         self.name = self.traits.name
+        self.has_jumps = self.name in _JUMPING or bool(kwargs.get("rounding_mode"))
         self.function: Callable[..., Any] = op
         written = written_tensors(op, args, kwargs)
         tensors = tensors_in((args, kwargs))

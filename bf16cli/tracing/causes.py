@@ -83,7 +83,8 @@ def _dropped_imaginary(scene: Scene) -> Finding | None:
 
 
 def _flipped(scene: Scene) -> Finding | None:
-    return flipped_decisions(scene.calls) if scene.site.flips else None
+    calls = [call for call in scene.calls if call.decisions]
+    return flipped_decisions(calls) if scene.site.flips else None
 
 
 def flipped_decisions(calls: Sequence[Site]) -> Finding:
@@ -203,7 +204,8 @@ def _amplifier(scene: Scene) -> tuple[list[Site], float]:
     for other in scene.sites:
         leading_here = [paths[source] for source in other.sources if source in paths]
         shortest = min(leading_here, key=len, default=None)
-        if shortest and len(shortest) <= _REACH:
+        # After a NaN or an inf, the error of the values that are left says nothing.
+        if shortest and len(shortest) <= _REACH and not other.gets_not_finite:
             paths.setdefault(other, [*shortest, other])
     worst = max(list(paths)[1:], key=lambda other: other.gain(floor), default=site)
     return paths[worst], worst.gain(floor)

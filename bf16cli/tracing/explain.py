@@ -123,7 +123,7 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
         dtype=NARROW[dtype],
         mode=_mode(subject, reference),
         output=target.name,
-        ops=sum(not site.tensor for site in sites),
+        ops=sum(not (site.tensor or site.is_jump) for site in sites),
         error=OutputError(target.metric, error),
         outputs=errors,
         explained=share_of(sites) if error else 1.0,

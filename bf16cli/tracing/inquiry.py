@@ -82,7 +82,7 @@ class Inquiry:
     def _flaw_of_shares(self, ranked: Sequence[Suspect]) -> str | None:
         if not self._error:
             return None
-        # Among many values errors do not cancel by chance, but jumps can make shares do so.
+        # Among many values errors do not cancel by chance, but an erratic op makes shares do so.
         has_many_values = self._target.reference.numel() >= MANY_VALUES
         if has_many_values and any(suspect.share < _ERRATIC_SHARE for suspect in ranked):
             return "cancel each other"
@@ -175,7 +175,7 @@ class Inquiry:
         for site in sites:
             if site.overflows and site.share >= _NOTABLE:
                 self._add(causes.overflow(self._scene([site])))
-        flipped = [site for site in sites if site in self._tape.flipped]
+        flipped = [site for site in sites if site in self._tape.flipped or site.is_jump]
         if share_of(flipped) >= _NOTABLE:
             self._add(causes.flipped_decisions(leading(flipped)))
         self._accuse_bit_casts()

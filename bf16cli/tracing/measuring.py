@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from bf16cli.tracing.blame import GROSS_HARM, rounding_error
 from bf16cli.tracing.calls import Call
 from bf16cli.tracing.shadow import Shadowed
 from bf16cli.tracing.tape import Operand, Site
@@ -20,8 +21,8 @@ _MOVING = {"embedding", "index", "index_select", "gather", "cat", "stack", "clon
 _LINEAR = _MOVING | {"add", "sub", "rsub", "neg", "sum", "mean", "cumsum", "copy", "to_copy"}
 # For these the derivative at the midpoint is exact, however large the error is.
 _BILINEAR = {"mul", "mm", "bmm", "addmm", "baddbmm", "convolution"}
-# The derivative of these says nothing of their jumps.
-_JUMPING = {"round", "floor", "ceil", "trunc", "frac", "sign", "remainder", "fmod", "floor_divide"}
+# A result has jumped where it moved this many times as far as its argument.
+_JUMP = 2
 # Past this relative error a derivative is too rough a guide.
 _FAR = 0.05
 # For a weight of this size, making its op once more is cheaper than its gradient.
@@ -61,14 +62,17 @@ class Measurement:
         inputs: list[Tensor],
         held: list[Shadowed | None],
         casts: list[Site | None],
+        dtype: Any,
     ) -> None:
         self._site, self._call, self._inputs, self._casts = site, call, inputs, casts
+        self._dtype = dtype
         self._held = {number: shadowed for number, shadowed in enumerate(held) if shadowed}
         blocks = [shadowed.place.block for shadowed in self._held.values()]
         site.sources = [
             casts[n] or shadowed.place.block.writer for n, shadowed in self._held.items()
         ]
         self._origin = next((block.origin for block in blocks if block.origin), None)
+        site.gets_not_finite = self._origin is not None
         large = [
             number
             for number, cast in enumerate(casts)
@@ -148,7 +152,7 @@ class Measurement:
         return Measured(errors, lost, site)
 
     @cached_property
-    def is_far(self) -> bool:
+    def _is_far(self) -> bool:
         """Whether a derivative would not tell what the arguments' errors do to the results.
 
         Ask only after `measure`, which finds the drift.
@@ -157,13 +161,32 @@ class Measurement:
         if call.name in _LINEAR or call.name in _BILINEAR:
             return False
         drift = max(place.drift for place in (site, *site.sources))
-        return drift > _FAR or call.name in _JUMPING or not call.traits.is_builtin
+        return drift > _FAR or call.has_jumps or not call.traits.is_builtin
+
+    def carried(self, number: int, versions: Versions) -> Tensor | None:
+        """What the arguments' errors do to a result, if a derivative would not tell."""
+        if not self._is_far:
+            return None
+        return finite_part(versions.carried[number] - versions.shadow[number])
+
+    def jumps(self, carried: Tensor) -> Tensor | None:
+        """Where an ordinary error takes the argument across a jump of the op, if it does.
+
+        That is a flipped decision, and no fault of whichever rounding tipped the value over. An
+        argument that is further off has a fault before it, which keeps the blame.
+        """
+        if not self._call.has_jumps or list(self._held) != [0]:
+            return None
+        argument, exact = self._finite(0), self._exact(0)
+        has_jumped = carried.abs() > _JUMP * (argument - exact).abs()
+        is_ordinary = distance(argument, exact) <= GROSS_HARM * rounding_error(self._dtype)
+        return has_jumped if is_ordinary and has_jumped.any() else None
 
     def operands(self, stored: Container[Any]) -> tuple[list[Operand], list[Tensor]]:
         """The arguments that bring an error, and a value of every argument to differentiate at."""
         operands, midpoint, name = [], [], self._call.name
         is_linear = name in _LINEAR or (name in _BILINEAR and self._weight is not None)
-        needs_difference = self.is_far or self.spoiled is not None
+        needs_difference = self._is_far or self.spoiled is not None
         for number, tensor in enumerate(self._inputs):
             if number == self._weight:
                 midpoint.append(self._exact(number))

@@ -24,7 +24,6 @@ from bf16cli.tracing.values import (
     NEAR_F16_MAX,
     as_real,
     distance,
-    finite_part,
     is_float8,
     is_plain,
     sample,
@@ -171,7 +170,9 @@ class Recorder(Run):
     ) -> None:
         site = self.site(call.name)
         site.is_random = call.traits.is_draw
-        measurement = Measurement(site, call, inputs, held, self._cast_sites(site, held))
+        measurement = Measurement(
+            site, call, inputs, held, self._cast_sites(site, held), self.dtype
+        )
         self.sites.append(site)
         # A sparse tensor has no shadow, so its own error is lost.
         site.is_gap = any(t.dtype in NARROW and not is_plain(t) for t in (*inputs, *results))
@@ -199,12 +200,20 @@ class Recorder(Run):
             self.spoiled[site] = measurement.spoiling_slopes(operands)
         step = Step(site, call, [], operands, midpoint)
         for number, tensor, (errors, lost, origin) in measured:
-            exact = versions.shadow[number]
-            carried = finite_part(versions.carried[number] - exact) if measurement.is_far else None
-            place, is_new = self._shadows.write(tensor, exact, site)
+            carried = measurement.carried(number, versions)
+            if carried is not None and (jumps := measurement.jumps(carried)) is not None:
+                errors.append((self._jump_site(site, jumps), carried * jumps))
+                carried = carried.masked_fill(jumps, 0)
+            place, is_new = self._shadows.write(tensor, versions.shadow[number], site)
             place.block.origin = origin or place.block.origin
             step.results.append(Result(number, place, is_new, errors, lost, carried))
         self.steps.append(step)
+
+    def _jump_site(self, call: Site, jumps: Tensor) -> Site:
+        site = Site(call.op, call.module, call.file, call.line, is_jump=True)
+        site.flips, site.decisions = int(jumps.sum()), jumps.numel()
+        self.sites.append(site)
+        return site
 
     def _cast_sites(self, user: Site, held: list[Shadowed | None]) -> list[Site | None]:
         """A tied weight's cast is charged to the owner that uses it."""

@@ -33,9 +33,15 @@ class Site:
     # How many values left the format's range here, and the largest of them.
     overflows: int = 0
     peak: float = 0.0
-    # How many of its integer results differ in f32, and of how many.
+    # How many of its decisions differ in f32, and of how many. A decision is an integer result,
+    # or the side of a jump on which a value falls, as in floor.
     flips: int = 0
     decisions: int = 0
+    # Whether it stands only for the jumps of a call, whose rounding has a site of its own.
+    is_jump: bool = False
+    # Whether an argument has NaN or inf that f32 does not have.
+    gets_not_finite: bool = False
+    # Whether it cannot be made or differentiated in f32.
     is_gap: bool = False
     is_random: bool = False
     # For the cast of a complex tensor, of which to() keeps the real part.

@@ -47,6 +47,7 @@ REASONS = {
     "stalled_count": "colliding-integers",
     "zero_by_zero": "underflow",
     "dtype_epsilon": "unexplained",
+    "fraction": "flipped-decision",
     "used_twice": "cancellation",
     "offset_before_norm": "cancellation",
     "complex_buffer": "complex-cast",
@@ -175,8 +176,49 @@ def test_an_overflow_is_told_in_the_format_that_overflows():
 
 
 def test_shares_that_cancel_accuse_nobody():
-    report = traced(zoo.case("fraction"))
+    torch.manual_seed(0)
+    report = bf16cli.trace(*zoo.mlp(zoo.Apply(lambda x: (x * 40 + 20) % (x * 0 + 1))))
     assert (report.culprit, report.findings[0].id) == (None, "unexplained")
+    assert "cancel each other" in report.findings[0].message
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [
+        ("floor", lambda x: x * (torch.rand_like(x) + 0.5).floor_()),
+        ("round", lambda x: (x * 4).round() / 4),
+        ("sign", lambda x: (x + 0.1).sign()),
+        ("remainder", lambda x: x * 3 % 1),
+        ("div", lambda x: x.div(0.25, rounding_mode="floor")),
+        ("threshold", lambda x: torch.threshold(x * 3 + 1, 1.25, 0)),
+    ],
+)
+def test_a_jump_is_a_flipped_decision(op, function, seed):
+    torch.manual_seed(seed)
+    report = bf16cli.trace(*zoo.mlp(zoo.Apply(function)))
+    assert (report.culprit.module, report.culprit.op) == ("3", op)
+    assert [finding.id for finding in report.findings] == ["flipped-decision"]
+    assert report.explained == pytest.approx(1, abs=0.05)
+
+
+def test_the_jumps_that_are_counted_are_those_of_a_real_run():
+    x = torch.linspace(0, 20, 4000)
+    flips = int((x.bfloat16().floor() != x.floor()).sum())
+    report = bf16cli.trace(zoo.Apply(torch.floor), x)
+    assert (report.findings[0].id, report.findings[0].count) == ("flipped-decision", flips)
+    assert report.ops == 1
+
+
+def test_a_fault_before_a_jump_keeps_the_blame():
+    torch.manual_seed(0)
+    layers = zoo.Apply(lambda x: (x + 30) - 30), zoo.Apply(torch.sign)
+    report = bf16cli.trace(*zoo.mlp(torch.nn.Sequential(*layers)))
+    assert (report.culprit.module, report.findings[0].id) == ("3.0", "cancellation")
+
+
+def test_no_op_after_a_nan_is_named_as_the_amplifier():
+    assert "larger by the log" in traced(zoo.case("log_of_saturated")).culprit.message
 
 
 def test_the_line_is_named_with_its_text():
