@@ -3,12 +3,10 @@
 It needs PyTorch and transformers, and downloads the models. Name some cases to run only those.
 """
 
-import gc
 import resource
 import subprocess
 import sys
 import time
-import timeit
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +15,7 @@ import transformers as hf
 
 import bf16cli
 from bf16cli.tracing import budget
-from bf16cli.tracing.subject import Subject
+from bf16cli.tracing.runs import Run
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from tracing import planted
@@ -77,9 +75,28 @@ CASES = {
 }
 
 
-def seconds(work, repeats):
-    """The least CPU time of several runs."""
-    return min(timeit.repeat(work, "gc.enable()", time.process_time, repeats, 1, {"gc": gc}))
+def timed(work, *args, **kwargs):
+    """Its result, and its CPU time."""
+    start = time.process_time()
+    return work(*args, **kwargs), time.process_time() - start
+
+
+def timed_trace(model, inputs, dtype):
+    """The report, its CPU time, and the part of that spent in the kernels of the narrow calls.
+
+    Those are timed where they run, since a processor without bf16 arithmetic makes them so slow
+    that the noise of a separate timing would hide the rest.
+    """
+    compute, kernels = Run.compute, []
+
+    def timed_compute(*args):
+        result, seconds = timed(compute, *args)
+        kernels.append(seconds)
+        return result
+
+    with mock.patch.object(Run, "compute", timed_compute):
+        report, whole = timed(bf16cli.trace, model, (), inputs, dtype=dtype)
+    return report, whole, sum(kernels)
 
 
 def peak_megabytes():
@@ -91,28 +108,21 @@ def measure(name):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model, inputs, dtype = CASES[name]()
-    forward = seconds(lambda: model(**inputs), 5)
+    forward = min(timed(model, **inputs)[1] for _ in range(5))
 
     before = peak_megabytes()
-    with (
-        mock.patch.object(Subject, "run", autospec=True, side_effect=Subject.run) as runs,
-        mock.patch.object(budget, "tape_bytes", wraps=budget.tape_bytes) as estimate,
-    ):
-        print(bf16cli.trace(model, (), inputs, dtype=dtype))
+    with mock.patch.object(budget, "tape_bytes", wraps=budget.tape_bytes) as estimate:
+        report, *first = timed_trace(model, inputs, dtype)
     memory = peak_megabytes() - before
     foreseen = budget.tape_bytes(*estimate.call_args.args) / 1e6
-    calls = runs.call_count - 1  # The first run is in f32.
-    whole = seconds(lambda: bf16cli.trace(model, (), inputs, dtype=dtype), 3)
+    copy = sum(weight.numel() * 2 for weight in model.parameters()) / 1e6
 
-    narrow = {"bf16": torch.bfloat16, "f16": torch.float16}[dtype]
-    model.to(narrow)
-    inputs = {key: x.to(narrow) if x.is_floating_point() else x for key, x in inputs.items()}
-    copy = sum(weight.nbytes for weight in model.parameters()) / 1e6
-    call = seconds(lambda: model(**inputs), 3)
+    _, *second = timed_trace(model, inputs, dtype)
+    cost = min(whole - narrow for whole, narrow in (first, second))
     print(
-        f"\n{name}: {whole:.2f} s, which is {(whole - calls * call) / forward:.1f} f32 passes of"
-        f" {forward:.4f} s and {calls} narrow calls of {call:.4f} s; {memory:,.0f} MB more memory,"
-        f" where {copy:,.0f} MB is the narrow copy and {foreseen:,.0f} MB was foreseen\n"
+        f"{report}\n\n{name}: {cost:.2f} s beside the narrow calls, which is {cost / forward:.1f}"
+        f" f32 passes of {forward:.4f} s; {memory:,.0f} MB more memory, where {copy:,.0f} MB is the"
+        f" narrow copy and {foreseen:,.0f} MB was foreseen\n"
     )
 
 
