@@ -7,13 +7,18 @@ import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers as hf
 
 import bf16cli
 from bf16cli.tracing import budget
-from bf16cli.tracing.subject import Subject
+from bf16cli.tracing.runs import Run
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from tracing import planted
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening before dusk. He trimmed the wick, wound"
@@ -50,6 +55,11 @@ def resnet(name="microsoft/resnet-50"):
     return model, {"pixel_values": blotches}, "bf16"
 
 
+def tiny():
+    case = planted.cases()["rope_positions"]
+    return case.model, {"ids": case.inputs[0]}, "bf16"
+
+
 CASES = {
     "distilgpt2": lambda: language_model("distilbert/distilgpt2"),
     "distilgpt2-16": lambda: language_model("distilbert/distilgpt2", 16),
@@ -61,13 +71,32 @@ CASES = {
     "minilm": encoder,
     "minilm-f16": lambda: encoder("f16"),
     "resnet-50": resnet,
+    "tiny": tiny,
 }
 
 
-def seconds(work):
+def timed(work, *args, **kwargs):
+    """Its result, and its CPU time."""
     start = time.process_time()
-    work()
-    return time.process_time() - start
+    return work(*args, **kwargs), time.process_time() - start
+
+
+def timed_trace(model, inputs, dtype):
+    """The report, its CPU time, and the part of that spent in the kernels of the narrow calls.
+
+    Those are timed where they run, since a processor without bf16 arithmetic makes them so slow
+    that the noise of a separate timing would hide the rest.
+    """
+    compute, kernels = Run.compute, []
+
+    def timed_compute(*args):
+        result, seconds = timed(compute, *args)
+        kernels.append(seconds)
+        return result
+
+    with mock.patch.object(Run, "compute", timed_compute):
+        report, whole = timed(bf16cli.trace, model, (), inputs, dtype=dtype)
+    return report, whole, sum(kernels)
 
 
 def peak_megabytes():
@@ -79,23 +108,21 @@ def measure(name):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model, inputs, dtype = CASES[name]()
-    forward = sorted(seconds(lambda: model(**inputs)) for _ in range(5))[2]
-    before, runs, run = peak_megabytes(), [], Subject.run
-    Subject.run = lambda *args, **kwargs: runs.append(1) or run(*args, **kwargs)
-    foreseen, estimate, trace = [], budget.tape_bytes, bf16cli.trace
-    budget.tape_bytes = lambda run: foreseen.append(estimate(run)) or foreseen[0]
-    whole = seconds(lambda: print(trace(model, (), inputs, dtype=dtype)))
-    memory = peak_megabytes() - before
+    forward = min(timed(model, **inputs)[1] for _ in range(5))
 
-    narrow = {"bf16": torch.bfloat16, "f16": torch.float16}[dtype]
-    model.to(narrow)
-    inputs = {key: x.to(narrow) if x.is_floating_point() else x for key, x in inputs.items()}
-    copy = sum(weight.nbytes for weight in model.parameters()) / 1e6
-    calls, call = len(runs) - 1, min(seconds(lambda: model(**inputs)) for _ in range(2))
+    before = peak_megabytes()
+    with mock.patch.object(budget, "tape_bytes", wraps=budget.tape_bytes) as estimate:
+        report, *first = timed_trace(model, inputs, dtype)
+    memory = peak_megabytes() - before
+    foreseen = budget.tape_bytes(*estimate.call_args.args) / 1e6
+    copy = sum(weight.numel() * 2 for weight in model.parameters()) / 1e6
+
+    _, *second = timed_trace(model, inputs, dtype)
+    cost = min(whole - narrow for whole, narrow in (first, second))
     print(
-        f"\n{name}: {whole:.1f} s, which is {(whole - calls * call) / forward:.1f} f32 passes of"
-        f" {forward:.3f} s and {calls} narrow calls of {call:.3f} s; {memory:,.0f} MB more memory,"
-        f" where {copy:,.0f} MB is the narrow copy and {foreseen[0] / 1e6:,.0f} MB was foreseen\n"
+        f"{report}\n\n{name}: {cost:.2f} s beside the narrow calls, which is {cost / forward:.1f}"
+        f" f32 passes of {forward:.4f} s; {memory:,.0f} MB more memory, where {copy:,.0f} MB is the"
+        f" narrow copy and {foreseen:,.0f} MB was foreseen\n"
     )
 
 

@@ -11,8 +11,8 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from operator import setitem
+from functools import cache, partial
+from operator import is_, setitem
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -25,28 +25,35 @@ from bf16cli.tracing.values import is_plain
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
+# Every module has a dozen of these, so they are dealt with first.
+_PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
 # The attributes of a class through which its instances may share state.
 _OF_CLASSES = (FunctionType, list, dict)
 
 
+@cache
 def _is_users(file: str | None) -> bool:
     return not file or not (file.startswith(_INSTALLED) or "site-packages" in file)
+
+
+def _dict_base(container: Any) -> Any:
+    """A subclass may forbid changes. And only OrderedDict knows the order after move_to_end."""
+    return OrderedDict if isinstance(container, OrderedDict) else dict
 
 
 def _items(container: Any) -> list[Any]:
     """A dict's keys and values alternate."""
     if isinstance(container, dict):
-        return [part for pair in dict.items(container) for part in pair]
+        return [part for pair in _dict_base(container).items(container) for part in pair]
     return list(container)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
     now = _items(container)
-    if len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True)):
+    if len(now) == len(items) and all(map(is_, now, items)):
         return
     if isinstance(container, dict):
-        # A subclass may forbid these changes.
-        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base = _dict_base(container)
         base.clear(container)
         for key, value in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(container, key, value)
@@ -56,6 +63,8 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 class Loan:
+    """Its tensors are `state`, the model's, `inputs`, the arguments', and `others`."""
+
     def __init__(self, model: torch.nn.Module, arguments: list[Any]) -> None:
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -63,7 +72,7 @@ class Loan:
         self._functions: list[FunctionType] = []
         self.state = self._walk([model], is_owned=True)
         self.inputs = self._walk([arguments], is_owned=True)
-        self._owned = [
+        self._tensor_holders = [
             (container, items)
             for container, items in self._containers
             if any(isinstance(item, Tensor | tuple) for item in items)
@@ -74,6 +83,7 @@ class Loan:
             self.others += self._walk(self._variables(self._functions.pop()), is_owned=False)
 
     def _variables(self, function: FunctionType) -> list[Any]:
+        """Notes how to restore the globals and closure variables that it uses, and returns them."""
         if not _is_users(function.__code__.co_filename):
             return [getattr(function, "__wrapped__", None)]
         scope, found = function.__globals__, [function.__defaults__]
@@ -86,7 +96,15 @@ class Loan:
                 found.append(cell.cell_contents)
         return found
 
+    def _contents(self, container: Any) -> list[Any]:
+        items = _items(container)
+        self._containers.append((container, items))
+        return items
+
     def _parts(self, item: Any, is_owned: bool) -> list[Any]:
+        """Notes how to restore the item, and returns what it refers to."""
+        if type(item) in _PLAIN_CONTAINERS:
+            return self._contents(item)
         if isinstance(item, FunctionType):
             self._functions.append(item)
             return []
@@ -109,8 +127,7 @@ class Loan:
             self._restorers.append(partial(setitem, item, slice(None), item[:]))
         parts = list(item) if isinstance(item, tuple) else []
         if isinstance(item, dict | list | set | deque):
-            parts += _items(item)
-            self._containers.append((item, list(parts)))
+            parts += self._contents(item)
         home = type(item).__module__ or ""
         # Queues, loggers and the like are shared with other threads, and are left alone.
         is_standard = home.partition(".")[0] in sys.stdlib_module_names
@@ -147,7 +164,7 @@ class Loan:
             if not is_tuple:
                 return stand_ins.get(id(item), item)
             parts = [swap(part) for part in item]
-            if all(a is b for a, b in zip(parts, item, strict=True)):
+            if all(map(is_, parts, item)):
                 return item
             return getattr(item, "_make", tuple)(parts)
 
@@ -156,7 +173,7 @@ class Loan:
         numpy_state = np.random.get_state()
         try:
             with random_state_kept(), torch.random.fork_rng(list(devices), device_type=kind):
-                for container, items in self._owned:
+                for container, items in self._tensor_holders:
                     _refill(container, [swap(item) for item in items])
                 yield
         finally:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16cli.tracing.calls import draw_in_f32, is_draw, name_of, written_tensors
+from bf16cli.tracing.calls import draw_in_f32, traits, written_tensors
 from bf16cli.tracing.outputs import named_tensors
-from bf16cli.tracing.private import Interceptor
+from bf16cli.tracing.private import Interceptor, unintercepted
 from bf16cli.tracing.source import source_line
 from bf16cli.tracing.tape import Site
 from bf16cli.tracing.values import NARROW, is_plain, mapped, sample, tensors_in, widened
@@ -24,11 +24,11 @@ class Run(Interceptor):
         super().__init__()
         self._lent: set[Any] = set()
         self._backups: list[tuple[Any, Any]] = []
-        self._aside = False
+        # The names of the modules that are running, the innermost last.
         self.modules = [""]
         self.on_module: Callable[[], None] = lambda: None
 
-    def prepare(self, model: torch.nn.Module, arguments: list[Any]) -> None:
+    def prepare(self, model: torch.nn.Module) -> None:
         """Sees the model before the call. The hooks that it adds go when the loan ends."""
         for name, module in model.named_modules():
             self._follow(name, module)
@@ -38,12 +38,9 @@ class Run(Interceptor):
             self.modules.append(name)
 
         def leave(module: Any, args: Any, output: Any) -> None:
-            self._aside = True
-            try:
+            with unintercepted():
                 self.returned(self.modules.pop(), [t for _, t in named_tensors(output)])
                 self.on_module()
-            finally:
-                self._aside = False
 
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(enter, prepend=True)
@@ -60,6 +57,7 @@ class Run(Interceptor):
         """The model has finished, and nothing is put back yet."""
 
     def guard(self, tensors: Iterable[Tensor]) -> None:
+        """Each of these is copied before the first write to it."""
         self._lent.update(tensor.untyped_storage() for tensor in tensors if is_plain(tensor))
 
     def undo_writes(self) -> None:
@@ -67,7 +65,7 @@ class Run(Interceptor):
             storage[: backup.nbytes()].copy_(backup)
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._aside or op.is_view:
+        if op.is_view:
             return self.view(op, args, kwargs)
         for tensor in filter(is_plain, written_tensors(op, args, kwargs)):
             if (storage := tensor.untyped_storage()) in self._lent:
@@ -79,7 +77,7 @@ class Run(Interceptor):
         return op(*args, **kwargs)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_draw(op):
+        if traits(op).is_draw:
             return draw_in_f32(op, args, kwargs)
         return op(*args, **kwargs)
 
@@ -95,22 +93,22 @@ class ReferenceRun(Run):
         self.autocast: Any = None
         # Where the code names a narrow format, and gets f32.
         self.own_casts: list[Site] = []
-        # Of each module's output, call by call.
-        self.samples: dict[str, list[Tensor]] = defaultdict(list)
+        # A sample of each module's first output, call by call.
+        self.samples: dict[str, list[Tensor | None]] = defaultdict(list)
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
         self.module_calls += 1
         if torch.is_autocast_enabled(self._device):
             self.autocast = torch.get_autocast_dtype(self._device)
-        self.samples[module] += [sample(tensor) for tensor in outputs[:1]]
+        self.samples[module].append(sample(outputs[0]) if outputs else None)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not written_tensors(op, args, kwargs):
             if kwargs.get("dtype") in NARROW and not torch.is_autocast_enabled(self._device):
-                self.own_casts.append(self.site(name_of(op)))
-            args, kwargs = mapped(widened, (args, kwargs))
+                self.own_casts.append(self.site(traits(op).name))
+            args, kwargs = mapped(widened, args), mapped(widened, kwargs)
         returned = op(*args, **kwargs)
-        if name_of(op) != "unsafe_view":
+        if traits(op).name != "unsafe_view":
             self.op_count += 1
             self.result_bytes += sum(t.nbytes for t in tensors_in(returned) if is_plain(t))
         return returned

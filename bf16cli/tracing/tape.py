@@ -1,5 +1,6 @@
 """What is kept of a narrow run: each op, the errors that it made, and the memory that it used."""
 
+import linecache
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,9 +33,15 @@ class Site:
     # How many values left the format's range here, and the largest of them.
     overflows: int = 0
     peak: float = 0.0
-    # How many of its integer results differ in f32, and of how many.
+    # How many of its decisions differ in f32, and of how many. A decision is an integer result,
+    # or the side of a jump on which a value falls, as in floor.
     flips: int = 0
     decisions: int = 0
+    # Whether it stands only for the jumps of a call, whose rounding has a site of its own.
+    is_jump: bool = False
+    # Whether an argument has NaN or inf that f32 does not have.
+    gets_not_finite: bool = False
+    # Whether it cannot be made or differentiated in f32.
     is_gap: bool = False
     is_random: bool = False
     # For the cast of a complex tensor, of which to() keeps the real part.
@@ -43,6 +50,10 @@ class Site:
     def gain(self, floor: float) -> float:
         """How many times further off its result is than its arguments, or than `floor`."""
         return self.drift / max([floor, *(source.drift for source in self.sources)])
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file or "", self.line or 0).strip()
 
     @property
     def has_few_values(self) -> bool:
@@ -61,8 +72,9 @@ class Block:
     size: int
     dtype: Any
     device: Any
-    # The last to write to it, and where its NaN and inf began if it has any.
+    # The last to write to it.
     writer: Site
+    # Where its NaN and inf began, if it has any.
     origin: Site | None = None
     # Until a cast tensor is written to: the site of its cast, for each module that owns it.
     casts: dict[str, Site] = field(default_factory=dict)
@@ -80,26 +92,19 @@ class Place(NamedTuple):
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
     def add_to(self, flat: Tensor, values: Tensor) -> None:
-        """Also where several of its elements share an address, as after expand or unfold."""
+        """Adds the values in, even where elements share an address, as after expand or unfold."""
         repeated = [axis for axis, stride in enumerate(self.strides) if not stride]
         if repeated:
             values = values.sum(repeated, keepdim=True)
-        place, reach = self._replace(shape=values.shape), 0
+        place, reach = Place(self.block, values.shape, self.strides, self.offset), 0
         for stride, length in sorted(zip(place.strides, place.shape, strict=True)):
+            # This axis steps into the addresses that the axes before it cover.
             if length > 1 and stride <= reach:
                 addresses = place.within(torch.arange(len(flat), device=flat.device))
                 flat.index_add_(0, addresses.flatten(), values.flatten().to(flat.dtype))
                 return
             reach += stride * (length - 1)
         place.within(flat).add_(values)
-
-
-class Parting(NamedTuple):
-    """How far the shadow of a module's output is from its output in the real f32 run."""
-
-    module: str
-    distance: float
-    follows_flip: bool
 
 
 @dataclass
@@ -116,8 +121,11 @@ class Operand:
 
 @dataclass
 class Result:
+    """A floating-point tensor that an op returned or wrote to."""
+
     number: int
     place: Place
+    # Whether the op made the block, or only wrote into it.
     is_new: bool
     # The errors that enter the run here, and who answers for each.
     errors: list[tuple[Site, Tensor]] = field(default_factory=list)
@@ -129,6 +137,8 @@ class Result:
 
 @dataclass
 class Step:
+    """All that the way back needs of one op."""
+
     site: Site
     call: Call
     results: list[Result]
