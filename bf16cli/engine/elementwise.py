@@ -15,7 +15,7 @@ from bf16cli.ops.program import Program, labelled_key, tabulated
 from bf16cli.tensors.tensor import CHUNK, Span, spans
 
 # Bounds the memory that the outputs of one batch take, when there are many recipes.
-_BATCH_VALUES = 32 * CHUNK
+_BATCH_VALUES = 16 * CHUNK
 
 
 def _are_labels(values: Array) -> bool:

@@ -13,7 +13,7 @@ from bf16cli.host import Host, Item, Result
 from bf16cli.measures.tally import Tally
 from bf16cli.tensors.tensor import CHUNK, Tensor
 
-TASK = 64 * CHUNK
+TASK = 32 * CHUNK
 # Each worker holds its own temporaries, and more than this many mostly wait for memory.
 _MAX_DEFAULT_WORKERS = 4
 

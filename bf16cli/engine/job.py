@@ -26,7 +26,7 @@ from bf16cli.tensors.tensor import CHUNK, Span, Tensor
 from bf16cli.text import index_text
 
 # Under this many elements, building a table costs more than it saves.
-TABLE_THRESHOLD = 4 * CHUNK
+TABLE_THRESHOLD = 2 * CHUNK
 
 
 class Ending(Enum):

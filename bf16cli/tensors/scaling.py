@@ -66,7 +66,7 @@ class Scaling:
         return maxima
 
     def first_pass(self) -> Array:
-        return self.gathered(map(self.survey, self.surveyed.spans(64 * CHUNK)))
+        return self.gathered(map(self.survey, self.surveyed.spans(32 * CHUNK)))
 
     def cast(self, strips: Array, piece: Span, surveyed: Array) -> tuple[Array, ScaledBlocks]:
         """The largest magnitude of each strip's block, and the cast."""

@@ -22,8 +22,10 @@ from bf16cli.text import counted, listed, typed
 
 MAX_TENSORS = 200_000
 MAX_RANK = 32
-# A chunk's temporaries stay in the L2 cache; smaller chunks lose their time to the interpreter.
-CHUNK = 1 << 16
+# A chunk's temporaries stay in the caches; smaller chunks lose their time to the interpreter.
+CHUNK = 1 << 17
+# For work that has few temporaries.
+LONG_CHUNK = 2 * CHUNK
 # Reading this many unwanted elements takes about as long as starting another read.
 _WORTH_SKIPPING = 1 << 13
 
@@ -185,7 +187,7 @@ class Tensor:
         return self.as_numbers(stored)
 
     def spans(self) -> list[Span]:
-        return spans(0, self.count, 4 * CHUNK)
+        return spans(0, self.count, LONG_CHUNK)
 
     def chunks(self) -> Iterator[Array]:
         return (self.values(*span) for span in self.spans())

@@ -9,14 +9,11 @@ import numpy as np
 from bf16cli.analysis.casting.cast import Cast
 from bf16cli.formats.arrays import Array, is_beyond_range, round_array
 from bf16cli.formats.elements import F32, Format
-from bf16cli.formats.encoding import all_values, table_index, to_bits
+from bf16cli.formats.encoding import all_values, table_index
 from bf16cli.formats.rounding import Rounding
 from bf16cli.measures.sums import how_many, largest, norm
 from bf16cli.measures.tally import Tally, first, merged_by
-from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
-
-# Counting costs a pass over all 65,536 bins, so it takes several chunks at a time.
-_COUNTED_AT_ONCE = 4 * CHUNK
+from bf16cli.tensors.tensor import LONG_CHUNK, Span, Tensor, spans
 
 
 @dataclass
@@ -72,7 +69,15 @@ class Census(Tally):
         )
 
     def add_results(self, rounded: Array, step: float | None, weights: Array | None = None) -> None:
-        """What the patterns would tell, for a format that has too many."""
+        """Counts their patterns, or if the format has too many, what those would tell."""
+        if size := self.patterns.size:
+            indexes = table_index(rounded, self.fmt)
+            # A checkpoint can have thousands of tensors that are far smaller than the table.
+            if weights is None and rounded.size > size // 16:
+                self.patterns += np.bincount(indexes, minlength=size)
+            else:
+                np.add.at(self.patterns, indexes, 1 if weights is None else weights)
+            return
         counts = np.broadcast_to(1, rounded.size) if weights is None else weights
         if self.fmt is not F32:
             self._place(rounded, weights, rounded != 0)
@@ -102,9 +107,9 @@ class Census(Tally):
         self.inf_to_nan += int(counts[np.isinf(values) & np.isnan(rounded)].sum())
         overflows = finite & ~kept
         clipped = np.isfinite(rounded) & is_beyond_range(values, self.fmt, rounding)
-        self.overflow += self._place(values, weights, overflows & (values != 0)) + int(
-            counts[overflows & (values == 0)].sum()
-        )
+        self.overflow += self._place(values, weights, overflows & (values != 0))
+        # A format without a zero makes NaN of it.
+        self.overflow += int(counts[overflows & (values == 0)].sum())
         self.clipped += self._place(values, weights, clipped)
         self.clips_infinity |= bool((clipped & ~finite).any())
 
@@ -130,38 +135,28 @@ def is_stuck(values: Array, fmt: Format, step: float | Array) -> Array:
     return stuck
 
 
+def _pattern_counts(tensor: Tensor, span: Span, width: int) -> Array:
+    counts = np.zeros(1 << width, np.int64)
+    # Each call passes over all the bins too, so it is given many elements.
+    for part in spans(*span, 2 * LONG_CHUNK):
+        counts += np.bincount(tensor.read(*part).astype(np.intp), minlength=counts.size)
+    return counts
+
+
 def take_census(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> Census:
-    fmt, stored = cast.result_format, tensor.narrow_format
-    census = Census(fmt)
-    size = census.patterns.size
-    census.count = span[1] - span[0]
+    census, stored = Census(cast.result_format, span[1] - span[0]), tensor.narrow_format
+
+    def add(values: Array, start: int, weights: Array | None = None) -> None:
+        rounded = cast.apply(tensor, values, start)
+        census.add(values, rounded, cast.rounding, weights)
+        census.add_results(rounded, step, weights)
+
     if stored and stored.has_table and census.count and not cast.rounding.is_random:
         # One count of the stored patterns gives every statistic exactly.
-        weights = np.zeros(1 << stored.width, np.int64)
-        for part in spans(*span, _COUNTED_AT_ONCE):
-            weights += np.bincount(tensor.read(*part).astype(np.intp), minlength=weights.size)
-        present = np.flatnonzero(weights)
-        values = all_values(stored)[present]
-        rounded = cast.apply(tensor, values, 0)
-        census.add(values, rounded, cast.rounding, weights[present])
-        if size:
-            np.add.at(census.patterns, table_index(rounded, fmt), weights[present])
-        else:
-            census.add_results(rounded, step, weights[present])
-        return census
-    for part in spans(*span, _COUNTED_AT_ONCE):
-        indexes = []
-        for start, stop in spans(*part):
-            values = tensor.values(start, stop)
-            rounded = cast.apply(tensor, values, start)
-            census.add(values, rounded, cast.rounding)
-            if size:
-                indexes.append(to_bits(rounded, fmt))
-            else:
-                census.add_results(rounded, step)
-        if census.count < size // 16:
-            # A checkpoint can have thousands of tensors that are far smaller than the table.
-            np.add.at(census.patterns, np.concatenate(indexes), 1)
-        elif size:
-            census.patterns += np.bincount(np.concatenate(indexes, dtype=np.intp), minlength=size)
+        counts = _pattern_counts(tensor, span, stored.width)
+        present = np.flatnonzero(counts != 0)
+        add(all_values(stored)[present], 0, counts[present])
+    else:
+        for start, stop in spans(*span, LONG_CHUNK):
+            add(tensor.values(start, stop), start)
     return census

@@ -131,7 +131,7 @@ class OpTally(Tally):
                 watch.add(seen, problem)
         if (damaged := d.damaged()).size:
             self._damaged.append(seen.at(damaged))
-            if sum(part.result.size for part in self._damaged) > CHUNK // 2:
+            if sum(part.result.size for part in self._damaged) > CHUNK // 4:
                 self.examine_damage(problem)
 
     def examine_damage(self, problem: Problem) -> None:

@@ -22,7 +22,7 @@ from bf16cli.tensors.views import broadcast
 from bf16cli.text import shape_text
 
 # A sample of a reduction holds whole rows, of about this many inputs in all.
-_SAMPLED_INPUTS = 8 * CHUNK
+_SAMPLED_INPUTS = 4 * CHUNK
 
 
 def pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:

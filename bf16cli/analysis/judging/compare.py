@@ -21,7 +21,7 @@ from bf16cli.ops.op import Compute
 from bf16cli.records.common import Finding, Subject
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits
-from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
+from bf16cli.tensors.tensor import CHUNK, LONG_CHUNK, Span, Tensor, spans
 from bf16cli.tensors.views import broadcast
 
 # An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
@@ -121,7 +121,7 @@ class TensorStandard(Standard):
     def references(self, span: Span) -> Iterator[References]:
         rounding = self.rounding
         is_nearest = rounding.is_nearest and not (rounding.ftz or rounding.via_f32)
-        for start, stop in spans(*span):
+        for start, stop in spans(*span, LONG_CHUNK):
             values = self.reference.values(start, stop)
             expected = None if is_nearest else round_array(values, self.fmt, rounding, start)
             yield References(start, values, expected)

@@ -12,7 +12,7 @@ from bf16cli.measures.positions import Positions, positions_at
 from bf16cli.tensors.tensor import CHUNK
 
 # To examine a few elements takes about as long as to examine this many.
-_POOL = CHUNK // 4
+_POOL = CHUNK // 8
 
 
 @dataclass(frozen=True)

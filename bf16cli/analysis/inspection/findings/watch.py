@@ -45,7 +45,7 @@ class Elements:
         return Elements(result, reference, exact, from_output, absolute, inputs, rounded)
 
     def at(self, positions: Array) -> "Elements":
-        return self._with_columns(v[positions % v.size] for v in self._columns())
+        return self._with_columns(values.take(positions, mode="clip") for values in self._columns())
 
     def followed_by(self, others: Sequence["Elements"]) -> "Elements":
         parts = (part._columns() for part in (self, *others))
