@@ -2,31 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.inspection.op import run_op
 from bf16cli.analysis.inspection.steps import follow_steps
 from bf16cli.analysis.judging.check import OpStandard, pose_for
-from bf16cli.analysis.judging.check_contraction import check_contraction
 from bf16cli.analysis.judging.judge import judge
-from bf16cli.api.contracting import bind_contraction, method_for
 from bf16cli.api.options.shared import Data
-from bf16cli.api.posing import bind_op_or_formula, method_of
+from bf16cli.api.posing import asked_method, bind_op_or_formula, method_of
 from bf16cli.api.workspace import Workspace
-from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
 from bf16cli.files.outputs import write_output
-from bf16cli.ops.op import Compute
+from bf16cli.ops.contractions import find_contraction
+from bf16cli.ops.op import Compute, Op
 from bf16cli.records.verdict import CheckRecord
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Source, Tensor
 
 
 def _check_contraction(
-    contraction: Contraction[Any], got: Tensor, detail: Detail, space: Workspace
+    op: Op, inputs: Sequence[Data], got: Tensor, detail: Detail, space: Workspace
 ) -> CheckRecord:
+    # These take a while to load, and no other op needs them.
+    from bf16cli.analysis.judging.check_contraction import check_contraction
+    from bf16cli.api.contracting import bind_contraction
+
+    contraction = bind_contraction(op, inputs, space)
     if (
         space.settings.get("compute", Compute.IDEAL) != Compute.IDEAL
         or "accumulate" in space.settings
@@ -37,7 +39,7 @@ def _check_contraction(
         )
     output = space.results_output()
     results = Results(space.fmt, Order.plain(contraction.shape)) if output else None
-    method, workers = method_for(space, Compute.IDEAL), space.workers.beside_blas()
+    method, workers = asked_method(space, Compute.IDEAL), space.workers.beside_blas()
     record = check_contraction(contraction, got, method, detail, workers, results)
     if output and results:
         write_output(output, Source([results.tensor()]), space.inputs)
@@ -47,8 +49,8 @@ def _check_contraction(
 def run_check(
     name: str, inputs: Sequence[Data], got: Tensor, detail: Detail, space: Workspace
 ) -> CheckRecord:
-    if contraction := bind_contraction(name, inputs, space):
-        return _check_contraction(contraction, got, detail, space)
+    if op := find_contraction(name):
+        return _check_contraction(op, inputs, got, detail, space)
     call, tensors = bind_op_or_formula(name, inputs, space)
     problem = pose_for(got, call, tensors, method_of(call, space, Compute.IDEAL))
     output = space.results_output()

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
-from bf16cli.analysis.inspection.contraction import run_contraction, run_on
 from bf16cli.analysis.inspection.evaluate import with_steps
 from bf16cli.analysis.inspection.op import run_op
 from bf16cli.analysis.inspection.scaled import Run, data_axes, run_scaled_op, running
-from bf16cli.api.contracting import bind_contraction, method_for
 from bf16cli.api.options.computing import EvalOptions, OpOptions
 from bf16cli.api.options.shared import Data
-from bf16cli.api.posing import bind_formula_inputs, bind_op, method_of
+from bf16cli.api.posing import asked_method, bind_formula_inputs, bind_op, method_of
 from bf16cli.api.report import Report
 from bf16cli.api.side_by_side import SideBySide
 from bf16cli.api.workspace import Workspace, working
-from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.problem import Method, Problem, pose
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
 from bf16cli.files.outputs import write_output
 from bf16cli.formats.scaled import AnyFormat, ScaledFormat
-from bf16cli.ops.op import Compute
+from bf16cli.ops.contractions import find_contraction
+from bf16cli.ops.op import Compute, Op
 from bf16cli.records.op import OpRecord
 from bf16cli.render.op import op_title, show_op
 from bf16cli.render.ops import show_ops
@@ -90,8 +88,13 @@ def _scaled(
     return ScaledOpReport.of(record, notes=space.host.notes)
 
 
-def _contraction_in(fmt: AnyFormat, contraction: Contraction[Any], space: Workspace) -> OpReport:
-    method, workers = method_for(space, Compute.FUSED), space.workers.beside_blas()
+def _contraction_in(fmt: AnyFormat, op: Op, inputs: Sequence[Data], space: Workspace) -> OpReport:
+    # These take a while to load, and no other op needs them.
+    from bf16cli.analysis.inspection.contraction import run_contraction, run_on
+    from bf16cli.api.contracting import bind_contraction
+
+    contraction = bind_contraction(op, inputs, space)
+    method, workers = asked_method(space, Compute.FUSED), space.workers.beside_blas()
     if isinstance(fmt, ScaledFormat):
         rerun = partial(run_on, contraction, workers)
         return _scaled(fmt, rerun, contraction.given, contraction.summed_axes, method, space)
@@ -101,8 +104,8 @@ def _contraction_in(fmt: AnyFormat, contraction: Contraction[Any], space: Worksp
 
 def _op_in(fmt: AnyFormat, name: str, inputs: Sequence[Data], space: Workspace) -> OpReport:
     space.use_format(fmt)
-    if contraction := bind_contraction(name, inputs, space):
-        return _contraction_in(fmt, contraction, space)
+    if contraction := find_contraction(name):
+        return _contraction_in(fmt, contraction, inputs, space)
     call, tensors = bind_op(name, inputs, space)
     method, has_steps = method_of(call, space), space.settings.get("steps", False)
     if not isinstance(fmt, ScaledFormat):

@@ -11,11 +11,10 @@ from bf16cli.api.workspace import Workspace
 from bf16cli.engine.attention import pose_attention
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.matmul import pose_matmul
-from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
-from bf16cli.formats.elements import F32, IntegerFormat
-from bf16cli.ops.contractions import MATMUL, OPTIONS, find_contraction
-from bf16cli.ops.op import Compute, Op
+from bf16cli.formats.elements import IntegerFormat
+from bf16cli.ops.contractions import MATMUL, OPTIONS
+from bf16cli.ops.op import Op
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted, joined
 
@@ -40,13 +39,8 @@ def _check_mask(mask: Tensor, space: Workspace) -> None:
         )
 
 
-def bind_contraction(
-    name: str, inputs: Sequence[Data], space: Workspace
-) -> Contraction[Any] | None:
-    """None for any other op."""
-    op, settings = find_contraction(name), space.settings
-    if op is None:
-        return None
+def bind_contraction(op: Op, inputs: Sequence[Data], space: Workspace) -> Contraction[Any]:
+    settings = space.settings
     _refuse_other_options(op, space)
     names = [i.name for i in op.inputs]
     if len(inputs) != len(names):
@@ -62,11 +56,3 @@ def bind_contraction(
     if "mask" in given:
         _check_mask(given["mask"], space)
     return pose_attention(given, settings.get("scale"), settings.get("causal", False))
-
-
-def method_for(space: Workspace, default: Compute) -> Method:
-    narrow = None if space.settings.get("accumulate") is F32 else space.settings.get("accumulate")
-    compute = Compute(space.settings.get("compute", default))
-    if narrow and compute is not Compute.FUSED:
-        raise InputError(f'`accumulate` goes with `compute="fused"` here, and not with {compute}.')
-    return Method(space.fmt, space.rounding, compute, accumulator=narrow)

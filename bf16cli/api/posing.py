@@ -27,7 +27,7 @@ def _asked(space: Workspace) -> list[str]:
     return [*asked, f'reduction="{space.settings.get("reduction")}"']
 
 
-def _refuse_others_settings(op: Op, space: Workspace) -> None:
+def _refuse_settings_of_other_ops(op: Op, space: Workspace) -> None:
     for setting in _asked(space):
         owners = [other.name for other in catalogue.OPS.values() if setting in other.settings]
         if setting not in catalogue.INPUT_KEYWORDS:
@@ -41,7 +41,7 @@ def _refuse_others_settings(op: Op, space: Workspace) -> None:
 def bind_op(name: str, inputs: Sequence[Data], space: Workspace) -> tuple[Call, dict[str, Tensor]]:
     _require_text(name)
     settings = space.settings
-    _refuse_others_settings(catalogue.lookup(name, len(inputs)), space)
+    _refuse_settings_of_other_ops(catalogue.lookup(name, len(inputs)), space)
     variant = Variant(
         {key: value for key, value in settings.items() if key in catalogue.PARAMETERS},
         settings.get("backward", False),
@@ -51,7 +51,7 @@ def bind_op(name: str, inputs: Sequence[Data], space: Workspace) -> tuple[Call, 
         settings.get("log_target", False),
     )
     call = bind(name, len(inputs), space.fmt, variant)
-    # Only the gradient can be among the inputs without having been given.
+    # Of the optional inputs, only the gradient can be used without being given. It is then 1.
     optional = [settings.get(str(i.keyword), 1) for i in call.inputs[len(inputs) :]]
     names = [i.name for i in call.inputs]
     tensors = space.tensors(dict(zip(names, [*inputs, *optional], strict=True)))
@@ -89,13 +89,19 @@ def bind_formula_inputs(
     return call, space.tensors(used)
 
 
-def method_of(call: Call, space: Workspace, default: Compute | None = None) -> Method:
-    """`default` replaces the op's own way to compute, unless an accumulator is asked for."""
-    settings, op = space.settings, call.op
-    if "accumulate" in settings and not (op.reduces or call.reduction):
-        raise InputError(f"`accumulate` belongs to the reductions, and {op.name} is not one.")
+def asked_method(space: Workspace, default: Compute) -> Method:
+    settings = space.settings
+    compute = Compute(settings.get("compute") or default)
     narrow = None if settings.get("accumulate") is F32 else settings.get("accumulate")
+    return Method(space.fmt, space.rounding, compute, settings.get("axis"), narrow)
+
+
+def method_of(call: Call, space: Workspace, default: Compute | None = None) -> Method:
+    """`default` replaces the op's own way to compute, unless a narrow accumulator is asked for."""
+    op, accumulator = call.op, space.settings.get("accumulate")
+    if accumulator and not (op.reduces or call.reduction):
+        raise InputError(f"`accumulate` belongs to the reductions, and {op.name} is not one.")
+    if default and accumulator in (None, F32):
+        return asked_method(space, default)
     # PyTorch's cross_entropy has its own accumulator, so another one makes another kernel.
-    own = Compute.FUSED if "accumulate" in settings and op.reduces else op.default_compute
-    compute = settings.get("compute") or (None if narrow else default) or own
-    return Method(space.fmt, space.rounding, Compute(compute), settings.get("axis"), narrow)
+    return asked_method(space, Compute.FUSED if accumulator and op.reduces else op.default_compute)

@@ -8,7 +8,15 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bf16cli.engine.contraction import Contraction, Reach, broadcasts_to, running_sum, stacked
+from bf16cli.engine.contraction import (
+    Contraction,
+    Costs,
+    Placed,
+    Reach,
+    broadcasts_to,
+    running_sum,
+    stacked,
+)
 from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, round_array
@@ -19,18 +27,22 @@ from bf16cli.tensors.pairing import describe
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import joined, shape_text
 
-# A rounding error is at most 1.73 times its rms, so this is 6 standard deviations or more.
-_LARGEST_ERRORS = 3.5
+# The room is this many times the L2 norm of the largest errors that the weights can cause. A
+# rounding error's largest is 1.73 times its rms, so that is 6 standard deviations or more.
+_TIMES_THE_NORM = 3.5
+# But it is no more than this many times their sum.
+_TIMES_THE_SUM = 1.25
 
 
 def exponentials(scores: Array) -> Array:
-    """Against each row's largest. They are zero in a row that sees no key."""
+    """exp of each score less its row's largest. They are zero in a row that sees no key."""
     top = scores.max(axis=-1, keepdims=True)
     shifted: Array = scores - np.where(top == -np.inf, 0, top)
     return np.exp(shifted, out=shifted)
 
 
 def totals(weights: Array) -> Array:
+    """Each row's sum, or 1 for a row of zeros."""
     total: Array = weights.sum(axis=-1, keepdims=True)
     return np.where(total == 0, 1, total)
 
@@ -60,17 +72,21 @@ class Scene:
         products: Array = self.q @ self.k.mT
         return products
 
+    @property
+    def places(self) -> Array:
+        """Each query's place in its own head."""
+        return self.block[..., None] % self.attention.height
+
     @cached_property
     def hidden(self) -> Array | None:
         hidden = None if self.mask is None else self.mask == -np.inf
         if self.diagonal is None:
             return hidden
-        last_seen = self.block[..., None] % self.attention.height + self.diagonal
-        is_later: Array = np.arange(self.k.shape[1]) > last_seen
+        is_later: Array = np.arange(self.k.shape[1]) > self.places + self.diagonal
         return is_later if hidden is None else hidden | is_later
 
     def masked(self, scores: Array | None = None) -> Array:
-        """By default, the right scores."""
+        """The scores with the masks applied. They are the right ones, unless others are given."""
         scores = self.products * self.attention.scale if scores is None else scores.copy()
         if self.mask is not None:
             scores += self.mask
@@ -79,7 +95,7 @@ class Scene:
         return scores
 
     def mixed(self, weights: Array) -> Array:
-        """A NaN or an infinity in a value does not reach a query that cannot see it."""
+        """weights @ V, where a NaN or inf in V reaches only the queries that can see it."""
         mixed: Array = weights @ self.v
         if self.hidden is None or (is_finite := np.isfinite(self.v)).all():
             return mixed
@@ -91,6 +107,7 @@ class Scene:
 
 
 def flash(fmt: Format, scene: Scene) -> Array:
+    """The weights are rounded first, and divided by their sum at the end."""
     weights = exponentials(scene.masked())
     output: Array = scene.mixed(round_array(weights, fmt)) / totals(weights)
     return output
@@ -113,8 +130,8 @@ def accumulated(fmt: Format, scene: Scene) -> Array:
 def _repeats(keys: Array) -> Array:
     """How often each key occurs in its head. Equal keys make equal rounding errors."""
     blend = np.random.default_rng(0).random((len(keys), 1, keys.shape[2]))
-    marks = (keys * blend).sum(axis=2).ravel()
-    _, kind, counts = np.unique(marks, return_inverse=True, return_counts=True)
+    hashes = (keys * blend).sum(axis=2).ravel()
+    _, kind, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     return counts[kind].reshape(len(keys), -1, 1)
 
 
@@ -129,10 +146,10 @@ class Attention(Contraction[Scene]):
         return {"scale": self.scale}
 
     @property
-    def costs(self) -> tuple[int, int]:
+    def costs(self) -> Costs:
         # A row of scores has several temporaries.
         features = self.given["q"].shape[-1] + self.width
-        return 3 * (self.depth + features), 2 * self.depth * features
+        return Costs(3 * (self.depth + features), 2 * self.depth * features)
 
     @property
     def summed_axes(self) -> dict[str, int]:
@@ -141,10 +158,10 @@ class Attention(Contraction[Scene]):
     def on(self, given: Mapping[str, Tensor]) -> "Attention":
         return pose_attention(given, self.scale, self.is_causal)
 
-    def scene(self, block: Array, kind: DTypeLike = np.float64, is_cut: bool = False) -> Scene:
-        """If it `is_cut`, it leaves out the keys that come after every query."""
+    def scene(self, block: Array, kind: DTypeLike = np.float64, skips: bool = False) -> Scene:
+        """If it `skips`, a causal scene leaves out the keys that none of its queries sees."""
         keys = self.depth
-        if is_cut and self.is_causal:
+        if skips and self.is_causal:
             keys = min(keys, int((block % self.height).max()) + 1)
         k, v = (self.inner_rows(name, block, 0, keys).astype(kind) for name in "kv")
         mask = self.rows("mask", block)[..., :keys] if "mask" in self.operands else None
@@ -154,7 +171,7 @@ class Attention(Contraction[Scene]):
         return Scene(self, block, q, k, v, mask, 0 if self.is_causal else None)
 
     def exact(self, block: Array) -> Array:
-        return self.scene(block, is_cut=True).output()
+        return self.scene(block, skips=True).output()
 
     def weights_format(self, fmt: Format) -> Format:
         """The weights are multiplied with V, so a kernel may cast them to its format."""
@@ -162,11 +179,13 @@ class Attention(Contraction[Scene]):
         return own if isinstance(own, FloatFormat) else fmt
 
     def _weight_errors(self, scene: Scene, weights: Array, fmt: Format) -> Array:
-        """From the f32 arithmetic of the scores, and from their cast."""
+        """The most that each weight may err, by the f32 noise of its score and by its cast."""
         narrow = self.weights_format(fmt)
+        # An absolute error of a score is a relative one of its weight.
         factor = UNIT * abs(self.scale) * (2 * math.sqrt(scene.q.shape[2]) + 2)
         q, k = (np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0) for x in (scene.q, scene.k))
         errors: Array = (factor * q) @ k.mT
+        # Those of exp, of the cast, and of the largest score, which is subtracted.
         errors += 32 * UNIT + narrow.epsilon / 2 + errors.max(axis=2, keepdims=True) / 4
         if scene.mask is not None:
             # A large mask swallows the digits of the score.
@@ -177,47 +196,53 @@ class Attention(Contraction[Scene]):
         errors += np.minimum(weights, max(narrow.min_positive / 2, F32.min_normal) * top)
         return errors
 
-    def reach(self, block: Array, fmt: Format) -> Reach:
-        scene = self.scene(block, is_cut=not self._has_specials)
-        weights = softmax(scene.masked())
-        exact = scene.mixed(weights)
-        other, weights = exact.copy(), weights.astype(np.float32)
-        if (is_empty := ~weights.any(axis=2)).any():
-            # JAX hides keys by a large finite number, so a query that sees none takes their mean.
-            values = self.inner_rows("v", block, 0, self.depth)
-            other[is_empty] = values.mean(axis=1, dtype=np.float64)[np.nonzero(is_empty)[0]]
+    def _room(self, scene: Scene, weights: Array, exact: Array, fmt: Format) -> Array:
         errors = self._weight_errors(scene, weights, fmt)
-        # In units of each column's largest, where f32 holds the squares.
+        # In units of each column's largest value, so that f32 can hold the squares.
         v = np.nan_to_num(np.abs(scene.v), posinf=0)
         unit = v.max(axis=1, keepdims=True) + F32.min_normal
-        v, size, repeats = (v / unit).astype(np.float32), np.abs(exact) / unit, _repeats(scene.k)
-        worst = errors @ v + errors.sum(axis=2, keepdims=True) * size
-        squares, repeats = np.square(errors, out=errors), repeats.astype(np.float32)
-        walk = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
-        # The squares of tiny errors underflow, and then the worst case must decide.
-        walk += math.sqrt(self.depth * F32.min_normal)
+        v, size = (v / unit).astype(np.float32), np.abs(exact) / unit
+        # A weight's error moves the result through its value, and through the sum of the weights.
+        summed = errors @ v + errors.sum(axis=2, keepdims=True) * size
+        squares, repeats = np.square(errors, out=errors), _repeats(scene.k).astype(np.float32)
+        norm = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
+        # The squares of tiny errors underflow, and then their sum must decide.
+        norm += math.sqrt(self.depth * F32.min_normal)
         # Weights that are nearly equal round the same way.
         common = self.weights_format(fmt).epsilon / 2 * size
-        sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
-        room = unit * (np.minimum(_LARGEST_ERRORS * walk + common, 1.25 * worst) + sums)
+        of_weights = np.minimum(_TIMES_THE_NORM * norm + common, _TIMES_THE_SUM * summed)
+        of_sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
         # Any weight, and any product, may be flushed once it is near the end of f32's range.
-        room += F32.min_normal * (2 * unit * v.sum(axis=1, keepdims=True) + self.depth)
+        of_flushes = F32.min_normal * (2 * unit * v.sum(axis=1, keepdims=True) + self.depth)
+        room: Array = unit * (of_weights + of_sums) + of_flushes
+        return room
+
+    def reach(self, block: Array, fmt: Format) -> Reach:
+        scene = self.scene(block, skips=not self._has_specials)
+        weights = softmax(scene.masked())
+        exact = scene.mixed(weights)
+        conventional, weights = exact.copy(), weights.astype(np.float32)
+        if (sees_none := ~weights.any(axis=2)).any():
+            # JAX hides keys by a large finite number, so a query that sees none takes their mean.
+            means = self.inner_rows("v", block, 0, self.depth).mean(axis=1, dtype=np.float64)
+            conventional[sees_none] = means[np.nonzero(sees_none)[0]]
         if self._has_specials:
-            # Whether a hidden NaN spreads depends on the blocks that a kernel skips.
-            other += 0 * (scene.v.sum(axis=1, keepdims=True) + scene.k.sum((1, 2), keepdims=True))
-        return Reach(exact, room, other)
+            # A hidden NaN or inf may spread, unless a kernel skips its block. 0 times it is NaN.
+            hidden = scene.v.sum(axis=1, keepdims=True) + scene.k.sum((1, 2), keepdims=True)
+            conventional += 0 * hidden
+        return Reach(exact, self._room(scene, weights, exact, fmt), conventional)
 
     @cached_property
     def _has_specials(self) -> bool:
         return self.nonfinite_inputs() > 0
 
     def computed(self, block: Array, method: Method) -> Array:
-        scene = self.scene(block, np.float32, is_cut=True)
+        scene = self.scene(block, np.float32, skips=True)
         if method.accumulator:
             return accumulated(method.accumulator, scene)
         return stepwise(method.fmt, scene) if method.compute is Compute.STEPWISE else scene.output()
 
-    def pieces(self, positions: Array) -> Iterator[tuple[Array, Scene, Array]]:
+    def pieces(self, positions: Array) -> Iterator[Placed[Scene]]:
         return ((at, self.scene(block), picks) for at, block, picks in self.blocks(positions))
 
     def ways(self, fmt: Format) -> dict[str, Callable[[Scene], Array]]:
@@ -232,16 +257,20 @@ class Attention(Contraction[Scene]):
     @cached_property
     def interleaved(self) -> "Attention":
         """With query head h on key head h % groups, and not h // (heads / groups)."""
-        heads = {n: _for_each_head(self.given[n], self.shape[:-2], True) for n in "kv"}
+        batch = self.shape[:-2]
+        heads = {n: _for_each_head(self.given[n], batch, is_interleaved=True) for n in "kv"}
         return replace(self, operands={**self.operands, **heads})
 
 
 def _for_each_head(tensor: Tensor, batch: tuple[int, ...], is_interleaved: bool = False) -> Tensor:
+    """K or V, with each of its heads repeated for the query heads that share it."""
     if len(tensor.shape) < 3:
         return stacked(tensor, (*batch, *tensor.shape))
     *outer, groups, keys, features = tensor.shape
-    order = -1 if is_interleaved else 1
-    own, full = (groups, 1)[::order], (groups, batch[-1] // groups)[::order]
+    sharing = batch[-1] // groups
+    own, full = (groups, 1), (groups, sharing)
+    if is_interleaved:
+        own, full = (1, groups), (sharing, groups)
     grouped = replace(tensor, shape=(*outer, *own, keys, features))
     return stacked(grouped, (*batch[:-1], *full, keys, features))
 
@@ -261,6 +290,7 @@ def _batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
     if k.shape[-2] != v.shape[-2]:
         raise refusal("Keys and values must have as many tokens.")
     heads = q.shape[-3] if len(q.shape) > 2 else 1
+    # Key heads that divide the query heads count as that many.
     shared = [
         (*t.shape[:-3], heads) if len(t.shape) > 2 and heads % t.shape[-3] == 0 else t.shape[:-2]
         for t in (k, v)

@@ -16,19 +16,20 @@ from bf16cli.records.common import Subject
 from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.tensors.views import broadcast
 
-# The elements that a block works on. At 4096 x 4096 that is 256 rows, where BLAS is at full speed.
+# How many values a block may hold. At 4096 x 4096 that is 256 rows, where BLAS is at full speed.
 BLOCK = 1 << 21
 
-# The inputs of a few results, in the form in which other ways to compute them are written.
+# The inputs of a few results, from which those can be computed in other ways.
 Piece = TypeVar("Piece")
+# Which of some positions a piece covers, the piece, and where in its flat results they are.
+Placed = tuple[Array, Piece, Array]
 
 
 def stacked(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return (
-        replace(tensor, shape=shape)
-        if tensor.count == math.prod(shape)
-        else broadcast(tensor, shape)
-    )
+    """Broadcast to the shape, or only reshaped if it has all the elements."""
+    if tensor.count == math.prod(shape):
+        return replace(tensor, shape=shape)
+    return broadcast(tensor, shape)
 
 
 def broadcasts_to(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -48,18 +49,30 @@ class Reach(NamedTuple):
     exact: Array
     # How far from it a sound kernel may be before it rounds its result.
     room: Array
-    # What some framework gives instead, by convention.
-    other: Array
+    # What some framework gives instead, such as for a query that sees no key.
+    conventional: Array
+
+
+class Costs(NamedTuple):
+    """How many values a block holds for each of its rows, and for each of its matrices."""
+
+    per_row: int
+    per_matrix: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contraction(ABC, Generic[Piece]):
-    """Rows are numbered through the whole stack. A block holds as many of each of some matrices."""
+    """The rows of the result are numbered through the whole stack of matrices.
+
+    A block is a 2-D array of such numbers, with a line for each matrix that it touches. A band is a
+    range of them that makes one block. A position is a flat index into the result.
+    """
 
     name: ClassVar[str]
 
-    # As the user gave them, and broadcast to one matrix for each matrix of the result.
+    # The inputs as the user gave them.
     given: Mapping[str, Tensor]
+    # The same, broadcast to one matrix for each matrix of the result.
     operands: Mapping[str, Tensor]
     # The inputs that are rounded as they are read.
     casts: Mapping[str, Format] = field(default_factory=dict)
@@ -71,8 +84,7 @@ class Contraction(ABC, Generic[Piece]):
 
     @property
     @abstractmethod
-    def costs(self) -> tuple[int, int]:
-        """The elements that a block holds for each of its rows, and for each of its matrices."""
+    def costs(self) -> Costs: ...
 
     @property
     @abstractmethod
@@ -95,8 +107,8 @@ class Contraction(ABC, Generic[Piece]):
         """What a kernel holds before it rounds its result."""
 
     @abstractmethod
-    def pieces(self, positions: Array) -> Iterator[tuple[Array, Piece, Array]]:
-        """Which of the positions each piece has, and where in its flat results they are."""
+    def pieces(self, positions: Array) -> Iterator[Placed[Piece]]:
+        """The inputs of these results, a bounded part at a time."""
 
     @abstractmethod
     def ways(self, fmt: Format) -> dict[str, Callable[[Piece], Array]]:
@@ -144,7 +156,7 @@ class Contraction(ABC, Generic[Piece]):
         return round_array(values, self.casts[name]) if name in self.casts else values
 
     def rows(self, name: str, numbers: Array) -> Array:
-        """Those rows of an operand, along a new last axis. The numbers rise."""
+        """The rows of an operand that have these rising numbers, along a new last axis."""
         tensor, flat = self.operands[name], numbers.ravel()
         width = tensor.shape[-1]
         runs = np.split(flat, np.flatnonzero(np.diff(flat) != 1) + 1)
@@ -153,8 +165,9 @@ class Contraction(ABC, Generic[Piece]):
         return self.cast(name, values).reshape(*numbers.shape, width)
 
     def inner_rows(self, name: str, block: Array, start: int, stop: int) -> Array:
-        """Of an operand that has a row for each term."""
-        return self.rows(name, block[:, :1] // self.height * self.depth + np.arange(start, stop))
+        """Of an operand that has a row for each term, as B, K and V do, in the block's matrices."""
+        matrices = block[:, :1] // self.height
+        return self.rows(name, matrices * self.depth + np.arange(start, stop))
 
     def _fitting(self, rows: int) -> tuple[int, int]:
         """How many matrices with so many rows go in a block, and how many rows of each."""
@@ -162,7 +175,6 @@ class Contraction(ABC, Generic[Piece]):
         return max(1, BLOCK // (rows * per_row + per_matrix)), min(rows, max(1, BLOCK // per_row))
 
     def bands(self) -> list[Span]:
-        """Consecutive rows, which make a block each."""
         matrices, rows = self._fitting(self.height)
         wholes = spans(0, self.row_count, matrices * self.height)
         return [band for whole in wholes for band in spans(*whole, matrices * rows)]
@@ -170,11 +182,12 @@ class Contraction(ABC, Generic[Piece]):
     def block_of(self, band: Span) -> Array:
         return np.arange(*band).reshape(-1, min(self.height, band[1] - band[0]))
 
-    def blocks(self, positions: Array) -> Iterator[tuple[Array, Array, Array]]:
-        """As `pieces`, with blocks."""
+    def blocks(self, positions: Array) -> Iterator[Placed[Array]]:
+        """Blocks that hold just the rows in which these results lie."""
         row_of, column_of = np.divmod(positions, self.width)
         wanted = np.unique(row_of)
         counts = np.unique(wanted // self.height, return_counts=True)[1]
+        # A block is rectangular, so it joins matrices of which equally many rows are wanted.
         for count in np.unique(counts).tolist():
             alike = wanted[np.repeat(counts == count, counts)].reshape(-1, count)
             matrices, rows = self._fitting(count)
@@ -182,11 +195,8 @@ class Contraction(ABC, Generic[Piece]):
                 for start, stop in spans(0, count, rows):
                     block = alike[first:last, start:stop]
                     at = np.flatnonzero(np.isin(row_of, block))
-                    yield (
-                        at,
-                        block,
-                        block.ravel().searchsorted(row_of[at]) * self.width + column_of[at],
-                    )
+                    picks = block.ravel().searchsorted(row_of[at]) * self.width + column_of[at]
+                    yield at, block, picks
 
     def gathered(self, compute: Callable[[Array], Iterable[Array]], positions: Array) -> Array:
         """Each of the arrays that `compute` gives for a block, at these positions."""
@@ -196,20 +206,22 @@ class Contraction(ABC, Generic[Piece]):
             values.append(np.stack([part.ravel()[picks] for part in compute(block)]))
         return np.concatenate(values, axis=1)[:, np.argsort(np.concatenate(places))]
 
+    def exact_at(self, positions: Array) -> Array:
+        return replayed(self.exact, self.blocks(positions), positions.size)
+
     def drawn(self, count: int, least_rows: int = 16) -> Array:
-        """About so many positions, drawn fairly from few rows, since each row is computed whole."""
+        """About so many random positions. They lie in few rows, since a row is computed whole."""
         rng, width = np.random.default_rng(0), self.width
-        rows = rng.choice(
-            self.row_count, min(self.row_count, max(least_rows, count // width)), False
-        )
-        columns = rng.choice(width, min(width, count // rows.size), False)
-        columns = (columns + rng.integers(width, size=(rows.size, 1))) % width
+        row_count = min(self.row_count, max(least_rows, count // width))
+        rows = rng.choice(self.row_count, row_count, replace=False)
+        columns = rng.choice(width, min(width, count // row_count), replace=False)
+        # Shifted, so that each row has other columns.
+        columns = (columns + rng.integers(width, size=(row_count, 1))) % width
         return np.sort((rows[:, None] * width + columns).ravel())
 
 
-def replayed(
-    way: Callable[[Piece], Array], pieces: Iterable[tuple[Array, Piece, Array]], count: int
-) -> Array:
+def replayed(way: Callable[[Piece], Array], pieces: Iterable[Placed[Piece]], count: int) -> Array:
+    """What `way` gives at the `count` positions that the pieces cover."""
     values = np.empty(count)
     for at, piece, picks in pieces:
         values[at] = way(piece).ravel()[picks]

@@ -10,6 +10,8 @@ import numpy as np
 from bf16cli.engine.contraction import (
     BLOCK,
     Contraction,
+    Costs,
+    Placed,
     Reach,
     broadcasts_to,
     running_sum,
@@ -28,11 +30,15 @@ from bf16cli.text import shape_text
 
 # Tiles this wide keep a band's temporaries small.
 _TILE = 1024
+# The significant bits of the accumulator of Hopper's fp8 tensor cores.
+_HOPPER_BITS = 14
+# The exponent that stands for that of zero.
+_NO_EXPONENT = -1000
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The factors of some results, a row for each. Its sums leave out the bias."""
+    """The factors of some results, in a row for each. Its sums leave out the bias."""
 
     matmul: "Matmul"
     positions: Array
@@ -54,7 +60,7 @@ class Terms:
         return self.matmul.bias_at(self.positions)
 
     def sums_of(self, step: int) -> Array:
-        """A row for each `step` terms."""
+        """The sums of each `step` terms: a row for each such part, and a column for each result."""
         starts = np.arange(0, self.a.shape[1], step)
         return np.add.reduceat(self.products, starts, axis=1).T.astype(np.float32, order="C")
 
@@ -64,23 +70,25 @@ def accumulated(fmt: Format, step: int, terms: Terms) -> Array:
     return total
 
 
-def tensor_core(width: int, fraction_bits: int, promoted_every: int | None, terms: Terms) -> Array:
-    """Aligns `width` products and the sum to the largest exponent, truncates each, and adds.
+def hopper_fp8(terms: Terms, group: int = 32, moved_every: int | None = None) -> Array:
+    """Aligns `group` products and the sum to the largest exponent, truncates each, and adds.
 
-    That is the model of Khattak and Mikaitis (arXiv 2512.07004).
+    That is the model of Khattak and Mikaitis (arXiv 2512.07004). A kernel may move the sum to an
+    f32 accumulator every `moved_every` terms.
     """
-    lowest, depth = -1000, terms.a.shape[1]
-    powers = np.where(terms.products == 0, lowest, np.frexp(terms.a)[1] + np.frexp(terms.b)[1] - 2)
+    depth, products = terms.a.shape[1], terms.products
+    exponents = np.frexp(terms.a)[1] + np.frexp(terms.b)[1] - 2
+    exponents[products == 0] = _NO_EXPONENT
     total = terms.bias.copy()
-    for stretch in spans(0, depth, promoted_every or depth):
+    for stretch in spans(0, depth, moved_every or depth):
         held = np.zeros(total.size)
-        for start, stop in spans(*stretch, width):
-            own = np.where(held == 0, lowest, np.frexp(held)[1] - 1)
-            unit = np.ldexp(1.0, np.maximum(powers[:, start:stop].max(axis=1), own) - fraction_bits)
-            units = np.trunc(terms.products[:, start:stop] / unit[:, None]).sum(axis=1)
+        for start, stop in spans(*stretch, group):
+            held_exponent = np.where(held == 0, _NO_EXPONENT, np.frexp(held)[1] - 1)
+            largest = np.maximum(exponents[:, start:stop].max(axis=1), held_exponent)
+            unit = np.ldexp(1.0, largest + 1 - _HOPPER_BITS)
+            units = np.trunc(products[:, start:stop] / unit[:, None]).sum(axis=1)
             fraction, power = np.frexp((units + np.trunc(held / unit)) * unit)
-            kept = min(24, fraction_bits + 1)
-            held = np.ldexp(np.trunc(np.ldexp(fraction, kept)), power - kept)
+            held = np.ldexp(np.trunc(np.ldexp(fraction, _HOPPER_BITS)), power - _HOPPER_BITS)
         total += held
     return np.where(np.isfinite(terms.total), total, terms.total + terms.bias)
 
@@ -91,13 +99,21 @@ class Matmul(Contraction[Terms]):
     transposes_b: bool
 
     @property
+    def has_bias(self) -> bool:
+        return "bias" in self.operands
+
+    @property
     def _step(self) -> int:
-        """The terms between two looks at the running sum. Noise covers what so few can drift."""
+        """How many terms are added at once.
+
+        `reach` sees the running sum only between steps. What it can gain unseen in so few terms is
+        covered by the room for noise.
+        """
         return max(1, min(max(32, 4 * math.isqrt(self.depth)), BLOCK // self.width))
 
     @property
-    def costs(self) -> tuple[int, int]:
-        return self.depth + self.width, min(self._step, self.depth) * self.width
+    def costs(self) -> Costs:
+        return Costs(self.depth + self.width, min(self._step, self.depth) * self.width)
 
     @property
     def summed_axes(self) -> dict[str, int]:
@@ -107,7 +123,7 @@ class Matmul(Contraction[Terms]):
         return pose_matmul(given, self.transposes_b)
 
     def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
-        """Columns of the result, and the two factors of some of their terms."""
+        """Some columns of the result, and the parts of A and B that give one step of their sums."""
         a = self.rows("a", block)
         for start, stop in spans(0, self.depth, self._step):
             b = self.inner_rows("b", block, start, stop)
@@ -121,10 +137,10 @@ class Matmul(Contraction[Terms]):
         return total
 
     def _bias(self, block: Array) -> Array | float:
-        return self.rows("bias", block) if "bias" in self.operands else 0.0
+        return self.rows("bias", block) if self.has_bias else 0.0
 
     def bias_at(self, positions: Array) -> Array:
-        if "bias" not in self.operands:
+        if not self.has_bias:
             return np.zeros(positions.size)
         return self.cast("bias", self.operands["bias"].take(positions)).astype(np.float64)
 
@@ -148,6 +164,7 @@ class Matmul(Contraction[Terms]):
 
     def reach(self, block: Array, fmt: Format) -> Reach:
         exact = np.zeros((*block.shape, self.width))
+        # The sum of the terms' magnitudes, and the largest magnitude of the running sum.
         mass, peak = np.zeros(exact.shape, np.float32), np.zeros(exact.shape, np.float32)
         for columns, a, b in self._tiles(block):
             so_far = exact[..., columns]
@@ -156,14 +173,15 @@ class Matmul(Contraction[Terms]):
             np.maximum(peak[..., columns], np.abs(so_far, dtype=np.float32), out=peak[..., columns])
         bias, depth = self._bias(block), self.depth
         # No partial sum, in any order, is larger than half the mass and half the peak. Rounding
-        # errors of that size add up as a random walk, which is longer where they repeat.
+        # errors of that size add up as a random walk, which goes further where they repeat.
         walk = UNIT * math.sqrt((depth + 1) * max(16, self.repeats))
         # Tensor cores truncate, so their errors add up in line.
         drift = UNIT * depth
+        # The room is walk * (mass + peak) / 2 + drift * peak, computed in place.
         room = mass.clip(max=F32.max_value, out=mass)
         room *= walk / 2
         room += np.multiply(peak, walk / 2 + drift, out=peak)
-        # Some kernels flush their subnormal terms.
+        # The bias may be in every partial sum, and some kernels flush their subnormal terms.
         room += (walk + drift) * np.abs(bias) + (depth + 1) * F32.min_normal
         exact += bias
         return Reach(exact, room, exact)
@@ -176,17 +194,16 @@ class Matmul(Contraction[Terms]):
                 total[..., columns] = running_sum(products, narrow, total[..., columns])
         else:
             total = self._summed(block, np.asarray, np.float32)
-        if method.compute is Compute.STEPWISE and "bias" in self.operands:
-            total = round_array(
-                total, method.fmt, method.rounding, int(block[0, 0]) * self.width, 1
-            )
+        if method.compute is Compute.STEPWISE and self.has_bias:
+            start = int(block[0, 0]) * self.width
+            total = round_array(total, method.fmt, method.rounding, start, stream=1)
         return total + self._bias(block)
 
     def terms(self, positions: Array) -> Terms:
         rows, columns = np.divmod(positions, self.width)
         wanted, row_of = np.unique(rows, return_inverse=True)
         a = self.rows("a", wanted)[row_of]
-        # One row stands for each matrix.
+        # The first row of each matrix is enough to find its B.
         firsts, matrix_of = np.unique(rows - rows % self.height, return_inverse=True)
         b = [
             self.inner_rows("b", firsts[:, None], *span)[matrix_of, :, columns]
@@ -194,7 +211,7 @@ class Matmul(Contraction[Terms]):
         ]
         return Terms(self, positions, a, np.concatenate(b, axis=1))
 
-    def pieces(self, positions: Array) -> Iterator[tuple[Array, Terms, Array]]:
+    def pieces(self, positions: Array) -> Iterator[Placed[Terms]]:
         for start, stop in spans(0, positions.size, max(1, BLOCK // 2 // self.depth)):
             at = np.arange(start, stop)
             yield at, self.terms(positions[at]), at - start
@@ -202,14 +219,14 @@ class Matmul(Contraction[Terms]):
     def ways(self, fmt: Format) -> dict[str, Callable[[Terms], Array]]:
         return {
             "f32 accumulator": partial(accumulated, F32, 1),
-            "14-bit accumulator": partial(tensor_core, 32, 13, None),
+            "14-bit accumulator": hopper_fp8,
             "f16 accumulator": partial(accumulated, F16, 1),
             "bf16 accumulator": partial(accumulated, BF16, 1),
         }
 
     @cached_property
     def misread(self) -> "Matmul":
-        """With B's elements taken in the other layout."""
+        """The product of a kernel that reads B's memory by columns for rows, or the reverse."""
         b = self.given["b"]
         flipped = replace(b, shape=(*b.shape[:-2], *b.shape[-2:][::-1]))
         other = pose_matmul({**self.given, "b": flipped}, not self.transposes_b)
@@ -217,19 +234,19 @@ class Matmul(Contraction[Terms]):
 
 
 def _matrix_shapes(a: Tensor, b: Tensor, transposes_b: bool) -> tuple[tuple[int, ...], ...]:
-    """A vector is a row on the left, and a column on the right."""
+    """The shapes of the batch, of A and of B. A vector is a row as A, and a column as B."""
     if not a.shape or not b.shape:
         raise InputError(f"matmul needs an axis to sum: {describe(a)}, and {describe(b)}.")
     left = a.shape if len(a.shape) > 1 else (1, *a.shape)
     right = b.shape if len(b.shape) > 1 else (*b.shape, 1)
-    is_turned = transposes_b and len(b.shape) > 1
-    right, other = ((*right[:-2], right[-1], right[-2]), right)[:: 1 if is_turned else -1]
+    if transposes_b and len(b.shape) > 1:
+        right = (*right[:-2], right[-1], right[-2])
     mismatch = f"Shapes do not fit a matmul: {describe(a)}, and {describe(b)}."
     if left[-1] != right[-2]:
         advice = ""
         if not a.has_shape or not b.has_shape:
             advice = " Values without a shape count as a vector: save a matrix as .npy."
-        elif len(b.shape) > 1 and left[-1] == other[-2]:
+        elif len(b.shape) > 1 and left[-1] == right[-1]:
             advice = f" They fit {'without' if transposes_b else 'with'} `transpose_b=True`."
         raise InputError(f"{mismatch} It would sum {left[-1]} against {right[-2]} values.{advice}")
     try:
@@ -241,8 +258,10 @@ def _matrix_shapes(a: Tensor, b: Tensor, transposes_b: bool) -> tuple[tuple[int,
 def pose_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
     a, b = given["a"], given["b"]
     batch, (height, depth), (_, width) = _matrix_shapes(a, b, transposes_b)
-    shape = (*batch, *[height] * (len(a.shape) > 1), *[width] * (len(b.shape) > 1))
     rank = len(b.shape)
+    # A vector gives the result no axis.
+    shape = (*batch, height) if len(a.shape) > 1 else batch
+    shape = (*shape, width) if rank > 1 else shape
     if transposes_b and rank > 1:
         b = transposed(b, (*range(rank - 2), rank - 1, rank - 2))
     b = replace(b, shape=(*b.shape[:-2], depth, width))

@@ -165,3 +165,13 @@ def test_the_noise_of_flash_attention_is_put_down_to_its_weights(torch):
     report = bf16cli.check("attention", *inputs, got=(output / total).bfloat16())
     assert "weights rounded to bf16" in report.cause.message
     assert "f32 arithmetic" not in " ".join(str(report).split())
+
+
+def test_failing_rows_are_said_to_be_those_of_each_head(torch, sdpa):
+    q, k, v = torch.randn(3, 2, 4, 96, 32).bfloat16()
+    got = sdpa(q, k, v)
+    got[0, 1, 64:] = 0
+    assert "each head" not in bf16cli.check("attention", q, k, v, got=got).where.message
+    got[..., 64:, :] = 0
+    report = bf16cli.check("attention", q, k, v, got=got)
+    assert report.where.message == "in each head, the last 32 rows, all zero"

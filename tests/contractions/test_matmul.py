@@ -246,3 +246,12 @@ def test_one_distinct_result_names_no_cause():
     a, b = np.full((1, 2048), 0.1, np.float32), np.full((2048, 40), 0.1, np.float32)
     report = bf16cli.check("matmul", a, b, got=np.full((1, 40), 20.25, BF16))
     assert (report.verdict, report.cause.id) == ("fail", "unexplained")
+
+
+@pytest.mark.parametrize(
+    ("scale", "value"),
+    [(1, np.inf), (1, -np.inf), (0, 1), (1, 1e-39), (1e30, 1), (1e30, np.inf)],
+)
+def test_a_constant_output_has_no_known_cause(scale, value):
+    report = bf16cli.check("matmul", BF16(scale) * A, B, got=np.full(C.shape, value, BF16))
+    assert (report.verdict, report.cause.id) == ("fail", "unexplained")

@@ -176,7 +176,7 @@ def gradient_trials(rng, fmt, dtype):
     reference = Torch().layer_norm(x.double(), w.double(), b.double())
     trial = trial_maker(f"{fmt} layer_norm", ("layer_norm", x), reference, weight=w, bias=b)
     yield trial("PyTorch", Torch().layer_norm(x, w, b), True)
-    yield trial("no bias", Torch().layer_norm(x, w), False)
+    yield trial("no bias", Torch().layer_norm(x, w), False, ("bias-missing",))
     if HAS_JAX:
         yield trial("JAX", jax.layer_norm(*map(jax.array, (x, w, b))), True)
 

@@ -30,8 +30,8 @@ from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.text import counted, joined, percent
 
-# A narrow accumulator is a loop over the terms, so the ways are compared on this many results.
-# Rows differ in their errors, so those come from many.
+# A narrow accumulator is a slow loop, so the ways are compared on only so many results. They come
+# from at least so many rows, since rows differ in their errors.
 _COMPARED, _ROWS = 1024, 128
 
 
@@ -42,9 +42,11 @@ class _Tally(Tally):
     profile: ProfileTally | None
     # The absolute error that comes from the inputs, the arithmetic and the output.
     budget: Array = field(default_factory=lambda: np.zeros(3))
+    # Every element, if there are few.
     few: list[Example] = field(default_factory=list)
 
     def add(self, d: Deviation, exact: Array, best: Array, start: int) -> None:
+        """`exact` is the result on the cast inputs, and `best` is that, correctly rounded."""
         self.errors.add(d, start, {})
         gaps = np.abs([exact - d.reference, d.got - best, best - exact])
         self.budget += gaps.sum(axis=1, where=np.isfinite(gaps).all(axis=0))
@@ -58,7 +60,7 @@ def _alternatives(
     given: Contraction[Any], cast: Contraction[Any], method: Method, positions: Array
 ) -> dict[str, Alternative]:
     fmt, ways = method.fmt, cast.ways(method.fmt)
-    (reference,) = given.gathered(lambda block: [given.exact(block)], positions)
+    reference = given.exact_at(positions)
     values = np.empty((len(ways), positions.size))
     for at, piece, picks in cast.pieces(positions):
         values[:, at] = [way(piece).ravel()[picks] for way in ways.values()]
@@ -66,10 +68,10 @@ def _alternatives(
     for label, results in zip(ways, round_array(values, fmt, method.rounding), strict=True):
         tally = ErrorTally(Worst(0))
         tally.add(Deviation(results, reference, round_array(reference, fmt), fmt), 0, {})
-        e = tally.record(fmt, Order.plain(given.shape).index)
+        errors = tally.record(fmt, Order.plain(given.shape).index)
         few = results.tolist() if results.size <= FEW else None
         alternatives[label] = Alternative(
-            e.abs_error, e.rel_error, e.ulp_error, e.nonfinite_mismatches, few
+            errors.abs_error, errors.rel_error, errors.ulp_error, errors.nonfinite_mismatches, few
         )
     return alternatives
 
@@ -104,6 +106,10 @@ def run_contraction(
     results: Results | None = None,
     compares_ways: bool = True,
 ) -> OpRecord:
+    if method.accumulator and method.compute is not Compute.FUSED:
+        raise InputError(
+            f'`accumulate` goes with `compute="fused"` here, and not with {method.compute}.'
+        )
     fmt, order = method.fmt, Order.plain(given.shape)
     cast = given.casting((name for name in given.changed_by(fmt) if name != "mask"), fmt)
 
@@ -123,7 +129,7 @@ def run_contraction(
                 results.put(start, got)
         return tally
 
-    # Results go to a spool, which only threads share.
+    # Worker processes cannot write to the results, so those need threads.
     workers = workers if results else workers.reading(given.operands.values())
     tally = workers.tally(given.name, work, given.bands())
     tally.errors.nonfinite_inputs = given.nonfinite_inputs()
@@ -149,7 +155,8 @@ def run_contraction(
 def run_on(
     contraction: Contraction[Any], workers: Workers, tensors: Mapping[str, Tensor], method: Method
 ) -> tuple[OpRecord, Tensor]:
-    """For a scaled format, which sets the results on two sets of inputs against each other."""
+    """The same op on other inputs. A scaled format runs it with and without its cast."""
     results = Results(method.fmt, Order.plain(contraction.shape))
-    record = run_contraction(contraction.on(tensors), method, Detail(), workers, results, False)
+    posed = contraction.on(tensors)
+    record = run_contraction(posed, method, Detail(), workers, results, compares_ways=False)
     return record, results.tensor()

@@ -16,13 +16,23 @@ from bf16cli.formats.rounding import Rounding
 from bf16cli.measures.sums import norm, ratio
 from bf16cli.records.verdict import Baseline
 from bf16cli.tensors.pairing import describe, fits
-from bf16cli.tensors.tensor import CHUNK, Tensor, spans
+from bf16cli.tensors.tensor import Tensor, spans
 
 # An element may err this many times the baseline's worst, each in proportion to its size. Twice,
 # as in FlashAttention's tests, fails about one sound kernel in a hundred.
 _TIMES_THE_WORST = 3
 # Beyond this relative L2 error a baseline would pass an output of zeros.
 _WORST_BASELINE = 0.4
+# The baseline's worst error is sought in so many runs of so many neighbours. An element's size
+# comes from its row, so scattered elements would each need a read.
+_RUNS = _RUN_LENGTH = 256
+
+
+def _drawn_runs(count: int) -> Array:
+    if count <= _RUNS * _RUN_LENGTH:
+        return np.arange(count)
+    starts = np.random.default_rng(0).integers(count, size=(_RUNS, 1))
+    return np.unique((starts + np.arange(_RUN_LENGTH)).clip(max=count - 1))
 
 
 class BaselineExcerpt(TensorExcerpt):
@@ -40,10 +50,8 @@ class BaselineExcerpt(TensorExcerpt):
         units = self.error_units(self._standard.fmt)
         most = np.fmax(np.abs(self.baseline - self.exact), self._standard.worst_error * units)
         is_as_good = np.isfinite(got) & (np.abs(got - self.exact) <= _TIMES_THE_WORST * most)
-        is_as_good &= np.isfinite(most)
-        beyond = np.where(
-            is_as_good | same_values(got, self.baseline), Grade.AS_BASELINE, Grade.OUTSIDE
-        )
+        is_as_good = (is_as_good & np.isfinite(most)) | same_values(got, self.baseline)
+        beyond = np.where(is_as_good, Grade.AS_BASELINE, Grade.OUTSIDE)
         return np.where(super().grades(got) == Grade.NOISE, Grade.NOISE, beyond)
 
 
@@ -52,7 +60,7 @@ class BaselineStandard(TensorStandard):
         self, got: Tensor, reference: Tensor, baseline: Tensor, fmt: Format, rounding: Rounding
     ) -> None:
         super().__init__(got, reference, fmt, rounding)
-        if not fits(baseline, self.reference.shape, True):
+        if not fits(baseline, self.reference.shape):
             raise InputError(f"Shapes do not match: {describe(got)}, but {describe(baseline)}.")
         self.baseline = replace(baseline, shape=self.reference.shape)
         self.tensors.append(self.baseline)
@@ -62,11 +70,9 @@ class BaselineStandard(TensorStandard):
                 f"The baseline is too far from the reference to judge by: its relative L2 error is"
                 f" {rough(self.rel_l2)}. Both must be results of the same computation."
             )
-        drawn = np.random.default_rng(0).choice(got.count, min(got.count, CHUNK), replace=False)
-        # Runs of neighbours, since each element's size comes from its row.
-        runs = np.unique((drawn[:256, None] + np.arange(256)).clip(max=got.count - 1))
-        excerpt = self.at(np.arange(got.count) if got.count <= CHUNK else runs)
+        excerpt = self.at(_drawn_runs(got.count))
         errors = np.abs(excerpt.baseline - excerpt.exact) / excerpt.error_units(fmt)
+        # In error units. Correct rounding alone errs by half of one.
         self.worst_error = float(errors.max(initial=0.5, where=np.isfinite(errors)))
 
     def _baseline_error(self) -> float:
@@ -75,10 +81,8 @@ class BaselineStandard(TensorStandard):
             exact = self.reference.values(*span).astype(np.float64)
             errors = self.baseline.values(*span) - exact
             is_finite = np.isfinite(errors)
-            error, size = (
-                np.hypot(error, norm(errors[is_finite])),
-                np.hypot(size, norm(exact[is_finite])),
-            )
+            error = np.hypot(error, norm(errors[is_finite]))
+            size = np.hypot(size, norm(exact[is_finite]))
         return float(ratio(error, size)) if size or not error else np.inf
 
     def at(self, positions: Array) -> BaselineExcerpt:

@@ -1,14 +1,18 @@
 """Gives a contraction to the judge, and adds what only a contraction has to say."""
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.contraction import ContractionStandard, as_the_kernel_casts
+from bf16cli.analysis.judging.contraction import DRAWN, ContractionStandard
 from bf16cli.analysis.judging.effective_bits import effective_bits
+from bf16cli.analysis.judging.fit import excess, total_misfit
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.executor import Workers
@@ -16,23 +20,42 @@ from bf16cli.engine.matmul import Matmul
 from bf16cli.engine.problem import Method
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import round_array
+from bf16cli.formats.arrays import round_array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import CheckRecord
+from bf16cli.records.verdict import CheckRecord, Where
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import joined, shape_text
 
-# Room of this share of a typical result can hide a lost tile. At K = 16,384, normal data has 1%.
+# A room of this share of a typical result can hide a lost tile. Normal data has 1% at K = 16,384.
 _WEAK = 1 / 16
+# A result without terms is exactly zero, and its room is below this.
+_NO_ROOM = 2.0**-100
+# A place that begins so singles out no head or batch.
+_BEGINS_WITH_ROWS = re.compile(r"(the last ([\d,]+ )?|every second )?rows?\b")
+
+
+def _as_the_kernel_casts(given: Contraction[Any], got: Tensor, fmt: Format) -> Contraction[Any]:
+    """A kernel may cast any of its wide inputs to the output's format. The best fit tells which."""
+    wide = given.changed_by(fmt)
+    if not wide or fmt is F32:
+        return given.casting(wide, fmt)
+    positions = given.drawn(DRAWN)
+    values = got.take(positions).astype(np.float32)
+
+    def misfit(candidate: Contraction[Any]) -> float:
+        exact = candidate.exact_at(positions)
+        return total_misfit(excess(values, exact, fmt) / spacing(values, fmt))
+
+    subsets = (names for count in range(len(wide) + 1) for names in combinations(wide, count))
+    return min((given.casting(names, fmt) for names in subsets), key=misfit)
 
 
 def _cancellation(standard: ContractionStandard) -> Iterator[Finding]:
-    """What a pass can hide."""
+    """A warning where the room is so wide that a pass says little."""
     exact, room, _ = standard.drawn.reach
-    # Results without terms are exactly zero, and have no room to speak of.
-    usable = np.isfinite(exact) & (room > 2.0**-100)
+    usable = np.isfinite(exact) & (room > _NO_ROOM)
     if not usable.any():
         return
     typical, allowed = float(np.median(np.abs(exact[usable]))), float(np.median(room[usable]))
@@ -63,6 +86,24 @@ def _is_about_rounding(record: CheckRecord) -> bool:
     return record.cause.id.endswith("accumulator") or (is_noise and record.rel_error.l2 < 0.1)
 
 
+def _in_each_matrix(where: Where, contraction: Contraction[Any]) -> Where:
+    """Rows are counted within each matrix of a stack, while the map shows them all."""
+    if math.prod(contraction.shape[:-2]) == 1 or not _BEGINS_WITH_ROWS.match(where.message):
+        return where
+    matrix = "matrix" if isinstance(contraction, Matmul) else "head"
+    return replace(where, message=f"in each {matrix}, {where.message}")
+
+
+def _write_expected(
+    contraction: Contraction[Any], method: Method, workers: Workers, results: Results
+) -> None:
+    def write(band: Span) -> None:
+        exact, start = contraction.exact(contraction.block_of(band)), band[0] * contraction.width
+        results.put(start, round_array(exact.ravel(), method.fmt, method.rounding, start))
+
+    list(workers.map("writing", write, contraction.bands()))
+
+
 def check_contraction(
     given: Contraction[Any],
     got: Tensor,
@@ -77,7 +118,7 @@ def check_contraction(
             f"Shapes do not match: {describe(got)}, but {given.name} gives"
             f" {shape_text(given.shape)} here."
         )
-    contraction = as_the_kernel_casts(given, got, method.fmt)
+    contraction = _as_the_kernel_casts(given, got, method.fmt)
     standard = ContractionStandard(contraction, method)
     record = judge(standard, got, detail, workers)
     findings = list(record.findings)
@@ -90,12 +131,8 @@ def check_contraction(
     if isinstance(contraction, Matmul) and _is_about_rounding(record):
         values = got.take(standard.drawn.positions).astype(np.float32)
         record = replace(record, effective_bits=effective_bits(contraction, standard.drawn, values))
-
-    def expected(band: Span) -> None:
-        assert results
-        exact, start = contraction.exact(contraction.block_of(band)), band[0] * contraction.width
-        results.put(start, round_array(exact.ravel(), method.fmt, method.rounding, start))
-
+    if record.where:
+        record = replace(record, where=_in_each_matrix(record.where, contraction))
     if results:
-        list(workers.map("writing", expected, contraction.bands()))
+        _write_expected(contraction, method, workers, results)
     return record

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import combinations
 from typing import Any, Generic
 
 import numpy as np
@@ -15,29 +14,18 @@ from bf16cli.engine.matmul import Matmul, Terms
 from bf16cli.engine.problem import Method
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import F32, Format
-from bf16cli.formats.encoding import same_values
 from bf16cli.ops import bounds
 from bf16cli.tensors.order import Order
-from bf16cli.tensors.tensor import Span, Tensor, spans
+from bf16cli.tensors.tensor import Span, spans
 
-# So many results are drawn to learn something about them all.
+# The size of the random sample that tells of the whole output, such as its effective bits.
 DRAWN = 8192
-
-
-def excess(got: Array, values: Array, fmt: Format) -> Array:
-    """How far the values lie from those that round to the output."""
-    gap = np.abs(got - values) - spacing(got, fmt) / 2
-    is_same = same_values(round_array(values, fmt), got)
-    return np.where(is_same, 0, np.nan_to_num(gap.clip(0), nan=np.inf, posinf=np.inf))
 
 
 class ContractionExcerpt(Excerpt, Generic[Piece]):
     def __init__(self, standard: "ContractionStandard", positions: Array, reach: Reach) -> None:
         self.standard, self.positions, self.reach = standard, positions, reach
         self.contraction: Contraction[Piece] = standard.contraction
-        # The few elements on which suspects are tried first, by which of them are blamed.
-        self.trials: dict[bytes, tuple[Array, list[tuple[Array, Piece, Array]]]] = {}
-        self.is_explained = False
 
     @property
     def exact(self) -> Array:
@@ -63,18 +51,18 @@ class ContractionExcerpt(Excerpt, Generic[Piece]):
     def as_the_frameworks(self) -> Iterator[Array]:
         return (round_array(values, self.standard.fmt) for values in self.sound_results())
 
-    def _stored(self, reached: Array) -> Array:
+    def _stored(self, *ends: Array, room: Array | float = 0) -> Array:
+        """The range of values that lie between the ends, or within `room` of them, once rounded."""
+        reached = bounds.widened(bounds.spanning(ends), 0, room)
         return bounds.rounded(reached, self.standard.fmt, self.standard.rounding)
 
-    def _around(self, values: Array, room: Array) -> Array:
-        return bounds.widened(bounds.spanning([values]), 0, room)
-
     def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
-        # Which of NaN and inf a sum with an infinite term ends as depends on a kernel's padding.
-        return {Grade.CONVENTION: ~np.isfinite(got) & ~np.isfinite(self.reach.other[at])}
+        """Which of the elements `at`, all beyond the room, some framework would give too."""
+        # A sum with an infinite term may end as inf or as NaN, depending on a kernel's padding.
+        return {Grade.CONVENTION: ~np.isfinite(got) & ~np.isfinite(self.reach.conventional[at])}
 
     def grades(self, got: Array) -> Array:
-        is_noise = bounds.holds(self._stored(self._around(self.exact, self.reach.room)), got)
+        is_noise = bounds.holds(self._stored(self.exact, room=self.reach.room), got)
         grades, at = np.full(got.size, Grade.NOISE), np.flatnonzero(~is_noise)
         if at.size:
             habits = self._habits(at, got[at])
@@ -89,18 +77,18 @@ class MatmulExcerpt(ContractionExcerpt[Terms]):
     contraction: Matmul
 
     def sound_results(self) -> Iterator[Array]:
-        if "bias" in self.contraction.operands:
+        if self.contraction.has_bias:
             bias = self.contraction.bias_at(self.positions)
             yield round_array(self.exact - bias, self.standard.fmt) + bias
 
     def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
         habits = super()._habits(at, got)
-        if "bias" in self.contraction.operands and self.standard.fmt is not F32:
+        if self.contraction.has_bias and self.standard.fmt is not F32:
             # Eager x @ w + b rounds the product, and then the sum.
             bias = self.contraction.bias_at(self.positions[at])
-            product = self._stored(self._around(self.exact[at] - bias, self.reach.room[at]))
+            product = self._stored(self.exact[at] - bias, room=self.reach.room[at])
             ends = [(product[end] + bias).astype(np.float32) for end in ("low", "high")]
-            habits[Grade.ROUNDED_STEPS] = bounds.holds(self._stored(bounds.spanning(ends)), got)
+            habits[Grade.ROUNDED_STEPS] = bounds.holds(self._stored(*ends), got)
         return habits
 
     def usual_in(self, grade: Grade, got: Array) -> str | None:
@@ -120,15 +108,15 @@ class AttentionExcerpt(ContractionExcerpt[Scene]):
         return (self.run(partial(way, narrow)) for way in (flash, cast_softmax))
 
     def _in_rows(self, name: str, test: Callable[[Array], Any], at: Array) -> Array:
-        """The test of an operand's row, for each of those elements."""
+        """For each of the elements `at`, whether its row of that operand meets the test."""
         rows, row_of = np.unique(self.positions[at] // self.contraction.width, return_inverse=True)
         return test(self.contraction.rows(name, rows))[row_of] if at.size else np.zeros(0, bool)
 
     def _habits(self, at: Array, got: Array) -> dict[Grade, Array]:
-        habits, other = super()._habits(at, got), self.reach.other[at]
-        # The mean of the values, in a row that sees no key, from rounded weights.
-        is_mean = np.abs(got - other) <= 4 * self.standard.fmt.epsilon * np.abs(other) + 2.0**-20
-        habits[Grade.CONVENTION] |= is_mean & (self.exact[at] == 0) & (other != 0)
+        habits, mean = super()._habits(at, got), self.reach.conventional[at]
+        # A query that sees no key may give the mean of V, with the error of rounded weights.
+        is_mean = np.abs(got - mean) <= 4 * self.standard.fmt.epsilon * np.abs(mean) + 2.0**-20
+        habits[Grade.CONVENTION] |= is_mean & (self.exact[at] == 0) & (mean != 0)
         # Over a few keys, PyTorch takes a query that holds a NaN for one that sees no key.
         is_zero = (got == 0) & np.isnan(self.exact[at])
         is_zero[is_zero] = self._in_rows("q", lambda q: np.isnan(q).any(axis=1), at[is_zero])
@@ -145,7 +133,7 @@ class ContractionStandard(Standard):
     holds_each_step = True
     # Each sampled result is replayed term by term, so the sample is small.
     stretch, affordable_stretches = 16, 192
-    # A band is gone once its last references are taken, so no element can wait to be graded.
+    # A band's room is dropped when the next band begins, so no element can wait to be graded.
     graded_together = 1
 
     def __init__(self, contraction: Contraction[Any], method: Method) -> None:
@@ -160,8 +148,9 @@ class ContractionStandard(Standard):
                     f"The errors are no larger than those of weights rounded to {narrow.name}, as"
                     " in flash attention. That is normal."
                 )
-        # The band that each worker is judging, and the last excerpt that had to be computed.
+        # By thread, the first position and the reach of the band that it is judging.
         self._bands: dict[int, tuple[int, Reach]] = {}
+        # The last excerpt that was computed. Most later ones are parts of it.
         self._last: ContractionExcerpt[Any] | None = None
         self.drawn = self.at(contraction.drawn(DRAWN))
 
@@ -180,35 +169,18 @@ class ContractionStandard(Standard):
             yield References(first + start, reference, expected)
         del self._bands[worker]
 
+    def _covering(self, positions: Array) -> ContractionExcerpt[Any]:
+        if not self._last or not np.isin(positions, self._last.positions).all():
+            rising = np.unique(positions)
+            parts = self.contraction.gathered(partial(self.contraction.reach, fmt=self.fmt), rising)
+            self._last = self._excerpt(self, rising, Reach(*parts))
+        return self._last
+
     def at(self, positions: Array) -> ContractionExcerpt[Any]:
         if band := self._bands.get(threading.get_ident()):
-            known, picks = band[1], positions - band[0]
+            first, known = band
+            picks = positions - first
         else:
-            if not self._last or not np.isin(positions, self._last.positions).all():
-                rising, compute = (
-                    np.unique(positions),
-                    partial(self.contraction.reach, fmt=self.fmt),
-                )
-                reach = Reach(*self.contraction.gathered(compute, rising))
-                self._last = self._excerpt(self, rising, reach)
-            known, picks = self._last.reach, self._last.positions.searchsorted(positions)
+            covering = self._covering(positions)
+            known, picks = covering.reach, covering.positions.searchsorted(positions)
         return self._excerpt(self, positions, Reach(*(part[picks] for part in known)))
-
-
-def as_the_kernel_casts(
-    contraction: Contraction[Any], got: Tensor, fmt: Format
-) -> Contraction[Any]:
-    """A kernel may cast any of its wide inputs to the output's format, or not. The output tells."""
-    wide = contraction.changed_by(fmt)
-    if not wide or fmt is F32:
-        return contraction.casting(wide, fmt)
-    positions = contraction.drawn(DRAWN)
-    values = got.take(positions).astype(np.float32)
-
-    def misfit(candidate: Contraction[Any]) -> float:
-        (exact,) = candidate.gathered(lambda block: [candidate.exact(block)], positions)
-        steps = excess(values, exact, fmt) / spacing(values, fmt)
-        return float(np.log1p(np.fmin(steps, 2.0**30)).sum())
-
-    subsets = (names for count in range(len(wide) + 1) for names in combinations(wide, count))
-    return min((contraction.casting(names, fmt) for names in subsets), key=misfit)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bf16cli.analysis.judging.contraction import ContractionExcerpt, excess
+from bf16cli.analysis.judging.contraction import ContractionExcerpt
+from bf16cli.analysis.judging.fit import excess
 from bf16cli.engine.matmul import Matmul, Terms
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.records.verdict import EffectiveBits
@@ -19,7 +20,8 @@ def effective_bits(
 ) -> EffectiveBits | None:
     fmt, exact = drawn.standard.fmt, drawn.exact
     (norms,) = matmul.gathered(lambda block: [matmul.norms(block)], drawn.positions)
-    # The partial sums rise in line to the result, and wander by the norm of the terms.
+    # The error of a one-bit accumulator. Each addition errs in proportion to its partial sum, and
+    # those rise in a line to the result, around which they wander by the norm of the terms.
     product = exact - matmul.bias_at(drawn.positions)
     unit = _RMS_ERROR * np.sqrt(matmul.depth * (product**2 / 3 + norms**2 / 6))
     usable = np.isfinite(unit + got + round_array(exact, fmt)) & (unit > 0)
@@ -34,8 +36,10 @@ def effective_bits(
 
     seen = errors(got[usable])
     is_hidden = np.count_nonzero(seen) < _TELLING
+    # Where the error is hidden, the bound is the widest accumulator that would surely have shown.
+    least_mismatches = 2 * _TELLING if is_hidden else 0
     for bits in np.arange(_F32_BITS, 1, -0.1).tolist():
-        like = errors(round_array(exact + noise * 2.0**-bits, fmt))
-        if like.sum() >= seen.sum() and np.count_nonzero(like) >= 2 * _TELLING * is_hidden:
+        simulated = errors(round_array(exact + noise * 2.0**-bits, fmt))
+        if simulated.sum() >= seen.sum() and np.count_nonzero(simulated) >= least_mismatches:
             return EffectiveBits(round(bits, 1), bool(is_hidden or bits == _F32_BITS))
     return None

@@ -45,19 +45,20 @@ def _tally(got: Array, wanted: Array) -> _LogitTally:
     got, wanted = got[is_valid], wanted[is_valid]
     log_p, log_q, top = _log_softmax(wanted), _log_softmax(got), wanted.argmax(axis=1)
     is_broken = ~np.isfinite(got.max(axis=1))
-    terms = np.where(np.exp(log_p) > 0, np.exp(log_p) * (log_p - log_q), 0)
+    p = np.exp(log_p)
+    terms = np.where(p > 0, p * (log_p - log_q), 0)
     kl = np.where(is_broken, np.inf, terms.sum(axis=1).clip(0))
     ratios = np.where(is_broken, 0, np.exp((log_q - log_p)[np.arange(top.size), top]))
     flips, ties = (got.argmax(axis=1) != top) | is_broken, _is_tied(wanted)
     return _LogitTally(
-        top.size,
-        how_many(flips),
-        how_many(flips & ~is_broken & (ties | _is_tied(got))),
-        how_many(ties),
-        float(kl.sum()),
-        float(kl.max(initial=0)),
-        float(ratios.min(initial=np.inf)),
-        float(ratios.max(initial=0)),
+        rows=top.size,
+        flips=how_many(flips),
+        flips_at_ties=how_many(flips & ~is_broken & (ties | _is_tied(got))),
+        ties=how_many(ties),
+        kl=float(kl.sum()),
+        max_kl=float(kl.max(initial=0)),
+        min_ratio=float(ratios.min(initial=np.inf)),
+        max_ratio=float(ratios.max(initial=0)),
     )
 
 
@@ -68,18 +69,19 @@ def compare_logits(got: Tensor, reference: Tensor, workers: Workers) -> Logits:
             f"`logits` needs a last axis of 2 to {MAX_TOKENS:,} tokens, not {tokens:,}."
         )
 
+    def rows(tensor: Tensor, span: Span) -> Array:
+        return tensor.values(*span).astype(np.float64).reshape(-1, tokens)
+
     def work(span: Span) -> _LogitTally:
-        total = _LogitTally()
+        tally = _LogitTally()
         for part in spans(*span, max(1, CHUNK // tokens) * tokens):
-            rows = (
-                t.values(*part).astype(np.float64).reshape(-1, tokens) for t in (got, reference)
-            )
-            total.merge(_tally(*rows))
-        return total
+            tally.merge(_tally(rows(got, part), rows(reference, part)))
+        return tally
 
     tasks = spans(0, reference.count, TASK // tokens * tokens)
-    t = workers.reading([got, reference]).tally("logits", work, tasks)
-    if not t.rows:
+    total = workers.reading([got, reference]).tally("logits", work, tasks)
+    if not total.rows:
         raise InputError("No row of the reference is a distribution: each is NaN, inf or all -inf.")
-    kl, ratio = Divergence(t.kl / t.rows, t.max_kl), Range(t.min_ratio, t.max_ratio)
-    return Logits(t.rows, kl, t.flips, t.flips_at_ties, t.ties, ratio)
+    kl = Divergence(total.kl / total.rows, total.max_kl)
+    ratio = Range(total.min_ratio, total.max_ratio)
+    return Logits(total.rows, kl, total.flips, total.flips_at_ties, total.ties, ratio)

@@ -1,4 +1,4 @@
-"""Mistakes in how a result is stored."""
+"""Mistakes in how a result is stored, which any output can have."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,73 +6,74 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.analysis.judging.check import OpExcerpt
 from bf16cli.analysis.judging.fit import fit
+from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.suspects.prediction import REMAINDER, Case, Prediction, predicting
-from bf16cli.engine.job import Ending
 from bf16cli.formats.arrays import Array, flush
-from bf16cli.formats.elements import BF16
+from bf16cli.formats.elements import BF16, Format
+from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
-from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.formats.rounding import Mode
 from bf16cli.measures.sums import norm
 
-_TO_NEAREST = "Round to nearest-even"
+FLUSHED = "Subnormal values become 0, as in FTZ and DAZ modes. If that is meant, add `ftz=True`."
 _MODE_MESSAGES = {
     Mode.TRUNCATE: "The cast drops the low bits, which shrinks every value a little.",
     Mode.NEAREST_AWAY: "Ties go away from zero, as when half a step is added before the shift.",
     Mode.UP: "The cast rounds toward +inf.",
     Mode.DOWN: "The cast rounds toward -inf.",
 }
+# A factor is fitted to at most so many elements.
+_FITTED = 4096
 
 
-def _before_the_store(case: Case[Excerpt]) -> Iterator[Array]:
-    """What a sound kernel may hold just before it rounds."""
-    sample, excerpt = case.sample, case.sample.excerpt
-    yield from (sample.exact.astype(np.float32), sample.exact)
-    if isinstance(excerpt, OpExcerpt) and (sample.grades > Grade.NOISE).any():
-        yield excerpt.run(replace(excerpt.problem.fused, ending=Ending.RAW))
+def mode_message(mode: Mode, fmt: Format) -> str:
+    how = " (add 0x7FFF plus the lowest kept bit before the shift)" if fmt is BF16 else ""
+    return f"{_MODE_MESSAGES[mode]} Round to nearest-even{how}."
 
 
-def other_mode(mode: Mode, case: Case[Excerpt]) -> Iterator[Prediction]:
-    sample, excerpt = case.sample, case.sample.excerpt
-    rounding = replace(sample.standard.sound_rounding, mode=mode)
-    how = " (add 0x7FFF plus the lowest kept bit before the shift)" * (sample.fmt is BF16)
-    message = f"{_MODE_MESSAGES[mode]} {_TO_NEAREST}{how}."
-    for values in _before_the_store(case):
-        yield predicting(sample, sample.stored(values, rounding), message, sample.stored(values))
-    if isinstance(excerpt, OpExcerpt) and (sample.grades >= Grade.STRAY).any():
-        for sound in excerpt.problem.sound_recipes():
-            otherwise, everywhere = excerpt.run(sound), sound.under(rounding=rounding)
-            for recipe in (
-                sound.under(last_rounding=rounding),
-                everywhere,
-                replace(everywhere, input_rounding=rounding),
-                replace(sound, input_rounding=rounding),
-            ):
-                yield predicting(sample, excerpt.run(recipe), message, otherwise)
+def stored_in_mode(sample: Sample[Excerpt], held: Array, mode: Mode) -> Prediction:
+    """`held` is what the kernel holds just before it rounds."""
+    values = sample.stored(held, replace(sample.standard.sound_rounding, mode=mode))
+    return predicting(sample, values, mode_message(mode, sample.fmt), sample.stored(held))
+
+
+def _other_mode(mode: Mode, case: Case[Excerpt]) -> Iterator[Prediction]:
+    for held in (case.sample.exact.astype(np.float32), case.sample.exact):
+        yield stored_in_mode(case.sample, held, mode)
+
+
+truncation = partial(_other_mode, Mode.TRUNCATE)
+ties_away = partial(_other_mode, Mode.NEAREST_AWAY)
+round_down = partial(_other_mode, Mode.DOWN)
+round_up = partial(_other_mode, Mode.UP)
 
 
 def via_f32(case: Case[Excerpt]) -> Iterator[Prediction]:
     sample = case.sample
     message = "The value is rounded to f32 first, and so twice. To expect that, add `via_f32=True`."
-    twice = predicting(sample, sample.stored(sample.exact.astype(np.float32)), message)
-    yield replace(twice, usual_in="PyTorch")
+    blamed_twice = sample.stored(sample.exact[case.blamed].astype(np.float32))
+    if same_values(blamed_twice, sample.got[case.blamed]).any():
+        twice = sample.stored(sample.exact.astype(np.float32))
+        yield replace(predicting(sample, twice, message), usual_in="PyTorch")
+
+
+def has_wrong_zeros(case: Case[Excerpt]) -> bool:
+    return bool((case.sample.got[case.blamed] == 0).any())
+
+
+def stored_with_flush(sample: Sample[Excerpt], held: Array) -> Iterator[Prediction]:
+    """The flush may come after the rounding, or before it."""
+    stored = sample.stored(held)
+    for values in (flush(stored, sample.fmt), sample.stored(flush(held, sample.fmt))):
+        yield predicting(sample, values, FLUSHED, stored)
 
 
 def flush_to_zero(case: Case[Excerpt]) -> Iterator[Prediction]:
-    sample, excerpt = case.sample, case.sample.excerpt
-    message = (
-        "Subnormal values become 0, as in FTZ and DAZ modes. If that is meant, add `ftz=True`."
-    )
-    for values in _before_the_store(case):
-        stored = sample.stored(values)
-        yield predicting(sample, flush(stored, sample.fmt), message, stored)
-        yield predicting(sample, sample.stored(flush(values, sample.fmt)), message, stored)
-    if isinstance(excerpt, OpExcerpt) and (sample.grades >= Grade.STRAY).any():
-        values = excerpt.run(replace(excerpt.problem.fused, input_rounding=Rounding(ftz=True)))
-        yield predicting(sample, values, message)
-        yield predicting(sample, flush(values, sample.fmt), message)
+    if has_wrong_zeros(case):
+        for held in (case.sample.exact.astype(np.float32), case.sample.exact):
+            yield from stored_with_flush(case.sample, held)
 
 
 def saturation(case: Case[Excerpt]) -> Iterator[Prediction]:
@@ -82,39 +83,44 @@ def saturation(case: Case[Excerpt]) -> Iterator[Prediction]:
         f' {fmt.overflow_name}. If that is meant, add `overflow="saturate"`.'
     )
     clipped = sample.stored(sample.exact, replace(sample.standard.sound_rounding, saturate=True))
-    for values in (clipped, np.where(np.isinf(sample.exact), sample.expected, clipped)):
+    infinities_kept = np.where(np.isinf(sample.exact), sample.expected, clipped)
+    for values in (clipped, infinities_kept):
         yield predicting(sample, values, message)
+
+
+def factor_message(what: str, factor: float) -> str:
+    divisor = round(1 / factor)
+    is_fraction = 2 < abs(divisor) < 2**31 and abs(divisor * factor - 1) < 1e-3
+    fraction = f" (1/{divisor})" if is_fraction else ""
+    return (
+        f"The {what} is {brief(factor)}{fraction} times the expected one. Look for a scale that is"
+        " missing, wrong or applied twice."
+    )
+
+
+def _sound_without(sample: Sample[Excerpt], factor: float) -> Array | bool:
+    """Where the output passes once the factor is undone, if the factor is most of its error."""
+    errors, rest = sample.got - sample.exact, sample.got - factor * sample.exact
+    is_finite = np.isfinite(errors)
+    if norm(rest[is_finite]) > REMAINDER * norm(errors[is_finite]):
+        return False
+    return sample.excerpt.grades(sample.stored(sample.got / factor)) < Grade.STRAY
 
 
 def scale_factor(case: Case[Excerpt]) -> Iterator[Prediction]:
     sample = case.sample
     ratios = sample.got / sample.exact
     usable = np.flatnonzero(np.isfinite(ratios) & (ratios != 0) & sample.is_witness)
-    if not usable.size or not (sample.grades > Grade.FLUSHED).any():
+    if not usable.size or not case.exceeds(Grade.FLUSHED):
         return
-    usable = usable[:: 1 + usable.size // 4096]
+    usable = usable[:: 1 + usable.size // _FITTED]
     guess = float(np.median(ratios[usable]))
-    # The factor may come before the result is rounded, or after. But one that is applied after,
-    # and moves each value one step, cannot be told from any other way to be one step off.
-    for values in (sample.exact, sample.expected.astype(np.float64))[: 1 + sample.far.any()]:
+    # The factor may come before the result is rounded, or after. But one that comes after, and
+    # moves each value one step, cannot be told from any other way to be one step off.
+    before, after = sample.exact, sample.expected.astype(np.float64)
+    for values in (before, after) if sample.far.any() else (before,):
         factor = fit(partial(np.multiply, values[usable]), sample.got[usable], sample.fmt, [guess])
-        parts = round(1 / factor) if factor else 0
-        fraction = f" (1/{parts})" * (abs(parts) > 2 and abs(parts * factor - 1) < 1e-3)
-        message = (
-            f"The output is {brief(factor)}{fraction} times the expected one. Look for a scale that"
-            " is missing, wrong or applied twice."
-        )
         if factor not in (0, 1):
-            prediction = predicting(sample, sample.stored(factor * values), message)
-            yield replace(
-                prediction, fits=prediction.fits | _sound_without(case, factor), is_fitted=True
-            )
-
-
-def _sound_without(case: Case[Excerpt], factor: float) -> Array | bool:
-    """Where a kernel with noise of its own would pass, if the factor is most of its error."""
-    sample, undone = case.sample, case.sample.got / factor
-    errors, rest = sample.got - sample.exact, sample.got - factor * sample.exact
-    if norm(rest[np.isfinite(errors)]) > REMAINDER * norm(errors[np.isfinite(errors)]):
-        return False
-    return sample.excerpt.grades(sample.stored(undone)) < Grade.STRAY
+            message = factor_message("output", factor)
+            found = predicting(sample, sample.stored(factor * values), message)
+            yield replace(found, fits=found.fits | _sound_without(sample, factor), is_fitted=True)

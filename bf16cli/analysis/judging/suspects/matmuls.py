@@ -1,5 +1,6 @@
-"""The mistakes of matmul kernels. Each gives its variants, of which the best is weighed."""
+"""The mistakes of matmul kernels. Each lists its variants, of which the best is weighed."""
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -8,18 +9,20 @@ import numpy as np
 from bf16cli.analysis.judging.contraction import MatmulExcerpt
 from bf16cli.analysis.judging.suspects.formulas import SHORT_FORMATS
 from bf16cli.analysis.judging.suspects.prediction import Case
-from bf16cli.analysis.judging.suspects.replays import Mistake, is_outside
-from bf16cli.engine.matmul import Terms, accumulated, tensor_core
+from bf16cli.analysis.judging.suspects.replays import Variant, best_of
+from bf16cli.engine.matmul import Terms, accumulated, hopper_fp8
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, TF32, Format
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.text import counted
 
-_Mistakes = Iterator[Mistake[Terms]]
+_Variants = Iterator[Variant[Terms]]
 
 _TILES = (8, 16, 32, 64, 128, 256)
 # A replay of a running sum is a loop in Python, so one with more additions is not tried.
 _MOST_ADDITIONS = 1 << 14
+# A narrow accumulator makes at least this share of the results differ.
+_WIDESPREAD = 0.02
 
 
 def _with_bias(times: int, terms: Terms) -> Array:
@@ -27,19 +30,22 @@ def _with_bias(times: int, terms: Terms) -> Array:
     return total
 
 
-def bias_missing(case: Case[MatmulExcerpt]) -> _Mistakes:
-    if "bias" in case.sample.excerpt.contraction.operands:
+@best_of
+def bias_missing(case: Case[MatmulExcerpt]) -> _Variants:
+    if case.sample.excerpt.contraction.has_bias:
         yield partial(_with_bias, 0), "The bias is not added."
 
 
-def bias_twice(case: Case[MatmulExcerpt]) -> _Mistakes:
-    if "bias" in case.sample.excerpt.contraction.operands:
+@best_of
+def bias_twice(case: Case[MatmulExcerpt]) -> _Variants:
+    if case.sample.excerpt.contraction.has_bias:
         yield partial(_with_bias, 2), "The bias is added twice. With split-K, add it in one part."
 
 
-def transposed_b(case: Case[MatmulExcerpt]) -> _Mistakes:
+@best_of
+def transposed_b(case: Case[MatmulExcerpt]) -> _Variants:
     matmul = case.sample.excerpt.contraction
-    if is_outside(case) and min(matmul.depth, matmul.width) > 1:
+    if case.is_outside and min(matmul.depth, matmul.width) > 1:
         message = "B is read with its rows and columns swapped. Check its strides"
         if matmul.depth == matmul.width:
             message += f", or {'drop' if matmul.transposes_b else 'add'} `transpose_b=True`"
@@ -47,11 +53,13 @@ def transposed_b(case: Case[MatmulExcerpt]) -> _Mistakes:
 
 
 def _with_terms(part: slice, sign: int, terms: Terms) -> Array:
+    """With some terms added once more, or taken out."""
     total: Array = _with_bias(1, terms) + sign * terms.products[:, part].sum(axis=1)
     return total
 
 
-def dropped_k_tail(case: Case[MatmulExcerpt]) -> _Mistakes:
+@best_of
+def dropped_k_tail(case: Case[MatmulExcerpt]) -> _Variants:
     depth = case.sample.excerpt.contraction.depth
     counts = {*range(1, 129), *(depth % tile or tile for tile in (256, 512))}
     for count in sorted(count for count in counts if count < depth):
@@ -61,7 +69,8 @@ def dropped_k_tail(case: Case[MatmulExcerpt]) -> _Mistakes:
         yield partial(_with_terms, slice(-count, None), -1), message
 
 
-def stale_k_tail(case: Case[MatmulExcerpt]) -> _Mistakes:
+@best_of
+def stale_k_tail(case: Case[MatmulExcerpt]) -> _Variants:
     depth = case.sample.excerpt.contraction.depth
     for tile in (tile for tile in _TILES if tile < depth and depth % tile):
         message = (
@@ -77,7 +86,7 @@ def _from_cast_inputs(fmt: Format, mode: Mode, terms: Terms) -> Array:
     return total
 
 
-def narrow_inputs(fmt: Format, case: Case[MatmulExcerpt]) -> _Mistakes:
+def _narrow_inputs(fmt: Format, case: Case[MatmulExcerpt]) -> _Variants:
     matmul = case.sample.excerpt.contraction
     advice = "Turn TF32 off" if fmt is TF32 else "Keep them wide"
     if any(not matmul.given[name].narrow_format for name in "ab"):
@@ -87,29 +96,39 @@ def narrow_inputs(fmt: Format, case: Case[MatmulExcerpt]) -> _Mistakes:
             yield partial(_from_cast_inputs, fmt, mode), message
 
 
+tf32_inputs = best_of(partial(_narrow_inputs, TF32))
+bf16_inputs = best_of(partial(_narrow_inputs, BF16))
+
+
 def _from_rounded_parts(fmt: Format, step: int, terms: Terms) -> Array:
     total: Array = round_array(terms.sums_of(step), fmt).sum(axis=0, dtype=np.float64) + terms.bias
     return total
 
 
 def _part_lengths(depth: int) -> list[int]:
-    """Of the tiles of a K loop, and of the parts of a split one."""
-    parts = {-(-depth // (n * tile)) * tile for n in (2, 3, 4, 5, 6, 8, 16) for tile in (1, 32, 64)}
-    return sorted((n for n in {*parts, *_TILES, 512, 1024} if 1 < n < depth), reverse=True)
+    """How many terms a tile of a K loop may have, or a part of a split one. Longest first."""
+    splits = {
+        math.ceil(depth / (parts * tile)) * tile
+        for parts in (2, 3, 4, 5, 6, 8, 16)
+        for tile in (1, 32, 64)
+    }
+    return sorted((n for n in {*splits, *_TILES, 512, 1024} if 1 < n < depth), reverse=True)
 
 
-def split_k_rounded(case: Case[MatmulExcerpt]) -> _Mistakes:
+@best_of
+def split_k_rounded(case: Case[MatmulExcerpt]) -> _Variants:
     depth = case.sample.excerpt.contraction.depth
     for step in _part_lengths(depth):
+        parts = math.ceil(depth / step)
         for fmt in (BF16, F16):
             message = (
-                f"Each sum is split into {-(-depth // step)} parts, which are rounded to {fmt.name}"
-                " before they are added. Keep the parts in f32."
+                f"Each sum is split into {parts} parts, which are rounded to {fmt.name} before they"
+                " are added. Keep the parts in f32."
             )
             yield partial(_from_rounded_parts, fmt, step), message
 
 
-def _narrow_sums(fmt: Format, width: str, steps: Iterable[int], depth: int) -> _Mistakes:
+def _narrow_sums(fmt: Format, width: str, steps: Iterable[int], depth: int) -> _Variants:
     for step in (step for step in steps if 1 < depth / step <= _MOST_ADDITIONS):
         every = f"every {step:,} terms" if step > 1 else "every term"
         message = f"The sum is rounded to {width} after {every}. Accumulate in f32."
@@ -118,22 +137,28 @@ def _narrow_sums(fmt: Format, width: str, steps: Iterable[int], depth: int) -> _
 
 def _is_widespread(case: Case[MatmulExcerpt]) -> bool:
     """A narrow accumulator errs all over, and its replays are too slow to try in vain."""
-    return bool(case.sample.differs[case.sample.is_fair].mean() > 0.02)
+    return bool(case.sample.differs[case.sample.is_fair].mean() > _WIDESPREAD)
 
 
-def narrow_accumulator(fmt: Format, case: Case[MatmulExcerpt]) -> _Mistakes:
+def _narrow_accumulator(fmt: Format, case: Case[MatmulExcerpt]) -> _Variants:
     depth = case.sample.excerpt.contraction.depth
-    if is_outside(case) and _is_widespread(case):
+    if case.is_outside and _is_widespread(case):
         yield from _narrow_sums(fmt, fmt.name, (*_part_lengths(depth), 4, 2, 1), depth)
 
 
-def short_accumulator(case: Case[MatmulExcerpt]) -> _Mistakes:
+bf16_accumulator = best_of(partial(_narrow_accumulator, BF16))
+f16_accumulator = best_of(partial(_narrow_accumulator, F16))
+
+
+@best_of
+def short_accumulator(case: Case[MatmulExcerpt]) -> _Variants:
     depth = case.sample.excerpt.contraction.depth
     if not _is_widespread(case):
         return
-    for fmt in SHORT_FORMATS if is_outside(case) else ():
-        yield from _narrow_sums(fmt, f"{fmt.fraction_bits + 1} bits", (32, 16, 1), depth)
-    for block, promoted in ((32, None), (16, None), (32, 128)):
-        cure = "Move the sum to f32 more often" if promoted else "Move it to f32 every 128 terms"
-        message = f"The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores. {cure}."
-        yield partial(tensor_core, block, 13, promoted), message
+    if case.is_outside:
+        for fmt in SHORT_FORMATS:
+            yield from _narrow_sums(fmt, f"{fmt.fraction_bits + 1} bits", (32, 16, 1), depth)
+    fault = "The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores."
+    for group in (32, 16):
+        yield partial(hopper_fp8, group=group), f"{fault} Move it to f32 every 128 terms."
+    yield partial(hopper_fp8, moved_every=128), f"{fault} Move the sum to f32 more often."

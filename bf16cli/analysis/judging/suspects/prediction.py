@@ -1,16 +1,19 @@
 """What a suspect is given, and what it answers."""
 
-from dataclasses import dataclass
-from typing import Generic
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from bf16cli.analysis.judging.sample import Part, Sample
-from bf16cli.analysis.judging.standard import Excerpt
+from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.where import Structure
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.encoding import same_values
 from bf16cli.measures.sums import how_many
+
+_Answer = TypeVar("_Answer")
 
 # A gross error is accounted for when at most this share of it remains. The rest is the kernel's
 # own rounding, which a replay need not know.
@@ -22,19 +25,47 @@ class Case(Generic[Part]):
     sample: Sample[Part]
     # The elements that call for an explanation.
     blamed: Array
+    # The rows, columns or lanes in which the failures lie, if they form a pattern.
     structure: Structure | None
+    _answers: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, compute: Callable[["Case[Part]"], _Answer]) -> _Answer:
+        """What several suspects need is computed by the first that asks."""
+        if compute not in self._answers:
+            self._answers[compute] = compute(self)
+        answer: _Answer = self._answers[compute]
+        return answer
+
+    def exceeds(self, grade: Grade) -> bool:
+        """Whether some element is further off than this grade allows."""
+        return bool(self.sample.grades.max() > grade)
+
+    @property
+    def is_unexcused(self) -> bool:
+        """Whether some element is outside the allowance, if only by one step."""
+        return self.exceeds(Grade.ROUNDED_STEPS)
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether some element fails by its distance alone."""
+        return self.exceeds(Grade.STRAY)
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """Each array has a bool for each element of the sample."""
+
     message: str
-    # Where the output is as predicted, to the bit; and where it is so or nearly so.
+    # The output is as predicted, to the bit.
     exact: Array
+    # It is as predicted, or nearly so.
     fits: Array
-    # Where the mistake would show.
+    # The mistake would change the result.
     shows: Array
-    # A fitted value can match much by chance, so it must match nearly all.
+    # Whether a value was fitted to the output. That matches much by chance.
     is_fitted: bool = False
+    # Whether it predicts only the mean error, and so yields to any mistake that predicts values.
+    is_on_average: bool = False
     # How many results are right where the mistake would put them far off.
     refutations: int = 0
     # The framework whose usual behaviour this is.
@@ -46,7 +77,7 @@ class Prediction:
 
 
 def error_of(sample: Sample[Excerpt]) -> Array:
-    """The error to be explained, capped so that no more than the noise may remain of it."""
+    """The error to be explained. It is capped, so that its REMAINDER is no more than noise."""
     error: Array = np.minimum(np.abs(sample.got - sample.exact), sample.excerpt.noise / REMAINDER)
     return error
 
@@ -60,7 +91,10 @@ def nearly_equal(first: Array, second: Array, error: Array) -> Array:
 def predicting(
     sample: Sample[Excerpt], values: Array, message: str, otherwise: Array | None = None
 ) -> Prediction:
-    """`otherwise` is what the same kernel gives without the mistake, if not the expected values."""
+    """That the output holds `values`.
+
+    `otherwise` is what the same kernel gives without the mistake, if not the expected values.
+    """
     exact = same_values(values, sample.got)
     shows = ~same_values(values, sample.expected if otherwise is None else otherwise)
     nearly = sample.far & nearly_equal(sample.got, values, error_of(sample))
@@ -68,6 +102,11 @@ def predicting(
     return Prediction(message, exact, exact | nearly, shows, refutations=refutations)
 
 
+def loosely(fits: Array, shows: Array, message: str) -> Prediction:
+    """For a mistake that gives a range of values, and none to the bit."""
+    return Prediction(message, np.zeros_like(fits), fits, shows)
+
+
 def marking(marked: Array, message: str) -> Prediction:
     """For a mistake that says which elements are wrong, but not what they hold."""
-    return Prediction(message, np.zeros(marked.size, bool), marked, np.zeros(marked.size, bool))
+    return loosely(marked, np.zeros_like(marked), message)

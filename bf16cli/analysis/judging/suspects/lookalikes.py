@@ -1,0 +1,104 @@
+"""The mistake of computing a similar op, as a whole or at one place in a user's formula."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from bf16cli.analysis.judging.allowance import reach
+from bf16cli.analysis.judging.check import OpExcerpt
+from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, loosely, predicting
+from bf16cli.engine.job import Recipe
+from bf16cli.engine.problem import Problem
+from bf16cli.errors import InputError
+from bf16cli.formats.elements import F16
+from bf16cli.ops import bounds, catalogue
+from bf16cli.ops.call import Call, bind
+from bf16cli.ops.compiler import Liberty
+from bf16cli.ops.expression import Node, apply, literal, substitute, walk
+from bf16cli.ops.op import Compute, Op
+
+
+def _names_like(op: Op) -> list[str]:
+    groups = (group for group in catalogue.LOOKALIKES if op.name in group)
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def _calls_like(problem: Problem) -> Iterator[tuple[str, Call]]:
+    call = problem.call
+    for name in _names_like(call.op):
+        try:
+            variant = replace(call.variant, parameters={})
+            other = bind(name, len(call.op.inputs), problem.fmt, variant)
+        except InputError:
+            continue
+        # An alias stands for the same op with other parameters, unless the user chose those.
+        is_alias = not call.variant.parameters and other.parameters != call.parameters
+        if other.op.name != call.op.name or is_alias:
+            yield name, other
+
+
+def _closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
+    """A kernel of another op must be right about that op, and not just nearer to it."""
+    sample, values = case.sample, case.sample.excerpt.run(recipe)
+    prediction = predicting(sample, values, message)
+    is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
+    return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
+
+
+def _in_place_of_the_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    sample, problem = case.sample, case.sample.excerpt.problem
+    call = problem.call
+    for name, other in _calls_like(problem):
+        message = (
+            f"The kernel computes {name}, not {call.op.name}. Check it as {name}, or change it."
+        )
+        # The norms mean the same by eps, but two activations do not by alpha.
+        given = call.variant.parameters if call.op.reduces else {}
+        parameters = tuple((key, given.get(key, own)) for key, own in other.parameters.items())
+        fused = replace(problem.fused, root=other.formula.root, parameters=parameters)
+        ideal = replace(problem.recipe(Compute.IDEAL), root=other.accurate, parameters=parameters)
+        in_f32 = (replace(fused, root=other.node(form)) for form in other.forms.in_f32)
+        for recipe in (fused, ideal, *in_f32):
+            yield _closely(case, recipe, message)
+        if not sample.far.any():
+            continue
+        # A framework's kernel for the other op rounds its steps.
+        for form in other.forms.narrow_by_system:
+            recipe = replace(fused, root=other.node(form))
+            yield _closely(case, recipe.under(compute=Compute.STEPWISE), message)
+            reached = sample.excerpt.run(reach(recipe, Liberty.STEPS))
+            fits, shows = bounds.holds(reached, sample.got), ~bounds.holds(reached, sample.expected)
+            if shows.any():
+                yield replace(loosely(fits, shows, message), is_fitted=True)
+
+
+def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
+    op = catalogue.find(node.function, len(node.args)) if node.args else None
+    if op is None:
+        return
+    for name in _names_like(op):
+        if (other := catalogue.lookup(name)) != op:
+            defaults = map(literal, other.parameters.values())
+            yield name, apply(name, *node.args[: len(op.inputs)], *defaults)
+
+
+def _inside_the_formula(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    sample, excerpt = case.sample, case.sample.excerpt
+    formula = excerpt.problem.call.formula
+    for node in walk(formula.root):
+        for name, other in _nodes_like(node):
+            message = (
+                f"The kernel computes {name} in place of {formula.spell(node)}. Change one of them."
+            )
+            root = substitute(formula.root, {node: other})
+            for compute in Compute:
+                meant = excerpt.problem.recipe(compute).under(wide_factors=True)
+                values = excerpt.run(replace(meant, root=root))
+                yield predicting(sample, values, message, excerpt.run(meant))
+
+
+def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    yield from _in_place_of_the_op(case)
+    if case.sample.excerpt.problem.call.is_formula:
+        yield from _inside_the_formula(case)

@@ -1,0 +1,45 @@
+"""Mistakes that say which elements are wrong, but not what they hold."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bf16cli.analysis.judging.check import OpExcerpt
+from bf16cli.analysis.judging.standard import Excerpt, Grade
+from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking
+from bf16cli.formats.arrays import Array
+from bf16cli.measures.sums import how_many
+
+AT_SPECIAL_VALUES = (
+    "It is wrong only where an input or the result is NaN, infinite or masked. Look for inf - inf"
+    " or 0*inf, and for a min, max or comparison that drops a NaN."
+)
+
+
+def special_values(case: Case[Excerpt]) -> Iterator[Prediction]:
+    yield marking(~np.isfinite(case.sample.exact), AT_SPECIAL_VALUES)
+
+
+def _is_sorted(values: Array) -> bool:
+    rises = np.sign(np.diff(values))
+    return bool(rises.size > 8 and abs(np.nansum(rises)) > 0.9 * rises.size)
+
+
+def region(case: Case[Excerpt]) -> Iterator[Prediction]:
+    sample, excerpt, structure = case.sample, case.sample.excerpt, case.structure
+    if structure is None:
+        return
+    # On sorted inputs, a range of indexes may only be a range of values. A tail or a lane is not.
+    inputs = excerpt.first_input if isinstance(excerpt, OpExcerpt) else excerpt.exact
+    is_tail_or_lane = structure.text.startswith(("the last", "every", "lane"))
+    if _is_sorted(inputs[case.blamed]) and not is_tail_or_lane:
+        return
+    inside = structure.holds(sample.standard.order.flat(excerpt.positions))
+    # It is no region if as many errors of the same size lie outside it.
+    errors = np.nan_to_num(np.abs(sample.got - sample.exact), nan=np.inf)
+    is_as_wrong = (errors >= np.median(errors[case.blamed])) & (sample.grades > Grade.FLUSHED)
+    stands_out = how_many(is_as_wrong & ~inside) < how_many(case.blamed)
+    # Nor is it one if the rest is only right because it is zero, as ignored rows are.
+    if stands_out and (~inside & (sample.expected != 0)).any():
+        message = "The rest is right, so check the bounds, masks and offsets of that part."
+        yield marking(inside, message)

@@ -1,0 +1,63 @@
+"""The mistakes of `casts`, in a kernel whose own steps are known and can be replayed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from bf16cli.analysis.judging.check import OpExcerpt
+from bf16cli.analysis.judging.standard import Grade
+from bf16cli.analysis.judging.suspects import casts
+from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, predicting
+from bf16cli.engine.job import Ending, Recipe
+from bf16cli.formats.arrays import Array, flush
+from bf16cli.formats.rounding import Mode, Rounding
+
+
+def _held_in_f32(case: Case[OpExcerpt]) -> Array:
+    """What the usual formula gives just before it rounds."""
+    excerpt = case.sample.excerpt
+    return excerpt.run(replace(excerpt.problem.fused, ending=Ending.RAW))
+
+
+def _sound_kernels(case: Case[OpExcerpt]) -> list[tuple[Recipe, Array]]:
+    excerpt = case.sample.excerpt
+    return [(recipe, excerpt.run(recipe)) for recipe in excerpt.problem.sound_recipes()]
+
+
+def _casts_its_inputs(case: Case[OpExcerpt]) -> bool:
+    problem = case.sample.excerpt.problem
+    tensors = (problem.job.tensors[i.name] for i in problem.call.inputs if i.is_cast)
+    return not all(tensor.is_exact_in(problem.fmt) for tensor in tensors)
+
+
+def _other_mode(mode: Mode, case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    sample = case.sample
+    yield casts.stored_in_mode(sample, case.once(_held_in_f32), mode)
+    if not case.is_unexcused:
+        return
+    rounding = replace(sample.standard.sound_rounding, mode=mode)
+    message = casts.mode_message(mode, sample.fmt)
+    for sound, sound_values in case.once(_sound_kernels):
+        in_every_step = sound.under(rounding=rounding)
+        recipes = [sound.under(last_rounding=rounding), in_every_step]
+        if case.once(_casts_its_inputs):
+            recipes += [replace(steps, input_rounding=rounding) for steps in (in_every_step, sound)]
+        for recipe in recipes:
+            yield predicting(sample, sample.excerpt.run(recipe), message, sound_values)
+
+
+truncation = partial(_other_mode, Mode.TRUNCATE)
+ties_away = partial(_other_mode, Mode.NEAREST_AWAY)
+round_down = partial(_other_mode, Mode.DOWN)
+round_up = partial(_other_mode, Mode.UP)
+
+
+def flush_to_zero(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    sample, excerpt = case.sample, case.sample.excerpt
+    if case.exceeds(Grade.NOISE) and casts.has_wrong_zeros(case):
+        yield from casts.stored_with_flush(sample, case.once(_held_in_f32))
+    if case.is_unexcused:
+        of_flushed_inputs = replace(excerpt.problem.fused, input_rounding=Rounding(ftz=True))
+        values = excerpt.run(of_flushed_inputs)
+        yield predicting(sample, values, casts.FLUSHED)
+        yield predicting(sample, flush(values, sample.fmt), casts.FLUSHED)

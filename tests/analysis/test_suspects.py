@@ -1,0 +1,58 @@
+import importlib
+import subprocess
+import sys
+from itertools import groupby
+
+import numpy as np
+import pytest
+from support import ROOT, cast, normal
+
+import bf16cli
+from bf16cli.analysis.judging import suspects
+
+
+def test_a_cause_is_one_entry_whose_functions_exist():
+    entries = [cause for cause, _ in groupby(suspect.id for suspect in suspects.SUSPECTS)]
+    assert len(entries) == len(set(entries))
+    for suspect in suspects.SUSPECTS:
+        module = importlib.import_module(f"{suspects.__name__}.{suspect.module}")
+        assert callable(getattr(module, suspect.id.replace("-", "_")))
+
+
+@pytest.mark.parametrize("call", ["check('tanh', x, got=got)", "compare(got, np.tanh(x))"])
+def test_other_outputs_load_nothing_of_matmul_and_attention(call):
+    code = f"""
+import sys, numpy as np, bf16cli
+x = np.linspace(-3, 3, 1000).astype(np.float16)
+got = np.sin(x)
+print(bf16cli.{call}.cause.id, *sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    cause, *loaded = done.stdout.split()
+    assert cause == "unexplained"
+    assert [name for name in loaded if "matmul" in name or "attention" in name] == []
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("times", "cause"), [(0, "bias-missing"), (2, "bias-twice")])
+def test_a_layer_norm_must_add_its_bias_once(torch, dtype, times, cause):
+    x, weight, bias = (
+        torch.from_numpy(values).to(getattr(torch, dtype))
+        for values in (normal(4096).reshape(16, 256), 1 + normal(256, 1, 0.1), normal(256, 2, 0.1))
+    )
+    got = torch.nn.functional.layer_norm(x, (256,), weight, times * bias)
+    report = bf16cli.check("layer_norm", x, weight=weight, bias=bias, got=got)
+    assert (report.verdict, report.cause.id) == ("fail", cause)
+
+
+def test_inputs_that_are_truncated_as_they_are_cast_are_named():
+    x = normal(4096)
+    truncated = (x.view(np.uint32) & 0xFFFF0000).view(np.float32)
+    report = bf16cli.check("exp", x, got=cast(np.exp(truncated)))
+    assert (report.verdict, report.cause.id) == ("fail", "truncation")
+
+
+def test_zeros_are_not_taken_for_the_bits_of_another_format():
+    x = cast(normal(256, scale=1e-20))
+    report = bf16cli.check("abs", x, got=np.zeros_like(x))
+    assert (report.verdict, report.cause.id) == ("fail", "unexplained")
