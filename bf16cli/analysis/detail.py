@@ -1,14 +1,13 @@
 """What a caller asks for beside the statistics of some results."""
 
-from dataclasses import dataclass
-
 from bf16cli.formats.elements import Format
+from bf16cli.frozen import frozen
 from bf16cli.measures.errors import ErrorTally, Worst
 from bf16cli.measures.profile import ProfileTally
 from bf16cli.measures.tolerance import GateTally, Tolerance
 
 
-@dataclass(frozen=True)
+@frozen
 class Detail:
     # How many of the worst elements to list.
     top: int = 5

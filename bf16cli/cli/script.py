@@ -10,7 +10,6 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, redirect_stdout, suppress
-from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from traceback import walk_stack
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from bf16cli.chance import random_state_kept
 from bf16cli.errors import InputError
+from bf16cli.frozen import frozen
 
 if TYPE_CHECKING:
     from bf16cli.records.trace import TraceRecord
@@ -29,7 +29,7 @@ COUNT_SUFFIX = ".calls"
 _INTERRUPTED = 130
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """What the command reads back. It is saved right after the trace, as the script may crash."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
+from bf16cli.frozen import frozen
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
 from bf16cli.tensors.pairing import describe
@@ -53,7 +54,7 @@ def softmax(scores: Array) -> Array:
     return weights
 
 
-@dataclass(frozen=True)
+@frozen
 class Scene:
     """A block's queries, with the keys and values of their heads."""
 
@@ -135,7 +136,7 @@ def _repeats(keys: Array) -> Array:
     return counts[kind].reshape(len(keys), -1, 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Attention(Contraction[Scene]):
     name = "attention"
     scale: float

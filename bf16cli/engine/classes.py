@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bf16cli.engine.problem import Method, axis_of
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.printing import brief
+from bf16cli.frozen import frozen
 from bf16cli.ops.call import Call, Divisor, bind
 from bf16cli.ops.cascade import cascade
 from bf16cli.tensors.order import Order
@@ -26,7 +27,7 @@ def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[:axis] + shape[axis + 1 :]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Classes:
     logits: Tensor
     shape: tuple[int, ...]

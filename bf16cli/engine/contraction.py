@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from bf16cli.engine.problem import Method
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
+from bf16cli.frozen import frozen
 from bf16cli.ops.op import Compute
 from bf16cli.records.common import Subject
 from bf16cli.tensors.tensor import Span, Tensor, spans
@@ -60,7 +61,7 @@ class Costs(NamedTuple):
     per_matrix: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Contraction(ABC, Generic[Piece]):
     """The rows of the result are numbered through the whole stack of matrices.
 

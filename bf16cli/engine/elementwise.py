@@ -1,13 +1,14 @@
 """The job of an op or a formula that works element by element."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.engine.executor import TASK
 from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
+from bf16cli.frozen import frozen
 from bf16cli.ops.compiler import POSITION
 from bf16cli.ops.expression import Node
 from bf16cli.ops.op import Role
@@ -22,7 +23,7 @@ def _are_labels(values: Array) -> bool:
     return values[0] in (0, 1) and bool(((values == 0) | (values == 1)).all())
 
 
-@dataclass(frozen=True)
+@frozen
 class ElementwiseJob(Job):
     # Quicker forms of a loss's reference, for the batches whose targets are all 0 or 1.
     forms_for_labels: Mapping[Node, Node]

@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import reduce
 from typing import TypeVar
 
 import numpy as np
 
+from bf16cli.frozen import frozen
 from bf16cli.host import Host, Item, Result
 from bf16cli.measures.tally import Tally
 from bf16cli.tensors.tensor import CHUNK, Tensor
@@ -30,7 +31,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Workers:
     count: int | None = None
     host: Host = field(default_factory=Host)

@@ -14,6 +14,7 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Rounding
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import largest
 from bf16cli.ops.accumulators import Stall
 from bf16cli.ops.compiler import Compiler, Policy, Step, computed, given
@@ -53,7 +54,7 @@ def _f32_if_held(values: Array, *inputs: Array) -> Array:
         return np.where(is_held, narrow, values)
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     root: Node
     policy: Policy
@@ -78,7 +79,7 @@ class Batch:
     stalls: list[Stall] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class Gathered:
     """Some results' positions, with the inputs that they need if those are few enough to hold."""
 
@@ -86,7 +87,7 @@ class Gathered:
     inputs: dict[str, Array] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Job(ABC):
     fmt: Format
     signature: tuple[Input, ...]

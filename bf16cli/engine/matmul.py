@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from bf16cli.engine.problem import Method
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.frozen import frozen
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
 from bf16cli.tensors.pairing import describe
@@ -36,7 +37,7 @@ _HOPPER_BITS = 14
 _NO_EXPONENT = -1000
 
 
-@dataclass(frozen=True)
+@frozen
 class Terms:
     """The factors of some results, in a row for each. Its sums leave out the bias."""
 
@@ -93,7 +94,7 @@ def hopper_fp8(terms: Terms, group: int = 32, moved_every: int | None = None) ->
     return np.where(np.isfinite(terms.total), total, terms.total + terms.bias)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Matmul(Contraction[Terms]):
     name = "matmul"
     transposes_b: bool

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from bf16cli.engine.elementwise import ElementwiseJob
@@ -12,6 +12,7 @@ from bf16cli.engine.totals import TotalJob
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
+from bf16cli.frozen import frozen
 from bf16cli.ops.call import Call
 from bf16cli.ops.chains import gives_one_per_row
 from bf16cli.ops.compiler import Policy
@@ -23,7 +24,7 @@ from bf16cli.tensors.views import transposed
 from bf16cli.text import shape_text
 
 
-@dataclass(frozen=True)
+@frozen
 class Method:
     """How to compute, beside the op's own options."""
 
@@ -35,7 +36,7 @@ class Method:
     accumulator: Format | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     call: Call
     method: Method

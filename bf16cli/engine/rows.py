@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from bf16cli.engine.executor import TASK
 from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
+from bf16cli.frozen import frozen
 from bf16cli.measures.positions import distinct
 from bf16cli.ops.accumulators import Piece, Totals
 from bf16cli.ops.compiler import POSITION, ROW, Step
@@ -18,7 +19,7 @@ from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import CHUNK, Span, spans
 
 
-@dataclass(frozen=True)
+@frozen
 class RowJob(Job):
     # The order of the inputs' axes once the reduced one is last.
     axes: tuple[int, ...]

@@ -4,14 +4,14 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from bf16cli.errors import InputError
+from bf16cli.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Destination:
     path: Path
     may_replace: bool

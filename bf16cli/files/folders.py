@@ -4,13 +4,13 @@ import json
 import os
 import re
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from bf16cli.errors import InputError
 from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.outputs import with_progress
+from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import Source, Tensor
 from bf16cli.text import listed
 
@@ -33,7 +33,7 @@ def _shard_names(source: Source) -> dict[str, str]:
     return {name: renamed[file] for name, file in given.items()}
 
 
-@dataclass(frozen=True)
+@frozen
 class Folder:
     path: Path
     may_replace: bool

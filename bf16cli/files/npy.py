@@ -5,7 +5,6 @@ import math
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request, is_shape
 from bf16cli.formats.encoding import from_bits, word_type
+from bf16cli.frozen import frozen
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import ELEMENTS, Element, Reader, Source, Tensor, opaque
 from bf16cli.tensors.views import transposed
@@ -39,7 +39,7 @@ _NOT_NUMBERS = {
 ByteOrder = Literal["<", ">"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Header:
     length: int
     code: str

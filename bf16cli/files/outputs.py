@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from bf16cli.files.inputs import Inputs
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format, find_format
 from bf16cli.formats.encoding import word_type
+from bf16cli.frozen import frozen
 from bf16cli.host import Host
 from bf16cli.tensors.tensor import Source, Tensor
 
@@ -34,7 +35,7 @@ WRITERS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     # None is stdout.
     destination: Destination | None

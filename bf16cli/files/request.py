@@ -1,16 +1,17 @@
 """What every reader is given, and the checks that they share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from bf16cli.files.disk import DiskFile
 from bf16cli.formats.elements import BF16, Format
+from bf16cli.frozen import frozen
 from bf16cli.host import Host
 from bf16cli.tensors.tensor import MAX_RANK, Element
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadOptions:
     # The format that the values will be rounded to.
     fmt: Format = BF16
@@ -23,7 +24,7 @@ class ReadOptions:
     is_judged: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """An operand taken apart: PATH[:NAME][@TYPE]."""
 

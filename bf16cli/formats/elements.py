@@ -3,14 +3,15 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
 from bf16cli.errors import InputError
+from bf16cli.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Format(ABC):
     name: str
     # The first is the name that NumPy, ml_dtypes and PyTorch use, if they have the format.
@@ -76,7 +77,7 @@ class Format(ABC):
         return f"0x{bits:0{self.hex_digits}X}"
 
 
-@dataclass(frozen=True)
+@frozen
 class IntegerFormat(Format):
     """It rounds half to even, and saturates."""
 
@@ -101,7 +102,7 @@ class IntegerFormat(Format):
         return 1
 
 
-@dataclass(frozen=True)
+@frozen
 class FloatFormat(Format):
     """A sign, if the width leaves a bit for one, then the exponent, then the fraction."""
 

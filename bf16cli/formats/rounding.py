@@ -1,9 +1,11 @@
 """The rounding modes, each one predicate that serves scalars and arrays alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
 from typing import Any
+
+from bf16cli.frozen import frozen
 
 
 class Mode(StrEnum):
@@ -15,7 +17,7 @@ class Mode(StrEnum):
     STOCHASTIC = "stochastic"
 
 
-@dataclass(frozen=True)
+@frozen
 class Rounding:
     mode: Mode = Mode.NEAREST_EVEN
     seed: int = 0

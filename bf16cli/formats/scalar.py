@@ -1,14 +1,14 @@
 """Exact rounding of one number, in rational arithmetic."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 
 from bf16cli.formats.elements import F32, FloatFormat, Format, no_nan
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward, uniform_draw
+from bf16cli.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Number:
     """A real number, a signed zero, an infinity or NaN. Only the last two have a float size."""
 

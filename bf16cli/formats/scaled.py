@@ -1,6 +1,5 @@
 """The formats in which a block of elements shares a scale."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
 from bf16cli.formats.elements import (
@@ -15,6 +14,7 @@ from bf16cli.formats.elements import (
     Format,
     find_format,
 )
+from bf16cli.frozen import frozen
 
 # The rows and the columns of a block, over a tensor's last two axes. WHOLE stands for an axis of
 # any length, and PER_TENSOR spans the leading axes too.
@@ -39,7 +39,7 @@ class Rule(StrEnum):
     TWO_LEVEL = "two-level"
 
 
-@dataclass(frozen=True)
+@frozen
 class ScaledFormat:
     name: str
     element: FloatFormat

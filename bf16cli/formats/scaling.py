@@ -1,7 +1,7 @@
 """The arithmetic of a cast to a scaled format. Each column of an array shares one scale."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import E8M0, F32
 from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.formats.scaled import Rule, ScaledFormat
+from bf16cli.frozen import frozen
 
 _SATURATING = replace(NEAREST, saturate=True)
 
@@ -50,7 +51,7 @@ def _stored_scales(maxima: Array, largest: float, fmt: ScaledFormat, saturate: b
     return scales
 
 
-@dataclass(frozen=True)
+@frozen
 class ScaledBlocks:
     stored_scales: Array
     # With the tensor's scale applied, where there is one.

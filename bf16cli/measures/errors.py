@@ -11,6 +11,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import to_bits
+from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation, Distances
 from bf16cli.measures.positions import Positions, positions_at
 from bf16cli.measures.sums import how_many, largest, norm, ratio, total
@@ -25,7 +26,7 @@ _SPARSE = 1 / 32
 Indexer = Callable[[int], tuple[int, ...]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Example:
     """One element, kept for a report."""
 

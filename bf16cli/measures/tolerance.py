@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16cli.formats.arrays import Array
+from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.tally import Tally, first, merged_by
 from bf16cli.records.common import GateResult
 
 
-@dataclass(frozen=True)
+@frozen
 class Tolerance:
     max_ulp: float | None = None
     rtol: float | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Protocol
@@ -12,6 +12,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array, draws, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward
+from bf16cli.frozen import frozen
 from bf16cli.ops.compiler import Step
 from bf16cli.ops.op import Compute
 
@@ -89,7 +90,7 @@ class _WideRunningSum:
         return self._partial
 
 
-@dataclass(frozen=True)
+@frozen
 class Stall:
     """From `column` on, the terms of a row, which add up to `lost`, changed nothing."""
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import INTEGER_FORMATS, Format
+from bf16cli.frozen import frozen
 from bf16cli.ops import catalogue, chains
 from bf16cli.ops.expression import Formula, Node, apply, name, rewritten, walk
 from bf16cli.ops.op import (
@@ -25,7 +26,7 @@ from bf16cli.ops.traps import accurate_nodes
 from bf16cli.text import counted, joined
 
 
-@dataclass(frozen=True)
+@frozen
 class Variant:
     """The user's choices that decide which formula of an op applies."""
 
@@ -39,7 +40,7 @@ class Variant:
     is_twin: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Divisor:
     """What a loss's total is divided by, which its forms call `n`."""
 
@@ -49,7 +50,7 @@ class Divisor:
     stored: float
 
 
-@dataclass(frozen=True)
+@frozen
 class NarrowForm:
     """As a framework computes it in the format: it rounds each step, or else each store(...)."""
 
@@ -58,7 +59,7 @@ class NarrowForm:
     rounds_each_step: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     op: Op
     variant: Variant

@@ -10,6 +10,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
 from bf16cli.formats.rounding import NEAREST, Rounding
+from bf16cli.frozen import frozen
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Node, apply
 from bf16cli.ops.op import Compute
@@ -36,7 +37,7 @@ class Liberty(IntEnum):
     STEPS = 6
 
 
-@dataclass(frozen=True)
+@frozen
 class Policy:
     fmt: Format
     compute: Compute
@@ -55,7 +56,7 @@ class Policy:
         return np.float64 if self.compute is Compute.IDEAL else np.float32
 
 
-@dataclass(frozen=True)
+@frozen
 class Total:
     """One of ROW_FUNCTIONS or LOSS_TOTALS, under a policy."""
 
@@ -65,7 +66,7 @@ class Total:
     number: int
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Step:
     """An array that is computed from `args`, or else given by `name`, or else `constant`."""
 

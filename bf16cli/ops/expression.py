@@ -1,11 +1,13 @@
 """Formulas as graphs of nodes, and their way back to text."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 
+from bf16cli.frozen import frozen
 
-@dataclass(frozen=True, eq=False)
+
+@frozen(eq=False)
 class Node:
     """A function applied to `args`, or a leaf: a `name` or a `literal`, spelled `text`."""
 
@@ -82,7 +84,7 @@ OPERATORS = {
 _COMPARISON, _NEGATION, _POWER, _ATOM = 1, 4, 5, 6
 
 
-@dataclass(frozen=True)
+@frozen
 class Formula:
     root: Node
     labels: Mapping[Node, str] = field(default_factory=dict)

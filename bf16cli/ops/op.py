@@ -1,8 +1,10 @@
 """What the catalogue knows about an op."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, StrEnum, auto
+
+from bf16cli.frozen import frozen
 
 
 class Compute(StrEnum):
@@ -31,7 +33,7 @@ class Role(Enum):
     WEIGHT = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Domain:
     noun: str
     low: float
@@ -40,7 +42,7 @@ class Domain:
     advice: Callable[[float], str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Input:
     # As the formulas call it.
     name: str
@@ -60,7 +62,7 @@ POS_WEIGHT = Input("q", Role.WEIGHT, keyword="pos_weight")
 BIAS = Input("b", Role.WEIGHT, keyword="bias")
 
 
-@dataclass(frozen=True)
+@frozen
 class Slip:
     """A mistake that is particular to an op."""
 
@@ -68,7 +70,7 @@ class Slip:
     message: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Forms:
     """The ways to write the forward or a backward pass of an op."""
 
@@ -99,7 +101,7 @@ class Forms:
         return dict.fromkeys(pytorch, "PyTorch") | dict.fromkeys(self.jax, "JAX")
 
 
-@dataclass(frozen=True)
+@frozen
 class Requirement:
     holds: Callable[[Mapping[str, float]], bool]
     # Follows the op's name in a message. It may name the parameters in braces.
@@ -116,7 +118,7 @@ class Extent(Enum):
     CLASSES = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Op:
     name: str
     family: Family

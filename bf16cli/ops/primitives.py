@@ -1,17 +1,17 @@
 """The functions that formulas are made of, on f32 or f64 arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array, has_nan, select
+from bf16cli.frozen import frozen
 
 # Past every format's range, yet its cube is still a finite double.
 _HUGE = 1e100
 
 
-@dataclass(frozen=True)
+@frozen
 class Primitive:
     run: Callable[..., Array]
     # The result is one of the operands, perhaps negated, or a truth value: nothing to round.

@@ -1,13 +1,14 @@
 """Runs a graph of steps on chunks."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import all_values, table_index, to_bits
+from bf16cli.frozen import frozen
 from bf16cli.ops.compiler import Step, computed, given
 
 _LOOKUP_COST = 4
@@ -80,7 +81,7 @@ def spread(values: Array, shape: tuple[int, ...]) -> Array:
     return values if values.shape == shape else np.broadcast_to(values, shape).copy()
 
 
-@dataclass(frozen=True)
+@frozen
 class TableKey:
     """Every value that some inputs can take together, and each element's place among those."""
 

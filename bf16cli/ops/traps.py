@@ -1,7 +1,6 @@
 """Ways of writing that lose digits, each with the form that does not."""
 
-from dataclasses import dataclass
-
+from bf16cli.frozen import frozen
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Node, apply, name, substitute, walk
 from bf16cli.ops.parser import parse
@@ -9,7 +8,7 @@ from bf16cli.ops.parser import parse
 _X = name("x")
 
 
-@dataclass(frozen=True)
+@frozen
 class Trap:
     patterns: tuple[str, ...]
     cure: str

@@ -1,12 +1,11 @@
 """What `compare` returns for two checkpoints."""
 
-from dataclasses import dataclass
-
+from bf16cli.frozen import frozen
 from bf16cli.records.fields import Omissible
 from bf16cli.records.verdict import Cause, Judgement
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorVerdict:
     name: str
     dtype: str
@@ -24,7 +23,7 @@ class TensorVerdict:
     plain_cast_rel_l2: Omissible[float] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class ShapeMismatch:
     name: str
     got: tuple[int, ...]
@@ -35,7 +34,7 @@ class ShapeMismatch:
         return self.reference == (*self.got[:-2], *self.got[-2:][::-1])
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CheckpointRecord(Judgement):
     """Its figures cover the tensors of the main format, and its elements are the worst one's."""
 

@@ -1,41 +1,42 @@
 """The parts that several records share."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Annotated
 
+from bf16cli.frozen import frozen
 from bf16cli.records.fields import Omissible, Unlisted
 
 if TYPE_CHECKING:
     from bf16cli.formats.arrays import Array
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     id: str
     count: int
     message: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ErrorSize:
     max: float
     mean: float
     rms: float
 
 
-@dataclass(frozen=True)
+@frozen
 class RelativeError(ErrorSize):
     # Infinite if a NaN or an infinity is on one side only; the second leaves those out.
     l2: float
     l2_finite: float
 
 
-@dataclass(frozen=True)
+@frozen
 class UlpError(ErrorSize):
     bias: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Bin:
     """The elements whose ULP error is above `low` and at most `high`; the first holds 0 alone."""
 
@@ -44,7 +45,7 @@ class Bin:
     count: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ElementError:
     index: tuple[int, ...]
     inputs: tuple[float, ...]
@@ -57,7 +58,7 @@ class ElementError:
     expected_bits: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Errors:
     measured: int
     abs_error: ErrorSize
@@ -72,7 +73,7 @@ class Errors:
     worst: list[ElementError]
 
 
-@dataclass(frozen=True)
+@frozen
 class GateResult:
     max_ulp: float | None
     rtol: float | None
@@ -83,7 +84,7 @@ class GateResult:
     passed: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Subject:
     """What was computed, and on what."""
 
@@ -105,7 +106,7 @@ class Subject:
     implied_inputs: Unlisted[tuple[str, ...]] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class FormulaStep:
     expression: str
     # The same, with the earlier steps that it uses as #1, #2 and so on.
@@ -127,7 +128,7 @@ class FormulaStep:
     cure: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Steps:
     """A formula, followed step by step if that was asked for."""
 
@@ -137,7 +138,7 @@ class Steps:
     blame: Annotated[str | None, "omitted without steps"] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class ErrorProfile:
     """The largest errors at each value of an input, which is what a plot draws."""
 

@@ -1,7 +1,6 @@
 """What `op` and `eval` return."""
 
-from dataclasses import dataclass
-
+from bf16cli.frozen import frozen
 from bf16cli.records.common import (
     ElementError,
     ErrorProfile,
@@ -17,27 +16,27 @@ from bf16cli.records.common import (
 from bf16cli.records.fields import Omissible, Unlisted
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduced:
     reference: float
     result: float
 
 
-@dataclass(frozen=True)
+@frozen
 class ScalarResults:
     reference: float
     stepwise: float
     fused: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Budget:
     inputs: float
     arithmetic: float
     output: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Alternative:
     """The same results, computed another way."""
 
@@ -48,7 +47,7 @@ class Alternative:
     results: Omissible[list[float]] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class OpRecord(Steps, Errors, Subject):
     budget: Budget
     findings: list[Finding]

@@ -1,11 +1,10 @@
 """One number or one bit pattern, explained."""
 
-from dataclasses import dataclass
-
+from bf16cli.frozen import frozen
 from bf16cli.records.fields import Omissible, Unlisted
 
 
-@dataclass(frozen=True)
+@frozen
 class Decoded:
     input: str
     bits: str
@@ -19,7 +18,7 @@ class Decoded:
     spacing: float | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Encoded(Decoded):
     abs_error: float | None
     rel_error: float | None
@@ -33,7 +32,7 @@ class Encoded(Decoded):
     above: float | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Pattern:
     bits: str
     value: float
@@ -42,7 +41,7 @@ class Pattern:
 Limit = Pattern | float | int | bool | str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Rounded:
     input: str
     f32_bits: str

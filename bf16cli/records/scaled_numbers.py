@@ -1,9 +1,9 @@
 """A value in a scaled format, explained."""
 
-from dataclasses import dataclass
+from bf16cli.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Scaled:
     """The value is `element` times `scale`."""
 

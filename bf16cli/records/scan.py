@@ -1,12 +1,11 @@
 """What `scan` returns."""
 
-from dataclasses import dataclass
-
+from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
 from bf16cli.records.fields import Omissible
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Effect:
     count: int
     min: float | None = None
@@ -40,7 +39,7 @@ class Effect:
     outlier: Omissible[float] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TensorScan(Effect):
     name: str
     dtype: str
@@ -50,18 +49,18 @@ class TensorScan(Effect):
     cause: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ScanTotal(Effect):
     tensors: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ExponentCount:
     exponent: int
     count: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ScanRecord:
     dtype: str
     rounding: str
@@ -76,7 +75,7 @@ class ScanRecord:
     stored_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ConversionRecord(ScanRecord):
     output: str
     # The names of what is no tensor, such as an epoch: in the output's metadata, or left out.

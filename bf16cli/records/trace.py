@@ -1,38 +1,38 @@
 """Who is to blame for the error at a model's output."""
 
 import math
-from dataclasses import dataclass
 
+from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
 from bf16cli.records.fields import Omissible, Unlisted
 
 
-@dataclass(frozen=True)
+@frozen
 class OutputError:
     metric: str
     value: float
 
 
-@dataclass(frozen=True)
+@frozen
 class NamedError:
     name: str
     metric: str
     value: float
 
 
-@dataclass(frozen=True)
+@frozen
 class ScriptCall:
     number: int
     of: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ModuleShare:
     name: str
     share: float
 
 
-@dataclass(frozen=True)
+@frozen
 class LineShare:
     file: str | None
     line: int | None
@@ -42,14 +42,14 @@ class LineShare:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class CastShare:
     name: str
     kind: str
     share: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Culprit:
     module: str
     op: str
@@ -59,7 +59,7 @@ class Culprit:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Remedy:
     keep_f32: list[str]
     error_after: float
@@ -69,13 +69,13 @@ class Remedy:
     untie: list[str]
 
 
-@dataclass(frozen=True)
+@frozen
 class ErrorGate:
     max_error: float
     passed: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TraceRecord:
     model: str
     dtype: str

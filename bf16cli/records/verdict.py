@@ -1,9 +1,10 @@
 """What `check` and `compare` return."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
+from bf16cli.frozen import frozen
 from bf16cli.records.common import (
     ElementError,
     ErrorProfile,
@@ -33,14 +34,14 @@ class Reason(StrEnum):
     STRICT = "strict"
 
 
-@dataclass(frozen=True)
+@frozen
 class RegionExample:
     input: float
     reference: float
     result: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Region:
     low: float
     high: float
@@ -49,7 +50,7 @@ class Region:
     example: RegionExample
 
 
-@dataclass(frozen=True)
+@frozen
 class Cause:
     id: str
     explained: float
@@ -57,13 +58,13 @@ class Cause:
     usual_in: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class MixedTolerance:
     rtol: float
     atol: float
 
 
-@dataclass(frozen=True)
+@frozen
 class PassesWith:
     """Each passes by itself. None is offered for a faulty output, or a NaN or inf on one side."""
 
@@ -72,7 +73,7 @@ class PassesWith:
     mixed: MixedTolerance | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class EffectiveBits:
     """The width of the left-to-right accumulator that would be as wrong."""
 
@@ -81,7 +82,7 @@ class EffectiveBits:
     is_lower_bound: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class FailureMap:
     """Failures on a coarse grid, whose columns are the last axis and whose rows are the others."""
 
@@ -89,7 +90,7 @@ class FailureMap:
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Where:
     # The first and the last failing index on each axis.
     box: list[tuple[int, int]]
@@ -97,26 +98,26 @@ class Where:
     map: Unlisted[FailureMap | None] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Baseline:
     rel_l2: float
     # The output's relative L2 error over that.
     ratio: float | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Divergence:
     mean: float
     max: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Range:
     min: float
     max: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Logits:
     rows: int
     kl: Divergence
@@ -127,7 +128,7 @@ class Logits:
     ratio: Range
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Figures(Errors):
     mismatches: int
     toward_zero: int
@@ -142,7 +143,7 @@ class Figures(Errors):
     profile: Unlisted[ErrorProfile | None] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Judgement(Figures):
     verdict: str
     reason: Reason | None = None
@@ -160,7 +161,7 @@ class Judgement(Figures):
     effective_bits: Omissible[EffectiveBits] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CheckRecord(Steps, Judgement, Subject):
     """Of `check`, and of `compare` on two tensors."""
 

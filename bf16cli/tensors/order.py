@@ -1,16 +1,17 @@
 """Results that are worked through in another order of their axes than their own."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array
+from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 
 
-@dataclass(frozen=True)
+@frozen
 class Order:
     """A position counts through `shape` with its axes in the order of `axes`."""
 

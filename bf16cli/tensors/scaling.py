@@ -1,7 +1,6 @@
 """A tensor, cast to a scaled format piece by piece."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +10,7 @@ from bf16cli.formats.elements import BF16
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scaled import PER_TENSOR, ScaledFormat
 from bf16cli.formats.scaling import ScaledBlocks, cast_blocks
+from bf16cli.frozen import frozen
 from bf16cli.tensors.storage import deferred
 from bf16cli.tensors.tensor import CHUNK, Reader, Span, Tensor, computed_from
 from bf16cli.tensors.tiling import Tiling
@@ -19,7 +19,7 @@ from bf16cli.tensors.tiling import Tiling
 Maxima = tuple[int, Array]
 
 
-@dataclass(frozen=True)
+@frozen
 class Scaling:
     tensor: Tensor
     fmt: ScaledFormat

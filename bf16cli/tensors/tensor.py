@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from bf16cli.formats.elements import (
     find_format,
 )
 from bf16cli.formats.encoding import from_bits, word_type
+from bf16cli.frozen import frozen
 from bf16cli.text import counted, listed, typed
 
 MAX_TENSORS = 200_000
@@ -39,7 +40,7 @@ def spans(start: int, stop: int, size: int = CHUNK) -> list[Span]:
     return [(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Element:
     """What a tensor's elements are. Those of a float format are stored as its bit patterns."""
 
@@ -101,7 +102,7 @@ def _widen_integers(integers: Array) -> Array:
     return values
 
 
-@dataclass(frozen=True)
+@frozen
 class BadScale:
     name: str
     index: tuple[int, ...]
@@ -112,7 +113,7 @@ class BadScale:
     usual: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Quantised:
     """How the weights are stored that a tensor gives with their scales applied."""
 
@@ -122,7 +123,7 @@ class Quantised:
     bad_scale: Callable[[], BadScale | None] | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensor:
     name: str
     # The operand that selects it, for messages.
@@ -220,7 +221,7 @@ def computed_from(tensor: Tensor, values: Reader, **changes: Any) -> Tensor:
     return replace(tensor, element=element_of(F32), read=read, array=None, **changes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """All that one input holds."""
 

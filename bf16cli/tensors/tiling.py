@@ -6,13 +6,13 @@ A piece is about CHUNK consecutive elements that make whole strips.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.scaled import PER_TENSOR, Block
+from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import CHUNK, Reader, Span
 
 # NumPy is slow along an axis this short, so such strips are copied to lie across memory.
@@ -23,7 +23,7 @@ def _ceiling(count: int, size: int) -> int:
     return -(-count // size)
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     """The last block of each axis may be short."""
 

@@ -4,12 +4,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
 
+from bf16cli.frozen import frozen
 from bf16cli.tracing.tape import Site
 
 Key = TypeVar("Key", bound=Hashable)
@@ -67,7 +67,7 @@ class Evidence(IntEnum):
     DEFECT = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class Suspect:
     """One module, or the same module in several layers."""
 

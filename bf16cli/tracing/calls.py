@@ -1,13 +1,13 @@
 """One call of an aten op, in a form that can be made again in f32 on other values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bf16cli.frozen import frozen
 from bf16cli.tracing.private import written_arguments
 from bf16cli.tracing.values import NARROW, as_real, mapped, tensors_in, widened
 
@@ -20,7 +20,7 @@ _JUMPING = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class _Slot:
     """Stands for one of the tensors among an op's arguments."""
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from bf16cli.formats.printing import rough
+from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
 from bf16cli.text import counted, percent
 from bf16cli.tracing.blame import Evidence, rounding_error, share_of
@@ -38,7 +38,7 @@ _CAST_ADVICE = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Scene:
     """The calls of one op that are to blame, the worst first, among all the sites of a run."""
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bf16cli.errors import InputError
+from bf16cli.frozen import frozen
 from bf16cli.records.trace import NamedError
 from bf16cli.tracing.values import as_real, distance, finite_part, is_float8, is_plain
 
@@ -45,7 +46,7 @@ def _is_logits(name: str) -> bool:
     return name.rpartition(".")[2] == "logits"
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """An output, with its values in the f32 run."""
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bf16cli.frozen import frozen
 from bf16cli.records.trace import Remedy
 from bf16cli.tracing.borrowing import stand_in
 from bf16cli.tracing.outputs import MANY_VALUES, Target
@@ -118,7 +118,7 @@ def _candidates(
         yield names, set()
 
 
-@dataclass(frozen=True)
+@frozen
 class RemedySearch:
     subject: Subject
     tape: Recorder

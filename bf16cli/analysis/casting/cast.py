@@ -1,7 +1,6 @@
 """A cast, to any format."""
 
 import zlib
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bf16cli.errors import InputError
@@ -9,13 +8,14 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scaled import AnyFormat, ScaledFormat, value_format
+from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import Tensor, computed_from
 
 if TYPE_CHECKING:
     from bf16cli.tensors.scaling import Scaling
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast:
     fmt: AnyFormat
     rounding: Rounding

@@ -1,11 +1,11 @@
 """What `scan` notices by itself. Each finding is one function, and they are shown in this order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from bf16cli.formats.elements import BF16, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
+from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
 from bf16cli.records.scan import Effect, TensorScan
 from bf16cli.text import counted, listed, percent, shape_text
@@ -43,7 +43,7 @@ def cause_of(effect: Effect) -> str | None:
     return "clipping" if effect.clipped else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Scanned:
     rows: Sequence[TensorScan]
     total: Effect

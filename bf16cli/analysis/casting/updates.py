@@ -9,6 +9,7 @@ import numpy as np
 from bf16cli.analysis.casting.cast import Cast
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many, norm
 from bf16cli.measures.tally import Tally, merged_by
 from bf16cli.tensors.pairing import describe, fits
@@ -52,7 +53,7 @@ def paired_steps(weights: Sequence[Tensor], steps: Source) -> list[Tensor | None
     return found
 
 
-@dataclass(frozen=True)
+@frozen
 class Update:
     """The weights are cast, the steps are added exactly, and the sums are cast again."""
 

@@ -1,6 +1,5 @@
 """What happened at one step of a formula: the error that it adds, and the marks that it earns."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values
+from bf16cli.frozen import frozen
 from bf16cli.ops.parser import ROW_CALLS
 from bf16cli.ops.primitives import PRIMITIVES
 
@@ -35,7 +35,7 @@ def _fits_f32(values: Array) -> Array:
     return fits
 
 
-@dataclass(frozen=True)
+@frozen
 class StepValues:
     function: str
     # In the format; in the reference; and the function in f64 on the format's operands.

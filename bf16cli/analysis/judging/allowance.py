@@ -1,7 +1,7 @@
 """An op's allowance: the values that its accurate form, and the frameworks' formulas, can reach."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from bf16cli.engine.job import Gathered, Plan, Recipe
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F16, F32
+from bf16cli.frozen import frozen
 from bf16cli.ops import bounds
 from bf16cli.ops.compiler import Liberty
 from bf16cli.ops.expression import Node, apply, name, walk
@@ -34,7 +35,7 @@ _USUAL_IN = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class _Way:
     grade: Grade
     recipe: Recipe

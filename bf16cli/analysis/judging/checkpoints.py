@@ -1,7 +1,7 @@
 """`compare` on two checkpoints, which pairs their tensors by name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from bf16cli.engine.executor import Workers
 from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.rounding import Rounding
+from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.sums import how_many
 from bf16cli.measures.tolerance import Tolerance
@@ -38,7 +39,7 @@ def are_integers(got: Source, reference: Source) -> bool:
     return is_one_pair and not any(t.element.is_float or t.is_literal or t.refusal for t in tensors)
 
 
-@dataclass(frozen=True)
+@frozen
 class Pairing:
     pairs: list[tuple[Tensor, Tensor]]
     only_in_got: list[str]

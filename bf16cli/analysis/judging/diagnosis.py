@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +12,7 @@ from bf16cli.analysis.judging.suspects import Suspect
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction
 from bf16cli.analysis.judging.trends import MIN_WITNESSES
 from bf16cli.formats.arrays import Array
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many, ratio
 from bf16cli.records.verdict import Cause
 
@@ -29,7 +29,7 @@ _EXACT_BY_LUCK, _NEAR_BY_LUCK = 0.005, 0.2
 _LEAST_FITTED_HITS, _LEAST_FITTED_ROWS = 4, 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Diagnosis:
     prediction: Prediction
     cause: Cause
@@ -51,7 +51,7 @@ def _luck(sample: Sample[Excerpt], prediction: Prediction, hits: Array) -> float
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class _Evidence:
     """A prediction beside the output. Elements that pose the same problem count once."""
 

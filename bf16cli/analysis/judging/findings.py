@@ -1,17 +1,16 @@
 """What `check` and `compare` say beside the verdict: the frameworks' habits, and lost values."""
 
-from dataclasses import dataclass
-
 from bf16cli.analysis.judging.standard import Grade
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.printing import brief, rough
+from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
 from bf16cli.records.verdict import Cause, Region
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted
 
 
-@dataclass(frozen=True)
+@frozen
 class Habit:
     id: str
     # Both may name the format in braces.

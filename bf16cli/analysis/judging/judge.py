@@ -1,7 +1,7 @@
 """The one judge: sets an output that someone else computed against a standard."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +18,7 @@ from bf16cli.formats.arrays import Array, is_exact, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.printing import brief
+from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation, nonfinite_inputs
 from bf16cli.measures.positions import distinct, positions_at
 from bf16cli.measures.profile import axis_values
@@ -28,7 +29,7 @@ from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import index_text
 
 
-@dataclass(frozen=True)
+@frozen
 class Judge:
     standard: Standard
     output: Tensor

@@ -1,12 +1,12 @@
 """Some elements of an output, each beside what it is held to."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
+from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.positions import Positions, positions_at
 from bf16cli.tensors.tensor import CHUNK
@@ -15,7 +15,7 @@ from bf16cli.tensors.tensor import CHUNK
 _POOL = CHUNK // 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Part:
     """A whole batch, in which an input may be one value for all, or a pick from batches."""
 

@@ -25,6 +25,7 @@ from bf16cli.formats.elements import Format, find_format
 from bf16cli.formats.printing import rough
 from bf16cli.formats.rounding import NEAREST
 from bf16cli.formats.scaled import ScaledFormat, find_any_format
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import norm, ratio
 from bf16cli.measures.tally import merged_by
 from bf16cli.records.checkpoints import CheckpointRecord, TensorVerdict
@@ -53,7 +54,7 @@ class _Distance(Distance):
         return FigureTally(self.errors, self.gate, self.profile, fmt)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Pair:
     got: Tensor
     original: Tensor

@@ -1,6 +1,5 @@
 """A part of the output that is small enough to weigh, and to try every suspect on."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -12,6 +11,7 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values, steps_between
 from bf16cli.formats.rounding import Rounding
+from bf16cli.frozen import frozen
 from bf16cli.measures.positions import distinct, drawn
 from bf16cli.tensors.tensor import Tensor
 
@@ -26,7 +26,7 @@ def is_far(values: Array, expected: Array, fmt: Format) -> Array:
     return far
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample(Generic[Part]):
     standard: Standard
     excerpt: Part

@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 from functools import cached_property
 
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
+from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding, Subject
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor
@@ -34,7 +35,7 @@ class Grade(IntEnum):
     OUTSIDE = 10
 
 
-@dataclass(frozen=True)
+@frozen
 class References:
     """Consecutive ones. An input is an array of their length, or of one value."""
 

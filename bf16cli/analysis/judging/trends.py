@@ -1,13 +1,13 @@
 """What no single element shows: whether errors of one step lean one way, or are too many."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.formats.arrays import Array, spacing
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many, norm
 
 # By chance, 19 of 20 errors go one way once in 25,000 outputs.
@@ -27,7 +27,7 @@ _TIMES_THE_BASELINE = 2
 _ENOUGH_TO_SHOW, _LEAST_SHOWN = 64, 0.005
 
 
-@dataclass(frozen=True)
+@frozen
 class Lean:
     # As in "toward zero".
     direction: str

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
+from bf16cli.frozen import frozen
 from bf16cli.measures.places import COMMON_PERIOD, AxisPlaces, Places
 from bf16cli.records.verdict import FailureMap, Where
 from bf16cli.text import counted, index_text, joined
@@ -22,7 +22,7 @@ _MOST_RUNS = 4
 _PERIODS = [period for period in range(2, 257) if COMMON_PERIOD % period == 0]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Indexes:
     """Those of one axis: the ones in `runs` that leave one of `remainders` by `period`."""
 
@@ -92,7 +92,7 @@ def _indexes(axis: AxisPlaces, size: int) -> _Indexes:
     return best
 
 
-@dataclass(frozen=True)
+@frozen
 class Structure:
     """The elements whose index lies in a simple set on every axis."""
 

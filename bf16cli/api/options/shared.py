@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from bf16cli.formats.elements import FLOAT_FORMATS, NARROW_FORMATS, TF32
 from bf16cli.formats.scaled import SCALED_FORMATS, AnyFormat
+from bf16cli.frozen import frozen
 from bf16cli.host import Host
 
 # An array of NumPy, PyTorch or JAX, a number, a list, a mapping of these, a path, or an operand
@@ -18,7 +18,7 @@ Dtype: TypeAlias = Any
 FilePath: TypeAlias = str | PathLike[str]
 
 
-@dataclass(frozen=True)
+@frozen
 class About:
     help: str
     metavar: str | None = None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from bf16cli.errors import InputError
 from bf16cli.files.dequantising import CONFIG_FILES, is_named_as_a_model, is_narrow
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
+from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import CHUNK, Source
 
 # Configs that list every module reach a few megabytes.
@@ -19,7 +20,7 @@ _NO_ONE_LAYOUT = ("format=dense", "format=mixed-precision", "quant_algo=MIXED_PR
 _KNOWN = {*_NO_ONE_LAYOUT, *(entry for layout in LAYOUTS for entry in layout.announced_by)}
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     # The file that says that the weights are quantised, if one does.
     place: str | None = None

@@ -1,12 +1,13 @@
 """One weight, read from its stored values and its scales."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F16, Format
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
+from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import BadScale, Quantised, Span, Tensor, computed_from
 from bf16cli.tensors.tiling import Tiling
 
@@ -29,7 +30,7 @@ def scale_shapes(shape: tuple[int, ...], block: Block) -> list[tuple[int, ...]]:
     return [usual, usual[:-1]] if block == PER_ROW else [usual]
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight:
     # The weight's elements, unpacked and in its shape.
     stored: Tensor

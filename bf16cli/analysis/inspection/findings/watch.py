@@ -9,6 +9,7 @@ import numpy as np
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many, ratio
 from bf16cli.measures.tally import Tally, first, merged_by
 from bf16cli.ops.accumulators import Stall
@@ -17,7 +18,7 @@ from bf16cli.records.op import Alternative, Budget, Reduced
 from bf16cli.text import counted
 
 
-@dataclass(frozen=True)
+@frozen
 class Elements:
     """Some results, and what they came from. An input may be one value for all."""
 
@@ -52,7 +53,7 @@ class Elements:
         return self._with_columns(map(np.concatenate, zip(*parts, strict=True)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """The run as a whole."""
 
@@ -75,7 +76,7 @@ class Outcome:
         return ratio(abs(total.result - total.reference), abs(total.reference)) if total else 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Instance:
     inputs: tuple[float, ...]
     result: float

@@ -6,10 +6,10 @@ A suspect is a function that predicts the output under one mistake. It is named 
 
 import importlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from bf16cli.analysis.judging.standard import Excerpt
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction
+from bf16cli.frozen import frozen
 
 # A suspect's module says which outputs it is tried on.
 _OF_ANY_OUTPUT = ("casts", "layouts", "marks")
@@ -19,7 +19,7 @@ _OF_ATTENTION = ("contractions", "attentions")
 _IN_PLACE_OF_OPS = {"compare": (), "matmul": _OF_MATMUL, "attention": _OF_ATTENTION}
 
 
-@dataclass(frozen=True)
+@frozen
 class Suspect:
     # Of the cause that it names.
     id: str

@@ -35,7 +35,7 @@ _LONGEST_SHORT_SUM = 4096
 # A fit replays a hundred times, so it takes this share of a full sample.
 _FITTED_SHARE = 24
 # The inputs that are read to replay another axis, and the share of results that must then fit.
-_MOST_INPUTS, _MOST_RESULTS = 16 * CHUNK, 0.75
+_MOST_INPUTS, _MOST_RESULTS = 8 * CHUNK, 0.75
 # Fewer failing inputs make no range.
 _LEAST_IN_A_RANGE = 5
 

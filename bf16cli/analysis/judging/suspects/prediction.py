@@ -1,7 +1,7 @@
 """What a suspect is given, and what it answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.where import Structure
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.encoding import same_values
+from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many
 
 _Answer = TypeVar("_Answer")
@@ -20,7 +21,7 @@ _Answer = TypeVar("_Answer")
 REMAINDER = 1 / 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Case(Generic[Part]):
     sample: Sample[Part]
     # The elements that call for an explanation.
@@ -51,7 +52,7 @@ class Case(Generic[Part]):
         return self.exceeds(Grade.STRAY)
 
 
-@dataclass(frozen=True)
+@frozen
 class Prediction:
     """Each array has a bool for each element of the sample."""
 
