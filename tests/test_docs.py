@@ -23,6 +23,13 @@ def test_examples_show_the_real_output(page):
     assert page.read_text(encoding="utf-8") == transcripts.refreshed(page), HINT
 
 
+@pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
+def test_traces_show_the_real_output(page, torch):
+    texts = page.read_text(encoding="utf-8"), transcripts.refreshed(page, transcripts.TRACES)
+    shown, real = (re.sub(r"\.\d+%", "%", text) for text in texts)
+    assert shown == real
+
+
 def test_the_picture_shows_the_real_output():
     def words(drawing):
         return unescape(" ".join(re.findall(r">([^<]+)</text>", drawing))).split()

@@ -21,6 +21,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PICTURE = ROOT / "docs" / "report.svg"
 _PICTURED = "bf16 check gelu pre_gelu.npy --got gelu_torch_bf16_bits.npy@bf16 --top 3"
 _BLOCK = re.compile(r"(?<=```console\n).*?(?=```)", re.S)
+# These need PyTorch, and their last digits vary with the processor.
+TRACES = re.compile(r"(?<=```text\n)\$ bf16 trace.*?(?=```)", re.S)
 # A command may carry a here-document, which ends at EOF.
 _COMMAND = re.compile(r"^\$ (.*<<'EOF'\n(?s:.*?)\nEOF|.*)$", re.M)
 _FUNCTIONS = 'bf16() { "$PYTHON" -m bf16cli "$@"; }; python() { "$PYTHON" "$@"; }\n'
@@ -46,7 +48,7 @@ def _run(command, folder, **settings):
     ).stdout
 
 
-def refreshed(page):
+def refreshed(page, blocks=_BLOCK):
     """The page with real output. The README runs above examples/, and the manual in it."""
     with tempfile.TemporaryDirectory() as scratch:
         examples = shutil.copytree(EXAMPLES, Path(scratch, "examples"))
@@ -55,7 +57,7 @@ def refreshed(page):
         def transcript(block):
             return "".join(f"$ {line}\n{_run(line, folder)}" for line in _COMMAND.findall(block[0]))
 
-        return _BLOCK.sub(transcript, page.read_text(encoding="utf-8"))
+        return blocks.sub(transcript, page.read_text(encoding="utf-8"))
 
 
 def picture():

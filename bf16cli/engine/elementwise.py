@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bf16cli.engine.executor import TASK
+from bf16cli.engine.executor import tasks_of
 from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
 from bf16cli.frozen import frozen
 from bf16cli.ops.compiler import POSITION
 from bf16cli.ops.expression import Node
 from bf16cli.ops.op import Role
-from bf16cli.ops.program import Program, labelled_key, tabulated
+from bf16cli.ops.program import Program, TableKey, labelled_key, tabulated
 from bf16cli.tensors.tensor import CHUNK, Span, spans
 
 # Bounds the memory that the outputs of one batch take, when there are many recipes.
@@ -25,11 +25,11 @@ def _are_labels(values: Array) -> bool:
 
 @frozen
 class ElementwiseJob(Job):
-    # Quicker forms of a loss's reference, for the batches whose targets are all 0 or 1.
-    forms_for_labels: Mapping[Node, Node]
+    # What a reference's form may be replaced by: see `Forms.quick`.
+    quick_forms: Mapping[Node, Sequence[Node]]
 
     def tasks(self) -> list[Span]:
-        return spans(0, self.result_count, TASK)
+        return tasks_of(self.result_count)
 
     def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
         return _ElementwisePlan(self, recipes, is_sampled)
@@ -48,18 +48,25 @@ class _ElementwisePlan(Plan):
         super().__init__(job, recipes, is_sampled)
         self._size = min(CHUNK, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
         keys = self.table_keys()
-        self._program = Program(tabulated(self.outputs, keys))
+
+        def program(keys: list[TableKey], for_labels: bool) -> Program:
+            def quickened(recipe: Recipe) -> Recipe:
+                is_reference = not recipe.input_rounding and not recipe.policy.liberty
+                forms = job.quick_forms.get(recipe.root) if is_reference else None
+                return replace(recipe, root=forms[for_labels]) if forms else recipe
+
+            is_quickened = keys and job.quick_forms
+            outputs = self.compiled([*map(quickened, recipes)]) if is_quickened else self.outputs
+            return Program(tabulated(outputs, keys))
+
+        self._program = program(keys, for_labels=False)
         # A quicker program, for the chunks of a loss whose targets are all 0 or 1.
         self._for_labels = None
         has_targets = [i.role for i in self.varying[:2]] == [Role.DATA, Role.TARGET]
         if has_targets and len(keys) == len(self.varying):
             (data,), (self._targets,) = keys[0].values, keys[1].values
             labelled = labelled_key(data, self._targets, job.fmt)
-            quicker = [
-                r if r.input_rounding else replace(r, root=job.forms_for_labels.get(r.root, r.root))
-                for r in recipes
-            ]
-            self._for_labels = Program(tabulated(self.compiled(quicker), [labelled, *keys]))
+            self._for_labels = program([labelled, *keys], for_labels=True)
 
     def _run(self, inputs: dict[str, Array], start: int, count: int) -> Batch:
         program, arrays = self._program, {POSITION: np.broadcast_to(start, count)}

@@ -1,5 +1,6 @@
 """Runs chunked work in parallel. The split is fixed, so the worker count never changes a number."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from bf16cli.frozen import frozen
 from bf16cli.host import Host, Item, Result
 from bf16cli.measures.tally import Tally
-from bf16cli.tensors.tensor import CHUNK, Tensor
+from bf16cli.tensors.tensor import CHUNK, Span, Tensor, spans
 
 TASK = 32 * CHUNK
 # Each worker holds its own temporaries, and more than this many mostly wait for memory.
@@ -20,6 +21,14 @@ _MAX_DEFAULT_WORKERS = 4
 
 
 Merged = TypeVar("Merged", bound=Tally)
+
+
+def tasks_of(count: int, size: int = 1) -> list[Span]:
+    """Cuts `count` items of `size` elements into equal tasks, as many as workers share evenly."""
+    tasks = math.ceil(count * size / TASK)
+    tasks += -tasks % _MAX_DEFAULT_WORKERS if tasks > 1 else 0
+    in_a_chunk = max(1, CHUNK // size)
+    return spans(0, count, in_a_chunk * max(1, math.ceil(count / in_a_chunk / max(1, tasks))))
 
 
 def _keep_freed_memory() -> None:

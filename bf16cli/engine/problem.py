@@ -157,7 +157,7 @@ def _elementwise_job(
     # A number counts as a list of one.
     shape = shape if shape or has_shape else (1,)
     ordered = {i.name: paired[i.name] for i in call.inputs}
-    quicker = {call.accurate: call.node(form)} if (form := call.forms.for_labels) else {}
+    quicker = {call.accurate: [*map(call.node, forms)]} if (forms := call.forms.quick) else {}
     count = math.prod(shape)
     return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, count, quicker)
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.engine.executor import TASK
+from bf16cli.engine.executor import tasks_of
 from bf16cli.engine.job import Batch, Gathered, Job, Plan, Recipe
 from bf16cli.formats.arrays import Array
 from bf16cli.frozen import frozen
@@ -38,7 +38,7 @@ class RowJob(Job):
         return super().order if self.gives_one_per_row else self.input_order
 
     def tasks(self) -> list[Span]:
-        return spans(0, self.rows, max(1, TASK // self.length))
+        return tasks_of(self.rows, self.length)
 
     def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
         return RowPlan(self, recipes, is_sampled)

@@ -76,7 +76,7 @@ def reinterpreted(tensor: Tensor, element: Element, big_endian: bool) -> Tensor:
         words = stored.view(element.storage)
         return words.byteswap() if big_endian and tensor.element != element else words
 
-    return replace(tensor, element=element, read=read_patterns, array=None)
+    return replace(tensor, element=element, read=read_patterns)
 
 
 def refuse_if_ambiguous(tensor: Tensor, fmt: Format) -> None:

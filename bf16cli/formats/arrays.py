@@ -67,6 +67,17 @@ def _bias_round(values: Array) -> Array:
     return rounded
 
 
+def _bias_round_f64(values: Array) -> Array:
+    """Through f32, which rounds twice only where it lands on a tie. Those are rounded anew."""
+    with np.errstate(all="ignore"):
+        narrow = values.astype(np.float32, order="C")
+        rounded = _bias_round(narrow)
+        ties = np.flatnonzero(narrow.view(np.uint32) & 0xFFFF == 0x8000)
+        if ties.size:
+            rounded.put(ties, _round_to_steps(values.take(ties), BF16, Mode.NEAREST_EVEN, None))
+    return rounded
+
+
 def _round_to_steps(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> Array:
     """As if the range had no end: count in steps of the spacing, round the count, scale back."""
     step = spacing(values, fmt)
@@ -111,6 +122,8 @@ def round_array(
     is_plain = rounding.mode is Mode.NEAREST_EVEN and not rounding.ftz and not rounding.saturate
     if is_plain and fmt is BF16 and values.itemsize == 4:
         return _bias_round(values)
+    if is_plain and fmt is BF16 and not rounding.via_f32:
+        return _bias_round_f64(values)
     with np.errstate(all="ignore"):
         if rounding.via_f32 and fmt is not F32:
             values = values.astype(np.float32, copy=False)

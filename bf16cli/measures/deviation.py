@@ -28,6 +28,9 @@ class Distances:
 
     def __init__(self, got: Array, reference: Array, fmt: Format) -> None:
         self.got, self.measured = got, got.size
+        # The places that have a NaN or an infinity on one side only, once those are left out.
+        self.unbounded = NO_POSITIONS
+        self._damaged: Array | None = None
         self.absolute: Array = got - reference
         np.abs(self.absolute, out=self.absolute)
         self.size: Array = np.abs(reference)
@@ -52,6 +55,19 @@ class Distances:
             self.max_relative = largest(self.relative)
         return self.max_ulp < np.inf and self.max_relative < np.inf
 
+    def damaged(self) -> Array:
+        """The places of the results that have lost most of their digits."""
+        misses_a_zero = self.nonzero_references < self.measured and self.max_ulp > 1
+        if self.max_relative < DAMAGED and not misses_a_zero:
+            return self.unbounded
+        if self._damaged is None:
+            is_off = self.relative >= DAMAGED
+            if self.nonzero_references < self.measured:
+                is_off |= (self.size == 0) & (self.absolute > 0)
+            is_off[self.unbounded] = True
+            self._damaged = np.flatnonzero(is_off)
+        return self._damaged
+
 
 class Deviation(Distances):
     """Also which results are not the expected ones. NaN and infinity are counted, not measured."""
@@ -62,8 +78,6 @@ class Deviation(Distances):
         """With `may_overflow`, it is right to overflow where the expected value does."""
         self.reference, self.expected, self.fmt = reference, expected, fmt
         self.unmeasured: Array | None = None
-        # The places that have a NaN or an infinity on one side only.
-        self.unbounded = NO_POSITIONS
         # Which measured elements are not the expected value.
         self.differs: Array = got != expected
         self.mismatches = how_many(self.differs)
@@ -82,14 +96,3 @@ class Deviation(Distances):
             self.mismatches = how_many(self.differs)
             self.leave_out(np.flatnonzero(skipped))
         self.find_maxima()
-
-    def damaged(self) -> Array:
-        """The places of the results that have lost most of their digits."""
-        misses_a_zero = self.nonzero_references < self.measured and self.max_ulp > 1
-        if self.max_relative < DAMAGED and not misses_a_zero:
-            return self.unbounded
-        is_off = self.relative >= DAMAGED
-        if self.nonzero_references < self.size.size:
-            is_off |= (self.size == 0) & (self.absolute > 0)
-        is_off[self.unbounded] = True
-        return is_off.nonzero()[0]

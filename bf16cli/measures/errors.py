@@ -144,12 +144,12 @@ class ErrorTally(Tally):
     def add(self, d: Deviation, positions: Positions, inputs: Mapping[str, Array]) -> float:
         """Returns the L2 norm of these errors."""
         if d.mismatches:
-            outward = how_many(d.differs & (np.abs(d.got) > np.abs(d.expected)))
+            is_outward = np.abs(d.got) > np.abs(d.expected)
+            outward = how_many(is_outward if d.unmeasured is None else is_outward & d.differs)
             self.away_from_zero += outward
             self.toward_zero += d.mismatches - outward
         if d.unmeasured is not None:
             self.unbounded += d.unbounded.size
-            self.new_zero += how_many(d.got[d.unbounded] == 0)
             self.new_nan += how_many(np.isnan(d.got[d.unbounded]))
             self.new_inf += how_many(np.isinf(d.got[d.unbounded]))
             self.nan_references += how_many(np.isnan(d.reference))
@@ -161,10 +161,10 @@ class ErrorTally(Tally):
         self.measured += d.measured
         self.nonzero_references += d.nonzero_references
         self.reference_norm = math.hypot(self.reference_norm, norm(d.size))
+        if d.max_relative >= 1 or d.unbounded.size:
+            self.new_zero += how_many(d.got[d.damaged()] == 0)
         if not d.max_ulp:
             return 0.0
-        if d.max_relative >= 1:
-            self.new_zero += how_many((d.got == 0) & (d.absolute > 0))
         self.relative.add(d.relative, d.max_relative)
         self.ulp.add(d.ulp, d.max_ulp)
         errors, reached = d.ulp, bisect_left(HISTOGRAM_EDGES, d.max_ulp)

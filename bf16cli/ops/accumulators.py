@@ -59,7 +59,11 @@ class _ExactSum:
         self._again, self._parts = again, list[tuple[Array, Array]]()
 
     def add(self, piece: Array, start: int) -> None:
-        self._parts.append((piece.sum(axis=1), np.abs(piece).sum(axis=1)))
+        # A bound on the sum of the terms' sizes, which takes one quick pass unless it overflows.
+        mass = np.sqrt(np.vecdot(piece, piece) * piece.shape[1])
+        if not np.isfinite(mass).all():
+            mass = np.abs(piece).sum(axis=1)
+        self._parts.append((piece.sum(axis=1), mass))
 
     def result(self) -> Array:
         total, mass = np.sum(self._parts, axis=0)

@@ -62,8 +62,12 @@ def rewritten(root: Node, rule: Callable[[Node], Node]) -> Node:
     return done[root]
 
 
-def substitute(root: Node, leaves: Mapping[Node, Node]) -> Node:
-    return rewritten(root, lambda node: leaves.get(node, node))
+def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """Parts are matched as they stand in `root`, and a replacement is left as it is."""
+    done = dict(replacements)
+    for node in (node for node in walk(root) if node not in replacements):
+        done[node] = node if node.is_leaf else apply(node.function, *(done[a] for a in node.args))
+    return done[root]
 
 
 # Each operator's symbol and how tightly it binds.

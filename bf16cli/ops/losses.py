@@ -47,8 +47,11 @@ LOSSES = (
         "binary cross-entropy of probabilities",
         _stepwise(
             "(t - 1)*max(log1p(-p), -100) - t*max(log(p), -100)",
-            # One log, of p or 1 - p. The last term gives back what 1 - p loses of a tiny p.
-            for_labels="a = 1 - t; s = a - p; 0 - max(log(abs(s)) + (a - s - p), -100)",
+            # log is twice as quick as log1p, once it is given back what 1 - p loses of a tiny p.
+            quick=(
+                "s = 1 - p; (t - 1)*max(log(s) + (1 - s - p), -100) - t*max(log(p), -100)",
+                "a = 1 - t; s = a - p; 0 - max(log(abs(s)) + (a - s - p), -100)",
+            ),
             textbook=(
                 "-(t*log(p) + (1 - t)*log(1 - p))",
                 "-(t*max(log(p), -100) + (1 - t)*max(log(1 - p), -100))",

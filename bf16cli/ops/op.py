@@ -78,8 +78,8 @@ class Forms:
     # Free of cancellation and early overflow in f64, and equal to the limit at infinity.
     # None if the usual form is that already.
     accurate: str | None = None
-    # The accurate form for targets that are all 0 or 1, if that can be quicker.
-    for_labels: str | None = None
+    # Forms that are as accurate and quicker, for a large input: for any targets, and for 0 or 1.
+    quick: tuple[str, str] | None = None
     # What a verdict allows. Other forms that the frameworks compute in f32; and those that PyTorch
     # and JAX round, at each store(...) or else at every step.
     in_f32: tuple[str, ...] = ()

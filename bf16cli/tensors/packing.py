@@ -40,4 +40,4 @@ def unpacked(packed: Tensor, fmt: Format) -> Tensor:
     """The elements in a tensor of bytes, whose last axis must hold a whole number of them."""
     shape = (*packed.shape[:-1], packed.shape[-1] * 8 // fmt.width)
     read = unpacking(packed.read, fmt.width)
-    return replace(packed, shape=shape, element=element_of(fmt), read=read, array=None)
+    return replace(packed, shape=shape, element=element_of(fmt), read=read)

@@ -138,8 +138,6 @@ class Tensor:
     is_literal: bool = False
     # `read` shares no open file and no lazy state, so a forked process may call it.
     is_forkable: bool = False
-    # The stored elements in their shape, if they lie in memory.
-    array: Array | None = None
     # How far the true values may lie from these, where they were printed with too few digits.
     uncertainty: float = 0.0
     # Why it cannot be read, if it cannot.
@@ -149,6 +147,11 @@ class Tensor:
     @property
     def dtype(self) -> str:
         return self.quantised.scheme if self.quantised else self.element.name
+
+    @property
+    def array(self) -> Array | None:
+        """The stored elements, if they lie in memory. The reader holds it, so none is stale."""
+        return getattr(self.read, "array", None)
 
     @property
     def count(self) -> int:
@@ -175,6 +178,8 @@ class Tensor:
 
     def take(self, positions: Array) -> Array:
         """The values at any positions, of which there is at least one."""
+        if self.array is not None and self.array.flags.c_contiguous and self.array.flags.aligned:
+            return self.as_numbers(self.array.take(positions).astype(self.element.storage))
         order = np.argsort(positions, kind="stable")
         rising = positions[order]
         cuts = np.flatnonzero((np.diff(rising) > _WORTH_SKIPPING) | (np.diff(rising // CHUNK) > 0))
@@ -218,7 +223,7 @@ def computed_from(tensor: Tensor, values: Reader, **changes: Any) -> Tensor:
         with np.errstate(all="ignore"):
             return values(start, stop).view(np.uint32) if start < stop else np.empty(0, np.uint32)
 
-    return replace(tensor, element=element_of(F32), read=read, array=None, **changes)
+    return replace(tensor, element=element_of(F32), read=read, **changes)
 
 
 @frozen

@@ -32,20 +32,25 @@ def _joined(parts: list[Array], element: Element) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, element.storage), *parts])
 
 
+class _ArrayReader:
+    def __init__(self, array: Array, element: Element) -> None:
+        self.array, self._element = array, element
+        self._is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+        self._flat = array.reshape(-1) if self._is_plain else np.atleast_1d(array)
+
+    def __call__(self, start: int, stop: int) -> Array:
+        if self._is_plain:
+            return self._flat[start:stop]
+        boxes, storage = _boxes(self._flat.shape, start, stop), self._element.storage
+        parts = [self._flat[box].astype(storage, "C").ravel() for box in boxes]
+        return _joined(parts, self._element)
+
+
 def in_memory(name: str, array: Array, element: Element) -> Tensor:
     """The array may have any strides and byte order. It is neither copied whole nor changed."""
     array = array.view(element.storage.newbyteorder(array.dtype.byteorder))
     array.flags.writeable = False
-    is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-    flat = array.reshape(-1) if is_plain else np.atleast_1d(array)
-
-    def read(start: int, stop: int) -> Array:
-        if is_plain:
-            return flat[start:stop]
-        boxes = _boxes(flat.shape, start, stop)
-        return _joined([flat[box].astype(element.storage, "C").ravel() for box in boxes], element)
-
-    return Tensor(name, name, array.shape, element, read, is_forkable=True, array=array)
+    return Tensor(name, name, array.shape, element, _ArrayReader(array, element), is_forkable=True)
 
 
 def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -63,7 +68,7 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     def read(start: int, stop: int) -> Array:
         return _joined(list(map(part, _boxes(shape, start, stop))), tensor.element)
 
-    return replace(tensor, shape=shape, read=read if shape else tensor.read, array=None)
+    return replace(tensor, shape=shape, read=read if shape else tensor.read)
 
 
 def _tile_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:

@@ -97,13 +97,12 @@ def test_ties_that_noise_moves_are_no_rounding_mode(seed):
     assert (report.verdict, report.cause.id) == ("close", "f32-formula")
 
 
-@pytest.mark.parametrize("target", [0, 1])
+@pytest.mark.parametrize("target", [0, 1, 1e-30, 0.25])
 @pytest.mark.parametrize("p", [0, 1e-45, 1e-30, 3e-17, 1e-9, 0.3, 1 - 2**-24, 1])
-def test_the_reference_of_many_labels_is_mpmaths(p, target):
-    many = np.full(TABLE_THRESHOLD + 1, p, np.float32)
+def test_the_reference_of_a_large_bce_is_mpmaths(p, target):
+    preds, targets = (np.full(TABLE_THRESHOLD + 1, value, np.float32) for value in (p, target))
     with mpmath.workprec(400):
-        likelihood = mpmath.mpf(float(many[0])) if target else 1 - mpmath.mpf(float(many[0]))
-        loss = np.float32(min(100, -mpmath.log(likelihood)))
-    assert (
-        bf16cli.op("bce", many, np.full(many.size, target, np.float32)).worst[0].reference == loss
-    )
+        p, t = mpmath.mpf(float(preds[0])), mpmath.mpf(float(targets[0]))
+        loss = (t - 1) * max(mpmath.log(1 - p), -100) - t * max(mpmath.log(p), -100)
+    reference = bf16cli.op("bce", preds, targets).worst[0].reference
+    assert np.float32(reference) == np.float32(loss)

@@ -144,3 +144,10 @@ def test_nearest_is_nearest(size):
     bits = encode(Number(False, size), BF16)
     error = abs(Fraction(BF16.value(bits)) - size)
     assert all(error <= abs(Fraction(BF16.value(b)) - size) for b in (max(bits - 1, 0), bits + 1))
+
+
+def test_f64_beside_every_tie_rounds_once():
+    ties = (np.arange(0x7F80, dtype=np.uint32) << 16 | 0x8000).view(np.float32).astype(float)
+    below, above = (np.arange(0x7F80, dtype=np.uint32) + n << 16 for n in (0, 1))
+    rounded = round_array(np.stack([np.nextafter(ties, 0), np.nextafter(ties, np.inf)]).T, BF16)
+    np.testing.assert_array_equal(rounded.view(np.uint32), np.stack([below, above]).T)

@@ -73,7 +73,7 @@ def converted(source: Source, cast: Cast) -> Source:
         # An array that has no name of its own does not take its file's path for one.
         is_named = source.is_checkpoint or tensor.label.endswith(f":{tensor.name}")
         name = tensor.name if is_named else "tensor"
-        return replace(tensor, name=name, element=element_of(fmt), read=read, array=None)
+        return replace(tensor, name=name, element=element_of(fmt), read=read)
 
     tensors = [convert(t) if is_converted(t, source) else t for t in source.tensors]
     return replace(source, tensors=tensors)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bf16cli.analysis.judging.findings import narrow_reference
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
-from bf16cli.engine.executor import TASK
+from bf16cli.engine.executor import tasks_of
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
@@ -116,7 +116,7 @@ class TensorStandard(Standard):
         return float(np.quantile(typical_sizes(rows), 0.9)), column_factors(rows)
 
     def tasks(self) -> list[Span]:
-        return spans(0, self.reference.count, TASK)
+        return tasks_of(self.reference.count)
 
     def references(self, span: Span) -> Iterator[References]:
         rounding = self.rounding

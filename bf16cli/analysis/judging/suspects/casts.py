@@ -15,7 +15,7 @@ from bf16cli.formats.elements import BF16, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Mode
-from bf16cli.measures.sums import norm
+from bf16cli.measures.sums import how_many, norm
 
 FLUSHED = "Subnormal values become 0, as in FTZ and DAZ modes. If that is meant, add `ftz=True`."
 _MODE_MESSAGES = {
@@ -54,7 +54,7 @@ def via_f32(case: Case[Excerpt]) -> Iterator[Prediction]:
     sample = case.sample
     message = "The value is rounded to f32 first, and so twice. To expect that, add `via_f32=True`."
     blamed_twice = sample.stored(sample.exact[case.blamed].astype(np.float32))
-    if same_values(blamed_twice, sample.got[case.blamed]).any():
+    if 2 * how_many(same_values(blamed_twice, sample.got[case.blamed])) > blamed_twice.size:
         twice = sample.stored(sample.exact.astype(np.float32))
         yield replace(predicting(sample, twice, message), usual_in="PyTorch")
 
