@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bf16cli.chance import random_state_kept
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from bf16cli.api.casting import ScanReport, ScanReports, cast, scan

@@ -63,7 +63,8 @@ def _save_plot(command: str, record: Judgement, space: Workspace) -> None:
     if "plot" in space.settings:
         from bf16cli.render.plot import error_figure
 
-        title = f"{command}: {record.verdict}"
+        cause = f" ({record.cause.id})" if record.cause and record.verdict == "fail" else ""
+        title = f"{command}: {record.verdict}{cause}"
         # A checkpoint has no one map of its failures.
         where = record.where if isinstance(record, CheckRecord) else None
         space.save_plot(lambda: error_figure(title, record, record.profile, where))
