@@ -34,6 +34,10 @@ class Report:
     def draw(self, screen: "Screen") -> None:
         raise NotImplementedError
 
+    def __eq__(self, other: object) -> bool:
+        """By what they report, in which one NaN equals another."""
+        return isinstance(other, type(self)) and self.to_dict() == other.to_dict()
+
     def __bool__(self) -> bool:
         # Or `assert check(...)` would always hold.
         return self.passed

@@ -29,7 +29,7 @@ def declared(options: type) -> dict[str, tuple[Any, About]]:
     """The type and the description of each option that the command has too."""
     return {
         name: (hint.__origin__, hint.__metadata__[0])
-        for name, hint in reversed(options.__annotations__.items())
+        for name, hint in options.__annotations__.items()
         if hasattr(hint, "__metadata__")
     }
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any, get_args
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
-from bf16cli.api.options.shared import About
+from bf16cli.api.options.contractions import ContractionOptions
+from bf16cli.api.options.shared import About, ReadingOptions, ReportOptions, RoundingOptions
 from bf16cli.api.settings import declared
 from bf16cli.errors import InputError
 
@@ -19,6 +20,13 @@ _DASHED_OPERAND = re.compile(r"-($|[0-9.@:(]|inf|[qs]?nan|\N{INFINITY})", re.I)
 _FORMULA_METAVAR = "EXPR"
 # All that follows such an operand belongs to the script, options too.
 SCRIPT_METAVAR = "SCRIPT [ARGS]..."
+# A command's help lists the options that it shares with others after its own.
+_SECTIONS = {
+    "Matmul and attention": ContractionOptions.__annotations__,
+    "Report": ReportOptions.__annotations__,
+    "Rounding": RoundingOptions.__annotations__,
+    "Reading": ReadingOptions.__annotations__,
+}
 
 
 def _parameter(name: str, kind: Any, about: About) -> inspect.Parameter:
@@ -106,8 +114,11 @@ class OperandCommand(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Typer's own version shows the operands' Python types."""
         operands = [(operand.metavar, operand.help) for operand in self._operands]
-        options = [p.get_help_record(ctx) for p in self.get_params(ctx) if p not in self._operands]
-        for title, rows in (("Operands", operands), ("Options", options)):
+        sections: dict[str, list[Any]] = {title: [] for title in ("Options", *_SECTIONS)}
+        for option in (p for p in self.get_params(ctx) if p not in self._operands):
+            titles = (title for title, names in _SECTIONS.items() if option.name in names)
+            sections[next(titles, "Options")].append(option.get_help_record(ctx))
+        for title, rows in {"Operands": operands, **sections}.items():
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows, col_max=22)

@@ -74,7 +74,7 @@ def _show_error(screen: Screen, report: OpRecord) -> None:
         faint("    worst "),
         styled(f"{rough(worst)} ULP", "bold"),
     )
-    screen.gap()
+    screen.findings(report.findings)
     rows = [
         (
             label,
@@ -163,9 +163,10 @@ def show_op(screen: Screen, report: OpRecord) -> None:
         screen.gap()
     if report.reduced:
         _show_one_number(screen, report, report.reduced)
+        screen.findings(report.findings)
     else:
         _show_error(screen, report)
-    screen.findings(report.findings)
+    screen.gap()
     is_all_shown = report.reduced and results == 1 and report.alternatives
     if report.elements and not is_all_shown:
         _show_elements(screen, report, report.elements)

@@ -105,7 +105,9 @@ def error_figure(
     ulp.axhline(0.5, color=_GUIDE, linestyle="--", linewidth=1, label="correct rounding, 0.5 ULP")
     ulp.set_yscale("symlog", linthresh=1)
     ulp.set_ylim(0, max(1.3, 3 * errors.ulp_error.max if errors.ulp_error.max > 1 else 0))
-    ulp.legend(loc="best", markerscale=2)
+    ulp.legend(
+        loc="lower left", bbox_to_anchor=(0, 1), ncols=4, markerscale=2, fontsize=8, frameon=False
+    )
 
     _scatter(absolute, profile, profile.absolute, "largest absolute error")
     if largest := errors.abs_error.max:

@@ -51,7 +51,8 @@ def _summary(j: Judgement, count: int) -> str:
         )
     gate = gate_message(j.gate, count) if j.gate else ""
     if j.reason is Reason.DISTANCE:
-        is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures
+        is_local = j.cause and j.cause.id == "region"
+        is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures and not is_local
         failures = _failures(j, count)
         return gate or (f"{bias} {failures}" if is_mostly_bias else failures)
     sentences = {
@@ -90,6 +91,9 @@ def _cause(j: Judgement) -> str | None:
         if is_bare and is_slight and not j.nonfinite_mismatches:
             text += " If the computation rounds several times, judge it beside a `baseline`."
         return text
+    if cause.id == "f32-formula" and j.verdict == "close":
+        # The noise of a sound kernel is no mistake that needs a name.
+        return cause.message
     share = f", which explains {percent(cause.explained)} of the mismatches"
     return f"{cause.id}{share if j.mismatches > 1 else ''}. {cause.message}"
 
@@ -99,8 +103,9 @@ def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
     mixed, typical = j.passes_with.mixed, j.abs_error.rms / (j.rel_error.l2 or math.inf)
     if not mixed or not (j.mismatches or j.reason) or mixed.atol > _LOOSEST * typical:
         return []
-    call = f"torch.testing.assert_close(got, want, rtol={mixed.rtol:g}, atol={mixed.atol:g})"
-    return [("passes", f"`rtol={mixed.rtol:g}` `atol={mixed.atol:g}`"), ("", styled(call))]
+    limits = f"rtol={mixed.rtol:g}, atol={mixed.atol:g}"
+    call = f"torch.testing.assert_close(got.float(), want.float(), {limits})"
+    return [("passes", f"`rtol={mixed.rtol:g}` `atol={mixed.atol:g}`"), ("", call)]
 
 
 def _digits_that_differ(first: float, second: float, least: int) -> int:

@@ -83,3 +83,13 @@ def test_a_faulty_output_is_offered_no_tolerance(bf16):
     ran = bf16("compare", cast(x.T.copy()), x)
     assert "the expected output, transposed" in ran.words
     assert "atol" not in ran.words
+
+
+def test_there_is_no_cause_without_a_mismatch():
+    report = bf16cli.compare([1, 2.015625], [1, 2.01], max_ulp=0.1)
+    assert (report.passed, report.cause, report.worst[0].inputs) == (False, None, (2.01,))
+
+
+def test_equal_calls_give_equal_reports():
+    assert bf16cli.compare([1, np.nan], [1, 2]) == bf16cli.compare([1, np.nan], [1, 2])
+    assert bf16cli.encode(1) == bf16cli.encode(1) != bf16cli.encode(2)

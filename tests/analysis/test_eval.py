@@ -148,3 +148,19 @@ def test_any_formula_runs_and_is_spelled_back(bf16, formula, options):
 @given(st.text("xe1.+-*/()[],;= '\\\n\0é", max_size=20))
 def test_any_text_gives_a_result_or_a_clear_error(bf16, text):
     assert bf16("eval --", [text], "x=1").status in (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "step"),
+    [
+        ("'w - 1e-4*g' w=1 g=0.5", "w - 0.0001*g"),
+        ("'g/(sqrt(g*g) + 1e-8)' g=1e-4,5e-5,0.1 --dtype f16", "g*g"),
+    ],
+)
+def test_an_error_that_does_not_reach_the_result_is_not_blamed(bf16, words, step):
+    assert bf16.json("eval", words)["blame"] == step
+
+
+def test_f32_is_no_cure_for_what_overflows_bf16(bf16):
+    formula = "eval 'exp(x)/(1 + exp(x))' x=100"
+    assert "keep it in f32" not in bf16(formula).words

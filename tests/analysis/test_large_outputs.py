@@ -106,3 +106,23 @@ def test_the_reference_of_a_large_bce_is_mpmaths(p, target):
         loss = (t - 1) * max(mpmath.log(1 - p), -100) - t * max(mpmath.log(p), -100)
     reference = bf16cli.op("bce", preds, targets).worst[0].reference
     assert np.float32(reference) == np.float32(loss)
+
+
+def truncated(values):
+    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        (np.s_[32:96, 64:128], "rows 32 to 95, columns 64 to 127"),
+        (np.s_[:, 1::2], "every second lane (the odd ones)"),
+        (np.s_[512:], "the last 512 rows"),
+    ],
+)
+def test_a_local_bias_is_placed_exactly(index, message):
+    reference = normal((1024, 1024))
+    got = cast(reference * (1 + normal(reference.shape, 1, 1e-6)))
+    got[index] = truncated(reference)[index]
+    report = bf16cli.compare(got, reference)
+    assert (report.reason, report.where.message) == ("bias", message)

@@ -56,3 +56,32 @@ def test_zeros_are_not_taken_for_the_bits_of_another_format():
     x = cast(normal(256, scale=1e-20))
     report = bf16cli.check("abs", x, got=np.zeros_like(x))
     assert (report.verdict, report.cause.id) == ("fail", "unexplained")
+
+
+def rms_norm(x, divisor):
+    return x / np.sqrt(np.square(x.astype(float)).sum(-1, keepdims=True) / divisor + 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_mistake_in_every_row_is_placed_in_every_row(seed):
+    x = cast(normal((8, 333), seed))
+    report = bf16cli.check("rms_norm", x, got=cast(rms_norm(x, 332)))
+    assert (report.cause.id, report.where.box[0]) == ("unbiased-variance", (0, 7))
+
+
+@pytest.mark.parametrize(
+    ("used", "words"), [(np.ones_like, "leaves out"), (lambda w: 1 + w, "1 +")]
+)
+def test_another_weight_is_named(used, words):
+    x, weight = cast(normal((8, 128))), cast(normal(128, 1))
+    cause = bf16cli.check(
+        "rms_norm", x, got=cast(rms_norm(x, 128) * used(weight)), weight=weight
+    ).cause
+    assert cause.id == "other-op"
+    assert words in cause.message
+
+
+def test_swapped_inputs_are_named():
+    a, b = cast(normal((2, 500)))
+    report = bf16cli.check("silu(a)*b", {"a": a, "b": b}, got=cast(b / (1 + np.exp(-b)) * a))
+    assert "a and b the other way round" in report.cause.message

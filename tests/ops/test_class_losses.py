@@ -159,13 +159,21 @@ TOKENS = [np.tile(np.float32([0, 40]), (2000, 1)), "0"]
 )
 def test_an_overflow_inside_a_reduction_is_named(bf16, words, hits, what):
     for options, expected in (("", "overflow-risk"), (hits, "overflow")):
-        first, *others = bf16.json("op", *words, "--dtype f16", options)["findings"]
-        assert first["id"] == expected
-        assert what in first["message"]
-        assert {other["id"] for other in others} <= {"stalled-sum", "input-rounding"}
+        findings = bf16.json("op", *words, "--dtype f16", options)["findings"]
+        messages = {finding["id"]: finding["message"] for finding in findings}
+        assert what in messages.pop(expected)
+        assert messages.keys() <= {"stalled-sum", "input-rounding"}
     assert "overflow-risk" not in finding_ids(bf16.json("op", *words))
 
 
 def test_a_loss_that_overflows_on_the_way_fails(bf16):
     report = bf16.json("check cross_entropy", *TOKENS, "--got inf --dtype f16", status=1)
     assert report["cause"]["id"] == "overflow"
+
+
+def test_a_large_error_of_another_cause_is_no_overflow():
+    preds = 1 / (1 + np.exp(-normal(100_000, scale=6)))
+    report = bf16cli.op("bce", preds, (normal(100_000, 1) > 0).astype(float), dtype="f16")
+    assert report.reduced.result > 2 * report.reduced.reference
+    first, *_, last = (finding.id for finding in report.findings)
+    assert (first, last) == ("saturated-probability", "overflow-risk")

@@ -44,12 +44,25 @@ class StepValues:
     exact: Array
     operands: list["StepValues"]
 
+    def _relative_error(self, values: Array) -> Array:
+        error = np.abs(values - self.reference) / np.abs(self.reference)
+        error = np.nan_to_num(error, nan=1).clip(0, 1)
+        return np.where(same_values(values, self.reference), 0, error)
+
     @cached_property
     def error(self) -> Array:
         """The relative error so far. It is at most 1, which stands for 'no digit is right'."""
-        error = np.abs(self.value - self.reference) / np.abs(self.reference)
-        error = np.nan_to_num(error, nan=1).clip(0, 1)
-        return np.where(same_values(self.value, self.reference), 0, error)
+        return self._relative_error(self.value)
+
+    @cached_property
+    def passed_on(self) -> list[Array]:
+        """The share of each operand's relative error that reaches this step's result."""
+        if self.function in _SUMS:
+            shares = [np.abs(operand.reference / self.reference) for operand in self.operands]
+        else:
+            most = np.max([operand.error for operand in self.operands], axis=0, initial=0)
+            shares = [self._relative_error(self.exact) / most] * len(self.operands)
+        return [np.fmin(share, 1) for share in shares]
 
     @cached_property
     def added(self) -> Array:

@@ -9,7 +9,7 @@ from bf16cli.analysis.already_rounded import already_rounded
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.inspection.findings import watches_for
 from bf16cli.analysis.inspection.findings.digits import VanishingGradient
-from bf16cli.analysis.inspection.findings.sums import inner_sums
+from bf16cli.analysis.inspection.findings.sums import SumOverflow, inner_sums
 from bf16cli.analysis.inspection.findings.watch import Outcome, Watch
 from bf16cli.analysis.inspection.tally import AlternativeTally, OpTally
 from bf16cli.engine.executor import Workers
@@ -85,7 +85,8 @@ def _findings(watches: Iterable[Watch], run: Outcome) -> list[Finding]:
         found = [] if watch.id in explained else list(watch.findings(run))
         run.earlier.extend(found)
         explained.update(watch.explained(found))
-    return run.earlier
+    # What only might happen comes after what did.
+    return sorted(run.earlier, key=lambda finding: finding.id == SumOverflow.id)
 
 
 def _record(problem: Problem, tally: OpTally) -> OpRecord:

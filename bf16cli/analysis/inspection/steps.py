@@ -158,19 +158,28 @@ class _Follower:
                 live[operand] = live.get(operand, False) | mask
         return live
 
+    def _surviving(self, steps: Mapping[Node, StepValues]) -> dict[Node, Array]:
+        """The share of each step's error that reaches the result: a small term's hardly does."""
+        shares = {self.root: np.ones(steps[self.root].value.shape)}
+        for node in reversed(self.nodes):
+            for operand, share in zip(_operands(node), steps[node].passed_on, strict=True):
+                shares[operand] = np.maximum(shares.get(operand, 0), shares[node] * share)
+        return shares
+
     def rows(self, batch: Batch) -> _Rows:
         rows = {}
         fmt, steps = self.problem.fmt, self._values(batch)
-        live, final = self._live(steps), steps[self.root]
+        live, surviving, final = self._live(steps), self._surviving(steps), steps[self.root]
         miss = np.where(final.error > 0, np.abs(final.value - final.reference), 0)
         by_ulp = np.where(miss == 0, 0, np.fmin(miss / spacing(final.reference, fmt), _MAX_WEIGHT))
         by_size = np.where(np.isfinite(miss), miss, 0)
         for node, step in steps.items():
-            errors = [steps[operand].error * live[operand] for operand in _operands(node)]
+            operands = zip(_operands(node), step.passed_on, strict=True)
+            errors = [steps[operand].error * live[operand] * share for operand, share in operands]
             inherited = np.max([np.zeros(miss.shape), *errors], axis=0)
             marks = step.marks(fmt, inherited)
             marks["f64-cancellation"] = step.cancels_in_f64() & (node in self.uncured)
-            growth = (step.error - inherited).clip(0) * live[node]
+            growth = (step.error - inherited).clip(0) * live[node] * surviving[node]
             blame = _Blame(float((by_ulp * growth).sum()), float((by_size * growth).sum()))
             rows[self.nodes.index(node)] = _Row.of(step, live[node], marks, blame, fmt)
         return _Rows(rows)

@@ -158,7 +158,7 @@ def compare_checkpoints(
         judge = Judge(standard, tensor, detail)
         # These workers have no host, as the progress is counted in tensors.
         tally = judge.tally(Workers(workers.count))
-        judgement = judge.judgement(tally)
+        judgement = judge.judgement(tally, Workers(workers.count))
         rows.append(_row(tensor, fmt, judgement))
         if worst is None or severity(rows[-1]) > severity(worst[0]):
             worst = rows[-1], judgement

@@ -124,7 +124,7 @@ class TensorStandard(Standard):
         for start, stop in spans(*span, LONG_CHUNK):
             values = self.reference.values(start, stop)
             expected = None if is_nearest else round_array(values, self.fmt, rounding, start)
-            yield References(start, values, expected)
+            yield References(start, values, expected, {"reference": values})
 
     def at(self, positions: Array) -> TensorExcerpt:
         return TensorExcerpt(self, positions)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, reduce
 
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.findings import right_overflows
 from bf16cli.analysis.judging.part import Part, pooled
-from bf16cli.analysis.judging.sample import Sample, is_far, sample_positions
+from bf16cli.analysis.judging.sample import CLEAR_MISS, Sample, is_far, sample_positions
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.analysis.judging.tally import FigureTally, Spots, Stretches, VerdictTally
 from bf16cli.engine.executor import Workers
@@ -20,6 +20,7 @@ from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.printing import brief
 from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation, nonfinite_inputs
+from bf16cli.measures.places import Places
 from bf16cli.measures.positions import distinct, positions_at
 from bf16cli.measures.profile import axis_values
 from bf16cli.measures.sums import how_many, is_long
@@ -152,7 +153,26 @@ class Judge:
         got = self._as_printed(got, expected) if self.output.uncertainty else got
         return Sample(self.standard, excerpt, self.output, got, expected, is_fair)
 
-    def judgement(self, tally: VerdictTally) -> Judgement:
+    def _clear_misses(self, workers: Workers) -> Places | None:
+        standard, order = self.standard, self.standard.order
+
+        def merged(parts: Iterable[Places | None]) -> Places | None:
+            found: Places | None = reduce(added, parts, None)
+            return found
+
+        def of_batch(batch: References) -> Places | None:
+            d = self._part(batch, self._got(batch)).deviation(standard.fmt)
+            places = np.flatnonzero(d.differs & (d.ulp > CLEAR_MISS))
+            flat, has_grid = order.flat(batch.start + places), self.detail.is_plotted
+            return Places.of(flat, d.got[places], order.shape, has_grid) if places.size else None
+
+        def of_task(span: Span) -> Places | None:
+            return merged(map(of_batch, standard.references(span)))
+
+        workers = workers.reading([self._in_order, *standard.tensors])
+        return merged(workers.map("placing", of_task, standard.tasks()))
+
+    def judgement(self, tally: VerdictTally, workers: Workers) -> Judgement:
         standard, tallied = self.standard, tally.figures
         figures = tallied.record(standard.order.index, standard.axis_name)
         findings = [*standard.findings(), *right_overflows(tallied.right_overflows, standard.fmt)]
@@ -164,7 +184,10 @@ class Judge:
         # The suspects take a while to load, and an exact output needs none.
         from bf16cli.analysis.judging.verdict import Deliberation
 
-        return Deliberation(tally, self._sample(tally), self.detail).judgement(figures, findings)
+        # To compute a matmul once more would double the time.
+        misses = cache(lambda: self._clear_misses(workers) if standard.grades_late else None)
+        deliberation = Deliberation(tally, self._sample(tally), self.detail, misses)
+        return deliberation.judgement(figures, findings)
 
 
 def format_of_output(got: Tensor) -> Format:
@@ -183,4 +206,4 @@ def judge(standard: Standard, got: Tensor, detail: Detail, workers: Workers) -> 
     court = Judge(standard, got, detail)
     tally = court.tally(workers)
     refuse_if_nothing_is_judged(tally.figures, got.count)
-    return CheckRecord(**vars(standard.subject), **vars(court.judgement(tally)))
+    return CheckRecord(**vars(standard.subject), **vars(court.judgement(tally, workers)))

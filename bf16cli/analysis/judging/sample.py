@@ -7,15 +7,19 @@ import numpy as np
 
 from bf16cli.analysis.judging.standard import Excerpt, Grade, Standard
 from bf16cli.analysis.judging.tally import VerdictTally
-from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values, steps_between
 from bf16cli.formats.rounding import Rounding
 from bf16cli.frozen import frozen
 from bf16cli.measures.positions import distinct, drawn
+from bf16cli.measures.sums import how_many
 from bf16cli.tensors.tensor import Tensor
 
 Part = TypeVar("Part", bound=Excerpt, covariant=True)
+
+# The noise of f32 takes a result only just past half a ULP, unless a sum cancels.
+CLEAR_MISS = 0.5 + 2.0**-7
 
 
 def is_far(values: Array, expected: Array, fmt: Format) -> Array:
@@ -68,6 +72,12 @@ class Sample(Generic[Part]):
             first = np.unique(self.excerpt.identities[at], return_index=True, equal_nan=False)[1]
             witnesses[at[first]] = True
         return witnesses
+
+    def are_clear_misses(self, marked: Array) -> bool:
+        """Whether those elements are nearly the same as the ones over CLEAR_MISS ULP off."""
+        misses = np.abs(self.got - self.exact) > CLEAR_MISS * spacing(self.exact, self.fmt)
+        misses &= self.differs
+        return how_many(misses & marked) >= 0.9 * how_many(misses | marked)
 
     def is_far(self, values: Array) -> Array:
         return is_far(values, self.expected, self.fmt)

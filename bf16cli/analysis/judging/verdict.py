@@ -1,6 +1,7 @@
 """From the tally and the sample to a verdict, with its place and its cause."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -27,7 +28,7 @@ from bf16cli.measures.places import Places
 from bf16cli.measures.sums import how_many, ratio
 from bf16cli.measures.tally import Tally
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import Cause, Figures, Judgement, PassesWith, Reason
+from bf16cli.records.verdict import Cause, Figures, Judgement, PassesWith, Reason, Where
 
 # Where noise accounts for this share of the mismatches, the rest would match a mistake by luck.
 _MOSTLY = 0.75
@@ -40,6 +41,8 @@ class Deliberation:
     tally: VerdictTally
     sample: Sample[Excerpt]
     detail: Detail
+    # Takes a pass over the whole output, to place the results that are clearly not the nearest.
+    clear_misses: Callable[[], Places | None]
 
     @cached_property
     def granted(self) -> Grade:
@@ -87,23 +90,38 @@ class Deliberation:
                 return blamed
         return self.sample.differs
 
-    @cached_property
-    def places(self) -> Places | None:
-        """Of the elements that fail. Errors of one step fail together, and the sample has them."""
-        if self.outside or not self.blamed.any():
-            return self.outside.places if self.outside else None
+    def _place(self, off: Array) -> tuple[Places, Structure | None]:
+        """Where errors of one step lie that fail together, given those of the sample."""
         sample, order = self.sample, self.sample.standard.order
         # If nearly all are off, it is luck that the allowance covers some.
-        off = sample.differs if sample.differs[sample.is_fair].mean() > 0.9 else self.blamed
+        off = sample.differs if sample.differs[sample.is_fair].mean() > 0.9 else off
+        is_whole = sample.got.size == order.count
+        if not is_whole and sample.are_clear_misses(off) and (everywhere := self.clear_misses()):
+            return everywhere, structure_of(everywhere)
         flat = order.flat(sample.excerpt.positions[off])
-        return Places.of(flat, sample.got[off], order.shape, self.detail.is_plotted)
+        places = Places.of(flat, sample.got[off], order.shape, self.detail.is_plotted)
+        # A sample's own stretches must not pass for a structure.
+        has_structure = is_whole or not (off & sample.is_fair).any()
+        return places, structure_of(places) if has_structure else None
 
     @cached_property
-    def structure(self) -> Structure | None:
-        # A sample's own stretches must not pass for a structure.
-        is_complete = self.outside or self.sample.got.size == self.sample.standard.order.count
-        is_complete = is_complete or not (self.blamed & self.sample.is_fair).any()
-        return structure_of(self.places) if self.places and is_complete else None
+    def placed(self) -> tuple[Places, Structure | None] | None:
+        """Of the elements that fail."""
+        if self.outside:
+            return self.outside.places, structure_of(self.outside.places)
+        return self._place(self.blamed) if self.blamed.any() else None
+
+    def _where(self, failing: Spots | None) -> Where | None:
+        found = self.diagnosis.prediction if self.diagnosis else None
+        placed: tuple[Places, Structure | None] | None
+        if failing:
+            placed = failing.places, structure_of(failing.places)
+        elif found and not self.outside:
+            # The mistake may show in many more elements than the allowance refuses.
+            placed = self._place(self.blamed | (self.sample.differs & found.shows & found.fits))
+        else:
+            placed = self.placed
+        return where_of(*placed, found.where if found else None) if placed else None
 
     @cached_property
     def noise_share(self) -> float:
@@ -127,7 +145,8 @@ class Deliberation:
     @cached_property
     def diagnosis(self) -> Diagnosis | None:
         is_faulty = self.outside or self.lean or self.spread
-        case = Case(self.sample, self.blamed, self.structure if is_faulty else None)
+        structure = self.placed[1] if is_faulty and self.placed else None
+        case = Case(self.sample, self.blamed, structure)
         return diagnose(case, filter(self._is_tried, SUSPECTS))
 
     @cached_property
@@ -207,11 +226,6 @@ class Deliberation:
         shown = failing or (self.excused if not reason and self.is_usual else None)
         if shown and shown.worst.examples:
             figures = replace(figures, worst=[e.record(fmt, index) for e in shown.worst.examples])
-        where = None
-        if reason and (places := failing.places if failing else self.places):
-            structure = self.structure if places is self.places else structure_of(places)
-            described = self.diagnosis.prediction.where if self.diagnosis else None
-            where = where_of(places, structure, described)
         return Judgement(
             **vars(figures),
             verdict="fail" if reason else "usual" if self.is_usual else "close",
@@ -221,8 +235,8 @@ class Deliberation:
             direction_of_bias=self.lean.direction if self.lean else None,
             # A tolerance that a faulty output meets would hide the fault.
             passes_with=self.tally.figures.passes_with() if is_sound else PassesWith(),
-            cause=cause,
-            where=where,
+            cause=cause if figures.mismatches else None,
+            where=self._where(failing) if reason else None,
             regions=shown.regions.regions() if shown else [],
             wrong_sign=shown.wrong_sign.regions() if shown else [],
             findings=[*(self._habit_findings(cause, figures) if is_sound else ()), *general],

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bf16cli.analysis.inspection.findings.ranges import has_less_range
 from bf16cli.engine.executor import Workers
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import round_array
@@ -39,14 +40,14 @@ _MARK_FINDINGS = {
         "is absorbed{where}: no value changes{there}, as the change is under half the spacing",
         "Keep the larger operand in f32, or round stochastically.",
     ),
-    "overflow": _MarkFinding(0, "overflows{where}", "Scale it down, or keep it in f32."),
+    "overflow": _MarkFinding(0, "overflows{where}", "Scale it down{or_widen}."),
     "infinity": _MarkFinding(
         0,
         "has a pole{where}, since rounding took an operand to 0 or to the end of its domain",
         "Keep that operand in f32, or raise the epsilon that guards it.",
     ),
     "underflow": _MarkFinding(
-        0, "underflows to 0{where}", "If that matters, scale it up or keep it in f32."
+        0, "underflows to 0{where}", "If that matters, scale it up{or_widen}."
     ),
     "f64-overflow": _MarkFinding(
         0,
@@ -64,11 +65,14 @@ _EXPLAINS = {
     "known-trap": ("cancellation", "input-rounding"),
     "cancellation": ("input-rounding",),
     "infinity": ("overflow", "new-nan"),
+    "overflow": ("new-nan", "cancellation"),
+    "underflow": ("cancellation",),
 }
 
 
 def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
     total, cured = problem.job.count, set()
+    or_widen = ", or keep it in f32" if has_less_range(problem.fmt) else ": f32 has the same range"
     steps = sorted(
         [*(followed.steps or ()), *(followed.operands or ())], key=lambda step: -step.blame
     )
@@ -79,7 +83,7 @@ def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
             share = "all" if count == total else f"{count:,} of"
             where = f" in {share} {total:,} elements" if total > 1 else ""
             effect = what.format(where=where, there="" if count == total else " there")
-            advice = f"Write it as {step.cure}." if step.cure else remedy
+            advice = f"Write it as {step.cure}." if step.cure else remedy.format(or_widen=or_widen)
             if step.cure and mark == "infinity":
                 # No other form helps where the input itself is cast to the pole.
                 advice += " If the pole remains, keep the input in f32."

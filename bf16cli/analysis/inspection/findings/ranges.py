@@ -8,9 +8,14 @@ import numpy as np
 from bf16cli.analysis.inspection.findings.watch import Elements, Outcome, Watch
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import BF16, F16, IntegerFormat
+from bf16cli.formats.elements import BF16, F16, Format, IntegerFormat
 from bf16cli.formats.printing import brief
 from bf16cli.records.common import Finding
+
+
+def has_less_range(fmt: Format) -> bool:
+    """Than f32. Otherwise it is no help against overflow to keep a value in f32."""
+    return fmt.max_value < BF16.max_value
 
 
 def _ends(problem: Problem) -> str:
@@ -57,10 +62,13 @@ class Overflow(Watch):
     def message(self, run: Outcome) -> str:
         fmt = run.problem.fmt
         if self.instance and abs(self.instance.reference) <= fmt.max_value:
+            advice = (
+                "Keep that part in f32" if has_less_range(fmt) else "Scale or rewrite that part"
+            )
             return (
                 f"{self.results('become')} infinite on the way: {self.example(run)}. An input or a"
                 f" step overflows ({_ends(run.problem)}), or a divisor underflows to 0."
-                " Keep that part in f32."
+                f" {advice}."
             )
         return (
             f"{self.results('overflow')} ({_ends(run.problem)}): {self.example(run)}."
@@ -87,7 +95,7 @@ class NewNan(Watch):
     def message(self, run: Outcome) -> str:
         return (
             f"{self.results('become')} NaN: {self.example(run)}. Look for the step that meets 0/0,"
-            " 0*inf or inf - inf, and keep it in f32."
+            " 0*inf or inf - inf, and keep it in f32 or rewrite it."
         )
 
 

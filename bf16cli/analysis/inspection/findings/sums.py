@@ -95,7 +95,8 @@ class SumOverflow(Watch):
         )
         is_count_lost = divisor and not math.isfinite(divisor.stored) and run.errors.new_zero
         lost = self.lost or (run.errors.new_zero if is_count_lost else 0)
-        if total and math.isfinite(total.reference) and not run.change < 1:
+        is_total_lost = total and not 0 < abs(total.result) < math.inf and run.change
+        if total and math.isfinite(total.reference) and is_total_lost:
             outcome = f"So it is {brief(total.result)}, not {brief(total.reference)}."
             yield Finding("overflow", 1, f"{fact} {outcome} Keep sums and counts in f32.")
         elif lost:

@@ -1,7 +1,8 @@
-"""The mistake of computing a similar op, as a whole or at one place in a user's formula."""
+"""The mistake of computing a similar op, or the right one on other inputs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -15,27 +16,30 @@ from bf16cli.formats.elements import F16
 from bf16cli.ops import bounds, catalogue
 from bf16cli.ops.call import Call, bind
 from bf16cli.ops.compiler import Liberty
-from bf16cli.ops.expression import Node, apply, literal, substitute, walk
-from bf16cli.ops.op import Compute, Op
+from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
+from bf16cli.ops.op import WEIGHT, Compute, Op, Role
+
+# Each pair of inputs takes a replay.
+_MOST_SWAPPED = 4
 
 
 def _names_like(op: Op) -> list[str]:
     groups = (group for group in catalogue.LOOKALIKES if op.name in group)
-    return list(dict.fromkeys(name for group in groups for name in group))
+    return list(dict.fromkeys(like for group in groups for like in group))
 
 
 def _calls_like(problem: Problem) -> Iterator[tuple[str, Call]]:
     call = problem.call
-    for name in _names_like(call.op):
+    for like in _names_like(call.op):
         try:
             variant = replace(call.variant, parameters={})
-            other = bind(name, len(call.op.inputs), problem.fmt, variant)
+            other = bind(like, len(call.op.inputs), problem.fmt, variant)
         except InputError:
             continue
         # An alias stands for the same op with other parameters, unless the user chose those.
         is_alias = not call.variant.parameters and other.parameters != call.parameters
         if other.op.name != call.op.name or is_alias:
-            yield name, other
+            yield like, other
 
 
 def _closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
@@ -49,9 +53,9 @@ def _closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
 def _in_place_of_the_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     sample, problem = case.sample, case.sample.excerpt.problem
     call = problem.call
-    for name, other in _calls_like(problem):
+    for like, other in _calls_like(problem):
         message = (
-            f"The kernel computes {name}, not {call.op.name}. Check it as {name}, or change it."
+            f"The kernel computes {like}, not {call.op.name}. Check it as {like}, or change it."
         )
         # The norms mean the same by eps, but two activations do not by alpha.
         given = call.variant.parameters if call.op.reduces else {}
@@ -77,19 +81,19 @@ def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
     op = catalogue.find(node.function, len(node.args)) if node.args else None
     if op is None:
         return
-    for name in _names_like(op):
-        if (other := catalogue.lookup(name)) != op:
+    for like in _names_like(op):
+        if (other := catalogue.lookup(like)) != op:
             defaults = map(literal, other.parameters.values())
-            yield name, apply(name, *node.args[: len(op.inputs)], *defaults)
+            yield like, apply(like, *node.args[: len(op.inputs)], *defaults)
 
 
 def _inside_the_formula(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     sample, excerpt = case.sample, case.sample.excerpt
     formula = excerpt.problem.call.formula
     for node in walk(formula.root):
-        for name, other in _nodes_like(node):
+        for like, other in _nodes_like(node):
             message = (
-                f"The kernel computes {name} in place of {formula.spell(node)}. Change one of them."
+                f"The kernel computes {like} in place of {formula.spell(node)}. Change one of them."
             )
             root = substitute(formula.root, {node: other})
             for compute in Compute:
@@ -98,7 +102,30 @@ def _inside_the_formula(case: Case[OpExcerpt]) -> Iterator[Prediction]:
                 yield predicting(sample, values, message, excerpt.run(meant))
 
 
+def _other_inputs(call: Call) -> Iterator[tuple[dict[Node, Node], str]]:
+    """What a kernel may have in place of some inputs, and how to say so."""
+    data = [name(i.name) for i in call.inputs if i.role in (Role.DATA, Role.TARGET) and i.is_cast]
+    for a, b in combinations(data[:_MOST_SWAPPED], 2):
+        yield {a: b, b: a}, f"The kernel has {a.text} and {b.text} the other way round."
+    if WEIGHT in call.inputs:
+        weight = name(WEIGHT.name)
+        yield {weight: literal(1)}, "The kernel leaves out the weight."
+        gemma = "The kernel multiplies by 1 + weight, as Gemma does. If meant, give that weight."
+        yield {weight: apply("add", literal(1), weight)}, gemma
+
+
+def _on_other_inputs(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    fused = case.sample.excerpt.problem.fused
+    for others, message in _other_inputs(case.sample.excerpt.problem.call):
+        recipe = replace(fused, root=substitute(fused.root, others))
+        prediction = predicting(case.sample, case.sample.excerpt.run(recipe), message)
+        if (prediction.shows & case.sample.far).any():
+            yield prediction
+
+
 def other_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     yield from _in_place_of_the_op(case)
+    if case.sample.far.any():
+        yield from _on_other_inputs(case)
     if case.sample.excerpt.problem.call.is_formula:
         yield from _inside_the_formula(case)
