@@ -82,3 +82,8 @@ def test_a_short_healthy_sum_has_no_finding(bf16):
 def test_masked_softmax(bf16):
     assert_same(bf16.results("op softmax 0,-inf,0"), [0.5, 0, 0.5])
     assert_same(bf16.results("op logsumexp -inf,-inf"), -np.inf)
+
+
+def test_a_stochastic_sum_does_not_stall(bf16):
+    quarters = np.full(3000, 0.25, np.float32)
+    assert bf16.json("op sum", quarters, "--rounding stochastic --seed 4")["findings"] == []

@@ -199,7 +199,8 @@ class StalledSum(Watch):
     id, is_general = "stalled-sum", True
 
     def findings(self, run: Outcome) -> Iterator[Finding]:
-        if stall := run.stall:
+        # Under stochastic rounding, terms that change nothing are luck, and no bias.
+        if (stall := run.stall) and not run.problem.method.rounding.is_random:
             fmt, job = run.problem.method.accumulator or run.problem.fmt, run.problem.job
             rows = f"in {counted(run.stalled_rows, 'row')}. Row {stall.row}"
             has_rows = job.count > job.length and not run.problem.call.reduction
