@@ -14,7 +14,7 @@ from typing import Any
 import bf16cli
 from bf16cli.api.options.tracing import ScriptOptions
 from bf16cli.api.report import Report
-from bf16cli.api.settings import Settings
+from bf16cli.api.settings import Settings, declared
 from bf16cli.api.tracing import report_on
 from bf16cli.api.workspace import working
 from bf16cli.cli.script import COUNT_SUFFIX, Outcome
@@ -56,11 +56,20 @@ def _run(words: list[str], number: int, settings: Settings) -> tuple[Outcome, in
         return outcome, status, tally.stat().st_size if tally.exists() else 0
 
 
+def _own_options(arguments: list[str]) -> list[str]:
+    """Those of the script's arguments that `trace` would have taken before the script."""
+    flags = [f"--{name.replace('_', '-')}" for name in (*declared(ScriptOptions), "json")]
+    given = {argument.partition("=")[0] for argument in arguments}
+    return [flag for flag in flags if flag in given]
+
+
 def _record_of(words: list[str], settings: Settings, host: Host) -> TraceRecord:
     script, number = words[0], settings.get("call", 1)
     # Fails here, by name, for a file that is missing or cannot be read.
     Path(script).open("rb").close()
     outcome, status, count = _run(words, number, settings)
+    if flags := ", ".join(_own_options(words[1:])):
+        host.note(f"{flags} went to {script}. Options for trace go before the script.")
     for note in outcome.notes:
         host.note(note)
     ending = f"status {status}" if status > 0 else f"signal {-status}"

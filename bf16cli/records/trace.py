@@ -1,6 +1,7 @@
 """Who is to blame for the error at a model's output."""
 
 import math
+from collections.abc import Mapping
 
 from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
@@ -94,6 +95,8 @@ class TraceRecord:
     casts: list[CastShare]
     call: Omissible[ScriptCall] = None
     gate: Omissible[ErrorGate] = None
+    # The name of each module's class, under the module's name.
+    classes: Unlisted[Mapping[str, str]]
     # The modules' names in the order of their first op.
     order: Unlisted[tuple[str, ...]] = ()
 

@@ -14,6 +14,10 @@ from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, s
 from bf16cli.text import counted, listed, printable
 
 _MODES = {"cast": "a copy cast to {}", "stored": "in {}", "autocast": "under autocast to {}"}
+_SCOPE = (
+    "Only the model call was traced. To trace code outside it, such as a loss, put both in one"
+    " module's forward."
+)
 # A smaller share is not worth a row.
 _LEAST_SHARE = 0.005
 # What stands before a row's name: the indent, the share and its bar.
@@ -24,8 +28,20 @@ _LEAST_DETAIL = 9
 _LAYER_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
 
-def module_label(name: str) -> str:
-    return name or "(the model)"
+def _numbered_class(record: TraceRecord, name: str) -> str | None:
+    """The class of a module whose name begins with a number, and so says nothing by itself."""
+    return record.classes[name] if name[:1].isdigit() else None
+
+
+def module_label(record: TraceRecord, *names: str) -> str:
+    """Layers that differ only in one number are named once, with the numbers in braces."""
+    labels = []
+    for kind in dict.fromkeys(_numbered_class(record, name) for name in names):
+        alike = [name for name in names if _numbered_class(record, name) == kind]
+        folded = min((_folded(alike, which) for which in range(3)), key=len)
+        noun = "module" if len(alike) == 1 else "modules"
+        labels.append(f"{noun} {folded} ({kind})" if kind else folded)
+    return ", ".join(labels) or "(the model)"
 
 
 def error_text(record: TraceRecord, value: float, metric: str | None = None) -> str:
@@ -35,12 +51,19 @@ def error_text(record: TraceRecord, value: float, metric: str | None = None) -> 
     return f"KL {rough(value)}" if is_kl else f"{rough(100 * value)}%"
 
 
+def _saturates(record: TraceRecord) -> bool:
+    return any(finding.id == "saturated-output" for finding in record.findings)
+
+
 def verdict(record: TraceRecord) -> str:
     if record.culprit:
         name = record.culprit.module or "The model's own forward"
-        return f"Module {name} is to blame" if name[0].isdigit() else f"{name} is to blame"
+        kind = _numbered_class(record, name)
+        return f"Module {name} ({kind}) is to blame" if kind else f"{name} is to blame"
     if not record.is_explained:
         return "The error is not explained"
+    if _saturates(record):
+        return "Ordinary rounding, but the output saturates"
     return "Ordinary rounding: nobody is to blame" if record.error.value else "No error"
 
 
@@ -51,11 +74,6 @@ def _place(file: str | None, line: int | None) -> str:
 def _clipped(text: str, width: int) -> str:
     text = printable(text)
     return text if len(text) <= width else text[: max(width - 3, 0)] + "..."
-
-
-def _names(names: Sequence[str]) -> str:
-    """Layers that differ only in one number are named once, with the numbers in braces."""
-    return min((_folded(names, which) for which in range(3)), key=len)
 
 
 def _folded(names: Sequence[str], which: int) -> str:
@@ -87,12 +105,12 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
     elif rounded:
         how = f"results are cast back to {record.dtype}"
         if remedy.f32_results:
-            how += f", except from {_names(remedy.f32_results)}"
+            how += f", except from {module_label(record, *remedy.f32_results)}"
     untie = (
         f" Give {listed(remedy.untie, 2)} a copy of its own: it is tied." if remedy.untie else ""
     )
     return (
-        f"Keep {_names(remedy.keep_f32)} in f32 (weights and inputs; {how}).{untie}"
+        f"Keep {module_label(record, *remedy.keep_f32)} in f32 (weights and inputs; {how}).{untie}"
         f" A run with that change has an error of {error_text(record, remedy.error_after)}."
     )
 
@@ -126,6 +144,8 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         if not culprit.module:
             no_remedy = "None was run: only a submodule can be kept in f32."
         rows.append(("remedy", _advice(record, record.remedy) if record.remedy else no_remedy))
+    else:
+        rows.append(("scope", _SCOPE))
     return rows
 
 
@@ -151,13 +171,14 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     which = [f"call {call.number} of {call.of:,}"] if call and call.of > 1 else []
     screen.title("trace", record.model, *which, mode, counted(record.ops, "op"))
     screen.gap()
-    style = BAD if record.culprit else GOOD if record.is_explained else NOTICE
+    is_harmless = record.is_explained and not _saturates(record)
+    style = BAD if record.culprit else GOOD if is_harmless else NOTICE
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()
     screen.facts(_summary(record, screen.width - len("  remedy  ")))
     told = record.culprit.message if record.culprit else None
     screen.findings([finding for finding in record.findings if finding.message != told])
-    modules = [(row.share, module_label(row.name), "") for row in record.modules]
+    modules = [(row.share, module_label(record, row.name), "") for row in record.modules]
     _shares(screen, f"Shares by module (they add up to {record.explained:.0%})", modules, top)
     lines = [(row.share, _place(row.file, row.line), row.text or row.op) for row in record.lines]
     _shares(screen, "By line", lines, top)

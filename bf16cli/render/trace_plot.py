@@ -39,7 +39,7 @@ def share_figure(record: TraceRecord) -> "Figure":
     for place in sorted(places, key=lambda place: (names[place] != guilty, -shares[place])):
         if all(abs(place - other) >= len(names) / _NAMES for other in ticks):
             ticks.append(place)
-    labels = [printable(module_label(names[place]))[-_NAME_LENGTH:] for place in ticks]
+    labels = [printable(module_label(record, names[place]))[-_NAME_LENGTH:] for place in ticks]
     axes.set_xticks(ticks, labels, rotation=90, fontsize=8, parse_math=False)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="modules, in the order in which they run", ylabel="share of the error")

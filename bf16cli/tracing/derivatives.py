@@ -85,8 +85,12 @@ def _corrected(
         return sum(term if is_elementwise else term.sum() for term in terms)
 
     missed = total(actual) - total(derivative * difference for derivative, difference in pairs)
-    rate = finite_part(missed / total(difference.square() for difference in differences))
-    return [derivative + rate * difference for derivative, difference in pairs]
+    directions = differences
+    if step.call.name == "binary_cross_entropy":
+        # What is missed comes from the few probabilities next to 0 or 1, where the log is steep.
+        directions = [difference * derivative * derivative for derivative, difference in pairs]
+    rate = finite_part(missed / total(map(torch.mul, directions, differences)))
+    return [slope + rate * direction for slope, direction in zip(found, directions, strict=True)]
 
 
 def operand_slopes(step: Step, slopes: list[tuple[Result, Tensor]]) -> list[Tensor | None]:

@@ -15,7 +15,7 @@ from bf16cli.tracing import budget, findings
 from bf16cli.tracing.blame import grouped, leading, share_of
 from bf16cli.tracing.failures import model_failure, our_failure
 from bf16cli.tracing.inquiry import Inquiry
-from bf16cli.tracing.outputs import measure_outputs
+from bf16cli.tracing.outputs import count_saturated, measure_outputs
 from bf16cli.tracing.recorder import Recorder
 from bf16cli.tracing.runs import ReferenceRun, Run
 from bf16cli.tracing.shares import share_error, share_not_finite
@@ -117,7 +117,10 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
     if origin:
         inquiry.findings.append(findings.not_finite(origin, int(target.lost(values).sum())))
     inquiry.findings += findings.own_casts(reference.own_casts)
+    saturated = {n: count_saturated(outputs[n], exact[n], dtype) for n in outputs if n in exact}
+    inquiry.findings += findings.saturated_outputs(saturated, NARROW[dtype])
     modules = grouped(sites, lambda site: site.module)
+    named_modules = subject.model.named_modules(remove_duplicate=False)
     return TraceRecord(
         model=type(subject.model).__name__,
         dtype=NARROW[dtype],
@@ -133,6 +136,7 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
         modules=[ModuleShare(name, share_of(group)) for name, group in modules.items()],
         lines=_lines(sites),
         casts=_casts(sites),
+        classes={name: type(module).__name__ for name, module in named_modules},
         order=tuple(dict.fromkeys(site.module for site in sites)),
     )
 

@@ -1,6 +1,6 @@
 """The findings that blame nobody: what else a reader of a trace must know."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from bf16cli.formats.printing import rough
 from bf16cli.records.common import Finding
@@ -43,6 +43,18 @@ def own_casts(sites: Sequence[Site]) -> list[Finding]:
         " the error counts that rounding, and is not against what model(x) gives in f32."
     )
     return [Finding("own-cast", len(sites), message)] if sites else []
+
+
+def saturated_outputs(counts: Mapping[str, int], format_name: str) -> list[Finding]:
+    """`counts` says how many values of each output are saturated."""
+    total, names = sum(counts.values()), [name for name in counts if counts[name]]
+    message = (
+        f"In {listed(names, 2)}, {format_name} gives exactly 0 or 1 for {counted(total, 'value')}"
+        " where f32 does not. If they are probabilities, a loss that takes log(p) or log(1 - p)"
+        " can be far off. Give the loss the logits, as BCEWithLogitsLoss and CrossEntropyLoss"
+        " take them."
+    )
+    return [Finding("saturated-output", total, message)] if total else []
 
 
 def near_zero(site: Site, gain: float) -> Finding:

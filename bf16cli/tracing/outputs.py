@@ -109,6 +109,16 @@ def _row_batches(values: Tensor) -> tuple[Tensor, ...]:
     return tuple(values.reshape(-1, width).split(max(1, _BATCH_VALUES // width)))
 
 
+def count_saturated(values: Tensor, reference: Tensor, dtype: Any) -> int:
+    """How many probabilities are exactly 0 or 1 only in `dtype`. Other outputs have none."""
+    if values.shape != reference.shape or reference.min() < 0 or reference.max() > 1:
+        return 0
+    ones = (values == 1) & (reference < 1)
+    # Only an underflow counts. A ReLU gives 0 for larger values too, by an ordinary rounding.
+    zeros = (values == 0) & (reference > 0) & (reference < torch.finfo(dtype).tiny)
+    return int((ones | zeros).sum())
+
+
 def _target(name: str, reference: Mapping[str, Tensor], metric: str | None) -> Target:
     """KL is for the logits, or for every output if it is asked for and none has that name."""
     values = reference[name]

@@ -117,6 +117,49 @@ def test_chance_is_nobodys_fault(name):
     assert any(words in worst.findings[0].message for words in ("random draws", "nearly 0"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "function", "low", "high"),
+    [(torch.bfloat16, torch.sigmoid, 0, 12), (torch.float16, lambda x: x.softmax(-1), -30, 0)],
+)
+def test_probabilities_that_saturate_are_noticed_in_any_output(dtype, function, low, high):
+    x = torch.linspace(low, high, 256).to(dtype).float()
+    got, wanted = function(x.to(dtype)), function(x)
+    count = int((got.logit().isinf() & wanted.logit().isfinite()).sum())
+    report = bf16cli.trace(zoo.Apply(lambda x: (x / 3, function(x))), x, dtype=dtype)
+    assert report.culprit is None
+    assert [(f.id, f.count) for f in report.findings] == [("saturated-output", count)]
+    assert "but the output saturates" in str(report)
+    assert "In output[1], " in str(report)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * 2, lambda x: (x - 0.5).relu(), lambda x: (x > 2).to(x.dtype) + 1]
+)
+def test_other_zeros_and_ones_are_no_saturation(function):
+    report = bf16cli.trace(zoo.Apply(function), torch.linspace(0, 1, 4096))
+    assert report.findings == []
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_loss_is_traced_only_inside_a_forward(reduction):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 1), torch.nn.Sigmoid())
+    x, loss = torch.randn(256, 16) * 7, torch.nn.BCELoss(reduction=reduction)
+    outside = " ".join(str(bf16cli.trace(model, x)).split())
+    assert "such as a loss, put both in one module's forward" in outside
+    model.append(zoo.Apply(lambda p: loss(p, torch.zeros_like(p))))
+    inside = bf16cli.trace(model, x)
+    assert (inside.culprit.op, inside.explained) == ("sigmoid", pytest.approx(1, abs=0.05))
+
+
+def test_a_numbered_module_is_shown_with_its_class():
+    report = traced(zoo.case("exp_minus_one"))
+    assert (report.culprit.module, report.remedy.keep_f32) == ("3", ["3"])
+    assert "Module 3 (Apply) is to blame" in str(report)
+    assert "Keep module 3 (Apply) in f32" in str(report)
+    assert "  module 3 (Apply)\n" in str(report)
+
+
 def test_a_fault_is_named_despite_random_draws():
     model, inputs = zoo.case("coordinates")[:2]
     report = bf16cli.trace(model.append(torch.nn.RReLU()), inputs)
@@ -168,7 +211,7 @@ def test_a_deep_residual_stream_is_no_stalled_sum():
 def test_a_fault_in_every_layer_is_mended_in_every_layer():
     report = traced(zoo.case("in_every_layer"))
     assert sorted(report.remedy.keep_f32) == [f"0.{layer}.1" for layer in range(4)]
-    assert "Keep 0.{0..3}.1 in f32" in str(report)
+    assert "Keep modules 0.{0..3}.1 (OnePassGroupNorm) in f32" in str(report)
 
 
 def test_an_overflow_is_told_in_the_format_that_overflows():

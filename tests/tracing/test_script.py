@@ -70,8 +70,10 @@ def test_the_script_runs_and_ends_as_under_python(run, tmp_path):
     logged = (tmp_path / "log.txt").read_text()
     traced = run(source, "--json", after=after)
     assert (plain.returncode, traced.returncode) == (3, 0)
-    note = "Note: sub/script.py ended with status 3 after the traced call.\n"
-    assert traced.stderr == plain.stdout + note
+    assert traced.stderr == plain.stdout + (
+        "Note: --top, --json went to sub/script.py. Options for trace go before the script.\n"
+        "Note: sub/script.py ended with status 3 after the traced call.\n"
+    )
     assert (tmp_path / "log.txt").read_text() == logged != ""
     report = json.loads(traced.stdout)
     # The f32 values were caught at to().
@@ -143,6 +145,15 @@ def test_other_commands_do_not_load_what_runs_a_script():
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "bf16cli.cli.tracing" in loaded
     assert not {"pickle", "bf16cli.cli.script", "bf16cli.records.trace"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("after", "noted"),
+    [("--dtype f16", ["--dtype"]), ("--max-error=1", ["--max-error"]), ("--top-k 5 --host x", [])],
+)
+def test_an_option_of_trace_after_the_script_is_noted(run, after, noted):
+    traced = run(["raise SystemExit(2)"], after=after.split())
+    assert re.findall("Note: (.*) went to sub/script.py", traced.stderr) == noted
 
 
 def test_a_script_without_a_model(run):
