@@ -14,12 +14,13 @@ from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
 from bf16cli.errors import InputError
 from bf16cli.files.folders import Folder, names_a_folder
-from bf16cli.files.outputs import write_output
+from bf16cli.files.outputs import WRITERS, write_output
 from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.records.scan import ConversionRecord
 from bf16cli.render.conversion import show_conversion
 from bf16cli.render.screen import Screen
 from bf16cli.tensors.tensor import Source, only_tensor
+from bf16cli.text import counted, typed
 
 
 class ConversionReport(Report, ConversionRecord):
@@ -29,23 +30,34 @@ class ConversionReport(Report, ConversionRecord):
         show_conversion(screen, self)
 
 
+def _scaled_advice(whole: Source, fmt: ScaledFormat) -> str:
+    advice = f"A cast to {fmt.name} is written as values, to .npy, .txt or -"
+    if len(whole.tensors) > 1:
+        example = next((t for t in whole.tensors if t.element.is_float), whole.tensors[0])
+        advice += f", one tensor at a time: convert {typed(example.label)} to out.npy, for example"
+    return f"{advice}. bf16 does not write quantised checkpoints."
+
+
 def _writer(
     whole: Source, operand: str, space: Workspace
 ) -> tuple[str, Source, Callable[[Source], None]]:
     """The output's name, the part of the source that it can hold, and what writes it."""
     (fmt,) = space.formats
     path, is_scaled = Path(operand), isinstance(fmt, ScaledFormat)
-    if is_scaled and operand != "-" and path.suffix.lower() not in (".npy", ".txt"):
-        raise InputError(
-            f"A cast to {fmt.name} is written as values, to .npy, .txt or -."
-            " bf16 does not write quantised checkpoints."
-        )
+    suffix = ".txt" if operand == "-" else path.suffix.lower()
+    if isinstance(fmt, ScaledFormat) and suffix not in (".npy", ".txt"):
+        raise InputError(_scaled_advice(whole, fmt))
     # A path object cannot end in a slash, so for shards a name with no ending is a folder too.
     is_bare_name = not path.suffix and not operand.startswith("-")
     if not is_scaled and (names_a_folder(operand) or (whole.shards and is_bare_name)):
         folder = Folder(path, space.settings.get("force", False))
         folder.check(whole, space.inputs)
         return operand, whole, lambda source: folder.write(source, space.inputs)
+    if len(whole.tensors) > 1 and suffix not in WRITERS and "@" not in path.name:
+        raise InputError(
+            f"{operand}: an output of {counted(len(whole.tensors), 'tensor')} must end in"
+            " .safetensors, or in / for a folder."
+        )
     output = space.output(operand)
     other_way = "" if is_scaled else "(or write a .safetensors file)"
     kept = whole if output.holds_checkpoints else Source([only_tensor(whole, other_way)])

@@ -37,6 +37,8 @@ class Effect:
     # The values that become zero where most of a block's do, and the largest in such a block.
     crushed: Omissible[int] = None
     outlier: Omissible[float] = None
+    # The error of the other values, if outliers make `rel_l2` far smaller than that.
+    rel_l2_ordinary: Omissible[float] = None
 
 
 @frozen(kw_only=True)

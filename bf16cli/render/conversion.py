@@ -3,19 +3,19 @@
 from bf16cli.formats.scaled import SCALED_FORMATS
 from bf16cli.records.scan import ConversionRecord
 from bf16cli.render.errors import modes
-from bf16cli.render.findings import lead_with_bad_scales
-from bf16cli.render.scan import cast_summary, tensor_count
+from bf16cli.render.scan import cast_summary, lead_with_warnings, tensor_count
 from bf16cli.render.screen import Screen
 from bf16cli.text import counted, listed
 
 # These say that the file may not hold what was meant. The summary covers the other findings.
-_SHOWN_FINDINGS = ("missing-scale", "integers-collide")
+_SHOWN_FINDINGS = ("bad-scale", "missing-scale", "flattered", "integers-collide")
 
 
 def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     values = f"{counted(report.total.count, 'value')} in {report.dtype}"
     screen.title(f"wrote {report.output}", tensor_count(report), values, modes(report.rounding))
-    findings = lead_with_bad_scales(screen, report.findings)
+    shown = [finding for finding in report.findings if finding.id in _SHOWN_FINDINGS]
+    findings = lead_with_warnings(screen, shown, [report])
     summary, _ = cast_summary(report)
     screen.paragraph(summary)
     if report.dequantised:
@@ -32,4 +32,4 @@ def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     for label, names in others.items():
         if names:
             screen.paragraph(f"{label}: {listed(names)}.")
-    screen.findings([finding for finding in findings if finding.id in _SHOWN_FINDINGS])
+    screen.findings(findings)

@@ -1,12 +1,13 @@
 """The report of `scan` in one format."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
 from bf16cli.formats.elements import FloatFormat, find_format
 from bf16cli.formats.printing import brief, rough
+from bf16cli.records.common import Finding
 from bf16cli.records.scan import Effect, ExponentCount, ScanRecord, TensorScan
 from bf16cli.render.errors import modes
 from bf16cli.render.findings import lead_with_bad_scales
@@ -27,6 +28,21 @@ _COUNTS = (
     ("stuck", "stuck", ""),
     ("distinct_after", "distinct", ""),
 )
+# These findings tell of harm that a small error would seem to deny.
+_WARNINGS = ("missing-scale", "nonfinite-input", "integers-collide")
+
+
+def lead_with_warnings(
+    screen: Screen, findings: Sequence[Finding], reports: Iterable[ScanRecord]
+) -> list[Finding]:
+    """Shows the findings that go before a summary, and returns the others."""
+    findings = lead_with_bad_scales(screen, findings)
+    # The answer about an update, or the news of an overflow, matters more.
+    if any(report.update or report.total.rel_l2 == math.inf for report in reports):
+        return findings
+    if warnings := [finding for finding in findings if finding.id in _WARNINGS]:
+        screen.findings(warnings)
+    return [finding for finding in findings if finding.id not in _WARNINGS]
 
 
 def tensor_count(report: ScanRecord) -> str:
@@ -174,7 +190,7 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
         modes(report.rounding),
     )
     screen.gap()
-    findings = lead_with_bad_scales(screen, report.findings)
+    findings = lead_with_warnings(screen, report.findings, [report])
     _show_answer(screen, report)
     screen.findings(findings)
     _show_tensors(screen, report, top)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # Up to this many tensors have their names on the axis.
 _NAMED = 16
+_LABEL_LENGTH = 28
 # They are drawn hollow, so that formats with the same error all show.
 _MARKERS = "os^Dv<>ph"
 
@@ -33,8 +35,17 @@ def _as_percent(error: float, tick: int) -> str:
     return f"{100 * error:g}%"
 
 
-def _short(name: str) -> str:
-    return printable(name if len(name) <= 40 else "…" + name[-39:])
+def _short(name: str, most: int = 40) -> str:
+    return printable(name if len(name) <= most else "…" + name[1 - most :])
+
+
+def _labels(names: list[str]) -> list[str]:
+    """The names without the words that most of them have, such as `model` and `weight`."""
+    uses = Counter(word for name in names for word in set(name.split(".")))
+    common = {word for word, n in uses.items() if 2 * n > len(names) and not word.isdigit()}
+    labels = [".".join(word for word in name.split(".") if word not in common) for name in names]
+    are_clear = all(labels) and len(set(labels)) == len(names)
+    return [_short(label, _LABEL_LENGTH) for label in (labels if are_clear else names)]
 
 
 def _draw_format(
@@ -101,8 +112,13 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
     tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
     if 0 < len(names) <= _NAMED:
         tensors.set_xlim(-0.5, len(names) - 0.5)
-        labels = list(map(_short, names))
-        tensors.set_xticks(range(len(names)), labels, rotation=30, ha="right", parse_math=False)
+        style: dict[str, Any] = {
+            "rotation": 25,
+            "rotation_mode": "anchor",
+            "ha": "right",
+            "size": 8,
+        }
+        tensors.set_xticks(range(len(names)), _labels(names), parse_math=False, **style)
     for axes in (costs, tensors):
         axes.grid(alpha=0.25, which="both")
     figure.legend(loc="outside lower center", ncols=min(len(reports), 5), markerscale=2)

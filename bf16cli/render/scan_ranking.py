@@ -1,6 +1,6 @@
 """Which of a scan's tensors are ranked, and by what error. Its screens and its plot share this."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from itertools import accumulate
 
 from bf16cli.formats.printing import rough
@@ -14,6 +14,11 @@ def error_text(effect: Effect) -> str:
 def headline_error(effect: Effect) -> float:
     """That of the update if there is one, and otherwise that of the cast."""
     return (effect.rel_l2 if effect.update_error is None else effect.update_error) or 0
+
+
+def unflattered_error(effect: Effect) -> float:
+    """That of the ordinary values, if outliers hide it."""
+    return effect.rel_l2_ordinary or effect.rel_l2 or 0
 
 
 def _scanned(report: ScanRecord) -> list[TensorScan]:
@@ -36,10 +41,10 @@ def leaves_out_vectors(report: ScanRecord) -> bool:
 
 
 def median_error(report: ScanRecord) -> float:
-    """Half of the values lie in tensors that do no worse.
+    """Over half of the values lie in tensors that do no worse.
 
     The total error is a poor guide, as one tensor of huge values can make up nearly all of it.
     """
     rows = sorted(ranked_tensors(report), key=lambda row: row.rel_l2 or 0)
     counts = list(accumulate(row.count for row in rows))
-    return rows[bisect_left(counts, counts[-1] / 2)].rel_l2 or 0
+    return rows[bisect_right(counts, counts[-1] / 2)].rel_l2 or 0

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.scan import Effect, ScanRecord, TensorScan
 from bf16cli.render.errors import modes
-from bf16cli.render.findings import lead_with_bad_scales, merged_findings
-from bf16cli.render.scan import tensor_count
+from bf16cli.render.findings import merged_findings
+from bf16cli.render.scan import lead_with_warnings, tensor_count
 from bf16cli.render.scan_ranking import (
     error_text,
     headline_error,
     leaves_out_vectors,
     median_error,
     ranked_tensors,
+    unflattered_error,
 )
 from bf16cli.render.screen import BAD, FAINT, Column, Screen, styled
 from bf16cli.text import counted, joined, listed, percent
@@ -22,6 +23,10 @@ Scans = Mapping[str, ScanRecord]
 # A tensor stands out at this many times the median error. In a trained model, the matrices
 # without a cause differ by about a tenth.
 _STANDS_OUT = 1.5
+# One format is far worse than another on a tensor at this many times the error,
+_FAR_WORSE = 2
+# or if it takes this much more of the tensor's values below its normal range.
+_MORE_TOO_SMALL = 0.25
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
@@ -51,19 +56,52 @@ def _update_summary(reports: Scans) -> str:
     return f"Of the values, a step of {brief(first.update)} cannot move {joined(stuck)}."
 
 
+def _is_far_worse(row: TensorScan, other: TensorScan) -> bool:
+    """The counts tell of small values, whose loss the large ones hide from the error."""
+    more_too_small = row.underflow + row.subnormal - other.underflow - other.subnormal
+    return (
+        unflattered_error(row) > _FAR_WORSE * unflattered_error(other)
+        or more_too_small > _MORE_TOO_SMALL * row.count
+    )
+
+
+def _is_as_good(report: ScanRecord, other: ScanRecord) -> bool:
+    others = {row.name: row for row in other.tensors}
+    return median_error(report) <= median_error(other) and not any(
+        _is_far_worse(row, others[row.name]) for row in ranked_tensors(report)
+    )
+
+
+def _caveat(reports: list[ScanRecord]) -> str:
+    """Gives the errors that are far above their format's median."""
+    costs, is_flattered = [], False
+    for report in reports:
+        worst = max(ranked_tensors(report), key=unflattered_error)
+        if (error := unflattered_error(worst)) > _FAR_WORSE * median_error(report):
+            costs.append(f"{100 * error:.3g}% in {report.dtype}")
+            is_flattered |= bool(worst.rel_l2_ordinary)
+    if not costs:
+        return ""
+    whose = "the worst tensor's" if reports[0].total.tensors > 1 else "it"
+    aside = " without a few outliers," if is_flattered else ""
+    return f"But{aside} {whose} is {joined(costs)}."
+
+
 def _cast_summary(reports: Scans) -> str:
     """Gives figures for the formats that no other beats in both size and error, smallest first."""
     errors = {name: median_error(r) for name, r in reports.items() if r.total.rel_l2 != math.inf}
     bits = {name: _bits(report.total) for name, report in reports.items()}
     best: list[str] = []
     for name in sorted(errors, key=lambda name: (round(bits[name], 1), errors[name])):
-        if not best or errors[name] < errors[best[-1]]:
+        if not any(_is_as_good(reports[smaller], reports[name]) for smaller in best):
             best.append(name)
     sentences = []
     if best:
         costs = [f"{100 * errors[name]:.3g}% in {name} ({bits[name]:.3g} bits)" for name in best]
         whose = "The median tensor's" if reports[best[0]].total.tensors > 1 else "The"
         sentences.append(f"{whose} relative L2 error is {joined(costs)}.")
+    if caveat := _caveat([reports[name] for name in best]):
+        sentences.append(caveat)
     if beaten := [name for name in errors if name not in best]:
         verb = "is" if len(beaten) == 1 else "are"
         sentences.append(f"{joined(beaten)} {verb} no smaller and no better.")
@@ -123,8 +161,11 @@ def _sufferers(reports: Scans) -> dict[str, str]:
 
 
 def _is_even(report: ScanRecord) -> bool:
-    limit = _STANDS_OUT * median_error(report)
-    return all((row.rel_l2 or 0) < limit for row in ranked_tensors(report))
+    rows = ranked_tensors(report)
+    errors = sorted(row.rel_l2 or 0 for row in rows)
+    # Of two tensors, the median is the worse one, which must not be its own yardstick.
+    usual = min(median_error(report), errors[(len(errors) - 1) // 2])
+    return errors[-1] < _STANDS_OUT * usual and not any(row.rel_l2_ordinary for row in rows)
 
 
 def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
@@ -154,7 +195,7 @@ def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
         screen.paragraph("There are no floating-point values to cast.")
         return
     findings = merged_findings({name: report.findings for name, report in reports.items()})
-    findings = lead_with_bad_scales(screen, findings)
+    findings = lead_with_warnings(screen, findings, reports.values())
     screen.paragraph(_update_summary(reports) or _cast_summary(reports), style="bold")
     screen.gap()
     _show_costs(screen, reports)

@@ -1,5 +1,6 @@
 """`compare` with a baseline or on logits, and how failures are placed."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy.special import rel_entr, softmax
@@ -83,3 +84,19 @@ def test_a_faulty_output_is_offered_no_tolerance(bf16):
     ran = bf16("compare", cast(x.T.copy()), x)
     assert "the expected output, transposed" in ran.words
     assert "atol" not in ran.words
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "effect"),
+    [
+        ("float8_e4m3fn", "float8_e4m3fnuz", "values halve, and 0x80 is NaN"),
+        ("float8_e5m2fnuz", "float8_e5m2", "values double"),
+        ("float8_e4m3fn", "float8_e5m2", "split at the wrong bit"),
+    ],
+)
+def test_bits_read_as_another_format_are_explained(written, read, effect):
+    weights = (normal(1024) * 20).astype(getattr(ml_dtypes, written))
+    misread = weights.view(getattr(ml_dtypes, read)).astype(np.float32)
+    words = " ".join(str(bf16cli.compare(misread, weights)).split())
+    assert "where the same bits, read as" in words
+    assert effect in words

@@ -99,3 +99,86 @@ def test_short_names_stay_beside_their_figures(bf16):
     lines = bf16("scan m.safetensors --dtype bf16,f16,mxfp4,nvfp4,fp8_row").out.splitlines()
     assert max(map(len, lines)) <= 80
     assert not {"w", "out", "tiny"} & {line.strip() for line in lines}
+
+
+def with_outliers(columns, rows=128):
+    weights = normal((rows, 256)) * np.float32(0.02)
+    weights[:, :columns] *= 300
+    return weights
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(1, 128), (2, 128), (1, 5000)])
+def test_outliers_do_not_hide_the_error_of_the_other_values(bf16, columns, rows):
+    weights = with_outliers(columns, rows)
+    rest, errors = weights[:, columns:], (bf16cli.cast(weights, "fp8_row") - weights)[:, columns:]
+    report = bf16.json("scan", weights, "--dtype fp8_row")
+    expected = np.linalg.norm(errors) / np.linalg.norm(rest)
+    assert report["total"]["rel_l2_ordinary"] == pytest.approx(expected, rel=0.05)
+    assert "flattered" in finding_ids(report)
+    words = bf16("scan", weights, "--dtype bf16,fp8_row").words
+    assert "in bf16 (16 bits)." in words
+    assert ("But without a few outliers, it is 2.6" in words) == (columns == 1)
+
+
+@pytest.mark.parametrize("dtype", ["fp8_row", "fp8_block", "mxfp4", "nvfp4"])
+def test_plain_sparse_or_short_data_has_no_outliers(dtype):
+    plain = normal((64, 256))
+    tensors = {"plain": plain, "sparse": plain * (plain > 2.5), "short": normal((64, 3))}
+    assert not any(row.rel_l2_ordinary for row in bf16cli.scan(tensors, dtype=dtype).tensors)
+
+
+def test_a_format_that_is_far_better_on_one_tensor_is_not_dismissed(bf16):
+    # fp8_row holds a row of one magnitude exactly.
+    signs = np.sign(normal((64, 256))) * np.float32(0.3)
+    save_file({"a": signs, "b": signs, "c": normal((8, 256))}, "m.safetensors")
+    words = bf16("scan m.safetensors --dtype bf16,fp8_row").words
+    assert "no better" not in words
+    assert "But the worst tensor's is 2." in words
+
+
+def test_a_format_that_alone_keeps_the_small_values_is_not_dismissed(bf16):
+    weights = normal(1000) * np.float32(1e-9)
+    assert (
+        "bf16 is no smaller and no better" in bf16("scan", normal(1000), "--dtype bf16,f16").words
+    )
+    weights[0] = 1001
+    assert "no better" not in bf16("scan", weights, "--dtype bf16,f16").words
+
+
+def test_the_median_of_two_tensors_is_the_worse(bf16):
+    save_file({"a": normal((64, 256)), "b": np.ones((64, 256), np.float32)}, "m.safetensors")
+    words = bf16("scan m.safetensors --dtype fp8_row,mxfp4").words
+    assert "and 2.6" in words.partition("in fp8_row")[0]
+    assert "No tensor stands out" not in words
+
+
+def test_tensors_rank_by_lost_values_that_matter_and_then_by_error():
+    errors = [r.rel_l2 for r in bf16cli.scan(EXAMPLES / "tiny.safetensors", dtype="e4m3").tensors]
+    assert errors == sorted(errors, reverse=True)
+    tensors = {"few": [1e-9, 1, 1, 1, 1], "rough": [1.06], "many": [1, 1e-9], "over": [1e4]}
+    names = [row.name for row in bf16cli.scan(tensors, dtype="e4m3").tensors]
+    assert names == ["over", "many", "rough", "few"]
+
+
+@pytest.mark.parametrize("command", ["scan -", "scan - --dtype bf16,f32", "convert - out.npy"])
+def test_integers_that_collide_come_before_the_error(bf16, command):
+    words = bf16(command, stdin="\n".join(map(str, range(4096)))).words
+    assert words.index("Only 769 distinct values are left") < words.index("relative L2")
+
+
+def test_the_advice_on_converting_a_checkpoint_works_at_once(bf16):
+    save_file({"a": normal(32), "b": normal(32)}, "m.safetensors")
+    error = bf16.error("convert m.safetensors t.safetensors --dtype nvfp4")
+    assert "convert m.safetensors:a to out.npy" in error
+    assert bf16("convert m.safetensors:a out.npy --dtype nvfp4").status == 0
+    assert ".npy" not in bf16.error("convert m.safetensors t.pt")
+
+
+def test_names_leave_most_of_a_plot_to_the_data():
+    pytest.importorskip("matplotlib")
+    from bf16cli.render.scan_plot import scan_figure
+
+    figure = scan_figure({"e4m3": bf16cli.scan(EXAMPLES / "tiny.safetensors", dtype="e4m3")})
+    figure.draw_without_rendering()
+    assert figure.axes[1].get_position().height > 0.6
+    assert "0.mlp.up_proj" in [label.get_text() for label in figure.axes[1].get_xticklabels()]

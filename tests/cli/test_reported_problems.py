@@ -38,7 +38,7 @@ def test_the_screen_makes_the_answer_plain(bf16, command, answers):
 
 def test_positions_collide(bf16):
     assert (
-        "only 769 distinct values are left"
+        "Only 769 distinct values are left"
         in bf16("scan -", stdin="\n".join(map(str, range(4096)))).words
     )
 

@@ -180,7 +180,8 @@ def test_a_scale_can_be_named_without_its_weight(bf16):
 def test_advice_fits_an_outlier():
     weight = WEIGHT.copy()
     weight[5, 5] = 3000
-    (finding,) = bf16cli.scan(weight, dtype="fp8_tensor").findings
+    flattered, finding = bf16cli.scan(weight, dtype="fp8_tensor").findings
+    assert flattered.id == "flattered"
     assert "3,000" in finding.message and "fp8_block" in finding.message
     report = bf16cli.scan(weight, dtype="mxfp6")
     assert report.total.clipped and "clipped" not in finding_ids(report.to_dict())

@@ -21,12 +21,24 @@ if TYPE_CHECKING:
 
 # `norm` is quick on a multiple of this many values.
 _ROUND_SIZE = 1024
+# An outlier is over this many times the median magnitude: 11 standard deviations of normal data.
+_OUTLIER_FACTOR = 16
+# That median is taken from about this many of a piece's values.
+_MEDIAN_SAMPLE = 500
 
 
 def _norm(strips: Array) -> float:
     flat = strips.ravel("K")
     cut = flat.size - flat.size % _ROUND_SIZE
     return math.hypot(norm(flat[:cut]), norm(flat[cut:])) if cut < flat.size else norm(flat)
+
+
+def _outlier_limit(sizes: Array) -> float:
+    flat = sizes.ravel("K")
+    # An odd stride does not keep meeting the same few columns.
+    sample = np.sort(flat[:: flat.size // _MEDIAN_SAMPLE | 1])
+    sample = sample[sample > 0]
+    return _OUTLIER_FACTOR * float(sample[sample.size // 2]) if sample.size else math.inf
 
 
 def _per_strip(marked: Array) -> Array:
@@ -46,6 +58,9 @@ class BlockCensus(Census):
     # The values that become zero in strips where most do, and the largest value in those blocks.
     crushed: int = 0
     outlier: float = merged_by(max, 0.0)
+    # As `error` and `signal`, without the outliers that make up most of a piece's norm.
+    ordinary_error: float = merged_by(math.hypot, 0.0)
+    ordinary_signal: float = merged_by(math.hypot, 0.0)
 
     def completed(self, scaling: "Scaling") -> "BlockCensus":
         """Adds the figures of the tensor as a whole. Call it once all parts are merged."""
@@ -54,6 +69,24 @@ class BlockCensus(Census):
         self.clipped_blocks += len(self.shared_blocks)
         self.shared_blocks = set()
         return self
+
+    def add_piece(
+        self, values: Array, strips: Array, errors: Array, error: float, maxima: Array | None
+    ) -> None:
+        """For a finite piece. `maxima` are those of its blocks, if it holds whole blocks."""
+        low, high, signal = float(values.min()), float(values.max()), _norm(strips)
+        self.add_finite(low, high, error, signal)
+        peaks = max(-low, high) if maxima is None else norm(maxima)
+        # Few pieces have half of their squared norm in their peaks, so few pay for this.
+        if math.sqrt(2) * peaks > signal:
+            sizes = np.abs(strips)
+            is_outlier = sizes > _outlier_limit(sizes)
+            errors = errors.copy("K")
+            np.copyto(errors, 0, where=is_outlier)
+            np.copyto(sizes, 0, where=is_outlier)
+            error, signal = _norm(errors), _norm(sizes)
+        self.ordinary_error = math.hypot(self.ordinary_error, error)
+        self.ordinary_signal = math.hypot(self.ordinary_signal, signal)
 
     def add_nonfinite(self, values: Array, rounded: Array, errors: Array) -> None:
         """For a piece that holds NaN or inf, before the cast or after it."""
@@ -88,7 +121,9 @@ def take_block_census(
         errors = cast.values - strips
         is_clipped = np.abs(cast.quotients) > scaling.fmt.clipping_point
         if math.isfinite(error := _norm(errors)):
-            census.add_finite(float(values.min()), float(values.max()), error, _norm(strips))
+            census.add_piece(
+                values, strips, errors, error, maxima if tiling.strips_are_blocks else None
+            )
         else:
             errors[~np.isfinite(errors)] = 0
             is_clipped &= np.isfinite(cast.values)

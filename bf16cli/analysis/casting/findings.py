@@ -160,6 +160,20 @@ def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
     )
 
 
+@_finding("flattered")
+def _flattered(seen: Scanned, fmt: AnyFormat) -> Found:
+    rows = [row for row in seen.rows if row.rel_l2_ordinary]
+    if not rows:
+        return _NOTHING
+    worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2_ordinary or 0))
+    where = f" of {worst.name}" if seen.has_several else ""
+    return sum(row.count for row in rows), (
+        f"A few outliers dominate the norm{where}, so its relative L2 error of"
+        f" {rough(worst.rel_l2 or 0)} flatters this format: on the other values it is"
+        f" {rough(worst.rel_l2_ordinary or 0)}.{_likewise(rows)}"
+    )
+
+
 @_finding("clipped")
 def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, Format):
@@ -236,10 +250,12 @@ def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
     names = listed([row.name for row in rows], 3)
     which = f"The values of {names}" if seen.has_several else "These"
     harm = f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
-    if left := sum(row.distinct_after or 0 for row in rows):
-        harm += f": only {counted(left, 'distinct value is', 'distinct values are')} left"
+    left = sum(row.distinct_after or 0 for row in rows)
+    lead = (
+        f"Only {counted(left, 'distinct value is', 'distinct values are')} left. " if left else ""
+    )
     return sum(row.count for row in rows), (
-        f"{which} are integers, and {fmt.name} {harm}."
+        f"{lead}{which} are integers, and {fmt.name} {harm}."
         " Keep positions and counts in an integer type or f32."
     )
 

@@ -29,6 +29,8 @@ from bf16cli.tensors.tensor import Source, Span, Tensor, spans
 Part = TypeVar("Part")
 # The tensors to scan, each with its cast, by their place among all tensors.
 Casts = Mapping[int, tuple[Tensor, Cast]]
+# Outliers flatter a format if the other values' error is over this many times that of all.
+_FLATTERY = 1.5
 
 
 @cache
@@ -63,6 +65,8 @@ def _effect(census: Census, step: float | None) -> Effect:
         bits_per_weight=fmt.width,
     )
     if isinstance(census, BlockCensus):
+        ordinary = ratio(census.ordinary_error, census.ordinary_signal)
+        is_flattered = ordinary > _FLATTERY * (effect.rel_l2 or 0)
         return replace(
             effect,
             bits_per_weight=ratio(census.bits, census.count),
@@ -71,6 +75,7 @@ def _effect(census: Census, step: float | None) -> Effect:
             clipping_share=min(1, ratio(census.clipping_error, census.error) ** 2),
             crushed=census.crushed,
             outlier=census.outlier or None,
+            rel_l2_ordinary=ordinary if is_flattered else None,
         )
     if not fmt.has_table:
         return effect
@@ -103,11 +108,12 @@ def is_data(tensor: Tensor, source: Source) -> bool:
     return tensor.element.is_float or not source.is_checkpoint
 
 
-def _severity(row: TensorScan) -> tuple[bool, int, float, int, float]:
-    """A scaled format clips some values and zeroes others by design."""
+def _severity(row: TensorScan) -> tuple[bool, int, float, bool, float]:
+    """A scaled format clips by design, and a few zeros are part of any format's error."""
     is_bare = row.blocks is None
     lost = row.overflow + row.clipped * is_bare + row.nan + row.inf
-    return not row.skipped, lost, row.update_error or 0, row.underflow * is_bare, row.rel_l2 or 0
+    loses_many = is_bare and row.cause == "underflow"
+    return not row.skipped, lost, row.update_error or 0, loses_many, row.rel_l2 or 0
 
 
 def _by_tensor(

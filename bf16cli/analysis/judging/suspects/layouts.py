@@ -17,7 +17,7 @@ from bf16cli.analysis.judging.suspects.prediction import (
     predicting,
 )
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import FLOAT_FORMATS
+from bf16cli.formats.elements import FLOAT_FORMATS, FloatFormat
 from bf16cli.formats.encoding import from_bits, same_values, to_bits
 from bf16cli.measures.sums import how_many
 from bf16cli.text import counted
@@ -92,6 +92,15 @@ def _moved(case: Case[Excerpt], gross: Array) -> Iterator[Prediction]:
         yield _as_layout(prediction, text, "Check the strides and offsets of loads and stores.")
 
 
+def _misreading_effect(written: FloatFormat, read: FloatFormat) -> str:
+    """Only a format and its fnuz twin have the same fields. The twin's bias is larger by one."""
+    if written.fraction_bits != read.fraction_bits:
+        return "the exponent and the fraction are split at the wrong bit"
+    if read.has_negative_zero:
+        return "values double, the largest are NaN or inf, and 0x80 is -0 instead of NaN"
+    return "values halve, and 0x80 is NaN instead of -0"
+
+
 def _misread(case: Case[Excerpt]) -> Iterator[Prediction]:
     sample, fmt = case.sample, case.sample.fmt
     if fmt.width in (16, 32):
@@ -103,8 +112,12 @@ def _misread(case: Case[Excerpt]) -> Iterator[Prediction]:
     for written, read in permutations((f for f in FLOAT_FORMATS if f.nan_bits), 2):
         if written.width == read.width <= 16 and {written, read} & in_use:
             values = from_bits(to_bits(round_array(sample.exact, written), written), read)
-            text = f"as bits of {written.name} that were read as {read.name}"
-            yield _as_layout(predicting(sample, values, ""), text, advice)
+            message = (
+                f"Bits of {written.name} were read as {read.name}, so"
+                f" {_misreading_effect(written, read)}. {advice}"
+            )
+            where = f"the same bits, read as {read.name} instead of {written.name}"
+            yield replace(predicting(sample, values, message), where=where)
 
 
 def layout(case: Case[Excerpt]) -> Iterator[Prediction]:
