@@ -1,5 +1,6 @@
 """`compare` with a baseline or on logits, and how failures are placed."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy.special import rel_entr, softmax
@@ -93,3 +94,19 @@ def test_there_is_no_cause_without_a_mismatch():
 def test_equal_calls_give_equal_reports():
     assert bf16cli.compare([1, np.nan], [1, 2]) == bf16cli.compare([1, np.nan], [1, 2])
     assert bf16cli.encode(1) == bf16cli.encode(1) != bf16cli.encode(2)
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "effect"),
+    [
+        ("float8_e4m3fn", "float8_e4m3fnuz", "values halve, and 0x80 is NaN"),
+        ("float8_e5m2fnuz", "float8_e5m2", "values double"),
+        ("float8_e4m3fn", "float8_e5m2", "split at the wrong bit"),
+    ],
+)
+def test_bits_read_as_another_format_are_explained(written, read, effect):
+    weights = (normal(1024) * 20).astype(getattr(ml_dtypes, written))
+    misread = weights.view(getattr(ml_dtypes, read)).astype(np.float32)
+    words = " ".join(str(bf16cli.compare(misread, weights)).split())
+    assert "where the same bits, read as" in words
+    assert effect in words
