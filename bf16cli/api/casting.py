@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,10 @@ from bf16cli.errors import InputError
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.scalar import keep_side
 from bf16cli.records.scan import ScanRecord
-from bf16cli.render.scan import show_scan
-from bf16cli.render.screen import Screen
 from bf16cli.tensors.tensor import Source
+
+if TYPE_CHECKING:
+    from bf16cli.render.screen import Screen
 
 
 class ScanReport(Report, ScanRecord):
@@ -29,7 +30,9 @@ class ScanReport(Report, ScanRecord):
 
     _top: int
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.render.scan import show_scan
+
         show_scan(screen, self, self._top)
 
 
@@ -38,7 +41,7 @@ class ScanReports(SideBySide[ScanReport]):
 
     _top: int
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
         from bf16cli.render.scan_side_by_side import show_scan_side_by_side
 
         show_scan_side_by_side(screen, self.formats, self._top)

@@ -20,13 +20,12 @@ from bf16cli.formats.scaled import AnyFormat, ScaledFormat
 from bf16cli.ops.contractions import find_contraction
 from bf16cli.ops.op import Compute, Op
 from bf16cli.records.op import OpRecord
-from bf16cli.render.op import op_title, show_op
-from bf16cli.render.screen import Screen
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Source, Tensor
 
 if TYPE_CHECKING:
     from bf16cli.analysis.inspection.scaled import Run
+    from bf16cli.render.screen import Screen
 
 
 class OpReport(Report, OpRecord):
@@ -36,19 +35,21 @@ class OpReport(Report, OpRecord):
     def passed(self) -> bool:
         return self.gate is None or self.gate.passed
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.render.op import show_op
+
         show_op(screen, self)
 
 
 class ScaledOpReport(OpReport):
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
         OpReports.beside({self.dtype: self}).draw(screen)
 
 
 class OpReports(SideBySide[OpReport]):
     """How wrong a computation is in each of several formats. See `formats`."""
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
         from bf16cli.render.op_side_by_side import show_op_side_by_side
 
         show_op_side_by_side(screen, self.formats)
@@ -56,6 +57,7 @@ class OpReports(SideBySide[OpReport]):
 
 def _save_plot(record: OpRecord, space: Workspace) -> None:
     if "plot" in space.settings:
+        from bf16cli.render.op import op_title
         from bf16cli.render.plot import error_figure
 
         space.save_plot(lambda: error_figure(op_title(record), record, record.profile))

@@ -1,7 +1,7 @@
 """`check` and `compare`: someone else's output against what it should be."""
 
 from dataclasses import replace
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.checkpoints import are_integers, compare_checkpoints, pairs_by_name
@@ -14,9 +14,10 @@ from bf16cli.api.workspace import Workspace, working
 from bf16cli.formats.elements import BF16
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import CheckRecord, Judgement
-from bf16cli.render.screen import Screen
-from bf16cli.render.verdict import check_title, show_check
 from bf16cli.tensors.tensor import Source, only_tensor
+
+if TYPE_CHECKING:
+    from bf16cli.render.screen import Screen
 
 
 class CheckReport(Report, CheckRecord):
@@ -26,7 +27,9 @@ class CheckReport(Report, CheckRecord):
     def passed(self) -> bool:
         return self.verdict != "fail"
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.render.verdict import show_check
+
         show_check(screen, self)
 
 
@@ -39,7 +42,7 @@ class CheckpointReport(Report, CheckpointRecord):
     def passed(self) -> bool:
         return self.verdict != "fail"
 
-    def draw(self, screen: Screen) -> None:
+    def draw(self, screen: "Screen") -> None:
         from bf16cli.render.checkpoints import show_checkpoints
 
         show_checkpoints(screen, self, self._top)
@@ -59,10 +62,12 @@ def _detail(space: Workspace) -> Detail:
     return replace(space.detail(), is_strict=space.settings.get("strict", False))
 
 
-def _save_plot(command: str, record: Judgement, space: Workspace) -> None:
+def _save_plot(record: Judgement, space: Workspace) -> None:
     if "plot" in space.settings:
         from bf16cli.render.plot import error_figure
+        from bf16cli.render.verdict import check_title
 
+        command = check_title(record) if isinstance(record, CheckRecord) else "compare"
         cause = f" ({record.cause.id})" if record.cause and record.verdict == "fail" else ""
         title = f"{command}: {record.verdict}{cause}"
         # A checkpoint has no one map of its failures.
@@ -71,7 +76,7 @@ def _save_plot(command: str, record: Judgement, space: Workspace) -> None:
 
 
 def _reported(record: CheckRecord, space: Workspace) -> CheckReport:
-    _save_plot(check_title(record), record, space)
+    _save_plot(record, space)
     return CheckReport.of(record, notes=space.host.notes)
 
 
@@ -128,5 +133,5 @@ def compare(
             if is_quantised
             else compare_checkpoints(judged, wanted, chosen, space.rounding, detail, space.workers)
         )
-        _save_plot("compare", record, space)
+        _save_plot(record, space)
         return CheckpointReport.of(record, notes=space.host.notes, _top=space.top)

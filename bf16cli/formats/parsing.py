@@ -23,6 +23,7 @@ _HEX_FLOAT = r"0x(?=\.?[0-9a-f])([0-9a-f]*)(?:\.([0-9a-f]*))?p([+-]?[0-9]+)f?"
 _RATIO = r"([0-9]+)/([0-9]+)"
 _NAN = r"[qs]?nan(\(\w*\))?|1\.#(ind|qnan|snan)0*"
 _INFINITY = r"inf(inity)?|\N{INFINITY}|1\.#inf0*"
+_PREFIXED_HEX = re.compile("0x[0-9a-f]+")
 _VERILOG = r"([0-9]{0,3})'([hbd])([0-9a-f]+)"
 
 
@@ -70,6 +71,8 @@ def parse_number(text: str) -> Number:
 
 
 def _read_word(word: str, fmt: Format, decimal: bool) -> int:
+    if _PREFIXED_HEX.fullmatch(word):
+        return int(word, 16)
     if decimal and re.fullmatch(r"[+-]?[0-9]+", word):
         value = int(word)
         return value + (1 << fmt.width) if -(1 << fmt.width - 1) <= value < 0 else value

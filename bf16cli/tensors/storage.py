@@ -1,6 +1,5 @@
 """Bytes that can be read in any order by any thread."""
 
-import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -48,6 +47,8 @@ class Spool(Blob):
     """In memory while small, and then in a file without a name, which no crash leaves behind."""
 
     def __init__(self) -> None:
+        import tempfile
+
         self.size = 0
         self._file = cast(BinaryIO, tempfile.SpooledTemporaryFile(BLOCK))  # noqa: SIM115
         self._lock = threading.RLock()
@@ -70,6 +71,8 @@ class Spool(Blob):
                 self._file.write(raw)
                 self.size = max(self.size, offset + len(raw))
         except OSError as error:
+            import tempfile
+
             raise InputError(
                 f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}."
                 " Set TMPDIR to a folder with more room."
