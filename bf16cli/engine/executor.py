@@ -3,9 +3,10 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from functools import reduce
+from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
@@ -48,6 +49,15 @@ class Workers:
 
     def tally(self, label: str, work: Callable[[Item], Merged], items: Sequence[Item]) -> Merged:
         return reduce(Tally.merge, self.map(label, work, items))
+
+    def by_tensor(
+        self, label: str, work: Callable[[int, Span], Result], cuts: Mapping[int, Sequence[Span]]
+    ) -> Iterator[tuple[int, Iterator[Result]]]:
+        """The spans of all the numbered tensors share the workers, and come back by tensor."""
+        tasks = [(number, span) for number, parts in cuts.items() for span in parts]
+        parts = self.map(label, lambda task: (task[0], work(*task)), tasks)
+        for number, group in groupby(parts, key=lambda part: part[0]):
+            yield number, (part for _, part in group)
 
     def reading(self, tensors: Iterable[Tensor]) -> "Workers":
         """For work that only reads these tensors and returns plain data, which processes can do."""

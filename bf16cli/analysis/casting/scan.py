@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, reduce
-from itertools import groupby
-from typing import TypeVar
 
 import numpy as np
 
@@ -26,7 +24,6 @@ from bf16cli.measures.sums import how_many, ratio
 from bf16cli.records.scan import Effect, ExponentCount, ScanRecord, ScanTotal, TensorScan
 from bf16cli.tensors.tensor import Source, Span, Tensor, spans
 
-Part = TypeVar("Part")
 # The tensors to scan, each with its cast, by their place among all tensors.
 Casts = Mapping[int, tuple[Tensor, Cast]]
 # Outliers flatter a format if the other values' error is over this many times that of all.
@@ -119,25 +116,12 @@ def _severity(row: TensorScan) -> tuple[bool, int, float, bool, float]:
     return not row.skipped, lost, row.update_error or 0, loses_many, row.rel_l2 or 0
 
 
-def _by_tensor(
-    workers: Workers,
-    label: str,
-    work: Callable[[int, Span], Part],
-    cuts: Mapping[int, Sequence[Span]],
-) -> Iterator[tuple[int, Iterator[Part]]]:
-    """All tensors' spans share the workers, and come back tensor by tensor."""
-    tasks = [(number, span) for number, parts in cuts.items() for span in parts]
-    parts = workers.map(label, lambda task: (task[0], work(*task)), tasks)
-    for number, group in groupby(parts, key=lambda part: part[0]):
-        yield number, (part for _, part in group)
-
-
 def _censuses(casts: Casts, step: float | None, workers: Workers) -> Iterator[tuple[int, Census]]:
     def work(number: int, span: Span) -> Census:
         return take_census(casts[number][0], span, casts[number][1], step)
 
     cuts = {n: spans(0, tensor.count, TASK) or [(0, 0)] for n, (tensor, _) in casts.items()}
-    for number, parts in _by_tensor(workers, "scanning", work, cuts):
+    for number, parts in workers.by_tensor("scanning", work, cuts):
         yield number, reduce(Census.merge, parts)
 
 
@@ -146,14 +130,14 @@ def _block_censuses(
 ) -> Iterator[tuple[int, Census]]:
     scalings = {n: scaling for n, (t, cast) in casts.items() if (scaling := cast.scaling(t))}
     cuts = {n: scaling.surveyed.spans(TASK) for n, scaling in scalings.items()}
-    surveys = _by_tensor(workers, "finding maxima", lambda n, span: scalings[n].survey(span), cuts)
+    surveys = workers.by_tensor("finding maxima", lambda n, span: scalings[n].survey(span), cuts)
     maxima = {n: scalings[n].gathered(parts) for n, parts in surveys}
 
     def work(number: int, span: Span) -> BlockCensus:
         return take_block_census(scalings[number], span, maxima.get(number, np.empty(0)), step)
 
     cuts = {n: scaling.tiling.spans(TASK) or [(0, 0)] for n, scaling in scalings.items()}
-    for number, parts in _by_tensor(workers, "scanning", work, cuts):
+    for number, parts in workers.by_tensor("scanning", work, cuts):
         yield number, reduce(BlockCensus.merge, parts).completed(scalings[number])
 
 
@@ -166,7 +150,7 @@ def _arrivals(casts: Casts, steps: Source, workers: Workers) -> dict[int, Arriva
     }
     workers = workers.reading(update.after for update in updates.values())
     cuts = {n: spans(0, update.steps.count, TASK) for n, update in updates.items()}
-    found = _by_tensor(workers, "updating", lambda n, span: updates[n].arrival(span), cuts)
+    found = workers.by_tensor("updating", lambda n, span: updates[n].arrival(span), cuts)
     return {number: reduce(Arrival.merge, parts) for number, parts in found}
 
 

@@ -42,7 +42,8 @@ class Judge:
 
     def _as_printed(self, got: Array, expected: Array) -> Array:
         """Printed digits that fit the expected value as well as another are not held against it."""
-        doubt = 2 * self.output.uncertainty
+        if not (doubt := 2 * self.output.uncertainty):
+            return got
         fits = (spacing(got, self.standard.fmt) < doubt) & (np.abs(got - expected) <= doubt)
         return np.where(fits, expected, got)
 
@@ -69,9 +70,7 @@ class Judge:
         if batch.expected is None:
             expected = round_array(part.reference, self.standard.fmt, self.standard.rounding)
             part = replace(part, expected=expected)
-        if self.output.uncertainty:
-            part = replace(part, got=self._as_printed(part.got, part.expected))
-        return part
+        return replace(part, got=self._as_printed(part.got, part.expected))
 
     def _sifted(self, figures: FigureTally, span: Span) -> Iterator[Part]:
         """The elements that need a closer look. Those that are plainly right are added here."""
@@ -150,7 +149,7 @@ class Judge:
         excerpt = self.standard.at(positions)
         expected = excerpt.expected(self.standard)
         got = self._in_order.take(positions).astype(np.float32, copy=False)
-        got = self._as_printed(got, expected) if self.output.uncertainty else got
+        got = self._as_printed(got, expected)
         return Sample(self.standard, excerpt, self.output, got, expected, is_fair)
 
     def _clear_misses(self, workers: Workers) -> Places | None:

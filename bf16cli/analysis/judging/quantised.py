@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import groupby
 
 import numpy as np
 
@@ -161,17 +160,13 @@ def _paired(got: Source, original: Source) -> Pairing:
 def _distances(
     pairs: Sequence[_Pair], fmt: Format, detail: Detail, workers: Workers
 ) -> Iterator[tuple[_Pair, _Distance]]:
-    """The spans of all pairs share the workers, and come back pair by pair."""
+    def work(number: int, span: Span) -> _Distance:
+        return pairs[number].distance(span, fmt, detail)
 
-    def work(task: tuple[int, Span]) -> tuple[int, _Distance]:
-        number, span = task
-        return number, pairs[number].distance(span, fmt, detail)
-
-    tasks = [(n, span) for n, pair in enumerate(pairs) for span in spans(0, pair.got.count, TASK)]
+    cuts = {number: spans(0, pair.got.count, TASK) for number, pair in enumerate(pairs)}
     read = (tensor for pair in pairs for tensor in (pair.got, pair.plain_cast or pair.original))
-    parts = workers.reading(read).map("comparing", work, tasks)
-    for number, group in groupby(parts, key=lambda part: part[0]):
-        yield pairs[number], reduce(_Distance.merge, (distance for _, distance in group))
+    for number, parts in workers.reading(read).by_tensor("comparing", work, cuts):
+        yield pairs[number], reduce(_Distance.merge, parts)
 
 
 def compare_quantised(

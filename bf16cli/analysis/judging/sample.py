@@ -16,7 +16,7 @@ from bf16cli.measures.positions import distinct, drawn
 from bf16cli.measures.sums import how_many
 from bf16cli.tensors.tensor import Tensor
 
-Part = TypeVar("Part", bound=Excerpt, covariant=True)
+AnyExcerpt = TypeVar("AnyExcerpt", bound=Excerpt, covariant=True)
 
 # The noise of f32 takes a result only just past half a ULP, unless a sum cancels.
 CLEAR_MISS = 0.5 + 2.0**-7
@@ -31,9 +31,9 @@ def is_far(values: Array, expected: Array, fmt: Format) -> Array:
 
 
 @frozen
-class Sample(Generic[Part]):
+class Sample(Generic[AnyExcerpt]):
     standard: Standard
-    excerpt: Part
+    excerpt: AnyExcerpt
     # The whole output, in its own order of axes.
     output: Tensor
     got: Array

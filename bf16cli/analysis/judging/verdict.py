@@ -75,6 +75,11 @@ class Deliberation:
     def spread(self) -> float | None:
         return excess_spread(self.sample, self.granted)
 
+    @property
+    def is_faulty(self) -> bool:
+        """By its errors alone, before any known mistake is replayed."""
+        return bool(self.outside or self.lean or self.spread)
+
     @cached_property
     def blamed(self) -> Array:
         """What a cause must explain: the faults, or else the most that there is to explain."""
@@ -114,7 +119,7 @@ class Deliberation:
     def _where(self, failing: Spots | None) -> Where | None:
         found = self.diagnosis.prediction if self.diagnosis else None
         placed: tuple[Places, Structure | None] | None
-        if failing:
+        if failing and failing is not self.outside:
             placed = failing.places, structure_of(failing.places)
         elif found and not self.outside:
             # The mistake may show in many more elements than the allowance refuses.
@@ -128,13 +133,17 @@ class Deliberation:
         """Of the mismatches, how many the noise of f32 accounts for."""
         return 1 - ratio(how_many(self.sample.grades > Grade.NOISE), how_many(self.sample.differs))
 
+    @cached_property
+    def _can_testify(self) -> bool:
+        return could_testify(self.sample, Grade.FLUSHED)
+
     def _is_tried(self, suspect: Suspect) -> bool:
         """Replays take time, so those that could change neither verdict nor cause are left out."""
-        if self.outside or self.lean or self.spread or suspect.sees_through_noise:
+        if self.is_faulty or suspect.sees_through_noise:
             return True
         if suspect.id in findings.HARMLESS:
             return not self.habit
-        if not could_testify(self.sample, Grade.FLUSHED) and (self.habit or self.is_mostly_noise):
+        if not self._can_testify and (self.habit or self.is_mostly_noise):
             return False
         return suspect.convicts or suspect.id == "stepwise"
 
@@ -144,8 +153,7 @@ class Deliberation:
 
     @cached_property
     def diagnosis(self) -> Diagnosis | None:
-        is_faulty = self.outside or self.lean or self.spread
-        structure = self.placed[1] if is_faulty and self.placed else None
+        structure = self.placed[1] if self.is_faulty and self.placed else None
         case = Case(self.sample, self.blamed, structure)
         return diagnose(case, filter(self._is_tried, SUSPECTS))
 
@@ -213,9 +221,7 @@ class Deliberation:
 
     def judgement(self, figures: Figures, general: list[Finding]) -> Judgement:
         fmt, index = self.sample.fmt, self.sample.standard.order.index
-        is_sound = not (
-            self.outside or self.lean or self.spread or self.fault is Reason.KNOWN_MISTAKE
-        )
+        is_sound = not self.is_faulty and self.fault is not Reason.KNOWN_MISTAKE
         reason = self.fault or (Reason.STRICT if self.is_usual and self.detail.is_strict else None)
         cause = self._cause(is_sound)
         failing = None

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from bf16cli.analysis.judging.sample import Part, Sample
+from bf16cli.analysis.judging.sample import AnyExcerpt, Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.where import Structure
 from bf16cli.formats.arrays import Array
@@ -22,15 +22,15 @@ REMAINDER = 1 / 8
 
 
 @frozen
-class Case(Generic[Part]):
-    sample: Sample[Part]
+class Case(Generic[AnyExcerpt]):
+    sample: Sample[AnyExcerpt]
     # The elements that call for an explanation.
     blamed: Array
     # The rows, columns or lanes in which the failures lie, if they form a pattern.
     structure: Structure | None
     _answers: dict[object, Any] = field(default_factory=dict)
 
-    def once(self, compute: Callable[["Case[Part]"], _Answer]) -> _Answer:
+    def once(self, compute: Callable[["Case[AnyExcerpt]"], _Answer]) -> _Answer:
         """What several suspects need is computed by the first that asks."""
         if compute not in self._answers:
             self._answers[compute] = compute(self)
