@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -63,10 +64,21 @@ def _own_options(arguments: list[str]) -> list[str]:
     return [flag for flag in flags if flag in given]
 
 
+def _refuse_if_no_script(path: Path) -> None:
+    if re.fullmatch(r"python[\d.]*", path.name):
+        raise InputError(f"Leave out {path.name}: trace starts the script itself.")
+    # Fails here, by name, for a file that is missing or cannot be read.
+    with path.open("rb") as file:
+        if path.is_file() and b"\0" in file.read(1024):
+            raise InputError(
+                f"{path} is not a Python script. trace needs one that builds the model and calls"
+                " it. For the weights alone, use scan."
+            )
+
+
 def _record_of(words: list[str], settings: Settings, host: Host) -> TraceRecord:
     script, number = words[0], settings.get("call", 1)
-    # Fails here, by name, for a file that is missing or cannot be read.
-    Path(script).open("rb").close()
+    _refuse_if_no_script(Path(script))
     outcome, status, count = _run(words, number, settings)
     if flags := ", ".join(_own_options(words[1:])):
         host.note(f"{flags} went to {script}. Options for trace go before the script.")

@@ -68,6 +68,8 @@ class Remedy:
     f32_results: list[str]
     # The kept weights that need a copy of their own, since a narrow module shares them.
     untie: list[str]
+    # The model's inputs that must not be cast.
+    f32_inputs: list[str]
 
 
 @frozen

@@ -109,9 +109,10 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
     untie = (
         f" Give {listed(remedy.untie, 2)} a copy of its own: it is tied." if remedy.untie else ""
     )
+    whole = f" Pass {listed(remedy.f32_inputs, 2)} to the model in f32." * bool(remedy.f32_inputs)
     return (
         f"Keep {module_label(record, *remedy.keep_f32)} in f32 (weights and inputs; {how}).{untie}"
-        f" A run with that change has an error of {error_text(record, remedy.error_after)}."
+        f"{whole} A run with that change has an error of {error_text(record, remedy.error_after)}."
     )
 
 

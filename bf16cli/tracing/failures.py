@@ -1,6 +1,7 @@
 """What to say when a run fails, and whose fault that is."""
 
 import linecache
+import re
 from traceback import walk_tb
 from typing import Any
 
@@ -35,5 +36,10 @@ def model_failure(model: Any, how: str, error: Exception) -> InputError:
         message += (
             " A constant there is past the format's range. For a mask, write"
             " torch.finfo(x.dtype).min in place of a number such as -1e9."
+        )
+    elif re.search(r"(?i)\bfloat\b", str(error)) and re.search(r"(?i)half|bfloat16", str(error)):
+        message += (
+            " An f32 tensor meets a narrow one there. Look before it for a tensor that is made"
+            " without a dtype, as by torch.zeros(n), or for a float() that is not cast back."
         )
     return InputError(message, *filter(None, place), _cause(error))

@@ -26,6 +26,8 @@ _GOOD_ENOUGH = 0.05
 # A wider remedy must leave this many times less than a narrower one that works.
 _CLEARLY_BETTER = 3
 _TRIES = 3
+# An input is left in f32 from this share of the error on.
+_HARMFUL_CAST = 0.1
 # To keep a larger part of the ops than this is to keep the whole model.
 _MOST = 0.9
 
@@ -137,13 +139,25 @@ class RemedySearch:
         for number, (names, handing_on) in enumerate(candidates):
             if number and self._is_most_of_the_model(names):
                 break
-            if not (remedy := self._measure(names, handing_on)):
+            inputs = self._harmed_inputs(names)
+            remedy = self._measure(names, handing_on, inputs) if inputs else None
+            if not (remedy := remedy or self._measure(names, handing_on, [])):
                 continue
             if (left := self.target.left(remedy.error_after, self.error)) <= most_left:
                 best, most_left = remedy, left / _CLEARLY_BETTER
                 if left <= _GOOD_ENOUGH:
                     break
         return best
+
+    def _harmed_inputs(self, names: Sequence[str]) -> list[str]:
+        """The model's inputs whose own cast harms these modules. Widening them comes too late."""
+        given = self.subject.input_names().values()
+        return [
+            str(site.tensor)
+            for site in self.tape.sites
+            if site.op == "input" and site.tensor in given and site.share >= _HARMFUL_CAST
+            if any(_is_within(site.module, name) for name in names)
+        ]
 
     def _is_most_of_the_model(self, names: Sequence[str]) -> bool:
         inside = [any(_is_within(site.module, name) for name in names) for site in self.tape.sites]
@@ -156,17 +170,19 @@ class RemedySearch:
         fits = name in returns.narrow and name not in returns.too_large
         return fits and not makes_output and not self.subject.autocast
 
-    def _measure(self, names: Sequence[str], handing_on: set[str]) -> Remedy | None:
+    def _measure(
+        self, names: Sequence[str], handing_on: set[str], inputs: list[str]
+    ) -> Remedy | None:
         subject = self.subject
         wide = [name for name in names if name in handing_on or not self._may_cast_back(name)]
         cast_back = {name: self.tape.dtype for name in names if name not in wide}
         try:
-            outputs = subject.run(_KeepingRun(subject, names, cast_back))
+            outputs = subject.run(_KeepingRun(subject, names, cast_back), f32_inputs=inputs)
             error = self.target.error(outputs[self.target.name])
         except Exception:  # The model's code cannot mix the two formats there.
             return None
         kept = _all_names(subject, names)
-        return Remedy(kept, error, _all_names(subject, wide), _tied(subject, kept))
+        return Remedy(kept, error, _all_names(subject, wide), _tied(subject, kept), inputs)
 
 
 def _all_names(subject: Subject, names: Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """The call that is traced: a model and its arguments, each in the narrow format and in f32."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,9 +99,12 @@ class Subject:
         named = {**{f"input {number}": value for number, value in enumerate(args)}, **kwargs}
         return {id(value): name for name, value in named.items()}
 
-    def run(self, mode: Run, in_f32: bool = False) -> dict[str, Tensor]:
+    def run(
+        self, mode: Run, in_f32: bool = False, f32_inputs: Container[str] = ()
+    ) -> dict[str, Tensor]:
         """The outputs of one call, which leaves no trace on the model or on the random state."""
-        values = self.wide if in_f32 else self.narrow
+        kept = (key for key, name in self.input_names().items() if name in f32_inputs)
+        values = self.wide if in_f32 else self.narrow | {key: self.wide[key] for key in kept}
         mode.guard([*self.narrow.values(), *self.wide.values(), *self.loan.others])
         is_autocast = self.autocast is not None and not in_f32
         autocast = torch.autocast(self.device.type, self.autocast, is_autocast, cache_enabled=False)

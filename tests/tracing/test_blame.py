@@ -338,9 +338,13 @@ def test_an_overflow_between_the_models_own_parts_keeps_both():
 def test_an_input_that_needs_its_digits():
     torch.manual_seed(0)
     model = torch.nn.Sequential(zoo.Apply(torch.sin), torch.nn.Linear(8, 8))
-    report = bf16cli.trace(model, (), {"input": torch.rand(64, 8) * 200})
+    x = torch.rand(64, 8) * 200
+    report = bf16cli.trace(model, (), {"input": x})
     assert (report.findings[0].id, report.casts[0].name) == ("rounded-input", "input")
-    assert report.remedy is None
+    assert (report.remedy.keep_f32, report.remedy.f32_inputs) == (["0"], ["input"])
+    error = (cast_but_for(model, report.remedy)(x) - model(x)).norm() / model(x).norm()
+    assert report.remedy.error_after == pytest.approx(error.item(), rel=1e-3)
+    assert report.remedy.error_after < report.error.value / 20
 
 
 def test_a_fault_in_a_later_output_is_not_missed():

@@ -196,6 +196,13 @@ def test_a_failure_in_the_format_is_located():
     assert "masked_fill" in raised.value.args[2]
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_a_tensor_without_a_dtype_is_suggested(dtype):
+    model = nn.Sequential(zoo.Apply(lambda x: x + torch.zeros(3)), nn.Linear(3, 3))
+    with pytest.raises(bf16cli.InputError, match="made without a dtype"):
+        bf16cli.trace(model, torch.ones(2, 3), dtype=dtype)
+
+
 def test_a_cast_that_the_f32_run_leaves_out_is_told():
     report = bf16cli.trace(zoo.Apply(lambda x: x.float().bfloat16().float()), torch.rand(99))
     assert ids_of(report) == ["own-cast"]

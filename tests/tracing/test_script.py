@@ -168,3 +168,8 @@ def test_bad_usage_is_refused_before_the_script_runs(bf16, tmp_path):
     assert "--call needs" in bf16.error("trace --call 0 script.py")
     assert ".png or .svg" in bf16.error("trace --plot a.txt script.py")
     assert not (tmp_path / "ran").exists()
+
+
+def test_what_is_no_script_is_named(bf16):
+    assert "Leave out python3" in bf16.error("trace python3", EXAMPLES / "rotary.py")
+    assert "not a Python script" in bf16.error("trace", EXAMPLES / "tiny.safetensors")
