@@ -164,3 +164,19 @@ def test_an_error_that_does_not_reach_the_result_is_not_blamed(bf16, words, step
 def test_f32_is_no_cure_for_what_overflows_bf16(bf16):
     formula = "eval 'exp(x)/(1 + exp(x))' x=100"
     assert "keep it in f32" not in bf16(formula).words
+
+
+@pytest.mark.parametrize(
+    ("formula", "found"), [("exp(a - b)", "cancellation"), ("f32(exp(a - b))", "input-rounding")]
+)
+def test_the_advice_reaches_back_to_the_cast_of_the_inputs(bf16, formula, found):
+    report = bf16.json("eval", [formula], "a=-12.31 b=-12.28")
+    assert finding_ids(report) == [found]
+    assert "write f32(a) for a and f32(b) for b" in report["findings"][0]["message"]
+    assert bf16.json("eval", ["exp(f32(a) - f32(b))"], "a=-12.31 b=-12.28")["findings"] == []
+
+
+def test_inputs_that_collide_in_an_f32_part_are_no_underflow(bf16):
+    np.save("x.npy", 100 + normal(200, scale=0.05))
+    report = bf16.json("eval", ["f32(mean(x*x) - mean(x)**2)"], "x=x.npy")
+    assert finding_ids(report) == ["input-rounding"]

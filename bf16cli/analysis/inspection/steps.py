@@ -30,8 +30,12 @@ _MAX_WEIGHT = 4096
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
-    """An f32(...) part has no steps of its own."""
-    return () if node.function == "f32" else operands_of(node)
+    """An f32(...) part is one step, from the inputs that it takes as cast."""
+    if node.function != "f32":
+        return operands_of(node)
+    users = (part for part in walk(node) if part.function != "f32")
+    operands = (operand for part in users for operand in operands_of(part))
+    return tuple(dict.fromkeys(operand for operand in operands if operand.function == "name"))
 
 
 def _in_order(node: Node, seen: dict[Node, None]) -> dict[Node, None]:
@@ -103,9 +107,15 @@ class _Follower:
         needs_store = is_fused or root.function == "f32"
         self.root = apply("store", root) if needs_store else root
         self.nodes = list(_in_order(self.root, {}))
-        # A reduction needs whole rows, so the plan gives its unrounded value too.
-        self.reductions = [node for node in self.nodes if node.function in ROW_CALLS]
-        self.alone = {node: _alone(node, problem.fmt) for node in self.nodes if _operands(node)}
+        # A reduction needs whole rows, so the plan gives its unrounded value, and an f32 part's.
+        reductions = [node for node in self.nodes if node.function in ROW_CALLS]
+        wide_parts = [node for node in self.nodes if node.function == "f32" and _operands(node)]
+        self.planned = [*reductions, *wide_parts]
+        self.alone = {
+            node: _alone(node, problem.fmt)
+            for node in self.nodes
+            if _operands(node) and node not in wide_parts
+        }
         stepping = replace(
             problem.recipe(Compute.FUSED if is_fused else Compute.STEPWISE), ending=Ending.RAW
         )
@@ -116,7 +126,8 @@ class _Follower:
         # The root goes first, so that stochastic rounding draws as it does for the report.
         recipes = [replace(stepping, root=node) for node in (self.root, *self.nodes)]
         recipes += [replace(problem.reference, root=node) for node in references]
-        recipes += [replace(stepping, root=apply("unrounded", node)) for node in self.reductions]
+        recipes += [replace(stepping, root=apply("unrounded", node)) for node in reductions]
+        recipes += [replace(problem.exact, root=accurate[node]) for node in wide_parts]
         # Steps are followed element by element, even if the result is one value for a row.
         job = replace(problem.rows, gives_one_per_row=False) if problem.rows else problem.job
         self.plan = job.plan(recipes)
@@ -130,7 +141,7 @@ class _Follower:
         steps: dict[Node, StepValues] = {}
         outputs, count = batch.outputs[1:], len(self.nodes)
         values, references = outputs[:count], outputs[count : 2 * count]
-        unrounded = dict(zip(self.reductions, outputs[2 * count :], strict=True))
+        unrounded = dict(zip(self.planned, outputs[2 * count :], strict=True))
         for node, value, reference in zip(self.nodes, values, references, strict=True):
             operands, exact = [steps[operand] for operand in _operands(node)], reference
             if node in unrounded:

@@ -16,7 +16,7 @@ from bf16cli.ops.expression import walk
 from bf16cli.ops.op import Compute
 from bf16cli.records.common import Finding, Steps
 from bf16cli.tensors.tensor import Span
-from bf16cli.text import counted
+from bf16cli.text import counted, joined
 
 # A known trap is a finding once it costs this many epsilons.
 _TRAP_EPSILONS = 2
@@ -33,12 +33,12 @@ _MARK_FINDINGS = {
     "cancellation": _MarkFinding(
         0.05,
         "cancels{where}: its operands are nearly equal, so their rounding errors take over",
-        "Keep it and its operands in f32.",
+        "Keep it and its operands in f32{from_inputs}.",
     ),
     "absorption": _MarkFinding(
         0.1,
         "is absorbed{where}: no value changes{there}, as the change is under half the spacing",
-        "Keep the larger operand in f32, or round stochastically.",
+        "Keep the larger operand and the result in f32{or_at_random}.",
     ),
     "overflow": _MarkFinding(0, "overflows{where}", "Scale it down{or_widen}."),
     "infinity": _MarkFinding(
@@ -70,9 +70,37 @@ _EXPLAINS = {
 }
 
 
+def _kept_whole(followed: Steps, problem: Problem) -> str:
+    """How to write the inputs that their cast changes, if it changes any."""
+    names = [s.expression for s in followed.operands or () if s.expression in problem.job.tensors]
+    return f"write {joined([f'f32({name}) for {name}' for name in names])}" if names else ""
+
+
+def _cast_before_f32(followed: Steps, problem: Problem) -> Iterator[Finding]:
+    """An f32(...) part that errs though it adds no error of its own."""
+    formula = problem.call.formula
+    parts = {formula.spell(node) for node in walk(formula.root) if node.function == "f32"}
+    blamed = next((s for s in followed.steps or () if s.expression == followed.blame), None)
+    if not blamed or blamed.expression not in parts or blamed.marks:
+        return
+    is_inherited = blamed.rel_error_max >= _TRAP_EPSILONS * problem.fmt.epsilon
+    if is_inherited and blamed.added_ulp < 1 and (whole := _kept_whole(followed, problem)):
+        message = (
+            f"The inputs are cast to {problem.fmt.name} before f32(...) sees them, and the formula"
+            f" magnifies that. To keep them whole, {whole}."
+        )
+        yield Finding("input-rounding", problem.job.count, message)
+
+
 def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
     total, cured = problem.job.count, set()
     or_widen = ", or keep it in f32" if has_less_range(problem.fmt) else ": f32 has the same range"
+    whole = _kept_whole(followed, problem)
+    remedies = {
+        "or_widen": or_widen,
+        "or_at_random": "" if problem.method.rounding.is_random else ", or round stochastically",
+        "from_inputs": f", from the inputs on: {whole}" if whole else "",
+    }
     steps = sorted(
         [*(followed.steps or ()), *(followed.operands or ())], key=lambda step: -step.blame
     )
@@ -83,7 +111,7 @@ def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
             share = "all" if count == total else f"{count:,} of"
             where = f" in {share} {total:,} elements" if total > 1 else ""
             effect = what.format(where=where, there="" if count == total else " there")
-            advice = f"Write it as {step.cure}." if step.cure else remedy.format(or_widen=or_widen)
+            advice = f"Write it as {step.cure}." if step.cure else remedy.format(**remedies)
             if step.cure and mark == "infinity":
                 # No other form helps where the input itself is cast to the pole.
                 advice += " If the pole remains, keep the input in f32."
@@ -127,7 +155,7 @@ def findings_of_formula(
     followed: Steps, general: list[Finding], problem: Problem, workers: Workers
 ) -> list[Finding]:
     """Its own, and then those of the `general` ones that they leave unexplained."""
-    findings = list(_step_findings(followed, problem))
+    findings = [*_step_findings(followed, problem), *_cast_before_f32(followed, problem)]
     if problem.method.compute is Compute.STEPWISE:
         findings += _rounded_factors(problem, workers)
     explained = {other for f in findings for other in (f.id, *_EXPLAINS.get(f.id, ()))}
