@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from bf16cli.records.verdict import FailureMap, Where
 
 _FINE, _OFF, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
-# Inputs that reach past this take a logarithmic axis.
+# Inputs that reach past this, or that span this factor, take a logarithmic axis.
 _WIDE_RANGE = 1000
 # The axis of absolute errors ends at this share of the largest.
 _FAINTEST = 1e-12
@@ -51,7 +51,9 @@ def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str
             label="NaN or inf",
             rasterized=True,
         )
-    if np.abs(profile.inputs).max(initial=0) > _WIDE_RANGE:
+    if 0 < _WIDE_RANGE * profile.inputs.min(initial=math.inf) < profile.inputs.max(initial=0):
+        axes.set_xscale("log")
+    elif np.abs(profile.inputs).max(initial=0) > _WIDE_RANGE:
         axes.set_xscale(
             "symlog", linthresh=10, linscale=max(1, np.log10(np.abs(profile.inputs).max()) / 3)
         )

@@ -71,6 +71,11 @@ def _draw_format(
     ]:
         top = tensors.get_xaxis_transform()
         tensors.plot(overflows, [0.97] * len(overflows), "x", color=colour, transform=top)
+    for row in ranked_tensors(report):
+        if row.rel_l2_ordinary and row.update_error is None and row.name in names:
+            at, both = places[names.index(row.name)], (_error(row), row.rel_l2_ordinary)
+            tensors.plot((at, at), both, ":", color=colour, marker="_", markevery=[1], ms=10)
+            tensors.set_title("each tensor (dotted: up to its error without a few outliers)")
     if not finite:
         return
     middle = total if report.total.update_error else median_error(report) or math.nan
@@ -91,6 +96,7 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
 
     figure = Figure((11, 5.6), 130, layout="constrained")
     costs, tensors = figure.subplots(1, 2, sharey=True, width_ratios=(1, 2.6))
+    tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
     fewest = min((ranked_tensors(report) for report in reports.values()), key=len)
     names = sorted((row.name for row in fewest), key=_in_layer_order)
     for number, report in enumerate(reports.values()):
@@ -107,9 +113,14 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
         costs.yaxis.set_major_formatter(_as_percent)
         # So narrow a range may hold no major tick.
         costs.yaxis.set_minor_formatter(_as_percent if high < 3 * low else "")
+    else:
+        costs.set(ylim=(0, 1), yticks=[])
+        nothing = "No error to draw: each tensor is exact, or has NaN or inf (x)."
+        tensors.text(0.5, 0.5, nothing, ha="center", transform=tensors.transAxes)
     costs.set(xlabel="bits per weight, with scales", ylabel=what, title="median and range")
-    costs.margins(x=0.2)
-    tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
+    bits = [report.total.bits_per_weight or 0 for report in reports.values()]
+    margin = max(1, 0.2 * (max(bits) - min(bits)))
+    costs.set_xlim(max(0, min(bits) - margin), max(bits) + margin)
     if 0 < len(names) <= _NAMED:
         tensors.set_xlim(-0.5, len(names) - 0.5)
         style: dict[str, Any] = {

@@ -27,6 +27,8 @@ _STANDS_OUT = 1.5
 _FAR_WORSE = 2
 # or if it takes this much more of the tensor's values below its normal range.
 _MORE_TOO_SMALL = 0.25
+# Beside more formats than this, a cause has room for one word.
+_ROOMY = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
@@ -152,7 +154,8 @@ def _sufferers(reports: Scans) -> dict[str, str]:
     for name, report in reports.items():
         rows = sorted(ranked_tensors(report), key=lambda row: (not row.cause, -headline_error(row)))
         for place, row in enumerate(rows):
-            cause = f"{_cause_text(row)} ({name})" if row.cause else ""
+            why = row.cause and (_cause_text(row) if len(reports) <= _ROOMY else row.cause)
+            cause = f"{why} ({name})" if why else ""
             entries.append(((not cause, place, -headline_error(row)), row.name, cause))
     causes: dict[str, str] = {}
     for _, tensor, cause in sorted(entries, key=lambda entry: entry[0]):
@@ -207,9 +210,7 @@ def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
     if any(report.total.blocks for report in reports.values()):
         notes.append("Bits include the scales.")
     if any(map(leaves_out_vectors, reports.values())):
-        notes.append(
-            "For scaled formats, median, worst and the list leave out vectors, as quantisers do."
-        )
+        notes.append("For scaled formats, median and worst leave out vectors, as quantisers do.")
     if skipped := [row.name for row in first.tensors if row.skipped]:
         notes.append(f"Skipped: {listed(skipped, max(top, 1))}.")
     screen.paragraph(" ".join(notes), style=FAINT)

@@ -184,6 +184,17 @@ def test_names_leave_most_of_a_plot_to_the_data():
     assert "0.mlp.up_proj" in [label.get_text() for label in figure.axes[1].get_xticklabels()]
 
 
+def test_a_plot_shows_the_error_that_outliers_hide():
+    pytest.importorskip("matplotlib")
+    from bf16cli.render.scan_plot import scan_figure
+
+    weights = normal((64, 256))
+    weights[:, 7] *= 200
+    report = bf16cli.scan({"w": weights}, dtype="nvfp4")
+    drawn = [tuple(line.get_ydata()) for line in scan_figure({"": report}).axes[1].lines]
+    assert (report.tensors[0].rel_l2, report.tensors[0].rel_l2_ordinary) in drawn
+
+
 @pytest.mark.parametrize("dtype", ["e4m3", "e4m13"])
 def test_a_clipped_value_has_one_exponent(dtype):
     report = bf16cli.scan([1, 200, 600, 1100], dtype=dtype, overflow="saturate")
