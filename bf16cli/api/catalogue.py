@@ -29,4 +29,4 @@ def list_ops(name: str | None = None) -> OpsReport:
     """Which ops are there? Given a name, that op with its formulas and parameters."""
     if name is None:
         return OpsReport([*catalogue.OPS.values(), *CONTRACTIONS.values()])
-    return OpsReport([find_contraction(name) or catalogue.lookup(name)])
+    return OpsReport([find_contraction(str(name)) or catalogue.lookup(str(name))])

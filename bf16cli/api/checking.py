@@ -6,8 +6,7 @@ from dataclasses import replace
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.inspection.op import run_op
 from bf16cli.analysis.inspection.steps import follow_steps
-from bf16cli.analysis.judging.check import OpStandard, pose_for
-from bf16cli.analysis.judging.judge import judge
+from bf16cli.analysis.judging.check_op import check_op
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import asked_method, bind_op_or_formula, method_of
 from bf16cli.api.workspace import Workspace
@@ -52,9 +51,8 @@ def run_check(
     if op := find_contraction(name):
         return _check_contraction(op, inputs, got, detail, space)
     call, tensors = bind_op_or_formula(name, inputs, space)
-    problem = pose_for(got, call, tensors, method_of(call, space, Compute.IDEAL))
-    output = space.results_output()
-    record = judge(OpStandard(problem), got, detail, space.workers)
+    method, output = method_of(call, space, Compute.IDEAL), space.results_output()
+    problem, record = check_op(call, tensors, got, method, detail, space.workers)
     if space.settings.get("steps"):
         record = replace(record, **vars(follow_steps(problem, space.workers)))
     if output:

@@ -128,6 +128,8 @@ def _cross_entropy(
             raise InputError(
                 "`ignore_index` is for class indexes, and this target is probabilities."
             )
+    elif len(target.shape) > len(shape) and not logits.element.is_float:
+        raise InputError(f"The logits come first, and {logits.label} holds integers. Swap the two.")
     elif target.narrow_format:
         raise InputError(
             f"{target.label} is {target.element.name}, which rounds class indexes. Give integers,"

@@ -34,6 +34,8 @@ class Method:
     axis: int | None = None
     # A narrow one. None is f32.
     accumulator: Format | None = None
+    # The inputs that are taken as they are stored.
+    uncast: tuple[str, ...] = ()
 
 
 @frozen
@@ -136,7 +138,7 @@ class Problem:
 
 
 def _elementwise_job(
-    call: Call, tensors: Mapping[str, Tensor], fmt: Format, axis: int | None = None
+    call: Call, tensors: Mapping[str, Tensor], method: Method, axis: int | None = None
 ) -> ElementwiseJob:
     """A weight of one axis lies along `axis`."""
     weights = {i.name: tensors[i.name] for i in call.inputs if i.role is Role.WEIGHT}
@@ -159,7 +161,10 @@ def _elementwise_job(
     ordered = {i.name: paired[i.name] for i in call.inputs}
     quicker = {call.accurate: [*map(call.node, forms)]} if (forms := call.forms.quick) else {}
     count = math.prod(shape)
-    return ElementwiseJob(fmt, call.inputs, ordered, shape, has_shape, shape, count, quicker)
+    signature = tuple(
+        replace(i, is_cast=False) if i.name in method.uncast else i for i in call.inputs
+    )
+    return ElementwiseJob(method.fmt, signature, ordered, shape, has_shape, shape, count, quicker)
 
 
 def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
@@ -176,7 +181,7 @@ def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
 def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJob:
     has_classes, axis = call.op.reduces is Extent.CLASSES, method.axis
     axis = axis_of(call.op, axis, tensors["x"].shape) if has_classes else axis
-    flat = _elementwise_job(call, tensors, method.fmt, axis)
+    flat = _elementwise_job(call, tensors, method, axis)
     shape, rank, axis = flat.shape, len(flat.shape), axis_of(call.op, axis, flat.shape)
     if not rank or axis is None:
         kept, axes = tuple[int, ...](), tuple(range(rank))
@@ -190,7 +195,7 @@ def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJo
         one_per_row = gives_one_per_row(call.formula.root, arrays)
     return RowJob(
         method.fmt,
-        call.inputs,
+        flat.signature,
         {name: transposed(t, axes) if t.count > 1 else t for name, t in flat.tensors.items()},
         shape,
         flat.has_shape,
@@ -209,4 +214,4 @@ def pose(call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
     if call.op.reduces or call.ends_reduced:
         problem = Problem(call, method, _row_job(call, tensors, method))
         return problem.totalled if call.op.reduces and call.ends_reduced else problem
-    return Problem(call, method, _elementwise_job(call, tensors, method.fmt))
+    return Problem(call, method, _elementwise_job(call, tensors, method))

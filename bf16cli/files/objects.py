@@ -8,29 +8,53 @@ from typing import Any
 from bf16cli.errors import InputError
 from bf16cli.files.dequantising import refuse_unscaled, weights_of
 from bf16cli.files.request import ReadOptions, Request
-from bf16cli.tensors.adapters import as_tensor, is_torch_tensor
+from bf16cli.tensors.adapters import as_tensor
 from bf16cli.tensors.tensor import MAX_RANK, Source, Tensor, may_be_bits, only_tensor
 
+# The first few items tell a list of numbers from one of arrays.
+_TELLING = 4
 
-def _leaves(given: Mapping[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
-    if len(path) > MAX_RANK:
-        raise InputError(f"The mapping is nested over {MAX_RANK} deep, which is the limit.")
-    for key, value in given.items():
-        if isinstance(value, Mapping):
+
+def _refuse_depth(depth: int) -> None:
+    if depth > MAX_RANK:
+        raise InputError(f"An input is nested over {MAX_RANK} deep, which is the limit.")
+
+
+def _holds_arrays(given: object, depth: int = 0) -> bool:
+    """Whether a list or a tuple holds arrays or mappings, and not just numbers."""
+    if not isinstance(given, list | tuple):
+        return False
+    _refuse_depth(depth)
+    return any(
+        isinstance(part, Mapping) or getattr(part, "ndim", 0) or _holds_arrays(part, depth + 1)
+        for part in given[:_TELLING]
+    )
+
+
+def _leaves(given: Any, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+    _refuse_depth(len(path))
+    if isinstance(given, Mapping) or _holds_arrays(given):
+        for key, value in given.items() if isinstance(given, Mapping) else enumerate(given):
             yield from _leaves(value, (*path, str(key)))
-        elif value is not None:
-            yield ".".join((*path, str(key))), value
+    elif given is not None:
+        yield ".".join(path), given
+
+
+def _is_tree(given: object) -> bool:
+    """A tuple is what a model returns, but a flat list of arrays is one array's rows."""
+    if isinstance(given, list):
+        return _holds_arrays(given) and not hasattr(given[0], "ndim")
+    return isinstance(given, Mapping) or _holds_arrays(given)
 
 
 def source_of(
     name: str, given: object, options: ReadOptions, open_operand: Callable[[str, object], Tensor]
 ) -> Source:
-    """A mapping, or a model that has one as its state_dict, is a checkpoint."""
+    """A tree of arrays, or a model that has one as its state_dict, is a checkpoint."""
+    if isinstance(given, type):
+        raise InputError(f"{name} is the class {given.__name__}. Give an instance of it.")
     given = given.state_dict() if hasattr(given, "state_dict") else given
-    # What a model returns: several tensors, which may differ in shape.
-    if isinstance(given, tuple) and any(is_torch_tensor(part) and part.ndim for part in given):
-        given = dict(enumerate(given))
-    if isinstance(given, Mapping):
+    if _is_tree(given):
         tensors = []
         for key, value in _leaves(given, ()):
             read = open_operand if isinstance(value, PathLike) else as_tensor

@@ -12,6 +12,7 @@ from bf16cli.formats.elements import BF16, F32, TF32, find_format
 from bf16cli.formats.encoding import all_values, word_type
 from bf16cli.formats.parsing import parse_number
 from bf16cli.formats.scalar import keep_side
+from bf16cli.formats.scaled import find_any_format
 from bf16cli.tensors.adapters import literal_tensor
 from bf16cli.tensors.tensor import Element, Tensor, element_named, element_of
 from bf16cli.text import quoted
@@ -78,7 +79,10 @@ def _every_pattern(request: Request) -> Tensor:
 def _missing(path: str) -> InputError:
     folder, name = os.path.split(re.sub(r"(\.\w+):.*", r"\1", path))
     siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-    return InputError(f"{os.path.join(folder, name)}: no such file.{suggestion(name, siblings)}")
+    advice = suggestion(name, siblings)
+    if find_any_format(path):
+        advice = f' Several formats go in one list, as in `dtype="bf16,{path}"`.'
+    return InputError(f"{os.path.join(folder, name)}: no such file.{advice}")
 
 
 def typed_tensor(request: Request) -> Tensor:

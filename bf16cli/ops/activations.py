@@ -124,6 +124,11 @@ ACTIVATIONS = (
             "s = logistic(alpha*x); g*(s + x*alpha*s*(1 - s))",
             "u = alpha*finite(x); g*logistic(u)*(1 + u*logistic(-u))",
             in_f32=("s = logistic(alpha*x); g*s*(1 + alpha*x*(1 - s))",),
+            # Autograd of x*sigmoid(alpha*x), which is how quick_gelu is written.
+            pytorch=(
+                "s = store(logistic(store(alpha*x)));"
+                " store(g*s) + store(alpha*store(store(store(x*g)*store(1 - s))*s))",
+            ),
             jax=("s = 1/(1 + exp(-alpha*x)); g*s + alpha*((x*g)*(s*(1 - s)))",),
         ),
         parameters={"alpha": 1},

@@ -172,10 +172,12 @@ def _choose_inputs(op: Op, variant: Variant, count: int) -> tuple[Input, ...]:
     inputs = (STORED_RESULT,) if variant.backward and variant.from_output else op.inputs
     if count != len(inputs):
         names = ", ".join(i.name for i in inputs)
-        raise InputError(
-            f"{op.name} takes {counted(len(inputs), 'input')} ({names}), but got {count}."
-            " Several values of one input go in one list: 1,2,3"
-        )
+        keywords = [f"`{i.keyword}`" for i in op.optional_inputs]
+        advice = " Several values of one input go in one list: 1,2,3"
+        if keywords and len(inputs) < count <= len(inputs) + len(keywords):
+            advice = f" Name the others: {joined(keywords)}."
+        takes = f"{op.name} takes {counted(len(inputs), 'input')} ({names}), but got {count}."
+        raise InputError(takes + (advice if count > len(inputs) else ""))
     optional = [i for i in op.optional_inputs if i.keyword in variant.keywords]
     for keyword in variant.keywords - {i.keyword for i in (GRADIENT, *optional)}:
         others = (

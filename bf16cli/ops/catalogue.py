@@ -99,6 +99,7 @@ def lookup(name: str, input_count: int = 1) -> Op:
     if op is None:
         advice = suggestion(normal_name(name).removeprefix("eltwise_"), names())
         raise InputError(
-            f"Unknown op {quoted(name)}.{advice} The catalogue lists them all: bf16 ops"
+            f"Unknown op {quoted(name)}.{advice} A formula can say what no op does."
+            " The catalogue lists them all: bf16 ops"
         )
     return op

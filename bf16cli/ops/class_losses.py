@@ -78,7 +78,7 @@ _OF_INDEXES = replace(
     inputs=(X, Input("t", Role.TARGET, is_cast=False)),
 )
 
-_FOR_LOGS = "If these are log-probabilities, add `log_target=True`."
+_FOR_LOGS = "If these are log-probabilities, add `log_target=True`, or swap the two inputs."
 _KL = "where(t == 0, 0, t*log(t)) - t*x"
 _KL_FACTORED = "where(t == 0, 0, t*(log(t) - x))"
 _KL_OF_LOGS = "exp(t)*(t - x)"

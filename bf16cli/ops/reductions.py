@@ -30,9 +30,17 @@ _EXPANDED = (
 _ONE_PASS = "m = sum(x)/n; (x - m)*rsqrt(sum(x*x)/n - m*m + eps)"
 
 
-def _unbiased(form: str) -> dict[str, Slip]:
-    message = "The variance is divided by n - 1, as torch.var does by default. Divide by n."
-    return {"unbiased-variance": Slip(form, message)}
+def _slips_of_norm(data: str) -> dict[str, Slip]:
+    return {
+        "unbiased-variance": Slip(
+            f"d = {data}; d*rsqrt(sum(d*d)/(n - 1) + eps)",
+            "The variance is divided by n - 1, as torch.var does by default. Divide by n.",
+        ),
+        "misplaced-eps": Slip(
+            f"d = {data}; d/(sqrt(sum(d*d)/n) + eps)",
+            "eps is added after the square root. Add it before, to the mean square.",
+        ),
+    }
 
 
 REDUCTIONS = (
@@ -115,7 +123,7 @@ REDUCTIONS = (
             "x*rsqrt(sum(x*x)/n + eps)",
             pytorch=("store(x*rsqrt(sum(x*x)/n + eps))",),
             jax=("x*(1/sqrt(sum(x*x)/n + eps))",),
-            slips=_unbiased("x*rsqrt(sum(x*x)/(n - 1) + eps)"),
+            slips=_slips_of_norm("x"),
         ),
         backward=Forms(
             f"{_RMS}; r*(u - x*r*r*sum(u*x)/n)",
@@ -131,7 +139,7 @@ REDUCTIONS = (
             pytorch=("d = x - sum(x)/n; store(d*rsqrt(sum(square(d))/n + eps))",),
             jax=(_ONE_PASS, "d = x - sum(x)/n; d*(1/sqrt(sum(square(d))/n + eps))"),
             textbook=(_ONE_PASS,),
-            slips=_unbiased("d = x - sum(x)/n; d*rsqrt(sum(square(d))/(n - 1) + eps)"),
+            slips=_slips_of_norm("x - sum(x)/n"),
         ),
         backward=Forms(
             f"{_CENTRED}; c = u - sum(u)/n; r*(c - d*r*r*sum(c*d)/n)",

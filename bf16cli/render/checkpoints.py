@@ -74,6 +74,10 @@ def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:
 
 def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
     tensors = report.tensors
+    if len(tensors) == 1 and (only := tensors[0]).verdict == "fail" and only.rel_l2 is None:
+        differ = f"{only.mismatches:,} of {only.count:,} differ, and {only.dtype} must be equal."
+        show_judgement(screen, report, report.count, differ + _unpaired(report))
+        return
     verdicts = [row.verdict for row in tensors]
     counts = [f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"]
     summary = f"Tensors: {', '.join(counts)}."
@@ -99,6 +103,7 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
 
 def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:
     count, formats = len(report.tensors), ", ".join(report.quantised or [report.dtype])
+    formats = formats if report.measured or report.nonfinite_mismatches else ""
     screen.title("compare", counted(count, "tensor"), counted(report.count, "element"), formats)
     screen.gap()
     if report.quantised:

@@ -34,7 +34,9 @@ def _outcome(record: Encoded, fmt: FloatFormat) -> str:
         return "exact" if not math.isnan(value) else ""
     if not math.isfinite(value):
         return "overflows" if fmt.is_signed else "out of range"
-    return "underflows to zero" if not value else f"rounded {record.direction}"
+    if value:
+        return f"rounded {record.direction}"
+    return "flushed to zero" if record.below and record.above else "underflows to zero"
 
 
 def _card(screen: Screen, record: Decoded, fmt: FloatFormat) -> None:

@@ -165,7 +165,7 @@ class Screen:
     def facts(self, rows: Iterable[tuple[str, Cell] | None]) -> None:
         """Labels beside values. Plain values wrap."""
         present = [row for row in rows if row]
-        width = max(len(label) for label, _ in present) + 2
+        width = max((len(label) for label, _ in present), default=0) + 2
         for label, value in present:
             lead = styled(label.ljust(width), FAINT)
             if isinstance(value, Text):

@@ -85,3 +85,41 @@ def test_swapped_inputs_are_named():
     a, b = cast(normal((2, 500)))
     report = bf16cli.check("silu(a)*b", {"a": a, "b": b}, got=cast(b / (1 + np.exp(-b)) * a))
     assert "a and b the other way round" in report.cause.message
+
+
+@pytest.mark.parametrize("scale", [25, 35, 40, 60])
+def test_a_softmax_that_overflows_f32_is_told_to_subtract_its_maximum(scale):
+    x = cast(normal((64, 512), scale=scale))
+    with np.errstate(all="ignore"):
+        got = cast(np.exp(x) / np.exp(x).sum(-1, keepdims=True))
+    cause = bf16cli.check("softmax", x, got=got).cause
+    assert cause.id == "f32-formula"
+    assert "Subtract the row's largest value" in cause.message
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "layer_norm", "rms_norm"])
+@pytest.mark.parametrize(("length", "block"), [(500, 512), (300, 320), (77, 128)])
+def test_lanes_that_are_padded_with_zeros_are_named(torch, name, length, block):
+    x = torch.from_numpy(normal((32, length)) - 1).bfloat16()
+    padded = torch.nn.functional.pad(x.float(), (0, block - length))
+    options = {"normalized_shape": [block], "eps": 1e-5} if "norm" in name else {"dim": -1}
+    got = getattr(torch.nn.functional, name)(padded, **options)
+    cause = bf16cli.check(name, x, got=got[:, :length].bfloat16()).cause
+    assert cause.id == "zero-padding"
+    assert f"padded to {block}" in cause.message
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+def test_eps_after_the_root_is_not_taken_for_another_eps(name):
+    x = cast(normal((64, 512), scale=0.01))
+    centred = x - x.mean(-1, keepdims=True) * (name == "layer_norm")
+    got = cast(centred / (np.sqrt(np.square(centred).mean(-1, keepdims=True)) + 1e-5))
+    assert bf16cli.check(name, x, got=got).cause.id == "misplaced-eps"
+
+
+def test_an_unexplained_norm_asks_for_its_weight():
+    x, weight = cast(normal((8, 64))), cast(1 + normal(64, 1, 0.3))
+    cause = bf16cli.check("rms_norm", x, got=cast(rms_norm(x, 64) * weight)).cause
+    assert (cause.id, "`weight`" in cause.message) == ("unexplained", True)
+    with pytest.raises(bf16cli.InputError, match="Name the others: `weight`"):
+        bf16cli.check("rms_norm", x, weight, got=x)

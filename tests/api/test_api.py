@@ -211,3 +211,33 @@ def test_the_callers_modes_change_nothing(torch):
 def test_the_first_use_leaves_the_random_state_alone(use):
     code = f"import random, bf16cli; s = random.getstate(); {use}; assert s == random.getstate()"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize(
+    ("got", "reference", "words"),
+    [
+        (np.array([1, 2]), np.array([1, 3]), "1 of 2 differ, and int64 must be equal"),
+        (X > 0, X > 1, "bool must be equal"),
+        ({"module.w": X}, {"w": X}, "Only in GOT: module.w"),
+        ({"w": X}, {"w": X.T}, "transposed"),
+    ],
+)
+def test_a_failure_without_any_floats_to_measure_is_told(got, reference, words):
+    with pytest.raises(AssertionError) as raised:
+        assert_close(got, reference)
+    assert words in " ".join(str(raised.value).split())
+
+
+def test_lists_and_tuples_in_a_tree_are_walked():
+    def tree(last):
+        return X, {"layers": [{"w": X}, (X[0], last)], "sizes": [30, 40]}
+
+    assert_close(tree(Y), tree(Y))
+    report = bf16cli.compare(tree(2 * Y), tree(Y))
+    assert [row.name for row in report.tensors if row.verdict == "fail"] == ["1.layers.1.1"]
+    assert bf16cli.scan([{"w": 1e6 * X}], dtype="f16").total.overflow
+    assert bf16cli.op("softmax", [X[0], X[1]]).shape == (2, 40)
+    endless = []
+    endless += [endless, endless]
+    with pytest.raises(InputError, match="nested"):
+        bf16cli.scan(endless)

@@ -1,6 +1,6 @@
 """`check`: the standard is what an op gives on the kernel's inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,41 +9,15 @@ import numpy as np
 from bf16cli.analysis.judging.allowance import Allowance
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.job import Ending, Recipe
-from bf16cli.engine.problem import Method, Problem, pose
-from bf16cli.errors import InputError
+from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, IntegerFormat
-from bf16cli.ops.call import Call
 from bf16cli.ops.expression import name
 from bf16cli.ops.op import Compute
-from bf16cli.tensors.pairing import describe, fits
-from bf16cli.tensors.tensor import CHUNK, Span, Tensor
-from bf16cli.tensors.views import broadcast
-from bf16cli.text import shape_text
+from bf16cli.tensors.tensor import CHUNK, Span
 
 # A sample of a reduction holds whole rows, of about this many inputs in all.
 _SAMPLED_INPUTS = 4 * CHUNK
-
-
-def pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
-    """A loss is judged per element unless the output is one value. Scalars fit any output."""
-    are_scalars = all(tensor.count == 1 for tensor in tensors.values())
-    is_reduced = bool(call.reduction) and got.count == 1 and not are_scalars
-    call = replace(call, ends_reduced=is_reduced, reduction=call.reduction if is_reduced else None)
-    if are_scalars and tensors and not call.op.reduces:
-        first, scalar = next(iter(tensors.items()))
-        tensors = {**tensors, first: broadcast(replace(scalar, shape=()), got.shape)}
-    problem = pose(call, tensors, method)
-    if not fits(got, problem.job.result_shape, problem.job.has_shape):
-        lacks_axis = call.op.gives_one_per_row and method.axis is None
-        advice = (
-            "Name the `axis` that is reduced." if lacks_axis else "An output is never broadcast."
-        )
-        raise InputError(
-            f"Shapes do not match: {describe(got)}, but {call.op.name} gives"
-            f" {shape_text(problem.job.result_shape)} here. {advice}"
-        )
-    return problem
 
 
 class OpExcerpt(Excerpt):

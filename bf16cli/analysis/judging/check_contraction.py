@@ -12,6 +12,7 @@ import numpy as np
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.contraction import DRAWN, ContractionStandard
 from bf16cli.analysis.judging.effective_bits import effective_bits
+from bf16cli.analysis.judging.findings import cast_inputs, with_hint
 from bf16cli.analysis.judging.fit import excess, total_misfit
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.engine.contraction import Contraction
@@ -26,7 +27,7 @@ from bf16cli.records.common import Finding
 from bf16cli.records.verdict import CheckRecord, Where
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import Span, Tensor
-from bf16cli.text import joined, shape_text
+from bf16cli.text import shape_text
 
 # A room of this share of a typical result can hide a lost tile. Normal data has 1% at K = 16,384.
 _WEAK = 1 / 16
@@ -66,16 +67,6 @@ def _cancellation(standard: ContractionStandard) -> Iterator[Finding]:
             f" {share} a typical result. Check again with shorter sums, or inputs of one sign."
         )
         yield Finding("cancellation", standard.order.count, message)
-
-
-def _cast_inputs(contraction: Contraction[Any], fmt: Format) -> Iterator[Finding]:
-    if contraction.casts and fmt is not F32:
-        message = (
-            f"The kernel seems to cast {joined(list(contraction.casts))} to {fmt.name} first, so"
-            " the reference does too."
-        )
-        count = sum(contraction.given[name].count for name in contraction.casts)
-        yield Finding("cast-inputs", count, message)
 
 
 def _is_about_rounding(record: CheckRecord) -> bool:
@@ -125,9 +116,13 @@ def check_contraction(
     if record.verdict != "fail":
         findings += _cancellation(standard)
     # Beside a gross error, nothing tells whether the inputs were cast.
-    if record.verdict != "fail" or record.rel_error.l2 < 4 * method.fmt.epsilon:
-        findings += _cast_inputs(contraction, method.fmt)
+    is_telling = record.verdict != "fail" or record.rel_error.l2 < 4 * method.fmt.epsilon
+    if contraction.casts and method.fmt is not F32 and is_telling:
+        cast = {name: contraction.given[name] for name in contraction.casts}
+        findings.append(cast_inputs(cast, method.fmt))
     record = replace(record, findings=findings, nonfinite_inputs=given.nonfinite_inputs())
+    if not isinstance(contraction, Matmul) and len(contraction.shape) > 2:
+        record = with_hint(record, "Check that the heads come before the tokens, as in PyTorch.")
     if isinstance(contraction, Matmul) and _is_about_rounding(record):
         values = got.take(standard.drawn.positions).astype(np.float32)
         record = replace(record, effective_bits=effective_bits(contraction, standard.drawn, values))

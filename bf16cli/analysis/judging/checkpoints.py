@@ -125,6 +125,13 @@ def _row(tensor: Tensor, fmt: Format, judgement: Judgement) -> TensorVerdict:
     )
 
 
+def _rounded_to(wide: Tensor, reference: Tensor, main: Format) -> Format | None:
+    """The format in which to judge a wide tensor that differs. None if it should be a copy."""
+    if wide.is_exact_in(main):
+        return main
+    return F32 if wide.element.fmt is F32 and reference.element.name == "f64" else None
+
+
 def compare_checkpoints(
     got: Source,
     reference: Source,
@@ -147,13 +154,14 @@ def compare_checkpoints(
         is_numeric = tensor.count and tensor.element.is_float and not other.element.is_opaque
         # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
         is_wide = narrow and not tensor.narrow_format and not chosen
+        fmt = chosen or tensor.narrow_format
         if not is_numeric or is_wide:
             row = compare_unrounded(tensor, other, detail.tolerance)
-            # A wide tensor that was rounded to the main format is judged in that format.
-            if not is_numeric or not row.mismatches or not tensor.is_exact_in(main):
+            fmt = _rounded_to(tensor, other, main) if is_numeric and row.mismatches else None
+            if not fmt:
                 rows.append(row)
                 continue
-        fmt = chosen or tensor.narrow_format or (main if narrow else format_of_output(tensor))
+        fmt = fmt or format_of_output(tensor)
         standard = TensorStandard(tensor, other, fmt, rounding)
         judge = Judge(standard, tensor, detail)
         # These workers have no host, as the progress is counted in tensors.

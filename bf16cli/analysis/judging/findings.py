@@ -1,13 +1,17 @@
 """What `check` and `compare` say beside the verdict: the frameworks' habits, and lost values."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from bf16cli.analysis.judging.standard import Grade
+from bf16cli.formats.arrays import round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import Cause, Region
+from bf16cli.records.verdict import Cause, CheckRecord, Region
 from bf16cli.tensors.tensor import Tensor
-from bf16cli.text import counted
+from bf16cli.text import counted, joined
 
 
 @frozen
@@ -60,7 +64,16 @@ HARMLESS = ("via-f32", "flush-to-zero")
 NOISE = Cause(
     "f32-formula", 1.0, "f32 arithmetic lands across a rounding boundary. That is normal."
 )
+# The same noise, where it spans several steps.
+WIDE_NOISE = "The errors are within what f32 arithmetic loses on this data. That is normal."
 UNEXPLAINED = Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
+
+
+def with_hint(record: CheckRecord, hint: str) -> CheckRecord:
+    """If most of an output is wrong and nothing explains it, the check may be of another thing."""
+    if record.cause != UNEXPLAINED or record.failures <= record.count / 2:
+        return record
+    return replace(record, cause=replace(UNEXPLAINED, message=f"{UNEXPLAINED.message} {hint}"))
 
 
 def habit_cause(grade: Grade, fmt: Format, explained: float, usual_in: str | None) -> Cause:
@@ -73,13 +86,12 @@ def habit_cause(grade: Grade, fmt: Format, explained: float, usual_in: str | Non
 def habit_finding(
     grade: Grade, fmt: Format, usual_in: str | None, loss: str, count: int
 ) -> Finding:
-    habit, who = (
-        HABITS[grade],
-        f", as in {usual_in}" if usual_in else ", it seems" * (grade is Grade.ROUNDED_STEPS),
-    )
-    return Finding(
-        habit.id, count, f"{habit.what.format(fmt=fmt.name)}{who}. {loss} {habit.remedy}"
-    )
+    habit = HABITS[grade]
+    what = habit.what.format(fmt=fmt.name) + (f", as in {usual_in}" if usual_in else "")
+    if grade is Grade.ROUNDED_STEPS and not usual_in:
+        # Without the op, only the errors' size is known.
+        what += ", or so the errors' size suggests"
+    return Finding(habit.id, count, f"{what}. {loss} {habit.remedy}")
 
 
 def loss_of_far(count: int, regions: list[Region], axis: str, most: float, unbounded: int) -> str:
@@ -105,6 +117,19 @@ def right_overflows(count: int, fmt: Format) -> list[Finding]:
         " Scale the data down, or use a wider format."
     )
     return [Finding("overflow", count, message)] if count else []
+
+
+def cast_inputs(inputs: Mapping[str, Tensor], fmt: Format) -> Finding:
+    scalars = {name: t.values(0, 1) for name, t in inputs.items() if t.count == 1}
+    changes = "".join(
+        f" There {name} = {brief(value[0])} becomes {brief(round_array(value, fmt)[0], 9)}."
+        for name, value in scalars.items()
+    )
+    message = (
+        f"The kernel seems to cast {joined(list(inputs))} to {fmt.name} first, so the reference"
+        f" does too.{changes}"
+    )
+    return Finding("cast-inputs", sum(tensor.count for tensor in inputs.values()), message)
 
 
 def narrow_reference(reference: Tensor, fmt: Format) -> list[Finding]:

@@ -193,7 +193,8 @@ class Deliberation:
     def _cause(self, is_sound: bool) -> Cause:
         sample, habit, found = self.sample, self.habit, self.diagnosis
         if not is_sound or not habit:
-            message = sample.standard.noise_message or findings.NOISE.message
+            usual = findings.WIDE_NOISE if self.tally.figures.forgiven else findings.NOISE.message
+            message = sample.standard.noise_message or usual
             noise = replace(findings.NOISE, explained=self.noise_share, message=message)
             is_noise = self.is_mostly_noise if is_sound else self.noise_share == 1
             return found.cause if found else noise if is_noise else findings.UNEXPLAINED

@@ -56,6 +56,8 @@ SUSPECTS = (
     *_cause("overflow", "formulas"),
     *_cause("other-op", "lookalikes"),
     *_cause("unbiased-variance", "formulas"),
+    *_cause("misplaced-eps", "formulas"),
+    *_cause("zero-padding", "formulas"),
     *_cause("wrong-axis", "formulas"),
     *_cause("bias-missing", "formulas", "matmuls"),
     *_cause("bias-twice", "formulas", "matmuls"),

@@ -229,8 +229,8 @@ def _fitted_scale(case: Case[AttentionExcerpt]) -> _Variants:
     guesses = [meant * 2 ** (power / 2) for power in range(-12, 13) if case.is_outside]
     scale = fit(predict, sample.got[trial.at], sample.fmt, [meant, 1, *guesses])
     message = (
-        f"The scores are scaled by {brief(scale, 4)}, not {brief(meant, 4)}. Change the kernel, or"
-        " give its `scale`."
+        f"The scores are scaled by about {brief(scale, 3)}, not {brief(meant, 4)}. Change the"
+        " kernel, or give its `scale`."
     )
     if not math.isclose(scale, meant, rel_tol=_SAME_SCALE):
         yield partial(_with_scale, scale), message

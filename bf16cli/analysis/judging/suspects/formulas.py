@@ -21,10 +21,11 @@ from bf16cli.engine.job import Ending, Recipe
 from bf16cli.engine.problem import Problem, pose
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import BF16, F16, Format, ieee_like
+from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
 from bf16cli.ops import bounds
 from bf16cli.ops.compiler import Liberty
-from bf16cli.ops.expression import apply, literal, name, substitute, walk
+from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
 from bf16cli.ops.op import BIAS, Compute
 from bf16cli.tensors.tensor import CHUNK
 
@@ -44,10 +45,44 @@ def _replayed(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction
     return predicting(case.sample, case.sample.excerpt.run(recipe), message)
 
 
-def unbiased_variance(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+def _slipped(cause: str, case: Case[OpExcerpt]) -> Iterator[Prediction]:
     problem = case.sample.excerpt.problem
-    if slip := problem.call.forms.slips.get("unbiased-variance"):
+    if slip := problem.call.forms.slips.get(cause):
         yield _replayed(case, problem.written_as(slip.form), slip.message)
+
+
+unbiased_variance = partial(_slipped, "unbiased-variance")
+misplaced_eps = partial(_slipped, "misplaced-eps")
+
+
+def _padded(root: Node, inputs: list[Node], lanes: int) -> Node:
+    """The formula on a row that has this many more lanes, whose inputs are 0."""
+    totals: dict[Node, Node] = {}
+    for node in (node for node in walk(root) if node.function in ("sum", "amax")):
+        own = apply(node.function, substitute(node.args[0], totals))
+        lane = substitute(node.args[0], totals | dict.fromkeys(inputs, literal(0)))
+        all_lanes = apply("mul", literal(lanes), lane)
+        is_sum = node.function == "sum"
+        totals[node] = apply("add", own, all_lanes) if is_sum else apply("max", own, lane)
+    return substitute(root, totals)
+
+
+def zero_padding(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    problem = case.sample.excerpt.problem
+    if not problem.rows or not case.is_unexcused:
+        return
+    length, root = problem.rows.length, problem.fused.root
+    inputs = [name(operand.name) for operand in problem.call.inputs]
+    blocks = [2**power for power in range(2, (length - 1).bit_length() + 1)]
+    for lanes in sorted({-length % block for block in blocks} - {0}):
+        padded = f"Each row of {length:,} is padded to {length + lanes:,} with zeros"
+        message = f"{padded}, which count in its sums. Mask those lanes, with -inf before an exp."
+        with_lanes = _padded(root, inputs, lanes)
+        yield _replayed(case, replace(problem.fused, root=with_lanes), message)
+        if name("n") in walk(root):
+            message = f"{padded}, which count in its mean. Divide by the row's own length."
+            with_count = substitute(with_lanes, {name("n"): literal(length + lanes)})
+            yield _replayed(case, replace(problem.fused, root=with_count), message)
 
 
 def _bias_added(times: int, message: str, case: Case[OpExcerpt]) -> Iterator[Prediction]:
@@ -139,6 +174,12 @@ def _is_lost(values: Array) -> Array:
     return is_lost
 
 
+def _overflowing(cast: str, node: Node) -> Node:
+    """The cast, without its underflows, whose zeros would pass for those of an overflow."""
+    narrowed = apply(cast, node)
+    return apply("where", apply("isfinite", narrowed), node, narrowed)
+
+
 def overflow(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     sample, problem = case.sample, case.sample.excerpt.problem
     if not problem.rows or not _is_lost(sample.got[case.blamed]).any():
@@ -154,7 +195,7 @@ def overflow(case: Case[OpExcerpt]) -> Iterator[Prediction]:
             ("The count passes", [count]),
             ("The sum and the count both pass", [*sums, count]),
         ):
-            narrowed = substitute(root, {node: apply(cast, node) for node in nodes})
+            narrowed = substitute(root, {node: _overflowing(cast, node) for node in nodes})
             values = sample.excerpt.run(replace(problem.fused, root=narrowed))
             message = f"{what} {brief(fmt.max_value)}, where {fmt.name} ends. Keep them in f32."
             yield predicting(sample, np.where(_is_lost(values), values, sample.expected), message)
@@ -237,8 +278,15 @@ def f32_formula(case: Case[OpExcerpt]) -> Iterator[Prediction]:
         reached = sample.excerpt.run(reach(recipe, Liberty.FLUSH))
         fits = bounds.holds(reached, sample.got) & sample.differs
         fits_any |= fits
-        message = f"The errors are like those of {form}, which {fault} in f32. {cure}"
-        yield loosely(fits, sample.is_far(sample.excerpt.run(recipe)), message)
+        lacks_shift = "amax" in problem.call.forms.usual and "amax" not in form
+        advice = "Subtract the row's largest value from x first." if lacks_shift else cure
+        message = f"The errors are like those of {form}, which {fault} in f32. {advice}"
+        values = sample.excerpt.run(recipe)
+        found = loosely(fits, sample.is_far(values), message)
+        yield found
+        # An overflow does match to the bit, and so outweighs a mistake that only shares its zeros.
+        if (found.shows & ~np.isfinite(values)).any():
+            yield replace(found, exact=same_values(values, sample.got))
     # A formula that is not on record fails as one of these does, on a whole range of inputs.
     if len(forms) > 1 and not problem.rows and (shows := _in_failing_ranges(case)).any():
         message = f"The errors are those of some formula that {fault} in f32. {cure}"

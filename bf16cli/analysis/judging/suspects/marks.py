@@ -41,5 +41,7 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     stands_out = how_many(is_as_wrong & ~inside) < how_many(case.blamed)
     # Nor is it one if the rest is only right because it is zero, as ignored rows are.
     if stands_out and (~inside & (sample.expected != 0)).any():
-        message = "The rest is right, so check the bounds, masks and offsets of that part."
+        is_rest_right = not (~inside & (sample.grades > Grade.ROUNDED_STEPS)).any()
+        rest = "right" if is_rest_right else "less wrong"
+        message = f"The rest is {rest}, so check the bounds, masks and offsets of that part."
         yield marking(inside, message)

@@ -26,7 +26,7 @@ def _sound_kernels(case: Case[OpExcerpt]) -> list[tuple[Recipe, Array]]:
 
 def _casts_its_inputs(case: Case[OpExcerpt]) -> bool:
     problem = case.sample.excerpt.problem
-    tensors = (problem.job.tensors[i.name] for i in problem.call.inputs if i.is_cast)
+    tensors = (problem.job.tensors[i.name] for i in problem.job.signature if i.is_cast)
     return not all(tensor.is_exact_in(problem.fmt) for tensor in tensors)
 
 
