@@ -45,6 +45,14 @@ def _replayed(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction
     return predicting(case.sample, case.sample.excerpt.run(recipe), message)
 
 
+def closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
+    """For a mistake that resembles others: the output must match it, and not just lie nearer."""
+    sample, values = case.sample, case.sample.excerpt.run(recipe)
+    prediction = predicting(sample, values, message)
+    is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
+    return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
+
+
 def _slipped(cause: str, case: Case[OpExcerpt]) -> Iterator[Prediction]:
     problem = case.sample.excerpt.problem
     if slip := problem.call.forms.slips.get(cause):
@@ -82,7 +90,7 @@ def zero_padding(case: Case[OpExcerpt]) -> Iterator[Prediction]:
         if name("n") in walk(root):
             message = f"{padded}, which count in its mean. Divide by the row's own length."
             with_count = substitute(with_lanes, {name("n"): literal(length + lanes)})
-            yield _replayed(case, replace(problem.fused, root=with_count), message)
+            yield closely(case, replace(problem.fused, root=with_count), message)
 
 
 def _bias_added(times: int, message: str, case: Case[OpExcerpt]) -> Iterator[Prediction]:

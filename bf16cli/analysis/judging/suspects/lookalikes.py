@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
-import numpy as np
-
 from bf16cli.analysis.judging.allowance import reach
 from bf16cli.analysis.judging.check import OpExcerpt
+from bf16cli.analysis.judging.suspects.formulas import closely
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, loosely, predicting
-from bf16cli.engine.job import Recipe
 from bf16cli.engine.problem import Problem
 from bf16cli.errors import InputError
-from bf16cli.formats.elements import F16
 from bf16cli.ops import bounds, catalogue
 from bf16cli.ops.call import Call, bind
 from bf16cli.ops.compiler import Liberty
@@ -42,14 +39,6 @@ def _calls_like(problem: Problem) -> Iterator[tuple[str, Call]]:
             yield like, other
 
 
-def _closely(case: Case[OpExcerpt], recipe: Recipe, message: str) -> Prediction:
-    """A kernel of another op must be right about that op, and not just nearer to it."""
-    sample, values = case.sample, case.sample.excerpt.run(recipe)
-    prediction = predicting(sample, values, message)
-    is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
-    return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
-
-
 def _in_place_of_the_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     sample, problem = case.sample, case.sample.excerpt.problem
     call = problem.call
@@ -64,13 +53,13 @@ def _in_place_of_the_op(case: Case[OpExcerpt]) -> Iterator[Prediction]:
         ideal = replace(problem.recipe(Compute.IDEAL), root=other.accurate, parameters=parameters)
         in_f32 = (replace(fused, root=other.node(form)) for form in other.forms.in_f32)
         for recipe in (fused, ideal, *in_f32):
-            yield _closely(case, recipe, message)
+            yield closely(case, recipe, message)
         if not sample.far.any():
             continue
         # A framework's kernel for the other op rounds its steps.
         for form in other.forms.narrow_by_system:
             recipe = replace(fused, root=other.node(form))
-            yield _closely(case, recipe.under(compute=Compute.STEPWISE), message)
+            yield closely(case, recipe.under(compute=Compute.STEPWISE), message)
             reached = sample.excerpt.run(reach(recipe, Liberty.STEPS))
             fits, shows = bounds.holds(reached, sample.got), ~bounds.holds(reached, sample.expected)
             if shows.any():
