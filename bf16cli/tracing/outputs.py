@@ -22,11 +22,16 @@ _MASKED = 1e3
 _BATCH_VALUES = 2**17
 
 
-def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
     """The floating-point tensors that a module returned."""
+    for name, tensor in tensors_by_path(value, ""):
+        if is_plain(tensor) and tensor.numel() and as_real(tensor).is_floating_point():
+            yield name, as_real((tensor.float() if is_float8(tensor) else tensor).detach())
+
+
+def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
-        if is_plain(value) and value.numel() and as_real(value).is_floating_point():
-            yield name or "output", as_real((value.float() if is_float8(value) else value).detach())
+        yield name or "output", value
         return
     if is_dataclass(value) and not isinstance(value, Mapping | type):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
@@ -36,10 +41,10 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         value = vars(value)
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from named_tensors(item, f"{name}.{key}" if name else str(key))
+            yield from tensors_by_path(item, f"{name}.{key}" if name else str(key))
     elif isinstance(value, tuple | list):
         for number, item in enumerate(value):
-            yield from named_tensors(item, f"{name or 'output'}[{number}]")
+            yield from tensors_by_path(item, f"{name or 'output'}[{number}]")
 
 
 def _is_logits(name: str) -> bool:

@@ -75,7 +75,7 @@ class Recorder(Run):
             kind = "weight" if isinstance(tensor, torch.nn.Parameter) else "buffer"
             names.setdefault(id(tensor), []).append((kind, name))
         for tensor in subject.loan.inputs:
-            names[id(tensor)] = [("input", self._input_names.get(id(tensor), "an input"))]
+            names[id(tensor)] = [("input", self._input_names.get(id(tensor), ["an input"])[0])]
         for key, labels in names.items():
             if (narrow := subject.narrow.get(key)) is None or not is_plain(narrow):
                 continue

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bf16cli.frozen import frozen
 from bf16cli.records.trace import Remedy
+from bf16cli.tracing.blame import rounding_error
 from bf16cli.tracing.borrowing import stand_in
 from bf16cli.tracing.outputs import MANY_VALUES, Target
 from bf16cli.tracing.recorder import Recorder
@@ -26,8 +27,9 @@ _GOOD_ENOUGH = 0.05
 # A wider remedy must leave this many times less than a narrower one that works.
 _CLEARLY_BETTER = 3
 _TRIES = 3
-# An input is left in f32 from this share of the error on.
-_HARMFUL_CAST = 0.1
+# An input is left in f32 if its cast has this share of the error, and alone makes an error of this
+# many roundings of the output.
+_LEAST_SHARE, _HARMFUL_ROUNDINGS = 0.01, 4
 # To keep a larger part of the ops than this is to keep the whole model.
 _MOST = 0.9
 
@@ -135,11 +137,10 @@ class RemedySearch:
         most_left = _BEATS_CHANCE if has_many_values else _BEATS_CHANCE_ON_FEW
         tries = (_TRIES if may_widen else 1) + bool(paths)
         candidates = islice(_candidates(suspects, paths, self.tape.returns), tries)
-        best = None
+        best, inputs = None, self._harmed_inputs()
         for number, (names, handing_on) in enumerate(candidates):
             if number and self._is_most_of_the_model(names):
                 break
-            inputs = self._harmed_inputs(names)
             remedy = self._measure(names, handing_on, inputs) if inputs else None
             if not (remedy := remedy or self._measure(names, handing_on, [])):
                 continue
@@ -149,15 +150,13 @@ class RemedySearch:
                     break
         return best
 
-    def _harmed_inputs(self, names: Sequence[str]) -> list[str]:
-        """The model's inputs whose own cast harms these modules. Widening them comes too late."""
+    def _harmed_inputs(self) -> list[str]:
+        """The model's inputs whose own cast does harm. A module widens them too late."""
+        roundings = self.target.relative(self.error) / rounding_error(self.tape.dtype)
+        least = max(_LEAST_SHARE, (_HARMFUL_ROUNDINGS / roundings) ** 2)
+        harmed = {s.tensor for s in self.tape.sites if s.op == "input" and s.share >= least}
         given = self.subject.input_names().values()
-        return [
-            str(site.tensor)
-            for site in self.tape.sites
-            if site.op == "input" and site.tensor in given and site.share >= _HARMFUL_CAST
-            if any(_is_within(site.module, name) for name in names)
-        ]
+        return [name for names in given if names[0] in harmed for name in names]
 
     def _is_most_of_the_model(self, names: Sequence[str]) -> bool:
         inside = [any(_is_within(site.module, name) for name in names) for site in self.tape.sites]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bf16cli.errors import InputError
 from bf16cli.tracing.borrowing import Loan
-from bf16cli.tracing.outputs import named_tensors
+from bf16cli.tracing.outputs import named_tensors, tensors_by_path
 from bf16cli.tracing.private import uncompiled
 from bf16cli.tracing.runs import Run
 from bf16cli.tracing.values import NARROW, is_plain, widened
@@ -94,16 +94,20 @@ class Subject:
             if tensor.is_floating_point():
                 self.narrow[id(tensor)] = self.narrow[id(tensor)].to(dtype)
 
-    def input_names(self) -> dict[int, str]:
+    def input_names(self) -> dict[int, list[str]]:
+        """A tensor that is passed twice has two."""
         args, kwargs = self._arguments
-        named = {**{f"input {number}": value for number, value in enumerate(args)}, **kwargs}
-        return {id(value): name for name, value in named.items()}
+        names: dict[int, list[str]] = {}
+        for place, value in {**{f"input {n}": arg for n, arg in enumerate(args)}, **kwargs}.items():
+            for name, tensor in tensors_by_path(value, place):
+                names.setdefault(id(tensor), []).append(name)
+        return names
 
     def run(
         self, mode: Run, in_f32: bool = False, f32_inputs: Container[str] = ()
     ) -> dict[str, Tensor]:
         """The outputs of one call, which leaves no trace on the model or on the random state."""
-        kept = (key for key, name in self.input_names().items() if name in f32_inputs)
+        kept = (key for key, names in self.input_names().items() if names[0] in f32_inputs)
         values = self.wide if in_f32 else self.narrow | {key: self.wide[key] for key in kept}
         mode.guard([*self.narrow.values(), *self.wide.values(), *self.loan.others])
         is_autocast = self.autocast is not None and not in_f32

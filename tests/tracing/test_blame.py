@@ -347,6 +347,23 @@ def test_an_input_that_needs_its_digits():
     assert report.remedy.error_after < report.error.value / 20
 
 
+class Timed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = zoo.Apply(lambda t: torch.sin(100 * t)), torch.nn.Linear(8, 8)
+
+    def forward(self, batch, again):
+        return self.out(self.embed(batch["t"]) + self.embed(again))
+
+
+def test_a_remedy_names_each_place_of_an_input_that_it_keeps():
+    torch.manual_seed(0)
+    t = torch.rand(256, 8)
+    report = bf16cli.trace(Timed(), ({"t": t}, t))
+    assert report.remedy.f32_inputs == ["input 0.t", "input 1"]
+    assert report.remedy.error_after < report.error.value / 10
+
+
 def test_a_fault_in_a_later_output_is_not_missed():
     model = zoo.Apply(lambda x: (x * 2, (x + 100) - 100))
     report = bf16cli.trace(model, torch.linspace(0, 1, 99))
