@@ -180,3 +180,8 @@ def test_inputs_that_collide_in_an_f32_part_are_no_underflow(bf16):
     np.save("x.npy", 100 + normal(200, scale=0.05))
     report = bf16.json("eval", ["f32(mean(x*x) - mean(x)**2)"], "x=x.npy")
     assert finding_ids(report) == ["input-rounding"]
+
+
+def test_a_term_that_f32_absorbs_is_no_underflow(bf16):
+    (finding,) = bf16.json("eval", ["f32(log(1 + x*x*1e-3))"], "x=0.003")["findings"]
+    assert (finding["id"], "in the f32 formula" in finding["message"]) == ("cancellation", True)

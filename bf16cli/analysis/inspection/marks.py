@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import Format
+from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.frozen import frozen
 from bf16cli.ops.parser import ROW_CALLS
@@ -112,6 +112,9 @@ class StepValues:
         if self.function in (*_SUMS, "mul", "square", "exp", "expm1"):
             lost = self._any_operand([~np.isfinite(o.reference) for o in self.operands])
             marks["f64-overflow"] = np.isinf(self.reference) & ~lost
+        if self.function == "f32":
+            # A zero that f32's range does not explain comes from a step inside.
+            marks["underflow"] &= np.abs(exact) < F32.min_normal
         if self.function in ROW_CALLS:
             # Another element of the row may have brought these.
             del marks["infinity"], marks["nan"]

@@ -87,7 +87,7 @@ class _Row(Tally):
             {mark: how_many(found & live) for mark, found in marks.items()},
             blame,
             most(added),
-            most(added / spacing(step.exact, fmt)),
+            most(added / spacing(np.where(step.exact == 0, step.value, step.exact), fmt)),
             most(step.error),
             (step.reference.item(0), step.value.item(0), step.added.item(0)),
         )

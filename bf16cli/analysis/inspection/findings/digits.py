@@ -93,6 +93,8 @@ class Cancellation(Watch):
         if run.problem.method.compute is not Compute.STEPWISE:
             where = "the f32 formula"
             remedy = "The usual kernels do the same; it matters only if you need such small values."
+        if run.problem.call.is_formula and run.problem.call.formula.root.function == "f32":
+            where, remedy = "the f32 formula", "Rewrite it so that no small term meets a large one."
         lose = self.results("lose")
         return f"{lose} all digits to cancellation in {where}: {self.example(run)}. {remedy}"
 
