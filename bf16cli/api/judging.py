@@ -11,6 +11,7 @@ from bf16cli.api.options.judging import CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
+from bf16cli.files.objects import read_alike
 from bf16cli.formats.elements import BF16
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import CheckRecord, Judgement
@@ -110,6 +111,7 @@ def compare(
     'exact'
     """
     with working(options, CompareOptions) as space:
+        got, reference = read_alike(got, reference)
         judged, wanted = _open_output(got, space), space.source("reference", reference)
         # A baseline or logits ask for the judgement of one tensor, however it is stored.
         is_judged = "baseline" in space.settings or space.settings.get("logits")

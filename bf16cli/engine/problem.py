@@ -16,7 +16,7 @@ from bf16cli.frozen import frozen
 from bf16cli.ops.call import Call
 from bf16cli.ops.chains import gives_one_per_row
 from bf16cli.ops.compiler import Policy
-from bf16cli.ops.op import Compute, Extent, Op, Role
+from bf16cli.ops.op import WEIGHT, Compute, Extent, Op, Role
 from bf16cli.records.common import Subject
 from bf16cli.tensors.pairing import pair, spread_weight
 from bf16cli.tensors.tensor import Tensor
@@ -61,7 +61,8 @@ class Problem:
         """The usual formula in f32, on the cast inputs."""
         rounding, parameters = self.method.rounding, tuple(self.call.parameters.items())
         if divisor := self.call.divisor:
-            parameters += (("n", divisor.cast), ("stored_n", divisor.stored))
+            count = divisor.given if WEIGHT.name in self.method.uncast else divisor.cast
+            parameters += (("n", count), ("stored_n", divisor.stored))
         policy = Policy(self.fmt, Compute.FUSED, rounding)
         return Recipe(self.call.formula.root, policy, rounding.for_inputs(), parameters)
 

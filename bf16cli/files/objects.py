@@ -33,6 +33,7 @@ def _holds_arrays(given: object, depth: int = 0) -> bool:
 
 def _leaves(given: Any, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
     _refuse_depth(len(path))
+    given = given._asdict() if hasattr(given, "_asdict") else given
     if isinstance(given, Mapping) or _holds_arrays(given):
         for key, value in given.items() if isinstance(given, Mapping) else enumerate(given):
             yield from _leaves(value, (*path, str(key)))
@@ -41,10 +42,20 @@ def _leaves(given: Any, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
 
 
 def _is_tree(given: object) -> bool:
-    """A tuple is what a model returns, but a flat list of arrays is one array's rows."""
-    if isinstance(given, list):
-        return _holds_arrays(given) and not hasattr(given[0], "ndim")
-    return isinstance(given, Mapping) or _holds_arrays(given)
+    """A tuple is what a model returns, but a list of arrays that are alike is one array's rows."""
+    if not isinstance(given, list) or not _holds_arrays(given):
+        return isinstance(given, Mapping) or _holds_arrays(given)
+    kinds = {(str(getattr(part, "dtype", "")), getattr(part, "shape", None)) for part in given}
+    return len(kinds) > 1 or not hasattr(given[0], "shape")
+
+
+def read_alike(*given: Any) -> list[Any]:
+    """Beside a tree, a list of arrays is one too, even if it could be stacked."""
+    has_tree = any(map(_is_tree, given))
+    return [
+        tuple(part) if has_tree and isinstance(part, list) and _holds_arrays(part) else part
+        for part in given
+    ]
 
 
 def source_of(

@@ -8,7 +8,7 @@ from bf16cli.errors import InputError
 from bf16cli.formats.elements import INTEGER_FORMATS, Format
 from bf16cli.frozen import frozen
 from bf16cli.ops import catalogue, chains
-from bf16cli.ops.expression import Formula, Node, apply, name, rewritten, walk
+from bf16cli.ops.expression import Formula, Node, apply, literal, name, rewritten, substitute, walk
 from bf16cli.ops.op import (
     BIAS,
     GRADIENT,
@@ -72,6 +72,8 @@ class Call:
     ends_reduced: bool = False
     # None where `n` is the number of elements.
     divisor: Divisor | None = None
+    # The inputs that are one number beside arrays. A framework treats those as it does literals.
+    scalars: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def is_formula(self) -> bool:
@@ -132,9 +134,11 @@ class Call:
 
     @property
     def narrow(self) -> list[NarrowForm]:
-        if self.is_formula:
+        if self.is_formula or (self.scalars and self.op.family is Family.ARITHMETIC):
+            literals = {name(scalar): literal(value) for scalar, value in self.scalars.items()}
+            root = substitute(self.formula.root, literals)
             return [
-                NarrowForm(chains.written_out(self.formula.root, choose), system, True)
+                NarrowForm(chains.written_out(root, choose), system, True)
                 for system, choose in chains.OWN_FORMS.items()
             ]
         return [

@@ -82,7 +82,10 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
     counts = [f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"]
     summary = f"Tensors: {', '.join(counts)}."
     if unequal := [row.name for row in tensors if row.verdict == "fail" and row.rel_l2 is None]:
-        summary += f" These must be equal, and are in no error figure: {listed(unequal)}."
+        names = listed([f"[{name}]" if name.isdigit() else name for name in unequal])
+        summary += f" These must be equal, and are in no error figure: {names}."
+        if not report.gate and any(row.dtype == "f32" and row.name in unequal for row in tensors):
+            summary += " To judge one in f32, give an f64 reference or a tolerance."
     show_judgement(screen, report, report.count, summary + _unpaired(report))
     rows = [
         (

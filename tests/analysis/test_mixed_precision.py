@@ -82,3 +82,65 @@ def test_autograd_of_quick_gelu_passes(torch, dtype, seed):
     x.requires_grad_()
     (x * torch.sigmoid(1.702 * x)).backward(g)
     assert bf16cli.check("quick_gelu", x, backward=True, grad=g, got=x.grad).passed
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_kernel_on_f32_inputs_keeps_the_allowance_of_its_formula(torch, name, dtype):
+    x = torch.from_numpy(normal((128, 256), scale=2))
+    got = torch.nn.functional.gelu(x, approximate="tanh" if "tanh" in name else "none")
+    report = bf16cli.check(name, x, got=got.to(getattr(torch, dtype)))
+    assert (report.passed, "wide-inputs" in ids(report)) == (True, True)
+
+
+@pytest.mark.parametrize("source", ["float16", "float32"])
+@pytest.mark.parametrize("name", ["softmax", "layer_norm"])
+def test_a_guess_at_the_casts_hides_no_fault_of_a_gradient(torch, name, source):
+    x, g = (torch.from_numpy(normal((32, 256), n)).to(getattr(torch, source)) for n in (0, 1))
+    wide = x.float().clone().requires_grad_()
+    y = wide.softmax(-1) if name == "softmax" else torch.nn.functional.layer_norm(wide, [256])
+    (exact,) = torch.autograd.grad(y, wide, g.float())
+    truncated = (exact.view(torch.int32) & -65536).view(torch.float32)
+    sound, faulty = (
+        bf16cli.check(name, x, backward=True, grad=g, got=got.bfloat16())
+        for got in (exact, truncated)
+    )
+    assert (sound.passed, faulty.passed, faulty.cause.id) == (True, False, "truncation")
+
+
+@pytest.mark.parametrize("formula", ["x*s + s", "tanh(x*s) + s"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_named_scalar_is_allowed_what_a_literal_is(torch, formula, dtype):
+    x = torch.from_numpy(normal(8192)).to(getattr(torch, dtype))
+    got = ((x * 0.1).tanh() if "tanh" in formula else x * 0.1) + 0.1
+    assert bf16cli.check(formula, {"x": x, "s": 0.1}, got=got).passed
+    assert not bf16cli.check(formula, {"x": x, "s": 0.103}, got=got).passed
+
+
+@pytest.mark.parametrize("divisor", [3, 7, 1000])
+def test_a_division_by_a_scalar_may_go_through_its_reciprocal(divisor):
+    x = normal(4096).astype(np.float16)
+    assert bf16cli.check("div", x, divisor, got=x * np.float16(1 / divisor)).passed
+
+
+def test_steps_in_the_format_of_the_inputs_are_named():
+    x, weight = stored(normal((16, 100)), "bf16"), 1 + normal(100, 1, 0.1)
+    cause = bf16cli.check("rms_norm", x, weight=weight, got=cast(rms_norm(x)) * weight).cause
+    assert (cause.id, "bf16(...)" in cause.message) == ("stepwise", True)
+
+
+def test_a_list_of_unlike_arrays_is_not_promoted(torch):
+    x, counts = torch.randn(8).bfloat16(), torch.arange(1000, 1008)
+    assert not bf16cli.compare([x, counts + 1], [x, counts]).passed
+    assert bf16cli.compare([x, counts], [x, counts]).verdict == "exact"
+    assert bf16cli.compare([x, x.float()], [x.double(), x.double()]).verdict == "exact"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_class_weights_that_stay_in_f32_are_added_up_so(torch, dtype):
+    x = torch.from_numpy(normal((16, 100))).to(getattr(torch, dtype))
+    weight, target = torch.from_numpy(1 + normal(100, 1, 0.2)), torch.arange(16) * 5
+    wide = x.float().requires_grad_()
+    torch.nn.functional.cross_entropy(wide, target, weight).backward()
+    got = wide.grad.to(x.dtype)
+    assert bf16cli.check("cross_entropy", x, target, weight=weight, backward=True, got=got).passed

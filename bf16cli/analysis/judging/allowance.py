@@ -60,9 +60,6 @@ class Allowance:
 
         ways = [way(Grade.NOISE, call.accurate, Liberty.NOISE)]
         ways += [way(Grade.CONVENTION, root, Liberty.NOISE) for root in call.conventions]
-        tensors = [problem.job.tensors[i.name] for i in problem.job.signature if i.is_cast]
-        if any(not tensor.narrow_format for tensor in tensors if tensor.count > 1):
-            ways.append(_Way(Grade.WIDE_INPUTS, reach(problem.reference, Liberty.NOISE)))
         has_casts = any(node.function in CASTS for node in walk(call.formula.root))
         narrow = call.narrow
         if call.divisor and not math.isfinite(call.divisor.stored):

@@ -1,27 +1,34 @@
 """`check` of an op or a formula: poses it as the kernel did, and judges the output."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.check import OpStandard
-from bf16cli.analysis.judging.findings import cast_inputs, with_hint
+from bf16cli.analysis.judging.findings import UNEXPLAINED, cast_inputs, wide_inputs, with_hint
+from bf16cli.analysis.judging.fit import excess, total_misfit
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.engine.executor import Workers
 from bf16cli.engine.problem import Method, Problem, pose
 from bf16cli.errors import InputError
-from bf16cli.formats.elements import F32, IntegerFormat
+from bf16cli.formats.arrays import spacing
+from bf16cli.formats.elements import F32, Format, IntegerFormat
+from bf16cli.measures.positions import drawn
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute
-from bf16cli.records.verdict import VERDICTS, CheckRecord
+from bf16cli.records.verdict import CheckRecord
 from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import broadcast
 from bf16cli.text import shape_text
 
-# Of two ways to pose it that get one verdict, the second must have under this share of mismatches.
-_CLEARLY_FEWER = 0.8
+# Another guess at the kernel's casts must leave under this share of the misfit.
+_CLEARLY_BETTER = 0.8
+# The results on which the guesses are tried, and the inputs that are each cast or not on their own.
+_TRIED, _MOST_GUESSED = 2048, 4
 
 
 def _pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
@@ -45,28 +52,58 @@ def _pose_for(got: Tensor, call: Call, tensors: Mapping[str, Tensor], method: Me
     return problem
 
 
-def _seldom_cast(call: Call, tensors: Mapping[str, Tensor], method: Method) -> tuple[str, ...]:
-    """The inputs that a kernel mostly takes as they are, though the format cannot hold them.
-
-    Those are scalars beside arrays, arrays in another narrow format, and an fp8 kernel's inputs.
-    """
+def _open_to_casts(call: Call, tensors: Mapping[str, Tensor], method: Method) -> dict[str, Tensor]:
+    """The inputs that a kernel may cast to the output's format, or take as they are."""
     fmt, has_array = method.fmt, any(tensor.count > 1 for tensor in tensors.values())
     is_free = method.compute is Compute.IDEAL and not isinstance(fmt, IntegerFormat)
     if not is_free or not has_array or fmt is F32:
-        return ()
+        return {}
     cast = {i.name: tensors[i.name] for i in call.inputs if i.is_cast}
-    return tuple(
-        name
-        for name, tensor in cast.items()
-        if (tensor.count == 1 or tensor.narrow_format or fmt.width < 16)
-        and not tensor.is_exact_in(fmt)
-    )
+    return {name: tensor for name, tensor in cast.items() if tensor.element.fmt is not fmt}
 
 
-def _fits_better(other: CheckRecord, record: CheckRecord) -> bool:
-    if other.verdict != record.verdict:
-        return VERDICTS.index(other.verdict) < VERDICTS.index(record.verdict)
-    return other.mismatches < _CLEARLY_FEWER * record.mismatches
+def _is_seldom_cast(tensor: Tensor, fmt: Format) -> bool:
+    """A scalar, an array in another narrow format, or any input of an fp8 kernel."""
+    is_kept = tensor.count == 1 or tensor.narrow_format or fmt.width < 16
+    return bool(is_kept) and not tensor.is_exact_in(fmt)
+
+
+def _misfit(problem: Problem, got: Tensor) -> float:
+    standard, fmt = OpStandard(problem), problem.fmt
+    stretch, count = standard.stretch, standard.order.count
+    wanted = min(-(-_TRIED // stretch), standard.affordable_stretches)
+    starts = drawn(wanted, -(-count // stretch)) * stretch
+    positions = np.add.outer(starts, np.arange(stretch)).ravel()
+    positions = positions[positions < count]
+    values = standard.order.applied(got).take(positions).astype(np.float32)
+    steps = excess(values, standard.at(positions).exact, fmt) / spacing(values, fmt)
+    return total_misfit(steps)
+
+
+def _better_guess(
+    usual: Problem, names: Sequence[str], posed: Callable[[tuple[str, ...]], Problem], got: Tensor
+) -> Problem | None:
+    sizes = range(len(names) + 1) if len(names) <= _MOST_GUESSED else (0, len(names))
+    best, least = None, _misfit(usual, got)
+    for uncast in (subset for size in sizes for subset in combinations(names, size)):
+        if least and uncast != usual.method.uncast:
+            guess = posed(uncast)
+            if (misfit := _misfit(guess, got)) < _CLEARLY_BETTER * least:
+                best, least = guess, misfit
+    return best
+
+
+def _told_of_casts(record: CheckRecord, guess: Problem, usual: Problem) -> CheckRecord:
+    taken, assumed, tensors = guess.method.uncast, usual.method.uncast, guess.job.tensors
+    findings = list(record.findings)
+    for tell, names, others in ((cast_inputs, assumed, taken), (wide_inputs, taken, assumed)):
+        if inputs := {name: tensors[name] for name in names if name not in others}:
+            findings.append(tell(inputs, guess.fmt))
+    return replace(record, findings=findings)
+
+
+def _is_explained(record: CheckRecord) -> bool:
+    return record.verdict != "fail" or bool(record.cause and record.cause.id != UNEXPLAINED.id)
 
 
 def check_op(
@@ -77,16 +114,21 @@ def check_op(
     detail: Detail,
     workers: Workers,
 ) -> tuple[Problem, CheckRecord]:
-    uncast = _seldom_cast(call, tensors, method)
-    problem = _pose_for(got, call, tensors, replace(method, uncast=uncast))
+    """By the casts that kernels usually make, unless the output fits others clearly better."""
+    open_ = _open_to_casts(call, tensors, method)
+    scalars = {name: float(t.values(0, 1)[0]) for name, t in open_.items() if t.count == 1}
+    call = replace(call, scalars=scalars)
+
+    def posed(uncast: tuple[str, ...]) -> Problem:
+        return _pose_for(got, call, tensors, replace(method, uncast=uncast))
+
+    problem = posed(tuple(name for name, t in open_.items() if _is_seldom_cast(t, method.fmt)))
     record = judge(OpStandard(problem), got, detail, workers)
-    if uncast and record.verdict != "exact":
-        casting = _pose_for(got, call, tensors, method)
-        # The cast may leave nothing to judge, as it makes NaN of what fp8 cannot hold.
-        with suppress(InputError):
-            if _fits_better(other := judge(OpStandard(casting), got, detail, workers), record):
-                finding = cast_inputs({name: tensors[name] for name in uncast}, method.fmt)
-                problem, record = casting, replace(other, findings=[*other.findings, finding])
+    if open_ and record.mismatches and (guess := _better_guess(problem, [*open_], posed, got)):
+        other = judge(OpStandard(guess), got, detail, workers)
+        # A fault in the cast of the inputs looks more like no cast at all.
+        if _is_explained(other) or record.verdict != "fail" or not _is_explained(record):
+            problem, record = guess, _told_of_casts(other, guess, problem)
     if left_out := [f"`{i.keyword}`" for i in call.op.optional_inputs if i not in call.inputs]:
         record = with_hint(record, f"If the kernel takes a {' or '.join(left_out)}, give that too.")
     return problem, record

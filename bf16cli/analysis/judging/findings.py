@@ -33,11 +33,6 @@ HABITS = {
         "At a kink, a NaN or an infinity, the kernel takes another of the values in use",
         "The frameworks disagree there.",
     ),
-    Grade.WIDE_INPUTS: Habit(
-        "wide-inputs",
-        "The kernel works on the inputs as given, not cast to {fmt}",
-        "That is only more accurate.",
-    ),
     Grade.F32_FORMULA: Habit(
         "f32-formula",
         "The formula cancels or overflows in f32",
@@ -130,6 +125,14 @@ def cast_inputs(inputs: Mapping[str, Tensor], fmt: Format) -> Finding:
         f" does too.{changes}"
     )
     return Finding("cast-inputs", sum(tensor.count for tensor in inputs.values()), message)
+
+
+def wide_inputs(inputs: Mapping[str, Tensor], fmt: Format) -> Finding:
+    message = (
+        f"The kernel seems not to cast {joined(list(inputs))} to {fmt.name}, so the reference does"
+        " not either. That is only more accurate."
+    )
+    return Finding("wide-inputs", sum(tensor.count for tensor in inputs.values()), message)
 
 
 def narrow_reference(reference: Tensor, fmt: Format) -> list[Finding]:

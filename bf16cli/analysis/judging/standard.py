@@ -25,14 +25,13 @@ class Grade(IntEnum):
     AS_BASELINE = 2
     # The habits of the frameworks' own kernels.
     CONVENTION = 3
-    WIDE_INPUTS = 4
-    F32_FORMULA = 5
-    FLUSHED = 6
-    ROUNDED_CONSTANT = 7
-    ROUNDED_STEPS = 8
+    F32_FORMULA = 4
+    FLUSHED = 5
+    ROUNDED_CONSTANT = 6
+    ROUNDED_STEPS = 7
     # One step from any of those. Many such are a fault if they lean one way.
-    STRAY = 9
-    OUTSIDE = 10
+    STRAY = 8
+    OUTSIDE = 9
 
 
 @frozen

@@ -232,10 +232,39 @@ def short_accumulator(case: Case[OpExcerpt]) -> Iterator[Prediction]:
             yield _replayed(case, problem.fused.under(accumulator=fmt), message)
 
 
+def _in_the_inputs_format(case: Case[OpExcerpt]) -> Iterator[Prediction]:
+    """Eager code rounds a step to the format of its operands, whatever the output's is."""
+    problem = case.sample.excerpt.problem
+    root, arrays = problem.fused.root, {n: t for n, t in problem.job.tensors.items() if t.count > 1}
+    for fmt in (fmt for fmt in (BF16, F16) if fmt is not problem.fmt):
+        narrow = {name(n) for n, tensor in arrays.items() if tensor.element.fmt is fmt}
+        wide = set(map(name, arrays)) - narrow
+        for node in walk(root):
+            if wide.intersection(node.args) or narrow.intersection(node.args):
+                (wide if wide.intersection(node.args) else narrow).add(node)
+        steps = {node for node in narrow if not node.is_leaf}
+        last = {root, *(arg for node in wide for arg in node.args)} & steps
+        message = (
+            f"Steps on the {fmt.name} inputs are rounded to {fmt.name}, as in eager code, though"
+            f" the output is {problem.fmt.name}. Widen those inputs first. If it is meant, check a"
+            f" formula with {fmt.name}(...) around those steps."
+        )
+        for rounded in filter(None, (last, steps)):
+            yield _replayed(case, replace(problem.fused, root=_cast(root, rounded, fmt)), message)
+
+
+def _cast(root: Node, steps: set[Node], fmt: Format) -> Node:
+    done: dict[Node, Node] = {}
+    for node in (node for node in walk(root) if node in steps):
+        done[node] = apply(fmt.name, substitute(node, done))
+    return substitute(root, done)
+
+
 def stepwise(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     sample, problem = case.sample, case.sample.excerpt.problem
     if not case.is_unexcused:
         return
+    yield from _in_the_inputs_format(case)
     message = (
         f"Intermediate results are rounded to {problem.fmt.name}. Compute in f32 and round once."
     )
