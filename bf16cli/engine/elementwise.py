@@ -17,6 +17,8 @@ from bf16cli.tensors.tensor import CHUNK, Span, spans
 
 # Bounds the memory that the outputs of one batch take, when there are many recipes.
 _BATCH_VALUES = 16 * CHUNK
+# With more recipes, as `op` has, the arrays of a whole chunk overflow a core's own cache.
+_CACHED_RECIPES = 2
 
 
 def _are_labels(values: Array) -> bool:
@@ -46,7 +48,8 @@ class ElementwiseJob(Job):
 class _ElementwisePlan(Plan):
     def __init__(self, job: ElementwiseJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
         super().__init__(job, recipes, is_sampled)
-        self._size = min(CHUNK, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
+        most = CHUNK if len(recipes) <= _CACHED_RECIPES else CHUNK // 2
+        self._size = min(most, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
         keys = self.table_keys()
 
         def program(keys: list[TableKey], for_labels: bool) -> Program:

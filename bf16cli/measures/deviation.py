@@ -1,5 +1,6 @@
 """How far one batch of results lies from its reference, element by element."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,7 +17,9 @@ DAMAGED = 0.25
 
 def nonfinite_inputs(inputs: Iterable[Array], size: int) -> Array | None:
     """Which elements have an input that is NaN or infinite, if any has."""
-    masks = [~finite for values in inputs if not (finite := np.isfinite(values)).all()]
+    # A finite sum of squares clears an array in one pass.
+    doubtful = (values for values in inputs if not math.isfinite(values @ values))
+    masks = [~finite for values in doubtful if not (finite := np.isfinite(values)).all()]
     if not masks:
         return None
     found: Array = np.logical_or.reduce([np.broadcast_to(mask, size) for mask in masks])
