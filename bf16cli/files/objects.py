@@ -43,8 +43,10 @@ def _leaves(given: Any, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
 
 def _is_tree(given: object) -> bool:
     """A tuple is what a model returns, but a list of arrays that are alike is one array's rows."""
-    if not isinstance(given, list) or not _holds_arrays(given):
-        return isinstance(given, Mapping) or _holds_arrays(given)
+    if not _holds_arrays(given):
+        return isinstance(given, Mapping)
+    if not isinstance(given, list):
+        return True
     kinds = {(str(getattr(part, "dtype", "")), getattr(part, "shape", None)) for part in given}
     return len(kinds) > 1 or not hasattr(given[0], "shape")
 

@@ -50,7 +50,6 @@ class Recorder(Run):
     def __init__(self, subject: Subject, reference: ReferenceRun, dtype: Any) -> None:
         super().__init__()
         self._subject, self.dtype = subject, dtype
-        self._input_names = subject.input_names()
         self._shadows = Shadows()
         # The kind and the name of each weight and buffer, by its storage. A tied one has several.
         self._stored: dict[Any, list[tuple[str, str]]] = {}
@@ -75,7 +74,7 @@ class Recorder(Run):
             kind = "weight" if isinstance(tensor, torch.nn.Parameter) else "buffer"
             names.setdefault(id(tensor), []).append((kind, name))
         for tensor in subject.loan.inputs:
-            names[id(tensor)] = [("input", self._input_names.get(id(tensor), ["an input"])[0])]
+            names[id(tensor)] = [("input", subject.input_names.get(id(tensor), ["an input"])[0])]
         for key, labels in names.items():
             if (narrow := subject.narrow.get(key)) is None or not is_plain(narrow):
                 continue

@@ -155,7 +155,7 @@ class RemedySearch:
         roundings = self.target.relative(self.error) / rounding_error(self.tape.dtype)
         least = max(_LEAST_SHARE, (_HARMFUL_ROUNDINGS / roundings) ** 2)
         harmed = {s.tensor for s in self.tape.sites if s.op == "input" and s.share >= least}
-        given = self.subject.input_names().values()
+        given = self.subject.input_names.values()
         return [name for names in given if names[0] in harmed for name in names]
 
     def _is_most_of_the_model(self, names: Sequence[str]) -> bool:

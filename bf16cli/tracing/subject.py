@@ -44,6 +44,15 @@ def _unfused_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
+def _input_names(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, list[str]]:
+    """By each tensor's id. One that is passed twice has two."""
+    names: dict[int, list[str]] = {}
+    for place, value in {**{f"input {n}": arg for n, arg in enumerate(args)}, **kwargs}.items():
+        for name, tensor in tensors_by_path(value, place):
+            names.setdefault(id(tensor), []).append(name)
+    return names
+
+
 class Subject:
     """`narrow` and `wide` give each tensor's value, under its id, for the two kinds of run."""
 
@@ -51,6 +60,7 @@ class Subject:
         _refuse_untraceable(model)
         self.model: torch.nn.Module = model
         self._arguments: list[Any] = [tuple(args), dict(kwargs)]
+        self.input_names = _input_names(args, kwargs)
         self.loan = Loan(model, self._arguments)
         self.tensors = [*self.loan.state, *self.loan.inputs]
         self.stored = stored_tensors(model)
@@ -94,20 +104,11 @@ class Subject:
             if tensor.is_floating_point():
                 self.narrow[id(tensor)] = self.narrow[id(tensor)].to(dtype)
 
-    def input_names(self) -> dict[int, list[str]]:
-        """A tensor that is passed twice has two."""
-        args, kwargs = self._arguments
-        names: dict[int, list[str]] = {}
-        for place, value in {**{f"input {n}": arg for n, arg in enumerate(args)}, **kwargs}.items():
-            for name, tensor in tensors_by_path(value, place):
-                names.setdefault(id(tensor), []).append(name)
-        return names
-
     def run(
         self, mode: Run, in_f32: bool = False, f32_inputs: Container[str] = ()
     ) -> dict[str, Tensor]:
         """The outputs of one call, which leaves no trace on the model or on the random state."""
-        kept = (key for key, names in self.input_names().items() if names[0] in f32_inputs)
+        kept = (key for key, names in self.input_names.items() if names[0] in f32_inputs)
         values = self.wide if in_f32 else self.narrow | {key: self.wide[key] for key in kept}
         mode.guard([*self.narrow.values(), *self.wide.values(), *self.loan.others])
         is_autocast = self.autocast is not None and not in_f32

@@ -68,7 +68,7 @@ class OpExcerpt(Excerpt):
 
 class OpStandard(Standard):
     def __init__(self, problem: Problem) -> None:
-        job, self._problem, self._allowance = problem.job, problem, Allowance(problem)
+        job, self.problem, self._allowance = problem.job, problem, Allowance(problem)
         self.subject, self.fmt, self.rounding = problem.subject(), job.fmt, problem.method.rounding
         self.order, self.tensors = job.order, list(job.tensors.values())
         self.axis_name = job.axis_name
@@ -86,7 +86,7 @@ class OpStandard(Standard):
         self._plan = job.plan(recipes)
 
     def tasks(self) -> list[Span]:
-        return self._problem.job.tasks()
+        return self.problem.job.tasks()
 
     def references(self, span: Span) -> Iterator[References]:
         for batch in self._plan.batches(span):
@@ -96,4 +96,4 @@ class OpStandard(Standard):
             yield References(batch.start, reference, expected, batch.inputs, batch.rounded)
 
     def at(self, positions: Array) -> OpExcerpt:
-        return OpExcerpt(self._problem, self._allowance, positions)
+        return OpExcerpt(self.problem, self._allowance, positions)

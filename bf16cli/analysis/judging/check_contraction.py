@@ -13,7 +13,7 @@ from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.contraction import DRAWN, ContractionStandard
 from bf16cli.analysis.judging.effective_bits import effective_bits
 from bf16cli.analysis.judging.findings import cast_inputs, with_hint
-from bf16cli.analysis.judging.fit import excess, total_misfit
+from bf16cli.analysis.judging.fit import misfit_in_steps
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.executor import Workers
@@ -21,7 +21,7 @@ from bf16cli.engine.matmul import Matmul
 from bf16cli.engine.problem import Method
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import round_array, spacing
+from bf16cli.formats.arrays import round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.records.common import Finding
 from bf16cli.records.verdict import CheckRecord, Where
@@ -46,8 +46,7 @@ def _as_the_kernel_casts(given: Contraction[Any], got: Tensor, fmt: Format) -> C
     values = got.take(positions).astype(np.float32)
 
     def misfit(candidate: Contraction[Any]) -> float:
-        exact = candidate.exact_at(positions)
-        return total_misfit(excess(values, exact, fmt) / spacing(values, fmt))
+        return misfit_in_steps(values, candidate.exact_at(positions), fmt)
 
     subsets = (names for count in range(len(wide) + 1) for names in combinations(wide, count))
     return min((given.casting(names, fmt) for names in subsets), key=misfit)

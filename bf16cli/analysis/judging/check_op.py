@@ -7,14 +7,15 @@ from itertools import combinations
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.check import OpStandard
+from bf16cli.analysis.judging.allowance import Allowance
+from bf16cli.analysis.judging.check import OpExcerpt, OpStandard
 from bf16cli.analysis.judging.findings import UNEXPLAINED, cast_inputs, wide_inputs, with_hint
-from bf16cli.analysis.judging.fit import excess, total_misfit
+from bf16cli.analysis.judging.fit import misfit_in_steps
 from bf16cli.analysis.judging.judge import judge
+from bf16cli.analysis.judging.sample import positions_in
 from bf16cli.engine.executor import Workers
 from bf16cli.engine.problem import Method, Problem, pose
 from bf16cli.errors import InputError
-from bf16cli.formats.arrays import spacing
 from bf16cli.formats.elements import F32, Format, IntegerFormat
 from bf16cli.measures.positions import drawn
 from bf16cli.ops.call import Call
@@ -68,27 +69,26 @@ def _is_seldom_cast(tensor: Tensor, fmt: Format) -> bool:
     return bool(is_kept) and not tensor.is_exact_in(fmt)
 
 
-def _misfit(problem: Problem, got: Tensor) -> float:
-    standard, fmt = OpStandard(problem), problem.fmt
-    stretch, count = standard.stretch, standard.order.count
-    wanted = min(-(-_TRIED // stretch), standard.affordable_stretches)
-    starts = drawn(wanted, -(-count // stretch)) * stretch
-    positions = np.add.outer(starts, np.arange(stretch)).ravel()
-    positions = positions[positions < count]
-    values = standard.order.applied(got).take(positions).astype(np.float32)
-    steps = excess(values, standard.at(positions).exact, fmt) / spacing(values, fmt)
-    return total_misfit(steps)
-
-
 def _better_guess(
-    usual: Problem, names: Sequence[str], posed: Callable[[tuple[str, ...]], Problem], got: Tensor
+    usual: OpStandard,
+    names: Sequence[str],
+    posed: Callable[[tuple[str, ...]], Problem],
+    got: Tensor,
 ) -> Problem | None:
+    wanted = min(-(-_TRIED // usual.stretch), usual.affordable_stretches)
+    positions = positions_in(drawn(wanted, -(-usual.order.count // usual.stretch)), usual)
+    values = usual.order.applied(got).take(positions).astype(np.float32)
+
+    def misfit_of(problem: Problem) -> float:
+        exact = OpExcerpt(problem, Allowance(problem), positions).exact
+        return misfit_in_steps(values, exact, problem.fmt)
+
     sizes = range(len(names) + 1) if len(names) <= _MOST_GUESSED else (0, len(names))
-    best, least = None, _misfit(usual, got)
+    best, least = None, misfit_of(usual.problem)
     for uncast in (subset for size in sizes for subset in combinations(names, size)):
-        if least and uncast != usual.method.uncast:
+        if least and uncast != usual.problem.method.uncast:
             guess = posed(uncast)
-            if (misfit := _misfit(guess, got)) < _CLEARLY_BETTER * least:
+            if (misfit := misfit_of(guess)) < _CLEARLY_BETTER * least:
                 best, least = guess, misfit
     return best
 
@@ -123,8 +123,9 @@ def check_op(
         return _pose_for(got, call, tensors, replace(method, uncast=uncast))
 
     problem = posed(tuple(name for name, t in open_.items() if _is_seldom_cast(t, method.fmt)))
-    record = judge(OpStandard(problem), got, detail, workers)
-    if open_ and record.mismatches and (guess := _better_guess(problem, [*open_], posed, got)):
+    standard = OpStandard(problem)
+    record = judge(standard, got, detail, workers)
+    if open_ and record.mismatches and (guess := _better_guess(standard, [*open_], posed, got)):
         other = judge(OpStandard(guess), got, detail, workers)
         # A fault in the cast of the inputs looks more like no cast at all.
         if _is_explained(other) or record.verdict != "fail" or not _is_explained(record):

@@ -28,6 +28,10 @@ def total_misfit(distances: Array) -> float:
     return float(np.log1p(np.fmin(distances, HUGE)).sum())
 
 
+def misfit_in_steps(got: Array, values: Array, fmt: Format) -> float:
+    return total_misfit(excess(got, values, fmt) / spacing(got, fmt))
+
+
 def _plain_values_near(value: float) -> list[float]:
     """The values that someone would have written, simplest first."""
     rounded = [float(f"{value:.{digits}g}") for digits in range(1, 9)]

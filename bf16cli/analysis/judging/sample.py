@@ -86,6 +86,13 @@ class Sample(Generic[AnyExcerpt]):
         return round_array(values, self.fmt, rounding or self.standard.sound_rounding)
 
 
+def positions_in(stretches: Array, standard: Standard) -> Array:
+    """The last stretch may be short."""
+    positions: Array = (stretches[:, None] * standard.stretch + np.arange(standard.stretch)).ravel()
+    inside: Array = positions[positions < standard.order.count]
+    return inside
+
+
 def sample_positions(standard: Standard, tally: VerdictTally) -> tuple[Array, Array]:
     """All, if they are few. Else a third at random, a third that differ, and a third far off."""
     count, stretch = standard.order.count, standard.stretch
@@ -95,6 +102,6 @@ def sample_positions(standard: Standard, tally: VerdictTally) -> tuple[Array, Ar
     fair = drawn(standard.affordable_stretches // 3, stretches)
     off = [tally.differing, *([tally.far[max(tally.far)].stretches] if tally.far else [])]
     chosen = distinct(fair, *(some.settle() for some in off))
-    positions = (chosen[:, None] * stretch + np.arange(stretch)).ravel()
+    positions = positions_in(chosen, standard)
     is_fair = np.repeat(fair.take(np.searchsorted(fair, chosen), mode="clip") == chosen, stretch)
-    return positions[positions < count], is_fair[positions < count]
+    return positions, is_fair[: positions.size]
