@@ -14,6 +14,10 @@ class InputError(ValueError):
         return "\n  ".join(self.args)
 
 
+class ShapeError(InputError):
+    """The output under test has the wrong shape, which in an assertion is a failure."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     from difflib import get_close_matches

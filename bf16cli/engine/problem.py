@@ -107,8 +107,7 @@ class Problem:
     def sound_recipes(self) -> list[Recipe]:
         """The op as the frameworks compute it."""
         recipes = [self.fused]
-        # One number would match one of their many variations by luck.
-        for form in () if self.call.ends_reduced and self.call.divisor else self.call.narrow:
+        for form in self.call.narrow:
             compute = Compute.STEPWISE if form.rounds_each_step else Compute.FUSED
             recipes.append(replace(self.fused, root=form.root).under(compute=compute))
         return recipes

@@ -119,6 +119,7 @@ ACTIVATIONS = (
             ),
             in_f32=("x/(1 + exp(-alpha*x))",),
             jax=("x*(1/(1 + exp(-alpha*x)))",),
+            mlx=("u = alpha*x; s = 1/(1 + exp(abs(u))); x*where(u < 0, s, 1 - s)",),
         ),
         backward=Forms(
             "s = logistic(alpha*x); g*(s + x*alpha*s*(1 - s))",
@@ -192,6 +193,7 @@ ACTIVATIONS = (
             "1/(1 + exp(-x))",
             textbook=("exp(x)/(1 + exp(x))", "0.5*(1 + tanh(0.5*x))"),
             jax=("1/(1 + exp(-x))",),
+            mlx=("s = 1/(1 + exp(abs(x))); where(x < 0, s, 1 - s)",),
         ),
         backward=Forms(
             "s = logistic(x); g*s*(1 - s)",

@@ -80,11 +80,12 @@ class Forms:
     accurate: str | None = None
     # Forms that are as accurate and quicker, for a large input: for any targets, and for 0 or 1.
     quick: tuple[str, str] | None = None
-    # What a verdict allows. Other forms that the frameworks compute in f32; and those that PyTorch
-    # and JAX round, at each store(...) or else at every step.
+    # What a verdict allows. Other forms that the frameworks compute in f32; and those that each
+    # of three rounds, at each store(...) or else at every step.
     in_f32: tuple[str, ...] = ()
     pytorch: tuple[str, ...] = ()
     jax: tuple[str, ...] = ()
+    mlx: tuple[str, ...] = ()
     # Forms that take another value at a kink, a NaN or an infinity, as some framework does.
     conventions: tuple[str, ...] = ()
     # What a diagnosis tries. Forms that cancel or overflow; and mistakes, by the id of the cause.
@@ -98,7 +99,8 @@ class Forms:
     @property
     def narrow_by_system(self) -> dict[str, str]:
         pytorch = (*self.pytorch, *filter(None, [self.partly_rounded]))
-        return dict.fromkeys(pytorch, "PyTorch") | dict.fromkeys(self.jax, "JAX")
+        systems = {"PyTorch": pytorch, "JAX": self.jax, "MLX": self.mlx}
+        return {form: system for system, forms in systems.items() for form in forms}
 
 
 @frozen

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import find_format
 from bf16cli.ops import bounds, catalogue
 from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.chains import has_rows
 from bf16cli.ops.compiler import Compiler, Liberty, Policy, Step, computed, operands_of, total_step
 from bf16cli.ops.expression import Node
 from bf16cli.ops.parser import CASTS, LOSS_TOTALS, ROW_FUNCTIONS, parse
@@ -72,6 +73,21 @@ def _in_blocks(epsilon: float, total: Array, squares: Array) -> Array:
     That errs by about one epsilon of the terms' norm, or of the total if they have one sign.
     """
     return bounds.widened(total, 2 * epsilon, 6 * epsilon * np.sqrt(np.nan_to_num(squares)))
+
+
+def _as_noise(low: Array, high: Array, unrounded: Array, squared_widths: Array) -> Array:
+    """The bounds of a sum whose terms are each rounded on their own, given its worst case.
+
+    A term's bounds span its exact and its rounded value, so twice the shift of their middle is what
+    the roundings add up to. Other roundings of that size add as a random walk: a term errs by about
+    0.6 of its width, so 3 times the widths' norm is 5 standard deviations.
+    """
+    shift = low + high - unrounded["low"] - unrounded["high"]
+    walk = 3 * np.sqrt(squared_widths)
+    least = np.fmax(low, unrounded["low"] + np.minimum(shift, 0) - walk)
+    most = np.fmin(high, unrounded["high"] + np.maximum(shift, 0) + walk)
+    is_finite = np.isfinite(shift)
+    return bounds.spanning([np.where(is_finite, least, low), np.where(is_finite, most, high)])
 
 
 def _or_cascaded(wide: Array, low: Array, high: Array) -> Array:
@@ -143,7 +159,7 @@ class ReachCompiler:
             stored = partial(bounds.perhaps_rounded, fmt=fmt, may_overflow=may_overflow)
             return computed(stored, inner) if is_taken else inner
         if function in (*ROW_FUNCTIONS, *LOSS_TOTALS):
-            step = self._total(function, self._step(node.args[0], rounds))
+            step = self._total(function, node.args[0], rounds)
         elif function in PRIMITIVES and (function != "pow" or len(node.args) == 2):
             operands = [self._step(arg, rounds) for arg in node.args]
             if PRIMITIVES[function].is_exact or function in _EXACT:
@@ -163,7 +179,14 @@ class ReachCompiler:
         assert value is not None
         return _constant(value.item(), self._policy)
 
-    def _total(self, function: str, terms: Step) -> Step:
+    @cached_property
+    def _without_roundings(self) -> "ReachCompiler":
+        policy = replace(self._policy, liberty=Liberty.CONSTANTS)
+        return ReachCompiler(policy, self._scope, self._parameters, self._count)
+
+    def _total(self, function: str, node: Node, rounds: bool) -> Step:
+        terms = self._step(node, rounds)
+
         def total_of(part: Callable[[Array], Array]) -> Step:
             return total_step(function, computed(part, terms), self._policy)
 
@@ -174,11 +197,18 @@ class ReachCompiler:
             low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
             squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
         if function == "cascade":
-            wide = self._total("total", terms)
+            wide = self._total("total", node, rounds)
             is_taken = self._policy.liberty >= Liberty.STORES
             return computed(_or_cascaded, wide, low, high) if is_taken else wide
         if function == "amax":
             return computed(lambda *ends: bounds.spanning(ends), low, high)
+        # Terms that share a value of their row, such as its log-sum-exp, share its error too.
+        are_independent = function == "total" or not has_rows(node)
+        if self._policy.liberty >= Liberty.STORES and are_independent and not point:
+            widths = total_of(lambda b: np.square(b["high"] - b["low"]))
+            unrounded = self._without_roundings._total(function, node, rounds=False)
+            ends = computed(_as_noise, low, high, unrounded, widths)
+            low, high = computed(lambda b: b["low"], ends), computed(lambda b: b["high"], ends)
         count = Step(constant=np.array(self._count))
         count = total_of(lambda b: np.ones(b.shape)) if function == "total" else count
         total = computed(_summed, count, low, high, squares)

@@ -68,7 +68,7 @@ class Allowance:
         in_f32, liberties = call.in_f32 + call.conventions, list(_LIBERTIES.items())
         if call.op.reduces is Extent.CLASSES:
             # Its narrow forms are these with roundings, and each way is a pass over long rows.
-            liberties = liberties[: 1 if call.ends_reduced else 2]
+            liberties = liberties[: 1 if call.ends_reduced else 3 if call.variant.backward else 2]
         else:
             in_f32 += [form.root for form in narrow]
         for grade, liberty in liberties:
@@ -121,6 +121,10 @@ class Allowance:
             grades[open_[is_fair & is_near & np.isfinite(values)]] = Grade.STRAY
             grades[open_[is_fair & bounds.holds(reached, values)]] = way.grade
         return grades
+
+    def reached(self, grade: Grade, inputs: Gathered) -> list[Array]:
+        """The bounds of each way to earn this grade."""
+        return [self._run(way.recipe, inputs) for way in self._ways if way.grade is grade]
 
     def usual_in(self, grade: Grade, inputs: Gathered, got: Array) -> str | None:
         def reached(way: _Way) -> int:

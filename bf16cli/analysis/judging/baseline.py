@@ -1,5 +1,6 @@
 """`compare` with a baseline: the allowance comes from the errors of a trusted result."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import rough
 from bf16cli.formats.rounding import Rounding
+from bf16cli.measures.scale import neighbourhoods
 from bf16cli.measures.sums import norm, ratio
 from bf16cli.records.verdict import Baseline
 from bf16cli.tensors.pairing import describe, fits
@@ -23,16 +25,6 @@ from bf16cli.tensors.tensor import Tensor, spans
 _TIMES_THE_WORST = 3
 # Beyond this relative L2 error a baseline would pass an output of zeros.
 _WORST_BASELINE = 0.4
-# The baseline's worst error is sought in so many runs of so many neighbours. An element's size
-# comes from its row, so scattered elements would each need a read.
-_RUNS = _RUN_LENGTH = 256
-
-
-def _drawn_runs(count: int) -> Array:
-    if count <= _RUNS * _RUN_LENGTH:
-        return np.arange(count)
-    starts = np.random.default_rng(0).integers(count, size=(_RUNS, 1))
-    return np.unique((starts + np.arange(_RUN_LENGTH)).clip(max=count - 1))
 
 
 class BaselineExcerpt(TensorExcerpt):
@@ -44,15 +36,40 @@ class BaselineExcerpt(TensorExcerpt):
 
     def error_units(self, fmt: Format) -> Array:
         """In proportion to the sizes, but no finer than the subnormal values are."""
-        return np.maximum(self._sizes * fmt.epsilon, spacing(np.zeros(1), fmt))
+        return np.maximum(self.sizes * fmt.epsilon, spacing(np.zeros(1), fmt))
 
-    def grades(self, got: Array) -> Array:
-        units = self.error_units(self._standard.fmt)
-        most = np.fmax(np.abs(self.baseline - self.exact), self._standard.worst_error * units)
-        is_as_good = np.isfinite(got) & (np.abs(got - self.exact) <= _TIMES_THE_WORST * most)
-        is_as_good = (is_as_good & np.isfinite(most)) | same_values(got, self.baseline)
-        beyond = np.where(is_as_good, Grade.AS_BASELINE, Grade.OUTSIDE)
-        return np.where(super().grades(got) == Grade.NOISE, Grade.NOISE, beyond)
+    def bias_units(self, fmt: Format) -> Array:
+        units = super().bias_units(fmt)
+        errors = np.abs(self.baseline - self.exact) / units
+        scaled: Array = units * max(1, float(np.median(np.append(errors[np.isfinite(errors)], 0))))
+        return scaled
+
+    def as_the_frameworks(self) -> Iterator[Array]:
+        yield self.baseline
+
+    def _of_a_cancelled_row(self) -> Array:
+        """A row may cancel in this kernel and not in the baseline, as in flash attention's dQ.
+
+        It then errs as the large rows do. A row of zeros was never written.
+        """
+        around, which = neighbourhoods(self.positions, self.reference.shape)
+        is_written = self._standard.output.take(around.ravel()).reshape(around.shape).any(axis=1)
+        most = _TIMES_THE_WORST * self._standard.worst_absolute
+        allowed: Array = np.minimum(self._shown_in_large_rows(), most) * is_written[which]
+        return allowed
+
+    def _beyond_noise(self, got: Array, is_near: Array) -> Array:
+        standard, errors = self._standard, np.abs(got - self.exact)
+        shown = np.maximum(self._shown(), standard.baseline_noise.allowed(self.exact, self.sizes))
+        most = _TIMES_THE_WORST * standard.worst_error * self.error_units(standard.fmt)
+        allowed = np.fmax(
+            _TIMES_THE_WORST * np.abs(self.baseline - self.exact), np.minimum(shown, most)
+        )
+        if not (is_near | (errors <= allowed)).all():
+            allowed = np.maximum(allowed, self._of_a_cancelled_row())
+        is_as_good = is_near | ((errors <= allowed) & np.isfinite(allowed))
+        is_as_good |= same_values(got, self.baseline)
+        return np.where(is_as_good, Grade.AS_BASELINE, Grade.OUTSIDE)
 
 
 class BaselineStandard(TensorStandard):
@@ -70,10 +87,12 @@ class BaselineStandard(TensorStandard):
                 f"The baseline is too far from the reference to judge by: its relative L2 error is"
                 f" {rough(self.rel_l2)}. Both must be results of the same computation."
             )
-        excerpt = self.at(_drawn_runs(got.count))
-        errors = np.abs(excerpt.baseline - excerpt.exact) / excerpt.error_units(fmt)
+        absolute = np.abs(self.baseline.take(self.drawn.positions) - self.drawn.exact)
+        errors = absolute / self.drawn.error_units(fmt)
         # In error units. Correct rounding alone errs by half of one.
         self.worst_error = float(errors.max(initial=0.5, where=np.isfinite(errors)))
+        self.worst_absolute = float(absolute.max(initial=0, where=np.isfinite(absolute)))
+        self.baseline_noise = self.noise_of(self.baseline)
 
     def _baseline_error(self) -> float:
         error = size = 0.0

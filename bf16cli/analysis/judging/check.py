@@ -1,5 +1,6 @@
 """`check`: the standard is what an op gives on the kernel's inputs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -46,6 +47,11 @@ class OpExcerpt(Excerpt):
         # Where an op saturates, many inputs share one reference.
         return self.exact + 1j * self.first_input
 
+    @property
+    def rows(self) -> Array:
+        job = self.problem.rows
+        return self.positions // (job.length if job and not job.gives_one_per_row else 1)
+
     def expected(self, standard: Standard) -> Array:
         is_ideal = self.problem.method.compute is Compute.IDEAL
         return super().expected(standard) if is_ideal else self.run(self.problem.result)
@@ -62,6 +68,11 @@ class OpExcerpt(Excerpt):
                 parameters = dict(recipe.parameters) | dict(zip(given, cast, strict=True))
                 yield self.run(replace(recipe, parameters=tuple(parameters.items())))
 
+    def with_rounded_constants(self) -> Iterator[Array]:
+        for ends in self._allowance.reached(Grade.ROUNDED_CONSTANT, self._inputs):
+            yield np.where(self.exact > 0, ends["low"], ends["high"])
+            yield np.where(self.exact > 0, ends["high"], ends["low"])
+
     def usual_in(self, grade: Grade, got: Array) -> str | None:
         return self._allowance.usual_in(grade, self._inputs, got)
 
@@ -72,6 +83,8 @@ class OpStandard(Standard):
         self.subject, self.fmt, self.rounding = problem.subject(), job.fmt, problem.method.rounding
         self.order, self.tensors = job.order, list(job.tensors.values())
         self.axis_name = job.axis_name
+        # In f32 the allowance is that of the functions' own errors, which may all go one way.
+        self.most_bias = math.inf if self.fmt is F32 else self.most_bias
         if rows := problem.rows:
             self.stretch = 1 if rows.gives_one_per_row else min(rows.length, CHUNK)
             self.affordable_stretches = max(6, _SAMPLED_INPUTS // max(rows.length, 64))

@@ -1,4 +1,4 @@
-"""`compare`: the standard is a reference tensor, and the allowance comes from its sizes."""
+"""`compare`: the standard is a reference tensor, and the allowance is the noise that shows."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,14 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.analysis.judging.findings import narrow_reference
+from bf16cli.analysis.judging.noise import ShownNoise
+from bf16cli.analysis.judging.sample import is_far
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.executor import tasks_of
-from bf16cli.errors import InputError
+from bf16cli.errors import ShapeError
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
-from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.rounding import Rounding
-from bf16cli.measures.positions import drawn
+from bf16cli.measures.positions import distinct, drawn
 from bf16cli.measures.scale import column_factors, neighbourhoods, row_length, typical_sizes
 from bf16cli.ops import bounds
 from bf16cli.ops.op import Compute
@@ -26,16 +27,24 @@ from bf16cli.tensors.views import broadcast
 
 # An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
 _F32_NOISE = 2.0**-16
+# What f32 may lose where no other element shows it, as when 1 + erf(x) cancels in GELU's tail: 8
+# roundings of an x that is 4 times the row's size.
+_UNSHOWN_NOISE = 2.0**-19
 # Flash attention and the norms' gradients round a few intermediate results as large as the row's.
 _ROUNDED_EPSILONS = 3
 # In f32, a gradient or an interpolation errs up to this share. Inputs cut to tf32 err 8 times more.
 _F32_STEPS = 2.0**-13
 # A row that is small because it cancels errs as the others do. Garbage errs by its whole size.
 _MOST_OF_A_SMALL_ROW = 1 / 2
+# A row under this share of a large row's size counts as small.
+_SMALL_ROW = 1 / 4
 # What an f64 reference leaves of a sum that is 0.
 _F64_NOISE = 2.0**-40
 # Fewer rows tell little of a column.
 _FEWEST_ROWS = 8
+# The noise is measured in so many runs of so many neighbours. An element's size comes from its row,
+# so scattered elements would each need a read.
+_RUNS = _RUN_LENGTH = 256
 
 
 class TensorExcerpt(Excerpt):
@@ -47,7 +56,7 @@ class TensorExcerpt(Excerpt):
         return self.reference.take(self.positions).astype(np.float64)
 
     @cached_property
-    def _sizes(self) -> Array:
+    def sizes(self) -> Array:
         """A sum that cancels errs as much as its neighbours, which do not."""
         around, which = neighbourhoods(self.positions, self.reference.shape)
         rows = self.reference.take(around.ravel()).reshape(around.shape)
@@ -59,38 +68,76 @@ class TensorExcerpt(Excerpt):
         sizes: Array = np.maximum(np.abs(self.exact), around)
         return sizes
 
-    def grades(self, got: Array) -> Array:
-        fmt, exact = self._standard.fmt, self.exact
-        expected = self.expected(self._standard)
+    @property
+    def rows(self) -> Array:
+        return self.positions // row_length(self.reference.shape)
+
+    def _shown(self) -> Array:
+        """The errors that the noise in the rest of the output accounts for."""
+        return self._standard.noise.allowed(self.exact, self.sizes)
+
+    def _shown_in_large_rows(self) -> Array:
+        """The same, if this row is small only because it cancels."""
+        overall = np.maximum(self._standard.scales[0], self.sizes)
+        return self._standard.noise.allowed(self.exact, overall)
+
+    def _is_f32_noise(self, got: Array, is_near: Array) -> Array:
+        standard, exact = self._standard, self.exact
+
+        def holds(room: Array) -> Array:
+            reached = bounds.widened(bounds.spanning([exact]), 0, room)
+            return bounds.holds(bounds.rounded(reached, standard.fmt, standard.rounding), got)
+
         # On an exact tie, the way that it goes is the cast's doing.
-        is_tie = np.abs(exact - expected) == spacing(exact, fmt) / 2
-        noise = bounds.widened(bounds.spanning([exact]), 0, _F32_NOISE * self._sizes * ~is_tie)
-        is_finite = np.isfinite(got) & np.isfinite(expected)
-        share = max(_ROUNDED_EPSILONS * fmt.epsilon, _F32_STEPS)
-        cancelled = np.minimum(share * self._standard.scales[0], _MOST_OF_A_SMALL_ROW * self._sizes)
-        reasons = {
-            Grade.NOISE: bounds.holds(bounds.rounded(noise, fmt, self._standard.rounding), got),
-            Grade.STRAY: is_finite & (steps_between(got, expected, fmt) <= 1),
-            Grade.ROUNDED_STEPS: is_finite
-            & (np.abs(got - exact) <= np.maximum(share * self._sizes, cancelled)),
-        }
-        return np.select(list(reasons.values()), list(reasons), Grade.OUTSIDE)
+        is_tie = np.abs(exact - self.expected(standard)) == spacing(exact, standard.fmt) / 2
+        is_noise = holds(_F32_NOISE * self.sizes * ~(is_tie & is_near))
+        is_sure = is_near | holds(_UNSHOWN_NOISE * self.sizes)
+        if (is_noise & ~is_sure).any():
+            is_sure |= holds(self._shown())
+        return is_noise & is_sure
+
+    def _beyond_noise(self, got: Array, is_near: Array) -> Array:
+        """The grades of the elements that f32 does not account for."""
+        if is_near.all():
+            return np.full(got.size, Grade.STRAY)
+        share = self._standard.most_share
+        most = np.minimum(share * self._standard.scales[0], _MOST_OF_A_SMALL_ROW * self.sizes)
+        allowed = np.maximum(
+            np.minimum(self._shown(), share * self.sizes),
+            np.minimum(self._shown_in_large_rows(), most),
+        )
+        is_finite = np.isfinite(got) & np.isfinite(self.expected(self._standard))
+        is_rounding = is_finite & (np.abs(got - self.exact) <= allowed)
+        return np.select([is_near, is_rounding], [Grade.STRAY, Grade.ROUNDED_STEPS], Grade.OUTSIDE)
+
+    def grades(self, got: Array) -> Array:
+        is_near = ~is_far(got, self.expected(self._standard), self._standard.fmt)
+        is_noise = self._is_f32_noise(got, is_near)
+        return np.where(is_noise, Grade.NOISE, self._beyond_noise(got, is_near | is_noise))
 
     def error_units(self, fmt: Format) -> Array:
-        return spacing(self._sizes, fmt)
+        return spacing(self.sizes, fmt)
+
+    def bias_units(self, fmt: Format) -> Array:
+        """A row that is small because it cancels has the errors of the large rows."""
+        return spacing(np.maximum(self.sizes, _SMALL_ROW * self._standard.scales[0]), fmt)
 
 
 class TensorStandard(Standard):
     other_mix_up = ", or swap the operands: the output under test comes first"
+    knows_the_op = False
 
     def __init__(self, got: Tensor, reference: Tensor, fmt: Format, rounding: Rounding) -> None:
         if reference.count == 1:
             reference = broadcast(replace(reference, shape=()), got.shape)
         if not fits(got, reference.shape, reference.has_shape):
-            raise InputError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
+            raise ShapeError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
         shape = got.shape if got.has_shape or not reference.has_shape else reference.shape
         self.reference, self.fmt, self.rounding = replace(reference, shape=shape), fmt, rounding
         self.order, self.tensors = Order.plain(shape), [reference]
+        self.output = got
+        # The share of an element's size that rounded steps explain at most.
+        self.most_share = max(_ROUNDED_EPSILONS * fmt.epsilon, _F32_STEPS)
         self.subject = Subject(
             op="compare",
             dtype=fmt.name,
@@ -114,6 +161,21 @@ class TensorStandard(Standard):
             [self.reference.values(n * length, (n + 1) * length) for n in chosen.tolist()]
         )
         return float(np.quantile(typical_sizes(rows), 0.9)), column_factors(rows)
+
+    @cached_property
+    def drawn(self) -> TensorExcerpt:
+        """A fair sample, or all if they are few."""
+        count = self.order.count
+        starts = drawn(_RUNS, -(-count // _RUN_LENGTH)) * _RUN_LENGTH
+        return self.at(distinct((starts[:, None] + np.arange(_RUN_LENGTH)).clip(max=count - 1)))
+
+    def noise_of(self, result: Tensor) -> ShownNoise:
+        values = result.take(self.drawn.positions).astype(np.float64)
+        return ShownNoise.of(values, self.drawn.exact, self.drawn.sizes, self.fmt, self.most_share)
+
+    @cached_property
+    def noise(self) -> ShownNoise:
+        return self.noise_of(self.output)
 
     def tasks(self) -> list[Span]:
         return tasks_of(self.reference.count)

@@ -1,5 +1,6 @@
 """`check` of a matmul or an attention: the standard is the f64 result, with room for f32 sums."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -30,6 +31,10 @@ class ContractionExcerpt(Excerpt, Generic[Piece]):
     @property
     def exact(self) -> Array:
         return self.reach.exact
+
+    @property
+    def rows(self) -> Array:
+        return self.positions // self.contraction.width
 
     @property
     def noise(self) -> Array:
@@ -71,6 +76,10 @@ class ContractionExcerpt(Excerpt, Generic[Piece]):
 
     def error_units(self, fmt: Format) -> Array:
         return np.fmax(spacing(self.exact, fmt), self.reach.room)
+
+    def bias_units(self, fmt: Format) -> Array:
+        # The room is six standard deviations or more.
+        return np.fmax(spacing(self.exact, fmt), self.reach.room / 6)
 
 
 class MatmulExcerpt(ContractionExcerpt[Terms]):
@@ -141,6 +150,8 @@ class ContractionStandard(Standard):
         self.subject, self.order = contraction.subject(method), Order.plain(contraction.shape)
         self.tensors = list(contraction.operands.values())
         self._excerpt = MatmulExcerpt if isinstance(contraction, Matmul) else AttentionExcerpt
+        # A tensor core's f32 sum truncates, so in f32 the whole room may be a bias.
+        self.most_bias = math.inf if self.fmt is F32 else self.most_bias
         if isinstance(contraction, Attention):
             narrow = contraction.weights_format(self.fmt)
             if narrow is not F32:

@@ -22,6 +22,8 @@ from bf16cli.records.verdict import Cause
 _MOST, _NEARLY_ALL = 0.75, 0.97
 # A suspect is named only if luck would match as well less often than this.
 _MAX_LUCK = 0.01
+# And it fails an output only if less often than this. That takes 8 of 16 values, for truncation.
+_PROOF_LUCK = 2e-5
 # The chance that an unrelated gross error matches a prediction to the bit, and nearly.
 _EXACT_BY_LUCK, _NEAR_BY_LUCK = 0.005, 0.2
 # A fitted value matches a few elements whatever they are. It also matches a row or two, since a
@@ -104,8 +106,13 @@ class _Evidence:
         excused = Grade.ROUNDED_CONSTANT if prediction.is_fitted else Grade.FLUSHED
         witnesses = self._hits & prediction.exact & (sample.grades > excused)
         rows = np.unique(sample.excerpt.positions[witnesses] // sample.standard.stretch).size
+        # In a small output, fewer will do if the mistake gives every element.
+        is_whole = not prediction.is_fitted and prediction.exact.all()
         return (
-            how_many(witnesses) >= MIN_WITNESSES
+            (
+                how_many(witnesses) >= MIN_WITNESSES
+                or (is_whole and _luck(sample, prediction, witnesses & ~sample.far) <= _PROOF_LUCK)
+            )
             and (rows >= _LEAST_FITTED_ROWS or not prediction.is_fitted)
             and how_many(self._shows & prediction.exact) >= _NEARLY_ALL * how_many(self._tested)
             and self._covered >= _NEARLY_ALL

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import field
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
@@ -32,6 +33,17 @@ class Grade(IntEnum):
     # One step from any of those. Many such are a fault if they lean one way.
     STRAY = 8
     OUTSIDE = 9
+
+
+class FewResults(NamedTuple):
+    count: int
+    epsilons: int
+
+
+# Under 16 results, chance can put all errors on one side (once in 30,000 outputs), so they show
+# neither noise nor bias. They may then err by 4 roundings, each of half an epsilon at worst. In
+# bf16 that is 1.6%, the tolerance of torch.testing.assert_close.
+FEW_RESULTS = FewResults(count=16, epsilons=2)
 
 
 @frozen
@@ -71,6 +83,11 @@ class Excerpt(ABC):
         return self.exact
 
     @property
+    def rows(self) -> Array:
+        """Equal where two elements may share a rounding, such as that of a softmax's sum."""
+        return self.positions
+
+    @property
     def noise(self) -> Array | float:
         """The most that a kernel's own rounding adds to a mistake, if that is known."""
         return math.inf
@@ -83,8 +100,16 @@ class Excerpt(ABC):
         """What a sound kernel's error at each position is in proportion to."""
         return spacing(self.exact, fmt)
 
+    def bias_units(self, fmt: Format) -> Array:
+        """About what a sound kernel errs at each position, and no less than a step."""
+        return self.error_units(fmt)
+
     def as_the_frameworks(self) -> Iterator[Array]:
         """The values that their own kernels give, where those are known to the bit."""
+        return iter(())
+
+    def with_rounded_constants(self) -> Iterator[Array]:
+        """The smallest and the largest magnitudes that rounded constants can give."""
         return iter(())
 
     def usual_in(self, grade: Grade, got: Array) -> str | None:
@@ -103,6 +128,11 @@ class Standard(ABC):
     axis_name = "reference"
     # How else an output that is not of the format may have come about.
     other_mix_up = ""
+    # Without the op, only the errors' size suggests what is rounding.
+    knows_the_op = True
+    # The mean error, in steps, that the allowance may hide beyond that of the frameworks' kernels.
+    # Infinite where a sound kernel's bias may fill the allowance.
+    most_bias = 0.1
     # Why a sound kernel's results differ, if f32 arithmetic is not all of it.
     noise_message = ""
     # Whether the allowance is so sure that an error of one step beyond it fails by itself.

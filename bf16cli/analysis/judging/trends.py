@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from bf16cli.analysis.judging.bias import Lean, directions
 from bf16cli.analysis.judging.sample import Sample
-from bf16cli.analysis.judging.standard import Excerpt, Grade
+from bf16cli.analysis.judging.standard import FEW_RESULTS, Excerpt, Grade
 from bf16cli.formats.arrays import Array, spacing
-from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many, norm
 
 # By chance, 19 of 20 errors go one way once in 25,000 outputs.
@@ -25,24 +25,21 @@ _TIMES_THE_BASELINE = 2
 # Rounded steps move at least a tenth of the elements that they can. Of this many elements that
 # they can move, none moves once in 1,000 outputs.
 _ENOUGH_TO_SHOW, _LEAST_SHOWN = 64, 0.005
-
-
-@frozen
-class Lean:
-    # As in "toward zero".
-    direction: str
-    share: float
+# The share of a framework's error that its replay may miss, since exp and log differ in a last bit.
+_UNREPLAYED = 1 / 8
 
 
 def could_testify(sample: Sample[Excerpt], granted: Grade) -> bool:
     """Whether enough errors lie beyond `granted` to show a trend, or to prove a mistake."""
-    return how_many(sample.grades > granted) >= MIN_WITNESSES
+    return how_many(sample.grades > granted) >= min(MIN_WITNESSES, max(4, sample.got.size // 8))
 
 
 def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
     """The way that the errors beyond `granted` go, if they go one way."""
     if sample.excerpt.baseline is not None:
         return _lean_beside(sample, sample.excerpt.baseline)
+    # Without the op, nothing says that rounded steps would move the results one way.
+    granted = granted if sample.standard.knows_the_op else Grade.FLUSHED
     if not could_testify(sample, granted):
         return None
     usable = sample.is_witness & np.isfinite(sample.got) & np.isfinite(sample.expected)
@@ -57,7 +54,7 @@ def lean_of(sample: Sample[Excerpt], granted: Grade) -> Lean | None:
     error = ((sample.got - sample.exact) / spacing(sample.exact, sample.fmt)).clip(-1, 1)
     upward = np.sign(sample.got - sample.expected)
     leans = []
-    for direction, signs in _directions(sample.exact):
+    for direction, signs in directions(sample.exact):
         share = how_many(upward[strays] * signs[strays] > 0) / how_many(strays)
         surplus = float((upward * signs)[beyond_f32].sum())
         is_sure = surplus >= _SIGMAS * math.sqrt(how_many(beyond_f32))
@@ -76,11 +73,6 @@ def _is_dither(sample: Sample[Excerpt], signs: Array) -> bool:
     along, against = float(chances.clip(0).sum()), -float(chances.clip(max=0).sum())
     is_as_many = how_many(usable & sample.differs) <= along + against + _SIGMAS * math.sqrt(along)
     return is_as_many and along > 4 * against
-
-
-def _directions(exact: Array) -> list[tuple[str, Array]]:
-    outward, up = np.sign(exact), np.ones_like(exact)
-    return [("toward zero", -outward), ("away from zero", outward), ("down", -up), ("up", up)]
 
 
 def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
@@ -103,7 +95,7 @@ def excess_spread(sample: Sample[Excerpt], granted: Grade) -> float | None:
 def _errors_beside(sample: Sample[Excerpt], baseline: Array) -> tuple[Array, Array, Array]:
     """The references, and the output's and the baseline's errors over the rms of a sound one."""
     usable = sample.is_witness & sample.is_fair & np.isfinite(sample.got + sample.exact + baseline)
-    exact, units = sample.exact[usable], sample.excerpt.error_units(sample.fmt)[usable]
+    exact, units = sample.exact[usable], sample.excerpt.bias_units(sample.fmt)[usable]
     errors, trusted = ((values[usable] - exact) / units for values in (sample.got, baseline))
     floor = norm(spacing(exact, sample.fmt) / units) / math.sqrt(12)
     rms = max(norm(trusted), floor) / math.sqrt(max(1, exact.size))
@@ -120,11 +112,22 @@ def _lean_beside(sample: Sample[Excerpt], baseline: Array) -> Lean | None:
     exact, errors, trusted = _errors_beside(sample, baseline)
     leans = [
         Lean(direction, float((errors * signs > 0).mean()))
-        for direction, signs in _directions(exact)
+        for direction, signs in directions(exact)
         if (errors @ signs - abs(trusted @ signs)) > exact.size + _SIGMAS * norm(errors)
         and (errors * signs > 0).mean() > 0.75
     ]
     return max(leans, key=lambda lean: lean.share, default=None)
+
+
+def _is_like_a_framework(sample: Sample[Excerpt]) -> bool:
+    """A few results show no noise, so a large error must be the very one that a framework makes."""
+    at = np.isfinite(sample.got + sample.exact)
+    got, exact = sample.got[at], sample.exact[at]
+    error, steps = norm(got - exact), norm(spacing(got, sample.fmt))
+    if error <= max(FEW_RESULTS.epsilons * sample.fmt.epsilon * norm(exact), 1.5 * steps):
+        return True
+    replays = sample.excerpt.as_the_frameworks()
+    return any(norm(got - values[at]) <= max(steps, _UNREPLAYED * error) for values in replays)
 
 
 def shows_rounding(sample: Sample[Excerpt]) -> bool:
@@ -132,6 +135,11 @@ def shows_rounding(sample: Sample[Excerpt]) -> bool:
 
     If it is exact everywhere else, they are no excuse for a few large errors.
     """
+    if not sample.standard.knows_the_op:
+        # Its allowance is made of the noise that shows.
+        return True
+    if sample.standard.order.count < FEW_RESULTS.count:
+        return _is_like_a_framework(sample)
     near = sample.is_witness & sample.is_fair & ~sample.far & np.isfinite(sample.expected)
     shown = how_many(near & (sample.grades > Grade.FLUSHED))
     if shown > _LEAST_SHOWN * how_many(near) or how_many(near) < _ENOUGH_TO_SHOW:

@@ -9,6 +9,7 @@ import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging import findings
+from bf16cli.analysis.judging.bias import Lean, mean_lean
 from bf16cli.analysis.judging.diagnosis import Diagnosis, diagnose
 from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
@@ -16,7 +17,6 @@ from bf16cli.analysis.judging.suspects import SUSPECTS, Suspect
 from bf16cli.analysis.judging.suspects.prediction import Case
 from bf16cli.analysis.judging.tally import Spots, VerdictTally
 from bf16cli.analysis.judging.trends import (
-    Lean,
     could_testify,
     excess_spread,
     lean_of,
@@ -69,7 +69,7 @@ class Deliberation:
 
     @cached_property
     def lean(self) -> Lean | None:
-        return lean_of(self.sample, self.granted)
+        return lean_of(self.sample, self.granted) or mean_lean(self.sample)
 
     @cached_property
     def spread(self) -> float | None:
@@ -84,6 +84,8 @@ class Deliberation:
     def blamed(self) -> Array:
         """What a cause must explain: the faults, or else the most that there is to explain."""
         grades = self.sample.grades
+        if self.lean and self.lean.among is not None and not self.outside:
+            return self.lean.among
         is_stray = grades == Grade.STRAY
         faults = (grades > self.granted) & ~is_stray
         if (self.lean or (self.spread and not self.outside)) and how_many(is_stray) > how_many(
@@ -154,7 +156,7 @@ class Deliberation:
     @cached_property
     def diagnosis(self) -> Diagnosis | None:
         structure = self.placed[1] if self.is_faulty and self.placed else None
-        case = Case(self.sample, self.blamed, structure)
+        case = Case(self.sample, self.blamed, structure, self.lean is not None)
         return diagnose(case, filter(self._is_tried, SUSPECTS))
 
     @cached_property
@@ -196,7 +198,7 @@ class Deliberation:
             usual = findings.WIDE_NOISE if self.tally.figures.forgiven else findings.NOISE.message
             message = sample.standard.noise_message or usual
             noise = replace(findings.NOISE, explained=self.noise_share, message=message)
-            is_noise = self.is_mostly_noise if is_sound else self.noise_share == 1
+            is_noise = self.is_mostly_noise if is_sound else self.noise_share == 1 and not self.lean
             return found.cause if found else noise if is_noise else findings.UNEXPLAINED
         covered = ratio(
             how_many(sample.differs & (sample.grades <= habit)), how_many(sample.differs)

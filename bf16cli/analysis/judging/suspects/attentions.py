@@ -12,6 +12,7 @@ from bf16cli.analysis.judging.fit import excess, fit
 from bf16cli.analysis.judging.suspects.casts import mode_message, stored_in_mode
 from bf16cli.analysis.judging.suspects.contractions import half_a_step_smaller, should_not_truncate
 from bf16cli.analysis.judging.suspects.prediction import (
+    REMAINDER,
     Case,
     Prediction,
     loosely,
@@ -23,7 +24,7 @@ from bf16cli.engine.attention import Scene, exponentials, softmax, totals
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief
-from bf16cli.formats.rounding import Mode
+from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.measures.sums import how_many
 from bf16cli.tensors.tensor import spans
 
@@ -83,6 +84,21 @@ def _with_window(keys_back: int, scene: Scene) -> Array:
     return scene.mixed(softmax(np.where(is_too_old, -np.inf, scene.masked())))
 
 
+def _with_moved_mask(shift: int, choose: np.ufunc, scene: Scene) -> Array:
+    """Each key is masked as the more open, or the more closed, of itself and its neighbour."""
+    assert scene.mask is not None
+    neighbours = (np.arange(scene.mask.shape[2]) + shift).clip(0, scene.mask.shape[2] - 1)
+    return replace(scene, mask=choose(scene.mask, scene.mask[..., neighbours])).output()
+
+
+_MOVED_MASKS = (
+    (1, np.maximum, "Each query also sees the key before those of its mask."),
+    (-1, np.maximum, "Each query also sees the key after those of its mask."),
+    (-1, np.minimum, "No query sees the first key of its mask."),
+    (1, np.minimum, "No query sees the last key of its mask."),
+)
+
+
 @best_of
 def wrong_mask(case: Case[AttentionExcerpt]) -> _Variants:
     attention = case.sample.excerpt.contraction
@@ -99,6 +115,8 @@ def wrong_mask(case: Case[AttentionExcerpt]) -> _Variants:
         yield partial(_with_diagonal, attention.depth - attention.height), message
     if "mask" in attention.operands:
         yield lambda scene: replace(scene, mask=None).output(), "The mask is not applied."
+        for shift, sees, message in _MOVED_MASKS:
+            yield partial(_with_moved_mask, shift, sees), f"{message} Check the mask's bounds."
     for count in sorted({-attention.depth % block for block in _BLOCKS} - {0}):
         message = (
             f"The {count} keys that pad the last block count as zeros. Set their scores to -inf."
@@ -240,18 +258,26 @@ def wrong_parameter(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
     return (replace(prediction, is_fitted=True) for prediction in _fitted_scale(case))
 
 
+def _clear_results(case: Case[AttentionExcerpt]) -> Array:
+    sample = case.sample
+    is_quiet = sample.excerpt.reach.room < _CLEAR_STEPS * spacing(sample.exact, sample.fmt)
+    is_clear: Array = sample.is_fair & sample.is_witness & is_quiet
+    return is_clear
+
+
+def _steps_below(case: Case[AttentionExcerpt], values: Array) -> Array:
+    """How much nearer to zero than these values each clear result is."""
+    sample = case.sample
+    steps = (values - sample.got) * np.sign(sample.exact) / spacing(sample.exact, sample.fmt)
+    clear: Array = steps[case.once(_clear_results)]
+    return clear
+
+
 def _truncated_on_average(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
     """Rounded weights hide a truncation in each result, but not in the mean of many."""
-    sample, excerpt = case.sample, case.sample.excerpt
-    step = spacing(sample.exact, sample.fmt)
-    is_clear = sample.is_fair & sample.is_witness & (excerpt.reach.room < _CLEAR_STEPS * step)
-    if np.unique(excerpt.positions[is_clear] // excerpt.contraction.width).size < MIN_WITNESSES:
+    sample, excerpt, steps_below = case.sample, case.sample.excerpt, partial(_steps_below, case)
+    if np.unique(excerpt.rows[case.once(_clear_results)]).size < MIN_WITNESSES:
         return
-
-    def steps_below(values: Array) -> Array:
-        steps: Array = ((values - sample.got) * np.sign(sample.exact) / step)[is_clear]
-        return steps
-
     loss = steps_below(sample.exact)
     doubt = 3 * loss.std() / math.sqrt(loss.size)
     is_half_a_step = abs(loss.mean() - 0.5) + doubt < 0.2
@@ -280,9 +306,34 @@ def _truncated_to_the_bit(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
             yield replace(found, is_proof=True)
 
 
+def _with_truncated_weights(fmt: Format, scene: Scene) -> Array:
+    weights = exponentials(scene.masked())
+    output: Array = scene.mixed(round_array(weights, fmt, Rounding(Mode.TRUNCATE)))
+    return output / totals(weights)
+
+
+def _truncated_weights(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
+    """One helper that truncates may cast the weights, and the output too."""
+    sample, excerpt = case.sample, case.sample.excerpt
+    if not case.has_bias or not case.once(_clear_results).any():
+        return
+    narrow = excerpt.contraction.weights_format(sample.fmt)
+    held = excerpt.run(partial(_with_truncated_weights, narrow))
+    advice = mode_message(Mode.TRUNCATE, sample.fmt)
+    for mode, what in ((Mode.NEAREST_EVEN, "weights"), (Mode.TRUNCATE, "weights and the output")):
+        values = sample.stored(held, Rounding(mode))
+        # A kernel that works in blocks truncates other weights, so only the mean is the same.
+        loss, rest = (_steps_below(case, rival).mean() for rival in (sample.exact, values))
+        if abs(rest) < REMAINDER * loss:
+            fits = excess(sample.got, values, sample.fmt) <= excerpt.reach.room
+            found = loosely(fits, sample.differs, f"The softmax {what} are truncated. {advice}")
+            yield replace(found, is_on_average=True)
+
+
 def truncation(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:
     if should_not_truncate(case.sample):
         yield from list(_truncated_on_average(case)) or _truncated_to_the_bit(case)
+        yield from _truncated_weights(case)
 
 
 def special_values(case: Case[AttentionExcerpt]) -> Iterator[Prediction]:

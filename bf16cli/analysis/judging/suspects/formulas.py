@@ -128,7 +128,7 @@ def wrong_parameter(case: Case[OpExcerpt]) -> Iterator[Prediction]:
     if not problem.call.parameters:
         return
     stretch_of = sample.excerpt.positions // standard.stretch
-    blamed = np.unique(stretch_of[case.blamed])
+    blamed = np.unique(stretch_of[sample.differs if case.has_bias else case.blamed])
     chosen = blamed[:: 1 + blamed.size * _FITTED_SHARE // standard.affordable_stretches]
     few = np.isin(stretch_of, chosen) & np.isfinite(sample.got)
     if not few.any():

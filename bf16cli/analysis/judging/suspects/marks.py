@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bf16cli.analysis.judging.bias import directions
 from bf16cli.analysis.judging.check import OpExcerpt
+from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking
+from bf16cli.analysis.judging.trends import MIN_WITNESSES
 from bf16cli.formats.arrays import Array
 from bf16cli.measures.sums import how_many
 
@@ -14,6 +17,9 @@ AT_SPECIAL_VALUES = (
     "It is wrong only where an input or the result is NaN, infinite or masked. Look for inf - inf"
     " or 0*inf, and for a min, max or comparison that drops a NaN."
 )
+# The rounding of a whole model in bf16 comes to about 3% of its logits' size. Twice that is gross.
+_GROSS = 1 / 16
+_ONE_SIDED = 0.95
 
 
 def special_values(case: Case[Excerpt]) -> Iterator[Prediction]:
@@ -23,6 +29,20 @@ def special_values(case: Case[Excerpt]) -> Iterator[Prediction]:
 def _is_sorted(values: Array) -> bool:
     rises = np.sign(np.diff(values))
     return bool(rises.size > 8 and abs(np.nansum(rises)) > 0.9 * rises.size)
+
+
+def _is_plain_noise(sample: Sample[Excerpt], blamed: Array, inside: Array) -> bool:
+    """Whether the part may only have been computed in another order, as a cached step is."""
+    errors, sizes = (sample.got - sample.exact)[blamed], np.abs(sample.exact)
+    typical = np.median(sizes[inside | blamed])
+    if not np.median(np.abs(errors) / np.maximum(sizes[blamed], typical)) < _GROSS:
+        return False
+    # A whole model's rows each have an offset, so only a known op's one-sided errors tell.
+    is_one_sided = any(
+        how_many(errors * signs > 0) >= max(MIN_WITNESSES, _ONE_SIDED * errors.size)
+        for _, signs in directions(sample.exact[blamed])
+    )
+    return not (is_one_sided and sample.standard.knows_the_op)
 
 
 def region(case: Case[Excerpt]) -> Iterator[Prediction]:
@@ -35,6 +55,8 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     if _is_sorted(inputs[case.blamed]) and not is_tail_or_lane:
         return
     inside = structure.holds(sample.standard.order.flat(excerpt.positions))
+    if _is_plain_noise(sample, case.blamed, inside):
+        return
     # It is no region if as many errors of the same size lie outside it.
     errors = np.nan_to_num(np.abs(sample.got - sample.exact), nan=np.inf)
     is_as_wrong = (errors >= np.median(errors[case.blamed])) & (sample.grades > Grade.FLUSHED)

@@ -20,8 +20,10 @@ def _held_in_f32(case: Case[OpExcerpt]) -> Array:
 
 
 def _sound_kernels(case: Case[OpExcerpt]) -> list[tuple[Recipe, Array]]:
-    excerpt = case.sample.excerpt
-    return [(recipe, excerpt.run(recipe)) for recipe in excerpt.problem.sound_recipes()]
+    excerpt, problem = case.sample.excerpt, case.sample.excerpt.problem
+    # One number would match one of the many variations by luck.
+    recipes = [problem.fused] if problem.call.ends_reduced else problem.sound_recipes()
+    return [(recipe, excerpt.run(recipe)) for recipe in recipes]
 
 
 def _casts_its_inputs(case: Case[OpExcerpt]) -> bool:

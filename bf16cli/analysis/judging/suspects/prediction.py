@@ -28,6 +28,8 @@ class Case(Generic[AnyExcerpt]):
     blamed: Array
     # The rows, columns or lanes in which the failures lie, if they form a pattern.
     structure: Structure | None
+    # Whether the errors go one way.
+    has_bias: bool
     _answers: dict[object, Any] = field(default_factory=dict)
 
     def once(self, compute: Callable[["Case[AnyExcerpt]"], _Answer]) -> _Answer:
