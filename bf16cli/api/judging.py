@@ -111,6 +111,7 @@ def compare(
     'exact'
     """
     with working(options, CompareOptions) as space:
+        space.inputs.options = replace(space.inputs.options, is_compared=True)
         got, reference = read_alike(got, reference)
         judged, wanted = _open_output(got, space), space.source("reference", reference)
         # A baseline or logits ask for the judgement of one tensor, however it is stored.

@@ -22,6 +22,8 @@ class ReadOptions:
     host: Host = field(default_factory=Host)
     # An output under test holds values of the format, however few of their digits are printed.
     is_judged: bool = False
+    # A comparison speaks for all of a text, so no value of it may be skipped.
+    is_compared: bool = False
 
 
 @frozen

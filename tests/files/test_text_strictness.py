@@ -110,7 +110,7 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
         ("0.001 *\n1.5\n2.5\n", "", "factor"),
         ("Loss (x1000)\n1.5\n2.5\n", "", "factor"),
         ("1e3 * [1.5, 2.5]", "", "factor"),
-        ("[1.5, 2.5]\n3.5\n", "", "'3.5' outside its list"),
+        ("[1.5, 2.5]\n3.5\n", "", "line 2: a number in '3.5'"),
         ("[[oops, 1], [2, 3]]", "", "'oops' is not a number"),
         ("0,5, 1,25, 2,5\n", "", "`decimal_comma=True`"),
         ("0,5\n1,25\n2,75\n", ":0", "`decimal_comma=True`"),
@@ -119,13 +119,13 @@ def test_an_index_is_not_data(text, style, start, step, separator, values):
         ("4049 4000\n", "@bf16", "hex or decimal"),
         ("0000000000000001\n0000000000000010\n", "@bf16", "hex or binary"),
         ("3f80,,4000\n", "@bf16", "missing"),
-        ("{0x3f80,,0x4000}\n", "@bf16", "missing"),
+        ("{0x3f80,,0x4000}\n", "@bf16", "empty element"),
         ("3f80\t4000\n\t3e00\n", "@bf16", "missing"),
         ("a: tensor([1., 2.])\nb: tensor([1., 2., 3.])", "", "Keep one tensor"),
         ("tensor([1.])\ntensor([1.], dtype=torch.bfloat16)", "", "several lists"),
         ("tensor([0.3000], dtype=torch.bfloat16)", "", "no value of bf16 prints as '0.3000'"),
         ("tensor([16457, 3], dtype=torch.int16)", "", "bit patterns or integers"),
-        ("12 [1.5 2.5\n13  3.5]", "", "'12' outside its list"),
+        ("12 [1.5 2.5\n13  3.5]", "", "line 1: a number in '12"),
         ("0.5\n1.25\nall in units of 1e-3\n", "", "put # before a line that is not data"),
         ("0.0,0.5\n1.0,0.25\n2.0,0.75\n", "", "an index or offsets"),
         ("0.000e+00 0.5\n1.000e+01 0.25\n2.000e+01 0.75\n", "", "an index or offsets"),
@@ -169,7 +169,6 @@ def test_words_whose_base_is_plain(text, content):
         ("[0] 0.5\n[1] 1.25\n", "", "[0], [1]"),
         ("In [0, 1] or more\n0.5\n1.25\n", "", "[0, 1]"),
         ("scale 8\ntensor([0.5, 1.25])", "", "scale 8"),
-        ("tensor([0.5, 1.25]) and 3 more", "", "3 more"),
         ('{"x": [0.5, 1.25], "scale": 8}', "", "scale: 8"),
         ("0x3f00 0x3fa0 /* 0x4000 */", "", "0x4000"),
     ],
@@ -335,7 +334,7 @@ def test_a_thin_space_groups_digits(text, space):
 
 def test_what_stands_for_a_value_is_never_dropped(text):
     text.refuses("marks a missing value", "0.25\n########\n0.5\n")
-    text.refuses("'nan' outside its list", "tensor([0.5, 1.5])\nnan\n")
+    text.refuses("line 2: a number in 'nan'", "tensor([0.5, 1.5])\nnan\n")
 
 
 def test_a_printed_frame_with_numbered_columns(text):

@@ -1,6 +1,7 @@
 """Tells a first column that only counts the rows: an index, or the offsets of a dump."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
@@ -22,6 +23,10 @@ def _steps(column: list[str]) -> set[float]:
             values = [float(cell) if base == 10 else int(cell, base) for cell in column]
             found.append({later - earlier for earlier, later in pairwise(values)})
     return min(found, key=len, default=set())
+
+
+def counts_rows(column: Sequence[str]) -> bool:
+    return all(map(_is_whole, column)) and _steps(list(column)) == {1}
 
 
 def has_index(rows: list[list[str]]) -> bool:

@@ -3,16 +3,18 @@
 import json
 import re
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.files.text.lists import IN_QUOTES, flattened
-from bf16cli.files.text.numbers import CellSpool, note_skipped
+from bf16cli.files.text.numbers import CellSpool
+from bf16cli.files.text.skipping import holds_a_value, left_out, note_skipped
 from bf16cli.files.text.words import choose_words, is_text_column
 from bf16cli.tensors.tensor import CHUNK, MAX_TENSORS, Tensor
+from bf16cli.text import listed, quoted
 
 # An object, or a list of objects, after any comments.
 START = re.compile(r'\s*+((#|//|```).*\s*+)*+(\[\s*+)?\{\s*+["}]')
@@ -37,10 +39,27 @@ def _by_name(value: Any) -> dict[str, Any]:
     return {name: [record.get(name) for record in records] for name in names}
 
 
-def _flat_object(pairs: list[tuple[str, Any]]) -> Any:
+def _check_index(keys: list[str], request: Request) -> None:
+    """A column is read in the order of the file, which its keys may put in doubt."""
+    if keys == list(map(str, range(len(keys)))):
+        return
+    # Whole numbers without leading zeros rise as their lengths and then their digits do.
+    rising, shown = sorted(keys, key=lambda key: (len(key), key)), listed(keys, 12)
+    is_sorted_as_text = rising not in (keys, keys[::-1]) and sorted(keys) in (keys, keys[::-1])
+    if is_sorted_as_text or (request.options.is_compared and keys != rising):
+        cause = "sorted as text" if is_sorted_as_text else "out of order"
+        raise InputError(
+            f"{request.place} is ambiguous: its keys ({shown}) are {cause}, so the values may be"
+            " meant in the order of the file or of the keys. Save them as a list."
+        )
+    request.note(f"read in the order of the file, without the keys {shown}.")
+
+
+def _flat_object(request: Request, pairs: list[tuple[str, Any]]) -> Any:
     """Joins nested keys with dots. Keys 0, 1, 2 are the index of a column, as pandas writes it."""
     may_be_column = pairs and pairs[0][0].isdecimal()
     if may_be_column and all(key.isdecimal() and type(value) is not dict for key, value in pairs):
+        _check_index([key for key, _ in pairs], request)
         return [value for _, value in pairs]
     found: dict[str, Any] = {}
     for key, value in pairs:
@@ -65,10 +84,15 @@ def parse_json(text: str, request: Request) -> dict[str, Any]:
     # Short numbers recur, and then share one string.
     as_text = lru_cache(1 << 12)(str)
     decoder = json.JSONDecoder(
-        object_pairs_hook=_flat_object, parse_float=as_text, parse_int=as_text, parse_constant=str
+        object_pairs_hook=partial(_flat_object, request),
+        parse_float=as_text,
+        parse_int=as_text,
+        parse_constant=str,
     )
     try:
         return _by_name(decoder.decode(f"[{text}]" if is_json_lines else text))
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{request.place} is truncated or is not JSON: {error}.") from None
 
@@ -104,8 +128,21 @@ def _tensor(value: Any, request: Request) -> Tensor:
     return replace(spool.flat(), shape=shape, has_shape=len(shape) > 1)
 
 
+def _skip_keys(skipped: dict[str, Any], request: Request) -> None:
+    for name, value in skipped.items() if request.options.is_compared else ():
+        for cell in _first_cells(value):
+            if holds_a_value(cell, request):
+                advice = "Name the key to compare, as in FILE:KEY."
+                raise left_out(request, f"key {quoted(name)}", cell, advice)
+    pieces = (f"{name}: {value!s:.80}" for name, value in skipped.items())
+    note_skipped(request, "what is not a list of numbers", pieces)
+
+
 def read_object(values: dict[str, Any], request: Request) -> list[Tensor]:
-    """The key that is asked for, or else the lists of numbers, or else the single numbers."""
+    """The key that is asked for, or else the lists of numbers, or else the single numbers.
+
+    A comparison takes both the lists and the single numbers.
+    """
     if len(values) > MAX_TENSORS:
         raise InputError(f"{request.place} has over {MAX_TENSORS:,} keys, which is the limit.")
     if request.name is not None and request.name in values:
@@ -116,10 +153,10 @@ def read_object(values: dict[str, Any], request: Request) -> list[Tensor]:
             for name, value in values.items()
             if value is not None and not is_text_column(_first_cells(value), request)
         }
-        chosen = {name: v for name, v in numeric.items() if isinstance(v, list)} or numeric
+        lists = {name: value for name, value in numeric.items() if isinstance(value, list)}
+        chosen = lists if lists and not request.options.is_compared else numeric
     if not request.name:
-        skipped = (f"{name}: {value!s:.80}" for name, value in values.items() if name not in chosen)
-        note_skipped(request, "what is not a list of numbers", skipped)
+        _skip_keys({name: value for name, value in values.items() if name not in chosen}, request)
     tensors = []
     for name, value in chosen.items():
         of_key = replace(

@@ -19,7 +19,9 @@ _SAMPLE_CHARACTERS = 8192
 _WINDOW = re.compile(r"(?s).{1,500000}[^\s,]*")
 _RUN = re.compile(r"[^\[\]]{1,65536}[^\s,\[\]]*")
 _FAULTS = {
-    r"\.\.\.": "has values left out as '...'. Print with set_printoptions(threshold=sys.maxsize).",
+    r"\.\.\.": "has values left out as '...'. Print with set_printoptions(threshold=sys.maxsize),"
+    " or in gdb after: set print elements unlimited",
+    "<repeats ": "has values left out as <repeats>. Print after: set print repeats unlimited",
     r"[,\[]\s*+,": "has an empty element between two commas. Write nan there.",
     rf",\s*+{ELEMENT.pattern}\s++[^\s,\]]": "lacks a comma between elements. Remove stray text.",
     rf"\[\s*+({ELEMENT.pattern}\s++)++{ELEMENT.pattern},": "lacks a comma after its first element.",
@@ -56,13 +58,14 @@ def _shape(text: str, place: str) -> tuple[int, ...]:
     return flattened(nested, place)[1]
 
 
-def read_list(text: str, request: Request) -> Tensor:
+def read_list(text: str, request: Request, has_wide_words: bool = False) -> Tensor:
+    """`has_wide_words` says that the text states a dtype whose elements are not bytes."""
     for pattern, problem in _FAULTS.items():
         if re.search(pattern, text):
             raise InputError(f"{request.place} {problem}")
     text = text.replace('""', "null").replace("''", "null").replace('"', "").replace("'", "")
     sample = ELEMENT.findall(text[:_SAMPLE_CHARACTERS])
-    spool = CellSpool(request, choose_words(sample, request, is_list=True))
+    spool = CellSpool(request, choose_words(sample, request, True, has_wide_words))
     for window in _WINDOW.finditer(text):
         spool.add(ELEMENT.findall(window[0]))
     shape = _shape(text, request.place)

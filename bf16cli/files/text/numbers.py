@@ -32,10 +32,6 @@ _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 # 1,234 and 1.234 each mean two things, depending on where the file was written.
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
 _GROUPED = re.compile(rf"({_LEAD}([.,' ])[0-9]{{3}}(?:\2[0-9]{{3}})*)((?!\2)[.,][0-9]+)?")
-# A common factor, such as "1.0e+03 *" or "x 10^3". With a number on each side, 2 x 3 is a shape.
-FACTOR = re.compile(
-    r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
-)
 
 
 class BadCell(Exception):
@@ -164,19 +160,3 @@ def without_gaps(tensors: list[Tensor], request: Request) -> Iterable[Tensor]:
         yield tensor
     if counts:
         request.note(f"left out {listed(counts)}.")
-
-
-def note_skipped(request: Request, what: str, pieces: Iterable[str]) -> None:
-    """Pieces with digits come first, and are quoted so that their first number shows."""
-    ordered = sorted(pieces, key=lambda piece: not re.search(r"\d", piece))
-    shown = [quoted(re.sub(r"^\D+(\D{40}\d)", r"...\1", piece.strip()), 80) for piece in ordered]
-    if shown:
-        request.note(f"skipped {what}: {listed(shown)}.")
-
-
-def skip_text(request: Request, what: str, lines: list[str]) -> None:
-    """Text beside the values is skipped with a note, unless it may scale them."""
-    if factor := next(filter(FACTOR.search, lines), None):
-        advice = "Print the values in full, or remove it to read them as they stand."
-        raise InputError(f"{request.place}: {quoted(factor)} looks like a factor. {advice}")
-    note_skipped(request, what, lines)

@@ -1,5 +1,6 @@
-"""Printed tensors: finds each list, strips what wraps it, and takes its dtype from the wrapper."""
+"""Printed tensors and C initialisers: finds each list, and takes its dtype from its wrapper."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,9 @@ from bf16cli.errors import InputError
 from bf16cli.files.bits import refuse_if_ambiguous
 from bf16cli.files.request import ReadOptions, Request
 from bf16cli.files.text.lists import ELEMENT, read_list
-from bf16cli.files.text.numbers import skip_text
+from bf16cli.files.text.skipping import note_skipped
+from bf16cli.files.text.words import COMMENT
+from bf16cli.files.text.wrapper import CONSTRUCTOR, ROW, placeholder, skip_wrapper
 from bf16cli.formats.decimals import values_that_print
 from bf16cli.formats.elements import F32, FLOAT_FORMATS, Format, find_format
 from bf16cli.formats.encoding import same_values, to_bits
@@ -19,7 +22,9 @@ from bf16cli.text import quoted
 
 _VALUE = r"[-+\N{MINUS SIGN}]?(?:\.?\d[\w.]*+(?:[-+]\d++)?|nan|inf(?:inity)?|true|false|null|none)"
 _CALL = r"(?:tensor|array|float\d\w{0,20})\("
-_SHAPE = re.compile(r"\b(?:[sS]hape|[sS]ize|strides?)\W{0,4}[\[(][\d, ]*+[\])]")
+_SHAPE = re.compile(r"\b(?:[sS]hape|[sS]ize|strides?)[^\w\n]{0,4}[\[(][\d, ]*+[\])]")
+# The sizes of an array in C, as in x[2][3] = {.
+_DECLARED_SIZES = re.compile(r"(?:\[\w{0,40}\] ?){1,32}+(?=\s*+=\s*+\{)")
 # Where data begins: a list, a tuple, or the one number of a scalar tensor.
 _START = re.compile(
     rf"""(?<![\w\]]) (?!  # No list, but the [0] or [1,0] of a log.
@@ -27,35 +32,41 @@ _START = re.compile(
     (?:\[\s*+){{1,40}}+ (?:  # A list, known by its first or second element.
         {_VALUE}(?:[\s,\]]|/\d+,|\(|\Z) | ["'\](] | [\w.]{{0,40}}{_CALL} | \Z
         | [^\[\]\n]{{0,40}},[ ]{_VALUE}[,\]] )
+    | (?:(?<!\w)|(?=\{{[^{{}}\n]{{0,40}}\.))  # In braces. Not the sizes of CPUFloatType{{2,3}}.
+        (?:\{{(?:\s|//.*+|/\*.{{0,400}}?\*/)*+){{1,40}}+ {_VALUE}(?:[,}}]|\s++[^=:]|\Z)
     | ^[ \t]*+(?:\w++[ ]*+=[ ]*+)?(?P<tuple>\()\(*+{_VALUE},
     | (?:{_CALL}|\b(?:numpy|value)=[ ]?(?={_VALUE}[)>])) (?P<scalar>{_VALUE})""",
     re.I | re.M | re.X,
 )
-# A line of bare numbers, or one whose first or last cell is a number.
-_ROW = re.compile(
-    r"^[ \t]*+[-+.]?\d(?:[-+.\deE,;| \t]*+$|[\d.]*+[,;|\t][^ ].*)|[,;|\t][-+]?[\d.]++$"
-    r"|^[ \t]*+[-+]?(?:nan|inf)\s*?$",
-    re.M,
+# Such as device='cuda:0' or grad_fn=<AddBackward0>. One whose value is a number is not among them.
+_KEYWORD = re.compile(
+    r",\s*+\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[A-Za-z][\w.]*)"
 )
-# Such as device='cuda:0' or grad_fn=<AddBackward0>.
-_KEYWORD = re.compile(r"\b\w{1,20}=(\w*\([^()]{0,200}\)|<[^<>]{0,200}>|'[^']{0,200}'|[\w.]+)")
-_DTYPE = re.compile(r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(")
+_REST_OF_CALL = re.compile(r"\A(?=,)(?:.*,[ \t]*\n)++.*")
+_DTYPE = re.compile(
+    r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(|\b(u?int(?:8|16))_t\b"
+)
+
+
+def _without_sizes(text: str) -> str:
+    """A shape or a declared size is no data. Each line keeps its number."""
+    return _SHAPE.sub("", _DECLARED_SIZES.sub("", text) if "{" in text else text)
 
 
 def holds_a_list(head: str) -> bool:
     """Rows of numbers make it a table, whose titles may mention a list such as [0, 1]."""
-    head = _SHAPE.sub("", head[: 1 << 16])
+    head = _without_sizes(head[: 1 << 16])
     if not (start := _START.search(head)):
         return False
     lead = head[: start.start()].rpartition("\n")[2].strip()
-    is_mentioned = start[0][0] == "[" and lead and not lead.endswith(("(", "="))
-    return not is_mentioned or not _ROW.search(re.sub(r"\[[^\]]*\]?", "[]", head))
+    is_mentioned = start[0][0] in "[{" and lead and not lead.endswith(("(", "="))
+    return not is_mentioned or not ROW.search(re.sub(r"[\[{][^\]}]*[\]}]?", "[]", head))
 
 
 def _list_end(text: str, start: int, place: str) -> int:
     depth = 0
-    for mark in re.compile(r"[\[(\])]").finditer(text, start):
-        depth += 1 if mark[0] in "[(" else -1
+    for mark in re.compile(r"[\[({\])}]").finditer(text, start):
+        depth += 1 if mark[0] in "[({" else -1
         if not depth:
             return mark.end()
     raise InputError(f"{place} is truncated: a bracket is never closed.")
@@ -77,24 +88,45 @@ def _without_prefixes(body: str, lead: str) -> str:
     return re.sub("\n" + pattern, "\n", body) if pattern else body
 
 
-def _without_calls(body: str) -> str:
+def _without_calls(body: str, place: str) -> str:
     """np.float32(0.9) is 0.9, and a tuple is a list."""
-    body = re.sub(r",\s*+" + _KEYWORD.pattern, "", body.replace("nan(ind)", "nan"))
-    body, calls = re.subn(r"\b[A-Za-z_][\w.]{0,40}\(", "", body)
+    body = _KEYWORD.sub("", re.sub(r"nan\((?:ind|0x\w++)\)", "nan", body))
+    body, calls = re.subn(CONSTRUCTOR, "", body)
+    if other := re.search(r"(?<![\w.])[\w.]++\(", body):
+        problem = f"the call {quoted(other[0])} in its list would be left out"
+        raise InputError(f"{place}: {problem}. Print its result.")
     return body.replace(")", "" if calls else "]").replace("(", "[")
 
 
-def _take_apart(text: str, place: str) -> tuple[list[str], str]:
-    """The lists, and the text around them."""
-    bodies, around, end = [], [], 0
+def _in_brackets(body: str, request: Request) -> str:
+    """The list without comments, calls, braces, or the u that ends an unsigned word in C."""
+    if "#" in body or "/" in body:
+        note_skipped(
+            request, "as a comment", filter(re.compile(r"\d").search, COMMENT.findall(body))
+        )
+        body = COMMENT.sub(" ", body)
+    if body[0] == "{":
+        body = re.sub(r"[uU](?<=[\da-fA-F].)\b", "", body).replace("{", "[").replace("}", "]")
+    return _without_calls(body, request.place) if "(" in body else body
+
+
+def _take_apart(text: str, request: Request) -> tuple[list[str], str]:
+    """The lists, and the text around them with a placeholder for each."""
+    bodies, around, end, lead = [], [], 0, ""
     while match := _START.search(text, end):
         start = max(match.start(), match.start("tuple"), match.start("scalar"))
         around.append(text[end:start])
-        end = match.end() if match["scalar"] else _list_end(text, start, place)
-        if "\n" in (body := text[start:end]):
-            body = _without_prefixes(body, text[text.rfind("\n", 0, start) + 1 : start])
-        bodies.append(_without_calls(body) if "(" in body else body)
-    return bodies, "\n".join([*around, text[end:]])
+        # Only the first list of a line stands behind the prefix of a log.
+        if not bodies or "\n" in around[-1]:
+            lead = around[-1].rpartition("\n")[2]
+        end = match.end() if match["scalar"] else _list_end(text, start, request.place)
+        around.append(placeholder(body := text[start:end]))
+        bodies.append(
+            _in_brackets(_without_prefixes(body, lead) if "\n" in body else body, request)
+        )
+    # The call around the last list may end on a later line, which has the prefix too.
+    rest = _REST_OF_CALL.sub(lambda call: _without_prefixes(call[0], lead), text[end:], count=1)
+    return bodies, "".join([*around, rest])
 
 
 def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
@@ -127,19 +159,19 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
     return replace(tensor, element=element_of(fmt), read=read, uncertainty=uncertainty)
 
 
-def _skip_wrapper(wrapper: str, request: Request) -> None:
-    """Numbers around the lists get a note, or a refusal if they look like data."""
-    lines = re.sub(r"[(,:]\s*+" + _KEYWORD.pattern, "", wrapper).split("\n")
-    numbered = [line.strip() for line in lines if re.search(r"(?<![\w.])(?<!\w:)\d", line)]
-    skip_text(request, "the text around the list", numbered)
-    if (stray := _ROW.search(wrapper)) or wrapper.count("]") > wrapper.count("["):
-        what = quoted(stray[0].strip()) if stray else "a ]"
-        raise InputError(f"{request.place} has {what} outside its list. Keep only whole lists.")
+def _refuse_missing_elements(text: str, count: int, place: str) -> None:
+    """C fills an array with zeros where its initialiser ends early."""
+    sizes = [re.findall(r"\[(\w*)\]", found) for found in _DECLARED_SIZES.findall(text)]
+    if all(size.isdecimal() for each in sizes for size in each):
+        declared = sum(math.prod(map(int, each)) for each in sizes)
+        if declared > count:
+            problem = f"declares {declared:,} elements, but lists {count:,}"
+            raise InputError(f"{place} {problem}. List them all, or remove the size.")
 
 
 def _stated_dtype(text: str, lists: int, place: str) -> str:
     """The dtype that every list has, or "" if none is stated."""
-    named = _DTYPE.findall(text) if "dtype" in text or "float16" in text else []
+    named = _DTYPE.findall(text) if any(word in text for word in ("dtype", "t16", "t8_t")) else []
     dtypes = {"".join(groups).lower() for groups in named}
     if len(dtypes) > 1 or 0 < len(named) < lists:
         raise InputError(f"{place} holds several lists of unlike dtypes. Keep one.")
@@ -148,20 +180,24 @@ def _stated_dtype(text: str, lists: int, place: str) -> str:
 
 
 def read_printed(text: str, request: Request) -> Tensor:
-    bodies, wrapper = _take_apart(_SHAPE.sub("", text), request.place)
+    bodies, wrapper = _take_apart(_without_sizes(text), request)
     data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
-    _skip_wrapper(wrapper, request)
+    # Such as the [0, 1] of "3 at [0, 1]".
+    may_be_indexes = not re.search(r"[^\d\s,\[\]]", data) and not re.search(r"\w\(|\{", text)
+    skip_wrapper(wrapper, text, may_be_indexes, request)
+    if "{" in text:
+        _refuse_missing_elements(text, sum(1 for _ in ELEMENT.finditer(data)), request.place)
     dtype = _stated_dtype(text, len(bodies), request.place)
     if len(bodies) > 1:
         request.note(f"its {len(bodies):,} tensors are read as one, stacked on a new first axis.")
     fmt = find_format(dtype)
     if fmt and fmt in FLOAT_FORMATS:
         return _read_as_printed(data, fmt, request)
-    tensor = read_list(data, request)
+    tensor = read_list(data, request, has_wide_words="16" in dtype or "32" in dtype)
     own, is_decimal = request.options.fmt, tensor.element.name == "text"
     if request.options.is_judged and is_decimal and not dtype and not tensor.is_exact_in(own):
         with suppress(InputError):
             return _read_as_printed(data, own, request) if own in FLOAT_FORMATS else tensor
-    if dtype in ELEMENTS and not request.bits_of and not request.as_integers:
+    if dtype in ELEMENTS and is_decimal and not request.bits_of and not request.as_integers:
         refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
     return tensor

@@ -9,9 +9,17 @@ from statistics import mode
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import Request
-from bf16cli.files.text.index import has_index
-from bf16cli.files.text.numbers import FACTOR, MISSING, CellSpool, note_skipped, skip_text
+from bf16cli.files.text.index import counts_rows, has_index
+from bf16cli.files.text.numbers import MISSING, CellSpool
 from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, split_rows
+from bf16cli.files.text.skipping import (
+    FACTOR,
+    holds_a_number,
+    holds_a_value,
+    left_out,
+    note_skipped,
+    refuse_factor,
+)
 from bf16cli.files.text.words import choose_words, is_text_column, is_value
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
@@ -23,6 +31,7 @@ MAX_COLUMNS = 1 << 21
 _RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
 # A cell that is no number, but was probably meant as one.
 _DAMAGED = re.compile(r"^[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*$|\s-?\d*\.\d")
+_PRINT_ALONE = "Print the values alone or as CSV"
 _YEAR = re.compile(r"19\d\d|20[0-3]\d")
 _SUMMARY = re.compile(r"\s*(grand )?(totals?|sum|mean|average):?\s*", re.I)
 
@@ -47,6 +56,13 @@ class Table:
         rows = [[cell.strip() for cell in row] for _, row in found]
         if max(map(len, rows), default=0) > MAX_COLUMNS:
             raise InputError(f"{self.place} has over {MAX_COLUMNS:,} columns. Save it as .npy.")
+        if not any(self._is_value(cell) for row in rows for cell in row):
+            last = found[-1][0] if found else 1
+            text = quoted(head.split("\n", last)[last - 1].strip())
+            raise InputError(
+                f"{self.place}, line {last}: {text} is not a number. The text holds no numbers that"
+                f" stand alone, in rows or in a list. {_PRINT_ALONE}."
+            )
         first = self._first_data_row(rows)
         above = [row for row in rows[:first] if any(row)]
         self.names = self._names(above[-1], rows[first:]) if above else []
@@ -54,12 +70,26 @@ class Table:
             above, first = [*above, rows[first]], first + 1
             self.names = self._names(above[-1], rows[first:])
         self.first_line, self.sample, self.width = found[first][0], rows[first:], len(rows[first])
-        lines = [" ".join(filter(None, row)) for row in above]
-        # A plain header is expected, and needs no note.
-        is_plain = len(self.names) > 1 and not any(map(_DAMAGED.match, self.names))
-        skip_text(request, "as a title or header", lines[:-1] if is_plain else lines)
+        self._row_lines = [line for line, _ in found[first:]]
+        self._skip_titles({line: " ".join(filter(None, row)) for line, row in found[:first]})
         if request.name and not self.names:
             self.names = self._names_in_a_comment(head, request.name)
+
+    def _skip_titles(self, above: dict[int, str]) -> None:
+        request, titles = (
+            self.request,
+            [(n, text.strip()) for n, text in above.items() if text.strip()],
+        )
+        # A plain header is expected, and needs no note.
+        if len(self.names) > 1 and not any(map(_DAMAGED.match, self.names)):
+            del titles[-1:]
+        refuse_factor(request, (title for _, title in titles))
+        for line, title in titles if request.options.is_compared and not request.name else ():
+            is_header = len(self.names) > 1 and line == max(above)
+            if not is_header and holds_a_value(title, request):
+                advice = "Put # before a line that is not data, or name a column."
+                raise left_out(request, f"line {line}", title, advice)
+        note_skipped(request, "as a title or header", (title for _, title in titles))
 
     def _names_in_a_comment(self, head: str, wanted: str) -> list[str]:
         """np.savetxt writes its header as a comment."""
@@ -70,11 +100,7 @@ class Table:
         return []
 
     def _first_data_row(self, rows: list[list[str]]) -> int:
-        if not (valued := [row for row in rows if any(map(self._is_value, row))]):
-            last = f": {quoted(' '.join(rows[-1]))} is not a number" if rows else ""
-            raise InputError(
-                f"{self.place}{last}. It holds no numbers that stand alone, in rows or in [ ]."
-            )
+        valued = [row for row in rows if any(map(self._is_value, row))]
         if self.request.options.header is False:
             return 0
         width, is_below_header = mode(map(len, valued[len(valued) // 2 :])), False
@@ -184,9 +210,27 @@ class Table:
                 )
         elif chosen[1:] and chosen[0] == used[0] and names[used[0]] in ("", "Unnamed: 0"):
             del chosen[0]
-        skipped = (names[n] or ", ".join(columns[n][:3]) for n in sorted({*used} - {*chosen}))
-        note_skipped(self.request, "the columns that hold an index or text", skipped)
+        skipped = sorted({*used} - {*chosen})
+        if not self.names or self.request.options.is_compared:
+            self._refuse_values_in(skipped, chosen, columns)
+        pieces = (names[n] or ", ".join(columns[n][:3]) for n in skipped)
+        note_skipped(self.request, "the columns that hold an index or text", pieces)
         return chosen
+
+    def _refuse_values_in(
+        self, skipped: list[int], chosen: list[int], columns: list[tuple[str, ...]]
+    ) -> None:
+        """Without a header, a label stands before its values, and they do not just count rows."""
+        are_indexes = bool(skipped) and counts_rows(columns[chosen[-1]])
+        for n in skipped:
+            may_label = self.names or (n < chosen[-1] and not are_indexes)
+            # Such as i=0, i=1.
+            if may_label and counts_rows([re.sub(r"\A\w++=", "", cell) for cell in columns[n]]):
+                continue
+            for line, cell in zip(self._row_lines, columns[n], strict=True):
+                if holds_a_value(cell, self.request) if may_label else holds_a_number(cell):
+                    advice = f"{_PRINT_ALONE}, or name the column that holds them."
+                    raise left_out(self.request, f"line {line}", cell, advice)
 
     def _spool_rows(self, columns: list[int], spool: CellSpool) -> None:
         width, comments, lines, row = self.width, list[str](), list[int](), [""]

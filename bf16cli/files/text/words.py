@@ -1,4 +1,4 @@
-"""Bit patterns as text: hex words, C initialisers and Verilog's $readmemh files."""
+"""Bit patterns as text: hex words, dumps and Verilog's $readmemh files."""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ import numpy as np
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.files.text.index import has_index
-from bf16cli.files.text.numbers import MISSING, BadCell, CellSpool, is_number, note_skipped
+from bf16cli.files.text.numbers import MISSING, BadCell, CellSpool, is_number
 from bf16cli.files.text.rows import Blocks
+from bf16cli.files.text.skipping import note_skipped
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import INTEGER_FORMATS
 from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor
@@ -22,7 +23,7 @@ HEX_SUFFIXES = tuple(_BASES)
 _WORD = re.compile(r"(0x|[0-9]*'h)?([0-9a-f][0-9a-f_]*)", re.I)
 # With the unknown bits that a simulator prints.
 _ANY_WORD = re.compile(_WORD.pattern + "|[0-9a-fxz]{4}", re.I)
-_COMMENT = re.compile(r"//[^\n]*|#(?!N/A)[^\n]*|/\*(?:(?!/\*).)*?\*/", re.S)
+COMMENT = re.compile(r"//[^\n]*|#(?!N/A|[A-Z/0]+[!?])[^\n]*|/\*(?:(?!/\*).)*?\*/", re.S)
 # A word, or the gap between two commas.
 _TOKEN = re.compile(r"[^\s,;{}\"]+|(?<=,)(?= *,)")
 # What is wrong with a cell that is no word, by the first form that it has.
@@ -116,7 +117,22 @@ def _guess_element(words: Sequence[re.Match[str]], request: Request) -> Element:
     return ELEMENTS[name]
 
 
-def choose_words(tokens: Sequence[str], request: Request, is_list: bool = False) -> Words | None:
+def _refuse_parts_of_words(tokens: Sequence[str], element: Element, request: Request) -> None:
+    """Words that all fit half the width are far likelier a dump of bytes than all subnormal."""
+    half = element.storage.itemsize
+    narrow = re.compile(rf"(?i)(0x|8'h)?[0-9a-f]{{1,{half}}}|(0b)?[01]{{8}}|-\d\d?|-?[12]\d\d")
+    filled = [token for token in tokens if token.strip("0xX")]
+    if half > 1 and len(tokens) > 1 and filled and all(map(narrow.fullmatch, tokens)):
+        raise InputError(
+            f"{request.place} is ambiguous: its words, such as {filled[0]}, are all narrower than"
+            f" {element.name}, as in a dump of bytes. Give the raw file, or dump it with od -An -v"
+            f" -tx{half}. If they are whole words, write {2 * half} hex digits for each."
+        )
+
+
+def choose_words(
+    tokens: Sequence[str], request: Request, is_list: bool = False, has_wide_words: bool = False
+) -> Words | None:
     """How to read a sample's cells as bit patterns, or None if they are numbers."""
     if request.as_integers:
         return None
@@ -126,6 +142,8 @@ def choose_words(tokens: Sequence[str], request: Request, is_list: bool = False)
     are_prefixed = sum(bool(word[1]) for word in words) >= max(1, len(numeric) - 1)
     if wants_words(request) or are_prefixed:
         element = request.bits_of or _guess_element(words, request)
+        if not has_wide_words:
+            _refuse_parts_of_words(numeric, element, request)
         return Words(element, _BASES.get(request.suffix, (10, 2, 16)), prefers_first=is_list)
 
     def all_are(pattern: str) -> bool:
@@ -145,7 +163,7 @@ def choose_words(tokens: Sequence[str], request: Request, is_list: bool = False)
 
 def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
     """Words that run on from line to line. Nothing for other text, such as a table of words."""
-    head = _COMMENT.sub(" ", head[: 1 << 16])
+    head = COMMENT.sub(" ", head[: 1 << 16])
     rows = [row for line in head.split("\n") if (row := _TOKEN.findall(line))]
     is_table = re.search(r"[,;|]|\t\w", head) and not re.search(r"[{@<]", head)
     if is_table or request.name is not None or request.options.header or has_index(rows):
@@ -161,8 +179,8 @@ def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
         return f"line {line + lines_above}"
 
     for line, block in blocks():
-        comments += filter(re.compile(r"\d").search, _COMMENT.findall(block))
-        block = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), block)
+        comments += filter(re.compile(r"\d").search, COMMENT.findall(block))
+        block = COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), block)
         parts = re.split(r"@([0-9a-fA-F]{1,16})", block)
         for address, part in zip(["", *parts[1::2]], parts[::2], strict=True):
             if address and int(address, 16) != spool.count:
