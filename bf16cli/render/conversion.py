@@ -8,7 +8,7 @@ from bf16cli.render.screen import Screen
 from bf16cli.text import counted, listed
 
 # These say that the file may not hold what was meant. The summary covers the other findings.
-_SHOWN_FINDINGS = ("bad-scale", "missing-scale", "flattered", "integers-collide")
+_SHOWN_FINDINGS = ("bad-scale", "missing-scale", "flattered", "integers-collide", "whole-numbers")
 
 
 def show_conversion(screen: Screen, report: ConversionRecord) -> None:

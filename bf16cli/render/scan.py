@@ -29,7 +29,7 @@ _COUNTS = (
     ("distinct_after", "distinct", ""),
 )
 # These findings tell of harm that a small error would seem to deny.
-_WARNINGS = ("missing-scale", "nonfinite-input", "integers-collide")
+_WARNINGS = ("missing-scale", "nonfinite-input", "integers-collide", "whole-numbers")
 
 
 def lead_with_warnings(
@@ -56,7 +56,8 @@ def cast_summary(report: ScanRecord) -> tuple[str, str]:
     if not total.count:
         return "There are no floating-point values to cast.", ""
     if total.exact:
-        return f"Every value is already exact in {report.dtype}.", GOOD
+        which = "value that is cast" if any(row.skipped for row in report.tensors) else "value"
+        return f"Every {which} is already exact in {report.dtype}.", GOOD
     if total.blocks and not total.overflow and not total.inf_to_nan:
         return (
             f"The relative L2 error is {error_text(total)}, at {total.bits_per_weight:.3g} bits a"
@@ -96,6 +97,13 @@ def _show_answer(screen: Screen, report: ScanRecord) -> None:
     summary, style = cast_summary(report)
     if total.blocks and total.tensors > 1 and not total.exact and total.update_error is None:
         summary += f" The median tensor's error is {rough(median_error(report))}."
+    is_stored_so = all(row.dtype == report.dtype for row in report.tensors if not row.skipped)
+    if total.tensors > 1 and is_stored_so and not report.update and report.dtype != "f32":
+        summary += (
+            " It is stored so, and what that rounding lost cannot be seen here. To see whether a"
+            " training step can still move these values, give its size as `update`."
+        )
+        style = "bold"
     if update := _update_summary(report):
         screen.paragraph(update, style="bold")
     screen.paragraph(summary, style="" if update and style != BAD else style)

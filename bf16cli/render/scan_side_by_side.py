@@ -20,13 +20,11 @@ from bf16cli.render.screen import BAD, FAINT, Column, Screen, styled
 from bf16cli.text import counted, joined, listed, percent
 
 Scans = Mapping[str, ScanRecord]
-# A tensor stands out at this many times the median error. In a trained model, the matrices
-# without a cause differ by about a tenth.
-_STANDS_OUT = 1.5
-# One format is far worse than another on a tensor at this many times the error,
+# The headline gives the worst tensor's error too if it is this many times the median. In a trained
+# model, the matrices without a cause differ by about a tenth.
 _FAR_WORSE = 2
-# or if it takes this much more of the tensor's values below its normal range.
-_MORE_TOO_SMALL = 0.25
+# But not if it is less than bf16 can cost a single value, which is half its epsilon.
+_WORTH_A_WARNING = 2**-8
 # Beside more formats than this, a cause has room for one word.
 _ROOMY = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -58,20 +56,8 @@ def _update_summary(reports: Scans) -> str:
     return f"Of the values, a step of {brief(first.update)} cannot move {joined(stuck)}."
 
 
-def _is_far_worse(row: TensorScan, other: TensorScan) -> bool:
-    """The counts tell of small values, whose loss the large ones hide from the error."""
-    more_too_small = row.underflow + row.subnormal - other.underflow - other.subnormal
-    return (
-        unflattered_error(row) > _FAR_WORSE * unflattered_error(other)
-        or more_too_small > _MORE_TOO_SMALL * row.count
-    )
-
-
-def _is_as_good(report: ScanRecord, other: ScanRecord) -> bool:
-    others = {row.name: row for row in other.tensors}
-    return median_error(report) <= median_error(other) and not any(
-        _is_far_worse(row, others[row.name]) for row in ranked_tensors(report)
-    )
+def _cost(error: float, report: ScanRecord) -> str:
+    return f"{rough(error)} in {report.dtype}"
 
 
 def _caveat(reports: list[ScanRecord]) -> str:
@@ -79,8 +65,10 @@ def _caveat(reports: list[ScanRecord]) -> str:
     costs, is_flattered = [], False
     for report in reports:
         worst = max(ranked_tensors(report), key=unflattered_error)
-        if (error := unflattered_error(worst)) > _FAR_WORSE * median_error(report):
-            costs.append(f"{100 * error:.3g}% in {report.dtype}")
+        if (error := unflattered_error(worst)) > max(
+            _FAR_WORSE * median_error(report), _WORTH_A_WARNING
+        ):
+            costs.append(_cost(error, report))
             is_flattered |= bool(worst.rel_l2_ordinary)
     if not costs:
         return ""
@@ -90,24 +78,18 @@ def _caveat(reports: list[ScanRecord]) -> str:
 
 
 def _cast_summary(reports: Scans) -> str:
-    """Gives figures for the formats that no other beats in both size and error, smallest first."""
-    errors = {name: median_error(r) for name, r in reports.items() if r.total.rel_l2 != math.inf}
-    bits = {name: _bits(report.total) for name, report in reports.items()}
-    best: list[str] = []
-    for name in sorted(errors, key=lambda name: (round(bits[name], 1), errors[name])):
-        if not any(_is_as_good(reports[smaller], reports[name]) for smaller in best):
-            best.append(name)
+    finite = {name: report for name, report in reports.items() if report.total.rel_l2 != math.inf}
+    lossy = [report for report in finite.values() if not report.total.exact]
     sentences = []
-    if best:
-        costs = [f"{100 * errors[name]:.3g}% in {name} ({bits[name]:.3g} bits)" for name in best]
-        whose = "The median tensor's" if reports[best[0]].total.tensors > 1 else "The"
+    if lossy:
+        costs = [_cost(median_error(report), report) for report in lossy]
+        whose = "The median tensor's" if lossy[0].total.tensors > 1 else "The"
         sentences.append(f"{whose} relative L2 error is {joined(costs)}.")
-    if caveat := _caveat([reports[name] for name in best]):
+    if caveat := _caveat(lossy):
         sentences.append(caveat)
-    if beaten := [name for name in errors if name not in best]:
-        verb = "is" if len(beaten) == 1 else "are"
-        sentences.append(f"{joined(beaten)} {verb} no smaller and no better.")
-    if overflowing := [name for name in reports if name not in errors]:
+    if exact := [name for name, report in finite.items() if report.total.exact]:
+        sentences.append(f"No value changes in {joined(exact)}.")
+    if overflowing := [name for name in reports if name not in finite]:
         sentences.append(f"Values go out of range in {joined(overflowing)}.")
     return " ".join(sentences)
 
@@ -163,14 +145,6 @@ def _sufferers(reports: Scans) -> dict[str, str]:
     return causes
 
 
-def _is_even(report: ScanRecord) -> bool:
-    rows = ranked_tensors(report)
-    errors = sorted(row.rel_l2 or 0 for row in rows)
-    # Of two tensors, the median is the worse one, which must not be its own yardstick.
-    usual = min(median_error(report), errors[(len(errors) - 1) // 2])
-    return errors[-1] < _STANDS_OUT * usual and not any(row.rel_l2_ordinary for row in rows)
-
-
 def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
     has_update = any(report.total.update_error is not None for report in reports.values())
     lossy = {name: r for name, r in reports.items() if has_update or not r.total.exact}
@@ -183,9 +157,6 @@ def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
     if has_causes:
         columns.append(("why", [causes[tensor] for tensor in tensors]))
     screen.columns(columns, "l" + "r" * len(lossy) + "l")
-    if tensors and not has_causes and not has_update and all(map(_is_even, lossy.values())):
-        screen.gap()
-        screen.paragraph("No tensor stands out, so keeping a few in bf16 would gain little.")
 
 
 def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
@@ -207,6 +178,8 @@ def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
         _show_worst(screen, reports, top)
     screen.findings(findings)
     notes = []
+    if total.tensors > 1:
+        notes.append("These errors do not tell which tensors matter to a model's output.")
     if any(report.total.blocks for report in reports.values()):
         notes.append("Bits include the scales.")
     if any(map(leaves_out_vectors, reports.values())):

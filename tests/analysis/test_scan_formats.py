@@ -116,8 +116,7 @@ def test_outliers_do_not_hide_the_error_of_the_other_values(bf16, columns, rows)
     assert report["total"]["rel_l2_ordinary"] == pytest.approx(expected, rel=0.05)
     assert "flattered" in finding_ids(report)
     words = bf16("scan", weights, "--dtype bf16,fp8_row").words
-    assert "in bf16 (16 bits)." in words
-    assert ("But without a few outliers, it is 2.6" in words) == (columns == 1)
+    assert ("But without a few outliers, it is 0.026" in words) == (columns == 1)
 
 
 @pytest.mark.parametrize("dtype", ["fp8_row", "fp8_block", "mxfp4", "nvfp4"])
@@ -127,29 +126,23 @@ def test_plain_sparse_or_short_data_has_no_outliers(dtype):
     assert not any(row.rel_l2_ordinary for row in bf16cli.scan(tensors, dtype=dtype).tensors)
 
 
-def test_a_format_that_is_far_better_on_one_tensor_is_not_dismissed(bf16):
+def test_the_headline_gives_a_worst_tensor_only_if_its_error_matters(bf16):
+    def headline(tensors, formats):
+        report = bf16cli.scan(tensors, dtype=formats)
+        worst = max(row.rel_l2 for row in report.formats[formats[0]].tensors)
+        return f"{worst:.3g}" in " ".join(repr(report).split("\n\n")[1].split())
+
     # fp8_row holds a row of one magnitude exactly.
     signs = np.sign(normal((64, 256))) * np.float32(0.3)
-    save_file({"a": signs, "b": signs, "c": normal((8, 256))}, "m.safetensors")
-    words = bf16("scan m.safetensors --dtype bf16,fp8_row").words
-    assert "no better" not in words
-    assert "But the worst tensor's is 2." in words
-
-
-def test_a_format_that_alone_keeps_the_small_values_is_not_dismissed(bf16):
-    weights = normal(1000) * np.float32(1e-9)
-    assert (
-        "bf16 is no smaller and no better" in bf16("scan", normal(1000), "--dtype bf16,f16").words
-    )
-    weights[0] = 1001
-    assert "no better" not in bf16("scan", weights, "--dtype bf16,f16").words
+    assert headline({"a": signs, "b": signs, "c": normal((8, 256))}, ["fp8_row", "bf16"])
+    weights = {str(n): cast(normal((256, 256), n, 0.1 if n else 0.005)) for n in range(3)}
+    assert not headline(weights, ["f16", "nvfp4"])
 
 
 def test_the_median_of_two_tensors_is_the_worse(bf16):
     save_file({"a": normal((64, 256)), "b": np.ones((64, 256), np.float32)}, "m.safetensors")
     words = bf16("scan m.safetensors --dtype fp8_row,mxfp4").words
-    assert "and 2.6" in words.partition("in fp8_row")[0]
-    assert "No tensor stands out" not in words
+    assert "is 0.026" in words.partition("in fp8_row")[0]
 
 
 def test_tensors_rank_by_lost_values_that_matter_and_then_by_error():

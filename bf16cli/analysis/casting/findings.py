@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from bf16cli.formats.elements import BF16, FloatFormat, Format, find_format
+from bf16cli.analysis.already_rounded import Whole
+from bf16cli.formats.elements import BF16, F32, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
 from bf16cli.frozen import frozen
@@ -47,8 +48,9 @@ def cause_of(effect: Effect) -> str | None:
 class Scanned:
     rows: Sequence[TensorScan]
     total: Effect
-    # The tensors that hold only integers, some of which change.
-    integral: Sequence[TensorScan]
+    # The tensors that hold only whole numbers, some of which change. Each has the cause of that,
+    # and the format that may have made them whole.
+    whole: Sequence[tuple[TensorScan, Whole, Format | None]]
     # The size of a step, or the name of a tensor of steps.
     update: float | str | None
 
@@ -246,17 +248,31 @@ def _subnormal(seen: Scanned, fmt: AnyFormat) -> Found:
 
 @_finding("integers-collide")
 def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = seen.integral
+    rows = [row for row, cause, _ in seen.whole if cause is Whole.INTEGERS]
     names = listed([row.name for row in rows], 3)
     which = f"The values of {names}" if seen.has_several else "These"
     harm = f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
-    left = sum(row.distinct_after or 0 for row in rows)
+    left = rows[0].distinct_after if len(rows) == 1 and rows[0].count > 1 else None
     lead = (
         f"Only {counted(left, 'distinct value is', 'distinct values are')} left. " if left else ""
     )
     return sum(row.count for row in rows), (
         f"{lead}{which} are integers, and {fmt.name} {harm}."
-        " Keep positions and counts in an integer type or f32."
+        f" Keep positions and counts in an integer type{'' if fmt is F32 else ' or f32'}."
+    )
+
+
+@_finding("whole-numbers")
+def _whole_numbers(seen: Scanned, fmt: AnyFormat) -> Found:
+    found = [(row, half) for row, cause, half in seen.whole if cause is Whole.UNKNOWN and half]
+    if not found:
+        return _NOTHING
+    rows, half = [row for row, _ in found], found[0][1].name
+    which = f"The values of {rows[0].name}" if seen.has_several else "These"
+    return sum(row.count for row in rows), (
+        f"{which} are whole numbers, and {fmt.name} changes some.{_likewise(rows)} The values"
+        f" cannot tell whether they are integers, or were rounded to {half} before they were"
+        " saved. If they are positions or counts, keep them in an integer type."
     )
 
 

@@ -1,6 +1,7 @@
 """`scan`: what a cast would do to each tensor of a file or a checkpoint."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from bf16cli.analysis.already_rounded import already_rounded
+from bf16cli.analysis.already_rounded import HALF_FORMATS, already_rounded, why_whole
 from bf16cli.analysis.bad_scales import bad_scales
 from bf16cli.analysis.casting.block_census import BlockCensus, take_block_census
 from bf16cli.analysis.casting.cast import Cast
@@ -28,6 +29,8 @@ from bf16cli.tensors.tensor import Source, Span, Tensor, spans
 Casts = Mapping[int, tuple[Tensor, Cast]]
 # Outliers flatter a format if the other values' error is over this many times that of all.
 _FLATTERY = 1.5
+# As optimizers name it: state.0.step in PyTorch, count in Optax, iterations in Keras.
+_COUNTER = re.compile(r"(?:^|[._/])(?:steps?|count|iterations?)$")
 
 
 @cache
@@ -108,6 +111,14 @@ def is_data(tensor: Tensor, source: Source) -> bool:
     return tensor.element.is_float or not source.is_checkpoint
 
 
+def _is_scanned(tensor: Tensor, source: Source) -> bool:
+    """A checkpoint's step counter is no data, though PyTorch keeps it in f32."""
+    if not is_data(tensor, source):
+        return False
+    may_count = source.is_checkpoint and tensor.count == 1 and _COUNTER.search(tensor.name)
+    return not (may_count and float(tensor.values(0, 1).item()).is_integer())
+
+
 def _severity(row: TensorScan) -> tuple[bool, int, float, bool, float]:
     """A scaled format clips by design, and a few zeros are part of any format's error."""
     is_bare = row.blocks is None
@@ -159,7 +170,7 @@ def scan(
     cast: Cast,
     update: float | Source | None,
     workers: Workers,
-    is_cast: Callable[[Tensor, Source], bool] = is_data,
+    is_cast: Callable[[Tensor, Source], bool] = _is_scanned,
 ) -> ScanRecord:
     entries = [(tensor, source) for source in sources for tensor in source.tensors]
     tensors, fmt = [tensor for tensor, _ in entries], cast.fmt
@@ -200,13 +211,14 @@ def scan(
         if isinstance(update, Source)
         else update
     )
-    seen = Scanned(rows, total, [rows[n] for n in integral], named)
+    seen = Scanned(rows, total, [(rows[n], *why_whole(tensors[n])) for n in integral], named)
     spoiled = [row.nan + row.inf > 0 for row in rows]
     findings = [*bad_scales(zip(tensors, spoiled, strict=True)), *findings_of(seen, fmt)]
-    wide = [n for n in effects if not tensors[n].narrow_format]
-    is_harmless = not arrivals and all(effects[n].exact for n in wide)
-    if isinstance(fmt, Format) and fmt is not F32 and is_harmless:
-        findings += already_rounded([tensors[n] for n in wide], fmt, is_known_exact=True)
+    if not arrivals:
+        own = fmt if isinstance(fmt, Format) and fmt is not F32 else None
+        exact = {id(tensors[n]) for n in effects if effects[n].exact}
+        scanned = (tensors[n] for n in effects)
+        findings += already_rounded(scanned, own, HALF_FORMATS, lambda tensor: id(tensor) in exact)
     return ScanRecord(
         dtype=fmt.name,
         rounding=cast.rounding.mode.value,
