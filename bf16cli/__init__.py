@@ -3,10 +3,9 @@
 Each function does what the `bf16` command of its name does, and returns a report.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from bf16cli.chance import random_state_kept
+from bf16cli.chance import imported_quietly
 
 __version__ = "0.2.0"
 
@@ -64,8 +63,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                with random_state_kept():
-                    globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                globals()[name] = getattr(imported_quietly(f"{__name__}.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from types import FrameType
 
 
@@ -27,6 +28,13 @@ def main() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
             signal.signal(signal.SIGHUP, _unwind)
+    # PyTorch warns its own callers of what it loads, and the readers have messages for that.
+    warnings.filterwarnings("ignore", module=r"torch\.")
+    if not sys.stderr:
+        # A traced script inherits the descriptor.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.set_inheritable(2, True)
+        sys.stderr = os.fdopen(2, "w", errors="replace")
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

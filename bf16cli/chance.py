@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from types import ModuleType
 
 
 @contextmanager
@@ -16,3 +18,9 @@ def random_state_kept() -> Iterator[None]:
     finally:
         if random:
             random.setstate(state)
+
+
+def imported_quietly(name: str) -> ModuleType:
+    """Only a first import restores the state, as that also undoes the draws of other threads."""
+    with nullcontext() if name in sys.modules else random_state_kept():
+        return import_module(name)

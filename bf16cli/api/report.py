@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from bf16cli.chance import random_state_kept
+from bf16cli.chance import imported_quietly
 from bf16cli.render.json import plain
 
 if TYPE_CHECKING:
@@ -43,12 +43,9 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        with random_state_kept():
-            from bf16cli.render.screen import Screen
-
-        screen = Screen()
+        screen = imported_quietly("bf16cli.render.screen").Screen()
         self.draw(screen)
-        return screen.text().plain
+        return str(screen.text().plain)
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         printer.text(repr(self))

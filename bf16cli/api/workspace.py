@@ -14,6 +14,7 @@ import numpy as np
 from bf16cli.analysis.detail import Detail
 from bf16cli.api.options.shared import Data
 from bf16cli.api.settings import Settings, formats_of, rounding_of, settle
+from bf16cli.chance import imported_quietly
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
 from bf16cli.files.destination import Destination
@@ -90,6 +91,8 @@ class Workspace:
         if find_spec("matplotlib") is None:
             raise InputError("`plot` needs the plot extra. Install it with: pip install matplotlib")
         destination.check(self.inputs.paths)
+        # A plot shares its wording with the screens, and so loads rich.
+        imported_quietly("rich.style")
         return destination
 
     def save_plot(self, draw: Callable[[], "Figure"]) -> None:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -111,7 +112,9 @@ def _fail(message: str, *lines: str) -> int:
         # A terminal would break in the middle of a word, or of a flag to be copied.
         width = shutil.get_terminal_size().columns
         text = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
-    print("\n  ".join([text, *map(printable, lines)]), file=sys.stderr)
+    # Where stderr fails too, the status is all that can be told.
+    with suppress(OSError):
+        print("\n  ".join([text, *map(printable, lines)]), file=sys.stderr)
     return BAD_INPUT
 
 
@@ -125,6 +128,8 @@ def _dispatch(args: list[str]) -> None:
 
 
 def run(args: Sequence[str]) -> int:
+    if not sys.stdout:
+        return _fail("stdout is closed. To discard the output, send it to /dev/null.")
     try:
         try:
             _dispatch(list(args))

@@ -1,5 +1,6 @@
 """What the readers that work through another library share."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -18,7 +19,10 @@ def library(name: str, place: str, kind: str) -> Any:
 
 
 def reason_for(error: Exception) -> str:
-    return str(error).partition("\n")[0][:120] or type(error).__name__
+    return (
+        textwrap.shorten(str(error).partition("\n")[0], 120, placeholder=" ...")
+        or type(error).__name__
+    )
 
 
 @contextmanager

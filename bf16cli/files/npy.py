@@ -3,7 +3,6 @@
 import ast
 import math
 import re
-import warnings
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal
 
@@ -61,8 +60,7 @@ def read_header(file: IO[bytes], place: str) -> Header:
     if not text or len(text) < size:
         raise InputError(f"{place} is truncated: it ends inside its header. Save or copy it again.")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(text.decode("latin-1"))
+        fields = ast.literal_eval(text.decode("latin-1"))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         fields = None
     match fields:

@@ -81,6 +81,7 @@ def _read_members(archive: zipfile.ZipFile, request: Request) -> Source:
 def read(blob: Blob, request: Request) -> Source:
     """Only the names of its members tell an .npz from other zip archives."""
     archive = _open_zip(blob, request.place)
+    pytorch.refuse_program(archive.namelist(), request.place)
     if any(name.endswith("/data.pkl") for name in archive.namelist()):
         return pytorch.read(blob, request)
     if "xl/workbook.xml" in archive.namelist():

@@ -3,7 +3,6 @@
 import json
 import pickle
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,25 @@ from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 MAX_NESTING = 32
 # Older ones have CVE-2025-32434 or CVE-2026-24747. PyTorch's version compares as a version.
 _FIRST_SAFE_VERSION = "2.10"
+# By the member that marks its archive: what a saved program is, and how to get its tensors.
+_PROGRAMS = {
+    "constants.pkl": ("a TorchScript program", "torch.jit.load(path).state_dict()"),
+    **dict.fromkeys(
+        ("archive_format", "serialized_exported_program.json"),
+        ("a program of torch.export", "torch.export.load(path).state_dict"),
+    ),
+}
+
+
+def refuse_program(members: Iterable[str], place: str) -> None:
+    """For the members of a zip archive."""
+    names = {member.split("/", 1)[-1] for member in members}
+    for mark, (kind, loader) in _PROGRAMS.items():
+        if mark in names:
+            raise InputError(
+                f"{place} is {kind}, and loading it could run code. If you trust it, save its"
+                f" tensors alone: torch.save({loader}, 'weights.pt')"
+            )
 
 
 def _load(blob: Blob, place: str) -> Any:
@@ -31,7 +49,7 @@ def _load(blob: Blob, place: str) -> Any:
     # Only the zip form can be mapped into memory.
     path = blob.path if isinstance(blob, DiskFile) and blob.bytes_at(0, 2) == b"PK" else None
     try:
-        with blob.opened() as file, warnings.catch_warnings(action="ignore"):
+        with blob.opened() as file:
             return torch.load(path or file, "cpu", weights_only=True, mmap=path is not None)
     except pickle.UnpicklingError as error:
         if operand := re.search(r"Unsupported operand (\d+)", str(error)):
@@ -46,7 +64,9 @@ def _load(blob: Blob, place: str) -> Any:
             " Save tensors alone: torch.save(model.state_dict(), path)"
         ) from None
     except Exception as error:  # A damaged file can make the loader raise nearly anything.
-        raise InputError(f"PyTorch cannot load {place}: {reason_for(error)}") from None
+        raise InputError(
+            f"PyTorch cannot load {place}, which may be truncated or damaged: {reason_for(error)}"
+        ) from None
 
 
 def _leaves(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[str, Any]]:

@@ -44,6 +44,10 @@ _FOREIGN_SIGNATURES = {
     b"MATLAB 5.0": "a MATLAB file, which bf16 cannot read. Save the array as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first, or use: <(zstdcat FILE)",
     b"\xfd7zXZ\x00": "compressed with xz. Unpack it first, or use: <(xzcat FILE)",
+    **dict.fromkeys(
+        (b"\x80\x04\x95", b"\x80\x05\x95"),
+        "a pickle, and loading it could run code. Save its tensors as safetensors or .npz",
+    ),
     b"\x89PNG": "a picture, which bf16 cannot read. Save its pixels as .npy",
 }
 # These have no signature, and their headers would pass for values in a raw dump.

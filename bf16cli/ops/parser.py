@@ -2,7 +2,6 @@
 
 import ast
 import math
-import warnings
 from functools import cache, reduce
 from typing import NoReturn
 
@@ -168,11 +167,10 @@ def parse(text: str, known: frozenset[str] | None = None) -> Formula:
         raise InputError(f"The formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
     text = "".join(" " if c.isspace() else c for c in text.replace("\N{MINUS SIGN}", "-")).strip()
     for column, character in enumerate(text):
-        if character == "#" or not character.isprintable():
+        if character in "#\\" or not character.isprintable():
             raise _pointing(text, column, _ALLOWED)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(text).body
+        statements = ast.parse(text).body
     except SyntaxError as error:
         column = (error.offset or len(text) + 1) - 1
         problem = _TOO_DEEP if "too many" in error.msg else f"This is not a formula: {error.msg}."

@@ -148,3 +148,20 @@ def test_memory_stays_bounded(hundred_million, command):
     )
     assert "100,000,000" in done.stdout
     assert int(done.stdout.split()[-1]) < 150_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("line", "status", "messages"),
+    [
+        ("limits >&-", 2, 1),
+        ("limits >/dev/full", 2, 1),
+        ("limits >&- 2>&-", 2, 0),
+        ("limits >/dev/full 2>&1", 2, 0),
+        ("scan 1.1 2>&- <&-", 0, 0),
+        ("scan missing.npy 2>/dev/full", 2, 0),
+    ],
+)
+def test_a_stream_that_cannot_be_written_ends_plainly(line, status, messages):
+    done = subprocess.run(["bash", "-c", f'"$@" {line}', "-", *COMMAND], capture_output=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, messages)

@@ -112,7 +112,7 @@ def _in_brackets(body: str, request: Request) -> str:
 
 def _take_apart(text: str, request: Request) -> tuple[list[str], str]:
     """The lists, and the text around them with a placeholder for each."""
-    bodies, around, end, lead = [], [], 0, ""
+    bodies, around, end, lead = list[str](), [], 0, ""
     while match := _START.search(text, end):
         start = max(match.start(), match.start("tuple"), match.start("scalar"))
         around.append(text[end:start])
