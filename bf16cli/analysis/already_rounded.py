@@ -116,7 +116,7 @@ def already_rounded(
         yield Finding(
             "already-rounded",
             sum(tensor.count for tensor in group),
-            f"Every value of {listed([tensor.name for tensor in group], 3)} is exact in"
-            f" {found.name}: it was rounded to {found.name} before it was saved, so {effect}."
+            f"Every value of {listed([tensor.name for tensor in group], 3)} is already exact"
+            f" in {found.name}: it was rounded to {found.name} before it was saved, so {effect}."
             " Save it from an f32 run to see the cost.",
         )

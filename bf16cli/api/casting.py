@@ -47,15 +47,19 @@ class ScanReports(SideBySide[ScanReport]):
         show_scan_side_by_side(screen, self.formats, self._top)
 
 
+def _step(given: Any) -> float | None:
+    """The size of one step, if that is what is given."""
+    if isinstance(given, str) and (number := try_number(given)):
+        return keep_side(number)
+    is_number = isinstance(given, numbers.Real) or getattr(given, "shape", None) == ()
+    return float(given) if is_number else None
+
+
 def _update(given: Any, open_source: Callable[[str, Data], Source]) -> float | Source | None:
     """The size of one step, or a tensor or checkpoint of steps."""
     if given is None:
         return None
-    if isinstance(given, str) and (number := try_number(given)):
-        step = keep_side(number)
-    elif isinstance(given, numbers.Real) or getattr(given, "shape", None) == ():
-        step = float(given)
-    else:
+    if (step := _step(given)) is None:
         return open_source("update", given)
     if math.isnan(step):
         raise InputError("`update` needs a number or a tensor of steps, not NaN.")
@@ -70,7 +74,8 @@ def scan(*inputs: Data, **options: Unpack[ScanOptions]) -> ScanReport | ScanRepo
     >>> scan({"weight": [70000.0, 1.0]}, dtype="f16").total.overflow
     1
     """
-    with working(options, ScanOptions, skips_missing=True) as space:
+    is_paired = options.get("update") is not None and _step(options.get("update")) is None
+    with working(options, ScanOptions, skips_missing=not is_paired) as space:
         if not inputs:
             raise InputError("scan needs an input.")
         names = ["input"] if len(inputs) == 1 else [f"input {n}" for n in range(len(inputs))]

@@ -87,6 +87,8 @@ def test_texts_that_differ_in_a_value_never_pass(saved, form, numbers):
         "Output(logits=tensor([0.5, 1.25]), past=None)",
         "torch.tensor([0.5, 1.25], device='cuda:0').bfloat16().cpu()",
         "--- out ---\nx -> [0.5, 1.25]\n---",
+        "[0.5 1.25] (2,) float32",
+        "0.weight 0.5\n0.1.bias 1.25",
         "{0.5f, 1.25f}",
         "float x[2] = {.5f, 1.25f}; // 2 values",
         "float x [2] =\n{\n  0.5f, /* first */\n  1.25f,\n};",
@@ -99,6 +101,10 @@ def test_texts_that_differ_in_a_value_never_pass(saved, form, numbers):
 def test_labels_and_declarations_leave_the_values_as_they_are(saved, content):
     assert values(saved(content)) == [0.5, 1.25]
     assert passes(saved(content), [0.5, 1.25])
+
+
+def test_values_that_count_like_an_index_are_not_taken_for_one(saved):
+    assert not passes(saved("i=0 got=1 want 1.25\ni=1 got=2 want 1.25"), [1.25, 1.25])
 
 
 def test_braces_nest_as_brackets_do(saved):
@@ -130,6 +136,7 @@ def test_lists_that_do_not_spell_out_their_values_are_refused(saved, content):
     [
         *("-X", "y = - X", "-(X)", "~X", "1 - X", "a*X", "exp(X)", "torch.add(a, X)"),
         *("X / 2", "X * a", "X**a", "X @ a", "X + X", "X == X", "X > a", "X.exp()", "X.T", "X[a]"),
+        *("X\n  * a", "a +\n  X", "X\n  .exp()", "exp(\n  X\n)", "exp(input=X)"),
     ],
 )
 def test_an_operation_on_a_list_is_refused(saved, form, operand):
@@ -168,6 +175,13 @@ def test_keys_that_were_sorted_as_text_are_refused(saved):
     for holder in (series, {"y": series}):
         with pytest.raises(InputError):
             values(saved(json.dumps(holder, sort_keys=True)))
+
+
+def test_missing_cells_do_not_shift_weights_against_their_steps(saved):
+    weights, steps = saved("w\n1.5\nNA\n256.5", "w.csv"), saved("s\n0.5\n0.25\nNA", "s.csv")
+    assert bf16cli.scan(weights, update=0.5).total.count == 2
+    with pytest.raises(InputError):
+        bf16cli.scan(weights, update=steps)
 
 
 def test_shuffled_keys_are_read_in_the_order_of_the_file_but_not_compared(saved):

@@ -48,7 +48,7 @@ def flattened(nested: list[Any], place: str) -> tuple[list[Any], tuple[int, ...]
     return elements, tuple(shape)
 
 
-def _shape(text: str, place: str) -> tuple[int, ...]:
+def shape_of(text: str, place: str) -> tuple[int, ...]:
     # With a 0 for each element the list is JSON, whatever parted its elements.
     outline = _RUN.sub(lambda run: "0," * len(run[0].replace(",", " ").split()), text)
     try:
@@ -68,5 +68,5 @@ def read_list(text: str, request: Request, has_wide_words: bool = False) -> Tens
     spool = CellSpool(request, choose_words(sample, request, True, has_wide_words))
     for window in _WINDOW.finditer(text):
         spool.add(ELEMENT.findall(window[0]))
-    shape = _shape(text, request.place)
+    shape = shape_of(text, request.place)
     return replace(spool.flat(), shape=shape, has_shape=len(shape) > 1)

@@ -9,7 +9,7 @@ from itertools import islice
 from bf16cli.errors import InputError
 from bf16cli.files.bits import refuse_if_ambiguous
 from bf16cli.files.request import ReadOptions, Request
-from bf16cli.files.text.lists import ELEMENT, read_list
+from bf16cli.files.text.lists import ELEMENT, read_list, shape_of
 from bf16cli.files.text.skipping import note_skipped
 from bf16cli.files.text.words import COMMENT
 from bf16cli.files.text.wrapper import CONSTRUCTOR, ROW, placeholder, skip_wrapper
@@ -182,6 +182,8 @@ def _stated_dtype(text: str, lists: int, place: str) -> str:
 def read_printed(text: str, request: Request) -> Tensor:
     bodies, wrapper = _take_apart(_without_sizes(text), request)
     data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
+    if re.search(r"\(\d++,[\d, ]*+\)", wrapper):  # As print(x, x.shape) writes it.
+        wrapper = wrapper.replace(str(shape_of(data, request.place)), "")
     # Such as the [0, 1] of "3 at [0, 1]".
     may_be_indexes = not re.search(r"[^\d\s,\[\]]", data) and not re.search(r"\w\(|\{", text)
     skip_wrapper(wrapper, text, may_be_indexes, request)

@@ -7,23 +7,24 @@ from bf16cli.errors import InputError
 from bf16cli.files.request import Request
 from bf16cli.text import listed, quoted
 
+_SHOWN = 6
 # A common factor, such as "1.0e+03 *" or "x 10^3". With a number on each side, 2 x 3 is a shape.
 FACTOR = re.compile(
     r"(?<![\w*])([\d.][-+\d.eE]{0,20} ?[*\xd7]$|(?<!\d )([*\xd7] ?\d|x ?1[eE]|x ?10+\^|x10+\b))"
 )
 # Digits that are no quantity, each with what tells it from one.
 _NO_QUANTITY = re.compile(
-    r"""(?<![\d.])\d\d?:\d\d(?::\d\d(?:[.,]\d++)?)?(?![\d.])  # A time of day
+    r"""(?<![\d.])(?:\d\d?:\d\d:\d\d(?:[.,]\d++)?|[0-2]\d:\d\d)(?![\d.])  # A time of day
     | (?<![\d.])\d{1,4}([-/.])\d\d?\1\d{1,4}(?![\d.])  # A date or a version
     | ^\[[ ]*+\d++\.\d{6}\] | ^\W?1\d{9}\.\d++  # The seconds that begin a line of a log
     | (?<=[a-z]-)\d[\d.]*+ | (?<![\w.])(?:cuda|[cgntx]pu|mps|xla):\d++  # llama-3.1, a device
     | ^\$\d++(?=[ ]=) | ^(?:In[ ]|Out)\[\d++\]:  # The prompts of gdb and IPython""",
     re.I | re.X,
 )
-# Neither matches the digits of a name such as float32.
+# Neither matches the digits of a name such as float32, and the second not 0.1.weight.
 _ANY_NUMBER = re.compile(r"(?<![\w.])(?:\.?\d|(?:nan|NaN|inf|Inf|Infinity)\b)")
 _NO_WHOLE_NUMBER = re.compile(
-    r"(?<![\w.])(?:\d*+\.\d|\d++\.?[eE][-+]?\d|0[xX]\w|(?:nan|NaN|inf|Inf|Infinity)\b)"
+    r"(?<![\w.])(?:\d*+\.\d++(?!\.[A-Za-z])|\d++\.?[eE][-+]?\d|0[xX]\w|(?:nan|NaN|inf|Inf|Infinity)\b)"
 )
 # As in "count = 3", but not in "step=3:", "(pid=7)" or "train.py:12".
 _STATED_NUMBER = re.compile(r"(?:=|(?<!\.py):)\s*+[-+]?\d++(?![:)\]])")
@@ -53,7 +54,8 @@ def refuse_factor(request: Request, lines: Iterable[str]) -> None:
 
 def note_skipped(request: Request, what: str, pieces: Iterable[str]) -> None:
     """Pieces with digits come first, and are quoted so that their first number shows."""
-    ordered = sorted(pieces, key=lambda piece: not re.search(r"\d", piece))
-    shown = [quoted(re.sub(r"^\D+(\D{40}\d)", r"...\1", piece.strip()), 80) for piece in ordered]
-    if shown:
-        request.note(f"skipped {what}: {listed(shown)}.")
+    digit = re.compile(r"\d")
+    if ordered := sorted(pieces, key=lambda piece: not digit.search(piece)):
+        first = (re.sub(r"^\D+(\D{40}\d)", r"...\1", piece.strip()) for piece in ordered[:_SHOWN])
+        ordered[:_SHOWN] = [quoted(piece, 80) for piece in first]
+        request.note(f"skipped {what}: {listed(ordered, _SHOWN)}.")

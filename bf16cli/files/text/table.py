@@ -159,7 +159,7 @@ class Table:
         are_positions = bool(numbers) and numbers == [*map(str, range(len(numbers)))]
         if are_positions and row == ["", *numbers] and "." not in below[0]:
             return True
-        if are_positions and "." in "".join(below[-len(numbers) :][:1]):
+        if are_positions and row[-1] in numbers and "." in "".join(below[-len(numbers) :][:1]):
             self.request.note("the first row is read as data. For a header, add `header=True`.")
         return False
 
@@ -224,8 +224,8 @@ class Table:
         are_indexes = bool(skipped) and counts_rows(columns[chosen[-1]])
         for n in skipped:
             may_label = self.names or (n < chosen[-1] and not are_indexes)
-            # Such as i=0, i=1.
-            if may_label and counts_rows([re.sub(r"\A\w++=", "", cell) for cell in columns[n]]):
+            # Such as i=0, i=1 at the start of each row.
+            if not n and may_label and counts_rows([cell.split("=")[-1] for cell in columns[n]]):
                 continue
             for line, cell in zip(self._row_lines, columns[n], strict=True):
                 if holds_a_value(cell, self.request) if may_label else holds_a_number(cell):

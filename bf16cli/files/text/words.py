@@ -64,8 +64,10 @@ class Words:
     def read(self, cells: Sequence[str]) -> Array:
         readings: dict[int, dict[str, int]] = {base: {} for base in self.bases}
         for cell in dict.fromkeys(cells):
+            # A word with 0x is the same in every base, and so is read once.
+            in_any = self._value(cell.strip(), 16) if "0x" in cell else None
             for base in list(readings):
-                if (value := self._value(cell.strip(), base)) is None:
+                if (value := in_any or self._value(cell.strip(), base)) is None:
                     del readings[base]
                 else:
                     readings[base][cell] = value

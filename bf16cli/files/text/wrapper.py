@@ -35,14 +35,20 @@ _HARMLESS_METHOD = re.compile(r"\.(?:cpu|cuda|detach|numpy|tolist|float|double|b
 _OPERATOR = r"[-+*/@^%&~\xd7\xf7\N{MINUS SIGN}]"
 # Python's logging is commonly set to put a dash after the level.
 _LOG_DASH = re.compile(r"\b(?:DEBUG|INFO|WARN|ERROR|\d\d:\d\d:\d\d)[^\0\n\r]{0,200} - ")
-_CALLED = re.compile(r"(?<![\w.])[\w.]++\((?=(?:[^()\0\n=]{0,200},)?[ \t\r]*+\0)")
+_CALLED = re.compile(r"(?<![\w.])[\w.]++\((?=(?:[^()\0=]{0,200},|\s*+input=)?\s*+\0)")
 # A comment or a rule of dashes is no operator.
 _OPERATED_ON = re.compile(
     rf"{_OPERATOR}(?<!//|\*/|--)=?[ \t\r]*+\0"
     rf"|\0[ \t]*+(?:(?!/\*){_OPERATOR}|[<>=!]=|[<>] *+[\w\r\0])|\0(?:\.\w|[\[\r\0])"
+    # A formula may run on over a line break.
+    rf"|{_OPERATOR}(?<!\S.)[ ]*+\n\s*+\0|\0[ ]*+\n\s*+(?:{_OPERATOR}[ ]|\.[A-Za-z])"
 )
 _COMMENT = re.compile(r"^[ \t]*+(?:#|//)[^\0]*+$|(?:[ \t]#|//)[^\0]*+$|/\*[^\0]{0,400}?\*/")
-_ONE_TENSOR = "Keep only the lists, or put # before a line that is not data."
+# No rule tells these digits apart, so lines that differ only in them are checked once.
+_FEWER_DIGITS = str.maketrans("456789", "333333")
+# Any digit but that of a name, of a device such as cuda:0, or of gdb's $1.
+_NOTED = re.compile(r"(?<![\w.$])(?<!cuda:)(?<![cgt]pu:)\.?\d")
+_ONE_TENSOR = "Keep only the values, or put # before a line that is not data."
 
 
 def _breaks(text: str) -> int:
@@ -64,42 +70,53 @@ def _ever_less_wrapped(wrapper: str) -> Iterator[str]:
             return
 
 
-def _line_at(wrapper: str, position: int, text: str) -> tuple[str, str]:
-    """Where a position of the wrapper lies in the whole text, and that line."""
-    above = _breaks(wrapper[:position])
-    return f"line {above + 1}", text.split("\n", above + 1)[above]
+def _line(text: str, number: int) -> str:
+    return text.split("\n", number)[number - 1]
 
 
-def _refuse_arithmetic(wrapper: str, text: str, request: Request) -> None:
+def _line_of_an_operation(wrapper: str) -> int | None:
     wrapper = _HARMLESS_METHOD.sub("", _LOG_DASH.sub("", wrapper) if " - " in wrapper else wrapper)
     for layer in _ever_less_wrapped(wrapper):
         calls = (call for call in _CALLED.finditer(layer) if not re.match(CONSTRUCTOR, call[0]))
         if found := _OPERATED_ON.search(layer) or next(calls, None):
-            where, line = _line_at(layer, found.start(), text)
-            raise InputError(
-                f"{request.place}, {where}: the operation on the list in {quoted(line.strip())}"
-                " would be left out. Print its result, or keep only the list."
-            )
+            return _breaks(layer[: found.start()]) + 1
+    return None
+
+
+def _refuse_operations(wrapper: str, text: str, request: Request) -> None:
+    # A log repeats a few forms many times, so those are searched first.
+    forms = ")\n".join(dict.fromkeys(wrapper.translate(_FEWER_DIGITS).split(")\n")))
+    if _line_of_an_operation(forms) and (line := _line_of_an_operation(wrapper)):
+        raise InputError(
+            f"{request.place}, line {line}: the operation on the list in"
+            f" {quoted(_line(text, line).strip())} would be left out."
+            " Print its result, or keep only the list."
+        )
+
+
+def _would_lose_a_value(line: str, is_footer: bool, may_be_indexes: bool, request: Request) -> bool:
+    code = _COMMENT.sub("", line).replace("\r", "")
+    before, _, after = ("", "", code) if is_footer else code.partition(LIST)
+    refuse_factor(request, [before.strip(), after.strip()])
+    is_label = not may_be_indexes and not holds_a_value(before, request)
+    return bool(ROW.search(before)) or holds_a_number(after if is_label else f"{before} {after}")
 
 
 def skip_wrapper(wrapper: str, text: str, may_be_indexes: bool, request: Request) -> None:
     """Whole numbers before a list are labels, unless the lists could be their indexes."""
-    labels, seen, last = [], set(), wrapper.rfind(LIST)
+    labels, is_numbered, last = [], dict[tuple[str, bool], bool](), wrapper.rfind(LIST)
     for match in re.finditer(r".+", wrapper):
-        if (line := match[0], is_footer := match.start() > last) in seen:
-            continue
-        seen.add((line, is_footer))
-        code = _COMMENT.sub("", line).replace("\r", "")
-        before, _, after = ("", "", code) if is_footer else code.partition(LIST)
-        refuse_factor(request, [before.strip(), after.strip()])
-        is_label = not may_be_indexes and not holds_a_value(before, request)
-        is_stray = ROW.search(before) or holds_a_number(after)
-        if is_stray or (holds_a_number(before) and not is_label):
-            position = match.end() if holds_a_number(after) else match.start()
-            raise left_out(request, *_line_at(wrapper, position, text), _ONE_TENSOR)
-        if holds_a_number(line):
-            labels.append(" ".join(line.replace(LIST, "[...]").split()))
+        line, is_footer = match[0], match.start() > last
+        if (form := (line.translate(_FEWER_DIGITS), is_footer)) not in is_numbered:
+            if _would_lose_a_value(line, is_footer, may_be_indexes, request):
+                # A list of several lines has one line before it, and another after it.
+                is_after = holds_a_number(line.partition(LIST)[2])
+                number = _breaks(wrapper[: match.end() if is_after else match.start()]) + 1
+                raise left_out(request, f"line {number}", _line(text, number), _ONE_TENSOR)
+            is_numbered[form] = bool(_NOTED.search(line))
+        if is_numbered[form]:
+            labels.append(line.replace("\r", "").replace(LIST, "[...]"))
     if any(wrapper.count(closing) > wrapper.count(opening) for opening, closing in ("[]", "{}")):
         raise InputError(f"{request.place} closes a bracket outside its list. {_ONE_TENSOR}")
-    _refuse_arithmetic(wrapper, text, request)
+    _refuse_operations(wrapper, text, request)
     note_skipped(request, "the text around the list", labels)
