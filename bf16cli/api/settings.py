@@ -4,24 +4,50 @@ import math
 import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar, cast, get_args
 
-from bf16cli.api.options.shared import About, Dtype, FilePath, format_names
+from bf16cli.api.options.shared import About, Dtype, FilePath, Limits, Metric, format_names
 from bf16cli.errors import InputError, suggestion
 from bf16cli.formats.elements import BF16, FLOAT_FORMATS, TF32, FloatFormat
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.formats.scalar import keep_side
 from bf16cli.formats.scaled import AnyFormat, Rule, ScaledFormat, find_any_format
-from bf16cli.text import quoted
+from bf16cli.frozen import frozen
+from bf16cli.text import joined, quoted
 
 # The options that were given, each as the type that the code works with.
 Settings = dict[str, Any]
 Chosen = TypeVar("Chosen", bound=AnyFormat)
+
+
+@frozen
+class ErrorLimits:
+    """What `max_error` settles to: one limit for every metric, or one for each that is named."""
+
+    given: float | dict[str, float]
+
+    def of(self, metric: str) -> float:
+        """Infinite for a metric that has no limit."""
+        return self.given.get(metric, math.inf) if isinstance(self.given, dict) else self.given
+
+    def allows(self, metric: str, error: float) -> bool:
+        """An error that is NaN or infinite never passes, even in a metric that has no limit."""
+        return math.isfinite(error) and error <= self.of(metric)
+
+    def refuse_unused(self, measured: Iterable[str]) -> None:
+        """A limit that no error is held against would pass whatever the error is."""
+        metrics = sorted(set(measured))
+        for metric in self.given if isinstance(self.given, dict) else ():
+            if metric not in metrics:
+                raise InputError(
+                    f"`max_error` has a limit for {metric}, but the error is measured only in"
+                    f" {joined(metrics)}."
+                )
 
 
 @cache
@@ -93,11 +119,33 @@ def _number(name: str, value: Any, kind: type, about: About) -> float:
     raise InputError(f"`{name}` needs {noun}{bounds}, not {quoted(str(value))}.")
 
 
+def _limits(name: str, value: Any, about: About) -> ErrorLimits:
+    if isinstance(value, Mapping) and value:
+        pairs: list[Any] = list(value.items())
+    elif isinstance(value, str) and "=" in value:
+        pairs = [map(str.strip, part.partition("=")[::2]) for part in value.split(",")]
+    else:
+        return ErrorLimits(_number(name, value, float, about))
+    limits = {}
+    for metric, limit in pairs:
+        if metric not in get_args(Metric):
+            choices = ", ".join(get_args(Metric))
+            raise InputError(
+                f"`{name}` has no metric {quoted(str(metric))}. Choose from {choices}."
+            )
+        if metric in limits:
+            raise InputError(f"`{name}` has two limits for {metric}.")
+        limits[metric] = _number(name, limit, float, about)
+    return ErrorLimits(limits)
+
+
 def _settled(name: str, value: Any, kind: Any, about: About) -> Any:
     if about.formats:
         return _formats(value, about)
     if kind in (int, float):
         return _number(name, value, kind, about)
+    if kind == Limits:
+        return _limits(name, value, about)
     if kind == FilePath:
         if not isinstance(value, str | os.PathLike):
             raise InputError(f"`{name}` needs a path, not {type(value).__name__}.")

@@ -37,9 +37,10 @@ def report_on(find: Callable[[Settings, Host], TraceRecord], space: Workspace) -
         raise InputError("trace needs the torch extra. Install it with: pip install torch")
     space.plot_destination()
     record = find(space.settings, space.host)
-    if (limit := space.settings.get("max_error")) is not None:
-        passed = all(output.value <= limit for output in record.outputs)
-        record = replace(record, gate=ErrorGate(limit, passed))
+    if limits := space.settings.get("max_error"):
+        limits.refuse_unused(output.metric for output in record.outputs)
+        passed = all(limits.allows(output.metric, output.value) for output in record.outputs)
+        record = replace(record, gate=ErrorGate(limits.given, passed))
     space.save_plot(lambda: share_figure(record))
     return TraceReport.of(record, notes=space.host.notes, _top=space.top)
 

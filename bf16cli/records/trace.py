@@ -74,7 +74,8 @@ class Remedy:
 
 @frozen
 class ErrorGate:
-    max_error: float
+    # One limit for every metric, or one for each that is named.
+    max_error: float | dict[str, float]
     passed: bool
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from bf16cli.formats.printing import rough
 from bf16cli.records.trace import ErrorGate, Remedy, TraceRecord
 from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, styled
-from bf16cli.text import counted, listed, printable
+from bf16cli.text import counted, joined, listed, printable
 
 _MODES = {"cast": "a copy cast to {}", "stored": "in {}", "autocast": "under autocast to {}"}
 _SCOPE = (
@@ -116,15 +116,26 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
     )
 
 
-def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
-    worst = max(record.outputs, key=lambda out: (out.value, out.name == record.output))
-    limit = f" the limit of {error_text(record, gate.max_error, worst.metric)}"
-    if worst.name != record.output:
-        # Its error is infinite only for its shape: a NaN would have made it the explained output.
-        size = error_text(record, worst.value, worst.metric)
-        limit += f"; {worst.name} has {size if worst.value < math.inf else 'another shape'}"
+def _gate_rows(record: TraceRecord, gate: ErrorGate) -> list[tuple[str, Cell]]:
+    """The verdict, and then the worst output of each metric unless the screen has it already."""
+    limits = gate.max_error
+    if not isinstance(limits, dict):
+        limits = dict.fromkeys((output.metric for output in record.outputs), limits)
+    sizes = joined([error_text(record, limit, metric) for metric, limit in limits.items()])
     word, style = ("PASS: within", GOOD) if gate.passed else ("FAIL: past", BAD)
-    return styled(word + limit, style)
+    rows: list[tuple[str, Cell]] = [("gate", styled(f"{word} the limit of {sizes}", style))]
+    for metric in dict.fromkeys(output.metric for output in record.outputs):
+        alike = [output for output in record.outputs if output.metric == metric]
+        worst = max(alike, key=lambda output: (output.value, output.name == record.output))
+        # Its error is infinite only for its shape: a NaN would have made it the explained output.
+        size = (
+            error_text(record, worst.value, metric) if worst.value < math.inf else "another shape"
+        )
+        if metric not in limits:
+            rows.append(("", f"{worst.name} has {size}, and no limit was given for {metric}."))
+        elif worst.name != record.output:
+            rows.append(("", f"{worst.name} has {size}."))
+    return rows
 
 
 def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
@@ -134,7 +145,7 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
     rows: list[tuple[str, Cell]] = [("error", f"{size} in {record.output}, against f32")]
     if record.gate:
-        rows.append(("gate", _gate_text(record, record.gate)))
+        rows += _gate_rows(record, record.gate)
     if culprit:
         op = "cast" if culprit.op == "to_copy" else culprit.op
         rows.append(("where", f"{_place(culprit.file, culprit.line)}, {op}"))

@@ -195,6 +195,32 @@ def test_the_gate_names_an_output_that_is_not_the_one_explained():
     assert "output[1] has" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("limits", "given", "passed"),
+    [
+        ("1e-4", 1e-4, False),
+        ("kl=1e-4", {"kl": 1e-4}, True),
+        ("kl=1e-4, l2=0.01", {"kl": 1e-4, "l2": 0.01}, True),
+        ({"kl": 1e-4, "l2": 1e-4}, {"kl": 1e-4, "l2": 1e-4}, False),
+        ({"kl": 0}, {"kl": 0}, False),
+    ],
+)
+def test_each_metric_may_have_its_own_limit(limits, given, passed):
+    model = zoo.Apply(lambda x: {"logits": x, "hidden": x})
+    report = bf16cli.trace(model, torch.linspace(0, 1, 99), max_error=limits)
+    assert report.gate.max_error == pytest.approx(given)
+    assert report.passed == passed
+
+
+@pytest.mark.parametrize(
+    "limits",
+    ["kl=1", "l2=1,kl=1", "l1=1", "l2=", "l2=-1", "l2=nan", "l2=1,l2=2", "l2=1,2", {}, [1]],
+)
+def test_a_limit_that_is_malformed_or_would_hold_nothing_is_refused(limits):
+    with pytest.raises(bf16cli.InputError, match="max_error"):
+        bf16cli.trace(torch.nn.Tanh(), torch.ones(3), max_error=limits)
+
+
 def test_a_deep_residual_stream_is_no_stalled_sum():
     class Stream(torch.nn.ModuleList):
         def forward(self, x):

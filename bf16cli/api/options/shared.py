@@ -1,7 +1,7 @@
 """The options that several functions take, and how one is described."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
@@ -16,6 +16,9 @@ Data: TypeAlias = Any
 # A format's name, or a dtype of NumPy, PyTorch or JAX.
 Dtype: TypeAlias = Any
 FilePath: TypeAlias = str | PathLike[str]
+# One limit for every metric, or one for each: {"kl": 1e-4, "l2": 0.01}, or "kl=1e-4,l2=0.01".
+Limits: TypeAlias = float | str | Mapping[str, float]
+Metric: TypeAlias = Literal["l2", "kl"]
 
 
 @frozen
@@ -50,6 +53,10 @@ def data_option(text: str) -> About:
 
 _Mode = Literal["nearest-even", "nearest-away", "truncate", "up", "down", "stochastic"]
 Top = Annotated[int, About("How many of the worst to list. Default: 5.", low=0)]
+MaxError = Annotated[
+    Limits,
+    About("Fail past this error: one number, or one for each metric, as kl=1e-4,l2=0.01.", low=0),
+]
 Force = Annotated[bool, About("Replace an output file that exists.")]
 CAST_FORMATS = (*FLOAT_FORMATS, *SCALED_FORMATS)
 CastDtype = Annotated[Dtype, dtype_option(CAST_FORMATS)]

@@ -1,8 +1,8 @@
 """The options of `trace`."""
 
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, TypedDict
 
-from bf16cli.api.options.shared import About, Dtype, FilePath, Force, Top
+from bf16cli.api.options.shared import About, Dtype, FilePath, Force, MaxError, Metric, Top
 from bf16cli.formats.elements import BF16, F16
 from bf16cli.host import Host
 
@@ -11,10 +11,8 @@ class TraceOptions(TypedDict, total=False):
     dtype: Annotated[
         Dtype, About("What to cast an f32 model to. Default: bf16.", formats=(BF16, F16))
     ]
-    metric: Annotated[
-        Literal["l2", "kl"], About("Default: kl for an output named logits, else l2.")
-    ]
-    max_error: Annotated[float, About("Fail if the output's error is larger.", low=0)]
+    metric: Annotated[Metric, About("Default: kl for an output named logits, else l2.")]
+    max_error: MaxError
     top: Top
     plot: Annotated[FilePath, About("Draw the shares to a .png or .svg.", "FILE")]
     force: Force
