@@ -25,7 +25,7 @@ class TraceReport(Report, TraceRecord):
 
     @property
     def passed(self) -> bool:
-        return self.gate is None or self.gate.passed
+        return not self.has_not_finite_fault and (self.gate is None or self.gate.passed)
 
     def draw(self, screen: Screen) -> None:
         show_trace(screen, self, self._top)
@@ -38,8 +38,11 @@ def report_on(find: Callable[[Settings, Host], TraceRecord], space: Workspace) -
     space.plot_destination()
     record = find(space.settings, space.host)
     if limits := space.settings.get("max_error"):
-        limits.refuse_unused(output.metric for output in record.outputs)
-        passed = all(limits.allows(output.metric, output.value) for output in record.outputs)
+        if record.is_complete and not record.has_not_finite_fault:
+            limits.refuse_unused(error.metric for error in record.worst)
+            passed = all(limits.allows(error.metric, error.value) for error in record.worst)
+        else:
+            passed = False
         record = replace(record, gate=ErrorGate(limits.given, passed))
     space.save_plot(lambda: share_figure(record))
     return TraceReport.of(record, notes=space.host.notes, _top=space.top)
@@ -54,8 +57,9 @@ def trace(
     """Which line of my PyTorch model is to blame for its error in a narrow format?
 
     It explains the call `model(*args, **kwargs)`; anything but a tuple or a list is one argument.
-    A model that is narrow, or under autocast, is traced as it is, and an f32 model as if it and
-    its inputs were cast to `dtype`. The model and the random state are left as they were.
+    An f32 model is traced as if it and its inputs were cast to `dtype`. One that is narrow, or
+    under autocast, is traced as it is, unless `dtype` names the other format. The model and the
+    random state are left as they were.
     """
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs needs a mapping of names, not {type(kwargs).__name__}.")
@@ -63,9 +67,10 @@ def trace(
 
     def find(settings: Settings, host: Host) -> TraceRecord:
         from bf16cli.tracing.explain import explain
+        from bf16cli.tracing.subject import Subject
 
         dtype = settings["dtype"].name if "dtype" in settings else None
-        return explain(model, arguments, kwargs or {}, dtype, settings.get("metric"), host)
+        return explain(Subject(model, arguments, kwargs or {}), dtype, settings.get("metric"), host)
 
     with random_state_kept(), working(options, TraceOptions) as space:
         return report_on(find, space)

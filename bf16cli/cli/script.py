@@ -4,20 +4,16 @@ It loads nothing heavy before the script does, since a script may set up its env
 """
 
 import builtins
-import io
+import json
 import os
-import pickle
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import closing, redirect_stdout, suppress
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
-from traceback import walk_stack
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from bf16cli.chance import random_state_kept
-from bf16cli.errors import InputError
 from bf16cli.frozen import frozen
 
 if TYPE_CHECKING:
@@ -30,12 +26,26 @@ _INTERRUPTED = 130
 
 
 @frozen
-class Outcome:
-    """What the command reads back. It is saved right after the trace, as the script may crash."""
+class Request:
+    """What the command asks for. It comes as JSON."""
 
-    record: "TraceRecord | None" = None
-    refusal: Sequence[str] = ()
-    notes: Sequence[str] = ()
+    # Where the outcome goes.
+    path: str
+    call: int | None
+    dtype: str | None
+    metric: str | None
+    max_error: float | dict[str, float]
+
+
+@frozen
+class Outcome:
+    """What the command reads back. It is saved after each call, as the script may crash."""
+
+    record: "TraceRecord | None"
+    # The numbers of the calls that could not be examined, under the lines that say why.
+    refusals: Mapping[tuple[str, ...], Sequence[int]]
+    # The ways in which the script ran a model unseen.
+    missed: Sequence[str]
 
 
 class _AfterImport:
@@ -62,52 +72,24 @@ class _AfterImport:
         return spec  # type: ignore[no-any-return]
 
 
-class _Tracer:
-    def __init__(self, path: str, number: str, dtype: str, metric: str) -> None:
-        self._path, self._number = path, int(number)
-        self._dtype, self._metric = dtype or None, metric or None
-        self._process = os.getpid()
+def _once_imported(name: str, then: Callable[[], None]) -> None:
+    if name in sys.modules:
+        then()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, then))
 
-    def start(self) -> None:
-        from bf16cli.tracing.watching import watch_calls
 
-        watch_calls(self._number, self._on_call)
+def _start_tracing(request: Request) -> None:
+    with random_state_kept():
+        from bf16cli.cli.script_tracer import ScriptTracer
+        from bf16cli.tracing.originals import watch_casts
+        from bf16cli.tracing.private import COMPILER
+        from bf16cli.tracing.watching import CallWatch
 
-    def _on_call(self, number: int, model: Any, args: Any, kwargs: Any) -> None:
-        # A data loader's forked worker may call modules of its own.
-        if os.getpid() != self._process:
-            return
-        # The folder is gone if the script has outlived the command.
-        with suppress(OSError), open(self._path + COUNT_SUFFIX, "ab") as file:
-            file.write(b".")
-        if number == self._number:
-            with random_state_kept():
-                outcome = self._trace(model, args, kwargs)
-            with open(self._path, "wb") as file:
-                pickle.dump(outcome, file)
-
-    def _trace(self, model: Any, args: Any, kwargs: Any) -> Outcome:
-        try:
-            from bf16cli.cli.terminal import Terminal
-            from bf16cli.tracing.explain import explain
-
-            terminal = Terminal(sys.stderr.isatty(), says_notes=False)
-            if any(frame.f_code.co_name == "forward" for frame, _ in walk_stack(None)):
-                terminal.note(
-                    "Only a part is traced, as forward() was called directly. Use model(x)."
-                )
-            # The model's prints appear once, in the script's own call after this.
-            with closing(terminal), redirect_stdout(io.StringIO()):
-                record = explain(model, args, kwargs, self._dtype, self._metric, terminal)
-            return Outcome(record=record, notes=terminal.notes)
-        except InputError as error:
-            return Outcome(refusal=error.args)
-        except Exception as error:
-            # If the fault is the model's, the script's own call is about to show it.
-            if os.environ.get("BF16_DEBUG"):
-                sys.excepthook(type(error), error, error.__traceback__)
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            return Outcome(refusal=(f"Model call {self._number} could not be traced.", cause))
+    calls = CallWatch(ScriptTracer(request))
+    calls.start()
+    watch_casts()
+    _once_imported(COMPILER, calls.watch_compiler)
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
@@ -131,15 +113,12 @@ def _hide_our_frames(error: BaseException | None) -> None:
 
 
 def main() -> None:
-    tracer, sys.argv = _Tracer(*sys.argv[1:5]), sys.argv[5:]
+    request, sys.argv = Request(**json.loads(sys.argv[1])), sys.argv[2:]
     sys.orig_argv = [sys.executable, *sys.argv]
     path = os.path.abspath(sys.argv[0])
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
-    if "torch" in sys.modules:
-        tracer.start()
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", tracer.start))
+    _once_imported("torch", lambda: _start_tracing(request))
     # runpy would take the module away again before the script's exit handlers have run.
     script = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)

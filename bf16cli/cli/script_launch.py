@@ -1,11 +1,15 @@
 """Starts the Python in which `trace` runs a script, and collects what it found."""
 
+import ast
+import json
+import math
 import os
 import pickle
 import re
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +22,12 @@ from bf16cli.api.report import Report
 from bf16cli.api.settings import Settings, declared
 from bf16cli.api.tracing import report_on
 from bf16cli.api.workspace import working
-from bf16cli.cli.script import COUNT_SUFFIX, Outcome
+from bf16cli.cli.script import COUNT_SUFFIX, Outcome, Request
 from bf16cli.errors import InputError
 from bf16cli.host import Host
-from bf16cli.records.trace import ScriptCall, TraceRecord
-from bf16cli.text import counted
+from bf16cli.records.common import Finding
+from bf16cli.records.trace import TraceRecord
+from bf16cli.text import counted, listed
 
 # The script's Python must load this copy of the package, and keep its own path as it was.
 _START = (
@@ -30,6 +35,10 @@ _START = (
     " del sys.path[0]; main()"
 )
 _STDERR = 2
+# Only this many bytes of a file are read to tell whether it is a script: some 25,000 lines.
+_LONGEST_SCRIPT = 1 << 20
+# A finding lists this many numbers of calls, which fit on its first line.
+_LISTED_CALLS = 5
 
 
 def _wait_for(command: list[str]) -> int:
@@ -43,16 +52,20 @@ def _wait_for(command: list[str]) -> int:
             script.terminate()
 
 
-def _run(words: list[str], number: int, settings: Settings) -> tuple[Outcome, int, int]:
+def _run(words: list[str], settings: Settings) -> tuple[Outcome, int, int]:
     """The outcome of the trace, the script's exit status, and how many model calls it made."""
-    dtype = settings["dtype"].name if "dtype" in settings else ""
+    dtype = settings["dtype"].name if "dtype" in settings else None
+    limits = settings["max_error"].given if "max_error" in settings else math.inf
     package_home = str(Path(bf16cli.__file__).parent.parent)
     with TemporaryDirectory(prefix="bf16-") as folder:
         path = Path(folder, "outcome")
-        request = [os.fspath(path), str(number), dtype, settings.get("metric", "")]
-        status = _wait_for([sys.executable, "-c", _START, package_home, *request, *words])
+        request = Request(
+            os.fspath(path), settings.get("call"), dtype, settings.get("metric"), limits
+        )
+        start = [sys.executable, "-c", _START, package_home, json.dumps(vars(request))]
+        status = _wait_for([*start, *words])
         # Our own file, in a folder that only this user can write to.
-        outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome()
+        outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome(None, {}, ())
         tally = path.with_suffix(COUNT_SUFFIX)
         return outcome, status, tally.stat().st_size if tally.exists() else 0
 
@@ -64,41 +77,97 @@ def _own_options(arguments: list[str]) -> list[str]:
     return [flag for flag in flags if flag in given]
 
 
+def _is_script(path: Path) -> bool:
+    """A mistake in a file named .py is left for Python to show."""
+    with path.open("rb") as file:
+        if not path.is_file():
+            return True
+        source = file.read(_LONGEST_SCRIPT)
+    if b"\0" in source or path.suffix == ".py":
+        return b"\0" not in source
+    # JSON and much YAML are valid Python, but a script cannot reach a model without an import.
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
+
+
 def _refuse_if_no_script(path: Path) -> None:
     if re.fullmatch(r"python[\d.]*", path.name):
         raise InputError(f"Leave out {path.name}: trace starts the script itself.")
     # Fails here, by name, for a file that is missing or cannot be read.
-    with path.open("rb") as file:
-        if path.is_file() and b"\0" in file.read(1024):
-            raise InputError(
-                f"{path} is not a Python script. trace needs one that builds the model and calls"
-                " it. For the weights alone, use scan."
-            )
+    if not _is_script(path):
+        advice = "For a model's weights alone, use scan."
+        if path.suffix == ".ipynb":
+            advice = "In a notebook, call bf16cli.trace(model, x)."
+        raise InputError(
+            f"{path} is not a Python script. trace needs one that builds a PyTorch model and calls"
+            f" it. {advice}"
+        )
+
+
+def _ending(script: str, status: int) -> str:
+    return f"{script} ended with " + (f"status {status}" if status > 0 else f"signal {-status}")
+
+
+def _not_examined(outcome: Outcome, left_out: int, early_end: str | None) -> Iterator[Finding]:
+    """`left_out` counts the calls that were seen and not examined."""
+    for lines, numbers in outcome.refusals.items():
+        left_out -= len(numbers)
+        which = listed([f"{number:,}" for number in numbers], _LISTED_CALLS)
+        lead = f"Call {which} was" if len(numbers) == 1 else f"Calls {which} were"
+        yield Finding("not-examined", len(numbers), f"{lead} not examined. {' '.join(lines)}")
+    if left_out:
+        yield Finding("not-examined", left_out, f"Not examined: {counted(left_out, 'other call')}.")
+    for message in outcome.missed:
+        yield Finding("not-examined", 1, message)
+    if early_end:
+        yield Finding("not-examined", 1, f"{early_end}, so it may not have made all of its calls.")
+
+
+def _refusal(
+    script: str, outcome: Outcome, status: int, count: int, picked: int | None
+) -> InputError:
+    """Why no call was measured."""
+    if outcome.refusals:
+        return InputError(*next(iter(outcome.refusals)))
+    if status:
+        return InputError(f"{_ending(script, status)} before model call {picked or 1} was traced.")
+    if picked and 0 < count < picked:
+        calls = counted(count, "model call")
+        return InputError(f"{script} made {calls}, so there is none for `call={picked}`.")
+    if count:
+        return InputError(
+            "The model returns no floating-point tensor: there is nothing to measure."
+        )
+    if outcome.missed:
+        return InputError(outcome.missed[0])
+    return InputError(
+        f"{script} called no PyTorch model. It must call a torch.nn.Module: model(x)."
+    )
 
 
 def _record_of(words: list[str], settings: Settings, host: Host) -> TraceRecord:
-    script, number = words[0], settings.get("call", 1)
+    script, picked = words[0], settings.get("call")
     _refuse_if_no_script(Path(script))
-    outcome, status, count = _run(words, number, settings)
+    outcome, status, count = _run(words, settings)
     if flags := ", ".join(_own_options(words[1:])):
         host.note(f"{flags} went to {script}. Options for trace go before the script.")
-    for note in outcome.notes:
-        host.note(note)
-    ending = f"status {status}" if status > 0 else f"signal {-status}"
-    if outcome.record:
-        if status:
-            host.note(f"{script} ended with {ending} after the traced call.")
-        if count > 1 and "call" not in settings:
-            host.note(f"This is model call 1 of {count:,}. `call=2` traces the next.")
-        return replace(outcome.record, call=ScriptCall(number, count))
-    if outcome.refusal:
-        raise InputError(*outcome.refusal)
-    if status:
-        raise InputError(f"{script} ended with {ending} before model call {number} was traced.")
-    if count:
-        calls = counted(count, "model call")
-        raise InputError(f"{script} made {calls}, so there is none for `call={number}`.")
-    raise InputError(f"{script} called no PyTorch model. It must call a torch.nn.Module: model(x).")
+    record = outcome.record
+    if record is None or record.call is None:
+        raise _refusal(script, outcome, status, count, picked)
+    call, calls = replace(record.call, of=count), replace(record.calls, count=count)
+    record = replace(record, call=call, calls=calls, is_picked=picked is not None)
+    early_end = _ending(script, status) if status else None
+    if record.is_picked:
+        for note in filter(
+            None, [*outcome.missed, early_end and f"{early_end} after the traced call."]
+        ):
+            host.note(note)
+        return record
+    gaps = _not_examined(outcome, count - calls.examined, early_end)
+    return replace(record, findings=[*record.findings, *gaps])
 
 
 def trace_script(*words: str, **options: Any) -> Report:

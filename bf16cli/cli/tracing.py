@@ -19,12 +19,13 @@ def trace(
 ) -> None:
     """Which line of my PyTorch model is to blame for its error?
 
-    It runs the script unchanged, and explains its first model call. Options go before the script.
+    It runs the script unchanged, compares each forward call of a model with f32, and explains the
+    worst. It exits with 1 for a NaN or inf that f32 does not have. Options go before the script.
 
     Examples:
       bf16 trace infer.py --prompt 'Hello'
       bf16 trace --dtype f16 --plot shares.png infer.py
-      bf16 trace --call 2 --max-error 0.01 --json generate.py
+      bf16 trace --max-error kl=1e-3 --json generate.py
     """
     from bf16cli.cli.script_launch import trace_script
 

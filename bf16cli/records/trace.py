@@ -1,7 +1,8 @@
 """Who is to blame for the error at a model's output."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import field
 
 from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
@@ -25,6 +26,46 @@ class NamedError:
 class ScriptCall:
     number: int
     of: int
+
+
+@frozen
+class Calls:
+    """The model calls that were made, and how many of them were compared with f32."""
+
+    count: int
+    examined: int
+
+
+@frozen
+class CallError:
+    call: int
+    name: str
+    metric: str
+    value: float
+
+
+def worst_errors(errors: Iterable[CallError]) -> list[CallError]:
+    """The largest error in each metric. Of equal ones, the first."""
+    worst: dict[str, CallError] = {}
+    for error in errors:
+        if error.metric not in worst or error.value > worst[error.metric].value:
+            worst[error.metric] = error
+    return list(worst.values())
+
+
+@frozen
+class NotFinite:
+    """Where a NaN or inf first came out of a model."""
+
+    # The optimizer's step. Only forward calls are examined, so it is always None.
+    step: int | None
+    call: int
+    # None where it is not known whether a run in f32 would have it.
+    in_f32_too: bool | None
+
+    @property
+    def is_fault(self) -> bool:
+        return not self.in_f32_too
 
 
 @frozen
@@ -89,19 +130,35 @@ class TraceRecord:
     ops: int
     error: OutputError
     outputs: list[NamedError]
-    explained: float
-    culprit: Culprit | None
-    remedy: Remedy | None
+    explained: float = 0.0
+    culprit: Culprit | None = None
+    remedy: Remedy | None = None
     findings: list[Finding]
-    modules: list[ModuleShare]
-    lines: list[LineShare]
-    casts: list[CastShare]
+    modules: list[ModuleShare] = field(default_factory=list)
+    lines: list[LineShare] = field(default_factory=list)
+    casts: list[CastShare] = field(default_factory=list)
+    # The fields above describe one call, and `call` says which of a script's that is.
     call: Omissible[ScriptCall] = None
+    calls: Calls = field(default_factory=lambda: Calls(count=1, examined=1))
+    # The largest error in each metric, over all the calls that were examined.
+    worst: list[CallError]
+    not_finite: NotFinite | None
     gate: Omissible[ErrorGate] = None
     # The name of each module's class, under the module's name.
-    classes: Unlisted[Mapping[str, str]]
+    classes: Unlisted[Mapping[str, str]] = field(default_factory=dict)
     # The modules' names in the order of their first op.
     order: Unlisted[tuple[str, ...]] = ()
+    # Whether the user picked this one of a script's calls.
+    is_picked: Unlisted[bool] = False
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all that was asked about was examined."""
+        return all(finding.id != "not-examined" for finding in self.findings)
+
+    @property
+    def has_not_finite_fault(self) -> bool:
+        return self.not_finite is not None and self.not_finite.is_fault
 
     @property
     def is_explained(self) -> bool:

@@ -3,13 +3,13 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
 from rich.text import Text
 
 from bf16cli.formats.printing import rough
-from bf16cli.records.trace import ErrorGate, Remedy, TraceRecord
+from bf16cli.records.trace import ErrorGate, NotFinite, Remedy, ScriptCall, TraceRecord
 from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, styled
 from bf16cli.text import counted, joined, listed, printable
 
@@ -18,6 +18,11 @@ _SCOPE = (
     "Only the model call was traced. To trace code outside it, such as a loss, put both in one"
     " module's forward."
 )
+_SCRIPT_SCOPE = (
+    "Only forward calls of models were examined: not the code between them, a loss outside them,"
+    " the backward pass or the optimizer."
+)
+_NO_CARRY = " Each call got the script's own inputs, so errors did not carry over."
 # A smaller share is not worth a row.
 _LEAST_SHARE = 0.005
 # What stands before a row's name: the indent, the share and its bar.
@@ -56,15 +61,35 @@ def _saturates(record: TraceRecord) -> bool:
 
 
 def verdict(record: TraceRecord) -> str:
-    if record.culprit:
+    if record.culprit and (math.isinf(record.error.value) or not record.has_not_finite_fault):
         name = record.culprit.module or "The model's own forward"
         kind = _numbered_class(record, name)
         return f"Module {name} ({kind}) is to blame" if kind else f"{name} is to blame"
+    if record.not_finite and record.not_finite.is_fault:
+        return f"{_caller(record, record.not_finite.call)} returns NaN or inf"
+    if not record.is_complete:
+        return "Not all of the script's model calls were examined"
     if not record.is_explained:
         return "The error is not explained"
+    if record.not_finite:
+        return f"{_caller(record, record.not_finite.call)} returns NaN or inf, as it does in f32"
     if _saturates(record):
         return "Ordinary rounding, but the output saturates"
+    if record.call:
+        worst = [error.call for error in record.worst if error.metric == record.error.metric]
+        which = (
+            "The forward call"
+            if record.calls.count == 1
+            else f"Forward call {record.call.number:,}"
+        )
+        if record.calls.examined > 1 and worst == [record.call.number]:
+            which = "The worst forward call"
+        return f"{which} has {'only ordinary rounding' if record.error.value else 'no error'}"
     return "Ordinary rounding: nobody is to blame" if record.error.value else "No error"
+
+
+def _caller(record: TraceRecord, number: int) -> str:
+    return f"Call {number:,}" if record.calls.count > 1 else "The model"
 
 
 def _place(file: str | None, line: int | None) -> str:
@@ -116,26 +141,59 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
     )
 
 
-def _gate_rows(record: TraceRecord, gate: ErrorGate) -> list[tuple[str, Cell]]:
-    """The verdict, and then the worst output of each metric unless the screen has it already."""
-    limits = gate.max_error
-    if not isinstance(limits, dict):
-        limits = dict.fromkeys((output.metric for output in record.outputs), limits)
+def _limits(record: TraceRecord, gate: ErrorGate) -> dict[str, float]:
+    if isinstance(gate.max_error, dict):
+        return gate.max_error
+    return {error.metric: gate.max_error for error in record.worst}
+
+
+def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
+    limits = _limits(record, gate)
     sizes = joined([error_text(record, limit, metric) for metric, limit in limits.items()])
-    word, style = ("PASS: within", GOOD) if gate.passed else ("FAIL: past", BAD)
-    rows: list[tuple[str, Cell]] = [("gate", styled(f"{word} the limit of {sizes}", style))]
-    for metric in dict.fromkeys(output.metric for output in record.outputs):
-        alike = [output for output in record.outputs if output.metric == metric]
-        worst = max(alike, key=lambda output: (output.value, output.name == record.output))
-        # Its error is infinite only for its shape: a NaN would have made it the explained output.
-        size = (
-            error_text(record, worst.value, metric) if worst.value < math.inf else "another shape"
+    if gate.passed:
+        return styled(f"PASS: within the limit of {sizes}", GOOD)
+    if record.has_not_finite_fault:
+        return styled("FAIL: an output has NaN or inf", BAD)
+    errors = [(error.value, limits.get(error.metric, math.inf)) for error in record.worst]
+    if any(math.isinf(error) or error > limit for error, limit in errors):
+        return styled(f"FAIL: past the limit of {sizes}", BAD)
+    return styled("FAIL: a limit cannot pass on calls that were not examined", BAD)
+
+
+def _other_errors(record: TraceRecord) -> Iterator[str]:
+    """The worst error in each metric, unless it is the one that the screen explains."""
+    shown = record.call.number if record.call else 1
+    for error in record.worst:
+        is_shown = (error.call, error.name) == (shown, record.output)
+        has_no_limit = record.gate and error.metric not in _limits(record, record.gate)
+        is_new_nan = math.isinf(error.value) and record.has_not_finite_fault
+        if has_no_limit or not (is_shown or is_new_nan):
+            size = error_text(record, error.value, error.metric)
+            size = size if math.isfinite(error.value) else "another shape in f32"
+            call = f" in call {error.call:,}" * (error.call != shown)
+            limit = f", and {error.metric} was given no limit" if has_no_limit else ""
+            yield f"{error.name} has {size}{call}{limit}."
+
+
+def _calls_text(record: TraceRecord, call: ScriptCall) -> str:
+    count, examined = record.calls.count, record.calls.examined
+    if record.is_picked:
+        covers = "pass" if record.gate and record.gate.passed else "report"
+        return (
+            f"Only call {call.number:,} of {count:,} was examined, so the {covers} covers only it."
         )
-        if metric not in limits:
-            rows.append(("", f"{worst.name} has {size}, and no limit was given for {metric}."))
-        elif worst.name != record.output:
-            rows.append(("", f"{worst.name} has {size}."))
-    return rows
+    done = f"All {count:,}" if examined == count else f"{examined:,} of {count:,}"
+    carry = _NO_CARRY * (record.mode == "cast")
+    return f"{done} examined. This report explains call {call.number:,}.{carry}"
+
+
+def _not_finite_text(found: NotFinite) -> str:
+    in_f32 = {
+        False: "f32 does not have it",
+        True: "f32 has it too",
+        None: "whether a whole run in f32 would have it is not known",
+    }
+    return f"The first NaN or inf comes out of call {found.call:,}; {in_f32[found.in_f32_too]}."
 
 
 def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
@@ -144,8 +202,9 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
     if math.isfinite(error.value):
         size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
     rows: list[tuple[str, Cell]] = [("error", f"{size} in {record.output}, against f32")]
+    rows += [("", text) for text in _other_errors(record)]
     if record.gate:
-        rows += _gate_rows(record, record.gate)
+        rows.append(("gate", _gate_text(record, record.gate)))
     if culprit:
         op = "cast" if culprit.op == "to_copy" else culprit.op
         rows.append(("where", f"{_place(culprit.file, culprit.line)}, {op}"))
@@ -156,8 +215,12 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         if not culprit.module:
             no_remedy = "None was run: only a submodule can be kept in f32."
         rows.append(("remedy", _advice(record, record.remedy) if record.remedy else no_remedy))
-    else:
-        rows.append(("scope", _SCOPE))
+    if record.call and record.calls.count > 1:
+        rows.append(("calls", _calls_text(record, record.call)))
+        if record.not_finite:
+            rows.append(("", _not_finite_text(record.not_finite)))
+    if not culprit:
+        rows.append(("scope", _SCRIPT_SCOPE if record.call else _SCOPE))
     return rows
 
 
@@ -177,14 +240,26 @@ def _shares(screen: Screen, title: str, rows: Sequence[tuple[float, str, str]], 
         screen.line(f"{share:4.0%}  ", bar(min(share, 1)), "  ", name, ending)
 
 
+def _other_modules(screen: Screen, rows: Sequence[tuple[float, str, str]], top: int) -> None:
+    """The row that makes those above it add up. Shares that offset others make it negative."""
+    shown = sum(row[0] >= _LEAST_SHARE for row in rows[:top])
+    rest = sum(row[0] for row in rows[shown:])
+    if shown and abs(rest) >= _LEAST_SHARE:
+        name = counted(len(rows) - shown, "other module")
+        screen.line(f"{rest:4.0%}  ", bar(min(max(rest, 0), 1)), "  ", faint(name))
+
+
 def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     mode = _MODES[record.mode].format(record.dtype)
     call = record.call
     which = [f"call {call.number} of {call.of:,}"] if call and call.of > 1 else []
     screen.title("trace", record.model, *which, mode, counted(record.ops, "op"))
     screen.gap()
-    is_harmless = record.is_explained and not _saturates(record)
-    style = BAD if record.culprit else GOOD if is_harmless else NOTICE
+    is_harmless = record.is_explained and record.is_complete
+    is_harmless &= not (_saturates(record) or record.not_finite)
+    style = (
+        BAD if record.culprit or record.has_not_finite_fault else GOOD if is_harmless else NOTICE
+    )
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()
     screen.facts(_summary(record, screen.width - len("  remedy  ")))
@@ -192,6 +267,7 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     screen.findings([finding for finding in record.findings if finding.message != told])
     modules = [(row.share, module_label(record, row.name), "") for row in record.modules]
     _shares(screen, f"Shares by module (they add up to {record.explained:.0%})", modules, top)
+    _other_modules(screen, modules, top)
     lines = [(row.share, _place(row.file, row.line), row.text or row.op) for row in record.lines]
     _shares(screen, "By line", lines, top)
     casts = [(row.share, row.name, row.kind) for row in record.casts]

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.chance import random_state_kept
-from bf16cli.tracing.values import is_plain
+from bf16cli.tracing.private import as_base_tensor
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
@@ -150,7 +150,7 @@ class Loan:
             self._seen[id(item)] = item
             if not isinstance(item, Tensor):
                 pending += reversed(self._parts(item, is_owned))
-            elif is_plain(item) or "sparse" in str(item.layout):
+            elif not item.is_meta:
                 tensors.append(item)
         return tensors
 
@@ -187,9 +187,12 @@ class Loan:
 
 def stand_in(tensor: Tensor, value: Tensor) -> Tensor:
     """A tensor of the same kind over the value's memory, which autograd does not link to either."""
-    if isinstance(tensor, torch.nn.Parameter):
-        twin = torch.nn.Parameter(value.data, requires_grad=False)
-    else:
-        twin = value.data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    twin = as_base_tensor(value)
+    if type(tensor) is torch.nn.Parameter:
+        twin = torch.nn.Parameter(twin, requires_grad=False)
+    elif type(tensor) is not Tensor:
+        twin = twin.as_subclass(type(tensor))
+    if not isinstance(tensor, torch.nn.Parameter):
+        twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     vars(twin).update(vars(tensor))
     return twin

@@ -1,8 +1,8 @@
 """Traces one call of a model: the f32 run, the recorded run, the way back, and the remedy."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -10,27 +10,47 @@ import torch
 from torch import Tensor
 
 from bf16cli.host import Host
-from bf16cli.records.trace import CastShare, LineShare, ModuleShare, OutputError, TraceRecord
+from bf16cli.records.trace import (
+    CallError,
+    CastShare,
+    LineShare,
+    ModuleShare,
+    NotFinite,
+    OutputError,
+    TraceRecord,
+    worst_errors,
+)
 from bf16cli.tracing import budget, findings
 from bf16cli.tracing.blame import grouped, leading, share_of
 from bf16cli.tracing.failures import model_failure, our_failure
 from bf16cli.tracing.inquiry import Inquiry
-from bf16cli.tracing.outputs import count_saturated, measure_outputs
+from bf16cli.tracing.outputs import (
+    NothingFinite,
+    Target,
+    count_saturated,
+    has_new_not_finite,
+    measure_outputs,
+)
 from bf16cli.tracing.recorder import Recorder
 from bf16cli.tracing.runs import ReferenceRun, Run
 from bf16cli.tracing.shares import share_error, share_not_finite
 from bf16cli.tracing.subject import Subject
+from bf16cli.tracing.switches import tracing_switches
 from bf16cli.tracing.tape import Site
-from bf16cli.tracing.values import NARROW
+from bf16cli.tracing.values import NARROW, has_nan_or_inf
 
 _DTYPES = {name: dtype for dtype, name in NARROW.items()}
 
 
-def _reference(subject: Subject, host: Host) -> tuple[ReferenceRun, dict[str, Tensor]]:
+def _reference(
+    subject: Subject, host: Host, follows_modules: bool
+) -> tuple[ReferenceRun, dict[str, Tensor]]:
+    budget.check_weights(subject)
+    subject.widen()
     host.progress("running in f32", 0, None)
-    run = ReferenceRun(subject.device.type)
+    run = ReferenceRun(subject.device.type, follows_modules)
     try:
-        return run, subject.run(run, in_f32=True)
+        return run, subject.run(run)
     except Exception as error:
         failure = error
     # If the untouched model fails too, this raises its own error, which is the one to show.
@@ -41,21 +61,26 @@ def _reference(subject: Subject, host: Host) -> tuple[ReferenceRun, dict[str, Te
     raise model_failure(subject.model, how, failure) from failure
 
 
+def _run_narrow(subject: Subject, run: Run, dtype: Any) -> dict[str, Tensor]:
+    try:
+        return subject.run(run)
+    except Exception as error:
+        failure = error
+    try:
+        subject.run(Run())
+    except Exception as error:
+        how = f"in {NARROW[dtype]}, though it runs in f32"
+        raise model_failure(subject.model, how, error) from error
+    raise our_failure(failure) from failure
+
+
 def _record(
     subject: Subject, reference: ReferenceRun, dtype: Any, host: Host
 ) -> tuple[Recorder, dict[str, Tensor]]:
     tape, name = Recorder(subject, reference, dtype), NARROW[dtype]
     done, total = count(), reference.module_calls + 1
     tape.on_module = lambda: host.progress(f"recording in {name}", min(next(done), total), total)
-    try:
-        return tape, subject.run(tape)
-    except Exception as error:
-        failure = error
-    try:
-        subject.run(Run())
-    except Exception as error:
-        raise model_failure(subject.model, f"in {name}, though it runs in f32", error) from error
-    raise our_failure(failure) from failure
+    return tape, _run_narrow(subject, tape, dtype)
 
 
 def _lines(sites: Sequence[Site]) -> list[LineShare]:
@@ -77,32 +102,73 @@ def _casts(sites: Sequence[Site]) -> list[CastShare]:
 
 
 def _mode(subject: Subject, reference: ReferenceRun) -> str:
-    if subject.autocast or (reference.autocast and not subject.own_dtype):
+    if subject.autocast or (reference.autocast.dtype and not subject.own_dtype):
         return "autocast"
-    return "stored" if subject.own_dtype else "cast"
+    return "stored" if subject.own_dtype and not subject.other_format else "cast"
 
 
-def _settle_format(subject: Subject, reference: ReferenceRun, asked: str | None, host: Host) -> Any:
-    """The model's own narrow format, or else the one asked for, to which a copy is cast."""
-    dtype = subject.own_dtype or reference.autocast
-    if dtype is None:
-        dtype = _DTYPES[asked or "bf16"]
+def _settle_format(subject: Subject, reference: ReferenceRun, asked: str | None) -> Any:
+    """The format that is asked for, or else the model's own, or else bf16."""
+    own = [dtype for dtype in (subject.own_dtype, reference.autocast.dtype) if dtype]
+    dtype = _DTYPES[asked] if asked else next(iter(own), torch.bfloat16)
+    if not own:
         subject.cast(dtype)
-    elif asked and asked != NARROW[dtype]:
-        host.note(f"The model runs in {NARROW[dtype]} and is traced so. `dtype` is for f32 models.")
+    elif asked and {*own, *(t.dtype for t in subject.tensors if t.dtype in NARROW)} != {dtype}:
+        subject.change_format(dtype)
     return dtype
 
 
+def _outline(
+    subject: Subject,
+    reference: ReferenceRun,
+    dtype: Any,
+    outputs: Mapping[str, Tensor],
+    exact: Mapping[str, Tensor],
+    metric: str | None,
+) -> tuple[TraceRecord, Target]:
+    """A record that has the errors and blames nobody yet, and the output to explain."""
+    target, errors = measure_outputs(outputs, exact, metric)
+    mode, not_finite, found = _mode(subject, reference), None, []
+    if has_new_not_finite(outputs, exact, errors):
+        not_finite = NotFinite(step=None, call=1, in_f32_too=False)
+    elif any(map(has_nan_or_inf, outputs.values())) or not target.reference.isfinite().any():
+        spoiled = subject.spoiled_earlier(mode == "autocast")
+        not_finite = NotFinite(step=None, call=1, in_f32_too=None if spoiled else True)
+        found.append(findings.not_finite_in_both(spoiled))
+        if not target.reference.isfinite().any():
+            raise NothingFinite(found[0].message, not_finite.in_f32_too)
+    error = next(entry.value for entry in errors if entry.name == target.name)
+    record = TraceRecord(
+        model=type(subject.model).__name__,
+        dtype=NARROW[dtype],
+        mode=mode,
+        output=target.name,
+        ops=reference.op_count,
+        error=OutputError(target.metric, error),
+        outputs=errors,
+        findings=found,
+        not_finite=not_finite,
+        worst=worst_errors(CallError(1, out.name, out.metric, out.value) for out in errors),
+    )
+    return record, target
+
+
+def measure(subject: Subject, asked: str | None, metric: str | None) -> TraceRecord:
+    """Only the errors of the outputs, which take one run in each format."""
+    with tracing_switches(subject.device.type):
+        reference, exact = _reference(subject, Host(), follows_modules=False)
+        dtype = _settle_format(subject, reference, asked)
+        outputs = _run_narrow(subject, Run(follows_modules=False), dtype)
+        return _outline(subject, reference, dtype, outputs, exact, metric)[0]
+
+
 def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host) -> TraceRecord:
-    budget.check_weights(subject)
-    subject.widen()
-    reference, exact = _reference(subject, host)
-    dtype = _settle_format(subject, reference, asked, host)
+    reference, exact = _reference(subject, host, follows_modules=True)
+    dtype = _settle_format(subject, reference, asked)
     budget.check_tape(subject, reference)
     tape, outputs = _record(subject, reference, dtype, host)
-    target, errors = measure_outputs(outputs, exact, metric)
-    values = outputs[target.name]
-    error = next(entry.value for entry in errors if entry.name == target.name)
+    record, target = _outline(subject, reference, dtype, outputs, exact, metric)
+    values, error = outputs[target.name], record.error.value
     output = tape.outputs[target.name]
     origin = output.place.block.origin if output and math.isinf(error) else None
     if origin:
@@ -121,18 +187,13 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
     inquiry.findings += findings.saturated_outputs(saturated, NARROW[dtype])
     modules = grouped(sites, lambda site: site.module)
     named_modules = subject.model.named_modules(remove_duplicate=False)
-    return TraceRecord(
-        model=type(subject.model).__name__,
-        dtype=NARROW[dtype],
-        mode=_mode(subject, reference),
-        output=target.name,
+    return replace(
+        record,
         ops=sum(not (site.tensor or site.is_jump) for site in sites),
-        error=OutputError(target.metric, error),
-        outputs=errors,
         explained=share_of(sites) if error else 1.0,
         culprit=inquiry.culprit,
         remedy=inquiry.remedy,
-        findings=inquiry.findings,
+        findings=inquiry.findings + record.findings,
         modules=[ModuleShare(name, share_of(group)) for name, group in modules.items()],
         lines=_lines(sites),
         casts=_casts(sites),
@@ -141,20 +202,6 @@ def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host
     )
 
 
-def explain(
-    model: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    dtype: str | None,
-    metric: str | None,
-    host: Host,
-) -> TraceRecord:
-    subject = Subject(model, args, kwargs)
-    # The subject has noted the caller's modes, and turns them on again for the model alone.
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(subject.device.type, enabled=False),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return _explain(subject, dtype, metric, host)
+def explain(subject: Subject, asked: str | None, metric: str | None, host: Host) -> TraceRecord:
+    with tracing_switches(subject.device.type):
+        return _explain(subject, asked, metric, host)

@@ -18,6 +18,17 @@ def not_finite(site: Site, count: int) -> Finding:
     )
 
 
+def not_finite_in_both(spoiled: str | None) -> Finding:
+    """`spoiled` names a tensor that came with a NaN or inf, perhaps from narrow arithmetic."""
+    message = "The output has NaN or inf in f32 too, on the same weights and inputs."
+    if spoiled:
+        message += (
+            f" There was one in {spoiled} before the call. A cast, an optimizer's step or other"
+            " narrow arithmetic may have made it, and that was not examined."
+        )
+    return Finding("not-finite", 1, message)
+
+
 def gaps(sites: Iterable[Site]) -> list[Finding]:
     found = [site for site in sites if site.is_gap]
     places = listed(list({site.op: site_text(site) for site in reversed(found)}.values()), 3)

@@ -1,7 +1,7 @@
 """Which output of a model is measured, and how."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -11,7 +11,15 @@ from torch import Tensor
 from bf16cli.errors import InputError
 from bf16cli.frozen import frozen
 from bf16cli.records.trace import NamedError
-from bf16cli.tracing.values import as_real, distance, finite_part, is_float8, is_plain
+from bf16cli.tracing.private import as_base_tensor
+from bf16cli.tracing.values import (
+    as_real,
+    distance,
+    finite_part,
+    has_nan_or_inf,
+    is_float8,
+    is_plain,
+)
 
 # A later output is measured in place of the first where it is this many times further off.
 _MUCH_WORSE = 4
@@ -22,11 +30,25 @@ _MASKED = 1e3
 _BATCH_VALUES = 2**17
 
 
+class NothingToMeasure(InputError):
+    """The model returns no floating-point tensor."""
+
+
+class NothingFinite(InputError):
+    """The output has no finite value in f32, so there is no error to measure."""
+
+    def __init__(self, message: str, in_f32_too: bool | None = None) -> None:
+        super().__init__(message)
+        self.in_f32_too = in_f32_too
+
+
 def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
     """The floating-point tensors that a module returned."""
     for name, tensor in tensors_by_path(value, ""):
-        if is_plain(tensor) and tensor.numel() and as_real(tensor).is_floating_point():
-            yield name, as_real((tensor.float() if is_float8(tensor) else tensor).detach())
+        has_floats = tensor.is_floating_point() or tensor.is_complex()
+        if has_floats and is_plain(tensor) and tensor.numel():
+            values = as_base_tensor(tensor)
+            yield name, as_real(values.float() if is_float8(values) else values)
 
 
 def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -39,6 +61,10 @@ def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         value = value._asdict()
     elif type(value).__name__ == "SimpleNamespace":
         value = vars(value)
+    elif not isinstance(value, Mapping | tuple | list | torch.nn.Module):
+        # Of any other object, such as a distribution, only the tensors that it holds directly.
+        attributes = getattr(value, "__dict__", {}).items()
+        value = {key: item for key, item in attributes if isinstance(item, Tensor)}
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from tensors_by_path(item, f"{name}.{key}" if name else str(key))
@@ -60,8 +86,8 @@ class Target:
     reference: Tensor
 
     def lost(self, values: Tensor) -> Tensor:
-        """Where the values are NaN or inf, and the reference is not."""
-        lost = self.reference.isfinite() & ~values.isfinite()
+        """Where the values are NaN or inf, and the reference has a number or another infinity."""
+        lost = ~values.isfinite() & ~self.reference.isnan() & (values != self.reference)
         if self.metric == "kl":
             # A masked logit has no probability in either.
             lost &= ~(values.isneginf() & (self.reference.softmax(-1) == 0))
@@ -138,7 +164,7 @@ def measure_outputs(
     """The output to explain, and the error of each."""
     names = [name for name in got if name in reference and got[name].shape == reference[name].shape]
     if not got:
-        raise InputError(
+        raise NothingToMeasure(
             "The model returns no floating-point tensor, so there is no error to measure."
             " Trace the part of it that returns the scores."
         )
@@ -157,8 +183,22 @@ def measure_outputs(
     if metric == "kl" and targets[name].metric != "kl":
         raise InputError(f'`metric="kl"` needs logits of two classes or more, and {name} has one.')
     name = worst if sizes[worst] > _MUCH_WORSE * sizes[name] else name
-    if not torch.isfinite(reference[name]).any():
-        raise InputError(
-            f"The model's {name} is NaN or inf in f32 too: the format is not at fault."
+    measured = [NamedError(n, targets[n].metric, errors[n]) for n in targets]
+    # An output that only one of the runs has is as far off as one of another shape.
+    unpaired = [NamedError(n, "l2", math.inf) for n in {**got, **reference} if n not in targets]
+    return targets[name], measured + unpaired
+
+
+def has_new_not_finite(
+    got: Mapping[str, Tensor], reference: Mapping[str, Tensor], errors: Sequence[NamedError]
+) -> bool:
+    """Whether any output has a NaN or inf that f32 does not have."""
+
+    def has_one(name: str) -> bool:
+        if name in reference and got[name].shape == reference[name].shape:
+            return True
+        return has_nan_or_inf(got[name]) and not (
+            name in reference and has_nan_or_inf(reference[name])
         )
-    return targets[name], [NamedError(n, targets[n].metric, errors[n]) for n in targets]
+
+    return any(has_one(out.name) for out in errors if math.isinf(out.value) and out.name in got)

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # The method of nn.Module through which to(), half() and cuda() change its tensors.
 CONVERTING_METHOD = "_apply"
+# The module whose import loads torch.compile's machinery.
+COMPILER = "torch._dynamo"
 
 
 class Interceptor(TorchDispatchMode):  # type: ignore[misc]
@@ -48,6 +50,35 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+def has_own_kernels(kind: type) -> bool:
+    """Whether a subclass of Tensor computes its ops itself, as a wrapper of tensors does."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def as_base_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without autograd and without the behaviour of a subclass."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.data
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether it is one of the copies that DataParallel runs."""
+    return bool(vars(module).get("_is_replica"))
+
+
+def on_compiling(callback: Callable[[], None]) -> None:
+    """Calls back whenever torch.compile starts on a function. The compiler must be loaded."""
+    sys.modules[COMPILER].on_compile_start(lambda *_: callback())
+
+
 def unintercepted() -> Any:
     """A context in which ops go straight to their kernels."""
     return torch._C._DisableTorchDispatch()
@@ -55,7 +86,7 @@ def unintercepted() -> Any:
 
 def uncompiled(function: Callable[[], Any]) -> Any:
     """Calls it with torch.compile turned off, if anything has loaded the compiler."""
-    if "torch._dynamo" not in sys.modules:
+    if COMPILER not in sys.modules:
         return function()
     with torch.compiler.set_stance("force_eager"):
         return function()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bf16cli.tracing.autocasting import AutocastWatch
 from bf16cli.tracing.calls import draw_in_f32, traits, written_tensors
 from bf16cli.tracing.outputs import named_tensors
 from bf16cli.tracing.private import Interceptor, unintercepted
@@ -20,8 +21,9 @@ from bf16cli.tracing.values import NARROW, is_plain, mapped, sample, tensors_in,
 class Run(Interceptor):
     """Runs the model as it is, and can take back its writes to the tensors that it was lent."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows_modules: bool = True) -> None:
         super().__init__()
+        self._follows_modules = follows_modules
         self._lent: set[Any] = set()
         self._backups: list[tuple[Any, Any]] = []
         # The names of the modules that are running, the innermost last.
@@ -30,7 +32,7 @@ class Run(Interceptor):
 
     def prepare(self, model: torch.nn.Module) -> None:
         """Sees the model before the call. The hooks that it adds go when the loan ends."""
-        for name, module in model.named_modules():
+        for name, module in model.named_modules() if self._follows_modules else ():
             self._follow(name, module)
 
     def _follow(self, name: str, module: torch.nn.Module) -> None:
@@ -85,12 +87,10 @@ class Run(Interceptor):
 class ReferenceRun(Run):
     """The real f32 run. Where the model's code asks for a narrow format, it gets f32."""
 
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        self._device = device
+    def __init__(self, device: str, follows_modules: bool) -> None:
+        super().__init__(follows_modules)
+        self.autocast = AutocastWatch(device)
         self.result_bytes = self.op_count = self.module_calls = 0
-        # The format of an autocast that the model turns on itself.
-        self.autocast: Any = None
         # Where the code names a narrow format, and gets f32.
         self.own_casts: list[Site] = []
         # A sample of each module's first output, call by call.
@@ -98,13 +98,11 @@ class ReferenceRun(Run):
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
         self.module_calls += 1
-        if torch.is_autocast_enabled(self._device):
-            self.autocast = torch.get_autocast_dtype(self._device)
         self.samples[module].append(sample(outputs[0]) if outputs else None)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not written_tensors(op, args, kwargs):
-            if kwargs.get("dtype") in NARROW and not torch.is_autocast_enabled(self._device):
+            if kwargs.get("dtype") in NARROW and not self.autocast.is_on:
                 self.own_casts.append(self.site(traits(op).name))
             args, kwargs = mapped(widened, args), mapped(widened, kwargs)
         returned = op(*args, **kwargs)

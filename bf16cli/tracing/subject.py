@@ -1,19 +1,20 @@
 """The call that is traced: a model and its arguments, each in the narrow format and in f32."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bf16cli.errors import InputError
+from bf16cli.tracing.autocasting import OtherFormat
 from bf16cli.tracing.borrowing import Loan
+from bf16cli.tracing.originals import original_of
 from bf16cli.tracing.outputs import named_tensors, tensors_by_path
-from bf16cli.tracing.private import uncompiled
-from bf16cli.tracing.runs import Run
-from bf16cli.tracing.values import NARROW, is_plain, widened
-from bf16cli.tracing.watching import original_of
+from bf16cli.tracing.private import as_base_tensor, has_own_kernels, uncompiled
+from bf16cli.tracing.runs import ReferenceRun, Run
+from bf16cli.tracing.values import NARROW, has_nan_or_inf, is_plain, widened
 
 
 def stored_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -28,20 +29,23 @@ def _refuse_untraceable(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule) and stored_tensors(module):
             raise InputError("TorchScript hides a model's modules. Trace the model it came from.")
+        if any(base.__module__.startswith("torch.distributed.fsdp") for base in type(module).mro()):
+            raise InputError("FSDP manages this model's weights. Trace it before it is sharded.")
     for name, tensor in stored_tensors(model).items():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError(f"{name} has no values yet. Trace a call that comes after it has.")
 
 
-@contextmanager
-def _unfused_attention() -> Iterator[None]:
-    """The fast path of nn.Transformer is one op for a whole layer, and has no derivative."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
+def _refuse_opaque(tensor: Tensor, name: str) -> None:
+    """A tensor whose memory is hidden could be neither cast nor put back as it was."""
+    is_wrapper = has_own_kernels(type(tensor))
+    if is_wrapper or not (is_plain(tensor) or "sparse" in str(tensor.layout)):
+        layout = "nested" if tensor.is_nested else str(tensor.layout)
+        kind = type(tensor).__name__ if is_wrapper else f"{layout} tensor"
+        raise InputError(
+            f"trace cannot see the values of {name}, which is a {kind}. Trace the model with plain"
+            " tensors, before it is sharded or quantised."
+        )
 
 
 def _input_names(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, list[str]]:
@@ -57,6 +61,9 @@ class Subject:
     """`narrow` and `wide` give each tensor's value, under its id, for the two kinds of run."""
 
     def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            # The wrapper computes nothing, and its forward talks to the other ranks.
+            model = model.module
         _refuse_untraceable(model)
         self.model: torch.nn.Module = model
         self._arguments: list[Any] = [tuple(args), dict(kwargs)]
@@ -64,6 +71,10 @@ class Subject:
         self.loan = Loan(model, self._arguments)
         self.tensors = [*self.loan.state, *self.loan.inputs]
         self.stored = stored_tensors(model)
+        self._names = {key: names[0] for key, names in self.input_names.items()}
+        self._names |= {id(tensor): name for name, tensor in self.stored.items()}
+        for tensor in self.tensors:
+            _refuse_opaque(tensor, self._name_of(tensor))
         first = next(iter([*self.stored.values(), *self.tensors]), None)
         self.device = torch.device("cpu") if first is None else first.device
         kind = self.device.type
@@ -73,6 +84,11 @@ class Subject:
         self.wide: dict[int, Tensor] = {}
         # The ids of the narrow tensors whose f32 values are not known.
         self.uncounted: set[int] = set()
+        # The format that takes the place of the model's own narrow one, if any does.
+        self.other_format: Any = None
+
+    def _name_of(self, tensor: Tensor) -> str:
+        return self._names.get(id(tensor), "a tensor that the model or an argument holds")
 
     @property
     def own_dtype(self) -> Any:
@@ -87,7 +103,7 @@ class Subject:
             # An inference tensor can be neither written to nor differentiated, and a write to a
             # sparse one cannot be taken back.
             is_lent = is_plain(tensor) and not tensor.is_inference()
-            value = tensor.data if is_lent else tensor.detach().clone()
+            value = as_base_tensor(tensor) if is_lent else as_base_tensor(tensor).clone()
             self.narrow[id(tensor)] = value
             self.wide[id(tensor)] = widened(value) if original is None else original
             if original is None and tensor.dtype in NARROW:
@@ -99,27 +115,50 @@ class Subject:
             self.model.to(dtype)
             for name, tensor in stored_tensors(self.model).items():
                 if id(self.stored.get(name)) in self.narrow:
-                    self.narrow[id(self.stored[name])] = tensor.data
+                    self.narrow[id(self.stored[name])] = as_base_tensor(tensor)
         for tensor in self.loan.inputs:
             if tensor.is_floating_point():
                 self.narrow[id(tensor)] = self.narrow[id(tensor)].to(dtype)
 
-    def run(
-        self, mode: Run, in_f32: bool = False, f32_inputs: Container[str] = ()
-    ) -> dict[str, Tensor]:
+    def change_format(self, dtype: Any) -> None:
+        """Puts `dtype` wherever a narrow model has the other narrow format. Its f32 parts stay."""
+        self.other_format = dtype
+        self.autocast = self.autocast and dtype
+        for key, value in self.narrow.items():
+            if value.dtype in NARROW and value.dtype != dtype:
+                self.narrow[key] = self.wide[key].real.to(dtype)
+                self.uncounted.discard(key)
+
+    def spoiled_earlier(self, is_autocast: bool) -> str | None:
+        """A tensor that came with a NaN or inf which earlier narrow arithmetic may have made."""
+        for tensor in filter(is_plain, self.tensors):
+            values, is_weight = self.wide[id(tensor)], isinstance(tensor, torch.nn.Parameter)
+            if values.dtype != torch.float32:
+                continue
+            is_suspect = tensor.dtype in NARROW or (is_autocast and is_weight)
+            if is_suspect and has_nan_or_inf(values.abs() if is_weight else values):
+                return self._name_of(tensor)
+        return None
+
+    def run(self, mode: Run, f32_inputs: Container[str] = ()) -> dict[str, Tensor]:
         """The outputs of one call, which leaves no trace on the model or on the random state."""
-        kept = (key for key, names in self.input_names.items() if names[0] in f32_inputs)
-        values = self.wide if in_f32 else self.narrow | {key: self.wide[key] for key in kept}
+        kind = self.device.type
+        formats: Any
+        if isinstance(mode, ReferenceRun):
+            values, dtype, formats = self.wide, None, mode.autocast
+        else:
+            kept = (key for key, names in self.input_names.items() if names[0] in f32_inputs)
+            values, dtype = self.narrow | {key: self.wide[key] for key in kept}, self.autocast
+            formats = OtherFormat(kind, self.other_format) if self.other_format else nullcontext()
         mode.guard([*self.narrow.values(), *self.wide.values(), *self.loan.others])
-        is_autocast = self.autocast is not None and not in_f32
-        autocast = torch.autocast(self.device.type, self.autocast, is_autocast, cache_enabled=False)
+        autocast = torch.autocast(kind, dtype, dtype is not None, cache_enabled=False)
 
         def call() -> Any:
             args, kwargs = self._arguments
-            with autocast, torch.set_grad_enabled(self._has_gradients), mode:
+            with autocast, torch.set_grad_enabled(self._has_gradients), formats, mode:
                 return self.model(*args, **kwargs)
 
-        with self.loan.using(values), _unfused_attention():
+        with self.loan.using(values):
             try:
                 mode.prepare(self.model)
                 outputs = dict(named_tensors(uncompiled(call)))

@@ -1,5 +1,6 @@
 """Small facts about tensors that the rest of the package shares."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+
+from bf16cli.tracing.private import has_own_kernels
 
 NARROW = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # Code that guards f16 against overflow clamps a little under 65504.
@@ -17,9 +20,14 @@ _LARGE_PRIME = 1_000_000_007
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its elements lie in one storage: it is not sparse, nested or a subclass."""
-    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
+    """Whether its elements lie in one storage: it is not sparse, nested or a wrapper."""
+    is_ordinary = not has_own_kernels(type(tensor)) and not tensor.is_nested
     return bool(is_ordinary and tensor.layout is torch.strided and not tensor.is_meta)
+
+
+def has_nan_or_inf(tensor: Tensor) -> bool:
+    """A mask is made of -inf, so that does not count."""
+    return bool(tensor.numel()) and not tensor.max() < math.inf
 
 
 def is_float8(tensor: Tensor) -> bool:

@@ -1,42 +1,27 @@
-"""Watches a script for its model's call, and for the casts that destroy its f32 weights."""
+"""Watches a script for the calls of its models."""
 
+import os
+import sys
 import threading
 from collections.abc import Callable
-from itertools import count
-from typing import Any
-from weakref import WeakKeyDictionary
+from traceback import walk_stack
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from bf16cli.tracing.private import CONVERTING_METHOD
-from bf16cli.tracing.values import NARROW, is_plain
-
-# The f32 original of each narrow storage. It is empty unless calls are being watched.
-_ORIGINALS: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+from bf16cli.tracing.private import is_in_backward_pass, is_replica, on_compiling
 
 
-def original_of(tensor: Tensor) -> Tensor | None:
-    """The f32 values that a tensor was cast from, unless it has changed since."""
-    original = _ORIGINALS.get(tensor.untyped_storage()) if is_plain(tensor) else None
-    if original is None or original.shape != tensor.shape:
-        return None
-    original = original.to(tensor.device, copy=original.is_inference())
-    return original if torch.equal(original.to(tensor.dtype), tensor) else None
+class Watcher(Protocol):
+    def before(self, model: Module, args: Any, kwargs: Any) -> None:
+        """The script is about to call a model."""
 
+    def after(self, model: Module, output: Any) -> None:
+        """That call has returned."""
 
-def _remembering(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def converted(tensor: Tensor) -> Tensor:
-        result = convert(tensor)
-        if is_plain(tensor) and is_plain(result) and result.dtype in NARROW:
-            is_wide = tensor.dtype in (torch.float32, torch.complex64)
-            original = tensor.data if is_wide else _ORIGINALS.get(tensor.untyped_storage())
-            if original is not None:
-                _ORIGINALS[result.untyped_storage()] = original
-        return result
-
-    return converted
+    def missed(self, message: str) -> None:
+        """The script runs a model in a way that cannot be seen."""
 
 
 def _is_model(module: Module) -> bool:
@@ -49,33 +34,76 @@ def _is_model(module: Module) -> bool:
     return has_weights or not is_stock or any(map(_is_model, module.children()))
 
 
-def watch_calls(traced: int, on_call: Callable[[int, Module, Any, Any], None]) -> None:
-    """From here on, `on_call` gets the number of each outermost model call, before it is made.
+def _called_directly() -> Module | None:
+    """The module whose forward() is running, though nothing has called the module."""
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(owner, Module) and _is_model(owner):
+                return owner
+    return None
 
-    The f32 originals of cast tensors are kept until call number `traced` has been traced.
-    """
-    call, convert = Module.__call__, getattr(Module, CONVERTING_METHOD)
-    numbers, thread = count(1), threading.local()
 
-    def converting(module: Module, function: Any, *args: Any, **kwargs: Any) -> Any:
-        # A module passes the function on to its children, and it must be wrapped only once.
-        if function.__module__ != __name__:
-            function = _remembering(function)
-        return convert(module, function, *args, **kwargs)
+class CallWatch:
+    """Tells a watcher of each outermost model call of this process."""
 
-    def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or hasattr(thread, "is_inside") or not _is_model(module):
-            return call(module, *args, **kwargs)
-        number, thread.is_inside = next(numbers), True
-        try:
-            if number == traced:
-                setattr(Module, CONVERTING_METHOD, convert)
-            on_call(number, module, args, kwargs)
-            if number == traced:
-                _ORIGINALS.clear()
-            return call(module, *args, **kwargs)
-        finally:
-            del thread.is_inside
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self._process = watcher, os.getpid()
+        self._thread = threading.local()
+        # A model's tensors are swapped while it is examined, so the calls of threads take turns.
+        self._turn = threading.Lock()
+        self._running: Module | None = None
 
-    Module.__call__ = calling
-    setattr(Module, CONVERTING_METHOD, converting)
+    def _is_outside(self) -> bool:
+        """Gradient checkpointing repeats calls in the backward pass, and they are no new ones."""
+        if hasattr(self._thread, "is_inside") or is_in_backward_pass():
+            return False
+        # A data loader's forked worker may call modules of its own.
+        return os.getpid() == self._process
+
+    def _is_outermost(self, module: Module) -> bool:
+        if not self._is_outside() or torch.jit.is_tracing() or not _is_model(module):
+            return False
+        # A model may run its parts, or copies of them, in other threads, as DataParallel does.
+        running = self._running
+        if running is None or running is module:
+            return True
+        return not is_replica(module) and all(part is not module for part in running.modules())
+
+    def _watched(self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._turn:
+            self._thread.is_inside, self._running = True, module
+            try:
+                if (whole := _called_directly()) is not None:
+                    self._watcher.missed(
+                        f"{type(whole).__name__}.forward() was called directly, so only its"
+                        " submodules were examined, one by one. Write model(x)."
+                    )
+                self._watcher.before(module, args, kwargs)
+                output = call(module, *args, **kwargs)
+                self._watcher.after(module, output)
+                return output
+            finally:
+                self._running = None
+                del self._thread.is_inside
+
+    def start(self) -> None:
+        call = Module.__call__
+
+        def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_outermost(module):
+                return call(module, *args, **kwargs)
+            return self._watched(module, call, args, kwargs)
+
+        Module.__call__ = calling
+
+    def watch_compiler(self) -> None:
+        """Call this once PyTorch's compiler is loaded."""
+        on_compiling(self._note_compiling)
+
+    def _note_compiling(self) -> None:
+        if self._is_outside():
+            self._watcher.missed(
+                "The script runs a compiled function, and a model call inside one cannot be seen."
+                " Set TORCH_COMPILE_DISABLE=1 to have those examined too."
+            )

@@ -3,7 +3,9 @@
 import copy
 import random
 import threading
+import warnings
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import make_dataclass
 from types import SimpleNamespace
@@ -67,10 +69,194 @@ def test_autocast_is_traced_as_it_is(is_inside):
 
 def test_a_narrow_model_is_traced_as_it_is():
     case = planted.cases()["rope_positions"]
-    report = bf16cli.trace(case.model.bfloat16(), case.inputs, dtype="f16")
+    report = bf16cli.trace(case.model.bfloat16(), case.inputs)
     assert (report.mode, report.dtype, report.culprit.module) == ("stored", "bf16", case.guilty)
     assert "cast-not-counted" in ids_of(report)
-    assert (report.casts, len(report.notes)) == ([], 1)
+    assert report.casts == []
+
+
+FORMATS = {"bf16": torch.bfloat16, "f16": torch.float16}
+
+
+class InFormat(nn.Module):
+    """It names its format in every way, and keeps one layer in f32."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.wide, self.dtype = nn.Linear(32, 32), nn.Linear(32, 32), dtype
+        # Values that both formats hold exactly.
+        self.first.bfloat16().half().to(dtype)
+
+    def forward(self, x):
+        y = self.wide(self.first(x.to(self.dtype)).float())
+        y = y.half() if self.dtype == torch.float16 else y.bfloat16()
+        return self.first(y + torch.ones(32, dtype=self.dtype))
+
+
+@pytest.mark.parametrize(("own", "asked"), [("bf16", "f16"), ("f16", "bf16")])
+@pytest.mark.parametrize("how", ["stored", "autocast", "own autocast"])
+def test_a_narrow_model_is_traced_in_the_format_that_is_asked_for(how, own, asked):
+    def traced(name, **options):
+        model, autocast = InFormat(FORMATS[name]), torch.autocast("cpu", FORMATS[name])
+        x = torch.randn(16, 32)
+        if how != "stored":
+            model = model.wide
+        if how == "own autocast":
+            model.forward = autocast(model.forward)
+        with autocast if how == "autocast" else nullcontext():
+            before = model(x)
+            report = bf16cli.trace(model, x, **options)
+            assert torch.equal(model(x), before)
+        return report
+
+    report = traced(own, dtype=asked)
+    assert (report.dtype, report.mode) == (asked, "cast" if how == "stored" else "autocast")
+    assert report.error.value == pytest.approx(traced(asked).error.value, rel=1e-3)
+    assert report.explained == pytest.approx(1, abs=0.05)
+    assert ("own-cast" in ids_of(report)) == (how == "stored")
+
+
+def test_a_bf16_weight_that_f16_cannot_hold_is_found():
+    model = nn.Linear(4, 4).bfloat16()
+    model.weight.data[0, 0] = 1e5
+    report = bf16cli.trace(model, torch.ones(4).bfloat16(), dtype="f16")
+    assert (report.passed, report.culprit.op) == (False, "weight cast")
+
+
+@pytest.mark.parametrize("gate", [None, "inf", "l2=1"])
+@pytest.mark.parametrize(
+    ("function", "in_f32_too"),
+    [
+        (lambda x: (x * 1e5).softmax(-1), False),
+        (lambda x: x * -1e5, False),
+        (lambda x: (x, (x * 1e5).sum()), False),
+        (lambda x: (x, torch.distributions.Normal(x * 1e5, 1, validate_args=False)), False),
+        (lambda x: (x, (x * 1e5)[: x.itemsize * 8]), False),
+        (lambda x: x * 1e5 * (x > 1) + torch.zeros_like(x).masked_fill(x > 0.5, -torch.inf), False),
+        (lambda x: (x - 1).sqrt(), True),
+        (lambda x: x.masked_fill(x > 1, -torch.inf), "no fault"),
+    ],
+)
+def test_a_nan_or_inf_fails_unless_f32_has_it(function, in_f32_too, gate):
+    x = torch.linspace(3, 0, 99)
+    report = bf16cli.trace(zoo.Apply(function), x, dtype="f16", max_error=gate)
+    found = {"step": None, "call": 1, "in_f32_too": in_f32_too}
+    assert report.to_dict()["not_finite"] == (None if in_f32_too == "no fault" else found)
+    assert report.passed == bool(in_f32_too)
+    assert report.to_dict()["calls"] == {"count": 1, "examined": 1}
+    assert max(map(len, str(report).splitlines())) <= 80
+
+
+def test_an_inf_that_came_in_a_narrow_weight_is_not_excused():
+    model = nn.Linear(4, 4)
+    model.weight.data[0, 0] = 1e5
+    report = bf16cli.trace(model.half(), torch.ones(4).half())
+    assert (report.not_finite.in_f32_too, report.passed) == (None, False)
+
+
+def test_an_output_that_only_one_run_has_fails_the_gate():
+    model = zoo.Apply(lambda x: [x] * x.itemsize)
+    assert not bf16cli.trace(model, torch.ones(3), max_error=1).passed
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+class Marked(torch.Tensor):
+    """Its results are of its own class."""
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_subclasses_and_tied_weights_are_traced_and_left_alone(fails):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 32))
+    model[2].weight, x = model[0].weight, torch.randn(16, 32)
+    wanted = bf16cli.trace(model, x)
+    model[0].weight = model[2].weight = Tagged(model[0].weight.data)
+    model[1].running_mean = model[1].running_mean.as_subclass(Marked)
+    if fails:
+        model.append(zoo.Apply(lambda x: x @ torch.ones(32)))
+
+    def state():
+        tensors = model.state_dict(keep_vars=True).values()
+        return [(id(t), type(t), t.dtype, t.requires_grad, t.data.tolist()) for t in tensors]
+
+    before = state()
+    with pytest.raises(bf16cli.InputError) if fails else nullcontext():
+        report = bf16cli.trace(model, x.as_subclass(Marked))
+        assert (report.error, report.modules) == (wanted.error, wanted.modules)
+    assert state() == before
+
+
+@pytest.fixture
+def mesh():
+    """A process group of one rank, which opens no socket."""
+    from torch.distributed.tensor import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", ["FSDP", "DTensor", "TwoTensor"])
+def test_weights_that_cannot_be_seen_are_refused_unharmed(mesh, kind):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = nn.Linear(8, 8)
+    if kind == "FSDP":
+        # After a call, the weights at the root are plain tensors.
+        fully_shard(model, mesh=mesh)(torch.ones(8))
+    elif kind == "DTensor":
+        parallelize_module(model, mesh, ColwiseParallel())
+    else:
+        model.register_buffer("pair", TwoTensor(torch.ones(2), torch.ones(2)))
+    with pytest.raises(bf16cli.InputError, match=kind):
+        bf16cli.trace(model, torch.ones(8))
+    assert {t.dtype for t in (*model.parameters(), *model.buffers())} == {torch.float32}
+
+
+def test_ddp_is_traced_without_its_wrapper(mesh):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    assert bf16cli.trace(nn.parallel.DistributedDataParallel(model), x) == bf16cli.trace(model, x)
+
+
+def test_f32_is_true_f32_and_no_setting_of_the_process_changes():
+    kernels = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+
+    def precisions():
+        older = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+        return (*older, *(kernel.fp32_precision for kernel in kernels))
+
+    def settings():
+        return precisions(), list(warnings.filters), torch.backends.mha.get_fastpath_enabled()
+
+    def trace(_):
+        def check(x):
+            assert precisions() == ("highest", False, "ieee", "ieee")
+            return x * 1.1
+
+        bf16cli.trace(zoo.Apply(check), torch.ones(3))
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        before = settings()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(trace, range(16)))
+        assert settings() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_the_shares_on_the_screen_add_up():
+    report = bf16cli.trace(*zoo.case("convnet")[:2], top=2)
+    rows = str(report).partition("Shares by module")[2].split("\n\n")[0].splitlines()[1:]
+    total = sum(int(row.partition("%")[0]) for row in rows)
+    assert total == pytest.approx(100 * report.explained, abs=2)
 
 
 def test_a_cache_is_used_and_left_alone():

@@ -72,13 +72,13 @@ def test_the_script_runs_and_ends_as_under_python(run, tmp_path):
     assert (plain.returncode, traced.returncode) == (3, 0)
     assert traced.stderr == plain.stdout + (
         "Note: --top, --json went to sub/script.py. Options for trace go before the script.\n"
-        "Note: sub/script.py ended with status 3 after the traced call.\n"
     )
     assert (tmp_path / "log.txt").read_text() == logged != ""
     report = json.loads(traced.stdout)
     # The f32 values were caught at to().
     assert (report["mode"], report["findings"][0]["id"]) == ("stored", "rounded-buffer")
     assert report["culprit"]["module"] == "blocks.1.attn.rope"
+    assert report["findings"][-1]["id"] == "not-examined"
 
 
 @pytest.mark.parametrize("source", [(MODEL, "model(ids + 999)"), ("def f(:",), ("1 / 0",)])
@@ -99,10 +99,117 @@ def test_a_later_call_and_the_gate(run):
     assert "made 3 model calls, so there is none for --call 4" in run(source, "--call", "4").stderr
 
 
-def test_later_calls_are_pointed_to(run):
-    traced = run((MODEL, "model(ids); torch.compile(model, backend='eager')(ids)"))
-    assert "call 1 of 2" in traced.stdout
-    assert "--call 2" in traced.stderr
+SMALL = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+model, x = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)), torch.randn(16, 32)
+"""
+
+
+def reported(traced):
+    assert traced.stdout, traced.stderr
+    return traced.returncode, json.loads(traced.stdout)
+
+
+def test_the_worst_call_is_reported(run):
+    source = (
+        MODEL,
+        "model(ids[:, :1]); torch.compile(model, backend='eager')(ids); model(ids[:, :1])",
+    )
+    status, report = reported(run(source, "--json", "--max-error", "0.01"))
+    assert (status, report["call"]["number"]) == (1, 2)
+    assert report["calls"] == {"count": 3, "examined": 3}
+    assert report["culprit"]["module"].endswith("blocks.1.attn.rope")
+    assert "not-examined" not in [finding["id"] for finding in report["findings"]]
+
+
+def test_an_overflow_in_a_later_call_of_an_f32_script(run):
+    source = SMALL, "for step in range(1, 51): model(x * (1e5 if step in (40, 45) else 1))"
+    status, report = reported(run(source, "--json", "--dtype", "f16"))
+    assert (status, report["call"]["number"], report["error"]["value"]) == (1, 40, "inf")
+    assert report["not_finite"] == {"step": None, "call": 40, "in_f32_too": False}
+    status, report = reported(run(source, "--json", "--dtype=f16", "--call=2", "--max-error=0.01"))
+    assert (status, report["calls"]) == (0, {"count": 50, "examined": 1})
+
+
+def test_a_growing_error_is_gated_on_its_largest_value(run):
+    source = SMALL, "for step in range(60): model[1](x + 1.02**step * 8)"
+    _, report = reported(run(source, "--json"))
+    (worst,) = report["worst"]
+    assert report["error"]["value"] <= worst["value"] <= 1.25 * report["error"]["value"]
+    status, report = reported(run(source, "--json", "--max-error", str(worst["value"] * 0.9999)))
+    assert (status, report["call"]["number"]) == (1, worst["call"])
+
+
+def test_a_limit_holds_the_calls_that_have_its_metric(run):
+    head = """
+    class Head(nn.Module):
+        def forward(self, x): return {"logits": x}
+    Head()(model(x) / 100)
+    """
+    status, report = reported(run((SMALL, head), "--json", "--max-error", "kl=1e-4"))
+    assert (status, [error["metric"] for error in report["worst"]]) == (0, ["l2", "kl"])
+
+
+@pytest.mark.parametrize(
+    ("rest", "count"),
+    [
+        ("torch.jit.script(model)(x)", 2),
+        ("model.forward(x)", 3),
+        ("torch.compile(lambda x: model(x) + 1, backend='eager')(x)", 1),
+        ("model(x * torch.nan)", 2),
+        ("raise MemoryError", 1),
+    ],
+)
+def test_no_gate_passes_on_what_was_not_examined(run, rest, count):
+    status, report = reported(run((SMALL, "model(x);", rest), "--json", "--max-error", "1"))
+    assert (status, report["gate"]["passed"], report["calls"]["count"]) == (1, False, count)
+    assert [finding["id"] for finding in report["findings"]] == ["not-examined"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "status", "in_f32_too"),
+    [
+        ("torch.jit.script(model.half())(x.half() * 1e5)", 1, None),
+        ("model.half()[0].weight.data /= 0; model(x.half())", 1, None),
+        ("x[0] = torch.nan; model(x)", 0, True),
+    ],
+)
+def test_a_nan_passes_only_if_f32_is_known_to_have_it(run, rest, status, in_f32_too):
+    traced = reported(run((SMALL, "model(x);", rest), "--json"))
+    found = {"step": None, "call": 2, "in_f32_too": in_f32_too}
+    assert (traced[0], traced[1]["not_finite"]) == (status, found)
+
+
+def test_a_call_too_large_to_explain_is_still_measured(run):
+    source = SMALL, "from bf16cli.tracing import budget; budget._PER_OP = 1e15; model(x * 1e5)"
+    status, report = reported(run(source, "--json", "--dtype", "f16"))
+    assert (status, report["findings"][0]["id"], report["modules"]) == (1, "unexplained", [])
+
+
+def test_training_and_threads_compute_what_they_would_have(run):
+    source = (
+        SMALL,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.utils.checkpoint import checkpoint
+        model.extend([nn.BatchNorm1d(32), nn.Dropout()])
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(4):
+            with torch.autocast("cpu", enabled=step > 1):
+                y = checkpoint(model, x.requires_grad_(), use_reentrant=bool(step % 2))
+            y.float().exp().mean().backward()
+            optimizer.step()
+        print([tensor.tolist() for tensor in model.eval().state_dict().values()], torch.rand(1))
+        with ThreadPoolExecutor(4) as pool:
+            print([y.sum().item() for y in pool.map(model, x.chunk(8))])
+        print(torch.jit.trace(model, x, check_trace=False).inlined_graph.findAllNodes("aten::to"))
+        """,
+    )
+    plain, traced = run(source, command=[sys.executable]), run(source, "--json")
+    assert traced.stderr.replace(plain.stderr, "") == plain.stdout != ""
+    assert reported(traced)[1]["calls"] == {"count": 12, "examined": 12}
 
 
 @pytest.mark.parametrize(
@@ -173,3 +280,19 @@ def test_bad_usage_is_refused_before_the_script_runs(bf16, tmp_path):
 def test_what_is_no_script_is_named(bf16):
     assert "Leave out python3" in bf16.error("trace python3", EXAMPLES / "rotary.py")
     assert "not a Python script" in bf16.error("trace", EXAMPLES / "tiny.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("model.onnx", b"\x08\x09\x12\x07pytorch" + b"\xbe\x3f" * 2000 + b"\0"),
+        ("model.onnx", b"\x08\x09\x12\x07pytorch\xbe"),
+        ("model.py", b"#" * 2000 + b"\0"),
+        ("config.json", b'{"layers": 2}'),
+        ("train.ipynb", b'{"cells": [{"source": ["import torch"], "outputs": null}]}'),
+        ("train.sh", b"#!/bin/sh\npython train.py --steps 3\n"),
+    ],
+)
+def test_a_file_that_is_no_python_is_refused_before_it_runs(bf16, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert f"{name} is not a Python script" in bf16.error("trace", name)

@@ -9,7 +9,10 @@ from bf16cli.host import Host
 
 class TraceOptions(TypedDict, total=False):
     dtype: Annotated[
-        Dtype, About("What to cast an f32 model to. Default: bf16.", formats=(BF16, F16))
+        Dtype,
+        About(
+            "The format to trace in. Default: the model's own, or else bf16.", formats=(BF16, F16)
+        ),
     ]
     metric: Annotated[Metric, About("Default: kl for an output named logits, else l2.")]
     max_error: MaxError
@@ -20,4 +23,4 @@ class TraceOptions(TypedDict, total=False):
 
 
 class ScriptOptions(TraceOptions, total=False):
-    call: Annotated[int, About("Which call of a model to trace. Default: 1.", low=1)]
+    call: Annotated[int, About("Examine only this model call. Default: all of them.", low=1)]

@@ -1,0 +1,107 @@
+"""What `trace` does at each model call of a script. It is loaded after the script loads PyTorch."""
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout, suppress
+from typing import Any
+
+from bf16cli.api.settings import ErrorLimits
+from bf16cli.chance import random_state_kept
+from bf16cli.cli.script import COUNT_SUFFIX, Outcome, Request
+from bf16cli.cli.terminal import Terminal
+from bf16cli.errors import InputError
+from bf16cli.tracing.survey import Survey
+
+# As many reasons for not examining a call fit on the screen.
+_REASONS = 3
+
+
+class _MutedStream:
+    """Drops what one thread writes, and lets the script's other threads go on printing."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.thread: int | None = threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self.thread else int(self._stream.write(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _prints_dropped() -> Iterator[None]:
+    """The model's prints appear once, in the script's own call."""
+    stream: Any = _MutedStream(sys.stdout)
+    try:
+        with redirect_stdout(stream):
+            yield
+    finally:
+        # A logging handler that the model made meanwhile still holds it.
+        stream.thread = None
+
+
+class ScriptTracer:
+    """Examines the calls that are asked for, and saves the outcome after each."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._count = request, 0
+        self._refusals: dict[tuple[str, ...], list[int]] = {}
+        self._missed: list[str] = []
+        limits = ErrorLimits(request.max_error)
+        self._survey = Survey(
+            request.dtype,
+            request.metric,
+            limits.allows,
+            lambda: closing(Terminal(sys.stderr.isatty(), says_notes=False)),
+        )
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._request.call in (None, self._count)
+
+    def before(self, model: Any, args: Any, kwargs: Any) -> None:
+        self._count += 1
+        # The folder is gone if the script has outlived the command.
+        with suppress(OSError), open(self._request.path + COUNT_SUFFIX, "ab") as file:
+            file.write(b".")
+        if not self._is_wanted:
+            return
+        try:
+            with random_state_kept(), _prints_dropped():
+                self._survey.examine(self._count, model, args, kwargs)
+        except InputError as error:
+            self._note_refusal(error.args)
+        except Exception as error:
+            # If the fault is the model's, the script's own call is about to show it.
+            if os.environ.get("BF16_DEBUG"):
+                sys.excepthook(type(error), error, error.__traceback__)
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self._note_refusal(("The call could not be traced.", cause))
+        self._save()
+
+    def after(self, model: Any, output: Any) -> None:
+        if self._is_wanted and self._survey.check_output(self._count, model, output):
+            self._save()
+
+    def missed(self, message: str) -> None:
+        if message not in self._missed:
+            self._missed.append(message)
+            self._save()
+
+    def _note_refusal(self, lines: tuple[str, ...]) -> None:
+        if lines in self._refusals or len(self._refusals) < _REASONS:
+            self._refusals.setdefault(lines, []).append(self._count)
+
+    def _save(self) -> None:
+        """It replaces the file in one step, since the script may be killed at any moment."""
+        outcome = Outcome(self._survey.record(self._count), self._refusals, self._missed)
+        path = self._request.path
+        with suppress(OSError):
+            with open(path + ".new", "wb") as file:
+                pickle.dump(outcome, file)
+            os.replace(path + ".new", path)
