@@ -68,7 +68,7 @@ def verdict(record: TraceRecord) -> str:
     if record.not_finite and record.not_finite.is_fault:
         return f"{_caller(record, record.not_finite.call)} returns NaN or inf"
     if not record.is_complete:
-        return "Not all of the script's model calls were examined"
+        return "Not everything was examined"
     if not record.is_explained:
         return "The error is not explained"
     if record.not_finite:
@@ -157,7 +157,7 @@ def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
     errors = [(error.value, limits.get(error.metric, math.inf)) for error in record.worst]
     if any(math.isinf(error) or error > limit for error, limit in errors):
         return styled(f"FAIL: past the limit of {sizes}", BAD)
-    return styled("FAIL: a limit cannot pass on calls that were not examined", BAD)
+    return styled("FAIL: a limit cannot pass on what was not examined", BAD)
 
 
 def _other_errors(record: TraceRecord) -> Iterator[str]:
@@ -177,14 +177,15 @@ def _other_errors(record: TraceRecord) -> Iterator[str]:
 
 def _calls_text(record: TraceRecord, call: ScriptCall) -> str:
     count, examined = record.calls.count, record.calls.examined
+    is_copy = record.mode == "cast"
     if record.is_picked:
         covers = "pass" if record.gate and record.gate.passed else "report"
-        return (
+        text = (
             f"Only call {call.number:,} of {count:,} was examined, so the {covers} covers only it."
         )
+        return text + f" The others were not cast to {record.dtype}." * is_copy
     done = f"All {count:,}" if examined == count else f"{examined:,} of {count:,}"
-    carry = _NO_CARRY * (record.mode == "cast")
-    return f"{done} examined. This report explains call {call.number:,}.{carry}"
+    return f"{done} examined. This report explains call {call.number:,}." + _NO_CARRY * is_copy
 
 
 def _not_finite_text(found: NotFinite) -> str:

@@ -62,6 +62,16 @@ def _refill(container: Any, items: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
+def _swapped(item: Any, stand_ins: dict[int, Tensor]) -> Any:
+    is_tuple = isinstance(item, tuple) and (type(item) is tuple or hasattr(item, "_make"))
+    if not is_tuple:
+        return stand_ins.get(id(item), item)
+    parts = [_swapped(part, stand_ins) for part in item]
+    if all(map(is_, parts, item)):
+        return item
+    return getattr(item, "_make", tuple)(parts)
+
+
 class Loan:
     """Its tensors are `state`, the model's, `inputs`, the arguments', and `others`."""
 
@@ -158,23 +168,13 @@ class Loan:
     def using(self, values: dict[int, Tensor]) -> Iterator[None]:
         """Meanwhile each tensor has a stand-in, with the value that is listed under its id."""
         stand_ins = {id(t): stand_in(t, values[id(t)]) for t in (*self.state, *self.inputs)}
-
-        def swap(item: Any) -> Any:
-            is_tuple = isinstance(item, tuple) and (type(item) is tuple or hasattr(item, "_make"))
-            if not is_tuple:
-                return stand_ins.get(id(item), item)
-            parts = [swap(part) for part in item]
-            if all(map(is_, parts, item)):
-                return item
-            return getattr(item, "_make", tuple)(parts)
-
         devices = {t.device for t in stand_ins.values() if t.device.type != "cpu"}
         kind = next((device.type for device in devices), "cuda")
         numpy_state = np.random.get_state()
         try:
             with random_state_kept(), torch.random.fork_rng(list(devices), device_type=kind):
                 for container, items in self._tensor_holders:
-                    _refill(container, [swap(item) for item in items])
+                    _refill(container, [_swapped(item, stand_ins) for item in items])
                 yield
         finally:
             for container, items in self._containers:

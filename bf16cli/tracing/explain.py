@@ -51,27 +51,25 @@ def _reference(
     run = ReferenceRun(subject.device.type, follows_modules)
     try:
         return run, subject.run(run)
-    except Exception as error:
-        failure = error
-    # If the untouched model fails too, this raises its own error, which is the one to show.
-    subject.run(Run())
-    if subject.own_dtype is None:
-        raise our_failure(failure) from failure
-    how = "in f32, so there is nothing to compare it with"
-    raise model_failure(subject.model, how, failure) from failure
+    except Exception as failure:
+        # If the untouched model fails too, this raises its own error, which is the one to show.
+        subject.run(Run())
+        if subject.own_dtype is None:
+            raise our_failure(failure) from failure
+        how = "in f32, so there is nothing to compare it with"
+        raise model_failure(subject.model, how, failure) from failure
 
 
 def _run_narrow(subject: Subject, run: Run, dtype: Any) -> dict[str, Tensor]:
     try:
         return subject.run(run)
-    except Exception as error:
-        failure = error
-    try:
-        subject.run(Run())
-    except Exception as error:
-        how = f"in {NARROW[dtype]}, though it runs in f32"
-        raise model_failure(subject.model, how, error) from error
-    raise our_failure(failure) from failure
+    except Exception as failure:
+        try:
+            subject.run(Run())
+        except Exception as error:
+            how = f"in {NARROW[dtype]}, though it runs in f32"
+            raise model_failure(subject.model, how, error) from error
+        raise our_failure(failure) from failure
 
 
 def _record(
@@ -128,7 +126,8 @@ def _outline(
 ) -> tuple[TraceRecord, Target]:
     """A record that has the errors and blames nobody yet, and the output to explain."""
     target, errors = measure_outputs(outputs, exact, metric)
-    mode, not_finite, found = _mode(subject, reference), None, []
+    mode, not_finite = _mode(subject, reference), None
+    found = findings.unmeasured(subject.unmeasured)
     if has_new_not_finite(outputs, exact, errors):
         not_finite = NotFinite(step=None, call=1, in_f32_too=False)
     elif any(map(has_nan_or_inf, outputs.values())) or not target.reference.isfinite().any():
@@ -136,7 +135,7 @@ def _outline(
         not_finite = NotFinite(step=None, call=1, in_f32_too=None if spoiled else True)
         found.append(findings.not_finite_in_both(spoiled))
         if not target.reference.isfinite().any():
-            raise NothingFinite(found[0].message, not_finite.in_f32_too)
+            raise NothingFinite(found[-1].message, not_finite.in_f32_too)
     error = next(entry.value for entry in errors if entry.name == target.name)
     record = TraceRecord(
         model=type(subject.model).__name__,

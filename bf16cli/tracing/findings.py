@@ -29,6 +29,11 @@ def not_finite_in_both(spoiled: str | None) -> Finding:
     return Finding("not-finite", 1, message)
 
 
+def unmeasured(names: Sequence[str]) -> list[Finding]:
+    message = f"Sparse, nested and wrapper tensors are not measured: {listed(names, 3)}."
+    return [Finding("not-examined", len(names), message)] if names else []
+
+
 def gaps(sites: Iterable[Site]) -> list[Finding]:
     found = [site for site in sites if site.is_gap]
     places = listed(list({site.op: site_text(site) for site in reversed(found)}.values()), 3)

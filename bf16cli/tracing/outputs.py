@@ -51,6 +51,12 @@ def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
             yield name, as_real(values.float() if is_float8(values) else values)
 
 
+def opaque_outputs(value: Any) -> list[str]:
+    """The floating-point tensors that `named_tensors` has to leave out."""
+    tensors = tensors_by_path(value, "")
+    return [name for name, t in tensors if t.is_floating_point() and not is_plain(t)]
+
+
 def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name or "output", value

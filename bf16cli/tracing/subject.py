@@ -11,7 +11,7 @@ from bf16cli.errors import InputError
 from bf16cli.tracing.autocasting import OtherFormat
 from bf16cli.tracing.borrowing import Loan
 from bf16cli.tracing.originals import original_of
-from bf16cli.tracing.outputs import named_tensors, tensors_by_path
+from bf16cli.tracing.outputs import named_tensors, opaque_outputs, tensors_by_path
 from bf16cli.tracing.private import as_base_tensor, has_own_kernels, uncompiled
 from bf16cli.tracing.runs import ReferenceRun, Run
 from bf16cli.tracing.values import NARROW, has_nan_or_inf, is_plain, widened
@@ -86,6 +86,8 @@ class Subject:
         self.uncounted: set[int] = set()
         # The format that takes the place of the model's own narrow one, if any does.
         self.other_format: Any = None
+        # The outputs of the last run whose values cannot be read.
+        self.unmeasured: list[str] = []
 
     def _name_of(self, tensor: Tensor) -> str:
         return self._names.get(id(tensor), "a tensor that the model or an argument holds")
@@ -161,7 +163,8 @@ class Subject:
         with self.loan.using(values):
             try:
                 mode.prepare(self.model)
-                outputs = dict(named_tensors(uncompiled(call)))
+                returned = uncompiled(call)
+                outputs, self.unmeasured = dict(named_tensors(returned)), opaque_outputs(returned)
                 mode.finished(outputs)
                 return {name: t.to(widened(t.dtype), copy=True) for name, t in outputs.items()}
             finally:

@@ -43,6 +43,8 @@ class Survey:
         self._examined = self._explanations = 0
         self._worst: list[CallError] = []
         self._not_finite: NotFinite | None = None
+        # What was left out of calls that were examined, each under its message.
+        self._gaps: dict[str, Finding] = {}
         # The call that the report describes, and how bad it is.
         self._shown: tuple[int, TraceRecord] | None = None
         self._rank = (False, False, 0.0)
@@ -67,6 +69,7 @@ class Survey:
         del subject
         if record.not_finite:
             self._note_not_finite(number, record.not_finite.in_f32_too)
+        self._gaps |= {gap.message: gap for gap in record.findings if gap.id == "not-examined"}
         errors = [replace(error, call=number) for error in record.worst]
         self._worst = worst_errors([*self._worst, *errors])
         if self._is_worse(rank := self._rank_of(record)):
@@ -130,6 +133,7 @@ class Survey:
             record,
             call=ScriptCall(number, count),
             calls=Calls(count, self._examined),
+            findings=list(dict.fromkeys([*record.findings, *self._gaps.values()])),
             worst=self._worst,
             not_finite=self._not_finite,
         )

@@ -12,6 +12,9 @@ from torch.nn import Module
 
 from bf16cli.tracing.private import is_in_backward_pass, is_replica, on_compiling
 
+# In seconds. A call of a model of 135M weights takes about 2 s to measure and explain.
+_PATIENCE = 10
+
 
 class Watcher(Protocol):
     def before(self, model: Module, args: Any, kwargs: Any) -> None:
@@ -70,22 +73,37 @@ class CallWatch:
             return True
         return not is_replica(module) and all(part is not module for part in running.modules())
 
+    def _takes_turn(self, module: Module) -> bool:
+        """It gives up on a call of another model, which may itself be waiting for this one."""
+        while not self._turn.acquire(timeout=_PATIENCE):
+            if self._running not in (module, None):
+                self._watcher.missed(
+                    f"{type(module).__name__} was called while another thread was in a model call,"
+                    " and was not examined."
+                )
+                return False
+        return True
+
     def _watched(self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self._turn:
-            self._thread.is_inside, self._running = True, module
-            try:
-                if (whole := _called_directly()) is not None:
-                    self._watcher.missed(
-                        f"{type(whole).__name__}.forward() was called directly, so only its"
-                        " submodules were examined, one by one. Write model(x)."
-                    )
-                self._watcher.before(module, args, kwargs)
-                output = call(module, *args, **kwargs)
-                self._watcher.after(module, output)
-                return output
-            finally:
+        has_turn, self._thread.is_inside = self._takes_turn(module), True
+        try:
+            if not has_turn:
+                return call(module, *args, **kwargs)
+            self._running = module
+            if (whole := _called_directly()) is not None:
+                self._watcher.missed(
+                    f"{type(whole).__name__}.forward() was called directly, so only its submodules"
+                    " were examined, one by one. Write model(x)."
+                )
+            self._watcher.before(module, args, kwargs)
+            output = call(module, *args, **kwargs)
+            self._watcher.after(module, output)
+            return output
+        finally:
+            del self._thread.is_inside
+            if has_turn:
                 self._running = None
-                del self._thread.is_inside
+                self._turn.release()
 
     def start(self) -> None:
         call = Module.__call__

@@ -1,12 +1,14 @@
 """The ways in which a model may be called, and that a trace leaves all as it was."""
 
 import copy
+import gc
 import random
 import threading
 import warnings
+import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import make_dataclass
 from types import SimpleNamespace
 
@@ -20,6 +22,8 @@ torch = pytest.importorskip("torch")
 from tracing import planted, zoo  # noqa: E402
 
 from bf16cli.tracing import budget  # noqa: E402
+from bf16cli.tracing.subject import Subject  # noqa: E402
+from bf16cli.tracing.survey import Survey  # noqa: E402
 
 nn = torch.nn
 pytestmark = pytest.mark.usefixtures("torch")
@@ -155,8 +159,9 @@ def test_an_inf_that_came_in_a_narrow_weight_is_not_excused():
     assert (report.not_finite.in_f32_too, report.passed) == (None, False)
 
 
-def test_an_output_that_only_one_run_has_fails_the_gate():
-    model = zoo.Apply(lambda x: [x] * x.itemsize)
+@pytest.mark.parametrize("function", [lambda x: [x] * x.itemsize, lambda x: (x, x.to_sparse())])
+def test_an_output_that_cannot_be_compared_fails_the_gate(function):
+    model = zoo.Apply(function)
     assert not bf16cli.trace(model, torch.ones(3), max_error=1).passed
 
 
@@ -210,7 +215,7 @@ def test_weights_that_cannot_be_seen_are_refused_unharmed(mesh, kind):
     model = nn.Linear(8, 8)
     if kind == "FSDP":
         # After a call, the weights at the root are plain tensors.
-        fully_shard(model, mesh=mesh)(torch.ones(8))
+        fully_shard(model, mesh=mesh)(torch.ones(2, 8))
     elif kind == "DTensor":
         parallelize_module(model, mesh, ColwiseParallel())
     else:
@@ -250,6 +255,27 @@ def test_f32_is_true_f32_and_no_setting_of_the_process_changes():
         assert settings() == before
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_copy_of_the_weights_is_freed_without_the_garbage_collector(monkeypatch, fails):
+    """Or a long script would hold a copy for each of many calls."""
+    copies, cast = [], Subject.cast
+
+    def noting(subject, dtype):
+        cast(subject, dtype)
+        copies.extend(weakref.ref(value.untyped_storage()) for value in subject.narrow.values())
+
+    monkeypatch.setattr(Subject, "cast", noting)
+    model = nn.Sequential(nn.Linear(8, 8), zoo.Apply(lambda x: x @ torch.ones(8) if fails else x))
+    survey = Survey(None, None, lambda *_: True, lambda: nullcontext(Host()))
+    gc.disable()
+    try:
+        with suppress(bf16cli.InputError):
+            survey.examine(1, model, (torch.ones(8),), {})
+        assert {copy() for copy in copies} == {None}
+    finally:
+        gc.enable()
 
 
 def test_the_shares_on_the_screen_add_up():

@@ -105,6 +105,15 @@ from torch import nn
 torch.manual_seed(0)
 model, x = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)), torch.randn(16, 32)
 """
+# The outer call waits for a model that is not among its submodules.
+IN_ANOTHER_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+from bf16cli.tracing import watching
+watching._PATIENCE = 0.01
+class Outer(nn.Module):
+    def forward(self, y): return y + 0 * ThreadPoolExecutor().submit(model, x).result().to(y.dtype)
+Outer()(x / 1024)
+"""
 
 
 def reported(traced):
@@ -160,6 +169,7 @@ def test_a_limit_holds_the_calls_that_have_its_metric(run):
         ("torch.compile(lambda x: model(x) + 1, backend='eager')(x)", 1),
         ("model(x * torch.nan)", 2),
         ("raise MemoryError", 1),
+        (IN_ANOTHER_THREAD, 2),
     ],
 )
 def test_no_gate_passes_on_what_was_not_examined(run, rest, count):
