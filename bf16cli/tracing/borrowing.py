@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.chance import random_state_kept
-from bf16cli.tracing.values import is_plain
+from bf16cli.tracing.private import as_base_tensor
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
@@ -60,6 +60,16 @@ def _refill(container: Any, items: list[Any]) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _swapped(item: Any, stand_ins: dict[int, Tensor]) -> Any:
+    is_tuple = isinstance(item, tuple) and (type(item) is tuple or hasattr(item, "_make"))
+    if not is_tuple:
+        return stand_ins.get(id(item), item)
+    parts = [_swapped(part, stand_ins) for part in item]
+    if all(map(is_, parts, item)):
+        return item
+    return getattr(item, "_make", tuple)(parts)
 
 
 class Loan:
@@ -150,7 +160,7 @@ class Loan:
             self._seen[id(item)] = item
             if not isinstance(item, Tensor):
                 pending += reversed(self._parts(item, is_owned))
-            elif is_plain(item) or "sparse" in str(item.layout):
+            elif not item.is_meta:
                 tensors.append(item)
         return tensors
 
@@ -158,23 +168,13 @@ class Loan:
     def using(self, values: dict[int, Tensor]) -> Iterator[None]:
         """Meanwhile each tensor has a stand-in, with the value that is listed under its id."""
         stand_ins = {id(t): stand_in(t, values[id(t)]) for t in (*self.state, *self.inputs)}
-
-        def swap(item: Any) -> Any:
-            is_tuple = isinstance(item, tuple) and (type(item) is tuple or hasattr(item, "_make"))
-            if not is_tuple:
-                return stand_ins.get(id(item), item)
-            parts = [swap(part) for part in item]
-            if all(map(is_, parts, item)):
-                return item
-            return getattr(item, "_make", tuple)(parts)
-
         devices = {t.device for t in stand_ins.values() if t.device.type != "cpu"}
         kind = next((device.type for device in devices), "cuda")
         numpy_state = np.random.get_state()
         try:
             with random_state_kept(), torch.random.fork_rng(list(devices), device_type=kind):
                 for container, items in self._tensor_holders:
-                    _refill(container, [swap(item) for item in items])
+                    _refill(container, [_swapped(item, stand_ins) for item in items])
                 yield
         finally:
             for container, items in self._containers:
@@ -187,9 +187,12 @@ class Loan:
 
 def stand_in(tensor: Tensor, value: Tensor) -> Tensor:
     """A tensor of the same kind over the value's memory, which autograd does not link to either."""
-    if isinstance(tensor, torch.nn.Parameter):
-        twin = torch.nn.Parameter(value.data, requires_grad=False)
-    else:
-        twin = value.data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    twin = as_base_tensor(value)
+    if type(tensor) is torch.nn.Parameter:
+        twin = torch.nn.Parameter(twin, requires_grad=False)
+    elif type(tensor) is not Tensor:
+        twin = twin.as_subclass(type(tensor))
+    if not isinstance(tensor, torch.nn.Parameter):
+        twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     vars(twin).update(vars(tensor))
     return twin
