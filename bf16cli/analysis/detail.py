@@ -15,6 +15,10 @@ class Detail:
     is_plotted: bool = False
     # Whether what the frameworks' own kernels lose is a fault too.
     is_strict: bool = False
+    # The causes that the user says are meant.
+    allowed: frozenset[str] = frozenset()
+    # Whether an axis of length 1 counts in a shape, as it does in the assertions.
+    wants_equal_shapes: bool = False
 
     def tallies(self, fmt: Format) -> tuple[ErrorTally, GateTally | None, ProfileTally | None]:
         gate = GateTally(self.tolerance) if self.tolerance else None

@@ -36,6 +36,8 @@ class Method:
     accumulator: Format | None = None
     # The inputs that are taken as they are stored.
     uncast: tuple[str, ...] = ()
+    # Whether a sound kernel must keep its constants in f32.
+    wide_constants: bool = False
 
 
 @frozen
@@ -63,7 +65,7 @@ class Problem:
         if divisor := self.call.divisor:
             count = divisor.given if WEIGHT.name in self.method.uncast else divisor.cast
             parameters += (("n", count), ("stored_n", divisor.stored))
-        policy = Policy(self.fmt, Compute.FUSED, rounding)
+        policy = Policy(self.fmt, Compute.FUSED, rounding, wide_literals=self.method.wide_constants)
         return Recipe(self.call.formula.root, policy, rounding.for_inputs(), parameters)
 
     @cached_property

@@ -4,6 +4,7 @@ import ast
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal
 
 import numpy as np
@@ -110,10 +111,10 @@ def as_tensor(
     if header.code in _NOTES and not request.bits_of:
         request.note(_NOTES[header.code])
     read = reader(element.storage.newbyteorder(header.byte_order))
+    stored = Tensor(name, label, header.shape, element, read, lacks_bf16=True)
     if not header.is_fortran:
-        return Tensor(name, label, header.shape, element, read, is_forkable=is_forkable)
-    stored = Tensor(name, label, header.shape[::-1], element, read)
-    return transposed(stored, range(len(header.shape))[::-1])
+        return replace(stored, is_forkable=is_forkable)
+    return transposed(replace(stored, shape=header.shape[::-1]), range(len(header.shape))[::-1])
 
 
 def read(blob: Blob, request: Request) -> Source:

@@ -104,6 +104,33 @@ class Worst(Tally):
 
 
 @dataclass
+class Largest(Tally):
+    """Of some elements, those with the largest absolute error; among equals, the first."""
+
+    limit: int
+    examples: list[Example] = field(default_factory=list)
+
+    def add(
+        self, d: Deviation, places: Array, positions: Positions, inputs: Mapping[str, Array]
+    ) -> None:
+        if not self.limit:
+            return
+        errors = d.absolute[places]
+        if len(self.examples) == self.limit:
+            is_large = errors > self.examples[-1].abs_error
+        else:
+            is_large = errors >= np.sort(errors)[-self.limit :].min(initial=np.inf)
+        falling = places[is_large][np.argsort(-errors[is_large], kind="stable")]
+        chosen = dict.fromkeys(d.unbounded[: self.limit].tolist() + falling[: self.limit].tolist())
+        self.merge(Largest(self.limit, [Example.of(d, at, positions, inputs) for at in chosen]))
+
+    def merge(self, later: Self) -> Self:
+        both = self.examples + later.examples
+        self.examples = sorted(both, key=lambda example: -example.abs_error)[: self.limit]
+        return self
+
+
+@dataclass
 class Moments(Tally):
     total: float = 0.0
     norm: float = merged_by(math.hypot, 0.0)

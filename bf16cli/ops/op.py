@@ -131,6 +131,8 @@ class Op:
     inputs: tuple[Input, ...] = (X,)
     optional_inputs: tuple[Input, ...] = ()
     parameters: Mapping[str, float] = field(default_factory=dict)
+    # Where PyTorch's default for a parameter is not the one above.
+    pytorch_defaults: Mapping[str, float] = field(default_factory=dict)
     requirement: Requirement | None = None
     # The forward and backward passes that replace the plain ones when a pos_weight is given.
     with_pos_weight: tuple[Forms, Forms] | None = None

@@ -232,5 +232,5 @@ class ReachCompiler:
 def _constant(value: float, policy: Policy) -> Step:
     values = np.array([value])
     point = bounds.spanning([values, values.astype(np.float32)])
-    is_rounded = policy.liberty >= Liberty.CONSTANTS
+    is_rounded = policy.liberty >= Liberty.CONSTANTS and not policy.wide_literals
     return Step(constant=bounds.perhaps_rounded(point, policy.fmt, False) if is_rounded else point)

@@ -119,6 +119,8 @@ REDUCTIONS = (
     _norm(
         "rms_norm",
         summary="x over the root of its mean square",
+        # f32's epsilon, for inputs of 16 bits too.
+        pytorch_defaults={"eps": 2.0**-23},
         forward=Forms(
             "x*rsqrt(sum(x*x)/n + eps)",
             pytorch=("store(x*rsqrt(sum(x*x)/n + eps))",),

@@ -15,6 +15,8 @@ class Finding:
     id: str
     count: int
     message: str
+    # Of `cast-inputs`: the output's relative L2 error against the inputs as given.
+    rel_l2: Omissible[float] = None
 
 
 @frozen

@@ -32,6 +32,7 @@ class Reason(StrEnum):
     SPREAD = "spread"
     KNOWN_MISTAKE = "known-mistake"
     STRICT = "strict"
+    MAX_ERROR = "max-error"
 
 
 @frozen
@@ -139,6 +140,8 @@ class Figures(Errors):
     axis: str
     # Elements with an input that is not finite, where the output is not the expected one.
     apart: list[ElementError]
+    # For the screen, those with the largest absolute errors. The `worst` are often just near zero.
+    largest: Unlisted[list[ElementError]] = field(default_factory=list)
     gate: Omissible[GateResult] = None
     profile: Unlisted[ErrorProfile | None] = None
 
@@ -147,6 +150,10 @@ class Figures(Errors):
 class Judgement(Figures):
     verdict: str
     reason: Reason | None = None
+    # The answer in a sentence, where the figures do not give it.
+    headline: Unlisted[str | None] = None
+    # What the output is stored as, if it is judged in another format that the user did not name.
+    stored_as: Unlisted[str | None] = None
     failures: int = 0
     one_sided: bool = False
     # The way that a bias goes.

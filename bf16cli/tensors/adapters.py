@@ -90,4 +90,8 @@ def as_tensor(name: str, given: object) -> Tensor:
         return _not_numbers(
             name, array.shape, array.dtype.name if is_array else type(given).__name__
         )
-    return (in_memory if hasattr(given, "dtype") else literal_tensor)(name, array, element)
+    tensor = (in_memory if hasattr(given, "dtype") else literal_tensor)(name, array, element)
+    is_numpy = isinstance(given, np.ndarray | np.generic)
+    # A list of JAX arrays has their dtype.
+    has_dtype = hasattr(given[0] if isinstance(given, list | tuple) and given else 0, "devices")
+    return replace(tensor, lacks_bf16=is_numpy or (tensor.is_literal and not has_dtype))

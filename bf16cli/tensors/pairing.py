@@ -29,6 +29,11 @@ def describe(tensor: Tensor) -> str:
     return f"{'stdin' if tensor.label == '-' else tensor.label} has {size}"
 
 
+def is_array(tensor: Tensor) -> bool:
+    """Whether its shape is meant. That of a dump or of a Python list says less."""
+    return tensor.has_shape and not tensor.is_literal
+
+
 def squeeze_note(tensors: Iterable[Tensor]) -> str | None:
     """NumPy would broadcast (N, 1) against (N), so say that it was not."""
     for first, other in combinations([t for t in tensors if t.has_shape and t.count > 1], 2):

@@ -136,6 +136,8 @@ class Tensor:
     has_shape: bool = True
     # Written out by the user, as 1,2,3 or `all` is, and not saved from a run.
     is_literal: bool = False
+    # It comes from NumPy or from text, where bf16 values have to be kept in a wider type.
+    lacks_bf16: bool = False
     # `read` shares no open file and no lazy state, so a forked process may call it.
     is_forkable: bool = False
     # How far the true values may lie from these, where they were printed with too few digits.

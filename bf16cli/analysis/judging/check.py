@@ -37,7 +37,6 @@ class OpExcerpt(Excerpt):
 
     @cached_property
     def first_input(self) -> Array:
-        """The input that varies with each result, or else the reference."""
         axis = self.problem.job.axis_name
         is_input = axis != "reference"
         return self.run(replace(self.problem.exact, root=name(axis))) if is_input else self.exact

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -11,21 +12,33 @@ import numpy as np
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.contraction import DRAWN, ContractionStandard
+from bf16cli.analysis.judging.departures import (
+    CLEARLY_BETTER,
+    ROUNDED_CONSTANT,
+    as_usual,
+    failed_by,
+    is_gross,
+    other_casts,
+    with_other_cast,
+    with_own_cast,
+)
 from bf16cli.analysis.judging.effective_bits import effective_bits
-from bf16cli.analysis.judging.findings import cast_inputs, with_hint
+from bf16cli.analysis.judging.findings import with_hint
 from bf16cli.analysis.judging.fit import misfit_in_steps
 from bf16cli.analysis.judging.judge import judge
+from bf16cli.engine.attention import Attention
 from bf16cli.engine.contraction import Contraction
 from bf16cli.engine.executor import Workers
 from bf16cli.engine.matmul import Matmul
 from bf16cli.engine.problem import Method
 from bf16cli.engine.results import Results
-from bf16cli.errors import InputError
+from bf16cli.errors import ShapeError
 from bf16cli.formats.arrays import round_array
 from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.printing import brief, rough
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import CheckRecord, Where
-from bf16cli.tensors.pairing import describe, fits
+from bf16cli.records.verdict import CheckRecord, Reason, Where
+from bf16cli.tensors.pairing import describe, fits, is_array
 from bf16cli.tensors.tensor import Span, Tensor
 from bf16cli.text import shape_text
 
@@ -37,19 +50,74 @@ _NO_ROOM = 2.0**-100
 _BEGINS_WITH_ROWS = re.compile(r"(the last ([\d,]+ )?|every second )?rows?\b")
 
 
+def _misfit(contraction: Contraction[Any], got: Tensor, fmt: Format) -> float:
+    positions = contraction.drawn(DRAWN)
+    values = got.take(positions).astype(np.float32)
+    return misfit_in_steps(values, contraction.exact_at(positions), fmt)
+
+
 def _as_the_kernel_casts(given: Contraction[Any], got: Tensor, fmt: Format) -> Contraction[Any]:
     """A kernel may cast any of its wide inputs to the output's format. The best fit tells which."""
     wide = given.changed_by(fmt)
     if not wide or fmt is F32:
         return given.casting(wide, fmt)
-    positions = given.drawn(DRAWN)
-    values = got.take(positions).astype(np.float32)
-
-    def misfit(candidate: Contraction[Any]) -> float:
-        return misfit_in_steps(values, candidate.exact_at(positions), fmt)
-
     subsets = (names for count in range(len(wide) + 1) for names in combinations(wide, count))
-    return min((given.casting(names, fmt) for names in subsets), key=misfit)
+    candidates = (given.casting(names, fmt) for names in subsets)
+    return min(candidates, key=lambda candidate: _misfit(candidate, got, fmt))
+
+
+def _with_rounded_scale(
+    attention: Attention,
+    record: CheckRecord,
+    got: Tensor,
+    method: Method,
+    detail: Detail,
+    workers: Workers,
+) -> CheckRecord | None:
+    """The verdict on a kernel that holds its scale in the output's format, if this one does."""
+    fmt = method.fmt
+    other = replace(attention, scale=float(round_array(np.array([attention.scale]), fmt)[0]))
+    if record.reason in (None, Reason.STRICT) or other.scale == attention.scale:
+        return None
+    if _misfit(other, got, fmt) >= CLEARLY_BETTER * _misfit(attention, got, fmt):
+        return None
+    found = judge(ContractionStandard(other, method), got, detail, workers)
+    if found.reason not in (None, Reason.STRICT):
+        return None
+    headline = (
+        f"The scale is rounded to {fmt.name}: {brief(attention.scale)} becomes {brief(other.scale)}."
+        f" That makes a relative L2 error of {rough(record.rel_error.l2)}."
+    )
+    is_refused = detail.is_strict or is_gross(record.rel_error.l2, fmt)
+    if is_refused and ROUNDED_CONSTANT not in detail.allowed:
+        return failed_by(record, ROUNDED_CONSTANT, headline, "Keep the scale in f32.")
+    message = "The figures below are for the rounded scale. If its error matters, keep it in f32."
+    finding = Finding(ROUNDED_CONSTANT, found.count, message)
+    return as_usual(replace(found, findings=[finding, *found.findings]), headline)
+
+
+def _with_departures(
+    standard: ContractionStandard, got: Tensor, method: Method, detail: Detail, workers: Workers
+) -> CheckRecord:
+    contraction, fmt = standard.contraction, method.fmt
+    given = contraction.given
+
+    def on(inputs: Mapping[str, Tensor]) -> Contraction[Any]:
+        return contraction.on({**given, **inputs}) if inputs else contraction
+
+    def judged(inputs: Mapping[str, Tensor]) -> CheckRecord:
+        return judge(ContractionStandard(on(inputs), method), got, detail, workers)
+
+    record = judge(standard, got, detail, workers)
+    factors = {name: given[name] for name in contraction.summed_axes}
+    casts = other_casts(factors, fmt, is_contraction=True)
+    if found := with_other_cast(record, casts, lambda i: _misfit(on(i), got, fmt), judged, detail):
+        return found
+    if isinstance(contraction, Attention):
+        record = _with_rounded_scale(contraction, record, got, method, detail, workers) or record
+    cast = {name: given[name] for name in contraction.casts}
+    as_given = partial(ContractionStandard, contraction.casting((), fmt), method)
+    return with_own_cast(record, cast, as_given, got, detail, workers)
 
 
 def _cancellation(standard: ContractionStandard) -> Iterator[Finding]:
@@ -103,22 +171,18 @@ def check_contraction(
     results: Results | None = None,
 ) -> CheckRecord:
     """`results` takes the expected values."""
-    if not fits(got, given.shape):
-        raise InputError(
+    is_exact = detail.wants_equal_shapes and is_array(got)
+    if not fits(got, given.shape) or (is_exact and got.shape != given.shape):
+        raise ShapeError(
             f"Shapes do not match: {describe(got)}, but {given.name} gives"
             f" {shape_text(given.shape)} here."
         )
     contraction = _as_the_kernel_casts(given, got, method.fmt)
     standard = ContractionStandard(contraction, method)
-    record = judge(standard, got, detail, workers)
+    record = _with_departures(standard, got, method, detail, workers)
     findings = list(record.findings)
     if record.verdict != "fail":
         findings += _cancellation(standard)
-    # Beside a gross error, nothing tells whether the inputs were cast.
-    is_telling = record.verdict != "fail" or record.rel_error.l2 < 4 * method.fmt.epsilon
-    if contraction.casts and method.fmt is not F32 and is_telling:
-        cast = {name: contraction.given[name] for name in contraction.casts}
-        findings.append(cast_inputs(cast, method.fmt))
     record = replace(record, findings=findings, nonfinite_inputs=given.nonfinite_inputs())
     if not isinstance(contraction, Matmul) and len(contraction.shape) > 2:
         record = with_hint(record, "Check that the heads come before the tokens, as in PyTorch.")

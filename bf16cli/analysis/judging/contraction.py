@@ -180,6 +180,10 @@ class ContractionStandard(Standard):
             yield References(first + start, reference, expected)
         del self._bands[worker]
 
+    def exact_values(self, span: Span) -> Iterator[tuple[int, Array]]:
+        contraction = self.contraction
+        yield span[0] * contraction.width, contraction.exact(contraction.block_of(span)).ravel()
+
     def _covering(self, positions: Array) -> ContractionExcerpt[Any]:
         if not self._last or not np.isin(positions, self._last.positions).all():
             rising = np.unique(positions)

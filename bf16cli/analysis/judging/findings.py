@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bf16cli.analysis.judging.standard import Grade
-from bf16cli.formats.arrays import round_array
-from bf16cli.formats.elements import F32, Format
+from bf16cli.analysis.judging.departures import is_gross
+from bf16cli.analysis.judging.standard import FEW_RESULTS, Grade
+from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
@@ -114,25 +114,33 @@ def right_overflows(count: int, fmt: Format) -> list[Finding]:
     return [Finding("overflow", count, message)] if count else []
 
 
-def cast_inputs(inputs: Mapping[str, Tensor], fmt: Format) -> Finding:
-    scalars = {name: t.values(0, 1) for name, t in inputs.items() if t.count == 1}
-    changes = "".join(
-        f" There {name} = {brief(value[0])} becomes {brief(round_array(value, fmt)[0], 9)}."
-        for name, value in scalars.items()
-    )
-    message = (
-        f"The kernel seems to cast {joined(list(inputs))} to {fmt.name} first, so the reference"
-        f" does too.{changes}"
-    )
-    return Finding("cast-inputs", sum(tensor.count for tensor in inputs.values()), message)
-
-
 def wide_inputs(inputs: Mapping[str, Tensor], fmt: Format) -> Finding:
     message = (
         f"The kernel seems not to cast {joined(list(inputs))} to {fmt.name}, so the reference does"
         " not either. That is only more accurate."
     )
     return Finding("wide-inputs", sum(tensor.count for tensor in inputs.values()), message)
+
+
+def other_default(name: str, value: float, usual: float, count: int) -> Finding:
+    message = (
+        f"No `{name}` was given, and the output fits PyTorch's default, {brief(value, 3)}, and not"
+        f" {brief(usual)}. So it is judged with that. To hold the kernel to a value, give `{name}`."
+    )
+    return Finding(f"default-{name}", count, message)
+
+
+def with_narrow_output(record: CheckRecord, got: Tensor) -> CheckRecord:
+    """Names the failure of an f32 output that is about right for the narrow values it holds."""
+    is_open = record.dtype == F32.name and record.cause == UNEXPLAINED and record.verdict == "fail"
+    for fmt in (BF16, F16) if is_open and record.mismatches >= FEW_RESULTS.count else ():
+        if not is_gross(record.rel_error.l2_finite, fmt) and got.is_exact_in(fmt):
+            message = (
+                f"The output is f32, but holds only {fmt.name} values, so it went through"
+                f' {fmt.name}. If that is meant, add `dtype="{fmt.name}"`.'
+            )
+            return replace(record, cause=Cause("narrow-output", 1.0, message))
+    return record
 
 
 def narrow_reference(reference: Tensor, fmt: Format) -> list[Finding]:

@@ -7,7 +7,7 @@ from functools import cache, cached_property, reduce
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.findings import right_overflows
+from bf16cli.analysis.judging.findings import right_overflows, with_narrow_output
 from bf16cli.analysis.judging.part import Part, pooled
 from bf16cli.analysis.judging.sample import CLEAR_MISS, Sample, is_far, sample_positions
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
@@ -15,7 +15,7 @@ from bf16cli.analysis.judging.tally import FigureTally, Spots, Stretches, Verdic
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, is_exact, round_array, spacing
-from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.encoding import steps_between
 from bf16cli.formats.printing import brief
 from bf16cli.frozen import frozen
@@ -189,11 +189,18 @@ class Judge:
         return deliberation.judgement(figures, findings)
 
 
-def format_of_output(got: Tensor) -> Format:
-    """Its own, or for a wider type the first that holds its values. Text is bf16 unless told."""
-    is_binary = got.element.fmt is F32 or (got.element.name == "f64" and not got.is_literal)
-    holding = (fmt for fmt in (BF16, F16, F32) if is_binary and got.is_exact_in(fmt))
-    return got.narrow_format or next(holding, BF16)
+def format_of_output(got: Tensor) -> Format | None:
+    """Its own, or None if it has none that can be judged.
+
+    NumPy and text have no bf16, so wider values there stand for bf16 if they all can.
+    """
+    if got.narrow_format:
+        return got.narrow_format
+    if got.element.name == "text" or (got.is_literal and got.element.is_integer):
+        return BF16
+    if got.element.is_float and got.lacks_bf16 and got.is_exact_in(BF16):
+        return BF16
+    return None if got.element.name == "f64" else F32
 
 
 def refuse_if_nothing_is_judged(figures: FigureTally, count: int) -> None:
@@ -205,4 +212,5 @@ def judge(standard: Standard, got: Tensor, detail: Detail, workers: Workers) -> 
     court = Judge(standard, got, detail)
     tally = court.tally(workers)
     refuse_if_nothing_is_judged(tally.figures, got.count)
-    return CheckRecord(**vars(standard.subject), **vars(court.judgement(tally, workers)))
+    record = CheckRecord(**vars(standard.subject), **vars(court.judgement(tally, workers)))
+    return with_narrow_output(record, got)

@@ -78,6 +78,11 @@ class Excerpt(ABC):
         return None
 
     @property
+    def first_input(self) -> Array:
+        """The input that varies with each result, or else the reference."""
+        return self.exact
+
+    @property
     def identities(self) -> Array:
         """Equal where two elements are the same problem, and so have the same error."""
         return self.exact
@@ -147,6 +152,10 @@ class Standard(ABC):
 
     @abstractmethod
     def references(self, span: Span) -> Iterator[References]: ...
+
+    def exact_values(self, span: Span) -> Iterator[tuple[int, Array]]:
+        """The references alone, each batch with its first position."""
+        return ((batch.start, batch.reference) for batch in self.references(span))
 
     @abstractmethod
     def at(self, positions: Array) -> Excerpt: ...

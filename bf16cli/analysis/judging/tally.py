@@ -10,12 +10,13 @@ import numpy as np
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.part import Part
 from bf16cli.analysis.judging.standard import Grade, Standard
+from bf16cli.analysis.judging.value_classes import classes_of
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.rounding import uniform_draw
 from bf16cli.measures.deviation import Deviation, Distances
-from bf16cli.measures.errors import ErrorTally, Example, Indexer, Worst
+from bf16cli.measures.errors import ErrorTally, Example, Indexer, Largest, Worst
 from bf16cli.measures.places import Places
 from bf16cli.measures.positions import NO_POSITIONS, distinct
 from bf16cli.measures.profile import ProfileTally
@@ -41,6 +42,7 @@ class FigureTally(Tally):
     errors: ErrorTally
     gate: GateTally | None
     profile: ProfileTally | None
+    largest: Largest
     fmt: Format = merged_by(first)
     forgiven: int = 0
     max_steps: int = merged_by(max, 0)
@@ -54,7 +56,7 @@ class FigureTally(Tally):
 
     @classmethod
     def empty(cls, fmt: Format, detail: Detail) -> Self:
-        return cls(*detail.tallies(fmt), fmt)
+        return cls(*detail.tallies(fmt), Largest(detail.top), fmt)
 
     @property
     def mismatches(self) -> int:
@@ -92,6 +94,8 @@ class FigureTally(Tally):
     def add(self, part: Part, d: Deviation, differing: Array) -> None:
         floor = self.errors.add(d, part.positions, part.inputs)
         self._add_excess(d)
+        if d.mismatches or d.unbounded.size:
+            self.largest.add(d, differing, part.positions, part.inputs)
         if d.mismatches:
             got, expected = d.got[differing], d.expected[differing]
             excess = np.abs(got - expected) - self.fmt.epsilon * np.abs(expected)
@@ -134,6 +138,7 @@ class FigureTally(Tally):
             floor_ratio=errors.absolute.norm / self.floor if self.floor else None,
             axis=axis,
             apart=[example.record(self.fmt, index) for example in self.apart[:_LISTED_APART]],
+            largest=[example.record(self.fmt, index) for example in self.largest.examples],
             gate=self.gate.record() if self.gate else None,
             profile=self.profile.record(axis) if self.profile else None,
         )
@@ -169,9 +174,12 @@ class Spots(Tally):
 
     places: Places
     worst: Worst
+    largest: Largest
     regions: RegionTally
     wrong_sign: RegionTally
     stretches: Stretches
+    # How many of them belong to each of VALUE_CLASSES.
+    in_classes: Array
     unbounded: int
     max_absolute: float = merged_by(max)
 
@@ -181,13 +189,16 @@ class Spots(Tally):
         spots = cls(
             Places.of(order.flat(positions), d.got, order.shape, detail.is_plotted),
             Worst(detail.top),
+            Largest(detail.top),
             RegionTally(d.fmt),
             RegionTally(d.fmt),
             Stretches(standard.affordable_stretches // 3),
+            classes_of(part.axis, part.reference, d.fmt).sum(axis=1),
             d.unbounded.size,
             largest(d.absolute),
         )
         spots.worst.add(d, positions, part.inputs)
+        spots.largest.add(d, np.arange(d.got.size), positions, part.inputs)
         spots.regions.add(d, np.ones(d.got.size, bool), part.axis)
         spots.wrong_sign.add(d, np.sign(d.got) * np.sign(d.expected) < 0, part.axis)
         spots.stretches.add(positions, standard.stretch)

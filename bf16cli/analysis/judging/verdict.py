@@ -22,6 +22,7 @@ from bf16cli.analysis.judging.trends import (
     lean_of,
     shows_rounding,
 )
+from bf16cli.analysis.judging.value_classes import VALUE_CLASSES, classes_of, failing_class
 from bf16cli.analysis.judging.where import Structure, structure_of, where_of
 from bf16cli.formats.arrays import Array
 from bf16cli.measures.places import Places
@@ -118,6 +119,29 @@ class Deliberation:
             return self.outside.places, structure_of(self.outside.places)
         return self._place(self.blamed) if self.blamed.any() else None
 
+    @cached_property
+    def value_class(self) -> str | None:
+        """The kind of value at which all failures lie, if they fill one."""
+        sample, standard = self.sample, self.sample.standard
+        members = classes_of(sample.excerpt.first_input, sample.exact, sample.fmt)
+        if self.outside:
+            holds_all = self.outside.in_classes == self.outside.places.count
+        else:
+            holds_all = members[:, self.blamed].all(axis=1)
+        number = failing_class(members, self.blamed, holds_all)
+        structure = self.placed and self.placed[1]
+        if number is None:
+            return None
+        # In a tile that happens to hold only such values, a far larger share fails.
+        if structure:
+            inside = structure.holds(standard.order.flat(sample.excerpt.positions))
+            if 2 * how_many(inside) < how_many(members[number]):
+                return None
+        name = standard.axis_name
+        return VALUE_CLASSES[number].format(
+            values="references" if name == "reference" else f"values of {name}"
+        )
+
     def _where(self, failing: Spots | None) -> Where | None:
         found = self.diagnosis.prediction if self.diagnosis else None
         placed: tuple[Places, Structure | None] | None
@@ -128,7 +152,10 @@ class Deliberation:
             placed = self._place(self.blamed | (self.sample.differs & found.shows & found.fits))
         else:
             placed = self.placed
-        return where_of(*placed, found.where if found else None) if placed else None
+        instead = found.where if found else None
+        if not instead and (not failing or failing is self.outside) and self.value_class:
+            instead = f"only at {self.value_class}"
+        return where_of(*placed, instead) if placed else None
 
     @cached_property
     def noise_share(self) -> float:
@@ -155,7 +182,8 @@ class Deliberation:
 
     @cached_property
     def diagnosis(self) -> Diagnosis | None:
-        structure = self.placed[1] if self.is_faulty and self.placed else None
+        goes_by_index = self.is_faulty and not self.value_class
+        structure = self.placed[1] if goes_by_index and self.placed else None
         case = Case(self.sample, self.blamed, structure, self.lean is not None)
         return diagnose(case, filter(self._is_tried, SUSPECTS))
 
@@ -234,7 +262,11 @@ class Deliberation:
             failing = self.excused
         shown = failing or (self.excused if not reason and self.is_usual else None)
         if shown and shown.worst.examples:
-            figures = replace(figures, worst=[e.record(fmt, index) for e in shown.worst.examples])
+            worst, largest = (
+                [example.record(fmt, index) for example in some.examples]
+                for some in (shown.worst, shown.largest)
+            )
+            figures = replace(figures, worst=worst, largest=largest)
         return Judgement(
             **vars(figures),
             verdict="fail" if reason else "usual" if self.is_usual else "close",

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from bf16cli.analysis.judging.bias import directions
-from bf16cli.analysis.judging.check import OpExcerpt
 from bf16cli.analysis.judging.sample import Sample
 from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction, marking
@@ -50,9 +49,8 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     if structure is None:
         return
     # On sorted inputs, a range of indexes may only be a range of values. A tail or a lane is not.
-    inputs = excerpt.first_input if isinstance(excerpt, OpExcerpt) else excerpt.exact
     is_tail_or_lane = structure.text.startswith(("the last", "every", "lane"))
-    if _is_sorted(inputs[case.blamed]) and not is_tail_or_lane:
+    if _is_sorted(excerpt.first_input[case.blamed]) and not is_tail_or_lane:
         return
     inside = structure.holds(sample.standard.order.flat(excerpt.positions))
     if _is_plain_noise(sample, case.blamed, inside):

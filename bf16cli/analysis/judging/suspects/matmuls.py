@@ -92,7 +92,8 @@ def _narrow_inputs(fmt: Format, case: Case[MatmulExcerpt]) -> _Variants:
     if any(not matmul.given[name].narrow_format for name in "ab"):
         for mode in (Mode.NEAREST_EVEN, Mode.TRUNCATE):
             how = "truncated" if mode is Mode.TRUNCATE else "rounded"
-            message = f"The inputs are {how} to {fmt.name}. {advice}, or check it on such inputs."
+            meant = f'If it is meant, add `allow="{fmt.name}-inputs"`.'
+            message = f"The inputs are {how} to {fmt.name}. {advice}. {meant}"
             yield partial(_from_cast_inputs, fmt, mode), message
 
 
