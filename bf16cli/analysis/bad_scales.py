@@ -12,7 +12,8 @@ def _describe(weight: Tensor, bad: BadScale | None) -> str:
     if bad is None:
         return f"{weight.name} holds NaN or inf, which a bad scale in its blocks makes."
     place = bad.name + (index_text(bad.index) if bad.index else "")
-    more = f", and {bad.count - 1:,} more of its scales are bad" if bad.count > 1 else ""
+    kind = "as small" if bad.may_be_dead else "bad"
+    more = f", and {bad.count - 1:,} more of its scales are {kind}" if bad.count > 1 else ""
     usual = f" among scales of about {rough(bad.usual)}" if bad.usual else ""
     return f"The scale {place} is {brief(bad.value).replace('nan', 'NaN')}{usual}{more}."
 
@@ -31,12 +32,24 @@ def bad_scales(tensors: Iterable[tuple[Tensor, bool]]) -> Iterator[Finding]:
                 found.append((tensor, bad))
         elif has_nonfinite:
             found.append((tensor, None))
-    if found:
-        others = [bad.name if bad else tensor.name for tensor, bad in found[1:]]
-        also = f" Also bad: {listed(others, 3)}." if others else ""
-        yield Finding(
-            "bad-scale",
-            sum(bad.count if bad else 1 for _, bad in found),
-            f"{_describe(*found[0])}{also}"
-            " Those weights are lost: download the checkpoint again, or quantise it again.",
-        )
+    if not found:
+        return
+    # What is certainly bad comes first.
+    found.sort(key=lambda entry: bool(entry[1] and entry[1].may_be_dead))
+    worst, others = found[0][1], [bad.name if bad else tensor.name for tensor, bad in found[1:]]
+    also = f" Also suspect: {listed(others, 3)}." if others else ""
+    advice = (
+        "Those weights are as good as zero. Either they were in the original too, or the scale is"
+        " bad: `compare` with the original tells which."
+        if worst and worst.may_be_dead
+        else "Those weights are lost: download the checkpoint again, or quantise it again."
+    )
+    count = sum(bad.count if bad else 1 for _, bad in found)
+    yield Finding("bad-scale", count, f"{_describe(*found[0])}{also} {advice}")
+
+
+def may_only_be_dead(tensors: Iterable[Tensor]) -> bool:
+    """Whether all the suspect scales may be those of dead channels, and so be right."""
+    finders = [tensor.quantised.bad_scale for tensor in tensors if tensor.quantised]
+    suspects = [bad for find in finders if find and (bad := find())]
+    return bool(suspects) and all(bad.may_be_dead for bad in suspects)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -49,8 +50,9 @@ def _writer(
         raise InputError(_scaled_advice(whole, fmt))
     # A path object cannot end in a slash, so for shards a name with no ending is a folder too.
     is_bare_name = not path.suffix and not operand.startswith("-")
-    if not is_scaled and (names_a_folder(operand) or (whole.shards and is_bare_name)):
-        folder = Folder(path, space.settings.get("force", False))
+    has_files = whole.shards or whole.parts
+    if not is_scaled and (names_a_folder(operand) or (has_files and is_bare_name)):
+        folder = Folder(path, space.settings.get("force", False), space.fmt)
         folder.check(whole, space.inputs)
         return operand, whole, lambda source: folder.write(source, space.inputs)
     if len(whole.tensors) > 1 and suffix not in WRITERS and "@" not in path.name:
@@ -60,7 +62,9 @@ def _writer(
         )
     output = space.output(operand)
     other_way = "" if is_scaled else "(or write a .safetensors file)"
-    kept = whole if output.holds_checkpoints else Source([only_tensor(whole, other_way)])
+    kept = replace(whole, other_files={})
+    if not output.holds_checkpoints:
+        kept = Source([only_tensor(whole, other_way)])
     return output.name, kept, lambda source: write_output(output, source, space.inputs)
 
 
@@ -70,7 +74,8 @@ def convert(
     """Write the cast of a tensor or a checkpoint, in the form that the destination's ending names.
 
     Nothing is written if a value would overflow, unless `overflow` says what to do.
-    A quantised checkpoint is written as the weights that it stands for.
+    A quantised checkpoint is written as the weights that it stands for. From a folder to a folder,
+    the subfolders, configs and tokenizers are carried over.
     """
     with working(options, ConvertOptions) as space:
         whole = space.source("input", source)
@@ -80,16 +85,18 @@ def convert(
         record = scan([kept], cast, None, space.workers, conversion.is_converted)
         overflow = space.settings.get("overflow", "refuse")
         if overflow != "allow":
-            conversion.refuse_finding(record, "bad-scale")
+            conversion.refuse_bad_or_missing_scales(record, kept)
         if overflow == "refuse":
             conversion.refuse_overflow(record, cast.fmt)
         write(conversion.converted(kept, cast))
         left_out = [entry for entry in whole.metadata if entry not in kept.metadata]
+        left_out += [str(file) for file in whole.other_files if file not in kept.other_files]
         written = ConversionRecord(
             **vars(record),
             output=name,
             metadata=list(kept.metadata),
             left_out=[*left_out, *whole.left_out],
+            copied=list(map(str, kept.other_files)),
             dequantised=sum(bool(tensor.quantised) for tensor in kept.tensors),
         )
         return ConversionReport.of(written, notes=space.host.notes)

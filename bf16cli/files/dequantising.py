@@ -9,7 +9,9 @@ from bf16cli.tensors.tensor import UNSCALED, Source, Tensor
 
 # Each file that may describe the checkpoint in its folder, and the key under which it does.
 CONFIG_FILES = {"config.json": "quantization_config", "hf_quant_config.json": "quantization"}
-WEIGHT_NAME = re.compile(r"weight|proj|[._](blocks|codes)$")
+# ComfyUI marks a quantised layer by a tensor of this name, or in the metadata under this key.
+MARKER, MARKERS_KEY = "comfy_quant", "_quantization_metadata"
+WEIGHT_NAME = re.compile(r"weight|proj|\.kernel$|[._](blocks|codes)$|\.[wW](\d*|_q)$")
 SCALE_OF_WEIGHT = re.compile(r"(.*weight)(_scale(_inv|_2)?|_global_scale|\.absmax)")
 _NEVER_CONFIGURED = (".gguf", ".onnx", ".npz")
 
@@ -42,7 +44,7 @@ def weights_of(stored: Source, path: Path | None, request: Request) -> Source:
         and is_named_as_a_model(path)
         and any(path.with_name(name).is_file() for name in CONFIG_FILES)
     )
-    if not has_signs and not has_config:
+    if not has_signs and not has_config and MARKERS_KEY not in stored.metadata:
         return stored
     from bf16cli.files.quantised.checkpoint import dequantised
 

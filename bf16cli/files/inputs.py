@@ -83,10 +83,6 @@ class Inputs:
     def _blob(self, request: Request) -> Blob:
         if request.path != "-":
             path = Path(request.path)
-            if path.is_dir():
-                from bf16cli.files.sharded import entry_file
-
-                path = entry_file(path)
             mode = path.stat().st_mode
             if stat.S_ISREG(mode):
                 return self._open_file(path)
@@ -99,11 +95,25 @@ class Inputs:
                 spool.append_stream(stream, self.options.host, f"reading {request.place}")
         return self._streams[request.path]
 
+    def _folder(self, request: Request) -> Source:
+        from bf16cli.files.model_folder import read_folder
+
+        def read_file(path: Path, part: Request) -> tuple[Source, list[Path]]:
+            first = len(self._files)
+            source = self._file(self._blob(replace(part, path=str(path))), part)
+            return source, [file.path for file in self._files[first:]]
+
+        return read_folder(request, read_file)
+
     def source(self, operand: str) -> Source:
         request = replace(parse_operand(operand, self.options), open_file=self._open_file)
         if not names_a_file(request.path):
             return Source([typed_tensor(request)])
-        blob = self._blob(request)
+        if request.path != "-" and Path(request.path).is_dir():
+            return self._folder(request)
+        return self._file(self._blob(request), request)
+
+    def _file(self, blob: Blob, request: Request) -> Source:
         stored = readers.read(blob, request)
         source = _selected(stored, blob.path if isinstance(blob, DiskFile) else None, request)
         refuse_unscaled(source)

@@ -14,6 +14,8 @@ from bf16cli.files.extras import library, reporting_damage
 from bf16cli.files.request import Request, is_shape
 from bf16cli.files.sharded import path_beside
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import FloatFormat
+from bf16cli.formats.scaled import PER_TENSOR
 from bf16cli.tensors.packing import packed_size, unpacking
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
@@ -146,7 +148,9 @@ def _dequantised(stored: Tensor, node: _Node, tensors: Mapping[str, Tensor]) -> 
         return weights.astype(np.float32, copy=False)
 
     bits = sum(part.stored_bits for part in (stored, *parts))
-    return computed_from(stored, values, quantised=Quantised(f"scaled {stored.dtype}", bits))
+    element = stored.element.fmt if isinstance(stored.element.fmt, FloatFormat) else None
+    quantised = Quantised(f"scaled {stored.dtype}", bits, block=PER_TENSOR, element=element)
+    return computed_from(stored, values, quantised=quantised)
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -199,6 +203,9 @@ def read(blob: Blob, request: Request) -> Source:
         with blob.opened() as file:
             proto = onnx.load(file, format="protobuf", load_external_data=False)
         model.add_graph(proto.graph, ChainMap())
+        for function in proto.functions:
+            body = onnx.helper.make_graph(function.node, function.name, [], [])
+            model.add_graph(body, ChainMap())
         weights = _weights(model)
     if (scales := len(model.tensors) - len(weights)) and request.name is None:
         request.note(f"left out its scales and zero points: {counted(scales, 'constant')}.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request, is_shape, is_size
+from bf16cli.formats.elements import F32, Format
 from bf16cli.host import Host
 from bf16cli.tensors.packing import packed_size, unpacking
 from bf16cli.tensors.storage import Blob
@@ -17,6 +18,7 @@ from bf16cli.tensors.tensor import (
     Source,
     Tensor,
     computed_from,
+    element_of,
     opaque,
     unreadable,
 )
@@ -123,6 +125,11 @@ def read(blob: Blob, request: Request) -> Source:
         extents.append((begin, end, label))
     _check_extents(extents, blob.size - data_start, request.place)
     return Source(tensors, is_checkpoint=True, metadata=metadata)
+
+
+def stored_format(fmt: Format) -> Format:
+    """The type in which values of a format are written."""
+    return fmt if element_of(fmt) in _CODES else F32
 
 
 def widened(source: Source, host: Host) -> Source:

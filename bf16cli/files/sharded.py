@@ -1,4 +1,4 @@
-"""Checkpoints in several files: a folder, or the JSON index that maps tensors to shards."""
+"""A checkpoint in several files, with the JSON index that maps tensors to shards."""
 
 import os
 import re
@@ -11,35 +11,7 @@ from bf16cli.files.disk import DiskFile
 from bf16cli.files.request import Request
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
-from bf16cli.text import listed, quoted, typed
-
-# The endings of the file that stands for a folder, in order of preference.
-_CANDIDATES = (
-    ".safetensors.index.json",
-    ".safetensors",
-    ".bin.index.json",
-    "pytorch_model.bin",
-    ".gguf",
-    ".onnx",
-)
-
-
-def entry_file(folder: Path) -> Path:
-    """The file that stands for a checkpoint's folder."""
-    files = sorted(folder.iterdir())
-    for ending in _CANDIDATES:
-        found = [file for file in files if file.name.lower().endswith(ending)]
-        if any(re.search(r"-\d+-of-\d+\.", file.name) for file in found):
-            raise InputError(
-                f"{folder} has shards but no index, so a missing shard would go unnoticed."
-                f" Add the .index.json, or name one file: {typed(str(found[0]))}"
-            )
-        if len(found) > 1:
-            names = listed([file.name for file in found])
-            raise InputError(f"{folder} holds {names}. Name one: {typed(str(found[0]))}")
-        if found:
-            return found[0]
-    raise InputError(f"{folder} is a folder with no checkpoint in it. Name a file.")
+from bf16cli.text import quoted
 
 
 def path_beside(index: Path, shard: str, kind: str = "shard") -> Path:

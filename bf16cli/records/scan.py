@@ -83,5 +83,7 @@ class ConversionRecord(ScanRecord):
     # The names of what is no tensor, such as an epoch: in the output's metadata, or left out.
     metadata: list[str]
     left_out: list[str]
+    # The files without weights that went from the input's folder to the output's.
+    copied: list[str]
     # How many tensors had scales applied.
     dequantised: int

@@ -1,6 +1,5 @@
 """The report of `convert`."""
 
-from bf16cli.formats.scaled import SCALED_FORMATS
 from bf16cli.records.scan import ConversionRecord
 from bf16cli.render.errors import modes
 from bf16cli.render.scan import cast_summary, lead_with_warnings, tensor_count
@@ -19,15 +18,12 @@ def show_conversion(screen: Screen, report: ConversionRecord) -> None:
     summary, _ = cast_summary(report)
     screen.paragraph(summary)
     if report.dequantised:
-        message = f"Dequantised: {counted(report.dequantised, 'tensor')}."
-        # GGUF and ONNX have other names for their schemes, and no config.json.
-        if {row.dtype for row in report.tensors} & {fmt.name for fmt in SCALED_FORMATS}:
-            message += " If you copy the model's config.json, drop its quantization_config."
-        screen.paragraph(message)
+        screen.paragraph(f"Dequantised: {counted(report.dequantised, 'tensor')}.")
     others = {
         "Copied unchanged": [f"{row.name} ({row.dtype})" for row in report.tensors if row.skipped],
         "Kept as text in the metadata": report.metadata,
-        "Left out, as this output cannot hold it": report.left_out,
+        "Carried over": report.copied,
+        "Left out": report.left_out,
     }
     for label, names in others.items():
         if names:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from bf16cli.formats.elements import (
     F32,
     FLOAT_FORMATS,
     INTEGER_FORMATS,
+    FloatFormat,
     Format,
     IntegerFormat,
     find_format,
 )
 from bf16cli.formats.encoding import from_bits, word_type
+from bf16cli.formats.scaled import PER_ROW, Block
 from bf16cli.frozen import frozen
 from bf16cli.text import counted, listed, typed
 
@@ -111,6 +114,8 @@ class BadScale:
     count: int
     # The median of the weight's scales, where most are sound.
     usual: float | None = None
+    # They are only tiny, and fill rows or columns, as the scales of dead channels do too.
+    may_be_dead: bool = False
 
 
 @frozen
@@ -121,6 +126,12 @@ class Quantised:
     bits: int
     # None where the scales lie among the elements, as in GGUF.
     bad_scale: Callable[[], BadScale | None] | None = None
+    # The weights that share a scale. Where that is not known, the most that may.
+    block: Block = PER_ROW
+    # None for integers and for GGUF's codes.
+    element: FloatFormat | None = None
+    # Each axis may have been padded with zeros to a multiple of this.
+    padded_to: int = 1
 
 
 @frozen
@@ -237,8 +248,12 @@ class Source:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # The file that holds each tensor of a sharded checkpoint.
     shards: Mapping[str, str] = field(default_factory=dict)
-    # The names of what else it holds, which no output can.
+    # The names of what else it holds, which no output gets.
     left_out: tuple[str, ...] = ()
+    # Of a folder: each checkpoint in it as it is by itself, by the path of its file or index.
+    parts: Mapping[PurePosixPath, "Source"] = field(default_factory=dict)
+    # Of a folder: the files that hold no weights, such as configs, by their paths within it.
+    other_files: Mapping[PurePosixPath, Path] = field(default_factory=dict)
 
 
 def may_be_bits(tensor: Tensor, fmt: Format) -> bool:

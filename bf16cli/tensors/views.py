@@ -71,6 +71,23 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return replace(tensor, shape=shape, read=read if shape else tensor.read)
 
 
+def padded_shape(shape: tuple[int, ...], multiple: int) -> tuple[int, ...]:
+    return tuple(size + -size % multiple for size in shape)
+
+
+def cropped(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The first rows and columns of a matrix."""
+    length, kept = matrix.shape[1], shape[1]
+
+    def read(start: int, stop: int) -> Array:
+        first, last = start // kept, -(-stop // kept)
+        rows = matrix.read(first * length, last * length).reshape(-1, length)
+        return rows[:, :kept].ravel()[start - first * kept : stop - first * kept]
+
+    # A reader of an array in memory must not stand for fewer elements than the array has.
+    return replace(matrix, shape=shape, read=matrix.read if shape == matrix.shape else read)
+
+
 def _tile_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
     """The largest tile whose contiguous runs are about as long to read as to write."""
 

@@ -105,7 +105,7 @@ def test_old_weights_are_not_left_beside_new_ones(bf16):
     for out, first, second in (("a/", plain, sharded), ("b/", sharded, plain)):
         assert bf16("convert", first, out).status == 0
         before = sorted(Path(out).iterdir())
-        assert before[0].name in bf16.error("convert", second, out, "--force")
+        assert before[-1].name in bf16.error("convert", second, out, "--force")
         assert sorted(Path(out).iterdir()) == before
 
 

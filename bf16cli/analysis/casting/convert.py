@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from bf16cli.analysis.bad_scales import may_only_be_dead
 from bf16cli.analysis.casting.cast import Cast
 from bf16cli.analysis.casting.scan import is_data
 from bf16cli.errors import InputError
@@ -35,6 +36,16 @@ def refuse_finding(record: ScanRecord, finding_id: str) -> None:
             raise InputError(
                 f'{finding.message} Nothing was written; `overflow="allow"` writes it.'
             )
+
+
+def refuse_bad_or_missing_scales(record: ScanRecord, source: Source) -> None:
+    found = {finding.id for finding in record.findings}
+    if "bad-scale" in found and not may_only_be_dead(source.tensors):
+        refuse_finding(record, "bad-scale")
+    # An activation that was saturated reaches the end of its format too.
+    narrow = (t.name for t in source.tensors if t.element.width == 8 and t.element.is_float)
+    if source.is_checkpoint and any(name.endswith(("weight", "proj")) for name in narrow):
+        refuse_finding(record, "missing-scale")
 
 
 def _out_of_range(effect: Effect) -> int:

@@ -1,209 +1,209 @@
 """Finds each quantised weight of a checkpoint, and applies its scales or says why it cannot."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from bf16cli.errors import InputError
-from bf16cli.files.dequantising import SCALE_OF_WEIGHT, WEIGHT_NAME, is_named_as_a_model, is_narrow
-from bf16cli.files.quantised.config import Config, config_for
-from bf16cli.files.quantised.layouts import LAYOUTS, Layout
-from bf16cli.files.quantised.weights import Weight, scale_shapes
-from bf16cli.files.request import Request
-from bf16cli.formats.elements import E8M0
-from bf16cli.formats.scaled import PER_ROW, PER_TENSOR
-from bf16cli.tensors.packing import unpacked
-from bf16cli.tensors.tensor import UNSCALED, Source, Tensor, element_of, unscaled
-from bf16cli.tensors.tiling import Tiling
-from bf16cli.text import counted, joined, shape_text, typed
-
-# What may stand beside a weight and change its meaning.
-_COMPANION = re.compile(r"scale|absmax|quant_state|zero_point|qzeros|g_idx|^scb$", re.I)
-# These belong to activations, whatever weight stands beside them.
-_OF_ACTIVATIONS = re.compile(
-    r"input|output|activation|(^|_)act(_|$)|^(kv?|v|q|prob)_(scale(_inv)?|zero(_point)?)$", re.I
+from bf16cli.files.dequantising import (
+    MARKER,
+    MARKERS_KEY,
+    SCALE_OF_WEIGHT,
+    WEIGHT_NAME,
+    is_named_as_a_model,
+    is_narrow,
 )
-_KNOWN_BY_NAME = {"qzeros": "GPTQ or AWQ", "absmax": "bitsandbytes", "SCB": "bitsandbytes"}
+from bf16cli.files.quantised.arrangement import matrix_cache, tiled_shape
+from bf16cli.files.quantised.config import Config, config_for
+from bf16cli.files.quantised.fitting import fitted, without_block_axis
+from bf16cli.files.quantised.layouts import LAYOUTS, Layout
+from bf16cli.files.quantised.markers import marker_for, markers_of
+from bf16cli.files.quantised.neighbours import Neighbours, activation_scales, module_of
+from bf16cli.files.quantised.weights import Weight
+from bf16cli.files.request import Request
+from bf16cli.tensors.tensor import UNSCALED, Source, Tensor, unscaled
+from bf16cli.text import counted, joined, listed, typed
+
+_KNOWN_BY_NAME = {
+    "qzeros": "GPTQ or AWQ",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "_weight_qdata": "torchao",
+    "biases": "MLX",
+    "weights_scaling_factor": "TensorRT-LLM",
+}
 _ONE_SHARD = "If this is one shard, give its folder."
 _READABLE = "It reads scaled fp8, MX and NVFP4; dequantise this one with its own library"
+# ModelOpt puts its config under this key of the metadata when it exports a single file.
+_CONFIG_KEY = "quantization_config"
+# The schemes whose names and types are the same in a plain layout and in a tiled one.
+_SOMETIMES_TILED = {layout.scheme for layout in LAYOUTS if layout.is_tiled}
 
 
-def _unknown_scheme(config: Config) -> str:
-    scheme = f"{config.unknown_scheme} (says {config.place})"
+def _unknown_scheme(scheme: str) -> str:
     return f"is quantised with {scheme}, a scheme that bf16 does not know. {_READABLE}."
 
 
-def _layouts_of(stored: Tensor) -> Iterator[tuple[str, Layout]]:
-    """Each layout that its name and type fit, with the plain name of its weight there."""
-    for layout in LAYOUTS:
-        if stored.name.endswith(layout.stored) and stored.element.name in layout.stored_types:
-            yield stored.name.removesuffix(layout.stored), layout
-
-
-def _elements(stored: Tensor, layout: Layout) -> Tensor | None:
-    """The stored values, unpacked and in the shape of the weight, if they can be."""
-    if layout.has_block_axis and len(stored.shape) > 1:
-        stored = replace(stored, shape=(*stored.shape[:-2], stored.shape[-2] * stored.shape[-1]))
-    if layout.packs is None or layout.packs == stored.element.fmt:
-        return stored
-    is_whole = stored.shape and not stored.shape[-1] * 8 % layout.packs.width
-    return unpacked(stored, layout.packs) if is_whole and stored.element.is_integer else None
-
-
-def _weight(
-    stored: Tensor, name: str, layout: Layout, tensors: dict[str, Tensor], config: Config
-) -> Weight | str | None:
-    """None if the layout is another one, and the reason if it is this one but broken."""
-    scale, elements = tensors.get(name + layout.scale), _elements(stored, layout)
-    factor = tensors.get(name + layout.tensor_scale) if layout.tensor_scale else None
-    if factor and not scale:
-        return f"is {layout.scheme}, but its scale {name}{layout.scale} is missing."
-    if not scale or not elements or scale.element.name not in layout.scale_types:
-        return None
-    fmt = elements.element.fmt
-    assert fmt
-    if config.widths and fmt.width not in config.widths:
-        return None
-    if scale.element.is_integer:
-        scale = replace(scale, element=element_of(E8M0))
-    if layout.tensor_scale and not factor:
-        return f"is {layout.scheme}, but its scale {name}{layout.tensor_scale} is missing."
-    if factor and (factor.count != 1 or not factor.element.is_float):
-        held = f"{factor.element.name} of shape {shape_text(factor.shape)}"
-        return f"needs one float in {factor.name}, which is {held}."
-    blocks = (layout.scheme == "fp8" and config.blocks) or layout.blocks
-    shapes = {block: scale_shapes(elements.shape, block) for block in blocks}
-    for block in blocks:
-        if scale.shape in shapes[block]:
-            tiling = Tiling.of(elements.shape, block)
-            return Weight(elements, fmt, tiling, scale, factor, layout.divides_by_tensor_scale)
-    wanted = " or ".join(dict.fromkeys(shape_text(usual) for usual, *_ in shapes.values()))
-    why = (
-        f"has a scale of the wrong shape: {scale.name} is {shape_text(scale.shape)}, and"
-        f" {layout.scheme} weights of shape {shape_text(elements.shape)} need {wanted}."
-    )
-    if layout.scheme == "fp8" and not config.blocks:
-        why += " Blocks of another size need the model's config.json in the same folder."
-    return why
-
-
-def _scheme(layout: Layout, weight: Weight) -> str:
-    """As `dtype` names it."""
-    if layout.scheme != "fp8":
-        return layout.scheme
-    for scheme, block in (("fp8_tensor", PER_TENSOR), ("fp8_row", PER_ROW)):
-        if Tiling.of(weight.stored.shape, block) == weight.tiling:
-            return scheme
-    return "fp8_block"
-
-
-def _unexplained(tensor: Tensor, companion: str, *others: str) -> Tensor:
+def _unexplained(tensor: Tensor, neighbour: str, *others: str) -> Tensor:
     """Refuses a tensor for what stands beside it, which no layout explains."""
-    leaves = (name.rpartition(".")[2] for name in (companion, *others))
-    scheme = next(filter(None, map(_KNOWN_BY_NAME.get, leaves)), None)
-    why = (
-        f"is quantised{f' with {scheme}' if scheme else ''}: its stored values are no weights until"
-        f" {companion} is applied, in a way that bf16 does not know. {_READABLE}."
-    )
+    leaves = (name.rpartition(".")[2] for name in (tensor.name, neighbour, *others))
+    if scheme := next(filter(None, map(_KNOWN_BY_NAME.get, leaves)), None):
+        why = f"is quantised with {scheme}, and bf16 does not know how to apply {neighbour}."
+    else:
+        why = (
+            f"is stored as {tensor.element.name} beside {neighbour}, which may scale it in a way"
+            " that bf16 does not know."
+        )
+    why += f" {_READABLE}."
     if tensor.element.fmt:
         why += f" For the stored values alone: {typed(f'{tensor.label}@{tensor.element.name}')}"
     return unscaled(tensor, why)
 
 
-def _is_of_activations(name: str) -> bool:
-    leaf = name.rpartition(".")[2]
-    return bool(_COMPANION.search(leaf) and _OF_ACTIVATIONS.search(leaf))
-
-
-def _companions(names: Iterable[str]) -> dict[str, list[str]]:
-    """The names of the scales and the like, by the module or the weight that they belong to."""
-    found: dict[str, list[str]] = {}
-    for name in names:
-        module, _, leaf = name.rpartition(".")
-        if _COMPANION.search(leaf) and not _OF_ACTIVATIONS.search(leaf):
-            found.setdefault(module, []).append(name)
-    return found
+def _may_be_tiled(layout: Layout) -> bool:
+    return layout.scheme in _SOMETIMES_TILED and not layout.stored and not layout.is_tiled
 
 
 class _Checkpoint:
     """Sorts the stored tensors into weights, their scales, and those that need no scale."""
 
-    def __init__(self, source: Source, config: Config) -> None:
-        self.config, self.tensors = config, {tensor.name: tensor for tensor in source.tensors}
+    def __init__(self, source: Source, config: Config, place: str) -> None:
+        self.config, self.markers = config, markers_of(source, place)
+        self.is_modelopt_export = "modelopt" in source.metadata.get(_CONFIG_KEY, "")
+        self.tensors = {t.name: t for t in source.tensors if t.name.rpartition(".")[2] != MARKER}
         # What takes a stored tensor's place, by that one's name: its weight, or a refusal.
         self.weights: dict[str, Tensor] = {}
+        # The weights that can be read, by their plain names.
+        self.readable: dict[str, Weight] = {}
         self.scales: set[str] = set()
-        self.layouts_seen: set[Layout] = set()
-        for stored in filter(is_narrow, source.tensors):
+        self._cache = matrix_cache()
+        for stored in self.tensors.values():
             self._try_layouts(stored)
-        self.rest = [tensor for tensor in source.tensors if tensor.name not in self.scales]
-        self.companions = _companions([*(t.name for t in self.rest), *config.elsewhere])
+        self.layouts_seen = {weight.layout for weight in self.readable.values()}
+        rest = [tensor for tensor in self.tensors.values() if tensor.name not in self.scales]
+        others = [tensor for tensor in rest if tensor.name not in self.weights]
+        self.of_activations = set(activation_scales(others, self.weights.values()))
+        self.rest = [tensor for tensor in rest if tensor.name not in self.of_activations]
+        unused = {t.name: t for t in others if t.name not in self.of_activations}
+        self.neighbours = Neighbours({**unused, **dict.fromkeys(config.elsewhere)})
         for tensor in self.rest:
             self._refuse_if_in_doubt(tensor)
+        refused = {module_of(name) for name, weight in self.weights.items() if weight.refusal}
+        for tensor in unused.values():
+            if module_of(tensor.name) not in refused:
+                self._refuse_unused_scale(tensor)
+
+    def _layouts_of(self, stored: Tensor) -> Iterator[tuple[str, Layout]]:
+        """Each layout that its name, type and marker fit, with the plain name of its weight."""
+        marker = marker_for(stored.name, self.markers) if self.markers else None
+        for layout in LAYOUTS:
+            is_meant = marker.format in layout.marked_as if marker else not layout.is_tiled
+            is_of_type = stored.element.name in layout.stored_types
+            if is_meant and is_of_type and stored.name.endswith(layout.stored):
+                yield stored.name.removesuffix(layout.stored), layout
+
+    def _doubt_about_order(self, stored: Tensor, layout: Layout) -> str | None:
+        if self.config.method == "fbgemm_fp8" and len(stored.shape) > 2:
+            return f"holds experts of fbgemm_fp8, whose scales lie along another axis. {_READABLE}."
+        if self.is_modelopt_export and layout.scheme == "nvfp4":
+            return (
+                "is nvfp4 in a single-file export of ModelOpt, which does not record whether its"
+                " scales are tiled. Export it again without the options for ComfyUI."
+            )
+        if self.markers and _may_be_tiled(layout):
+            return (
+                f"is {layout.scheme} in a file for ComfyUI, but no marker names its layer, so the"
+                " order of its scales is unknown."
+            )
+        return None
 
     def _try_layouts(self, stored: Tensor) -> None:
         """The first layout that fits wins. If none does, the first complaint is the refusal."""
-        if self.config.unknown_scheme:
-            self.weights[stored.name] = unscaled(stored, _unknown_scheme(self.config))
+        marker = marker_for(stored.name, self.markers) if self.markers else None
+        if marker and marker.unknown_scheme:
+            self.weights[stored.name] = unscaled(stored, _unknown_scheme(marker.unknown_scheme))
             return
-        for name, layout in _layouts_of(stored):
-            found = _weight(stored, name, layout, self.tensors, self.config)
+        if not is_narrow(stored):
+            return
+        if self.config.unknown_scheme:
+            why = _unknown_scheme(f"{self.config.unknown_scheme} (says {self.config.place})")
+            self.weights[stored.name] = unscaled(stored, why)
+            return
+        for name, layout in self._layouts_of(stored):
+            true_shape = marker.shape if marker else None
+            found = fitted(stored, name, layout, self.tensors, self.config, true_shape)
             if found is None:
                 continue
             self.scales |= {name + end for end in (layout.scale, layout.tensor_scale) if end}
             if isinstance(found, Weight) and name != stored.name and name in self.tensors:
                 found = f"stands for {name}, which the checkpoint also holds."
+            found = self._doubt_about_order(stored, layout) or found
             if isinstance(found, Weight):
-                self.weights[stored.name] = found.tensor(name, _scheme(layout, found))
-                self.layouts_seen.add(layout)
+                packed = without_block_axis(stored, layout)
+                self.weights[stored.name] = found.tensor(name, packed, self._cache)
+                self.readable[name] = found
                 return
             self.weights.setdefault(stored.name, replace(unscaled(stored, found), name=name))
 
-    def _unused_beside(self, tensor: Tensor, weight: Tensor) -> list[str]:
-        """The scales and the like that may belong to a tensor, but that no layout has used."""
-        module = tensor.name.rpartition(".")[0]
-        names = self.companions.get(tensor.name) or self.companions.get(module, [])
-        if not weight.quantised:
-            return names
-        return [n for n in names if n.startswith(weight.name) or n.endswith("pre_quant_scale")]
-
     def _refuse_if_in_doubt(self, tensor: Tensor) -> None:
         weight = self.weights.get(tensor.name, tensor)
-        if weight.element.name == UNSCALED:
+        if weight.element.name == UNSCALED or not is_narrow(tensor):
             return
-        beside = self._unused_beside(tensor, weight)
-        if (scale := SCALE_OF_WEIGHT.fullmatch(tensor.name)) and not self.config.is_dense:
-            self._refuse_unused_scale(tensor, owner=scale[1])
-        elif beside and is_narrow(tensor) and tensor.name not in beside:
-            if beside[0] in self.tensors:
-                refusal = _unexplained(tensor, *beside)
-            else:
-                why = f"is quantised, but {beside[0]} lies in another shard, so give its folder."
-                refusal = unscaled(tensor, why)
-            self.weights[tensor.name] = replace(refusal, name=weight.name)
+        if weight.quantised:
+            beside = self.neighbours.of_scaled(weight)
+        else:
+            beside = self.neighbours.of_unscaled(tensor)
+        if beside and beside[0] in self.tensors:
+            self.weights[tensor.name] = replace(_unexplained(tensor, *beside), name=weight.name)
+        elif beside:
+            why = f"may need {beside[0]}, which lies in another shard, so give its folder."
+            self.weights[tensor.name] = replace(unscaled(tensor, why), name=weight.name)
         elif weight is tensor and (missing := self._missing_scales(tensor)):
-            why = f"is quantised, but its scale {' or '.join(missing)} is missing. {_ONE_SHARD}"
+            why = (
+                f"holds {tensor.element.name} in a quantised checkpoint, but its scale"
+                f" {' or '.join(missing)} is missing. {_ONE_SHARD}"
+            )
             self.weights[tensor.name] = unscaled(tensor, why)
 
-    def _refuse_unused_scale(self, scale: Tensor, owner: str) -> None:
-        if owner in self.tensors:
+    def _refuse_unused_scale(self, scale: Tensor) -> None:
+        if self.config.is_dense or not (named := SCALE_OF_WEIGHT.fullmatch(scale.name)):
+            return
+        others = [name for name in self.neighbours.named_after(named[1]) if name in self.tensors]
+        stored = [name for name in others if not SCALE_OF_WEIGHT.fullmatch(name)]
+        if owner := named[1] if named[1] in self.tensors else next(iter(stored), None):
             # Even a wide weight: it may be stored values that another tool has merely widened.
             self.weights.setdefault(owner, _unexplained(self.tensors[owner], scale.name))
-        elif owner + "_packed" not in self.tensors:
-            why = f"is the scale of {owner}, which is missing. {_ONE_SHARD}"
+        else:
+            why = f"is named as the scale of {named[1]}, which is missing. {_ONE_SHARD}"
             self.weights[scale.name] = unscaled(scale, why)
 
     def _missing_scales(self, tensor: Tensor) -> list[str]:
         """The names that its scale may have. Nothing, if there is no sign that it had one."""
-        fitting = list(_layouts_of(tensor))
+        fitting = list(self._layouts_of(tensor))
+        if marker_for(tensor.name, self.markers):
+            return [f"{tensor.name}_scale"]
         is_named_as_packed = any(layout.stored for _, layout in fitting)
         has_sign = self.config.place or self.layouts_seen or is_named_as_packed
+        has_sign = has_sign or self.neighbours.has_activation_scale(tensor.name)
         if not has_sign or not WEIGHT_NAME.search(tensor.name):
             return []
         likely = [(n, layout) for n, layout in fitting if layout in self.layouts_seen] or fitting
         likely = [(n, layout) for n, layout in likely if layout.stored] or likely
         return list(dict.fromkeys(name + layout.scale for name, layout in likely))
+
+    def assumptions(self) -> Iterator[str]:
+        """What the tensors cannot confirm of the way in which they were read."""
+        grids = (w.scale.shape for w in self.readable.values() if _may_be_tiled(w.layout))
+        if not self.config.place and any(len(g) == 2 and g == tiled_shape(g) for g in grids):
+            yield (
+                "no config or marker gives the order of the scales, so they are read row by row, as"
+                " ModelOpt and compressed-tensors store them. A file for ComfyUI needs its markers."
+            )
+        if padded := [name for name, weight in self.readable.items() if weight.may_be_padded()]:
+            yield (
+                f"the zeros in the last rows or columns of {listed(padded, 3)} may be padding."
+                " They are kept, as the file does not give the shape without them."
+            )
 
 
 def dequantised(source: Source, path: Path | None, request: Request) -> Source:
@@ -211,20 +211,25 @@ def dequantised(source: Source, path: Path | None, request: Request) -> Source:
     config = config_for(source, path) if path else Config()
     wants_all = request.name is None
     if wants_all and config.unknown_scheme and path and is_named_as_a_model(path):
-        raise InputError(f"{request.place} {_unknown_scheme(config)}")
-    checkpoint = _Checkpoint(source, config)
-    if not (weights := checkpoint.weights):
+        scheme = f"{config.unknown_scheme} (says {config.place})"
+        raise InputError(f"{request.place} {_unknown_scheme(scheme)}")
+    checkpoint = _Checkpoint(source, config, request.place)
+    weights = checkpoint.weights
+    if not weights and not checkpoint.markers:
         return source
-    kept = {
-        tensor.name: weights.get(tensor.name, tensor)
-        for tensor in checkpoint.rest
-        if tensor.name in weights or not _is_of_activations(tensor.name)
-    }
-    if wants_all and all(weight.quantised for weight in weights.values()):
+    kept = {tensor.name: weights.get(tensor.name, tensor) for tensor in checkpoint.rest}
+    if weights and all(weight.quantised for weight in weights.values()):
         schemes = joined(sorted({weight.dtype for weight in weights.values()}))
         note = f"applied the scales of {counted(len(weights), f'{schemes} weight')}"
-        if unused := len(checkpoint.rest) - len(kept):
+        if unused := len(checkpoint.of_activations):
             note += f", and left out {counted(unused, 'scale')} of activations"
-        request.note(f"{note}.")
-    shards = {kept[name].name: shard for name, shard in source.shards.items() if name in kept}
-    return replace(source, tensors=list(kept.values()), shards=shards)
+        for message in [f"{note}."] * wants_all + [*checkpoint.assumptions()]:
+            request.note(message)
+    return replace(
+        source,
+        tensors=list(kept.values()),
+        # These would tell a loader that the weights are still quantised.
+        metadata={k: v for k, v in source.metadata.items() if k not in (MARKERS_KEY, _CONFIG_KEY)},
+        shards={kept[name].name: shard for name, shard in source.shards.items() if name in kept},
+        left_out=(*source.left_out, *sorted(checkpoint.of_activations)),
+    )

@@ -25,6 +25,7 @@ class Config:
     # The file that says that the weights are quantised, if one does.
     place: str | None = None
     unknown_scheme: str | None = None
+    method: object = None
     blocks: tuple[Block, ...] = ()
     # The bits of an element, for each group of weights that states them.
     widths: tuple[object, ...] = ()
@@ -82,7 +83,8 @@ def _parsed(entries: Mapping[str, Any], place: str) -> Config:
     blocks = tuple(filter(None, map(_block, [entries, *weights])))
     widths = tuple(group["num_bits"] for group in weights if "num_bits" in group)
     is_dense = entries.get("format") == "dense" or entries.get("quantization_status") == "frozen"
-    return Config(place, blocks=blocks, widths=widths, is_dense=is_dense)
+    method = entries.get("quant_method")
+    return Config(place, method=method, blocks=blocks, widths=widths, is_dense=is_dense)
 
 
 def _in_other_shards(shard: Path) -> tuple[str, ...]:

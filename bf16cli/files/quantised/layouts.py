@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bf16cli.formats.elements import E2M1, E2M3, Format
+from bf16cli.formats.elements import E2M1, E2M3, E4M3, Format
 from bf16cli.formats.scaled import FP8_BLOCK, MXFP4, NVFP4, PER_ROW, PER_TENSOR, Block
 from bf16cli.frozen import frozen
 
@@ -22,15 +22,25 @@ class Layout:
     # What reports call it. "fp8" is completed by the kind of its blocks.
     scheme: str
     # The entries of a config that announce it. A config with any other value there is refused.
-    announced_by: Sequence[str]
+    announced_by: Sequence[str] = ()
+    # The formats by which ComfyUI's markers announce it.
+    marked_as: Sequence[str] = ()
     stored: str = ""
     stored_types: Sequence[str] = _BYTES
     # The format of the elements, if they are packed into the stored bytes.
     packs: Format | None = None
     # The stored tensor has one axis for the blocks and another for their bytes.
     has_block_axis: bool = False
+    is_high_nibble_first: bool = False
+    # The weight has the last two axes of the stored values the other way round.
+    is_transposed: bool = False
+    # The scales lie in cuBLAS's tiles, and both axes of the weight are padded to whole blocks.
+    # Names and shapes do not show this, so only a marker selects such a layout.
+    is_tiled: bool = False
     scale: str = "_scale"
     scale_types: Sequence[str] = _POWERS
+    # The format of scales that are stored as uint8, if it is not e8m0.
+    scale_bytes: Format | None = None
     # The blocks that may share a scale. The scale's shape chooses, or for fp8 a config.
     blocks: Sequence[Block] = (MXFP4.block,)
     tensor_scale: str | None = None
@@ -54,6 +64,7 @@ LAYOUTS = (
             *(_MODELOPT, "quant_algo=FP8", "quant_algo=FP8_PER_CHANNEL_PER_TOKEN"),
             "quant_method=fbgemm_fp8",
         ],
+        marked_as=["float8_e4m3fn", "float8_e5m2", "fp8"],
         stored_types=_FP8,
         scale_types=_FLOATS,
         blocks=_FP8_BLOCKS,
@@ -93,7 +104,21 @@ LAYOUTS = (
         blocks=[NVFP4.block],
         tensor_scale="_scale_2",
     ),
-    # gpt-oss, for transformers and for its own loader.
+    # ComfyUI. The names and the types are those of ModelOpt.
+    Layout(scheme="mxfp8", marked_as=["mxfp8"], stored_types=_FP8, is_tiled=True),
+    Layout(
+        scheme="nvfp4",
+        marked_as=["nvfp4"],
+        packs=E2M1,
+        is_high_nibble_first=True,
+        is_tiled=True,
+        scale_types=["e4m3", "uint8"],
+        scale_bytes=E4M3,
+        blocks=[NVFP4.block],
+        tensor_scale="_scale_2",
+    ),
+    # gpt-oss stores (experts, outputs, inputs). Its own loader, whose names have a dot, keeps that
+    # order. The plain weights of transformers are (experts, inputs, outputs).
     *(
         Layout(
             scheme="mxfp4",
@@ -101,6 +126,7 @@ LAYOUTS = (
             stored=f"{joint}blocks",
             packs=E2M1,
             has_block_axis=True,
+            is_transposed=joint == "_",
             scale=f"{joint}scales",
         )
         for joint in "_."

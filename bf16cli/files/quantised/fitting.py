@@ -1,0 +1,95 @@
+"""Tries one layout on one stored tensor."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bf16cli.files.quantised.arrangement import high_nibble_first, tiled_shape, untiled
+from bf16cli.files.quantised.config import Config
+from bf16cli.files.quantised.layouts import Layout
+from bf16cli.files.quantised.weights import Weight, scale_shapes
+from bf16cli.formats.elements import E8M0, FloatFormat
+from bf16cli.formats.scaled import Block
+from bf16cli.tensors.packing import unpacked
+from bf16cli.tensors.tensor import Tensor, element_of
+from bf16cli.tensors.views import cropped, padded_shape
+from bf16cli.text import shape_text
+
+
+def _elements(stored: Tensor, layout: Layout) -> Tensor | None:
+    """The stored values, unpacked and in the shape of the weight, if they can be."""
+    if layout.is_tiled and (len(stored.shape) != 2 or not stored.count):
+        return None
+    if layout.is_transposed and (len(stored.shape) < 2 or stored.shape[-1] % 16):
+        return None
+    if layout.packs is None or layout.packs == stored.element.fmt:
+        # These two need the bytes, and PyTorch's dtype for a pair of elements is read unpacked.
+        return None if layout.is_high_nibble_first or layout.is_transposed else stored
+    is_whole = stored.shape and not stored.shape[-1] * 8 % layout.packs.width
+    if not is_whole or not stored.element.is_integer:
+        return None
+    packed = high_nibble_first(stored) if layout.is_high_nibble_first else stored
+    return unpacked(packed, layout.packs)
+
+
+def without_block_axis(stored: Tensor, layout: Layout) -> Tensor:
+    if not layout.has_block_axis or len(stored.shape) < 2:
+        return stored
+    return replace(stored, shape=(*stored.shape[:-2], stored.shape[-2] * stored.shape[-1]))
+
+
+def _stored_shapes(shape: tuple[int, ...], block: Block, layout: Layout) -> list[tuple[int, ...]]:
+    shapes = scale_shapes(shape, block)
+    return [tiled_shape(shapes[0])] if layout.is_tiled else shapes
+
+
+def fitted(
+    stored: Tensor,
+    name: str,
+    layout: Layout,
+    tensors: Mapping[str, Tensor],
+    config: Config,
+    true_shape: tuple[int, ...] | None,
+) -> Weight | str | None:
+    """None if the layout is another one, and the reason if it is this one but broken.
+
+    `true_shape` is the weight's shape without padding, where a marker gives it.
+    """
+    scale = tensors.get(name + layout.scale)
+    elements = _elements(without_block_axis(stored, layout), layout)
+    factor = tensors.get(name + layout.tensor_scale) if layout.tensor_scale else None
+    if factor and not scale:
+        return f"is {layout.scheme}, but its scale {name}{layout.scale} is missing."
+    if not scale or not elements or scale.element.name not in layout.scale_types:
+        return None
+    fmt = elements.element.fmt
+    assert isinstance(fmt, FloatFormat)
+    if config.widths and fmt.width not in config.widths:
+        return None
+    if scale.element.is_integer:
+        scale = replace(scale, element=element_of(layout.scale_bytes or E8M0))
+    if layout.tensor_scale and not factor:
+        return f"is {layout.scheme}, but its scale {name}{layout.tensor_scale} is missing."
+    if factor and (factor.count != 1 or not factor.element.is_float):
+        held = f"{factor.element.name} of shape {shape_text(factor.shape)}"
+        return f"needs one float in {factor.name}, which is {held}."
+    blocks = (layout.scheme == "fp8" and config.blocks) or layout.blocks
+    shapes = {block: _stored_shapes(elements.shape, block, layout) for block in blocks}
+    block = next((block for block in blocks if scale.shape in shapes[block]), None)
+    if block is None:
+        wanted = " or ".join(dict.fromkeys(shape_text(usual) for usual, *_ in shapes.values()))
+        why = (
+            f"has a scale of a shape that bf16 cannot apply: {scale.name} is"
+            f" {shape_text(scale.shape)}, where it expects {wanted} for {layout.scheme} weights of"
+            f" shape {shape_text(elements.shape)}."
+        )
+        if layout.scheme == "fp8" and not config.blocks:
+            why += " Blocks of another size need the model's config.json in the same folder."
+        return why
+    if layout.is_tiled:
+        bias = tensors.get(name.removesuffix("weight") + "bias")
+        # A bias is not padded, and so it tells the number of rows.
+        shape = true_shape or (bias.count if bias else elements.shape[0], elements.shape[1])
+        if elements.shape == padded_shape(shape, block[1]):
+            elements = cropped(elements, shape)
+        scale = untiled(scale, scale_shapes(elements.shape, block)[0])
+    return Weight(elements, fmt, block, scale, factor, layout)

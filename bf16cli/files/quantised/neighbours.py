@@ -1,0 +1,128 @@
+"""The tensors that stand beside a weight, and that may change what its stored values mean."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from bf16cli.files.dequantising import WEIGHT_NAME
+from bf16cli.tensors.tensor import Tensor
+
+# A word that quantisers use for what they store beside a weight. Models use some of them too.
+_QUANTISERS_WORD = re.compile(r"scal(e|ing)|a(bs)?max|quant|zero|g_idx|^scb$", re.I)
+# Beside a weight whose scales were found, only these names suggest that more must be applied.
+_SECOND_SCALE = re.compile(
+    r"pre_?quant|smooth|svdquant|zero|g_idx|absmax|^(q|w|global_|inv_)?scal(e|ing)", re.I
+)
+# What a quantised layer keeps for its inputs and outputs, perhaps after the name of its weight.
+_OF_ACTIVATIONS = re.compile(
+    r"(.+proj_)?(input|output|activation|act)_(global_)?(scale(_inv|_ub)?|zero_point)"
+    r"|activation_scaling_factor|qscale_act|scale_input"
+)
+# What attention keeps for a quantised cache, in its own module or in that of a projection.
+_OF_THE_CACHE = re.compile(r"(kv?|v|q|prob)_(scale(_inv)?|zero(_point)?)")
+# What an ordinary layer holds beside its weight.
+_ORDINARY = re.compile(
+    r"(^|_)bias(_[kv])?$|^(running_(mean|var)|num_batches_tracked|weight_shape)$"
+)
+_BOUNDARY = re.compile(r"[._]")
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _is_named_for_activations(name: str) -> bool:
+    return bool(_OF_ACTIVATIONS.fullmatch(_leaf(name)) or _OF_THE_CACHE.fullmatch(_leaf(name)))
+
+
+def activation_scales(tensors: Iterable[Tensor], weights: Iterable[Tensor]) -> Iterator[str]:
+    """The names of the scales that these quantised weights keep for their activations.
+
+    There is one number for each matrix, so a vector under such a name is something else.
+    """
+    matrices = {module_of(w.name): w.shape[0] if len(w.shape) > 2 else 1 for w in weights}
+    parents = {*matrices, *map(module_of, matrices)}
+    for tensor in tensors:
+        module, _, leaf = tensor.name.rpartition(".")
+        if _OF_THE_CACHE.fullmatch(leaf):
+            if module in parents and tensor.count == 1:
+                yield tensor.name
+        elif _OF_ACTIVATIONS.fullmatch(leaf) and 0 < tensor.count <= matrices.get(module, 0):
+            yield tensor.name
+
+
+def _stems(name: str) -> Iterator[str]:
+    """The names of what it may belong to, as l and l.weight for l.weight_scale."""
+    yield module_of(name)
+    yield from (name[: boundary.start()] for boundary in _BOUNDARY.finditer(name))
+    if _QUANTISERS_WORD.search(name.partition(".")[0]):
+        # As in scales.l.weight.
+        yield name.partition(".")[2]
+
+
+class Neighbours:
+    """The tensors that no layout has used, by what they may belong to."""
+
+    def __init__(self, unused: Mapping[str, Tensor | None]) -> None:
+        """None stands for a tensor in another shard, of which only the name is known."""
+        self._unused, self._by_stem = unused, dict[str, list[str]]()
+        for name in unused:
+            if not _ORDINARY.search(_leaf(name)):
+                for stem in set(_stems(name)):
+                    self._by_stem.setdefault(stem, []).append(name)
+
+    def named_after(self, name: str) -> list[str]:
+        return self._by_stem.get(name, [])
+
+    def _siblings(self, name: str) -> list[str]:
+        module = module_of(name)
+        return [n for n in self.named_after(module) if module_of(n) == module and n != name]
+
+    def of_scaled(self, weight: Tensor) -> list[str]:
+        """What may have to be applied to a weight, besides the scales of its layout."""
+        found = self.named_after(weight.name)
+        if _leaf(weight.name) != "weight":
+            # Its module holds other weights, and their parameters, too.
+            return [name for name in found if _QUANTISERS_WORD.search(name[len(weight.name) :])]
+        return found + [
+            name
+            for name in self._siblings(weight.name)
+            if _SECOND_SCALE.search(_leaf(name)) or _OF_ACTIVATIONS.fullmatch(_leaf(name))
+        ]
+
+    def of_unscaled(self, stored: Tensor) -> list[str]:
+        """What may be the scale of a narrow tensor that fits no layout, likeliest first."""
+        module, _, leaf = stored.name.rpartition(".")
+        is_weight = WEIGHT_NAME.search(f".{leaf}" if module else leaf) or _leaf(module) == "weight"
+        if _QUANTISERS_WORD.search(leaf) and not is_weight:
+            return []
+        direct = [*self.named_after(stored.name), *self._siblings(stored.name)]
+        # All that lies under a layer serves its one weight.
+        below = self.named_after(module) if module and leaf == "weight" else []
+        named = [
+            name
+            for name in (*direct, *below)
+            if name != stored.name and self._has_word(name, module)
+        ]
+        unknown = [name for name in direct if is_weight and self._may_scale(name, stored)]
+        return [name for name in (*named, *unknown) if not _is_named_for_activations(name)]
+
+    def has_activation_scale(self, name: str) -> bool:
+        return any(_OF_ACTIVATIONS.fullmatch(_leaf(other)) for other in self._siblings(name))
+
+    @staticmethod
+    def _has_word(name: str, module: str) -> bool:
+        return bool(_QUANTISERS_WORD.search(name.replace(module, "", 1).lstrip(".")))
+
+    def _may_scale(self, name: str, stored: Tensor) -> bool:
+        """Whatever its name, a scale is smaller than its weight. A plain cast leaves one type."""
+        other = self._unused[name]
+        if other is None:
+            return name.startswith(stored.name) or not WEIGHT_NAME.search(_leaf(name))
+        # Outside any module lie a kernel's operands, which may be smaller too.
+        is_operand = "." not in name and other.count not in (1, *stored.shape[:1])
+        is_plain_cast = other.element == stored.element and other.element.is_float
+        return other.count < stored.count and not is_plain_cast and not is_operand
