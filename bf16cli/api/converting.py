@@ -85,7 +85,7 @@ def convert(
         record = scan([kept], cast, None, space.workers, conversion.is_converted)
         overflow = space.settings.get("overflow", "refuse")
         if overflow != "allow":
-            conversion.refuse_bad_or_missing_scales(record, kept)
+            conversion.refuse_bad_or_missing_scales(record, whole)
         if overflow == "refuse":
             conversion.refuse_overflow(record, cast.fmt)
         write(conversion.converted(kept, cast))

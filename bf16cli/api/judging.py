@@ -104,8 +104,8 @@ def compare(
     """How far apart are two tensors, or two checkpoints?
 
     `got` is judged against `reference` rounded to the format, so give the widest reference that
-    you have. Mappings pair by name. Quantised weights get their distance from the
-    original, and fail by it only if a tolerance is given.
+    you have. Mappings pair by name. Quantised weights fail where they are further from
+    the original than their format explains.
 
     >>> compare([3.140625], [3.14]).verdict
     'exact'

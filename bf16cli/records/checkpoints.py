@@ -44,5 +44,5 @@ class CheckpointRecord(Judgement):
     only_in_got: list[str]
     only_in_reference: list[str]
     shape_mismatches: list[ShapeMismatch]
-    # The schemes of a quantised checkpoint, whose distance is measured and not judged.
+    # The schemes of a quantised checkpoint.
     quantised: Omissible[list[str]] = None

@@ -2,7 +2,7 @@
 
 from bf16cli.formats.printing import rough
 from bf16cli.records.checkpoints import CheckpointRecord, TensorVerdict
-from bf16cli.records.verdict import VERDICTS
+from bf16cli.records.verdict import VERDICTS, Reason
 from bf16cli.render.errors import gate_message, l2_text
 from bf16cli.render.findings import lead_with_bad_scales
 from bf16cli.render.screen import BAD, FAINT, Cell, Screen, badge, styled
@@ -33,18 +33,28 @@ def _marked(text: str, row: TensorVerdict) -> Cell:
 
 
 def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
-    """Why a quantised checkpoint passes or fails, or that nothing decides it."""
+    """Why a quantised checkpoint passes or fails."""
     has_failed, reasons = report.verdict == "fail", []
+    verdicts = [row.verdict for row in report.tensors]
     # A tolerance that is met is no reason for a failure.
     if report.gate and report.gate.passed != has_failed:
         reasons.append(gate_message(report.gate, report.count))
+    elif count := verdicts.count("fail"):
+        reasons.append(
+            f"Quantising does not explain {count:,} of {counted(len(verdicts), 'tensor')}."
+        )
+    elif count := verdicts.count("usual"):
+        reasons.append(
+            f"A plain cast would be nearer for {counted(count, 'tensor')}. Calibration, such as"
+            " GPTQ, can cost that much, and so can a small fault."
+        )
+    elif not has_failed and report.verdict != "exact":
+        reasons.append("That is no more than quantising explains, in any row, column or block.")
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
-    if reasons or has_failed:
-        screen.paragraph((" ".join(reasons) + _unpaired(report)).strip(), badge(not has_failed))
-    elif report.verdict != "exact":
-        ungated = "That is measured, not judged. To gate on it, add `atol` or `rtol`."
-        screen.paragraph(ungated + _unpaired(report))
+    strict = " That passes without `strict`." if report.reason is Reason.STRICT else ""
+    if text := (" ".join(reasons) + _unpaired(report) + strict).strip():
+        screen.paragraph(text, badge(not has_failed))
 
 
 def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:

@@ -91,7 +91,7 @@ def test_compare_pairs_checkpoints_by_name(bf16):
 
 
 @pytest.mark.parametrize("folder", ["ct_fp8_row", "ct_mxfp4", "ct_nvfp4", "modelopt_nvfp4"])
-def test_a_quantised_checkpoint_is_measured_and_gated_only_by_a_tolerance(bf16, folder):
+def test_a_quantised_checkpoint_is_measured_and_a_tolerance_decides(bf16, folder):
     quantised, original = FORMATS / folder, FORMATS / "llama_original.safetensors"
     report = bf16.json("compare", quantised, original)
     weights, errors = np.load(FORMATS / f"{folder}.expected.npz"), {}

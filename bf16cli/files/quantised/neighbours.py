@@ -115,7 +115,7 @@ class Neighbours:
 
     @staticmethod
     def _has_word(name: str, module: str) -> bool:
-        return bool(_QUANTISERS_WORD.search(name.replace(module, "", 1).lstrip(".")))
+        return bool(_QUANTISERS_WORD.search(name.removeprefix(module).lstrip(".")))
 
     def _may_scale(self, name: str, stored: Tensor) -> bool:
         """Whatever its name, a scale is smaller than its weight. A plain cast leaves one type."""

@@ -1,0 +1,69 @@
+"""The words for what `compare` finds in a quantised checkpoint."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bf16cli.analysis.judging.format_cost import Excess
+from bf16cli.formats.printing import rough
+from bf16cli.records.checkpoints import TensorVerdict
+from bf16cli.records.common import Finding
+from bf16cli.text import counted, index_text, listed
+
+
+def _likewise(others: Sequence[TensorVerdict]) -> str:
+    return f" Likewise {listed([row.name for row in others], 2)}." if others else ""
+
+
+def _part(row: TensorVerdict, excess: Excess) -> str:
+    if excess.kind == "tensor":
+        return row.name
+    index = [int(place) for place in np.unravel_index(excess.position, row.shape or (1,))]
+    if excess.kind == "block" or len(index) == 1:
+        return f"The block at {index_text(index)} of {row.name}"
+    if excess.kind == "column":
+        return f"Column {index[-1]} of {row.name}"
+    return f"Row {index[0] if len(index) == 2 else index_text(index[:-1])} of {row.name}"
+
+
+def beyond_the_format(damaged: Sequence[tuple[TensorVerdict, Excess]]) -> Iterator[Finding]:
+    if not damaged:
+        return
+    row, excess = damaged[0]
+    how = f"is off by {rough(excess.error)}, where {row.dtype} explains {rough(excess.explained)}"
+    advice = "Check that this is the original: a rotation or more training moves the weights too."
+    if excess.error == np.inf:
+        how = "is zero in the original, or far too large here"
+    elif excess.factor is not None:
+        how += f". It is about {rough(round(excess.factor, 3))} times the original"
+        advice = "Check the scales, and that this is the original."
+    yield Finding(
+        "beyond-the-format",
+        sum(row.count for row, _ in damaged),
+        f"{_part(row, excess)} {how}.{_likewise([row for row, _ in damaged[1:]])} {advice}",
+    )
+
+
+def unquantised_differ(changed: Sequence[tuple[TensorVerdict, int]]) -> Iterator[Finding]:
+    """Each tensor comes with the number of its elements that rounding does not explain."""
+    if not changed:
+        return
+    row, count = changed[0]
+    yield Finding(
+        "unquantised-differs",
+        sum(row.count for row, _ in changed),
+        f"{row.name} is not quantised, and yet differs by more than rounding in {count:,} of"
+        f" {counted(row.count, 'element')}.{_likewise([row for row, _ in changed[1:]])} Check that"
+        " this is the original, and that any smoothing is offset in the next layer.",
+    )
+
+
+def moved_scales(rows: Sequence[TensorVerdict]) -> Iterator[Finding]:
+    if rows:
+        yield Finding(
+            "moved-scales",
+            sum(row.count for row in rows),
+            "Scales were moved between layers, as AWQ and SmoothQuant do. They were taken out of"
+            f" {counted(len(rows), 'tensor')} before any error was measured:"
+            f" {listed(sorted(row.name for row in rows), 3)}.",
+        )

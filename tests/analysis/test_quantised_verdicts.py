@@ -1,0 +1,218 @@
+"""A quantised checkpoint passes only with the error that quantising its original explains."""
+
+import numpy as np
+import pytest
+from support import ALL_DTYPES, FORMATS, cast, finding_ids, normal
+
+import bf16cli
+
+# The element, and the rows and columns of a block.
+SCHEMES = {
+    "fp8_row": ("e4m3", 1, None),
+    "fp8_block": ("e4m3", 128, 128),
+    "e5m2": ("e5m2", 1, None),
+    "mxfp8": ("e4m3", 1, 32),
+    "mxfp4": ("e2m1", 1, 32),
+}
+LARGEST = {"e4m3": 448, "e5m2": 57344, "e2m1": 6}
+WEIGHT = normal((1024, 256), scale=0.02) * np.exp(normal((1024, 1), 1, 0.3))
+BEYOND, DIFFERS, MOVED = "beyond-the-format", "unquantised-differs", "moved-scales"
+
+
+def scales_of(weight, scheme):
+    element, rows, columns = SCHEMES[scheme]
+    columns = columns or weight.shape[1]
+    blocks = np.abs(weight).reshape(len(weight) // rows, rows, -1, columns)
+    scales = blocks.max(axis=(1, 3)).clip(1e-30) / np.float32(LARGEST[element])
+    scales = np.exp2(np.ceil(np.log2(scales))) if scheme.startswith("mx") else scales
+    return scales, scales.repeat(rows, 0).repeat(columns, 1)
+
+
+def quantised(weight, scheme, name="l.weight", scaled_like=None):
+    scales, spread = scales_of(weight if scaled_like is None else scaled_like, scheme)
+    element = SCHEMES[scheme][0]
+    stored = (weight / spread).clip(-LARGEST[element], LARGEST[element]).astype(ALL_DTYPES[element])
+    if scheme.startswith("mx"):
+        scales = (np.log2(scales) + 127).astype(np.uint8)
+    if element != "e2m1":
+        return {name: stored, f"{name}_scale": scales}
+    codes = stored.view(np.uint8)
+    return {f"{name}_packed": codes[:, ::2] | codes[:, 1::2] << 4, f"{name}_scale": scales}
+
+
+def judged(got, original, **options):
+    report = bf16cli.compare(got, original, **options)
+    return report.verdict, finding_ids(report.to_dict())
+
+
+@pytest.mark.parametrize("folder", sorted(FORMATS.glob("[cm]*_*/")), ids=lambda path: path.name)
+def test_the_recorded_checkpoints_pass_even_strictly(folder):
+    if folder.name != "ct_fp8_block":
+        assert judged(folder, FORMATS / "llama_original.safetensors", strict=True) == ("close", [])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("size", [1, 1e-5, 1e4])
+def test_outliers_and_dead_rows_are_no_fault(scheme, size):
+    weight = WEIGHT * np.exp(normal(256, 2)) * np.float32(size)
+    weight[3], weight[4], weight[9, 9] = 0, weight[4] * 1e-12, 20 * size
+    assert judged(quantised(weight, scheme), {"l.weight": weight}, strict=True) == ("close", [])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("where", "factor"),
+    [
+        (np.s_[:], 1.08),
+        (np.s_[700], 0),
+        (np.s_[700], 1.6),
+        (np.s_[700], -1),
+        (np.s_[:, 9], 0),
+        (np.s_[700, 64:96], 2),
+        (np.s_[700, 64:96], 0.5),
+    ],
+)
+def test_a_few_bad_parts_do_not_hide(scheme, where, factor):
+    weight = WEIGHT.copy()
+    weight[where] *= factor
+    report = bf16cli.compare(quantised(weight, scheme), {"l.weight": WEIGHT})
+    assert (report.verdict, finding_ids(report.to_dict())) == ("fail", [BEYOND])
+    if scheme != "fp8_block" and weight[where].size < weight.size:
+        assert report.failures == weight[where].size
+
+
+def test_a_small_factor_fails_and_a_tolerance_decides():
+    got = quantised(WEIGHT, "fp8_block")
+    got["l.weight_scale"][3, 1] *= 1.03
+    assert judged(got, {"l.weight": WEIGHT}) == ("fail", [BEYOND])
+    assert judged(got, {"l.weight": WEIGHT}, atol=1) == ("close", [BEYOND])
+
+
+def test_a_tensor_that_is_not_quantised_may_only_be_rounded():
+    table, ids = normal((4096, 8)), np.arange(4)
+    original = {"l.weight": WEIGHT, "table": table, "ids": ids}
+    got = original | quantised(WEIGHT, "fp8_row")
+    assert judged(got | {"table": cast(cast(table, "f16"))}, original) == ("close", [])
+    assert judged(got | {"ids": ids + 1}, original) == ("fail", [DIFFERS])
+    changed = table.copy()
+    changed[7] *= 1.02
+    assert judged(got | {"table": changed}, original) == ("fail", [DIFFERS])
+    assert judged(got | {"extra": ids}, original)[0] == "usual"
+
+
+def test_gguf_is_judged_by_its_bits(bf16):
+    gguf = pytest.importorskip("gguf")
+    for kind in (gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_1):
+        writer = gguf.GGUFWriter("m.gguf", "llama")
+        writer.add_tensor("w", gguf.quants.quantize(WEIGHT, kind), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        other = WEIGHT.copy()
+        other[5, :32] *= -1
+        assert judged("m.gguf", {"w": WEIGHT}, strict=True) == ("close", [])
+        assert judged("m.gguf", {"w": other}) == ("fail", [BEYOND])
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
+def test_calibration_is_usual_and_hides_no_wrong_scale(scheme):
+    """As GPTQ does, each column's rounding error is offset in the later columns."""
+    inputs = normal((512, 24), 3) @ normal((24, 256), 4) + normal((512, 256), 5)
+    inputs *= np.exp(normal(256, 6))
+    hessian = (inputs.T @ inputs).astype(float)
+    upper = np.linalg.cholesky(np.linalg.inv(hessian + hessian.trace() / 25600 * np.eye(256))).T
+    weight, spread, element = WEIGHT.copy(), scales_of(WEIGHT, scheme)[1], SCHEMES[scheme][0]
+    for j in range(256):
+        held = (weight[:, j] / spread[:, j]).clip(-LARGEST[element], LARGEST[element])
+        error = weight[:, j] - cast(held, element) * spread[:, j]
+        weight[:, j:] -= np.outer(error, upper[j, j:] / upper[j, j])
+    got, original = quantised(weight, scheme, scaled_like=WEIGHT), {"l.weight": WEIGHT}
+    assert judged(got, original) == ("usual", [])
+    assert bf16cli.compare(got, original, strict=True).reason == "strict"
+    got["l.weight_scale"][700] += got["l.weight_scale"][700] if scheme == "fp8_row" else 1
+    assert judged(got, original) == ("fail", [BEYOND])
+
+
+Q, K, V, OUT = (f"self_attn.{letter}_proj" for letter in "qkvo")
+GATE, UP, DOWN = (f"mlp.{word}_proj" for word in ("gate", "up", "down"))
+FIRST, SECOND = "input_layernorm", "post_attention_layernorm"
+SHAPES = {Q: (128, 128), K: (64, 128), V: (64, 128), OUT: (128, 128)}
+SHAPES |= {GATE: (256, 128), UP: (256, 128), DOWN: (128, 256), FIRST: 128, SECOND: 128}
+LINKS = [(FIRST, [Q, K, V]), (V, [OUT]), (SECOND, [GATE, UP]), (UP, [DOWN])]
+
+
+def smoothed(links, scheme, spread=0.7, offset=0, spoil=None):
+    """A block of a Llama with grouped heads, quantised after its scales were moved."""
+    original = {}
+    for seed, (name, shape) in enumerate(SHAPES.items()):
+        values = normal(shape, seed, 0.1)
+        original[f"{name}.weight"] = cast(values + (1 - offset) * (values.ndim == 1))
+    original |= {f"{V}.bias": cast(normal(64, 20)), f"{FIRST}.bias": cast(normal(128, 21))}
+    original[f"{SECOND}.weight"][5] = -offset
+    moved = dict(original)
+    for seed, (source, readers) in enumerate(links):
+        length = np.ravel(SHAPES[source or readers[0]])[0 if source else 1]
+        factors = np.exp(normal(length, 30 + seed, spread))
+        if source:
+            weight, shift = moved[f"{source}.weight"], offset * (source in (FIRST, SECOND))
+            moved[f"{source}.weight"] = ((weight.T + shift) / factors).T - shift
+        if f"{source}.bias" in moved:
+            moved[f"{source}.bias"] = moved[f"{source}.bias"] / factors
+        factors = factors.reshape(2, 32).repeat(2, axis=0).ravel() if source == V else factors
+        for reader in readers:
+            moved[f"{reader}.weight"] = moved[f"{reader}.weight"] * factors
+    if spoil:
+        moved[spoil[0]][spoil[1]] *= spoil[2]
+    got = {}
+    for name, values in moved.items():
+        got |= quantised(cast(values), scheme, name) if values.ndim > 1 else {name: cast(values)}
+    return [{f"layers.0.{name}": x for name, x in side.items()} for side in (got, original)]
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("links", [LINKS, LINKS[::2], LINKS[1:2], LINKS[3:]])
+@pytest.mark.parametrize(("spread", "offset"), [(0.7, 0), (0.15, 0), (0.7, 1)])
+def test_scales_that_offset_each_other_are_taken_out(scheme, links, spread, offset):
+    assert judged(*smoothed(links, scheme, spread, offset), strict=True) == ("close", [MOVED])
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
+@pytest.mark.parametrize(
+    ("links", "spoil"),
+    [
+        ([(FIRST, [])], None),
+        ([(None, [Q, K, V])], None),
+        ([(FIRST, [Q, K])], None),
+        ([(SECOND, [Q, K, V])], None),
+        ([(FIRST, [Q, K, V, GATE, UP])], None),
+        ([(GATE, [DOWN])], None),
+        ([(UP, [])], None),
+        ([(UP, []), (None, [DOWN])], None),
+        (LINKS, (f"{FIRST}.weight", 9, 2)),
+        (LINKS, (f"{FIRST}.weight", 9, 0)),
+        (LINKS, (f"{FIRST}.weight", np.s_[:], 1.1)),
+        (LINKS, (f"{FIRST}.bias", 9, 2)),
+        (LINKS, (f"{V}.bias", 9, 2)),
+        (LINKS, (f"{UP}.weight", 9, 2)),
+        (LINKS, (f"{UP}.weight", np.s_[:], 1.2)),
+        (LINKS, (f"{Q}.weight", 9, 2)),
+    ],
+)
+def test_scales_that_do_not_offset_fail(scheme, links, spoil):
+    verdict, found = judged(*smoothed(links, scheme, spoil=spoil))
+    assert verdict == "fail" and {BEYOND, DIFFERS} & set(found)
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
+@pytest.mark.parametrize("layer", [UP, DOWN, OUT, Q])
+def test_a_layer_that_changed_by_itself_is_blamed_alone(scheme, layer):
+    report = bf16cli.compare(*smoothed([], scheme, spoil=(f"{layer}.weight", np.s_[:], 1.2)))
+    failed = [row.name for row in report.tensors if row.verdict == "fail"]
+    assert (failed, finding_ids(report.to_dict())) == ([f"layers.0.{layer}.weight"], [BEYOND])
+
+
+def test_layers_of_any_name_may_offset_a_norm():
+    norm, factors = 1 + normal(256, 1, 0.1), np.exp(normal(256, 2))
+    got = quantised(WEIGHT * factors, "fp8_row") | {"norm.weight": norm / factors}
+    assert judged(got, {"l.weight": WEIGHT, "norm.weight": norm}) == ("close", [MOVED])
