@@ -49,7 +49,7 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
             " GPTQ, can cost that much, and so can a small fault."
         )
     elif not has_failed and report.verdict != "exact":
-        reasons.append("That is no more than quantising explains, in any row, column or block.")
+        reasons.append("That is what quantising costs, and no row, column or block stands out.")
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
     strict = " That passes without `strict`." if report.reason is Reason.STRICT else ""

@@ -45,10 +45,16 @@ def judged(got, original, **options):
     return report.verdict, finding_ids(report.to_dict())
 
 
-@pytest.mark.parametrize("folder", sorted(FORMATS.glob("[cm]*_*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder",
+    [
+        *("ct_fp8_row", "ct_fp8_tensor", "ct_mxfp4", "ct_mxfp6", "ct_mxfp8", "ct_nvfp4"),
+        *("modelopt_fp8", "modelopt_nvfp4"),
+    ],
+)
 def test_the_recorded_checkpoints_pass_even_strictly(folder):
-    if folder.name != "ct_fp8_block":
-        assert judged(folder, FORMATS / "llama_original.safetensors", strict=True) == ("close", [])
+    original = FORMATS / "llama_original.safetensors"
+    assert judged(FORMATS / folder, original, strict=True) == ("close", [])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -115,6 +121,22 @@ def test_gguf_is_judged_by_its_bits(bf16):
         assert judged("m.gguf", {"w": other}) == ("fail", [BEYOND])
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [(np.int8, 127), (ALL_DTYPES["e5m2"], 57344)])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "close"), (1.2, "fail")])
+def test_onnx_is_judged_too_even_in_a_local_function(bf16, dtype, largest, factor, verdict):
+    onnx = pytest.importorskip("onnx")
+    scale, make = np.abs(WEIGHT).max() / np.float32(largest), onnx.helper
+    arrays = {"w": np.rint(WEIGHT / scale).astype(dtype), "s": np.float32(scale * factor)}
+    nodes = [
+        make.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(np.asarray(x)))
+        for name, x in arrays.items()
+    ]
+    nodes.append(make.make_node("DequantizeLinear", ["w", "s"], ["y"]))
+    function = make.make_function("local", "f", [], ["y"], nodes, [])
+    onnx.save(make.make_model(make.make_graph([], "g", [], []), functions=[function]), "m.onnx")
+    assert judged("m.onnx", {"w": WEIGHT})[0] == verdict
+
+
 @pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
 def test_calibration_is_usual_and_hides_no_wrong_scale(scheme):
     """As GPTQ does, each column's rounding error is offset in the later columns."""
@@ -150,7 +172,7 @@ def smoothed(links, scheme, spread=0.7, offset=0, spoil=None):
         original[f"{name}.weight"] = cast(values + (1 - offset) * (values.ndim == 1))
     original |= {f"{V}.bias": cast(normal(64, 20)), f"{FIRST}.bias": cast(normal(128, 21))}
     original[f"{SECOND}.weight"][5] = -offset
-    moved = dict(original)
+    moved = {name: values.copy() for name, values in original.items()}
     for seed, (source, readers) in enumerate(links):
         length = np.ravel(SHAPES[source or readers[0]])[0 if source else 1]
         factors = np.exp(normal(length, 30 + seed, spread))

@@ -19,11 +19,11 @@ def _elements(stored: Tensor, layout: Layout) -> Tensor | None:
     """The stored values, unpacked and in the shape of the weight, if they can be."""
     if layout.is_tiled and (len(stored.shape) != 2 or not stored.count):
         return None
-    if layout.is_transposed and (len(stored.shape) < 2 or stored.shape[-1] % 16):
+    if layout.transposes and (len(stored.shape) < 2 or stored.shape[-1] % 16):
         return None
     if layout.packs is None or layout.packs == stored.element.fmt:
         # These two need the bytes, and PyTorch's dtype for a pair of elements is read unpacked.
-        return None if layout.is_high_nibble_first or layout.is_transposed else stored
+        return None if layout.is_high_nibble_first or layout.transposes else stored
     is_whole = stored.shape and not stored.shape[-1] * 8 % layout.packs.width
     if not is_whole or not stored.element.is_integer:
         return None

@@ -32,8 +32,8 @@ class Layout:
     # The stored tensor has one axis for the blocks and another for their bytes.
     has_block_axis: bool = False
     is_high_nibble_first: bool = False
-    # The weight has the last two axes of the stored values the other way round.
-    is_transposed: bool = False
+    # Weights whose names end so have the last two axes of the stored values the other way round.
+    transposes: tuple[str, ...] = ()
     # The scales lie in cuBLAS's tiles, and both axes of the weight are padded to whole blocks.
     # Names and shapes do not show this, so only a marker selects such a layout.
     is_tiled: bool = False
@@ -126,7 +126,7 @@ LAYOUTS = (
             stored=f"{joint}blocks",
             packs=E2M1,
             has_block_axis=True,
-            is_transposed=joint == "_",
+            transposes=("gate_up_proj", "down_proj") if joint == "_" else (),
             scale=f"{joint}scales",
         )
         for joint in "_."

@@ -23,6 +23,8 @@ _OF_THE_CACHE = re.compile(r"(kv?|v|q|prob)_(scale(_inv)?|zero(_point)?)")
 _ORDINARY = re.compile(
     r"(^|_)bias(_[kv])?$|^(running_(mean|var)|num_batches_tracked|weight_shape)$"
 )
+# A layer has about ten tensors. Without a limit, a flat file of thousands takes quadratic time.
+_MOST_SIBLINGS = 64
 _BOUNDARY = re.compile(r"[._]")
 
 
@@ -69,6 +71,7 @@ class Neighbours:
     def __init__(self, unused: Mapping[str, Tensor | None]) -> None:
         """None stands for a tensor in another shard, of which only the name is known."""
         self._unused, self._by_stem = unused, dict[str, list[str]]()
+        self._by_module: dict[str, list[str]] = {}
         for name in unused:
             if not _ORDINARY.search(_leaf(name)):
                 for stem in set(_stems(name)):
@@ -78,8 +81,17 @@ class Neighbours:
         return self._by_stem.get(name, [])
 
     def _siblings(self, name: str) -> list[str]:
+        """The others of its module that are likeliest to be scales: by their name, then by size."""
+
+        def unlikeliness(other: str) -> tuple[bool, int]:
+            tensor = self._unused[other]
+            return not _QUANTISERS_WORD.search(_leaf(other)), tensor.count if tensor else 0
+
         module = module_of(name)
-        return [n for n in self.named_after(module) if module_of(n) == module and n != name]
+        if module not in self._by_module:
+            inside = (other for other in self.named_after(module) if module_of(other) == module)
+            self._by_module[module] = sorted(inside, key=unlikeliness)[:_MOST_SIBLINGS]
+        return [other for other in self._by_module[module] if other != name]
 
     def of_scaled(self, weight: Tensor) -> list[str]:
         """What may have to be applied to a weight, besides the scales of its layout."""

@@ -185,7 +185,7 @@ class Weight:
         bits = sum(part.stored_bits for part in parts)
         label = self.stored.label.removesuffix(self.stored.name) + name
         shape, block, values = self.stored.shape, self.block, self.tiling.reader(self._strips)
-        if self.layout.is_transposed:
+        if name.endswith(self.layout.transposes):
             shape, block = (*shape[:-2], shape[-1], shape[-2]), (block[1], block[0])
             values = self._transposed_reader(packed, cache)
         padded_to = self.block[1] if self.layout.is_tiled else 1
