@@ -7,15 +7,17 @@ from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.inspection.op import run_op
 from bf16cli.analysis.inspection.steps import follow_steps
 from bf16cli.analysis.judging.check_op import check_op
+from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import asked_method, bind_op_or_formula, method_of
 from bf16cli.api.workspace import Workspace
 from bf16cli.engine.results import Results
-from bf16cli.errors import InputError
+from bf16cli.errors import InputError, ShapeError
 from bf16cli.files.outputs import write_output
 from bf16cli.ops.contractions import find_contraction
 from bf16cli.ops.op import Compute, Op
-from bf16cli.records.verdict import CheckRecord
+from bf16cli.records.common import Subject
+from bf16cli.records.verdict import CheckRecord, PassesWith
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Source, Tensor
 
@@ -45,9 +47,39 @@ def _check_contraction(
     return record
 
 
+def _check_empty(
+    name: str, inputs: Sequence[Data], got: Tensor, detail: Detail, space: Workspace
+) -> CheckRecord:
+    """An op that keeps its input's shape gives nothing for nothing."""
+    call, tensors = (
+        (None, {}) if find_contraction(name) else bind_op_or_formula(name, inputs, space)
+    )
+    keeps_shape = call and not call.op.gives_one_per_row and not call.reduction
+    if not keeps_shape or all(tensor.shape != got.shape for tensor in tensors.values()):
+        raise ShapeError(f"{got.label} is empty, which is right only for an input of its shape.")
+    assert call
+    subject = Subject(
+        op=call.op.name,
+        dtype=space.fmt.name,
+        compute=Compute.IDEAL.value,
+        rounding=space.rounding.mode.value,
+        ftz=space.rounding.ftz,
+        count=0,
+        shape=got.shape,
+        result_shape=got.shape,
+        input_names=tuple(tensors),
+    )
+    figures = FigureTally.empty(space.fmt, detail).record(lambda at: (at,), "reference")
+    return CheckRecord(
+        **vars(subject), **vars(figures), verdict="exact", passes_with=PassesWith(), findings=[]
+    )
+
+
 def run_check(
     name: str, inputs: Sequence[Data], got: Tensor, detail: Detail, space: Workspace
 ) -> CheckRecord:
+    if not got.count:
+        return _check_empty(name, inputs, got, detail, space)
     if op := find_contraction(name):
         return _check_contraction(op, inputs, got, detail, space)
     call, tensors = bind_op_or_formula(name, inputs, space)

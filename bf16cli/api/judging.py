@@ -1,21 +1,23 @@
 """`check` and `compare`: someone else's output against what it should be."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.checkpoints import are_integers, compare_checkpoints, pairs_by_name
-from bf16cli.analysis.judging.judge import format_of_output
-from bf16cli.api.comparing import refuse_options_of_one_tensor, run_compare
-from bf16cli.api.options.judging import CheckOptions, CompareOptions
+from bf16cli.analysis.judging.judge import format_of_output, require_format, stored_as
+from bf16cli.api.comparing import run_compare
+from bf16cli.api.options.judging import CHECK_ALLOWS, COMPARE_ALLOWS, CheckOptions, CompareOptions
 from bf16cli.api.options.shared import Data
 from bf16cli.api.report import Report
 from bf16cli.api.workspace import Workspace, working
+from bf16cli.errors import InputError
 from bf16cli.files.objects import read_alike
 from bf16cli.formats.elements import BF16
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import CheckRecord, Judgement
 from bf16cli.tensors.tensor import Source, only_tensor
+from bf16cli.text import quoted
 
 if TYPE_CHECKING:
     from bf16cli.render.screen import Screen
@@ -51,16 +53,29 @@ class CheckpointReport(Report, CheckpointRecord):
 
 def _open_output(got: Data, space: Workspace) -> Source:
     """Its format is the one to judge in, unless that is given."""
-    space.inputs.options = replace(space.inputs.options, is_judged=True)
+    space.inputs.options = replace(space.inputs.options, is_judged=True, may_be_empty=True)
     source = space.source("got", got)
     space.inputs.options = replace(space.inputs.options, is_judged=False)
     if "dtype" not in space.settings and len(source.tensors) == 1:
-        space.use_format(format_of_output(source.tensors[0]))
+        space.use_format(format_of_output(source.tensors[0]) or BF16)
     return source
 
 
-def _detail(space: Workspace) -> Detail:
-    return replace(space.detail(), is_strict=space.settings.get("strict", False))
+def _allowed(given: object, known: Sequence[str]) -> frozenset[str]:
+    words = given if isinstance(given, list | tuple | set | frozenset) else str(given).split(",")
+    causes = frozenset(str(word).strip().lower() for word in words)
+    for cause in sorted(causes.difference(known)):
+        raise InputError(f"`allow` cannot be {quoted(cause)} here. Choose from {', '.join(known)}.")
+    return causes
+
+
+def _detail(space: Workspace, allows: Sequence[str], wants_equal_shapes: bool) -> Detail:
+    return replace(
+        space.detail(),
+        is_strict=space.settings.get("strict", False),
+        allowed=_allowed(space.settings.get("allow", ()), allows),
+        wants_equal_shapes=wants_equal_shapes,
+    )
 
 
 def _save_plot(record: Judgement, space: Workspace) -> None:
@@ -81,6 +96,40 @@ def _reported(record: CheckRecord, space: Workspace) -> CheckReport:
     return CheckReport.of(record, notes=space.host.notes)
 
 
+def judge_op(
+    name: str, inputs: Sequence[Data], got: Data, options: CheckOptions, wants_equal_shapes: bool
+) -> CheckReport:
+    # The ops take a while to load, and `compare` needs none.
+    from bf16cli.api.checking import run_check
+
+    with working(options, CheckOptions) as space:
+        judged, is_named = only_tensor(_open_output(got, space)), "dtype" in space.settings
+        # Only an output without elements can come of an input without any.
+        space.inputs.options = replace(space.inputs.options, may_be_empty=not judged.count)
+        if judged.count and not is_named:
+            require_format(judged)
+        detail = _detail(space, CHECK_ALLOWS, wants_equal_shapes)
+        record = run_check(name, inputs, judged, detail, space)
+        guess = None if is_named else stored_as(judged, space.fmt)
+        return _reported(replace(record, stored_as=guess), space)
+
+
+def judge_pair(
+    got: Data, reference: Data, options: CompareOptions, wants_equal_shapes: bool
+) -> CheckReport | CheckpointReport:
+    with working(options, CompareOptions) as space:
+        space.inputs.options = replace(space.inputs.options, is_compared=True)
+        got, reference, baseline = read_alike(got, reference, space.settings.get("baseline"))
+        judged, wanted = _open_output(got, space), space.source("reference", reference)
+        trusted = None if baseline is None else space.source("baseline", baseline)
+        detail = _detail(space, COMPARE_ALLOWS, wants_equal_shapes)
+        record = run_compare(judged, wanted, trusted, detail, space)
+        if isinstance(record, CheckRecord):
+            return _reported(record, space)
+        _save_plot(record, space)
+        return CheckpointReport.of(record, notes=space.host.notes, _top=space.top)
+
+
 def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckOptions]) -> CheckReport:
     """Is my kernel's output right? If not, what is its mistake?
 
@@ -90,12 +139,7 @@ def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckOptions
     >>> check("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
     'exact'
     """
-    # The ops take a while to load, and `compare` needs none.
-    from bf16cli.api.checking import run_check
-
-    with working(options, CheckOptions) as space:
-        judged = only_tensor(_open_output(got, space))
-        return _reported(run_check(name, inputs, judged, _detail(space), space), space)
+    return judge_op(name, inputs, got, options, wants_equal_shapes=False)
 
 
 def compare(
@@ -110,31 +154,4 @@ def compare(
     >>> compare([3.140625], [3.14]).verdict
     'exact'
     """
-    with working(options, CompareOptions) as space:
-        space.inputs.options = replace(space.inputs.options, is_compared=True)
-        got, reference = read_alike(got, reference)
-        judged, wanted = _open_output(got, space), space.source("reference", reference)
-        # A baseline or logits ask for the judgement of one tensor, however it is stored.
-        is_judged = "baseline" in space.settings or space.settings.get("logits")
-        is_quantised = not is_judged and any(tensor.quantised for tensor in judged.tensors)
-        if not is_judged and not is_quantised and any(t.quantised for t in wanted.tensors):
-            space.host.note(
-                "the reference is quantised, so the first input is judged as its dequantised copy."
-                " To measure what quantising cost, swap the two."
-            )
-        if are_integers(judged, wanted) and not is_judged and "dtype" not in space.settings:
-            wanted = Source([replace(wanted.tensors[0], name=judged.tensors[0].name)])
-        elif not is_quantised and not pairs_by_name(judged, wanted):
-            tensors = only_tensor(judged), only_tensor(wanted)
-            return _reported(run_compare(*tensors, _detail(space), space), space)
-        from bf16cli.analysis.judging.quantised import compare_quantised
-
-        refuse_options_of_one_tensor(space)
-        chosen, detail = space.settings.get("dtype"), _detail(space)
-        record = (
-            compare_quantised(judged, wanted, chosen or BF16, detail, space.workers)
-            if is_quantised
-            else compare_checkpoints(judged, wanted, chosen, space.rounding, detail, space.workers)
-        )
-        _save_plot(record, space)
-        return CheckpointReport.of(record, notes=space.host.notes, _top=space.top)
+    return judge_pair(got, reference, options, wants_equal_shapes=False)

@@ -11,7 +11,7 @@ from bf16cli.files import bits, readers
 from bf16cli.files.dequantising import SCALE_OF_WEIGHT, refuse_unscaled, weights_of
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
-from bf16cli.files.request import ReadOptions, Request
+from bf16cli.files.request import ReadOptions, Request, refuse_empty
 from bf16cli.tensors.storage import Blob, Spool
 from bf16cli.tensors.tensor import Source, Tensor, only_tensor
 from bf16cli.text import listed, quoted
@@ -117,8 +117,7 @@ class Inputs:
         stored = readers.read(blob, request)
         source = _selected(stored, blob.path if isinstance(blob, DiskFile) else None, request)
         refuse_unscaled(source)
-        if not any(tensor.count for tensor in source.tensors):
-            raise InputError(f"{request.label} is empty: it has no elements.")
+        refuse_empty(source, request.label, request.options)
         if source.is_checkpoint:
             return _with_type_applied(source, request)
         (tensor,) = source.tensors

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from pathlib import Path
 
+from bf16cli.errors import InputError
 from bf16cli.files.disk import DiskFile
 from bf16cli.formats.elements import BF16, Format
 from bf16cli.frozen import frozen
 from bf16cli.host import Host
-from bf16cli.tensors.tensor import MAX_RANK, Element
+from bf16cli.tensors.tensor import MAX_RANK, Element, Source
 
 
 @frozen
@@ -24,6 +25,8 @@ class ReadOptions:
     is_judged: bool = False
     # A comparison speaks for all of a text, so no value of it may be skipped.
     is_compared: bool = False
+    # An output without elements is right if it should have none.
+    may_be_empty: bool = False
 
 
 @frozen
@@ -55,6 +58,11 @@ class Request:
 
     def note(self, message: str) -> None:
         self.options.host.note(f"{self.place}: {message}")
+
+
+def refuse_empty(source: Source, label: str, options: ReadOptions) -> None:
+    if not any(tensor.count or options.may_be_empty for tensor in source.tensors):
+        raise InputError(f"{label} is empty: it has no elements.")
 
 
 def is_size(value: object) -> bool:

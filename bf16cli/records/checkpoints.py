@@ -2,7 +2,7 @@
 
 from bf16cli.frozen import frozen
 from bf16cli.records.fields import Omissible
-from bf16cli.records.verdict import Cause, Judgement
+from bf16cli.records.verdict import Baseline, Cause, Judgement
 
 
 @frozen
@@ -18,6 +18,7 @@ class TensorVerdict:
     rel_l2: float | None = None
     bias: float | None = None
     cause: Cause | None = None
+    baseline: Omissible[Baseline] = None
     # Of a quantised checkpoint. The second is what our own cast of the original would cost.
     max_abs_error: Omissible[float] = None
     plain_cast_rel_l2: Omissible[float] = None

@@ -84,6 +84,8 @@ class GateResult:
     # How many elements would fail even if each were correctly rounded.
     floor_failures: int
     passed: bool
+    # Of `compare`: one limit, or one for each metric.
+    max_error: Omissible[float | dict[str, float]] = None
 
 
 @frozen(kw_only=True)

@@ -36,13 +36,17 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
     """Why a quantised checkpoint passes or fails."""
     has_failed, reasons = report.verdict == "fail", []
     verdicts = [row.verdict for row in report.tensors]
+    if report.gate and report.headline:
+        reasons += [report.headline, gate_message(report.gate, report.count)]
     # A tolerance that is met is no reason for a failure.
-    if report.gate and report.gate.passed != has_failed:
+    elif report.gate and report.gate.passed != has_failed:
         reasons.append(gate_message(report.gate, report.count))
     elif count := verdicts.count("fail"):
         reasons.append(
             f"Quantising does not explain {count:,} of {counted(len(verdicts), 'tensor')}."
         )
+    elif {finding.id for finding in report.findings} & {"beyond-the-format", "unquantised-differs"}:
+        reasons.append("Quantising does not explain all of it, but the rest is allowed.")
     elif count := verdicts.count("usual"):
         reasons.append(
             f"A plain cast would be nearer for {counted(count, 'tensor')}. Calibration, such as"
@@ -53,7 +57,7 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
     strict = " That passes without `strict`." if report.reason is Reason.STRICT else ""
-    if text := (" ".join(reasons) + _unpaired(report) + strict).strip():
+    if text := (" ".join(filter(None, reasons)) + _unpaired(report) + strict).strip():
         screen.paragraph(text, badge(not has_failed))
 
 
@@ -88,14 +92,19 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
         differ = f"{only.mismatches:,} of {only.count:,} differ, and {only.dtype} must be equal."
         show_judgement(screen, report, report.count, differ + _unpaired(report))
         return
+    if len(tensors) == 1 and not report.mismatches and not report.measured:
+        equal = "Every element is equal." if report.count else "Both are empty."
+        show_judgement(screen, report, report.count, equal + _unpaired(report))
+        return
     verdicts = [row.verdict for row in tensors]
     counts = [f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"]
     summary = f"Tensors: {', '.join(counts)}."
     if unequal := [row.name for row in tensors if row.verdict == "fail" and row.rel_l2 is None]:
         names = listed([f"[{name}]" if name.isdigit() else name for name in unequal])
         summary += f" These must be equal, and are in no error figure: {names}."
-        if not report.gate and any(row.dtype == "f32" and row.name in unequal for row in tensors):
-            summary += " To judge one in f32, give an f64 reference or a tolerance."
+    if not report.gate and any(r.verdict == "fail" and r.dtype == "f64" for r in tensors):
+        summary += " An f64 tensor must be equal, unless a tolerance is given."
+    summary = f"{report.headline} {summary}" if report.headline else summary
     show_judgement(screen, report, report.count, summary + _unpaired(report))
     rows = [
         (

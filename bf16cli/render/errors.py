@@ -76,7 +76,9 @@ def input_columns(subject: Subject, elements: Sequence[ElementError]) -> list[Co
 def gate_message(gate: GateResult, count: int) -> str:
     limits = {"max_ulp": gate.max_ulp, "rtol": gate.rtol, "atol": gate.atol}
     asked = " ".join(f"`{name}={value:g}`" for name, value in limits.items() if value is not None)
-    if gate.passed:
+    if not asked:
+        return ""
+    if not gate.failures:
         return f"Every element is within {asked}."
     message = f"{gate.failures:,} of {count:,} {'fails' if gate.failures == 1 else 'fail'} {asked}."
     if gate.floor_failures:

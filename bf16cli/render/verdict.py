@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from bf16cli.formats.elements import BF16, find_format
 from bf16cli.formats.printing import brief, rough
+from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.common import Subject
 from bf16cli.records.verdict import CheckRecord, Judgement, Logits, Reason, Region
 from bf16cli.render.errors import counts_line, gate_message, input_columns, modes, op_name, way
@@ -13,11 +15,25 @@ from bf16cli.text import counted, index_text, percent
 
 # An atol above this share of the values' rms would let small values be anything.
 _LOOSEST = 1 / 32
-# A few layers err up to about this many times as much as one rounding.
-_NEAR_THE_FLOOR = 8
+# The rounding of a whole model comes to 3 to 10 epsilons of relative L2 error. Up to this many, two
+# tensors cannot tell it from a bug. An f32 result counts as bf16 here, since a model may widen it.
+_EPSILONS_OF_A_MODEL = 16
+# From this ULP error on, a result is just near zero, and its absolute error says more.
+_MOST_ULP = 100
+# Fewer results cannot show a bias of half a step.
+_ENOUGH_FOR_A_BIAS = 32
 # From this share of failures on, the fault is everywhere.
 _EVERYWHERE = 0.9
 _BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
+
+
+def _is_comparison(j: Judgement) -> bool:
+    return not isinstance(j, CheckRecord) or j.op == "compare"
+
+
+def _has_baseline(j: Judgement) -> bool:
+    rows = j.tensors if isinstance(j, CheckpointRecord) else [j]
+    return any(getattr(row, "baseline", None) for row in rows)
 
 
 def _failures(j: Judgement, count: int) -> str:
@@ -26,8 +42,11 @@ def _failures(j: Judgement, count: int) -> str:
     else:
         also = ", or NaN or inf on one side" if j.nonfinite_mismatches else ""
         worst = max((e.ulp_error for e in j.worst if math.isfinite(e.ulp_error)), default=0)
-        how_far = f" (by up to {rough(worst)} ULP{also})" if worst else also
-        what = f"further off than a sound kernel's{how_far}"
+        largest = max((e.abs_error for e in j.largest if math.isfinite(e.abs_error)), default=0)
+        most = f"{rough(worst)} ULP" if worst < _MOST_ULP or not largest else rough(largest)
+        rival = "a few roundings explain" if _is_comparison(j) else "a sound kernel's"
+        rival = "the baseline's errors explain" if _has_baseline(j) else rival
+        what = f"further off than {rival}" + (f" (by up to {most}{also})" if worst else also)
     if count == 1 and j.worst:
         got, expected = j.worst[0].result, j.worst[0].expected
         digits = _digits_that_differ(got, expected, 5)
@@ -40,23 +59,25 @@ def _summary(j: Judgement, count: int) -> str:
     moved = {"toward zero": j.toward_zero, "away from zero": j.away_from_zero}
     is_all = moved.get(j.direction_of_bias or "") == j.mismatches
     bias = f"{differ}, {'all' if is_all else 'mostly'} {j.direction_of_bias}."
-    baseline = j.baseline if isinstance(j, CheckRecord) else None
     usual_in = j.cause.usual_in if j.cause and j.cause.usual_in else "the frameworks"
     usual = f"{differ}, but only as in the kernels of {usual_in}."
+    usual = f"{differ}, by no more than a few roundings explain." if _is_comparison(j) else usual
     spread = "Each error is small, but they are too many to be rounding."
-    if baseline:
+    if _has_baseline(j):
         usual, spread = (
             f"{differ}, but it is about as accurate as the baseline.",
-            "It is less accurate than the baseline.",
+            "Its rms error is over twice the baseline's.",
         )
     gate = gate_message(j.gate, count) if j.gate else ""
+    if j.headline:
+        return f"{j.headline} {gate}".strip()
     if j.reason is Reason.DISTANCE:
         is_local = j.cause and j.cause.id == "region"
         is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures and not is_local
         failures = _failures(j, count)
         return gate or (f"{bias} {failures}" if is_mostly_bias else failures)
     sentences = {
-        Reason.BIAS: f"{bias} Such a bias passes tolerance tests, yet adds up.",
+        Reason.BIAS: f"{bias} Chance does not explain such a bias, and it adds up.",
         Reason.SPREAD: f"{differ}. {spread}",
         Reason.KNOWN_MISTAKE: f"{differ}, exactly as a known mistake predicts.",
         Reason.STRICT: f"{usual} That passes without `strict`.",
@@ -66,36 +87,58 @@ def _summary(j: Judgement, count: int) -> str:
     if gate or j.verdict == "usual":
         return gate or usual
     if j.verdict == "exact":
-        return (
-            "Every element has the expected value." if count > 1 else "It has the expected value."
-        )
+        subject = "Every element has" if count > 1 else "It has"
+        return f"{subject} the expected value." if count else "It is empty, as it should be."
     if j.forgiven:
         return f"{differ}, by no more than one step or a sound kernel's noise."
+    if count < _ENOUGH_FOR_A_BIAS:
+        return f"{differ} by one step. So few values cannot show a bias: test with more."
     return f"{differ} by one step, with no sign of a bias."
 
 
-def _cause(j: Judgement) -> str | None:
+def _guessed_format(j: Judgement) -> str:
+    if not j.stored_as:
+        return ""
+    if j.stored_as == "text":
+        return " The numbers are judged as bf16."
+    return f" The {j.stored_as} values are all bf16 values, so are judged as bf16."
+
+
+def _may_be_rounding(j: CheckRecord | CheckpointRecord) -> bool:
+    """Whether a whole model's rounding could leave two tensors this far apart."""
+    epsilon = BF16.epsilon if j.dtype == "f32" else (find_format(j.dtype) or BF16).epsilon
+    is_slight = j.rel_error.l2 < _EPSILONS_OF_A_MODEL * epsilon
+    return _is_comparison(j) and is_slight and not _has_baseline(j)
+
+
+def _cause(j: CheckRecord | CheckpointRecord) -> str | None:
     cause = j.cause
-    # A cause that is a finding too has been shown. The two that are named overflow differ.
-    shown = {finding.id for finding in j.findings} - {"overflow"}
+    # A cause that is a finding too has been shown, unless the two say different things.
+    shown = {finding.id for finding in j.findings} - {"overflow", "cast-inputs"}
     if cause is None or cause.id in shown:
         return None
     if cause.id == "unexplained":
         # A sound output gets a tolerance that it passes, even if it fails the one that was given.
         is_sound = j.passes_with.mixed is not None
+        if j.verdict == "close" and _may_be_rounding(j) and not j.gate:
+            return (
+                "Two tensors cannot tell these errors from a small bug. `bf16 check` can, from the"
+                " op and its inputs."
+            )
         if is_sound or j.verdict != "fail":
             return None
-        is_slight = j.floor_ratio is not None and j.floor_ratio < _NEAR_THE_FLOOR
-        is_bare = isinstance(j, CheckRecord) and j.op == "compare" and not j.baseline
-        text = f"unexplained. {cause.message}"
-        if is_bare and is_slight and not j.nonfinite_mismatches:
-            text += " If the computation rounds several times, judge it beside a `baseline`."
-        return text
+        if _may_be_rounding(j):
+            return (
+                "unexplained. Two tensors cannot tell the rounding of many steps from a bug. To"
+                " tell, give an f32 or f64 result as the reference, and a trusted narrow one as"
+                " `baseline`."
+            )
+        return f"unexplained. {cause.message}"
     if cause.id == "f32-formula" and j.verdict == "close":
         # The noise of a sound kernel is no mistake that needs a name.
         return cause.message
     share = f", which explains {percent(cause.explained)} of the mismatches"
-    return f"{cause.id}{share if j.mismatches > 1 else ''}. {cause.message}"
+    return f"{cause.id}{share if j.mismatches > 1 and not j.headline else ''}. {cause.message}"
 
 
 def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
@@ -175,7 +218,9 @@ def _labelled(label: str, texts: Sequence[str]) -> list[tuple[str, Cell]]:
 def _error_lines(j: Judgement, count: int) -> list[str]:
     if not j.measured:
         return [counts_line(j)] if j.nonfinite_mismatches else []
-    largest = f"max absolute {rough(j.abs_error.max)}, max ULP {rough(j.ulp_error.max)}"
+    largest = f"max absolute {rough(j.abs_error.max)}"
+    if j.ulp_error.max < _MOST_ULP:
+        largest += f", max ULP {rough(j.ulp_error.max)}"
     if j.floor_ratio is not None:
         largest = f"{rough(j.floor_ratio)} times the floor; {largest}"
     if j.measured < count and j.nonfinite_mismatches:
@@ -183,11 +228,14 @@ def _error_lines(j: Judgement, count: int) -> list[str]:
     return [largest, counts_line(j)]
 
 
-def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
+def show_judgement(
+    screen: Screen, j: CheckRecord | CheckpointRecord, count: int, summary: str | None = None
+) -> None:
     """`summary` replaces the verdict's own sentence."""
     gate = f" {gate_message(j.gate, count)}" if j.gate else ""
     badge = styled(j.verdict.upper() + "  ", _BADGE_STYLES.get(j.verdict, GOOD))
-    screen.paragraph(summary + gate if summary else _summary(j, count), badge)
+    answer = (summary + gate).strip() if summary else _summary(j, count)
+    screen.paragraph(answer + _guessed_format(j), badge)
     if isinstance(j, CheckRecord):
         _show_measures(screen, j)
     screen.findings(j.findings)
@@ -209,6 +257,8 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
 def _show_worst(screen: Screen, report: CheckRecord) -> None:
     fails_gate = report.gate and not report.gate.passed
     worst = [e for e in report.worst if e.bits != e.expected_bits or fails_gate]
+    if report.largest and any(_MOST_ULP <= e.ulp_error < math.inf for e in worst):
+        worst = report.largest
     if not worst:
         return
     # f32 needs more digits, and then its bits do not fit the screen.

@@ -34,6 +34,10 @@ def is_array(tensor: Tensor) -> bool:
     return tensor.has_shape and not tensor.is_literal
 
 
+def differ_in_shape(first: Tensor, second: Tensor) -> bool:
+    return is_array(first) and is_array(second) and first.shape != second.shape
+
+
 def squeeze_note(tensors: Iterable[Tensor]) -> str | None:
     """NumPy would broadcast (N, 1) against (N), so say that it was not."""
     for first, other in combinations([t for t in tensors if t.has_shape and t.count > 1], 2):

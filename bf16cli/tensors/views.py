@@ -122,7 +122,7 @@ def transposed(tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return replace(tensor, shape=shape)
     if tensor.array is not None:
         moved = tensor.array.reshape(old_shape).transpose(axes)
-        return replace(in_memory(tensor.name, moved, tensor.element), label=tensor.label)
+        return replace(tensor, shape=shape, read=in_memory("", moved, tensor.element).read)
 
     def copy() -> Reader:
         spool = Spool()

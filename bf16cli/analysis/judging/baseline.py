@@ -53,7 +53,8 @@ class BaselineExcerpt(TensorExcerpt):
         It then errs as the large rows do. A row of zeros was never written.
         """
         around, which = neighbourhoods(self.positions, self.reference.shape)
-        is_written = self._standard.output.take(around.ravel()).reshape(around.shape).any(axis=1)
+        rows = self._standard.output.take(around.ravel()).reshape(around.shape)
+        is_written = np.count_nonzero(rows, axis=1) > 0
         most = _TIMES_THE_WORST * self._standard.worst_absolute
         allowed: Array = np.minimum(self._shown_in_large_rows(), most) * is_written[which]
         return allowed
@@ -84,8 +85,9 @@ class BaselineStandard(TensorStandard):
         self.rel_l2 = self._baseline_error()
         if self.rel_l2 > _WORST_BASELINE:
             raise InputError(
-                f"The baseline is too far from the reference to judge by: its relative L2 error is"
-                f" {rough(self.rel_l2)}. Both must be results of the same computation."
+                f"The baseline is too far from the reference to judge by: {baseline.label} has a"
+                f" relative L2 error of {rough(self.rel_l2)}. Both must be results of the same"
+                " computation."
             )
         absolute = np.abs(self.baseline.take(self.drawn.positions) - self.drawn.exact)
         errors = absolute / self.drawn.error_units(fmt)
@@ -107,5 +109,5 @@ class BaselineStandard(TensorStandard):
     def at(self, positions: Array) -> BaselineExcerpt:
         return BaselineExcerpt(self, positions)
 
-    def record(self, rel_l2: float) -> Baseline:
+    def baseline_record(self, rel_l2: float) -> Baseline:
         return Baseline(self.rel_l2, rel_l2 / self.rel_l2 if self.rel_l2 else None)

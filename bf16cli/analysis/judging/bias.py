@@ -101,7 +101,7 @@ class _Errors:
 
 def _leans(sample: Sample[Excerpt], sound: list[Array]) -> Iterator[Lean]:
     errors = _Errors(sample, sound)
-    if errors.weights.size < FEW_RESULTS.count:
+    if errors.weights.size < FEW_RESULTS:
         return
     own, others = errors.of(sample.got), [errors.of(values) for values in (sample.exact, *sound)]
     for number, (direction, signs) in enumerate(directions(errors.exact)):

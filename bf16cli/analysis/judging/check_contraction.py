@@ -85,8 +85,8 @@ def _with_rounded_scale(
     if found.reason not in (None, Reason.STRICT):
         return None
     headline = (
-        f"The scale is rounded to {fmt.name}: {brief(attention.scale)} becomes {brief(other.scale)}."
-        f" That makes a relative L2 error of {rough(record.rel_error.l2)}."
+        f"The scale is rounded to {fmt.name}: {brief(attention.scale)} becomes"
+        f" {brief(other.scale)}. That makes a relative L2 error of {rough(record.rel_error.l2)}."
     )
     is_refused = detail.is_strict or is_gross(record.rel_error.l2, fmt)
     if is_refused and ROUNDED_CONSTANT not in detail.allowed:

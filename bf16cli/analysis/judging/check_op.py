@@ -156,7 +156,9 @@ def _with_best_casts(usual: _Reading, names: list[str]) -> _Reading:
 
 def _with_pytorch_defaults(reading: _Reading) -> _Reading:
     call = reading.call
-    defaults = {k: v for k, v in call.op.pytorch_defaults.items() if k not in call.variant.parameters}
+    defaults = {
+        k: v for k, v in call.op.pytorch_defaults.items() if k not in call.variant.parameters
+    }
     if not defaults or not reading.record.mismatches:
         return reading
     other = replace(reading, call=replace(call, parameters={**call.parameters, **defaults}))

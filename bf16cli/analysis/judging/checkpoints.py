@@ -1,28 +1,38 @@
 """`compare` on two checkpoints, which pairs their tensors by name."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.judging.baseline import BaselineStandard
 from bf16cli.analysis.judging.compare import TensorStandard
-from bf16cli.analysis.judging.findings import right_overflows
-from bf16cli.analysis.judging.judge import Judge, format_of_output, refuse_if_nothing_is_judged
+from bf16cli.analysis.judging.findings import right_overflows, with_narrow_output
+from bf16cli.analysis.judging.judge import (
+    Judge,
+    format_of_output,
+    refuse_if_nothing_is_judged,
+    stored_as,
+)
+from bf16cli.analysis.judging.standard import FEW_RESULTS
 from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.engine.executor import Workers
+from bf16cli.errors import InputError
 from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.rounding import Rounding
 from bf16cli.frozen import frozen
 from bf16cli.measures.deviation import Deviation
-from bf16cli.measures.sums import how_many
+from bf16cli.measures.sums import how_many, norm
 from bf16cli.measures.tolerance import Tolerance
 from bf16cli.records.checkpoints import CheckpointRecord, ShapeMismatch, TensorVerdict
 from bf16cli.records.common import ElementError
 from bf16cli.records.verdict import VERDICTS, Figures, Judgement, PassesWith
-from bf16cli.tensors.pairing import fits
+from bf16cli.tensors.pairing import differ_in_shape, fits
 from bf16cli.tensors.tensor import Source, Tensor
+from bf16cli.text import listed
 
 
 def pairs_by_name(got: Source, reference: Source) -> bool:
@@ -30,13 +40,6 @@ def pairs_by_name(got: Source, reference: Source) -> bool:
     mine, theirs = ([(t.name, t.shape) for t in source.tensors] for source in (got, reference))
     is_one_pair = mine == theirs and len(mine) == 1 and got.tensors[0].element.is_float
     return got.is_checkpoint and reference.is_checkpoint and not is_one_pair
-
-
-def are_integers(got: Source, reference: Source) -> bool:
-    """Whether both are stored integers, such as token ids, and not numbers that were typed."""
-    tensors = [*got.tensors, *reference.tensors]
-    is_one_pair = len(tensors) == 2 and tensors[0].shape == tensors[1].shape
-    return is_one_pair and not any(t.element.is_float or t.is_literal or t.refusal for t in tensors)
 
 
 @frozen
@@ -47,14 +50,17 @@ class Pairing:
     shape_mismatches: list[ShapeMismatch]
 
     @classmethod
-    def by_name(cls, got: Source, reference: Source) -> "Pairing":
+    def by_name(cls, got: Source, reference: Source, detail: Detail) -> "Pairing":
+        def pairs(a: Tensor, b: Tensor) -> bool:
+            return fits(a, b.shape) and not (detail.wants_equal_shapes and differ_in_shape(a, b))
+
         theirs, mine = ({t.name: t for t in source.tensors} for source in (reference, got))
         common = [(mine[name], theirs[name]) for name in mine if name in theirs]
         return cls(
-            [(a, b) for a, b in common if fits(a, b.shape)],
+            [(a, b) for a, b in common if pairs(a, b)],
             [name for name in mine if name not in theirs],
             [name for name in theirs if name not in mine],
-            [ShapeMismatch(a.name, a.shape, b.shape) for a, b in common if not fits(a, b.shape)],
+            [ShapeMismatch(a.name, a.shape, b.shape) for a, b in common if not pairs(a, b)],
         )
 
     @property
@@ -63,8 +69,9 @@ class Pairing:
 
 
 def compare_unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | None) -> TensorVerdict:
-    """Integers must be equal. So must floats that were left wide, unless a tolerance is given."""
+    """Integers must be equal. So must floats that have no format, unless a tolerance is given."""
     mismatches = failures = 0
+    error = size = 0.0
     is_opaque = got.element.is_opaque or reference.element.is_opaque
     for span in got.spans():
         if got.refusal or reference.refusal or (is_opaque and got.element != reference.element):
@@ -74,15 +81,19 @@ def compare_unrounded(got: Tensor, reference: Tensor, tolerance: Tolerance | Non
         else:
             differs = ~same_values(got.values(*span), reference.values(*span))
         mismatches += how_many(differs)
-        if tolerance and got.element.is_float and not is_opaque:
-            theirs = reference.values(*span)
-            failures += tolerance.failures(Deviation(got.values(*span), theirs, theirs, F32)).size
+        if got.element.is_float and not is_opaque:
+            theirs = reference.values(*span).astype(np.float64, copy=False)
+            d = Deviation(got.values(*span), theirs, theirs, F32)
+            error = math.inf if d.unbounded.size else math.hypot(error, norm(d.absolute))
+            size = math.hypot(size, norm(d.size))
+            failures += tolerance.failures(d).size if tolerance else how_many(differs)
         else:
             failures += how_many(differs)
     verdict = "fail" if failures else "close" if mismatches else "exact"
-    return TensorVerdict(
+    row = TensorVerdict(
         got.name, got.element.name, got.shape, got.count, verdict, mismatches, failures
     )
+    return replace(row, rel_l2=error / size if size else math.inf) if error else row
 
 
 def severity(row: TensorVerdict) -> tuple[int, bool, float]:
@@ -109,7 +120,9 @@ def total_figures(
     )
 
 
-def _row(tensor: Tensor, fmt: Format, judgement: Judgement) -> TensorVerdict:
+def _row(
+    tensor: Tensor, fmt: Format, judgement: Judgement, standard: TensorStandard
+) -> TensorVerdict:
     return TensorVerdict(
         name=tensor.name,
         dtype=fmt.name,
@@ -122,52 +135,74 @@ def _row(tensor: Tensor, fmt: Format, judgement: Judgement) -> TensorVerdict:
         rel_l2=judgement.rel_error.l2,
         bias=judgement.ulp_error.bias,
         cause=judgement.cause,
+        baseline=standard.baseline_record(judgement.rel_error.l2),
     )
 
 
-def _rounded_to(wide: Tensor, reference: Tensor, main: Format) -> Format | None:
-    """The format in which to judge a wide tensor that differs. None if it should be a copy."""
-    if wide.is_exact_in(main):
-        return main
-    return F32 if wide.element.fmt is F32 and reference.element.name == "f64" else None
+def format_to_judge(tensor: Tensor, chosen: Format | None) -> Format | None:
+    """None for integers, for f64, and for decimals that no format holds."""
+    if not tensor.element.is_float or chosen:
+        return chosen if tensor.element.is_float else None
+    fmt = format_of_output(tensor)
+    return None if tensor.element.name == "text" and not tensor.is_exact_in(BF16) else fmt
+
+
+def _formats(got: Source, chosen: Format | None) -> dict[str, Format | None]:
+    """What each tensor is judged in. None where it must be equal."""
+    formats = {tensor.name: format_to_judge(tensor, chosen) for tensor in got.tensors}
+    # Beside true f32 tensors, a step count or a loss is more likely f32 too, whatever its value.
+    for tensor in got.tensors if F32 in formats.values() and not chosen else ():
+        if tensor.element.fmt is F32 and tensor.count < FEW_RESULTS:
+            formats[tensor.name] = F32
+    return formats
+
+
+def _trusted(baseline: Source | None, names: list[str]) -> dict[str, Tensor]:
+    if baseline is None:
+        return {}
+    trusted = {tensor.name: tensor for tensor in baseline.tensors}
+    if lacking := [name for name in names if name not in trusted]:
+        raise InputError(f"The baseline lacks {listed(lacking)}. It needs each of the outputs.")
+    return trusted
 
 
 def compare_checkpoints(
     got: Source,
     reference: Source,
+    baseline: Source | None,
     chosen: Format | None,
     rounding: Rounding,
     detail: Detail,
     workers: Workers,
 ) -> CheckpointRecord:
-    pairing = Pairing.by_name(got, reference)
-    narrow = [tensor for tensor in got.tensors if tensor.narrow_format]
-    floats = narrow or [tensor for tensor in got.tensors if tensor.element.is_float]
-    # The format of the largest tensor. The total figures cover the tensors of this format.
-    main = chosen or (format_of_output(max(floats, key=lambda t: t.count)) if floats else BF16)
+    pairing, formats = Pairing.by_name(got, reference, detail), _formats(got, chosen)
+    judged = [
+        a for a, b in pairing.pairs if a.count and formats[a.name] and not b.element.is_opaque
+    ]
+    trusted = _trusted(baseline, [tensor.name for tensor in judged])
+    # The total figures cover the tensors of one format: that of the largest narrow tensor.
+    largest = max(judged, key=lambda t: (formats[t.name] is not F32, t.count), default=None)
+    main = (largest and formats[largest.name]) or chosen or BF16
     rows, total = [], FigureTally.empty(main, detail)
     worst: tuple[TensorVerdict, Judgement] | None = None
     for done, (tensor, other) in enumerate(pairing.pairs):
         workers.host.progress("comparing", done, len(pairing.pairs))
         if refusal := tensor.refusal or other.refusal:
             workers.host.note(f"{tensor.name} fails, since it cannot be compared: {refusal}")
-        is_numeric = tensor.count and tensor.element.is_float and not other.element.is_opaque
-        # A checkpoint in mixed precision keeps some tensors, such as norms, in f32.
-        is_wide = narrow and not tensor.narrow_format and not chosen
-        fmt = chosen or tensor.narrow_format
-        if not is_numeric or is_wide:
-            row = compare_unrounded(tensor, other, detail.tolerance)
-            fmt = _rounded_to(tensor, other, main) if is_numeric and row.mismatches else None
-            if not fmt:
-                rows.append(row)
-                continue
-        fmt = fmt or format_of_output(tensor)
-        standard = TensorStandard(tensor, other, fmt, rounding)
+        fmt = formats[tensor.name]
+        if not fmt or not tensor.count or other.element.is_opaque:
+            rows.append(compare_unrounded(tensor, other, detail.tolerance))
+            continue
+        standard = (
+            BaselineStandard(tensor, other, trusted[tensor.name], fmt, rounding)
+            if trusted
+            else TensorStandard(tensor, other, fmt, rounding)
+        )
         judge = Judge(standard, tensor, detail)
         # These workers have no host, as the progress is counted in tensors.
         tally = judge.tally(Workers(workers.count))
-        judgement = judge.judgement(tally, Workers(workers.count))
-        rows.append(_row(tensor, fmt, judgement))
+        judgement = with_narrow_output(judge.judgement(tally, Workers(workers.count)), tensor, fmt)
+        rows.append(_row(tensor, fmt, judgement, standard))
         if worst is None or severity(rows[-1]) > severity(worst[0]):
             worst = rows[-1], judgement
         if fmt is main:
@@ -189,8 +224,9 @@ def compare_checkpoints(
         passes_with=PassesWith() if verdict == "fail" else total.passes_with(),
         findings=[*others, *right_overflows(total.right_overflows, main)],
     )
+    guessed = (stored_as(tensor, formats[tensor.name]) for tensor in judged if not chosen)
     return CheckpointRecord(
-        **vars(summary),
+        **vars(replace(summary, stored_as=next(filter(None, guessed), None))),
         dtype=main.name,
         count=count,
         tensors=sorted(rows, key=severity, reverse=True),

@@ -11,7 +11,6 @@ from bf16cli.analysis.judging.noise import ShownNoise
 from bf16cli.analysis.judging.sample import is_far
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.executor import tasks_of
-from bf16cli.errors import ShapeError
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
@@ -20,10 +19,9 @@ from bf16cli.measures.scale import column_factors, neighbourhoods, row_length, t
 from bf16cli.ops import bounds
 from bf16cli.ops.op import Compute
 from bf16cli.records.common import Finding, Subject
+from bf16cli.records.verdict import Baseline
 from bf16cli.tensors.order import Order
-from bf16cli.tensors.pairing import describe, fits
 from bf16cli.tensors.tensor import CHUNK, LONG_CHUNK, Span, Tensor, spans
-from bf16cli.tensors.views import broadcast
 
 # An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
 _F32_NOISE = 2.0**-16
@@ -128,10 +126,6 @@ class TensorStandard(Standard):
     knows_the_op = False
 
     def __init__(self, got: Tensor, reference: Tensor, fmt: Format, rounding: Rounding) -> None:
-        if reference.count == 1:
-            reference = broadcast(replace(reference, shape=()), got.shape)
-        if not fits(got, reference.shape, reference.has_shape):
-            raise ShapeError(f"Shapes do not match: {describe(got)}, but {describe(reference)}.")
         shape = got.shape if got.has_shape or not reference.has_shape else reference.shape
         self.reference, self.fmt, self.rounding = replace(reference, shape=shape), fmt, rounding
         self.order, self.tensors = Order.plain(shape), [reference]
@@ -190,6 +184,9 @@ class TensorStandard(Standard):
 
     def at(self, positions: Array) -> TensorExcerpt:
         return TensorExcerpt(self, positions)
+
+    def baseline_record(self, rel_l2: float) -> Baseline | None:
+        return None
 
     def findings(self) -> list[Finding]:
         return narrow_reference(self.reference, self.fmt)

@@ -29,8 +29,7 @@ from bf16cli.text import joined
 
 CAST_INPUTS, ROUNDED_CONSTANT = "cast-inputs", "rounded-constant"
 # What a matmul's or an attention's cast of its inputs to another format than the output's is named.
-NAMED_CASTS = {BF16: "bf16-inputs", TF32: "tf32-inputs"}
-ALLOWABLE = (CAST_INPUTS, *NAMED_CASTS.values(), ROUNDED_CONSTANT)
+NAMED_CASTS: dict[Format, str] = {BF16: "bf16-inputs", TF32: "tf32-inputs"}
 # A departure that makes a relative L2 error of over this many epsilons is no mere rounding. A cast
 # alone makes about a quarter of one, so the op has magnified it 30 times.
 _GROSS_EPSILONS = 8
@@ -226,5 +225,5 @@ def with_other_cast(
     for cast in casts:
         if (own := misfit(cast.cast)) < CLEARLY_BETTER * least:
             best, least = cast, own
-    found = best and best.verdict(record, judged(best.cast), detail)
+    found = best.verdict(record, judged(best.cast), detail) if best else record
     return found if found is not record else None

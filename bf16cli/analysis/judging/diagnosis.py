@@ -107,7 +107,7 @@ class _Evidence:
         witnesses = self._hits & prediction.exact & (sample.grades > excused)
         rows = np.unique(sample.excerpt.positions[witnesses] // sample.standard.stretch).size
         # In a small output, fewer will do if the mistake gives every element.
-        is_whole = not prediction.is_fitted and prediction.exact.all()
+        is_whole = not prediction.is_fitted and bool(prediction.exact.all())
         return (
             (
                 how_many(witnesses) >= MIN_WITNESSES

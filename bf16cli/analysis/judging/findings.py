@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from bf16cli.analysis.judging.departures import is_gross
 from bf16cli.analysis.judging.standard import FEW_RESULTS, Grade
@@ -9,9 +10,11 @@ from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import Cause, CheckRecord, Region
+from bf16cli.records.verdict import Cause, CheckRecord, Judgement, Region
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted, joined
+
+_Judgement = TypeVar("_Judgement", bound=Judgement)
 
 
 @frozen
@@ -61,6 +64,9 @@ NOISE = Cause(
 )
 # The same noise, where it spans several steps.
 WIDE_NOISE = "The errors are within what f32 arithmetic loses on this data. That is normal."
+CANNOT_TELL = (
+    "Two tensors cannot tell that from a small bug. `bf16 check` can, from the op and its inputs."
+)
 UNEXPLAINED = Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
 
 
@@ -85,7 +91,8 @@ def habit_finding(
     what = habit.what.format(fmt=fmt.name) + (f", as in {usual_in}" if usual_in else "")
     if grade is Grade.ROUNDED_STEPS and not usual_in:
         # Without the op, only the errors' size is known.
-        what += ", or so the errors' size suggests"
+        what = f"The errors fit intermediate results that are rounded to {fmt.name}"
+        return Finding(habit.id, count, f"{what}. {loss} {CANNOT_TELL}")
     return Finding(habit.id, count, f"{what}. {loss} {habit.remedy}")
 
 
@@ -130,10 +137,10 @@ def other_default(name: str, value: float, usual: float, count: int) -> Finding:
     return Finding(f"default-{name}", count, message)
 
 
-def with_narrow_output(record: CheckRecord, got: Tensor) -> CheckRecord:
+def with_narrow_output(record: _Judgement, got: Tensor, own: Format) -> _Judgement:
     """Names the failure of an f32 output that is about right for the narrow values it holds."""
-    is_open = record.dtype == F32.name and record.cause == UNEXPLAINED and record.verdict == "fail"
-    for fmt in (BF16, F16) if is_open and record.mismatches >= FEW_RESULTS.count else ():
+    is_open = own is F32 and record.cause == UNEXPLAINED and record.verdict == "fail"
+    for fmt in (BF16, F16) if is_open and record.mismatches >= FEW_RESULTS else ():
         if not is_gross(record.rel_error.l2_finite, fmt) and got.is_exact_in(fmt):
             message = (
                 f"The output is f32, but holds only {fmt.name} values, so it went through"

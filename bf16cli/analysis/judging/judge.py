@@ -203,6 +203,20 @@ def format_of_output(got: Tensor) -> Format | None:
     return None if got.element.name == "f64" else F32
 
 
+def require_format(got: Tensor, other_way: str = "") -> None:
+    if format_of_output(got) is None:
+        raise InputError(
+            f"{got.label} is f64, and no format wider than f32 can be judged. If its values are"
+            f' those of a narrower format, name that, as in `dtype="f32"`.{other_way}'
+        )
+
+
+def stored_as(got: Tensor, fmt: Format | None) -> str | None:
+    """What it is stored as, if it is judged in this format only because its values fit."""
+    is_guess = fmt is BF16 and not got.narrow_format
+    return ("text" if got.is_literal else got.element.name) if is_guess else None
+
+
 def refuse_if_nothing_is_judged(figures: FigureTally, count: int) -> None:
     if figures.errors.nan_references == count:
         raise InputError("Every reference value is NaN, so there is nothing to judge.")
@@ -213,4 +227,4 @@ def judge(standard: Standard, got: Tensor, detail: Detail, workers: Workers) -> 
     tally = court.tally(workers)
     refuse_if_nothing_is_judged(tally.figures, got.count)
     record = CheckRecord(**vars(standard.subject), **vars(court.judgement(tally, workers)))
-    return with_narrow_output(record, got)
+    return with_narrow_output(record, got, standard.fmt)

@@ -7,7 +7,7 @@ nothing excuses the small one.
 
 import numpy as np
 
-from bf16cli.analysis.judging.standard import FEW_RESULTS
+from bf16cli.analysis.judging.standard import EPSILONS_OF_FEW, FEW_RESULTS
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.frozen import frozen
@@ -66,12 +66,12 @@ class ShownNoise:
                 counts = is_near | is_cancelled[start:stop]
             allowed[octave] = times_the_next * shares[start:stop].max(initial=0, where=counts)
         longer = _LONGER_IN_F32 if fmt is F32 else 1
-        if got.size < FEW_RESULTS.count:
-            allowed[: _LARGE + 1] = FEW_RESULTS.epsilons * fmt.epsilon
+        if got.size < FEW_RESULTS:
+            allowed[: _LARGE + 1] = EPSILONS_OF_FEW * fmt.epsilon
         else:
             allowed[: _LARGE + 1] = longer * max(
                 times * np.quantile(some, quantile, method="lower")
-                for some in (shares, shares[: max(FEW_RESULTS.count, above[_LARGE + 1])])
+                for some in (shares, shares[: max(FEW_RESULTS, above[_LARGE + 1])])
                 for quantile, times in _TIMES_THE_QUANTILES.items()
             )
         return cls(longer * allowed)

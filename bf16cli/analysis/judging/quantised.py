@@ -26,6 +26,7 @@ from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import BF16, F16, Format
 from bf16cli.frozen import frozen
+from bf16cli.measures.errors import Largest
 from bf16cli.measures.sums import how_many
 from bf16cli.records.checkpoints import CheckpointRecord, TensorVerdict
 from bf16cli.records.common import ElementError
@@ -96,14 +97,17 @@ class _Pair:
                 distance.changed += self._changed(got, wanted)
         return distance
 
-    def outcome(self, distance: _Distance, fmt: Format) -> _Outcome:
-        tally = FigureTally(distance.errors, distance.gate, distance.profile, fmt)
+    def outcome(self, distance: _Distance, fmt: Format, allowed: frozenset[str]) -> _Outcome:
+        tally = FigureTally(distance.errors, distance.gate, distance.profile, Largest(0), fmt)
         figures = tally.record(Order.plain(self.got.shape).index, "reference")
         cost = self.cost.conclusion(distance.cost) if self.cost else None
         passing = "close" if figures.gate or not cost or cost.is_plain else "usual"
 
         def outcome(faults: Faults) -> _Outcome:
-            failures = max(figures.nonfinite_mismatches, faults.count, distance.changed)
+            counts = {"beyond-the-format": faults.count, "unquantised-differs": distance.changed}
+            refused = [count for cause, count in counts.items() if cause not in allowed]
+            failures = max(figures.nonfinite_mismatches, 0, *refused)
+            verdict = "usual" if any(counts.values()) and not figures.gate else passing
             # A tolerance takes the place of what the format explains.
             failures = figures.gate.failures if figures.gate else failures
             row = TensorVerdict(
@@ -111,7 +115,7 @@ class _Pair:
                 dtype=self.got.dtype,
                 shape=self.got.shape,
                 count=self.got.count,
-                verdict="fail" if failures else passing if figures.mismatches else "exact",
+                verdict="fail" if failures else verdict if figures.mismatches else "exact",
                 mismatches=figures.mismatches,
                 failures=failures,
                 rel_l2=figures.rel_error.l2,
@@ -145,9 +149,9 @@ def _without_padding(got: Source, original: Source) -> Source:
     return replace(got, tensors=list(map(unpadded, got.tensors)))
 
 
-def _paired(got: Source, original: Source) -> Pairing:
+def _paired(got: Source, original: Source, detail: Detail) -> Pairing:
     if got.is_checkpoint and original.is_checkpoint:
-        pairing = Pairing.by_name(got, original)
+        pairing = Pairing.by_name(got, original, detail)
         if any(mine.count for mine, _ in pairing.pairs):
             return pairing
         if pairing.shape_mismatches:
@@ -179,7 +183,7 @@ def _outcomes(
     read += [(pair.cost and pair.cost.plain_cast) or pair.original for pair in pairs]
     for number, parts in workers.reading(read).by_tensor("comparing", work, cuts):
         pair = pairs[number]
-        yield pair.got.name, pair.outcome(reduce(_Distance.merge, parts), fmt)
+        yield pair.got.name, pair.outcome(reduce(_Distance.merge, parts), fmt, detail.allowed)
 
 
 def _is_suspect(outcome: _Outcome) -> bool:
@@ -190,7 +194,7 @@ def compare_quantised(
     got: Source, original: Source, fmt: Format, detail: Detail, workers: Workers
 ) -> CheckpointRecord:
     """`fmt` only says what a ULP is."""
-    pairing = _paired(_without_padding(got, original), original)
+    pairing = _paired(_without_padding(got, original), original, detail)
     numeric, outcomes = list[tuple[Tensor, Tensor]](), dict[str, _Outcome]()
     for mine, theirs in pairing.pairs:
         if mine.count and mine.element.is_float and not theirs.element.is_opaque:
@@ -199,7 +203,10 @@ def compare_quantised(
         row = compare_unrounded(mine, theirs, detail.tolerance)
         if refusal := mine.refusal or theirs.refusal:
             workers.host.note(f"{mine.name} fails, since it cannot be compared: {refusal}")
-        outcomes[mine.name] = _Outcome(mine, row, changed=0 if refusal else row.failures)
+        changed = 0 if refusal else row.failures
+        if changed and "unquantised-differs" in detail.allowed:
+            row = replace(row, verdict="usual", failures=0)
+        outcomes[mine.name] = _Outcome(mine, row, changed=changed)
     outcomes.update(_outcomes([_Pair.of(*pair) for pair in numeric], fmt, detail, workers))
 
     moved = without_moved_scales(

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import field
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
 
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
@@ -35,15 +34,10 @@ class Grade(IntEnum):
     OUTSIDE = 9
 
 
-class FewResults(NamedTuple):
-    count: int
-    epsilons: int
-
-
 # Under 16 results, chance can put all errors on one side (once in 30,000 outputs), so they show
 # neither noise nor bias. They may then err by 4 roundings, each of half an epsilon at worst. In
 # bf16 that is 1.6%, the tolerance of torch.testing.assert_close.
-FEW_RESULTS = FewResults(count=16, epsilons=2)
+FEW_RESULTS, EPSILONS_OF_FEW = 16, 2
 
 
 @frozen

@@ -6,7 +6,7 @@ import numpy as np
 
 from bf16cli.analysis.judging.bias import Lean, directions
 from bf16cli.analysis.judging.sample import Sample
-from bf16cli.analysis.judging.standard import FEW_RESULTS, Excerpt, Grade
+from bf16cli.analysis.judging.standard import EPSILONS_OF_FEW, FEW_RESULTS, Excerpt, Grade
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.measures.sums import how_many, norm
 
@@ -124,7 +124,7 @@ def _is_like_a_framework(sample: Sample[Excerpt]) -> bool:
     at = np.isfinite(sample.got + sample.exact)
     got, exact = sample.got[at], sample.exact[at]
     error, steps = norm(got - exact), norm(spacing(got, sample.fmt))
-    if error <= max(FEW_RESULTS.epsilons * sample.fmt.epsilon * norm(exact), 1.5 * steps):
+    if error <= max(EPSILONS_OF_FEW * sample.fmt.epsilon * norm(exact), 1.5 * steps):
         return True
     replays = sample.excerpt.as_the_frameworks()
     return any(norm(got - values[at]) <= max(steps, _UNREPLAYED * error) for values in replays)
@@ -138,7 +138,7 @@ def shows_rounding(sample: Sample[Excerpt]) -> bool:
     if not sample.standard.knows_the_op:
         # Its allowance is made of the noise that shows.
         return True
-    if sample.standard.order.count < FEW_RESULTS.count:
+    if sample.standard.order.count < FEW_RESULTS:
         return _is_like_a_framework(sample)
     near = sample.is_witness & sample.is_fair & ~sample.far & np.isfinite(sample.expected)
     shown = how_many(near & (sample.grades > Grade.FLUSHED))

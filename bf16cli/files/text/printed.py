@@ -156,7 +156,9 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
     is_fixed = min(decimals) == max(decimals) > 1 and not re.search(r"[\d.][eE]", data)
     uncertainty = 10.0 ** -max(decimals) / 2 if is_cut and ambiguous and is_fixed else 0.0
     read = spool.reader(0, element_of(fmt).storage)
-    return replace(tensor, element=element_of(fmt), read=read, uncertainty=uncertainty)
+    return replace(
+        tensor, element=element_of(fmt), read=read, uncertainty=uncertainty, lacks_bf16=True
+    )
 
 
 def _refuse_missing_elements(text: str, count: int, place: str) -> None:

@@ -1,0 +1,71 @@
+"""`compare` with `max_error`: a limit on the error as a whole takes the place of the verdict."""
+
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from bf16cli.analysis.judging.checkpoints import severity, worst_verdict
+from bf16cli.formats.printing import rough
+from bf16cli.records.checkpoints import CheckpointRecord, TensorVerdict
+from bf16cli.records.common import GateResult
+from bf16cli.records.verdict import CheckRecord, Judgement, Reason
+
+_Judgement = TypeVar("_Judgement", bound=Judgement)
+_NAMES = {"l2": "relative L2 error", "kl": "mean KL"}
+
+
+class Limits(Protocol):
+    @property
+    def given(self) -> float | dict[str, float]: ...
+
+    def of(self, metric: str) -> float: ...
+
+    def allows(self, metric: str, error: float) -> bool: ...
+
+
+def _sentence(whose: str, metric: str, error: float, limits: Limits) -> str:
+    side = "within" if limits.allows(metric, error) else "over"
+    limit = f"{side} the limit of {limits.of(metric):g}"
+    return f"{whose} {_NAMES[metric]} is {rough(error)}, {limit}."
+
+
+def _gated(
+    record: _Judgement, limits: Limits, is_within: bool, is_rest_right: bool, headline: str
+) -> _Judgement:
+    """The rest is what no limit on the error can excuse, such as a tolerance that is not met."""
+    gate = record.gate or GateResult(None, None, None, 0, 0, True)
+    gate = replace(gate, passed=gate.passed and is_within, max_error=limits.given)
+    record = replace(record, gate=gate, headline=headline)
+    if not is_rest_right:
+        return record
+    if not is_within:
+        return replace(record, verdict="fail", reason=Reason.MAX_ERROR)
+    verdict = "close" if record.verdict == "fail" else record.verdict
+    return replace(record, verdict=verdict, reason=None, failures=0, where=None)
+
+
+def gate_tensor(record: CheckRecord, limits: Limits) -> CheckRecord:
+    errors = {"l2": record.rel_error.l2} | ({"kl": record.logits.kl.mean} if record.logits else {})
+    metrics = list(limits.given) if isinstance(limits.given, dict) else list(errors)[-1:]
+    is_within = all(limits.allows(metric, errors[metric]) for metric in metrics)
+    headline = " ".join(_sentence("The", metric, errors[metric], limits) for metric in metrics)
+    return _gated(record, limits, is_within, not record.gate or record.gate.passed, headline)
+
+
+def gate_checkpoint(record: CheckpointRecord, limits: Limits) -> CheckpointRecord:
+    """Each tensor is held to the limit, since a small one would be lost in the total."""
+
+    def gated(row: TensorVerdict) -> TensorVerdict:
+        if row.rel_l2 is None or (record.gate and row.failures):
+            return row
+        if not limits.allows("l2", row.rel_l2):
+            return replace(row, verdict="fail")
+        return replace(row, verdict="close", failures=0) if row.verdict == "fail" else row
+
+    rows = sorted(map(gated, record.tensors), key=severity, reverse=True)
+    worst = max(row.rel_l2 or 0 for row in rows) if rows else 0
+    is_within = limits.allows("l2", worst)
+    is_unpaired = record.only_in_got or record.only_in_reference or record.shape_mismatches
+    is_rest_right = not is_unpaired and (worst_verdict(rows, "exact") != "fail" or not is_within)
+    headline = _sentence("The worst tensor's", "l2", worst, limits)
+    record = replace(record, tensors=rows, verdict=record.verdict if is_rest_right else "fail")
+    return _gated(record, limits, is_within, is_rest_right, headline)
