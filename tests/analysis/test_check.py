@@ -250,7 +250,8 @@ def test_a_right_overflow_is_exact_and_named(bf16):
         (["check tanh 1,2 --got 1"], "never broadcast"),
         (["compare 1 1,1"], "Shapes do not match"),
         (["check tanh nan --got 1"], "nothing to judge"),
-        (["compare", np.zeros(0), np.zeros(0)], "no elements"),
+        (["compare", np.zeros(0), np.zeros(3)], "Shapes do not match"),
+        (["check tanh", np.zeros(0), "--got 1"], "no elements"),
     ],
 )
 def test_refusals(bf16, words, cause):

@@ -79,7 +79,7 @@ def test_compare_pairs_checkpoints_by_name(bf16):
         return bf16.json("compare got.safetensors reference.safetensors", status=status)
 
     assert compare({}, 0)["verdict"] == "exact"
-    assert compare({"c": cast(got["c"])}, 0)["verdict"] == "exact"
+    assert compare({"c": cast(got["c"])}, 1)["cause"]["id"] == "narrow-output"
     assert compare({"c": got["c"] * 1.001}, 1)["tensors"][0]["name"] == "c"
     truncated = (reference["b"].view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
     worst = compare({"b": truncated}, 1)["tensors"][0]

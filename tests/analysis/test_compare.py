@@ -42,9 +42,9 @@ def test_refusals(options, cause):
         bf16cli.compare([[1], [2]], [[1], [2]], **options)
 
 
-def test_a_checkpoint_takes_no_baseline():
+def test_a_baseline_must_hold_every_output():
     tensors = {"a": [1.0], "b": [2.0]}
-    with pytest.raises(bf16cli.InputError, match="for one tensor"):
+    with pytest.raises(bf16cli.InputError, match="lacks a, b"):
         bf16cli.compare(tensors, tensors, baseline=np.ones(2))
 
 

@@ -85,7 +85,8 @@ def test_compare_keeps_a_reference_that_the_format_cannot_hold(bf16):
 def test_a_tolerance_covers_the_wide_tensors_of_a_checkpoint(bf16):
     reference = {"w": normal(100), "norm": normal(100, 1)}
     save_file(reference, "reference.safetensors")
-    got = {"w": reference["w"].astype(DTYPES["bf16"]), "norm": reference["norm"] * 1.001}
+    noise = normal(100, 2, 1e-3) * reference["norm"]
+    got = {"w": reference["w"].astype(DTYPES["bf16"]), "norm": reference["norm"] + noise}
     save_file(got, "got.safetensors")
     command = "compare got.safetensors reference.safetensors"
     assert [bf16(command, gate).status for gate in ("", "--rtol 0.01", "--rtol 0")] == [1, 0, 1]

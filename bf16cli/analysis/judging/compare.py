@@ -124,6 +124,8 @@ class TensorExcerpt(Excerpt):
 class TensorStandard(Standard):
     other_mix_up = ", or swap the operands: the output under test comes first"
     knows_the_op = False
+    # The rounding of a whole model in bf16 comes to about half of this in its logits.
+    most_noise = 1 / 16
 
     def __init__(self, got: Tensor, reference: Tensor, fmt: Format, rounding: Rounding) -> None:
         shape = got.shape if got.has_shape or not reference.has_shape else reference.shape

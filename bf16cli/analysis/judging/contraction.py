@@ -15,6 +15,7 @@ from bf16cli.engine.matmul import Matmul, Terms
 from bf16cli.engine.problem import Method
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import F32, Format
+from bf16cli.measures.deviation import DAMAGED
 from bf16cli.ops import bounds
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, spans
@@ -150,9 +151,12 @@ class ContractionStandard(Standard):
         self.subject, self.order = contraction.subject(method), Order.plain(contraction.shape)
         self.tensors = list(contraction.operands.values())
         self._excerpt = MatmulExcerpt if isinstance(contraction, Matmul) else AttentionExcerpt
-        # A tensor core's f32 sum truncates, so in f32 the whole room may be a bias.
-        self.most_bias = math.inf if self.fmt is F32 else self.most_bias
+        # A tensor core's f32 sum truncates, so a room that is for such sums may all be a bias.
+        if self.fmt is F32 or isinstance(contraction, Matmul):
+            self.most_bias = math.inf
         if isinstance(contraction, Attention):
+            # Many faults spare the first queries, which see a single block of keys.
+            self.most_noise = DAMAGED
             narrow = contraction.weights_format(self.fmt)
             if narrow is not F32:
                 self.noise_message = (

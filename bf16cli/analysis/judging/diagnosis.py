@@ -11,7 +11,7 @@ from bf16cli.analysis.judging.standard import Excerpt, Grade
 from bf16cli.analysis.judging.suspects import Suspect
 from bf16cli.analysis.judging.suspects.prediction import Case, Prediction
 from bf16cli.analysis.judging.trends import MIN_WITNESSES
-from bf16cli.formats.arrays import Array
+from bf16cli.formats.arrays import Array, spacing
 from bf16cli.frozen import frozen
 from bf16cli.measures.sums import how_many, ratio
 from bf16cli.records.verdict import Cause
@@ -46,9 +46,12 @@ def _luck(sample: Sample[Excerpt], prediction: Prediction, hits: Array) -> float
     # An error of one step matches if it falls where the mistake shows, and goes its way.
     one_step_by_luck = how_many(prediction.shows) / (2 * prediction.shows.size)
     gross = hits & sample.far
+    # An error of a few steps has few values to choose from.
+    got, exact = (values[gross & prediction.exact] for values in (sample.got, sample.exact))
+    exact_by_luck = np.fmax(spacing(exact, sample.fmt) / np.abs(got - exact) / 2, _EXACT_BY_LUCK)
     return float(
         one_step_by_luck ** how_many(hits & ~gross)
-        * _EXACT_BY_LUCK ** how_many(gross & prediction.exact)
+        * exact_by_luck.clip(max=1).prod()
         * _NEAR_BY_LUCK ** how_many(gross & ~prediction.exact)
     )
 

@@ -132,6 +132,9 @@ class Standard(ABC):
     # The mean error, in steps, that the allowance may hide beyond that of the frameworks' kernels.
     # Infinite where a sound kernel's bias may fill the allowance.
     most_bias = 0.1
+    # A part that errs by under this share of its values may only be noisier than the rest, and not
+    # misplaced. Where each result is known to about a step, any clear error is evidence.
+    most_noise = 0.0
     # Why a sound kernel's results differ, if f32 arithmetic is not all of it.
     noise_message = ""
     # Whether the allowance is so sure that an error of one step beyond it fails by itself.

@@ -18,7 +18,7 @@ from bf16cli.analysis.judging.suspects.prediction import (
     loosely,
     marking,
 )
-from bf16cli.analysis.judging.suspects.replays import Variant, best_of, sound_results, trial_of
+from bf16cli.analysis.judging.suspects.replays import Variant, best_of, is_noisier, sound_results, trial_of
 from bf16cli.analysis.judging.trends import MIN_WITNESSES
 from bf16cli.engine.attention import Scene, exponentials, softmax, totals
 from bf16cli.formats.arrays import Array, round_array, spacing
@@ -191,7 +191,7 @@ def _summed_in(fmt: Format, block: int, weights_fmt: Format, scene: Scene) -> Ar
 
 
 def _narrow_accumulator(fmt: Format, case: Case[AttentionExcerpt]) -> _Variants:
-    if not case.is_outside:
+    if not case.is_outside and not case.once(is_noisier):
         return
     for block in _block_sizes(case):
         message = (

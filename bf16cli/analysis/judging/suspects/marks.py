@@ -16,8 +16,8 @@ AT_SPECIAL_VALUES = (
     "It is wrong only where an input or the result is NaN, infinite or masked. Look for inf - inf"
     " or 0*inf, and for a min, max or comparison that drops a NaN."
 )
-# The rounding of a whole model in bf16 comes to about 3% of its logits' size. Twice that is gross.
-_GROSS = 1 / 16
+# Errors of up to this many epsilons, four roundings, are noise unless they go one way.
+_NOISE_EPSILONS = 2
 _ONE_SIDED = 0.95
 
 
@@ -34,14 +34,13 @@ def _is_plain_noise(sample: Sample[Excerpt], blamed: Array, inside: Array) -> bo
     """Whether the part may only have been computed in another order, as a cached step is."""
     errors, sizes = (sample.got - sample.exact)[blamed], np.abs(sample.exact)
     typical = np.median(sizes[inside | blamed])
-    if not np.median(np.abs(errors) / np.maximum(sizes[blamed], typical)) < _GROSS:
-        return False
-    # A whole model's rows each have an offset, so only a known op's one-sided errors tell.
-    is_one_sided = any(
+    share = np.median(np.abs(errors) / np.maximum(sizes[blamed], typical))
+    if share < sample.standard.most_noise:
+        return True
+    return share < _NOISE_EPSILONS * sample.fmt.epsilon and not any(
         how_many(errors * signs > 0) >= max(MIN_WITNESSES, _ONE_SIDED * errors.size)
         for _, signs in directions(sample.exact[blamed])
     )
-    return not (is_one_sided and sample.standard.knows_the_op)
 
 
 def region(case: Case[Excerpt]) -> Iterator[Prediction]:

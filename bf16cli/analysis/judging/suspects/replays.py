@@ -18,7 +18,7 @@ from bf16cli.analysis.judging.trends import MIN_WITNESSES
 from bf16cli.engine.contraction import BLOCK, Piece, Placed, replayed
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.encoding import same_values
-from bf16cli.measures.sums import how_many
+from bf16cli.measures.sums import how_many, norm
 
 # What a kernel with the mistake holds before it rounds, and what to say of it.
 Variant = tuple[Callable[[Piece], Array], str]
@@ -33,6 +33,9 @@ _EXPLAINS, _PROVES, _SETTLES = 2, 4, 100
 # The evidence that a mistake needs. Some hundred variants are tried, so one of them then matches
 # by luck in a few outputs of 100.
 _LEAST_BITS = 12
+# A sound attention rounds its weights and its result. A third rounding, as of the parts of split
+# keys, makes its rms error 1.22 times as large.
+_NOISIER = 1.35
 
 
 @dataclass
@@ -72,6 +75,18 @@ def _sound_results(case: ContractionCase) -> list[Array]:
 
 def sound_results(case: ContractionCase) -> list[Array]:
     return case.once(_sound_results)
+
+
+def is_noisier(case: ContractionCase) -> bool:
+    """Whether the output errs clearly more than each of the frameworks' kernels would."""
+    sample = case.sample
+    units = sample.excerpt.error_units(sample.fmt)
+
+    def error(values: Array) -> float:
+        return norm(np.nan_to_num((values - sample.exact) / units, posinf=0, neginf=0))
+
+    usual = max((error(sample.stored(values)) for values in sound_results(case)), default=0)
+    return 0 < _NOISIER * usual < error(sample.got)
 
 
 def _is_worth_trying(case: ContractionCase) -> bool:
@@ -127,7 +142,7 @@ def if_it_fits(case: ContractionCase, values: Array, message: str) -> Iterator[P
     is_proof = (
         not case.is_outside
         and sample.excerpt.has_spare_room
-        and own_misfit * _PROVES < case.once(_misfit_with_drift)
+        and (own_misfit * _PROVES < case.once(_misfit_with_drift) or case.once(is_noisier))
     )
     if not is_proof and not case.is_outside:
         return
