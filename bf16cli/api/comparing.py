@@ -11,7 +11,7 @@ from bf16cli.analysis.judging.logits import compare_logits
 from bf16cli.analysis.judging.max_error import gate_checkpoint, gate_tensor
 from bf16cli.api.workspace import Workspace
 from bf16cli.errors import InputError, ShapeError
-from bf16cli.formats.elements import BF16
+from bf16cli.formats.elements import BF16, F32
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.verdict import CheckRecord
 from bf16cli.tensors.pairing import describe, differ_in_shape, fits
@@ -95,6 +95,10 @@ def _record(
         return _of_several(got, reference, baseline, detail, space)
     mine = only_tensor(got)
     theirs = _beside(mine, only_tensor(reference), detail, space)
+    is_pattern_table = theirs.is_literal and theirs.narrow_format is space.fmt
+    if is_pattern_table and mine.element.fmt is F32 and not mine.is_exact_in(space.fmt):
+        # A decoder's output is set against `all`, whose format is what `dtype` then names.
+        space.use_format(F32)
     has_format = "dtype" in space.settings or format_to_judge(mine, None)
     if not mine.count or not (wants_values or has_format):
         pair = Source([mine]), Source([replace(theirs, name=mine.name, shape=mine.shape)])

@@ -6,7 +6,7 @@ from bf16cli.records.verdict import VERDICTS, Reason
 from bf16cli.render.errors import gate_message, l2_text
 from bf16cli.render.findings import lead_with_bad_scales
 from bf16cli.render.screen import BAD, FAINT, Cell, Screen, badge, styled
-from bf16cli.render.verdict import show_judgement
+from bf16cli.render.verdict import MOST_ULP, show_judgement
 from bf16cli.text import counted, listed, shape_text
 
 
@@ -26,6 +26,10 @@ def _unpaired(report: CheckpointRecord) -> str:
 
 def _figure(value: float | None) -> str:
     return "" if value is None else rough(value)
+
+
+def _steps(most: int | None) -> str:
+    return "" if most is None else str(most) if most <= MOST_ULP else f">{MOST_ULP}"
 
 
 def _marked(text: str, row: TensorVerdict) -> Cell:
@@ -111,7 +115,7 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
             row.name,
             _marked(row.verdict, row),
             f"{row.mismatches:,}",
-            "" if row.max_steps is None else f"{row.max_steps:,}",
+            _steps(row.max_steps),
             row.dtype if row.rel_l2 is None else rough(row.rel_l2),
             "" if row.bias is None else f"{row.bias:+z.2f}",
             row.cause.id if row.cause else "",

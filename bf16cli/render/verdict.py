@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from bf16cli.formats.elements import BF16, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.records.checkpoints import CheckpointRecord
 from bf16cli.records.common import Subject
@@ -15,11 +14,8 @@ from bf16cli.text import counted, index_text, percent
 
 # An atol above this share of the values' rms would let small values be anything.
 _LOOSEST = 1 / 32
-# The rounding of a whole model comes to 3 to 10 epsilons of relative L2 error. Up to this many, two
-# tensors cannot tell it from a bug. An f32 result counts as bf16 here, since a model may widen it.
-_EPSILONS_OF_A_MODEL = 16
 # From this ULP error on, a result is just near zero, and its absolute error says more.
-_MOST_ULP = 100
+MOST_ULP = 100
 # Fewer results cannot show a bias of half a step.
 _ENOUGH_FOR_A_BIAS = 32
 # From this share of failures on, the fault is everywhere.
@@ -43,7 +39,7 @@ def _failures(j: Judgement, count: int) -> str:
         also = ", or NaN or inf on one side" if j.nonfinite_mismatches else ""
         worst = max((e.ulp_error for e in j.worst if math.isfinite(e.ulp_error)), default=0)
         largest = max((e.abs_error for e in j.largest if math.isfinite(e.abs_error)), default=0)
-        most = f"{rough(worst)} ULP" if worst < _MOST_ULP or not largest else rough(largest)
+        most = f"{rough(worst)} ULP" if worst < MOST_ULP or not largest else rough(largest)
         rival = "a few roundings explain" if _is_comparison(j) else "a sound kernel's"
         rival = "the baseline's errors explain" if _has_baseline(j) else rival
         what = f"further off than {rival}" + (f" (by up to {most}{also})" if worst else also)
@@ -104,14 +100,7 @@ def _guessed_format(j: Judgement) -> str:
     return f" The {j.stored_as} values are all bf16 values, so are judged as bf16."
 
 
-def _may_be_rounding(j: CheckRecord | CheckpointRecord) -> bool:
-    """Whether a whole model's rounding could leave two tensors this far apart."""
-    epsilon = BF16.epsilon if j.dtype == "f32" else (find_format(j.dtype) or BF16).epsilon
-    is_slight = j.rel_error.l2 < _EPSILONS_OF_A_MODEL * epsilon
-    return _is_comparison(j) and is_slight and not _has_baseline(j)
-
-
-def _cause(j: CheckRecord | CheckpointRecord) -> str | None:
+def _cause(j: Judgement) -> str | None:
     cause = j.cause
     # A cause that is a finding too has been shown, unless the two say different things.
     shown = {finding.id for finding in j.findings} - {"overflow", "cast-inputs"}
@@ -120,20 +109,12 @@ def _cause(j: CheckRecord | CheckpointRecord) -> str | None:
     if cause.id == "unexplained":
         # A sound output gets a tolerance that it passes, even if it fails the one that was given.
         is_sound = j.passes_with.mixed is not None
-        if j.verdict == "close" and _may_be_rounding(j) and not j.gate:
+        if j.verdict == "close" and _is_comparison(j) and not j.gate:
             return (
                 "Two tensors cannot tell these errors from a small bug. `bf16 check` can, from the"
                 " op and its inputs."
             )
-        if is_sound or j.verdict != "fail":
-            return None
-        if _may_be_rounding(j):
-            return (
-                "unexplained. Two tensors cannot tell the rounding of many steps from a bug. To"
-                " tell, give an f32 or f64 result as the reference, and a trusted narrow one as"
-                " `baseline`."
-            )
-        return f"unexplained. {cause.message}"
+        return None if is_sound or j.verdict != "fail" else f"unexplained. {cause.message}"
     if cause.id == "f32-formula" and j.verdict == "close":
         # The noise of a sound kernel is no mistake that needs a name.
         return cause.message
@@ -219,7 +200,7 @@ def _error_lines(j: Judgement, count: int) -> list[str]:
     if not j.measured:
         return [counts_line(j)] if j.nonfinite_mismatches else []
     largest = f"max absolute {rough(j.abs_error.max)}"
-    if j.ulp_error.max < _MOST_ULP:
+    if j.ulp_error.max < MOST_ULP:
         largest += f", max ULP {rough(j.ulp_error.max)}"
     if j.floor_ratio is not None:
         largest = f"{rough(j.floor_ratio)} times the floor; {largest}"
@@ -228,9 +209,7 @@ def _error_lines(j: Judgement, count: int) -> list[str]:
     return [largest, counts_line(j)]
 
 
-def show_judgement(
-    screen: Screen, j: CheckRecord | CheckpointRecord, count: int, summary: str | None = None
-) -> None:
+def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
     """`summary` replaces the verdict's own sentence."""
     gate = f" {gate_message(j.gate, count)}" if j.gate else ""
     badge = styled(j.verdict.upper() + "  ", _BADGE_STYLES.get(j.verdict, GOOD))
@@ -240,7 +219,10 @@ def show_judgement(
         _show_measures(screen, j)
     screen.findings(j.findings)
     cause = _cause(j)
-    facts: list[tuple[str, Cell]] = [("where", j.where.message)] if j.where and count > 1 else []
+    tensors = j.tensors if isinstance(j, CheckpointRecord) else []
+    whose = next((f"in {row.name}, " for row in tensors if row.cause is j.cause), "")
+    facts: list[tuple[str, Cell]] = []
+    facts += [("where", whose + j.where.message)] if j.where and count > 1 else []
     facts += [("cause", cause)] if cause else []
     if count > 1 and _goes_by_value(j, count):
         facts += _labelled("values", [_region(region, j.axis) for region in j.regions])
@@ -257,7 +239,7 @@ def show_judgement(
 def _show_worst(screen: Screen, report: CheckRecord) -> None:
     fails_gate = report.gate and not report.gate.passed
     worst = [e for e in report.worst if e.bits != e.expected_bits or fails_gate]
-    if report.largest and any(_MOST_ULP <= e.ulp_error < math.inf for e in worst):
+    if report.largest and any(MOST_ULP <= e.ulp_error < math.inf for e in worst):
         worst = report.largest
     if not worst:
         return

@@ -190,5 +190,7 @@ class TensorStandard(Standard):
     def baseline_record(self, rel_l2: float) -> Baseline | None:
         return None
 
-    def findings(self) -> list[Finding]:
-        return narrow_reference(self.reference, self.fmt)
+    def findings(self, mismatches: int) -> list[Finding]:
+        # An output that mostly equals a narrow reference is a widened copy, as a decoder's is.
+        is_copy = 2 * mismatches < self.order.count
+        return [] if is_copy else narrow_reference(self.reference, self.fmt)

@@ -68,6 +68,12 @@ CANNOT_TELL = (
     "Two tensors cannot tell that from a small bug. `bf16 check` can, from the op and its inputs."
 )
 UNEXPLAINED = Cause("unexplained", 0.0, "No known mistake predicts these mismatches.")
+MAY_BE_ROUNDING = Cause(
+    UNEXPLAINED.id,
+    0.0,
+    "Two tensors cannot tell the rounding of many steps from a bug. To tell, give an f32 or f64"
+    " result as the reference, and a trusted narrow one as `baseline`.",
+)
 
 
 def with_hint(record: CheckRecord, hint: str) -> CheckRecord:
@@ -139,7 +145,9 @@ def other_default(name: str, value: float, usual: float, count: int) -> Finding:
 
 def with_narrow_output(record: _Judgement, got: Tensor, own: Format) -> _Judgement:
     """Names the failure of an f32 output that is about right for the narrow values it holds."""
-    is_open = own is F32 and record.cause == UNEXPLAINED and record.verdict == "fail"
+    is_open = (
+        own is F32 and record.cause in (UNEXPLAINED, MAY_BE_ROUNDING) and record.verdict == "fail"
+    )
     for fmt in (BF16, F16) if is_open and record.mismatches >= FEW_RESULTS else ():
         if not is_gross(record.rel_error.l2_finite, fmt) and got.is_exact_in(fmt):
             message = (

@@ -174,7 +174,10 @@ class Judge:
     def judgement(self, tally: VerdictTally, workers: Workers) -> Judgement:
         standard, tallied = self.standard, tally.figures
         figures = tallied.record(standard.order.index, standard.axis_name)
-        findings = [*standard.findings(), *right_overflows(tallied.right_overflows, standard.fmt)]
+        findings = [
+            *standard.findings(figures.mismatches),
+            *right_overflows(tallied.right_overflows, standard.fmt),
+        ]
         if not figures.mismatches and not tally.beyond_tolerance:
             passes_with = tallied.passes_with()
             return Judgement(

@@ -161,6 +161,6 @@ class Standard(ABC):
     def sound_rounding(self) -> Rounding:
         return self.rounding.for_inputs() if self.rounding.is_random else self.rounding
 
-    def findings(self) -> list[Finding]:
+    def findings(self, mismatches: int) -> list[Finding]:
         """What there is to say of the standard itself."""
         return []

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bf16cli.formats.arrays import Array, round_array, spacing
-from bf16cli.formats.elements import Format
+from bf16cli.formats.elements import E4M3, F16, Format
 from bf16cli.measures.sums import how_many
 
 # Narrowest first. `{values}` stands for the inputs, or for the references.
@@ -11,8 +11,12 @@ VALUE_CLASSES = (
     "the {values} that are zero",
     "the subnormal {values}",
     "the subnormal results",
+    "the {values} that are subnormal in f16",
+    "the {values} that are subnormal in e4m3",
     "the ties, whose reference lies halfway between two values",
+    "the huge {values}, whose double overflows",
     "the huge {values}, whose square overflows",
+    "the huge {values}, which overflow f16",
     "the negative {values}",
     "the positive {values}",
 )
@@ -31,8 +35,12 @@ def classes_of(values: Array, reference: Array, fmt: Format) -> Array:
         values == 0,
         (size > 0) & (size < fmt.min_normal),
         (result > 0) & (result < fmt.min_normal),
+        *((size > 0) & (size < narrow.min_normal) for narrow in (F16, E4M3)),
         is_tie,
-        np.isfinite(size) & (size > fmt.max_value**0.5),
+        *(
+            np.isfinite(size) & (size > most)
+            for most in (fmt.max_value / 2, fmt.max_value**0.5, F16.max_value)
+        ),
         values < 0,
         values > 0,
     )

@@ -25,14 +25,17 @@ from bf16cli.analysis.judging.trends import (
 from bf16cli.analysis.judging.value_classes import VALUE_CLASSES, classes_of, failing_class
 from bf16cli.analysis.judging.where import Structure, structure_of, where_of
 from bf16cli.formats.arrays import Array
+from bf16cli.measures.deviation import DAMAGED
 from bf16cli.measures.places import Places
-from bf16cli.measures.sums import how_many, ratio
+from bf16cli.measures.sums import how_many, norm, ratio
 from bf16cli.measures.tally import Tally
 from bf16cli.records.common import Finding
 from bf16cli.records.verdict import Cause, Figures, Judgement, PassesWith, Reason, Where
 
 # Where noise accounts for this share of the mismatches, the rest would match a mistake by luck.
 _MOSTLY = 0.75
+# One rounding more than the last makes a quarter of the results differ.
+_NOISY = 0.2
 
 
 @dataclass
@@ -220,6 +223,17 @@ class Deliberation:
             self.excused or excess_spread(sample, Grade.FLUSHED)
         )
 
+    def _unexplained(self) -> Cause:
+        """Of two bare tensors, the failures may be the tail of a noise that fills their rows."""
+        sample, excerpt = self.sample, self.sample.excerpt
+        if sample.standard.knows_the_op or excerpt.baseline is not None or self.value_class:
+            return findings.UNEXPLAINED
+        in_rows = np.isin(excerpt.rows, excerpt.rows[self.blamed]) & np.isfinite(sample.exact)
+        error, size = norm((sample.got - sample.exact)[in_rows]), norm(sample.exact[in_rows])
+        is_noisy = how_many(sample.differs & in_rows) >= _NOISY * how_many(in_rows)
+        is_slight = error < DAMAGED * size
+        return findings.MAY_BE_ROUNDING if is_noisy and is_slight else findings.UNEXPLAINED
+
     def _cause(self, is_sound: bool) -> Cause:
         sample, habit, found = self.sample, self.habit, self.diagnosis
         if not is_sound or not habit:
@@ -227,7 +241,8 @@ class Deliberation:
             message = sample.standard.noise_message or usual
             noise = replace(findings.NOISE, explained=self.noise_share, message=message)
             is_noise = self.is_mostly_noise if is_sound else self.noise_share == 1 and not self.lean
-            return found.cause if found else noise if is_noise else findings.UNEXPLAINED
+            unexplained = findings.UNEXPLAINED if is_sound else self._unexplained()
+            return found.cause if found else noise if is_noise else unexplained
         covered = ratio(
             how_many(sample.differs & (sample.grades <= habit)), how_many(sample.differs)
         )

@@ -18,7 +18,13 @@ from bf16cli.analysis.judging.suspects.prediction import (
     loosely,
     marking,
 )
-from bf16cli.analysis.judging.suspects.replays import Variant, best_of, is_noisier, sound_results, trial_of
+from bf16cli.analysis.judging.suspects.replays import (
+    Variant,
+    best_of,
+    is_noisier,
+    sound_results,
+    trial_of,
+)
 from bf16cli.analysis.judging.trends import MIN_WITNESSES
 from bf16cli.engine.attention import Scene, exponentials, softmax, totals
 from bf16cli.formats.arrays import Array, round_array, spacing
