@@ -41,7 +41,7 @@ def _is_data(given: object, depth: int = 0) -> bool:
         _refuse_depth(depth)
         are_numbers = set(map(type, given)) <= {int, float, bool}
         return are_numbers or all(_is_data(part, depth + 1) for part in given)
-    return isinstance(given, Number | PathLike) or hasattr(given, "__array__")
+    return isinstance(given, Number | PathLike) or hasattr(type(given), "__array__")
 
 
 def _attributes(given: object) -> Mapping[str, object] | None:

@@ -196,6 +196,10 @@ def _labelled(label: str, texts: Sequence[str]) -> list[tuple[str, Cell]]:
     return [("" if number else label, text) for number, text in enumerate(texts)]
 
 
+def _has_other_formats(report: CheckpointRecord) -> bool:
+    return any(row.rel_l2 is not None and row.dtype != report.dtype for row in report.tensors)
+
+
 def _error_lines(j: Judgement, count: int) -> list[str]:
     if not j.measured:
         return [counts_line(j)] if j.nonfinite_mismatches else []
@@ -228,7 +232,10 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
         facts += _labelled("values", [_region(region, j.axis) for region in j.regions])
         if j.axis != "reference":
             facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
-    facts += _labelled("error", _error_lines(j, count))
+    lines = _error_lines(j, count)
+    if lines and isinstance(j, CheckpointRecord) and _has_other_formats(j):
+        lines[0] = f"of the {j.dtype} tensors: {lines[0]}"
+    facts += _labelled("error", lines)
     if bits := j.effective_bits:
         least = "at least " if bits.is_lower_bound else ""
         facts.append(("sums", f"{least}{bits.value:g} effective bits (bf16 has 8, f32 24)"))

@@ -221,9 +221,13 @@ def with_other_cast(
         return None
     # f16 and tf32 give the same values in f16's range, so one that is allowed comes first.
     casts.sort(key=lambda cast: (not cast.is_allowed(detail), cast.fmt is F16))
-    best, least = None, misfit({})
-    for cast in casts:
-        if (own := misfit(cast.cast)) < CLEARLY_BETTER * least:
+    best, least, misfits = None, misfit({}), [misfit(cast.cast) for cast in casts]
+    for cast, own in zip(casts, misfits, strict=True):
+        if own < CLEARLY_BETTER * least:
             best, least = cast, own
+    if not best and record.cause and not record.cause.explained:
+        # Under another fault no cast fits clearly, but one that is meant may let that be named.
+        allowed = [number for number, cast in enumerate(casts) if cast.is_allowed(detail)]
+        best = casts[min(allowed, key=misfits.__getitem__)] if allowed else None
     found = best.verdict(record, judged(best.cast), detail) if best else record
     return found if found is not record else None
