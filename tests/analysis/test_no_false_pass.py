@@ -147,7 +147,7 @@ def test_the_assertions_want_equal_shapes():
     pairs = [(x[0][:, None], x[0]), (x[:1], x[:1].T), (np.ones((8, 8)), np.ones((1, 1)))]
     for got, want in [*pairs, ({"a": x[None], "b": x}, {"a": x, "b": x})]:
         assert compare(got, want).passed
-        with pytest.raises(AssertionError, match="^layer 3\n"):
+        with pytest.raises(AssertionError, match=r"^layer 3\n"):
             assert_close(got, want, msg="layer 3")
     with pytest.raises(AssertionError, match="SHAPES"):
         assert_correct("abs", x[0], got=abs(x[0])[:, None], msg=str.upper)
