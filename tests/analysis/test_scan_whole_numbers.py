@@ -70,3 +70,22 @@ def test_step_counters_are_not_cast():
     assert [row.name for row in report.tensors if row.skipped] == ["state.0.step"]
     assert not report.findings
     assert bf16cli.scan({"w": weights, "mask": np.array(-1e9)}, dtype="f16").total.overflow == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "finding_id", "other", "is_advised"),
+    [
+        ([1e6, 0.5], "f16", "overflow", "bf16", True),
+        ([-3.4e38, 0.5], "f16", "overflow", "bf16", False),
+        ([1e-20, 0.5], "f16", "underflow", "bf16", True),
+        ([1e-60, 0.5], "f16", "underflow", "bf16", False),
+        (range(1000, 1100), "bf16", "integers-collide", "f32", True),
+        (range(1_700_000_000, 1_700_000_100), "bf16", "integers-collide", "f32", False),
+    ],
+)
+def test_a_format_is_advised_only_if_it_holds_the_values(
+    values, dtype, finding_id, other, is_advised
+):
+    findings = bf16cli.scan(np.array(values, float), dtype=dtype).findings
+    (finding,) = (finding for finding in findings if finding.id == finding_id)
+    assert (other in finding.message) == is_advised

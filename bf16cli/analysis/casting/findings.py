@@ -53,6 +53,8 @@ class Scanned:
     whole: Sequence[tuple[TensorScan, Whole, Format | None]]
     # The size of a step, or the name of a tensor of steps.
     update: float | str | None
+    # Whether some values lie below the normal numbers of bf16.
+    has_tiny_values: bool
 
     @property
     def has_several(self) -> bool:
@@ -82,13 +84,17 @@ def findings_of(seen: Scanned, fmt: AnyFormat) -> list[Finding]:
     return [finding for finding in found if finding.count]
 
 
-def _or_bf16(fmt: Format) -> str:
-    """It helps only where the format has a smaller range than bf16."""
-    return ", or use bf16" if fmt.max_value < BF16.max_value / 2 else ""
+def _or_bf16(seen: Scanned, fmt: Format) -> str:
+    """It helps only where the format has a smaller range than bf16, and the values fit in that."""
+    fits = _largest(seen.total) <= BF16.max_value and not seen.has_tiny_values
+    return ", or use bf16" if fits and fmt.max_value < BF16.max_value / 2 else ""
 
 
-def _range_ends(fmt: Format) -> str:
-    return f"{fmt.name} ends at {brief(fmt.max_value)}. Scale the data down{_or_bf16(fmt)}."
+def _range_ends(seen: Scanned, fmt: Format) -> str:
+    ends = f"{fmt.name} ends at {brief(fmt.max_value)}."
+    if BF16.max_value < _largest(seen.total) <= F32.max_value:
+        return f"{ends} Keep f32, or scale the data down. A mask should use the end of {fmt.name}."
+    return f"{ends} Scale the data down{_or_bf16(seen, fmt)}."
 
 
 def _finer_format(fmt: ScaledFormat) -> str:
@@ -102,7 +108,7 @@ def _finer_format(fmt: ScaledFormat) -> str:
     return f"use {finer} there, or keep bf16"
 
 
-def _largest(row: TensorScan) -> float:
+def _largest(row: Effect) -> float:
     return max(abs(row.min or 0), abs(row.max or 0))
 
 
@@ -145,7 +151,7 @@ def _overflow(seen: Scanned, fmt: AnyFormat) -> Found:
         return count, f"{which}: {why}."
     verb = "overflow{s} to " + fmt.overflow_name
     count, which = seen.values_that(verb, lambda effect: effect.overflow)
-    return count, f"{which}: {_range_ends(fmt)}"
+    return count, f"{which}: {_range_ends(seen, fmt)}"
 
 
 @_finding("outliers")
@@ -180,7 +186,7 @@ def _flattered(seen: Scanned, fmt: AnyFormat) -> Found:
 def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, Format):
         count, which = seen.values_that("get{s} clipped", lambda effect: effect.clipped)
-        return count, f"{which}: {_range_ends(fmt)}"
+        return count, f"{which}: {_range_ends(seen, fmt)}"
     total, share = seen.total, seen.total.clipping_share or 0
     if share < (_WORTH_ANOTHER_RULE if fmt.is_mx else _CLIPPING_SHARE):
         return _NOTHING
@@ -208,7 +214,7 @@ def _nonfinite_input(seen: Scanned, fmt: AnyFormat) -> Found:
 def _underflow(seen: Scanned, fmt: AnyFormat) -> Found:
     if isinstance(fmt, Format):
         count, which = seen.values_that("underflow{s} to zero", lambda effect: effect.underflow)
-        return count, f"{which}. If that matters, scale the data up{_or_bf16(fmt)}."
+        return count, f"{which}. If that matters, scale the data up{_or_bf16(seen, fmt)}."
     rows = [row for row in seen.rows if row.cause == "underflow"]
     where = f" of {listed([row.name for row in rows], 2)}" if seen.has_several else ""
     return sum(row.underflow for row in rows), (
@@ -242,7 +248,7 @@ def _subnormal(seen: Scanned, fmt: AnyFormat) -> Found:
     count, which = seen.values_that("become{s} subnormal", lambda effect: effect.subnormal)
     return count, (
         f"{which}. Those keep fewer digits, and some hardware flushes them."
-        f" Scale the data up{_or_bf16(fmt)}."
+        f" Scale the data up{_or_bf16(seen, fmt)}."
     )
 
 
@@ -256,9 +262,10 @@ def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
     lead = (
         f"Only {counted(left, 'distinct value is', 'distinct values are')} left. " if left else ""
     )
+    fits_f32 = fmt is not F32 and max(map(_largest, rows), default=0) <= 2 / F32.epsilon
     return sum(row.count for row in rows), (
         f"{lead}{which} are integers, and {fmt.name} {harm}."
-        f" Keep positions and counts in an integer type{'' if fmt is F32 else ' or f32'}."
+        f" Keep positions and counts in an integer type{' or f32' if fits_f32 else ''}."
     )
 
 

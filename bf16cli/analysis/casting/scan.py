@@ -18,7 +18,7 @@ from bf16cli.analysis.casting.findings import Scanned, cause_of, findings_of
 from bf16cli.analysis.casting.updates import Arrival, Update, paired_steps
 from bf16cli.engine.executor import TASK, Workers
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.encoding import all_values
 from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.measures.sums import how_many, ratio
@@ -211,7 +211,9 @@ def scan(
         if isinstance(update, Source)
         else update
     )
-    seen = Scanned(rows, total, [(rows[n], *why_whole(tensors[n])) for n in integral], named)
+    is_tiny = any(exponent < math.log2(BF16.min_normal) for exponent in whole.exponents)
+    causes = [(rows[n], *why_whole(tensors[n])) for n in integral]
+    seen = Scanned(rows, total, causes, named, is_tiny)
     spoiled = [row.nan + row.inf > 0 for row in rows]
     findings = [*bad_scales(zip(tensors, spoiled, strict=True)), *findings_of(seen, fmt)]
     if not arrivals:
