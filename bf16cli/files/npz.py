@@ -86,4 +86,9 @@ def read(blob: Blob, request: Request) -> Source:
         return pytorch.read(blob, request)
     if "xl/workbook.xml" in archive.namelist():
         raise InputError(f"{request.place} is an Excel workbook. Save the sheet as CSV.")
+    if not any(name.endswith(".npy") for name in archive.namelist()):
+        raise InputError(
+            f"{request.place} is a zip archive with no .npy member, so it holds no tensors that"
+            " bf16 can read. Unpack it, and give one of its files."
+        )
     return _read_members(archive, request)
