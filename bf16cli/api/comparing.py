@@ -107,12 +107,28 @@ def _record(
     return _of_one_tensor(mine, theirs, baseline, detail, space)
 
 
+def _as_texts_mean(
+    got: Source, reference: Source, baseline: Source | None, detail: Detail, space: Workspace
+) -> tuple[Source, Source]:
+    """The labels of texts must agree, and their integers too unless an option asks for less."""
+    if not (labels := space.inputs.options.compared_labels):
+        return got, reference
+    from bf16cli.files.text.labels import refuse_unlike_labels
+    from bf16cli.files.text.written_integers import with_written_integers
+
+    refuse_unlike_labels(labels, 3 if baseline else 2)
+    if baseline or detail.tolerance or {"dtype", "max_error", "logits"} & space.settings.keys():
+        return got, reference
+    return with_written_integers(got, reference)
+
+
 def run_compare(
     got: Source, reference: Source, baseline: Source | None, detail: Detail, space: Workspace
 ) -> CheckRecord | CheckpointRecord:
     limits = space.settings.get("max_error")
     if limits and isinstance(limits.given, dict) and "kl" in limits.given:
         space.settings["logits"] = True
+    got, reference = _as_texts_mean(got, reference, baseline, detail, space)
     record = _record(got, reference, baseline, detail, space)
     if not limits:
         return record

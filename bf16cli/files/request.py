@@ -1,7 +1,7 @@
 """What every reader is given, and the checks that they share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bf16cli.errors import InputError
@@ -10,6 +10,21 @@ from bf16cli.formats.elements import BF16, Format
 from bf16cli.frozen import frozen
 from bf16cli.host import Host
 from bf16cli.tensors.tensor import MAX_RANK, Element, Source
+
+
+@dataclass
+class Labels:
+    """What was skipped beside the values of one text."""
+
+    place: str = ""
+    # The text itself, which only a comparison keeps.
+    pieces: list[str] = field(default_factory=list)
+    # Under a header, times are data, where in a log they tell only when it was printed.
+    has_header: bool = False
+    # The label of the latest row, once there is one.
+    last: list[str] = field(default_factory=list)
+    # Says where its indexes first fail to count up, if they do.
+    miscount: str = ""
 
 
 @frozen
@@ -27,6 +42,8 @@ class ReadOptions:
     is_compared: bool = False
     # An output without elements is right if it should have none.
     may_be_empty: bool = False
+    # Each text that is read for a comparison adds its labels here.
+    compared_labels: list[Labels] = field(default_factory=list)
 
 
 @frozen
@@ -41,6 +58,7 @@ class Request:
     as_integers: bool = False
     # Opens a further file of this input, such as a shard, so that no output can replace it.
     open_file: Callable[[Path], DiskFile] = DiskFile
+    labels: Labels = field(default_factory=Labels)
 
     @property
     def label(self) -> str:

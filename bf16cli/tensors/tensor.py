@@ -149,6 +149,8 @@ class Tensor:
     is_literal: bool = False
     # It comes from NumPy or from text, where bf16 values have to be kept in a wider type.
     lacks_bf16: bool = False
+    # It comes from text whose first numbers have no decimal point or exponent.
+    is_written_whole: bool = False
     # `read` shares no open file and no lazy state, so a forked process may call it.
     is_forkable: bool = False
     # How far the true values may lie from these, where they were printed with too few digits.

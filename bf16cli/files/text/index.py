@@ -1,4 +1,4 @@
-"""Tells a first column that only counts the rows: an index, or the offsets of a dump."""
+"""Tells a column that holds no values: an index, or the offsets of a dump."""
 
 import re
 from collections.abc import Sequence
@@ -29,8 +29,28 @@ def counts_rows(column: Sequence[str]) -> bool:
     return all(map(_is_whole, column)) and _steps(list(column)) == {1}
 
 
+def index_beside_decimals(rows: Sequence[Sequence[str]], is_labelled: bool = False) -> int | None:
+    """A column of whole numbers before the decimals, or after them if its place is negative.
+
+    Indexes need not be in order: threads print as they finish, and a second index starts anew.
+    """
+    if len(rows) < (2 if is_labelled else 3) or not any("." in "".join(row[:9]) for row in rows):
+        return None
+    width = min(len(rows[0]), 9)
+    # After the decimals, a column with only two values holds a class or a flag.
+    for places, fewest in ((range(width), 2), (range(-1, -width, -1), 3)):
+        for place in places:
+            if not all(map(str.isdecimal, column := {row[place] for row in rows})):
+                break
+            if len(column) >= fewest:
+                return place
+    return None
+
+
 def has_index(rows: list[list[str]]) -> bool:
     """Whether the first column only rises or only falls, and stands out from the next ones."""
+    if len(rows) == 1:
+        return bool(re.fullmatch(r"0{6,}", rows[0][0])) and "." in "".join(rows[0][1:9])
     counting = [row for row in rows if _is_whole(row[0])]
     firsts = [row[0] for row in counting]
     others = [cell for row in counting for cell in row[1:9] if cell]

@@ -9,6 +9,7 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
+from bf16cli.files.text.labels import keep_labels
 from bf16cli.files.text.lists import IN_QUOTES, flattened
 from bf16cli.files.text.numbers import CellSpool
 from bf16cli.files.text.skipping import holds_a_value, left_out, note_skipped
@@ -41,6 +42,7 @@ def _by_name(value: Any) -> dict[str, Any]:
 
 def _check_index(keys: list[str], request: Request) -> None:
     """A column is read in the order of the file, which its keys may put in doubt."""
+    keep_labels(request, "\n".join(keys))
     if keys == list(map(str, range(len(keys)))):
         return
     # Whole numbers without leading zeros rise as their lengths and then their digits do.
@@ -129,7 +131,8 @@ def _tensor(value: Any, request: Request) -> Tensor:
 
 
 def _skip_keys(skipped: dict[str, Any], request: Request) -> None:
-    for name, value in skipped.items() if request.options.is_compared else ():
+    for name, value in sorted(skipped.items()) if request.options.is_compared else ():
+        keep_labels(request, f"{name}: " + "\n".join(map(str, _as_list(value))))
         for cell in _first_cells(value):
             if holds_a_value(cell, request):
                 advice = "Name the key to compare, as in FILE:KEY."

@@ -8,13 +8,16 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
-from bf16cli.files.text.numbers import CellSpool
+from bf16cli.files.text.index import index_beside_decimals
+from bf16cli.files.text.numbers import CellSpool, Integers
 from bf16cli.files.text.words import choose_words
-from bf16cli.tensors.tensor import MAX_RANK, Tensor
+from bf16cli.tensors.tensor import MAX_RANK, Element, Tensor
+from bf16cli.text import listed
 
 ELEMENT = re.compile(r"[^\s,\[\]]++")
 IN_QUOTES = "has a comma or a space inside quotes. Write plain numbers."
 _SAMPLE_CHARACTERS = 8192
+_WIDEST_INDEXED_ROW = 5
 # Stretches of bounded length that cut no element in two. A run also holds no bracket.
 _WINDOW = re.compile(r"(?s).{1,500000}[^\s,]*")
 _RUN = re.compile(r"[^\[\]]{1,65536}[^\s,\[\]]*")
@@ -58,14 +61,31 @@ def shape_of(text: str, place: str) -> tuple[int, ...]:
     return flattened(nested, place)[1]
 
 
-def read_list(text: str, request: Request, has_wide_words: bool = False) -> Tensor:
-    """`has_wide_words` says that the text states a dtype whose elements are not bytes."""
+def refuse_indexes(cells: list[str], shape: tuple[int, ...], request: Request) -> None:
+    """A list of short rows, as enumerate gives, may hold indexes beside its values."""
+    if len(shape) == 2 and 1 < (width := shape[1]) <= _WIDEST_INDEXED_ROW:
+        rows = [cells[start : start + width] for start in range(0, len(cells) - width + 1, width)]
+        if request.options.header is None and (place := index_beside_decimals(rows)) is not None:
+            raise InputError(
+                f"{request.place}: the column that begins {listed([r[place] for r in rows[:3]])}"
+                " looks like an index. Keep only the values. If it is data, add `header=False`."
+            )
+
+
+def read_list(
+    text: str, request: Request, has_wide_words: bool = False, integers: Element | None = None
+) -> Tensor:
+    """`has_wide_words` says that the text states a dtype whose elements are not bytes.
+
+    `integers` is the type of a tensor of integers, unless they are bit patterns.
+    """
     for pattern, problem in _FAULTS.items():
         if re.search(pattern, text):
             raise InputError(f"{request.place} {problem}")
     text = text.replace('""', "null").replace("''", "null").replace('"', "").replace("'", "")
     sample = ELEMENT.findall(text[:_SAMPLE_CHARACTERS])
-    spool = CellSpool(request, choose_words(sample, request, True, has_wide_words))
+    words = choose_words(sample, request, True, has_wide_words)
+    spool = CellSpool(request, Integers(integers) if integers and not words else words)
     for window in _WINDOW.finditer(text):
         spool.add(ELEMENT.findall(window[0]))
     shape = shape_of(text, request.place)

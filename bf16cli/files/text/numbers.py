@@ -6,11 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
+from bf16cli.files.text.identified import IdentifiedValues
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.decimals import read_decimals
-from bf16cli.formats.elements import Format
+from bf16cli.formats.elements import FLOAT_FORMATS, Format
 from bf16cli.formats.parsing import MAX_NUMBER_LENGTH, try_number
 from bf16cli.formats.scalar import keep_side
 from bf16cli.tensors.storage import Spool
@@ -22,12 +25,14 @@ MISSING = re.compile(r"(?i)|n[/.]?a\.?|<na>|null|nil|none|missing|[-\u2013\u2014
 # The bits of a NaN that no text reads as.
 GAP = 0x7FF8_0000_0000_0001
 _TRUTHS = {"true": "1", "false": "0"}
-# Full-width forms, no-break spaces and the typographic minus.
+# Full-width forms, no-break spaces and the typographic forms of a minus.
 _PLAIN_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
-    "\xa0\u202f\N{MINUS SIGN}", "  -"
+    "\xa0\u202f\N{MINUS SIGN}\N{EN DASH}", "  --"
 )
 # The common case, which is quick to tell.
 _SIMPLE = re.compile(r"-?\d++\.?\d*+(?:e[-+]\d++)?")
+_WHOLE = re.compile(r"\s*[-+]?[0-9]+\s*")
+_SAMPLE_CELLS = 1000
 _LEAD = r"[-+]?[1-9][0-9]{0,2}"
 # 1,234 and 1.234 each mean two things, depending on where the file was written.
 _ONE_GROUP = re.compile(rf"{_LEAD}[.,][0-9]{{3}}")
@@ -106,6 +111,27 @@ class Numbers:
         return values
 
 
+@dataclass
+class Integers:
+    """Read exactly, since doubles skip some integers above 2^53."""
+
+    element: Element
+
+    def read(self, cells: Sequence[str]) -> Array:
+        values = np.empty(len(cells), self.element.storage)
+        for position, cell in enumerate(cells):
+            try:
+                values[position] = int(cell)
+            except (ValueError, OverflowError):
+                problem = f"is no value of {self.element.name}. Correct it, or the dtype."
+                raise BadCell(position, f"{quoted(cell)} {problem}") from None
+        return values
+
+
+def are_written_whole(cells: Iterable[str]) -> bool:
+    return all(map(_WHOLE.fullmatch, cells))
+
+
 def is_number(cell: str) -> bool:
     return bool(_SIMPLE.fullmatch(cell) or (cell and try_number(_plain(cell, None))))
 
@@ -128,20 +154,32 @@ class CellSpool:
         comma = options.decimal_comma if sample else None
         comma = _uses_decimal_comma(sample) if comma is None else comma
         self._cells = cells or Numbers(options.fmt, comma, options.skips_missing)
+        may_identify = options.is_judged and not cells and options.fmt in FLOAT_FORMATS
+        self._identified = IdentifiedValues(options.fmt) if may_identify else None
+        self._is_written_whole = not cells
 
     def add(self, tokens: Sequence[str], where: Callable[[int], str] | None = None) -> None:
         """`where` tells the place in the file of the token at a position."""
         try:
-            self._spool.append(self._cells.read(tokens))
+            values = self._cells.read(tokens)
         except BadCell as bad:
             spot = where(bad.position) if where else f"element {self.count + bad.position}"
             raise InputError(f"{self._request.place}, {spot}: {bad.problem}") from None
+        self._spool.append(values)
+        if self._identified and not self._identified.add(tokens, values):
+            self._identified = None
+        if self.count < _SAMPLE_CELLS:
+            self._is_written_whole &= are_written_whole(tokens[:_SAMPLE_CELLS])
         self.count += len(tokens)
 
     def flat(self) -> Tensor:
-        request, element = self._request, self._cells.element
-        read = self._spool.reader(0, element.storage)
-        return Tensor(request.place, request.path, (self.count,), element, read, has_shape=False)
+        request, element, spool = self._request, self._cells.element, self._spool
+        if self._identified and self._identified.is_any_changed:
+            request.note(f"read as the values of {request.options.fmt.name} that print so.")
+            spool = self._identified.spool
+        read = spool.reader(0, element.storage)
+        tensor = Tensor(request.place, request.path, (self.count,), element, read, has_shape=False)
+        return replace(tensor, is_written_whole=self._is_written_whole)
 
 
 def without_gaps(tensors: list[Tensor], request: Request) -> Iterable[Tensor]:

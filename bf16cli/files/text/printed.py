@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from bf16cli.errors import InputError
-from bf16cli.files.bits import refuse_if_ambiguous
 from bf16cli.files.request import ReadOptions, Request
-from bf16cli.files.text.lists import ELEMENT, read_list, shape_of
+from bf16cli.files.text.lists import ELEMENT, read_list, refuse_indexes, shape_of
 from bf16cli.files.text.skipping import note_skipped
 from bf16cli.files.text.words import COMMENT
 from bf16cli.files.text.wrapper import CONSTRUCTOR, ROW, placeholder, skip_wrapper
@@ -17,7 +16,7 @@ from bf16cli.formats.decimals import values_that_print
 from bf16cli.formats.elements import F32, FLOAT_FORMATS, Format, find_format
 from bf16cli.formats.encoding import same_values, to_bits
 from bf16cli.tensors.storage import Spool
-from bf16cli.tensors.tensor import ELEMENTS, Tensor, element_of
+from bf16cli.tensors.tensor import ELEMENTS, Element, Tensor, element_of
 from bf16cli.text import quoted
 
 _VALUE = r"[-+\N{MINUS SIGN}]?(?:\.?\d[\w.]*+(?:[-+]\d++)?|nan|inf(?:inity)?|true|false|null|none)"
@@ -46,6 +45,10 @@ _REST_OF_CALL = re.compile(r"\A(?=,)(?:.*,[ \t]*\n)++.*")
 _DTYPE = re.compile(
     r"dtype[=:] ?(?:dtype\(|<dtype: )?['\"]?(?:\w+\.)*(\w+)|\.(b?float16)\(|\b(u?int(?:8|16))_t\b"
 )
+_SAMPLE_CHARACTERS = 2048
+_OCTAL = re.compile(r"[{,\s][-+]?(0++[1-9]\d*+)[uUlL]*+\s*+[,}]")
+_NOT_WHOLE = re.compile(r"[^-+\d\s,\[\]]")
+_FLOAT_TYPE = re.compile(r"float|double|half", re.I)
 
 
 def _without_sizes(text: str) -> str:
@@ -106,6 +109,9 @@ def _in_brackets(body: str, request: Request) -> str:
         )
         body = COMMENT.sub(" ", body)
     if body[0] == "{":
+        if octal := _OCTAL.search(body):
+            problem = f"{quoted(octal[1])} begins with 0, which makes it octal in C"
+            raise InputError(f"{request.place}: {problem}. Write it in decimal, or with 0x.")
         body = re.sub(r"[uU](?<=[\da-fA-F].)\b", "", body).replace("{", "[").replace("}", "]")
     return _without_calls(body, request.place) if "(" in body else body
 
@@ -156,9 +162,8 @@ def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
     is_fixed = min(decimals) == max(decimals) > 1 and not re.search(r"[\d.][eE]", data)
     uncertainty = 10.0 ** -max(decimals) / 2 if is_cut and ambiguous and is_fixed else 0.0
     read = spool.reader(0, element_of(fmt).storage)
-    return replace(
-        tensor, element=element_of(fmt), read=read, uncertainty=uncertainty, lacks_bf16=True
-    )
+    tensor = replace(tensor, element=element_of(fmt), read=read, is_written_whole=False)
+    return replace(tensor, uncertainty=uncertainty, lacks_bf16=True)
 
 
 def _refuse_missing_elements(text: str, count: int, place: str) -> None:
@@ -181,6 +186,21 @@ def _stated_dtype(text: str, lists: int, place: str) -> str:
     return next(iter(dtypes - {"float"}), "")
 
 
+def _integer_type(bodies: list[str], dtype: str, text: str, place: str) -> Element | None:
+    """Libraries print a tensor of floats with decimal points, or else with its dtype."""
+    if dtype:
+        is_integer = re.fullmatch(r"u?int\d*|long", dtype)
+        return ELEMENTS.get(dtype, ELEMENTS["int64"]) if is_integer else None
+    are_whole = {not _NOT_WHOLE.search(body) for body in bodies}
+    if True not in are_whole or _FLOAT_TYPE.search(text):
+        return None
+    if not re.search(r"(?:tensor|array)\(", text, re.I) or not re.search(r"\d", bodies[0]):
+        return None
+    if False in are_whole:
+        raise InputError(f"{place} holds a tensor of integers beside one of floats. Keep one.")
+    return ELEMENTS["int64"]
+
+
 def read_printed(text: str, request: Request) -> Tensor:
     bodies, wrapper = _take_apart(_without_sizes(text), request)
     data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
@@ -197,11 +217,12 @@ def read_printed(text: str, request: Request) -> Tensor:
     fmt = find_format(dtype)
     if fmt and fmt in FLOAT_FORMATS:
         return _read_as_printed(data, fmt, request)
-    tensor = read_list(data, request, has_wide_words="16" in dtype or "32" in dtype)
+    integers = _integer_type(bodies, dtype, text, request.place)
+    tensor = read_list(data, request, "16" in dtype or "32" in dtype, integers)
+    refuse_indexes(ELEMENT.findall(data[:_SAMPLE_CHARACTERS]), tensor.shape, request)
     own, is_decimal = request.options.fmt, tensor.element.name == "text"
-    if request.options.is_judged and is_decimal and not dtype and not tensor.is_exact_in(own):
+    may_be_cut = is_decimal and not dtype and not tensor.is_written_whole
+    if request.options.is_judged and may_be_cut and not tensor.is_exact_in(own):
         with suppress(InputError):
             return _read_as_printed(data, own, request) if own in FLOAT_FORMATS else tensor
-    if dtype in ELEMENTS and is_decimal and not request.bits_of and not request.as_integers:
-        refuse_if_ambiguous(replace(tensor, element=ELEMENTS[dtype]), request.options.fmt)
     return tensor

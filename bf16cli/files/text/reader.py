@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import partial
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import Labels, Request
 from bf16cli.files.sharded import read_index
-from bf16cli.files.text import json_objects
+from bf16cli.files.text import examined, json_objects
 from bf16cli.files.text.numbers import CellSpool, without_gaps
 from bf16cli.files.text.printed import holds_a_list, read_printed
 from bf16cli.files.text.rows import Blocks, choose_separator
 from bf16cli.files.text.table import Table
-from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words
+from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words, wants_words
 from bf16cli.tensors.storage import BLOCK, Blob
 from bf16cli.tensors.tensor import Source, Tensor
 
@@ -104,6 +104,9 @@ def _read_rows(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
 
 
 def read(blob: Blob, request: Request) -> Source:
+    request = replace(request, labels=Labels(request.place))
+    if request.options.is_compared:
+        request.options.compared_labels.append(request.labels)
     blocks = partial(_blocks, blob, request)
     _, head = next(blocks(end=""), (1, ""))
     if not head.strip():
@@ -113,6 +116,8 @@ def read(blob: Blob, request: Request) -> Source:
         if "weight_map" in values:
             return read_index(values["weight_map"], blob, request)
         tensors = json_objects.read_object(values, request)
+    elif examined.START.match(head) and request.name is None and not wants_words(request):
+        tensors = [examined.read_examined(blocks, request)]
     elif holds_a_list(head):
         tensors = [read_printed(_whole(blob, request), replace(request, name=None))]
     elif len(head) > BLOCK // 4 and not any("\n" in block.rstrip() for _, block in blocks(end="")):

@@ -24,6 +24,8 @@ _DECIMAL_COMMA = re.compile(
     r"[-+\N{MINUS SIGN}]?[0-9]+([.'][0-9]{3})*,[0-9]+([eE][-+]?[0-9]+)?%?,?"
 )
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+# The commas in the milliseconds of Python's logging, and in sizes such as CPUFloatType{2,2}.
+_NO_SEPARATOR = re.compile(r"(?<=\d:\d\d:\d\d),(?=\d{3}\]? +\S)|(?<=\w)\{[\d,]++\}")
 # The header of two columns, which shows that the comma parts them.
 _TWO_NAMES = re.compile(r"#? ?([^\W\d][^,]*)?,\s*([^\W\d][^,]*|0)")
 
@@ -39,7 +41,7 @@ def split_rows(first: int, block: str, separator: str | None) -> Iterator[tuple[
     lines = (_COMMENT.sub("", block) if comments_in(block) else block).split("\n")
     rows = enumerate((line.split(separator) for line in lines), first)
     if '"' not in block:
-        return (row for row in rows if any(map(str.strip, row[1])))
+        return (row for row in rows if "".join(row[1]).strip())
     texts = (line + "\n" if separator else " ".join(line.split()) for line in lines)
     reader = csv.reader(texts, delimiter=(separator or " ")[0], skipinitialspace=True)
     # A lone "" is how a single column holds a missing value.
@@ -62,7 +64,7 @@ def choose_separator(head: str, request: Request) -> str | None:
     texts = (_COMMENT.sub("", line).strip(" ") for line in head.split("\n"))
     filled = islice(filter(re.compile(r"\w").search, texts), _SAMPLE_LINES)
     # A q stands for each quoted cell, which may hold any separator.
-    lines = [re.sub(r'"[^"]*"', "q", line) for line in filled]
+    lines = [_NO_SEPARATOR.sub("", re.sub(r'"[^"]*"', "q", line)) for line in filled]
     body = _data_lines(lines)
     separator = next((mark for mark in ";\t|," if any(mark in line for line in body)), None)
     decimal_comma = request.options.decimal_comma

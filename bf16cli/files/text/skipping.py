@@ -17,7 +17,8 @@ _NO_QUANTITY = re.compile(
     r"""(?<![\d.])(?:\d\d?:\d\d:\d\d(?:[.,]\d++)?|[0-2]\d:\d\d)(?![\d.])  # A time of day
     | (?<![\d.])\d{1,4}([-/.])\d\d?\1\d{1,4}(?![\d.])  # A date or a version
     | ^\[[ ]*+\d++\.\d{6}\] | ^\W?1\d{9}\.\d++  # The seconds that begin a line of a log
-    | (?<=[a-z]-)\d[\d.]*+ | (?<![\w.])(?:cuda|[cgntx]pu|mps|xla):\d++  # llama-3.1, a device
+    | (?:(?<=[a-z]{2}-)|(?<=[a-df-z]-))\d[\d.]*+  # llama-3.1, but not the exponent e-3
+    | (?<![\w.])(?:cuda|[cgntx]pu|mps|xla):\d++  # A device
     | ^\$\d++(?=[ ]=) | ^(?:In[ ]|Out)\[\d++\]:  # The prompts of gdb and IPython""",
     re.I | re.X,
 )
@@ -26,8 +27,20 @@ _ANY_NUMBER = re.compile(r"(?<![\w.])(?:\.?\d|(?:nan|NaN|inf|Inf|Infinity)\b)")
 _NO_WHOLE_NUMBER = re.compile(
     r"(?<![\w.])(?:\d*+\.\d++(?!\.[A-Za-z])|\d++\.?[eE][-+]?\d|0[xX]\w|(?:nan|NaN|inf|Inf|Infinity)\b)"
 )
+_NAME_WITH_DIGITS = re.compile(r"(?<![\w.])(?=[\w.]*[^\W\d])(?=[\w.]*\d)[\w.]++")
 # As in "count = 3", but not in "step=3:", "(pid=7)" or "train.py:12".
 _STATED_NUMBER = re.compile(r"(?:=|(?<!\.py):)\s*+[-+]?\d++(?![:)\]])")
+# No rule tells these digits apart, so lines that differ only in them are checked once.
+FEWER_DIGITS = str.maketrans("456789", "333333")
+
+
+def forms_of(lines: Iterable[str]) -> set[str]:
+    return set("\0".join(lines).translate(FEWER_DIGITS).split("\0"))
+
+
+def without_names(text: str) -> str:
+    """The text without the digits of dates, of devices and of names such as fc1 or 0.weight."""
+    return _NAME_WITH_DIGITS.sub("", _NO_QUANTITY.sub("", text))
 
 
 def holds_a_number(text: str) -> bool:

@@ -1,19 +1,23 @@
 """Text in rows and columns: CSV, a column of numbers, the output of savetxt."""
 
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice, zip_longest
+from operator import itemgetter
 from statistics import mode
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files.request import Request
-from bf16cli.files.text.index import counts_rows, has_index
-from bf16cli.files.text.numbers import MISSING, CellSpool
+from bf16cli.files.text.index import counts_rows, has_index, index_beside_decimals
+from bf16cli.files.text.labels import check_order, keep_labels
+from bf16cli.files.text.numbers import MISSING, CellSpool, are_written_whole
 from bf16cli.files.text.rows import Blocks, choose_separator, comments_in, split_rows
 from bf16cli.files.text.skipping import (
     FACTOR,
+    forms_of,
     holds_a_number,
     holds_a_value,
     left_out,
@@ -32,7 +36,10 @@ _RULE = re.compile(r"(?=.*(---|===|-:|:-))[-+=:|\s]+")
 # A cell that is no number, but was probably meant as one.
 _DAMAGED = re.compile(r"^[($]?[-+\N{MINUS SIGN}]?\.?[0-9]\S*$|\s-?\d*\.\d")
 _PRINT_ALONE = "Print the values alone or as CSV"
+_SIGNS = ("+", "-", "\N{MINUS SIGN}", "\N{EN DASH}")
 _YEAR = re.compile(r"19\d\d|20[0-3]\d")
+# What pandas calls its index.
+_INDEX_NAMES = ("", "Unnamed: 0")
 _SUMMARY = re.compile(r"\s*(grand )?(totals?|sum|mean|average):?\s*", re.I)
 
 
@@ -40,6 +47,11 @@ def _may_have_lost_digits(cells: list[str]) -> bool:
     """As under %.4f: all have the same number of decimals, and one has at most two digits left."""
     is_fixed = len({len(cell.partition(".")[2]) for cell in cells}) == 1
     return is_fixed and any(re.fullmatch(r"[-+]?0\.(?=\d{3,8}$)0*[1-9]?\d", c) for c in cells)
+
+
+def _picker(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
+    """Takes these cells from a row, faster than a loop does."""
+    return itemgetter(*columns) if columns[1:] else itemgetter(slice(columns[0], columns[0] + 1))
 
 
 class Table:
@@ -57,12 +69,7 @@ class Table:
         if max(map(len, rows), default=0) > MAX_COLUMNS:
             raise InputError(f"{self.place} has over {MAX_COLUMNS:,} columns. Save it as .npy.")
         if not any(self._is_value(cell) for row in rows for cell in row):
-            last = found[-1][0] if found else 1
-            text = quoted(head.split("\n", last)[last - 1].strip())
-            raise InputError(
-                f"{self.place}, line {last}: {text} is not a number. The text holds no numbers that"
-                f" stand alone, in rows or in a list. {_PRINT_ALONE}."
-            )
+            raise self._without_values(found)
         first = self._first_data_row(rows)
         above = [row for row in rows[:first] if any(row)]
         self.names = self._names(above[-1], rows[first:]) if above else []
@@ -70,10 +77,21 @@ class Table:
             above, first = [*above, rows[first]], first + 1
             self.names = self._names(above[-1], rows[first:])
         self.first_line, self.sample, self.width = found[first][0], rows[first:], len(rows[first])
-        self._row_lines = [line for line, _ in found[first:]]
+        # The columns that are not read, each with whether whole numbers in it are labels.
+        self._skipped: dict[int, bool] = {}
         self._skip_titles({line: " ".join(filter(None, row)) for line, row in found[:first]})
         if request.name and not self.names:
             self.names = self._names_in_a_comment(head, request.name)
+
+    def _without_values(self, rows: list[tuple[int, list[str]]]) -> InputError:
+        line, row = rows[-1] if rows else (1, [])
+        if joined := next(filter(holds_a_number, row), None):
+            problem = f"the number in {quoted(joined.strip())} is joined to other text"
+            advice = "Put spaces around each value, or print the values alone or as CSV"
+        else:
+            problem = f"{quoted(' '.join(row).strip())} is not a number"
+            advice = f"The text holds no numbers, in rows or in a list. {_PRINT_ALONE}"
+        return InputError(f"{self.place}, line {line}: {problem}. {advice}.")
 
     def _skip_titles(self, above: dict[int, str]) -> None:
         request, titles = (
@@ -89,6 +107,8 @@ class Table:
             if not is_header and holds_a_value(title, request):
                 advice = "Put # before a line that is not data, or name a column."
                 raise left_out(request, f"line {line}", title, advice)
+        for _, title in titles:
+            keep_labels(request, title)
         note_skipped(request, "as a title or header", (title for _, title in titles))
 
     def _names_in_a_comment(self, head: str, wanted: str) -> list[str]:
@@ -191,7 +211,8 @@ class Table:
     def _numeric_columns(self) -> list[int]:
         """All but labels, pandas' index, and unused columns."""
         if not self.names and len(self.sample) == 1:
-            return list(range(self._filled_width))
+            self._refuse_indexes(chosen := list(range(self._filled_width)))
+            return chosen
         names = self.names or [""] * self.width
         columns = list(zip_longest(*self.sample, fillvalue=""))[: self.width]
         used = self._used_columns(names, columns)
@@ -200,37 +221,72 @@ class Table:
         labels = {n for n in may_be_labels if is_text_column(columns[n], self.request)}
         chosen = [n for n in used if n not in labels] or used
         if not self.names:
-            counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
-            if self.request.options.header is None and has_index(counting):
-                operand = typed(f"{self.request.path}:{chosen[:2][-1]}")
-                raise InputError(
-                    f"{self.place}: the column that begins {listed(columns[chosen[0]][:3])} looks"
-                    f" like an index or offsets. Name a column, as in {operand}, or dump with"
-                    " od -An -v. If it is data, add `header=False`."
-                )
-        elif chosen[1:] and chosen[0] == used[0] and names[used[0]] in ("", "Unnamed: 0"):
+            self._refuse_indexes(chosen)
+        elif chosen[1:] and chosen[0] == used[0] and names[used[0]] in _INDEX_NAMES:
             del chosen[0]
         skipped = sorted({*used} - {*chosen})
-        if not self.names or self.request.options.is_compared:
-            self._refuse_values_in(skipped, chosen, columns)
+        if not self.names or self.request.options.is_compared or self.request.options.is_judged:
+            # Without a header, a label stands before its values, and they do not just count rows.
+            may_have_labels = not skipped or not counts_rows(columns[chosen[-1]])
+            self._skipped = {
+                n: bool(self.names) or (n < chosen[-1] and may_have_labels) for n in skipped
+            }
+        self.request.labels.has_header = bool(self.names and skipped)
+        if len(chosen) == 1 < len(self.names):
+            keep_labels(self.request, self.names[chosen[0]])
         pieces = (names[n] or ", ".join(columns[n][:3]) for n in skipped)
         note_skipped(self.request, "the columns that hold an index or text", pieces)
         return chosen
 
-    def _refuse_values_in(
-        self, skipped: list[int], chosen: list[int], columns: list[tuple[str, ...]]
-    ) -> None:
-        """Without a header, a label stands before its values, and they do not just count rows."""
-        are_indexes = bool(skipped) and counts_rows(columns[chosen[-1]])
-        for n in skipped:
-            may_label = self.names or (n < chosen[-1] and not are_indexes)
-            # Such as i=0, i=1 at the start of each row.
-            if not n and may_label and counts_rows([cell.split("=")[-1] for cell in columns[n]]):
-                continue
-            for line, cell in zip(self._row_lines, columns[n], strict=True):
-                if holds_a_value(cell, self.request) if may_label else holds_a_number(cell):
-                    advice = f"{_PRINT_ALONE}, or name the column that holds them."
-                    raise left_out(self.request, f"line {line}", cell, advice)
+    def _refuse_indexes(self, chosen: list[int]) -> None:
+        if self.request.options.header is not None or not chosen:
+            return
+        whole = ([row[n] for n in chosen] for row in self.sample if len(row) > chosen[-1])
+        counting = [row[chosen[0] :] for row in self.sample if row[chosen[0] :]]
+        is_labelled = len(chosen) < self._filled_width
+        place = 0 if has_index(counting) else index_beside_decimals([*whole], is_labelled)
+        if place is not None:
+            cells = [row[chosen[place]] for row in self.sample[:3] if len(row) > chosen[place]]
+            operand = typed(f"{self.request.path}:{chosen[-1 if place >= 0 else 0]}")
+            raise InputError(
+                f"{self.place}: the column that begins {listed(cells)} looks like an index or"
+                f" offsets. Name a column, as in {operand}, or dump with od -An -v."
+                " If it is data, add `header=False`."
+            )
+
+    def _would_lose_a_value(self, cell: str, column: int, is_counter: bool) -> bool:
+        if self.names and not self.request.options.is_compared:
+            return False
+        if not self.names and cell.strip() in _SIGNS and column + 1 not in self._skipped:
+            return column + 1 < self._filled_width
+        if not self._skipped[column]:
+            return holds_a_number(cell)
+        return holds_a_value(cell.replace("=", " ") if is_counter else cell, self.request)
+
+    def _left_out(self, line: int, cell: str) -> InputError:
+        if cell.strip() in _SIGNS:
+            problem = f"the sign {quoted(cell.strip())} stands apart from its number"
+            return InputError(f"{self.place}, line {line}: {problem}. Join the two.")
+        advice = f"{_PRINT_ALONE}, or name the column that holds them."
+        return left_out(self.request, f"line {line}", cell, advice)
+
+    def _skip_cells(self, skipped: list[str], lines: list[int]) -> None:
+        """Checks the cells that are not read, which come row by row."""
+        columns = {n: skipped[k :: len(self._skipped)] for k, n in enumerate(self._skipped)}
+        # Such as i=0, i=1 at the start of each row.
+        has_counter = counts_rows([row[0].split("=")[-1] for row in self.sample])
+        for n, cells in columns.items():
+            loses = partial(self._would_lose_a_value, column=n, is_counter=has_counter and not n)
+            if any(map(loses, forms_of(cells))):
+                raise self._left_out(
+                    *next(p for p in zip(lines, cells, strict=True) if loses(p[1]))
+                )
+        labels = [*map(" ".join, zip(*columns.values(), strict=True))]
+        keep_labels(self.request, "\n".join(labels))
+        if not self.names:
+            check_order(self.request, labels)
+        elif self.names[first := min(columns)] in _INDEX_NAMES:
+            check_order(self.request, columns[first])
 
     def _spool_rows(self, columns: list[int], spool: CellSpool) -> None:
         width, comments, lines, row = self.width, list[str](), list[int](), [""]
@@ -240,6 +296,7 @@ class Table:
         may_end_short = not self.names and len(columns) == shortest < width
         # The error for a short row, which is raised only if another row follows it.
         ragged = ""
+        pick, pick_skipped = _picker(columns), _picker([*self._skipped]) if self._skipped else None
 
         def where(position: int) -> str:
             index, column = position // len(columns), columns[position % len(columns)]
@@ -253,15 +310,22 @@ class Table:
                 with suppress(InputError):
                     spool.add(list(filter(None, block.split("\n"))))
                     continue
-            lines, cells = [], list[str]()
+            lines, cells, skipped = [], list[str](), list[str]()
             for line, row in split_rows(first, block, self.separator):
                 if line < self.first_line:
                     continue
                 lines.append(line)
+                if pick_skipped:
+                    skipped += pick_skipped(row if len(row) >= width else row + [""] * width)
                 is_long = len(row) > width and "".join(row[width:]).strip()
                 if len(row) >= shortest and not is_long and not ragged:
-                    cells += [row[column] for column in columns]
+                    cells += pick(row)
                     continue
+                if not any(map(self._is_value, row)):
+                    raise InputError(
+                        f"{self.place}, line {line}: {quoted(' '.join(row))} is text, and no row of"
+                        " values. Remove it, or put # before a line that is not data."
+                    )
                 ragged = ragged or (
                     f"{self.place}, line {line}: this row has {counted(len(row), 'value')}, but"
                     f" line {self.first_line} has {width}. Write nan for a missing value, or put"
@@ -271,6 +335,8 @@ class Table:
                     raise InputError(ragged)
                 cells += row if row[-1].strip() else row[:-1]
                 may_end_short = False
+            if skipped:
+                self._skip_cells(skipped, lines)
             spool.add(cells, where)
         if _SUMMARY.fullmatch(row[0]):
             raise InputError(f"{self.place} ends in a summary row, which is not data. Remove it.")
@@ -293,9 +359,12 @@ class Table:
             return [matrix if is_matrix else flat]
         names, read = [self.names[n] or str(n) for n in columns], transposed(matrix, (1, 0)).read
 
-        def column(first: int, name: str) -> Tensor:
+        def column(place: int, name: str) -> Tensor:
+            first, n = place * count, columns[place]
+            is_whole = are_written_whole(row[n] for row in self.sample if n < len(row))
             named = replace(flat, name=name, label=f"{flat.label}:{name}", shape=(count,))
+            named = replace(named, is_written_whole=is_whole)
             return replace(named, read=lambda start, stop: read(first + start, first + stop))
 
         unique = names if len({*names}) == len(names) else map(str, columns)
-        return [column(place * count, name) for place, name in enumerate(unique)]
+        return [column(place, name) for place, name in enumerate(unique)]

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request
+from bf16cli.files.text.labels import check_order, keep_labels
 from bf16cli.files.text.skipping import (
+    FEWER_DIGITS,
     holds_a_number,
     holds_a_value,
     left_out,
@@ -44,8 +46,6 @@ _OPERATED_ON = re.compile(
     rf"|{_OPERATOR}(?<!\S.)[ ]*+\n\s*+\0|\0[ ]*+\n\s*+(?:{_OPERATOR}[ ]|\.[A-Za-z])"
 )
 _COMMENT = re.compile(r"^[ \t]*+(?:#|//)[^\0]*+$|(?:[ \t]#|//)[^\0]*+$|/\*[^\0]{0,400}?\*/")
-# No rule tells these digits apart, so lines that differ only in them are checked once.
-_FEWER_DIGITS = str.maketrans("456789", "333333")
 # Any digit but that of a name, of a device such as cuda:0, or of gdb's $1.
 _NOTED = re.compile(r"(?<![\w.$])(?<!cuda:)(?<![cgt]pu:)\.?\d")
 _ONE_TENSOR = "Keep only the values, or put # before a line that is not data."
@@ -85,7 +85,7 @@ def _line_of_an_operation(wrapper: str) -> int | None:
 
 def _refuse_operations(wrapper: str, text: str, request: Request) -> None:
     # A log repeats a few forms many times, so those are searched first.
-    forms = ")\n".join(dict.fromkeys(wrapper.translate(_FEWER_DIGITS).split(")\n")))
+    forms = ")\n".join(dict.fromkeys(wrapper.translate(FEWER_DIGITS).split(")\n")))
     if _line_of_an_operation(forms) and (line := _line_of_an_operation(wrapper)):
         raise InputError(
             f"{request.place}, line {line}: the operation on the list in"
@@ -102,12 +102,22 @@ def _would_lose_a_value(line: str, is_footer: bool, may_be_indexes: bool, reques
     return bool(ROW.search(before)) or holds_a_number(after if is_label else f"{before} {after}")
 
 
+def _keep_labels(wrapper: str, request: Request) -> None:
+    """The labels are what is left without comments, and without the calls that hold the lists."""
+    *_, bare = _ever_less_wrapped(_HARMLESS_METHOD.sub("", wrapper))
+    lines = [_COMMENT.sub("", line) for line in bare.replace("\r", "").split("\n")]
+    keep_labels(request, "\n".join(lines).replace(LIST, " "))
+    # A list's label is the last line of text before it.
+    before = "\n".join(lines).split(LIST)[:-1]
+    check_order(request, [text.rstrip().rpartition("\n")[2] for text in before])
+
+
 def skip_wrapper(wrapper: str, text: str, may_be_indexes: bool, request: Request) -> None:
     """Whole numbers before a list are labels, unless the lists could be their indexes."""
     labels, is_numbered, last = [], dict[tuple[str, bool], bool](), wrapper.rfind(LIST)
     for match in re.finditer(r".+", wrapper):
         line, is_footer = match[0], match.start() > last
-        if (form := (line.translate(_FEWER_DIGITS), is_footer)) not in is_numbered:
+        if (form := (line.translate(FEWER_DIGITS), is_footer)) not in is_numbered:
             if _would_lose_a_value(line, is_footer, may_be_indexes, request):
                 # A list of several lines has one line before it, and another after it.
                 is_after = holds_a_number(line.partition(LIST)[2])
@@ -119,4 +129,6 @@ def skip_wrapper(wrapper: str, text: str, may_be_indexes: bool, request: Request
     if any(wrapper.count(closing) > wrapper.count(opening) for opening, closing in ("[]", "{}")):
         raise InputError(f"{request.place} closes a bracket outside its list. {_ONE_TENSOR}")
     _refuse_operations(wrapper, text, request)
+    if request.options.is_compared or (labels and not request.options.skips_missing):
+        _keep_labels(wrapper, request)
     note_skipped(request, "the text around the list", labels)
