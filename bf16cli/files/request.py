@@ -17,7 +17,8 @@ class Labels:
     """What was skipped beside the values of one text."""
 
     place: str = ""
-    # The text itself, which only a comparison keeps.
+    # The lines above a table's header, and the other skipped text. Only a comparison keeps them.
+    titles: list[str] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     # Under a header, times are data, where in a log they tell only when it was printed.
     has_header: bool = False

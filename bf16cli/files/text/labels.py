@@ -25,10 +25,10 @@ _ONLY_DIGITS = bytes(code if chr(code) in "0123456789" else ord(" ") for code in
 _ADVICE = "name the column or key to read, as in FILE:NAME, or keep only the values"
 
 
-def keep_labels(request: Request, text: str) -> None:
+def keep_labels(request: Request, text: str, is_title: bool = False) -> None:
     """Remembers skipped text for a comparison, unless the operand names the part that it means."""
     if request.options.is_compared and request.name is None:
-        request.labels.pieces.append(text)
+        (request.labels.titles if is_title else request.labels.pieces).append(text)
 
 
 def _first_miscount(labels: list[str]) -> int | None:
@@ -77,19 +77,21 @@ def _miscounted(labels: Labels) -> InputError:
     )
 
 
-def _lines(labels: Labels) -> list[str]:
-    text = "\n".join(labels.pieces)
+def _lines(labels: Labels, with_titles: bool) -> list[str]:
+    text = "\n".join(labels.titles * with_titles + labels.pieces)
     text = (text if labels.has_header else _OF_THE_RUN.sub("", text)).translate(_PUNCTUATION)
     return [" ".join(words) for words in map(str.split, text.split("\n")) if words]
 
 
 def refuse_unlike_labels(texts: Sequence[Labels], input_count: int) -> None:
     """Indexes that do not count up are accepted only if every input has the same ones."""
-    labelled = [text for text in texts if text.pieces]
+    labelled = [text for text in texts if text.titles or text.pieces]
     for one, other in combinations(labelled, 2):
-        if one.pieces == other.pieces:
+        # Above the same table, a title that only one text has contradicts nothing.
+        with_titles = bool(one.titles and other.titles) or not (one.pieces and other.pieces)
+        if one.pieces == other.pieces and (one.titles == other.titles or not with_titles):
             continue
-        mine, theirs = _lines(one), _lines(other)
+        mine, theirs = _lines(one, with_titles), _lines(other, with_titles)
         for first, second in zip_longest(mine, theirs, fillvalue="") if mine and theirs else ():
             if first != second:
                 raise InputError(

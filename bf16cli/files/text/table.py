@@ -90,7 +90,9 @@ class Table:
             advice = "Put spaces around each value, or print the values alone or as CSV"
         else:
             problem = f"{quoted(' '.join(row).strip())} is not a number"
-            advice = f"The text holds no numbers, in rows or in a list. {_PRINT_ALONE}"
+            advice = (
+                f"The text holds no numbers that stand alone, in rows or in a list. {_PRINT_ALONE}"
+            )
         return InputError(f"{self.place}, line {line}: {problem}. {advice}.")
 
     def _skip_titles(self, above: dict[int, str]) -> None:
@@ -107,8 +109,9 @@ class Table:
             if not is_header and holds_a_value(title, request):
                 advice = "Put # before a line that is not data, or name a column."
                 raise left_out(request, f"line {line}", title, advice)
-        for _, title in titles:
-            keep_labels(request, title)
+        for line, title in titles:
+            is_header = len(self.names) == 1 and line == titles[-1][0]
+            keep_labels(request, title.lower() if is_header else title, is_title=not is_header)
         note_skipped(request, "as a title or header", (title for _, title in titles))
 
     def _names_in_a_comment(self, head: str, wanted: str) -> list[str]:
@@ -233,7 +236,7 @@ class Table:
             }
         self.request.labels.has_header = bool(self.names and skipped)
         if len(chosen) == 1 < len(self.names):
-            keep_labels(self.request, self.names[chosen[0]])
+            keep_labels(self.request, self.names[chosen[0]].lower())
         pieces = (names[n] or ", ".join(columns[n][:3]) for n in skipped)
         note_skipped(self.request, "the columns that hold an index or text", pieces)
         return chosen
