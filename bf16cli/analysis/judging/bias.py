@@ -123,6 +123,5 @@ def mean_lean(sample: Sample[Excerpt]) -> Lean | None:
     # To replay the frameworks takes time, and can only excuse a bias.
     if not any(_leans(sample, [])):
         return None
-    excerpt = sample.excerpt
-    leans = _leans(sample, [*excerpt.as_the_frameworks(), *excerpt.with_rounded_constants()])
+    leans = _leans(sample, list(sample.excerpt.sound_biases()))
     return max(leans, key=lambda lean: lean.share, default=None)

@@ -13,7 +13,7 @@ from bf16cli.engine.job import Ending, Recipe
 from bf16cli.engine.problem import Problem
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, IntegerFormat
-from bf16cli.ops.expression import name
+from bf16cli.ops.expression import name, walk
 from bf16cli.ops.op import Compute
 from bf16cli.tensors.tensor import CHUNK, Span
 
@@ -67,7 +67,16 @@ class OpExcerpt(Excerpt):
                 parameters = dict(recipe.parameters) | dict(zip(given, cast, strict=True))
                 yield self.run(replace(recipe, parameters=tuple(parameters.items())))
 
+    def sound_biases(self) -> Iterator[Array]:
+        yield from self.as_the_frameworks()
+        yield from self.with_rounded_constants()
+        # JAX adds in the format, and so loses the small terms of a sum that has one sign.
+        for recipe in self.problem.sound_recipes():
+            if any(node.function == "block_sum" for node in walk(recipe.root)):
+                yield self.run(recipe.under(accumulator=self.problem.fmt))
+
     def with_rounded_constants(self) -> Iterator[Array]:
+        """The smallest and the largest magnitudes that rounded constants can give."""
         for ends in self._allowance.reached(Grade.ROUNDED_CONSTANT, self._inputs):
             yield np.where(self.exact > 0, ends["low"], ends["high"])
             yield np.where(self.exact > 0, ends["high"], ends["low"])

@@ -14,12 +14,13 @@ from bf16cli.analysis.judging.departures import (
     CLEARLY_BETTER,
     ROUNDED_CONSTANT,
     failed_by,
+    is_explained,
     is_gross,
     other_casts,
     with_other_cast,
     with_own_cast,
 )
-from bf16cli.analysis.judging.findings import UNEXPLAINED, other_default, wide_inputs, with_hint
+from bf16cli.analysis.judging.findings import other_default, wide_inputs, with_hint
 from bf16cli.analysis.judging.fit import misfit_in_steps
 from bf16cli.analysis.judging.judge import judge
 from bf16cli.analysis.judging.sample import positions_in
@@ -134,10 +135,6 @@ class _Reading:
         return replace(self, method=replace(self.method, uncast=tuple(names)))
 
 
-def _is_explained(record: CheckRecord) -> bool:
-    return record.verdict != "fail" or bool(record.cause and record.cause.id != UNEXPLAINED.id)
-
-
 def _with_best_casts(usual: _Reading, names: list[str]) -> _Reading:
     """Each of these inputs may be cast to the output's format, or be taken as it is."""
     if not names or not (usual.record.mismatches or usual.record.reason):
@@ -150,8 +147,8 @@ def _with_best_casts(usual: _Reading, names: list[str]) -> _Reading:
             if (misfit := usual.misfit_of(guess)) < CLEARLY_BETTER * least:
                 best, least = guess, misfit
     # A fault in the cast of the inputs looks more like no cast at all.
-    is_worse = usual.record.verdict == "fail" and _is_explained(usual.record)
-    return usual if is_worse and not _is_explained(best.record) else best
+    is_worse = usual.record.verdict == "fail" and is_explained(usual.record)
+    return usual if is_worse and not is_explained(best.record) else best
 
 
 def _with_pytorch_defaults(reading: _Reading) -> _Reading:
@@ -165,7 +162,7 @@ def _with_pytorch_defaults(reading: _Reading) -> _Reading:
     if reading.misfit_of(other) >= CLEARLY_BETTER * reading.misfit_of(reading):
         return reading
     is_sound = other.record.reason in (None, Reason.STRICT)
-    return other if is_sound or not _is_explained(reading.record) else reading
+    return other if is_sound or not is_explained(reading.record) else reading
 
 
 def _without_gross_constants(reading: _Reading, record: CheckRecord) -> CheckRecord:
@@ -205,7 +202,7 @@ def _final_record(reading: _Reading, changed: Mapping[str, Tensor]) -> CheckReco
     def on(inputs: Mapping[str, Tensor]) -> _Reading:
         return replace(as_given, tensors={**reading.tensors, **inputs}) if inputs else reading
 
-    if not _is_explained(reading.record) or detail.allowed:
+    if not is_explained(reading.record) or detail.allowed:
         casts = other_casts(castable, fmt, is_contraction=False)
         misfit, judged = (lambda i: reading.misfit_of(on(i))), (lambda i: on(i).record)
         if found := with_other_cast(reading.record, casts, misfit, judged, detail):

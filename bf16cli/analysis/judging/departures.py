@@ -43,6 +43,10 @@ def is_gross(rel_l2: float, fmt: Format) -> bool:
     return rel_l2 > _GROSS_EPSILONS * fmt.epsilon
 
 
+def is_explained(record: CheckRecord) -> bool:
+    return record.verdict != "fail" or bool(record.cause and record.cause.explained)
+
+
 @dataclass
 class _Distance(Tally):
     error: float = merged_by(math.hypot, 0.0)
@@ -221,13 +225,14 @@ def with_other_cast(
         return None
     # f16 and tf32 give the same values in f16's range, so one that is allowed comes first.
     casts.sort(key=lambda cast: (not cast.is_allowed(detail), cast.fmt is F16))
-    best, least, misfits = None, misfit({}), [misfit(cast.cast) for cast in casts]
-    for cast, own in zip(casts, misfits, strict=True):
-        if own < CLEARLY_BETTER * least:
+    best, least = None, misfit({})
+    for cast in casts:
+        if (own := misfit(cast.cast)) < CLEARLY_BETTER * least:
             best, least = cast, own
-    if not best and record.cause and not record.cause.explained:
-        # Under another fault no cast fits clearly, but one that is meant may let that be named.
-        allowed = [number for number, cast in enumerate(casts) if cast.is_allowed(detail)]
-        best = casts[min(allowed, key=misfits.__getitem__)] if allowed else None
-    found = best.verdict(record, judged(best.cast), detail) if best else record
-    return found if found is not record else None
+    if best:
+        found = best.verdict(record, judged(best.cast), detail)
+        return found if found is not record else None
+    # Under another fault no cast fits clearly, but one that is meant may let that fault be named.
+    meant = (cast for cast in casts if cast.is_allowed(detail) and not is_explained(record))
+    verdicts = (cast.verdict(record, judged(cast.cast), detail) for cast in meant)
+    return next(filter(is_explained, verdicts), None)

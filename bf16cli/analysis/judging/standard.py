@@ -107,9 +107,9 @@ class Excerpt(ABC):
         """The values that their own kernels give, where those are known to the bit."""
         return iter(())
 
-    def with_rounded_constants(self) -> Iterator[Array]:
-        """The smallest and the largest magnitudes that rounded constants can give."""
-        return iter(())
+    def sound_biases(self) -> Iterator[Array]:
+        """Results that have as much of a bias as a sound kernel may."""
+        return self.as_the_frameworks()
 
     def usual_in(self, grade: Grade, got: Array) -> str | None:
         """The frameworks that have this habit."""

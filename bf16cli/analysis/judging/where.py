@@ -19,6 +19,8 @@ _MISSED_OUTSIDE = 10
 # Fewer failures in a run, or repeats of a period, come about by chance.
 _MIN_REPEATS = 4
 _MOST_RUNS = 4
+# A pattern is named only if chance would make one as simple in under 1 of 100 outputs.
+_LOG_CHANCE = math.log(0.01)
 _PERIODS = [period for period in range(2, 257) if COMMON_PERIOD % period == 0]
 
 
@@ -38,6 +40,14 @@ class _Indexes:
     @property
     def count(self) -> float:
         return -(-self.span // self.period) * len(self.remainders)
+
+    @property
+    def log_choices(self) -> float:
+        """The log of how many sets there are that are as simple as this one."""
+        ends = [end for run in self.runs for end in run]
+        inner = sum(self.period <= end < self.size - self.period for end in ends)
+        lanes = len(_runs(np.array(self.remainders)))
+        return inner * math.log(self.size) + 2 * lanes * math.log(self.period)
 
     def hold(self, indexes: Array) -> Array:
         inside = np.logical_or.reduce(
@@ -92,6 +102,11 @@ def _indexes(axis: AxisPlaces, size: int) -> _Indexes:
     return best
 
 
+def _log_ways(among: float, count: int) -> float:
+    """The log of the number of ways to place so many failures, less a term in their count alone."""
+    return math.lgamma(among + 1) - math.lgamma(among - count + 1)
+
+
 @frozen
 class Structure:
     """The elements whose index lies in a simple set on every axis."""
@@ -124,7 +139,11 @@ class Structure:
         )
         is_large = count >= _MIN_REPEATS * math.prod(len(axis.runs) for axis in self.axes)
         is_sure = (total - self.cells) * min(density, 1) >= _MISSED_OUTSIDE
-        return density >= _MIN_DENSITY and (is_large or is_tail) and is_sure and bool(self.text)
+        # Among many simple sets, one holds a few scattered failures by chance.
+        log_chance = _log_ways(max(count, self.cells), count) - _log_ways(total, count)
+        is_unlikely = log_chance + sum(axis.log_choices for axis in self.axes) < _LOG_CHANCE
+        is_pattern = is_tail or (is_large and is_unlikely)
+        return density >= _MIN_DENSITY and is_pattern and is_sure and bool(self.text)
 
 
 def structure_of(places: Places) -> Structure | None:

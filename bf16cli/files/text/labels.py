@@ -21,6 +21,7 @@ _OF_THE_RUN = re.compile(
 )
 _PUNCTUATION = str.maketrans(dict.fromkeys("\t\r\"'`,;:=|()[]{}", " "))
 _DIGITS = re.compile(r"[0-9]+")
+_NAME = re.compile(r"^[ \t]*+[^\W\d][\w.]*+(?=[ ]?[:=\[])", re.M)
 _ONLY_DIGITS = bytes(code if chr(code) in "0123456789" else ord(" ") for code in range(256))
 _ADVICE = "name the column or key to read, as in FILE:NAME, or keep only the values"
 
@@ -78,7 +79,12 @@ def _miscounted(labels: Labels) -> InputError:
 
 
 def _lines(labels: Labels, with_titles: bool) -> list[str]:
-    text = "\n".join(labels.titles * with_titles + labels.pieces)
+    # One text may be headed "kernel" and the other "reference", or name its one tensor so.
+    titles = [title for title in labels.titles if with_titles and _DIGITS.search(title)]
+    text = "\n".join(labels.pieces)
+    if len(set(_NAME.findall(text))) == 1:
+        text = _NAME.sub("", text)
+    text = "\n".join([*titles, text])
     text = (text if labels.has_header else _OF_THE_RUN.sub("", text)).translate(_PUNCTUATION)
     return [" ".join(words) for words in map(str.split, text.split("\n")) if words]
 
