@@ -25,7 +25,7 @@ class TraceReport(Report, TraceRecord):
 
     @property
     def passed(self) -> bool:
-        return not self.has_not_finite_fault and (self.gate is None or self.gate.passed)
+        return not self.has_fault and (self.gate is None or self.gate.passed)
 
     def draw(self, screen: Screen) -> None:
         show_trace(screen, self, self._top)
@@ -38,9 +38,9 @@ def report_on(find: Callable[[Settings, Host], TraceRecord], space: Workspace) -
     space.plot_destination()
     record = find(space.settings, space.host)
     if limits := space.settings.get("max_error"):
-        if record.is_complete and not record.has_not_finite_fault:
-            limits.refuse_unused(error.metric for error in record.worst)
-            passed = all(limits.allows(error.metric, error.value) for error in record.worst)
+        if record.is_complete and not record.has_fault:
+            limits.refuse_unused(error.limit_name for error in record.worst)
+            passed = all(limits.allows(error.limit_name, error.value) for error in record.worst)
         else:
             passed = False
         record = replace(record, gate=ErrorGate(limits.given, passed))

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Beside the outcome lies a file that grows by a byte with each model call.
 COUNT_SUFFIX = ".calls"
+# Another has a line for each way in which a model ran unseen. Forked children add to it too.
+MISSED_SUFFIX = ".missed"
 _INTERRUPTED = 130
 
 
@@ -45,7 +47,7 @@ class Outcome:
     # The numbers of the calls that could not be examined, under the lines that say why.
     refusals: Mapping[tuple[str, ...], Sequence[int]]
     # The ways in which the script ran a model unseen.
-    missed: Sequence[str]
+    missed: Sequence[str] = ()
 
 
 class _AfterImport:

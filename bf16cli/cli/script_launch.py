@@ -22,7 +22,7 @@ from bf16cli.api.report import Report
 from bf16cli.api.settings import Settings, declared
 from bf16cli.api.tracing import report_on
 from bf16cli.api.workspace import working
-from bf16cli.cli.script import COUNT_SUFFIX, Outcome, Request
+from bf16cli.cli.script import COUNT_SUFFIX, MISSED_SUFFIX, Outcome, Request
 from bf16cli.errors import InputError
 from bf16cli.host import Host
 from bf16cli.records.common import Finding
@@ -65,7 +65,10 @@ def _run(words: list[str], settings: Settings) -> tuple[Outcome, int, int]:
         start = [sys.executable, "-c", _START, package_home, json.dumps(vars(request))]
         status = _wait_for([*start, *words])
         # Our own file, in a folder that only this user can write to.
-        outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome(None, {}, ())
+        outcome = pickle.loads(path.read_bytes()) if path.exists() else Outcome(None, {})
+        if (missed := path.with_suffix(MISSED_SUFFIX)).exists():
+            lines = missed.read_text(encoding="utf-8").splitlines()
+            outcome = replace(outcome, missed=list(dict.fromkeys(lines)))
         tally = path.with_suffix(COUNT_SUFFIX)
         return outcome, status, tally.stat().st_size if tally.exists() else 0
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from bf16cli.api.settings import ErrorLimits
 from bf16cli.chance import random_state_kept
-from bf16cli.cli.script import COUNT_SUFFIX, Outcome, Request
+from bf16cli.cli.script import COUNT_SUFFIX, MISSED_SUFFIX, Outcome, Request
 from bf16cli.cli.terminal import Terminal
 from bf16cli.errors import InputError
 from bf16cli.tracing.survey import Survey
@@ -64,16 +64,14 @@ class ScriptTracer:
     def _is_wanted(self) -> bool:
         return self._request.call in (None, self._count)
 
-    def before(self, model: Any, args: Any, kwargs: Any) -> None:
+    def before(self, model: Any, args: Any, kwargs: Any, method: Any) -> None:
         self._count += 1
-        # The folder is gone if the script has outlived the command.
-        with suppress(OSError), open(self._request.path + COUNT_SUFFIX, "ab") as file:
-            file.write(b".")
+        self._append(COUNT_SUFFIX, ".")
         if not self._is_wanted:
             return
         try:
             with random_state_kept(), _prints_dropped():
-                self._survey.examine(self._count, model, args, kwargs)
+                self._survey.examine(self._count, model, args, kwargs, method)
         except InputError as error:
             self._note_refusal(error.args)
         except Exception as error:
@@ -91,7 +89,12 @@ class ScriptTracer:
     def missed(self, message: str) -> None:
         if message not in self._missed:
             self._missed.append(message)
-            self._save()
+            self._append(MISSED_SUFFIX, message + "\n")
+
+    def _append(self, suffix: str, text: str) -> None:
+        # The folder is gone if the script has outlived the command.
+        with suppress(OSError), open(self._request.path + suffix, "ab") as file:
+            file.write(text.encode())
 
     def _note_refusal(self, lines: tuple[str, ...]) -> None:
         if lines in self._refusals or len(self._refusals) < _REASONS:
@@ -99,7 +102,7 @@ class ScriptTracer:
 
     def _save(self) -> None:
         """It replaces the file in one step, since the script may be killed at any moment."""
-        outcome = Outcome(self._survey.record(self._count), self._refusals, self._missed)
+        outcome = Outcome(self._survey.record(self._count), self._refusals)
         path = self._request.path
         with suppress(OSError):
             with open(path + ".new", "wb") as file:

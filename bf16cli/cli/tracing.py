@@ -20,7 +20,8 @@ def trace(
     """Which line of my PyTorch model is to blame for its error?
 
     It runs the script unchanged, compares each forward call of a model with f32, and explains the
-    worst. It exits with 1 for a NaN or inf that f32 does not have. Options go before the script.
+    worst. It exits with 1 for a NaN, an inf or an exception that f32 does not have. Options go
+    before the script.
 
     Examples:
       bf16 trace infer.py --prompt 'Hello'

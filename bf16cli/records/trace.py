@@ -8,6 +8,9 @@ from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
 from bf16cli.records.fields import Omissible, Unlisted
 
+# The metric of an output of integers, booleans or strings: the part of its values that differ.
+MISMATCH = "mismatch"
+
 
 @frozen
 class OutputError:
@@ -42,6 +45,11 @@ class CallError:
     name: str
     metric: str
     value: float
+
+    @property
+    def limit_name(self) -> str:
+        """The metric whose limit holds it. A mismatch is a fraction, as a relative L2 error is."""
+        return "l2" if self.metric == MISMATCH else self.metric
 
 
 def worst_errors(errors: Iterable[CallError]) -> list[CallError]:
@@ -130,6 +138,8 @@ class TraceRecord:
     ops: int
     error: OutputError
     outputs: list[NamedError]
+    # The outputs that are caches for a later call, which are only watched for NaN and inf.
+    caches: list[str] = field(default_factory=list)
     explained: float = 0.0
     culprit: Culprit | None = None
     remedy: Remedy | None = None
@@ -155,6 +165,16 @@ class TraceRecord:
     def is_complete(self) -> bool:
         """Whether all that was asked about was examined."""
         return all(finding.id != "not-examined" for finding in self.findings)
+
+    @property
+    def fails_in_format(self) -> bool:
+        """Whether a call raises an error in the narrow format, and none in f32."""
+        return any(finding.id == "fails-in-format" for finding in self.findings)
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether the trace fails, whatever the gate is."""
+        return self.has_not_finite_fault or self.fails_in_format
 
     @property
     def has_not_finite_fault(self) -> bool:

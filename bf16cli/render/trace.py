@@ -9,7 +9,7 @@ from textwrap import wrap
 from rich.text import Text
 
 from bf16cli.formats.printing import rough
-from bf16cli.records.trace import ErrorGate, NotFinite, Remedy, ScriptCall, TraceRecord
+from bf16cli.records.trace import MISMATCH, ErrorGate, NotFinite, Remedy, ScriptCall, TraceRecord
 from bf16cli.render.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, styled
 from bf16cli.text import counted, joined, listed, printable
 
@@ -60,9 +60,21 @@ def _saturates(record: TraceRecord) -> bool:
     return any(finding.id == "saturated-output" for finding in record.findings)
 
 
+def _mismatched(record: TraceRecord) -> str | None:
+    return next((error.name for error in record.worst if error.metric == MISMATCH), None)
+
+
+def _has_no_output(record: TraceRecord) -> bool:
+    """Whether the call that is shown raised an error in the narrow format."""
+    return not record.outputs
+
+
 def verdict(record: TraceRecord) -> str:
+    if _has_no_output(record):
+        caller = _caller(record, record.call.number if record.call else 1)
+        return f"{caller} raises an error in {record.dtype}"
     if record.culprit and (math.isinf(record.error.value) or not record.has_not_finite_fault):
-        name = record.culprit.module or "The model's own forward"
+        name = record.culprit.module or "The model's own code"
         kind = _numbered_class(record, name)
         return f"Module {name} ({kind}) is to blame" if kind else f"{name} is to blame"
     if record.not_finite and record.not_finite.is_fault:
@@ -73,6 +85,8 @@ def verdict(record: TraceRecord) -> str:
         return "The error is not explained"
     if record.not_finite:
         return f"{_caller(record, record.not_finite.call)} returns NaN or inf, as it does in f32"
+    if name_that_differs := _mismatched(record):
+        return f"{name_that_differs} has other values than in f32"
     if _saturates(record):
         return "Ordinary rounding, but the output saturates"
     if record.call:
@@ -144,7 +158,7 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
 def _limits(record: TraceRecord, gate: ErrorGate) -> dict[str, float]:
     if isinstance(gate.max_error, dict):
         return gate.max_error
-    return {error.metric: gate.max_error for error in record.worst}
+    return {error.limit_name: gate.max_error for error in record.worst}
 
 
 def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
@@ -154,7 +168,9 @@ def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
         return styled(f"PASS: within the limit of {sizes}", GOOD)
     if record.has_not_finite_fault:
         return styled("FAIL: an output has NaN or inf", BAD)
-    errors = [(error.value, limits.get(error.metric, math.inf)) for error in record.worst]
+    if record.fails_in_format:
+        return styled("FAIL: a call raises an error", BAD)
+    errors = [(error.value, limits.get(error.limit_name, math.inf)) for error in record.worst]
     if any(math.isinf(error) or error > limit for error, limit in errors):
         return styled(f"FAIL: past the limit of {sizes}", BAD)
     return styled("FAIL: a limit cannot pass on what was not examined", BAD)
@@ -165,13 +181,17 @@ def _other_errors(record: TraceRecord) -> Iterator[str]:
     shown = record.call.number if record.call else 1
     for error in record.worst:
         is_shown = (error.call, error.name) == (shown, record.output)
-        has_no_limit = record.gate and error.metric not in _limits(record, record.gate)
+        has_no_limit = record.gate and error.limit_name not in _limits(record, record.gate)
         is_new_nan = math.isinf(error.value) and record.has_not_finite_fault
-        if has_no_limit or not (is_shown or is_new_nan):
+        is_told = is_shown or (is_new_nan and math.isinf(record.error.value))
+        if has_no_limit or not is_told:
             size = error_text(record, error.value, error.metric)
-            size = size if math.isfinite(error.value) else "another shape in f32"
+            if error.metric == MISMATCH:
+                size = f"{size} of its values different from f32's"
+            elif math.isinf(error.value) and not is_new_nan:
+                size = "another shape in f32"
             call = f" in call {error.call:,}" * (error.call != shown)
-            limit = f", and {error.metric} was given no limit" if has_no_limit else ""
+            limit = f", and {error.limit_name} was given no limit" if has_no_limit else ""
             yield f"{error.name} has {size}{call}{limit}."
 
 
@@ -203,6 +223,8 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
     if math.isfinite(error.value):
         size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
     rows: list[tuple[str, Cell]] = [("error", f"{size} in {record.output}, against f32")]
+    if _has_no_output(record):
+        rows = [("error", f"There is no output in {record.dtype} to compare with f32.")]
     rows += [("", text) for text in _other_errors(record)]
     if record.gate:
         rows.append(("gate", _gate_text(record, record.gate)))
@@ -220,6 +242,8 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         rows.append(("calls", _calls_text(record, record.call)))
         if record.not_finite:
             rows.append(("", _not_finite_text(record.not_finite)))
+    if record.caches:
+        rows.append(("cache", f"Only watched for NaN and inf: {listed(record.caches, 2)}."))
     if not culprit:
         rows.append(("scope", _SCRIPT_SCOPE if record.call else _SCOPE))
     return rows
@@ -257,10 +281,8 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     screen.title("trace", record.model, *which, mode, counted(record.ops, "op"))
     screen.gap()
     is_harmless = record.is_explained and record.is_complete
-    is_harmless &= not (_saturates(record) or record.not_finite)
-    style = (
-        BAD if record.culprit or record.has_not_finite_fault else GOOD if is_harmless else NOTICE
-    )
+    is_harmless &= not (_saturates(record) or record.not_finite or _mismatched(record))
+    style = BAD if record.culprit or record.has_fault else GOOD if is_harmless else NOTICE
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()
     screen.facts(_summary(record, screen.width - len("  remedy  ")))

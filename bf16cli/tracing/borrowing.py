@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from operator import is_, setitem
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,51 @@ import torch
 from torch import Tensor
 
 from bf16cli.chance import random_state_kept
+from bf16cli.tracing.hidden_state import (
+    BOUND_METHODS,
+    function_inside,
+    has_hidden_state,
+    is_cached_function,
+    substitute_for,
+)
 from bf16cli.tracing.private import as_base_tensor
+from bf16cli.tracing.unpacking import filled_slots
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
+_ATOMS = (str, bytes, int, float, type(None), ModuleType)
 # Every module has a dozen of these, so they are dealt with first.
 _PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
-# The attributes of a class through which its instances may share state.
-_OF_CLASSES = (FunctionType, list, dict)
 
 
 @cache
-def _is_users(file: str | None) -> bool:
+def is_users_file(file: str | None) -> bool:
     return not file or not (file.startswith(_INSTALLED) or "site-packages" in file)
+
+
+def _is_standard(kind: type) -> bool:
+    return (kind.__module__ or "").partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_users_class(kind: type) -> bool:
+    home = sys.modules.get(kind.__module__ or "")
+    return not _is_standard(kind) and is_users_file(getattr(home, "__file__", None))
+
+
+def _is_users_module(item: Any) -> bool:
+    file = vars(item).get("__file__") if isinstance(item, ModuleType) else None
+    return bool(file) and is_users_file(file)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that it names, in its lambdas and comprehensions too."""
+    inner = (_names_in(part) for part in code.co_consts if isinstance(part, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _set_on_class(kind: type, name: str, value: Any) -> None:
+    """Only if it has changed, since some classes forbid that."""
+    if vars(kind).get(name) is not value:
+        setattr(kind, name, value)
 
 
 def _dict_base(container: Any) -> Any:
@@ -62,7 +94,7 @@ def _refill(container: Any, items: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def _swapped(item: Any, stand_ins: dict[int, Tensor]) -> Any:
+def _swapped(item: Any, stand_ins: dict[int, Any]) -> Any:
     is_tuple = isinstance(item, tuple) and (type(item) is tuple or hasattr(item, "_make"))
     if not is_tuple:
         return stand_ins.get(id(item), item)
@@ -79,31 +111,78 @@ class Loan:
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
         self._restorers: list[Callable[[], Any]] = []
-        self._functions: list[FunctionType] = []
+        self._code: list[FunctionType | type] = []
+        # What has state that cannot be put back, by id, and the variables that hold any of it.
+        self._hidden: dict[int, Any] = {}
+        self._hidden_variables: list[tuple[Callable[[Any], Any], Any]] = []
+        # Says what each thing is that a run has changed for good.
+        self.lasting: list[str] = []
         self.state = self._walk([model], is_owned=True)
         self.inputs = self._walk([arguments], is_owned=True)
-        self._tensor_holders = [
-            (container, items)
-            for container, items in self._containers
-            if any(isinstance(item, Tensor | tuple) for item in items)
-        ]
-        # What the user's own functions reach: a hook's list of activations, a counter of calls.
+        owned = len(self._containers)
+        # What the user's own code reaches: a hook's list of activations, a counter of calls.
         self.others: list[Tensor] = []
-        while self._functions:
-            self.others += self._walk(self._variables(self._functions.pop()), is_owned=False)
+        while self._code:
+            code = self._code.pop()
+            reached = self._attributes(code) if isinstance(code, type) else self._variables(code)
+            self.others += self._walk(reached, is_owned=False)
+        # The containers in which something gets a stand-in.
+        self._holders = [
+            (container, items)
+            for number, (container, items) in enumerate(self._containers)
+            if (number < owned and any(isinstance(item, Tensor | tuple) for item in items))
+            or (self._hidden and any(map(self._is_or_holds_hidden, items)))
+        ]
+
+    def _is_or_holds_hidden(self, item: Any) -> bool:
+        if isinstance(item, tuple):
+            return any(map(self._is_or_holds_hidden, item))
+        return id(item) in self._hidden
+
+    def note_lasting(self, what: str) -> None:
+        if what not in self.lasting:
+            self.lasting.append(what)
+
+    def _variable(self, assign: Callable[[Any], Any], value: Any) -> Any:
+        """Notes how to restore a variable, and returns its value."""
+        self._restorers.append(partial(assign, value))
+        if has_hidden_state(value):
+            self._hidden_variables.append((assign, value))
+        return value
 
     def _variables(self, function: FunctionType) -> list[Any]:
-        """Notes how to restore the globals and closure variables that it uses, and returns them."""
-        if not _is_users(function.__code__.co_filename):
-            return [getattr(function, "__wrapped__", None)]
-        scope, found = function.__globals__, [function.__defaults__]
-        for name in scope.keys() & function.__code__.co_names:
-            self._restorers.append(partial(scope.__setitem__, name, scope[name]))
-            found.append(scope[name])
+        """Notes how to restore the globals and closure variables that it uses, and returns them.
+
+        Of a library's function, only the caches in its closure are followed.
+        """
+        is_users, found = is_users_file(function.__code__.co_filename), []
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
-                self._restorers.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
-                found.append(cell.cell_contents)
+                if is_users or is_cached_function(cell.cell_contents):
+                    assign = partial(setattr, cell, "cell_contents")
+                    found.append(self._variable(assign, cell.cell_contents))
+        if not is_users:
+            return [*found, getattr(function, "__wrapped__", None)]
+        names, scopes = _names_in(function.__code__), [function.__globals__]
+        # The list grows by the user's modules that the function names, as in utils.cache.
+        for scope in scopes:
+            for name in scope.keys() & names:
+                found.append(value := self._variable(partial(setitem, scope, name), scope[name]))
+                if _is_users_module(value) and all(vars(value) is not each for each in scopes):
+                    scopes.append(vars(value))
+        return [*found, function.__defaults__, function.__kwdefaults__, vars(function)]
+
+    def _attributes(self, kind: type) -> list[Any]:
+        """The same for the attributes of a class. Of a library's module, only for its caches."""
+        is_users, found = _is_users_class(kind), list[Any](kind.__bases__)
+        if not is_users and (kind is torch.nn.Module or not issubclass(kind, torch.nn.Module)):
+            return []
+        for name, value in vars(kind).items():
+            is_pythons = name.startswith("__") and not isinstance(value, FunctionType)
+            if (is_users and not is_pythons) or is_cached_function(value):
+                found.append(self._variable(partial(_set_on_class, kind, name), value))
+            elif isinstance(value, FunctionType) and value.__closure__:
+                found.append(value)
         return found
 
     def _contents(self, container: Any) -> list[Any]:
@@ -115,11 +194,15 @@ class Loan:
         """Notes how to restore the item, and returns what it refers to."""
         if type(item) in _PLAIN_CONTAINERS:
             return self._contents(item)
-        if isinstance(item, FunctionType):
-            self._functions.append(item)
+        if isinstance(item, FunctionType | type):
+            self._code.append(item)
             return []
-        if isinstance(item, MethodType):
-            return [item.__func__, item.__self__]
+        if has_hidden_state(item):
+            self._hidden[id(item)] = item
+        if (function := function_inside(item)) is not item:
+            return [function]
+        if type(item) in BOUND_METHODS:
+            return [getattr(item, "__func__", None), item.__self__]
         if isinstance(item, partial):
             return [item.func, item.args, item.keywords]
         if isinstance(item, torch.Generator):
@@ -138,16 +221,13 @@ class Loan:
         parts = list(item) if isinstance(item, tuple) else []
         if isinstance(item, dict | list | set | deque):
             parts += self._contents(item)
-        home = type(item).__module__ or ""
         # Queues, loggers and the like are shared with other threads, and are left alone.
-        is_standard = home.partition(".")[0] in sys.stdlib_module_names
-        if is_standard and not isinstance(item, SimpleNamespace | torch.nn.Module):
+        if _is_standard(type(item)) and not isinstance(item, SimpleNamespace | torch.nn.Module):
             return parts
-        is_users = _is_users(getattr(sys.modules.get(home), "__file__", None))
-        if is_users:
-            parts += [part for part in vars(type(item)).values() if type(part) in _OF_CLASSES]
-        if is_users or is_owned:
-            parts.append(getattr(item, "__dict__", None))
+        if is_owned or _is_users_class(type(item)):
+            parts += [type(item), getattr(item, "__dict__", None)]
+            for name, value in filled_slots(item).items():
+                parts.append(self._variable(partial(object.__setattr__, item, name), value))
         return parts
 
     def _walk(self, pending: list[Any], is_owned: bool) -> list[Tensor]:
@@ -169,12 +249,19 @@ class Loan:
         """Meanwhile each tensor has a stand-in, with the value that is listed under its id."""
         stand_ins = {id(t): stand_in(t, values[id(t)]) for t in (*self.state, *self.inputs)}
         devices = {t.device for t in stand_ins.values() if t.device.type != "cpu"}
+        substitutes = {
+            key: substitute_for(item, lambda name: self.note_lasting(f"an object of type {name}"))
+            for key, item in self._hidden.items()
+        }
         kind = next((device.type for device in devices), "cuda")
         numpy_state = np.random.get_state()
         try:
             with random_state_kept(), torch.random.fork_rng(list(devices), device_type=kind):
-                for container, items in self._tensor_holders:
-                    _refill(container, [_swapped(item, stand_ins) for item in items])
+                swaps = stand_ins | substitutes
+                for container, items in self._holders:
+                    _refill(container, [_swapped(item, swaps) for item in items])
+                for assign, value in self._hidden_variables:
+                    assign(substitutes[id(value)])
                 yield
         finally:
             for container, items in self._containers:

@@ -1,15 +1,15 @@
 """Traces one call of a model: the f32 run, the recorded run, the way back, and the remedy."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bf16cli.host import Host
+from bf16cli.records.common import Finding
 from bf16cli.records.trace import (
     CallError,
     CastShare,
@@ -22,7 +22,7 @@ from bf16cli.records.trace import (
 )
 from bf16cli.tracing import budget, findings
 from bf16cli.tracing.blame import grouped, leading, share_of
-from bf16cli.tracing.failures import model_failure, our_failure
+from bf16cli.tracing.failures import FormatFailure, model_failure, our_failure
 from bf16cli.tracing.inquiry import Inquiry
 from bf16cli.tracing.outputs import (
     NothingFinite,
@@ -30,6 +30,7 @@ from bf16cli.tracing.outputs import (
     count_saturated,
     has_new_not_finite,
     measure_outputs,
+    mismatches,
 )
 from bf16cli.tracing.recorder import Recorder
 from bf16cli.tracing.runs import ReferenceRun, Run
@@ -37,6 +38,7 @@ from bf16cli.tracing.shares import share_error, share_not_finite
 from bf16cli.tracing.subject import Subject
 from bf16cli.tracing.switches import tracing_switches
 from bf16cli.tracing.tape import Site
+from bf16cli.tracing.unpacking import Returned
 from bf16cli.tracing.values import NARROW, has_nan_or_inf
 
 _DTYPES = {name: dtype for dtype, name in NARROW.items()}
@@ -44,7 +46,7 @@ _DTYPES = {name: dtype for dtype, name in NARROW.items()}
 
 def _reference(
     subject: Subject, host: Host, follows_modules: bool
-) -> tuple[ReferenceRun, dict[str, Tensor]]:
+) -> tuple[ReferenceRun, Returned]:
     budget.check_weights(subject)
     subject.widen()
     host.progress("running in f32", 0, None)
@@ -60,25 +62,46 @@ def _reference(
         raise model_failure(subject.model, how, failure) from failure
 
 
-def _run_narrow(subject: Subject, run: Run, dtype: Any) -> dict[str, Tensor]:
+def _format_failure(
+    subject: Subject, reference: ReferenceRun, dtype: Any, error: Exception
+) -> Exception:
+    how = f"in {NARROW[dtype]}, though it runs in f32"
+    failure = model_failure(subject.model, how, error, FormatFailure)
+    if isinstance(failure, FormatFailure):
+        message, *details = failure.args
+        failure.record = TraceRecord(
+            model=subject.name,
+            dtype=NARROW[dtype],
+            mode=_mode(subject, reference),
+            output="output",
+            ops=reference.op_count,
+            error=OutputError("l2", math.inf),
+            outputs=[],
+            findings=[Finding("fails-in-format", 1, f"{message} {': '.join(details)}")],
+            not_finite=None,
+            worst=[],
+        )
+    return failure
+
+
+def _run_narrow(subject: Subject, run: Run, reference: ReferenceRun, dtype: Any) -> Returned:
     try:
         return subject.run(run)
     except Exception as failure:
         try:
             subject.run(Run())
         except Exception as error:
-            how = f"in {NARROW[dtype]}, though it runs in f32"
-            raise model_failure(subject.model, how, error) from error
+            raise _format_failure(subject, reference, dtype, error) from error
         raise our_failure(failure) from failure
 
 
 def _record(
     subject: Subject, reference: ReferenceRun, dtype: Any, host: Host
-) -> tuple[Recorder, dict[str, Tensor]]:
+) -> tuple[Recorder, Returned]:
     tape, name = Recorder(subject, reference, dtype), NARROW[dtype]
     done, total = count(), reference.module_calls + 1
     tape.on_module = lambda: host.progress(f"recording in {name}", min(next(done), total), total)
-    return tape, _run_narrow(subject, tape, dtype)
+    return tape, _run_narrow(subject, tape, reference, dtype)
 
 
 def _lines(sites: Sequence[Site]) -> list[LineShare]:
@@ -120,14 +143,17 @@ def _outline(
     subject: Subject,
     reference: ReferenceRun,
     dtype: Any,
-    outputs: Mapping[str, Tensor],
-    exact: Mapping[str, Tensor],
+    narrow: Returned,
+    wide: Returned,
     metric: str | None,
 ) -> tuple[TraceRecord, Target]:
     """A record that has the errors and blames nobody yet, and the output to explain."""
-    target, errors = measure_outputs(outputs, exact, metric)
+    outputs, exact = narrow.floats, wide.floats
+    target, errors, masked = measure_outputs(outputs, exact, metric)
+    errors += mismatches(narrow.discrete, wide.discrete)
     mode, not_finite = _mode(subject, reference), None
-    found = findings.unmeasured(subject.unmeasured)
+    found = findings.unmeasured(narrow.unreadable) + findings.shared_state(subject.loan.lasting)
+    found += findings.masks(masked)
     if has_new_not_finite(outputs, exact, errors):
         not_finite = NotFinite(step=None, call=1, in_f32_too=False)
     elif any(map(has_nan_or_inf, outputs.values())) or not target.reference.isfinite().any():
@@ -138,7 +164,7 @@ def _outline(
             raise NothingFinite(found[-1].message, not_finite.in_f32_too)
     error = next(entry.value for entry in errors if entry.name == target.name)
     record = TraceRecord(
-        model=type(subject.model).__name__,
+        model=subject.name,
         dtype=NARROW[dtype],
         mode=mode,
         output=target.name,
@@ -148,6 +174,7 @@ def _outline(
         findings=found,
         not_finite=not_finite,
         worst=worst_errors(CallError(1, out.name, out.metric, out.value) for out in errors),
+        caches=narrow.caches,
     )
     return record, target
 
@@ -157,16 +184,17 @@ def measure(subject: Subject, asked: str | None, metric: str | None) -> TraceRec
     with tracing_switches(subject.device.type):
         reference, exact = _reference(subject, Host(), follows_modules=False)
         dtype = _settle_format(subject, reference, asked)
-        outputs = _run_narrow(subject, Run(follows_modules=False), dtype)
+        outputs = _run_narrow(subject, Run(follows_modules=False), reference, dtype)
         return _outline(subject, reference, dtype, outputs, exact, metric)[0]
 
 
 def _explain(subject: Subject, asked: str | None, metric: str | None, host: Host) -> TraceRecord:
-    reference, exact = _reference(subject, host, follows_modules=True)
+    reference, wide = _reference(subject, host, follows_modules=True)
     dtype = _settle_format(subject, reference, asked)
     budget.check_tape(subject, reference)
-    tape, outputs = _record(subject, reference, dtype, host)
-    record, target = _outline(subject, reference, dtype, outputs, exact, metric)
+    tape, narrow = _record(subject, reference, dtype, host)
+    record, target = _outline(subject, reference, dtype, narrow, wide, metric)
+    outputs, exact = narrow.floats, wide.floats
     values, error = outputs[target.name], record.error.value
     output = tape.outputs[target.name]
     origin = output.place.block.origin if output and math.isinf(error) else None

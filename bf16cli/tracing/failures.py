@@ -6,8 +6,16 @@ from traceback import walk_tb
 from typing import Any
 
 from bf16cli.errors import InputError
+from bf16cli.records.trace import TraceRecord
 from bf16cli.tracing.naming import module_text
-from bf16cli.tracing.source import source_line
+from bf16cli.tracing.source import first_argument, source_line
+
+
+class FormatFailure(InputError):
+    """The model raises an error in a narrow format, and none in f32."""
+
+    # Whoever raises it adds the report on the call.
+    record: TraceRecord
 
 
 def _cause(error: Exception) -> str:
@@ -21,11 +29,13 @@ def our_failure(error: Exception) -> InputError:
     )
 
 
-def model_failure(model: Any, how: str, error: Exception) -> InputError:
+def model_failure(
+    model: Any, how: str, error: Exception, kind: type[InputError] = InputError
+) -> InputError:
     """Names the module and the line. An error from outside every module is ours instead."""
     frames = list(walk_tb(error.__traceback__))[::-1]
     names = {id(module): name for name, module in model.named_modules()}
-    selves = (id(frame.f_locals.get("self")) for frame, _ in frames)
+    selves = (id(first_argument(frame)) for frame, _ in frames)
     module = next((names[key] for key in selves if key in names), None)
     if module is None:
         return our_failure(error)
@@ -42,4 +52,4 @@ def model_failure(model: Any, how: str, error: Exception) -> InputError:
             " An f32 tensor meets a narrow one there. Look before it for a tensor that is made"
             " without a dtype, as by torch.zeros(n), or for a float() that is not cast back."
         )
-    return InputError(message, *filter(None, place), _cause(error))
+    return kind(message, *filter(None, place), _cause(error))

@@ -30,8 +30,31 @@ def not_finite_in_both(spoiled: str | None) -> Finding:
 
 
 def unmeasured(names: Sequence[str]) -> list[Finding]:
-    message = f"Sparse, nested and wrapper tensors are not measured: {listed(names, 3)}."
+    message = (
+        f"The values of {listed(names, 3)} cannot be read, so they were not measured. Return plain"
+        " tensors, arrays or numbers."
+    )
     return [Finding("not-examined", len(names), message)] if names else []
+
+
+def shared_state(holders: Sequence[str]) -> list[Finding]:
+    """`holders` says what each one is that a run used and that could not be put back."""
+    message = (
+        f"The model keeps state that trace cannot put back: {listed(holders, 3)}. Trace's extra"
+        " runs changed it, so the error may be wrong, and so may the model's later results. Keep"
+        " that state in a list, a dict or an attribute of the model."
+    )
+    return [Finding("not-examined", len(holders), message)] if holders else []
+
+
+def masks(counts: Mapping[str, int]) -> list[Finding]:
+    """`counts` says how many values of each output were left out."""
+    total = sum(counts.values())
+    message = (
+        f"The error of {listed(list(counts), 2)} leaves out {counted(total, 'value')} far larger"
+        " than the rest, as a mask's are. With them the relative error would be smaller."
+    )
+    return [Finding("mask", total, message)] if total else []
 
 
 def gaps(sites: Iterable[Site]) -> list[Finding]:

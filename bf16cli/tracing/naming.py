@@ -7,7 +7,7 @@ from bf16cli.tracing.tape import Site
 
 def module_text(name: str) -> str:
     if not name:
-        return "the model's own forward"
+        return "the model's own code"
     return f"module {name}" if name[0].isdigit() else name
 
 

@@ -1,8 +1,8 @@
 """Which output of a model is measured, and how."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,16 +10,9 @@ from torch import Tensor
 
 from bf16cli.errors import InputError
 from bf16cli.frozen import frozen
-from bf16cli.records.trace import NamedError
-from bf16cli.tracing.private import as_base_tensor
-from bf16cli.tracing.values import (
-    as_real,
-    distance,
-    finite_part,
-    has_nan_or_inf,
-    is_float8,
-    is_plain,
-)
+from bf16cli.records.trace import MISMATCH, NamedError
+from bf16cli.tracing.masks import masked_places
+from bf16cli.tracing.values import distance, finite_part
 
 # A later output is measured in place of the first where it is this many times further off.
 _MUCH_WORSE = 4
@@ -27,6 +20,8 @@ _MUCH_WORSE = 4
 FEW_VALUES, MANY_VALUES = 16, 1000
 # A logit this far under the largest of its row is a mask.
 _MASKED = 1e3
+# A mask of f32's lowest number stands for -inf, and becomes that in a cast to bf16 or f16.
+_LOWEST = torch.finfo(torch.bfloat16).min
 _BATCH_VALUES = 2**17
 
 
@@ -42,43 +37,6 @@ class NothingFinite(InputError):
         self.in_f32_too = in_f32_too
 
 
-def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
-    """The floating-point tensors that a module returned."""
-    for name, tensor in tensors_by_path(value, ""):
-        has_floats = tensor.is_floating_point() or tensor.is_complex()
-        if has_floats and is_plain(tensor) and tensor.numel():
-            values = as_base_tensor(tensor)
-            yield name, as_real(values.float() if is_float8(values) else values)
-
-
-def opaque_outputs(value: Any) -> list[str]:
-    """The floating-point tensors that `named_tensors` has to leave out."""
-    tensors = tensors_by_path(value, "")
-    return [name for name, t in tensors if t.is_floating_point() and not is_plain(t)]
-
-
-def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name or "output", value
-        return
-    if is_dataclass(value) and not isinstance(value, Mapping | type):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif type(value).__name__ == "SimpleNamespace":
-        value = vars(value)
-    elif not isinstance(value, Mapping | tuple | list | torch.nn.Module):
-        # Of any other object, such as a distribution, only the tensors that it holds directly.
-        attributes = getattr(value, "__dict__", {}).items()
-        value = {key: item for key, item in attributes if isinstance(item, Tensor)}
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from tensors_by_path(item, f"{name}.{key}" if name else str(key))
-    elif isinstance(value, tuple | list):
-        for number, item in enumerate(value):
-            yield from tensors_by_path(item, f"{name or 'output'}[{number}]")
-
-
 def _is_logits(name: str) -> bool:
     return name.rpartition(".")[2] == "logits"
 
@@ -90,13 +48,19 @@ class Target:
     name: str
     metric: str
     reference: Tensor
+    # The places that the error leaves out, since a mask's large values would hide the rest.
+    masked: Tensor | None = None
+
+    def _unmasked(self, values: Tensor) -> Tensor:
+        return values if self.masked is None else values.masked_fill(self.masked, 0)
 
     def lost(self, values: Tensor) -> Tensor:
         """Where the values are NaN or inf, and the reference has a number or another infinity."""
         lost = ~values.isfinite() & ~self.reference.isnan() & (values != self.reference)
         if self.metric == "kl":
             # A masked logit has no probability in either.
-            lost &= ~(values.isneginf() & (self.reference.softmax(-1) == 0))
+            is_masked = (self.reference <= _LOWEST) & (self.reference.softmax(-1) == 0)
+            lost &= ~(values.isneginf() & is_masked)
         return lost
 
     def error(self, values: Tensor) -> float:
@@ -105,7 +69,7 @@ class Target:
         if not values.sum().isfinite() and self.lost(values).any():
             return math.inf
         if self.metric == "l2":
-            return distance(values, self.reference)
+            return distance(self._unmasked(values), self._unmasked(self.reference))
         total = 0.0
         for got, wanted in zip(_row_batches(values), _row_batches(self.reference), strict=True):
             got, wanted = got.double().log_softmax(-1), wanted.double().log_softmax(-1)
@@ -114,7 +78,7 @@ class Target:
 
     def slope(self, values: Tensor) -> Tensor:
         """Its product with a change of the output is that change's share of the error."""
-        difference = finite_part(values - self.reference)
+        difference = self._unmasked(finite_part(values - self.reference))
         slope = difference
         if self.metric == "kl":
             slope = finite_part(values.softmax(-1) - self.reference.softmax(-1))
@@ -164,10 +128,29 @@ def _target(name: str, reference: Mapping[str, Tensor], metric: str | None) -> T
     return Target(name, "kl" if is_meant and has_classes and metric != "l2" else "l2", values)
 
 
+def _without_mask(target: Target, values: Tensor) -> Target:
+    """A mask is left out only where that gives the larger error, so it can hide nothing."""
+    if target.metric != "l2" or (masked := masked_places(target.reference)) is None:
+        return target
+    return max(target, replace(target, masked=masked), key=lambda each: each.error(values))
+
+
+def mismatches(got: Mapping[str, Any], reference: Mapping[str, Any]) -> list[NamedError]:
+    """For each array of integers, booleans or strings that differs, the part of it that does."""
+    found = []
+    for name in {**got, **reference}:
+        part = 1.0
+        if name in got and name in reference and got[name].shape == reference[name].shape:
+            part = float((got[name] != reference[name]).sum() / max(got[name].size, 1))
+        if part:
+            found.append(NamedError(name, MISMATCH, part))
+    return found
+
+
 def measure_outputs(
     got: Mapping[str, Tensor], reference: Mapping[str, Tensor], metric: str | None
-) -> tuple[Target, list[NamedError]]:
-    """The output to explain, and the error of each."""
+) -> tuple[Target, list[NamedError], dict[str, int]]:
+    """The output to explain, the error of each, and how many masked values any leaves out."""
     names = [name for name in got if name in reference and got[name].shape == reference[name].shape]
     if not got:
         raise NothingToMeasure(
@@ -179,7 +162,11 @@ def measure_outputs(
             "The output has another shape in f32, so the two cannot be compared."
             " Trace the part of the model before the step that selects elements."
         )
-    targets = {name: _target(name, reference, metric) for name in got if name in reference}
+    targets = {
+        name: _without_mask(_target(name, reference, metric), got[name])
+        for name in got
+        if name in reference
+    }
     errors = {name: target.error(got[name]) for name, target in targets.items()}
     sizes = {name: targets[name].relative(errors[name]) for name in names}
     # An output of a few values may be far off by chance, so it is chosen only if none is larger.
@@ -192,7 +179,8 @@ def measure_outputs(
     measured = [NamedError(n, targets[n].metric, errors[n]) for n in targets]
     # An output that only one of the runs has is as far off as one of another shape.
     unpaired = [NamedError(n, "l2", math.inf) for n in {**got, **reference} if n not in targets]
-    return targets[name], measured + unpaired
+    masked = {n: int(each.masked.sum()) for n, each in targets.items() if each.masked is not None}
+    return targets[name], measured + unpaired, masked
 
 
 def has_new_not_finite(
@@ -203,8 +191,7 @@ def has_new_not_finite(
     def has_one(name: str) -> bool:
         if name in reference and got[name].shape == reference[name].shape:
             return True
-        return has_nan_or_inf(got[name]) and not (
-            name in reference and has_nan_or_inf(reference[name])
-        )
+        is_finite_in_f32 = name not in reference or bool(reference[name].isfinite().all())
+        return is_finite_in_f32 and not got[name].isfinite().all()
 
     return any(has_one(out.name) for out in errors if math.isinf(out.value) and out.name in got)

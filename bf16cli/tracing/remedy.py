@@ -177,7 +177,7 @@ class RemedySearch:
         cast_back = {name: self.tape.dtype for name in names if name not in wide}
         try:
             outputs = subject.run(_KeepingRun(subject, names, cast_back), f32_inputs=inputs)
-            error = self.target.error(outputs[self.target.name])
+            error = self.target.error(outputs.floats[self.target.name])
         except Exception:  # The model's code cannot mix the two formats there.
             return None
         kept = _all_names(subject, names)

@@ -2,20 +2,26 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from traceback import walk_stack
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from bf16cli.tracing.autocasting import AutocastWatch
 from bf16cli.tracing.calls import draw_in_f32, traits, written_tensors
-from bf16cli.tracing.outputs import named_tensors
 from bf16cli.tracing.private import Interceptor, unintercepted
 from bf16cli.tracing.source import source_line
 from bf16cli.tracing.tape import Site
+from bf16cli.tracing.unpacking import float_tensors
 from bf16cli.tracing.values import NARROW, is_plain, mapped, sample, tensors_in, widened
+
+
+def _float_storages(value: Any) -> set[Any]:
+    floats = (t for t in tensors_in(value) if t.is_floating_point() or t.is_complex())
+    return {tensor.untyped_storage() for tensor in floats if is_plain(tensor)}
 
 
 class Run(Interceptor):
@@ -29,6 +35,9 @@ class Run(Interceptor):
         # The names of the modules that are running, the innermost last.
         self.modules = [""]
         self.on_module: Callable[[], None] = lambda: None
+        # The storages that the f32 run made and that outlived it, and whether this run read any.
+        self.leftovers: Collection[Any] = ()
+        self.reads_leftovers = False
 
     def prepare(self, model: torch.nn.Module) -> None:
         """Sees the model before the call. The hooks that it adds go when the loan ends."""
@@ -41,7 +50,7 @@ class Run(Interceptor):
 
         def leave(module: Any, args: Any, output: Any) -> None:
             with unintercepted():
-                self.returned(self.modules.pop(), [t for _, t in named_tensors(output)])
+                self.returned(self.modules.pop(), float_tensors(output))
                 self.on_module()
 
         if not isinstance(module, torch.jit.ScriptModule):
@@ -66,7 +75,12 @@ class Run(Interceptor):
         for storage, backup in self._backups:
             storage[: backup.nbytes()].copy_(backup)
 
+    def note_reads(self, value: Any) -> None:
+        if self.leftovers and any(each in self.leftovers for each in _float_storages(value)):
+            self.reads_leftovers = True
+
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.note_reads((args, kwargs))
         if op.is_view:
             return self.view(op, args, kwargs)
         for tensor in filter(is_plain, written_tensors(op, args, kwargs)):
@@ -95,6 +109,17 @@ class ReferenceRun(Run):
         self.own_casts: list[Site] = []
         # A sample of each module's first output, call by call.
         self.samples: dict[str, list[Tensor | None]] = defaultdict(list)
+        # The storages of the floating-point tensors that it made, for as long as they live.
+        self.made: WeakSet[Any] = WeakSet()
+
+    def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        returned = super().intercept(op, args, kwargs)
+        # torch.tensor() shows its new tensor only as the argument of lift_fresh.
+        if traits(op).name == "lift_fresh":
+            self.made.update(_float_storages(returned))
+        elif not op.is_view:
+            self.made.update(_float_storages(returned) - _float_storages((args, kwargs)))
+        return returned
 
     def returned(self, module: str, outputs: list[Tensor]) -> None:
         self.module_calls += 1

@@ -1,6 +1,6 @@
 """The call that is traced: a model and its arguments, each in the narrow format and in f32."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,9 +11,9 @@ from bf16cli.errors import InputError
 from bf16cli.tracing.autocasting import OtherFormat
 from bf16cli.tracing.borrowing import Loan
 from bf16cli.tracing.originals import original_of
-from bf16cli.tracing.outputs import named_tensors, opaque_outputs, tensors_by_path
 from bf16cli.tracing.private import as_base_tensor, has_own_kernels, uncompiled
 from bf16cli.tracing.runs import ReferenceRun, Run
+from bf16cli.tracing.unpacking import Returned, tensors_by_path, unpacked
 from bf16cli.tracing.values import NARROW, has_nan_or_inf, is_plain, widened
 
 
@@ -58,14 +58,26 @@ def _input_names(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, li
 
 
 class Subject:
-    """`narrow` and `wide` give each tensor's value, under its id, for the two kinds of run."""
+    """`narrow` and `wide` give each tensor's value, under its id, for the two kinds of run.
 
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    `method` is the function of the model's class that is called, if not the model itself.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        method: Callable[..., Any] | None = None,
+    ) -> None:
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
             # The wrapper computes nothing, and its forward talks to the other ranks.
             model = model.module
         _refuse_untraceable(model)
         self.model: torch.nn.Module = model
+        self._method, self.name = method, type(model).__name__
+        if method and method.__name__ != "__call__":
+            self.name += f".{method.__name__}"
         self._arguments: list[Any] = [tuple(args), dict(kwargs)]
         self.input_names = _input_names(args, kwargs)
         self.loan = Loan(model, self._arguments)
@@ -86,8 +98,8 @@ class Subject:
         self.uncounted: set[int] = set()
         # The format that takes the place of the model's own narrow one, if any does.
         self.other_format: Any = None
-        # The outputs of the last run whose values cannot be read.
-        self.unmeasured: list[str] = []
+        # The storages that the f32 run made, and that something out of the loan's reach has kept.
+        self._leftovers: Collection[Any] = ()
 
     def _name_of(self, tensor: Tensor) -> str:
         return self._names.get(id(tensor), "a tensor that the model or an argument holds")
@@ -142,30 +154,37 @@ class Subject:
                 return self._name_of(tensor)
         return None
 
-    def run(self, mode: Run, f32_inputs: Container[str] = ()) -> dict[str, Tensor]:
+    def run(self, mode: Run, f32_inputs: Container[str] = ()) -> Returned:
         """The outputs of one call, which leaves no trace on the model or on the random state."""
         kind = self.device.type
         formats: Any
         if isinstance(mode, ReferenceRun):
             values, dtype, formats = self.wide, None, mode.autocast
+            self._leftovers = mode.made
         else:
             kept = (key for key, names in self.input_names.items() if names[0] in f32_inputs)
             values, dtype = self.narrow | {key: self.wide[key] for key in kept}, self.autocast
             formats = OtherFormat(kind, self.other_format) if self.other_format else nullcontext()
+            mode.leftovers = self._leftovers
         mode.guard([*self.narrow.values(), *self.wide.values(), *self.loan.others])
         autocast = torch.autocast(kind, dtype, dtype is not None, cache_enabled=False)
 
         def call() -> Any:
             args, kwargs = self._arguments
             with autocast, torch.set_grad_enabled(self._has_gradients), formats, mode:
+                if self._method:
+                    return self._method(self.model, *args, **kwargs)
                 return self.model(*args, **kwargs)
 
         with self.loan.using(values):
             try:
                 mode.prepare(self.model)
-                returned = uncompiled(call)
-                outputs, self.unmeasured = dict(named_tensors(returned)), opaque_outputs(returned)
-                mode.finished(outputs)
-                return {name: t.to(widened(t.dtype), copy=True) for name, t in outputs.items()}
+                returned = unpacked(uncompiled(call))
+                mode.note_reads(returned.floats)
+                if mode.reads_leftovers:
+                    self.loan.note_lasting("a cache that hands the f32 run's tensors to later runs")
+                mode.finished(returned.floats)
+                returned.copy_floats()
+                return returned
             finally:
                 mode.undo_writes()

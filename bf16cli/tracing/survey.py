@@ -17,9 +17,10 @@ from bf16cli.host import Host
 from bf16cli.records.common import Finding
 from bf16cli.records.trace import CallError, Calls, NotFinite, ScriptCall, TraceRecord, worst_errors
 from bf16cli.tracing.explain import explain, measure
-from bf16cli.tracing.failures import our_failure
-from bf16cli.tracing.outputs import NothingFinite, NothingToMeasure, named_tensors
+from bf16cli.tracing.failures import FormatFailure, our_failure
+from bf16cli.tracing.outputs import NothingFinite, NothingToMeasure
 from bf16cli.tracing.subject import Subject
+from bf16cli.tracing.unpacking import unpacked
 from bf16cli.tracing.values import NARROW, has_nan_or_inf
 
 # Of n calls whose errors vary by chance, about ln(n) + 0.6 are the worst so far: 7.5 of 1,000.
@@ -43,7 +44,7 @@ class Survey:
         self._examined = self._explanations = 0
         self._worst: list[CallError] = []
         self._not_finite: NotFinite | None = None
-        # What was left out of calls that were examined, each under its message.
+        # The findings of any call that keep the whole run from passing.
         self._gaps: dict[str, Finding] = {}
         # The call that the report describes, and how bad it is.
         self._shown: tuple[int, TraceRecord] | None = None
@@ -51,11 +52,14 @@ class Survey:
         # The last call that ran narrow and in f32.
         self._compared = 0
 
-    def examine(self, number: int, model: Any, args: Any, kwargs: Any) -> None:
+    def examine(self, number: int, model: Any, args: Any, kwargs: Any, method: Any = None) -> None:
         """Raises an error if the call cannot be compared with f32."""
-        subject = Subject(model, args, kwargs)
+        subject = Subject(model, args, kwargs, method)
         try:
             record = measure(subject, self._dtype, self._metric)
+        except FormatFailure as failure:
+            self._note_failure(number, failure.record)
+            return
         except NothingFinite as error:
             self._note_not_finite(number, error.in_f32_too)
             raise
@@ -73,13 +77,20 @@ class Survey:
         errors = [replace(error, call=number) for error in record.worst]
         self._worst = worst_errors([*self._worst, *errors])
         if self._is_worse(rank := self._rank_of(record)):
-            self._shown = number, self._explained(record, Subject(model, args, kwargs))
+            self._shown = number, self._explained(record, Subject(model, args, kwargs, method))
             self._rank = rank
         self._examined, self._compared = self._examined + 1, number
 
+    def _note_failure(self, number: int, record: TraceRecord) -> None:
+        """It ranks with a new NaN. The first one's finding is given whichever call is shown."""
+        self._gaps.setdefault("fails-in-format", record.findings[0])
+        if self._is_worse(rank := (True, True, math.inf)):
+            self._shown, self._rank = (number, record), rank
+        self._examined += 1
+
     def _rank_of(self, record: TraceRecord) -> tuple[bool, bool, float]:
         has_new_nan = record.not_finite is not None and record.not_finite.in_f32_too is False
-        fails = not all(self._allows(error.metric, error.value) for error in record.worst)
+        fails = not all(self._allows(error.limit_name, error.value) for error in record.worst)
         # Noise of size s in the logits gives a KL of about s*s/2, so its root is like an L2 error.
         error = record.error
         return (
@@ -113,8 +124,8 @@ class Survey:
     def check_output(self, number: int, model: torch.nn.Module, output: Any) -> bool:
         """Whether the script itself got a NaN or inf, which shows even in a call not examined."""
         # Under vmap and the like a tensor's values cannot be read.
-        with suppress(RuntimeError):
-            tensors = [tensor for _, tensor in named_tensors(output)]
+        with suppress(RuntimeError, TypeError, ValueError):
+            tensors = list(unpacked(output).floats.values())
             if any(map(has_nan_or_inf, tensors)):
                 formats = {NARROW[dtype] for dtype in _dtypes(model, tensors) if dtype in NARROW}
                 # The question is about the format that was asked for, and that run has answered.

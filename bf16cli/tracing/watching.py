@@ -1,30 +1,40 @@
 """Watches a script for the calls of its models."""
 
+import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import wraps
+from inspect import getattr_static
+from multiprocessing.process import BaseProcess
 from traceback import walk_stack
+from types import CodeType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
 from torch.nn import Module
 
+from bf16cli.tracing.borrowing import is_users_file
 from bf16cli.tracing.private import is_in_backward_pass, is_replica, on_compiling
+from bf16cli.tracing.source import first_argument, is_pytorchs_or_ours
+from bf16cli.tracing.values import tensors_in
 
 # In seconds. A call of a model of 135M weights takes about 2 s to measure and explain.
 _PATIENCE = 10
+# These methods are examined as a whole. Others may train or save, and must not be run again.
+_FORWARD_METHODS = ("encode", "decode")
 
 
 class Watcher(Protocol):
-    def before(self, model: Module, args: Any, kwargs: Any) -> None:
-        """The script is about to call a model."""
+    def before(self, model: Module, args: Any, kwargs: Any, method: Any) -> None:
+        """The script is about to call a model, or else that method of it."""
 
     def after(self, model: Module, output: Any) -> None:
         """That call has returned."""
 
     def missed(self, message: str) -> None:
-        """The script runs a model in a way that cannot be seen."""
+        """The script runs a model in a way that cannot be seen. A forked child says so too."""
 
 
 def _is_model(module: Module) -> bool:
@@ -37,14 +47,44 @@ def _is_model(module: Module) -> bool:
     return has_weights or not is_stock or any(map(_is_model, module.children()))
 
 
-def _called_directly() -> Module | None:
-    """The module whose forward() is running, though nothing has called the module."""
+def _running_method(called: Module) -> str | None:
+    """The outermost method of a model that is running, though it is not being examined."""
+    running: list[tuple[Module, str]] = []
     for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
-            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if isinstance(owner, Module) and _is_model(owner):
-                return owner
-    return None
+        name, file = frame.f_code.co_name, frame.f_code.co_filename
+        # A frame's variables are read only for a method, since reading them keeps them alive.
+        if name != "forward" and (is_pytorchs_or_ours(file) or not _is_in_class(frame.f_code)):
+            continue
+        owner = first_argument(frame)
+        if not (isinstance(owner, Module) and hasattr(type(owner), name) and _is_model(owner)):
+            continue
+        # These only drive model calls, as a script does: a trial to find a shape, or a loop over
+        # tokens. A library's loop also calls the model's parts, such as its encoder.
+        is_loop = name == "generate" and (owner is called or not is_users_file(file))
+        if is_loop or name == "__init__":
+            running = [method for method in running if method[1] == "forward"]
+        else:
+            running.append((owner, name))
+    return f"{type(running[-1][0]).__name__}.{running[-1][1]}()" if running else None
+
+
+def _is_in_class(code: CodeType) -> bool:
+    return "." in code.co_qualname.rpartition("<locals>.")[2]
+
+
+class _WatchedMethod:
+    """Gives the script a method that is watched, and gives PyTorch's compilers the plain one."""
+
+    def __init__(self, plain: FunctionType, watched: Callable[..., Any]) -> None:
+        self._plain, self._watched = plain, watched
+
+    def __get__(self, module: Module | None, kind: type | None = None) -> Any:
+        if module is None:
+            return self._plain
+        if torch.compiler.is_compiling():
+            return MethodType(self._plain, module)
+        is_for_pytorch = is_pytorchs_or_ours(sys._getframe(1).f_code.co_filename)
+        return MethodType(self._plain if is_for_pytorch else self._watched, module)
 
 
 class CallWatch:
@@ -59,13 +99,18 @@ class CallWatch:
 
     def _is_outside(self) -> bool:
         """Gradient checkpointing repeats calls in the backward pass, and they are no new ones."""
-        if hasattr(self._thread, "is_inside") or is_in_backward_pass():
-            return False
-        # A data loader's forked worker may call modules of its own.
-        return os.getpid() == self._process
+        return not hasattr(self._thread, "is_inside") and not is_in_backward_pass()
+
+    def _note_forked_call(self, module: Module) -> None:
+        """In a data loader's worker, a module without weights only prepares the data."""
+        if torch.utils.data.get_worker_info() is None or any(True for _ in module.parameters()):
+            self._watcher.missed("A model was called in a forked process, and was not examined.")
 
     def _is_outermost(self, module: Module) -> bool:
         if not self._is_outside() or torch.jit.is_tracing() or not _is_model(module):
+            return False
+        if os.getpid() != self._process:
+            self._note_forked_call(module)
             return False
         # A model may run its parts, or copies of them, in other threads, as DataParallel does.
         running = self._running
@@ -84,18 +129,20 @@ class CallWatch:
                 return False
         return True
 
-    def _watched(self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _watched(
+        self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any, is_method: bool
+    ) -> Any:
         has_turn, self._thread.is_inside = self._takes_turn(module), True
         try:
             if not has_turn:
                 return call(module, *args, **kwargs)
             self._running = module
-            if (whole := _called_directly()) is not None:
+            if method := _running_method(module):
                 self._watcher.missed(
-                    f"{type(whole).__name__}.forward() was called directly, so only its submodules"
-                    " were examined, one by one. Write model(x)."
+                    f"{method} was called directly, so only the modules that it calls were"
+                    " examined, one by one. Have a module's forward run it, and write model(x)."
                 )
-            self._watcher.before(module, args, kwargs)
+            self._watcher.before(module, args, kwargs, call if is_method else None)
             output = call(module, *args, **kwargs)
             self._watcher.after(module, output)
             return output
@@ -105,22 +152,59 @@ class CallWatch:
                 self._running = None
                 self._turn.release()
 
-    def start(self) -> None:
-        call = Module.__call__
-
+    def _watching(self, call: Any, is_method: bool, needs_tensor: bool = False) -> Any:
         def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_outermost(module):
+            if (
+                torch.compiler.is_compiling()
+                or (needs_tensor and not tensors_in((args, kwargs)))
+                or not self._is_outermost(module)
+            ):
                 return call(module, *args, **kwargs)
-            return self._watched(module, call, args, kwargs)
+            return self._watched(module, call, args, kwargs, is_method)
 
-        Module.__call__ = calling
+        return wraps(call)(calling) if is_method else calling
+
+    def _watch_methods(self, kind: type) -> None:
+        for name in ("__call__", *_FORWARD_METHODS):
+            plain = getattr_static(kind, name, None)
+            if not isinstance(plain, FunctionType):
+                continue
+            if name != "__call__":
+                watched = self._watching(plain, is_method=True, needs_tensor=True)
+                setattr(kind, name, _WatchedMethod(plain, watched))
+            elif not is_pytorchs_or_ours(plain.__code__.co_filename):
+                setattr(kind, name, self._watching(plain, is_method=True))
+
+    def _watch_processes(self) -> None:
+        """A forked child goes on being watched, but one that starts a new Python does not."""
+        start = BaseProcess.start
+
+        def starting(process: BaseProcess) -> None:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            start(process)
+            how = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+            if how != "fork" and not caller.startswith("torch.utils.data"):
+                self._watcher.missed(
+                    "The script starts another Python, and a model call there cannot be seen."
+                )
+
+        BaseProcess.start = starting  # type: ignore[method-assign,assignment]
+
+    def start(self) -> None:
+        def on_subclass(kind: Any, /, **keywords: Any) -> None:
+            super(Module, kind).__init_subclass__(**keywords)
+            self._watch_methods(kind)
+
+        Module.__call__ = self._watching(Module.__call__, is_method=False)
+        Module.__init_subclass__ = classmethod(on_subclass)
+        self._watch_processes()
 
     def watch_compiler(self) -> None:
         """Call this once PyTorch's compiler is loaded."""
         on_compiling(self._note_compiling)
 
     def _note_compiling(self) -> None:
-        if self._is_outside():
+        if self._is_outside() and os.getpid() == self._process:
             self._watcher.missed(
                 "The script runs a compiled function, and a model call inside one cannot be seen."
                 " Set TORCH_COMPILE_DISABLE=1 to have those examined too."

@@ -114,6 +114,25 @@ class Outer(nn.Module):
     def forward(self, y): return y + 0 * ThreadPoolExecutor().submit(model, x).result().to(y.dtype)
 Outer()(x / 1024)
 """
+WITH_METHODS = """
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = model
+    def forward(self, x): return self.encode(x) / 1e5
+    def encode(self, x): return torch.abs(self.inner(x)) * 1e5
+    def score(self, x): return self.inner(x) * 1e5
+    def generate(self, x, step): return [step(x) for _ in range(2)]
+class Called(nn.Module):
+    def __call__(self, x): return x * 1e5
+"""
+IN_A_CHILD = """
+import multiprocessing
+child = multiprocessing.get_context("{}").Process(target={})
+if __name__ == "__main__":
+    child.start()
+    child.join()
+"""
 
 
 def reported(traced):
@@ -170,6 +189,10 @@ def test_a_limit_holds_the_calls_that_have_its_metric(run):
         ("model(x * torch.nan)", 2),
         ("raise MemoryError", 1),
         (IN_ANOTHER_THREAD, 2),
+        (WITH_METHODS + "Coder().score(x)", 2),
+        (WITH_METHODS + "coder = Coder(); coder.generate(x, coder.forward)", 3),
+        (IN_A_CHILD.format("fork", "lambda: torch.set_num_threads(1) or model(x)"), 1),
+        (IN_A_CHILD.format("spawn", "print"), 1),
     ],
 )
 def test_no_gate_passes_on_what_was_not_examined(run, rest, count):
@@ -190,6 +213,39 @@ def test_a_nan_passes_only_if_f32_is_known_to_have_it(run, rest, status, in_f32_
     traced = reported(run((SMALL, "model(x);", rest), "--json"))
     found = {"step": None, "call": 2, "in_f32_too": in_f32_too}
     assert (traced[0], traced[1]["not_finite"]) == (status, found)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"), [("Coder().encode(x)", "Coder.encode"), ("Called()(x)", "Called")]
+)
+def test_a_method_that_stands_for_forward_is_examined(run, call, name):
+    status, report = reported(run((SMALL, WITH_METHODS, call), "--json", "--dtype", "f16"))
+    assert (status, report["model"], report["error"]["value"]) == (1, name, "inf")
+
+
+def test_a_loop_over_tokens_and_a_data_loader_pass_a_gate(run):
+    rest = """
+    coder = Coder()
+    coder.generate(x, coder)
+    torch.jit.script(coder)
+    list(torch.utils.data.DataLoader(x[:2, 0], None, num_workers=1, collate_fn=Called()))
+    """
+    status, report = reported(run((SMALL, WITH_METHODS, rest), "--json", "--max-error", "0.1"))
+    assert (status, report["calls"]) == (0, {"count": 2, "examined": 2})
+
+
+@pytest.mark.parametrize("before", ["", "model(x)"])
+def test_a_call_that_raises_only_in_the_format_fails(run, before):
+    rest = """
+    class Checked(nn.Module):
+        def forward(self, x):
+            assert (x * 1e5).isfinite().all()
+            return x
+    Checked()(x)
+    """
+    status, report = reported(run((SMALL, before, rest), "--json", "--dtype", "f16"))
+    assert (status, report["model"], report["not_finite"]) == (1, "Checked", None)
+    assert [finding["id"] for finding in report["findings"]] == ["fails-in-format"]
 
 
 def test_a_call_too_large_to_explain_is_still_measured(run):
