@@ -29,6 +29,7 @@ from bf16cli.tracing.hidden_state import (
     substitute_for,
 )
 from bf16cli.tracing.private import as_base_tensor
+from bf16cli.tracing.source import is_pytorchs_or_ours
 from bf16cli.tracing.unpacking import filled_slots
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -39,7 +40,9 @@ _PLAIN_CONTAINERS = (dict, OrderedDict, list, set)
 
 @cache
 def is_users_file(file: str | None) -> bool:
-    return not file or not (file.startswith(_INSTALLED) or "site-packages" in file)
+    if not file:
+        return True
+    return not (file.startswith(_INSTALLED) or "site-packages" in file or is_pytorchs_or_ours(file))
 
 
 def _is_standard(kind: type) -> bool:

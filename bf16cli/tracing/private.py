@@ -69,6 +69,12 @@ def is_in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_making_a_graph() -> bool:
+    """Whether torch.jit or torch.fx is running the model only to record its ops."""
+    file = torch.nn.Module.__call__.__code__.co_filename
+    return bool(torch.jit.is_tracing() or file == torch.fx._symbolic_trace.__file__)
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     """Whether it is one of the copies that DataParallel runs."""
     return bool(vars(module).get("_is_replica"))

@@ -5,18 +5,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from inspect import getattr_static
 from multiprocessing.process import BaseProcess
 from traceback import walk_stack
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 import torch
 from torch.nn import Module
 
 from bf16cli.tracing.borrowing import is_users_file
-from bf16cli.tracing.private import is_in_backward_pass, is_replica, on_compiling
+from bf16cli.tracing.private import is_in_backward_pass, is_making_a_graph, is_replica, on_compiling
 from bf16cli.tracing.source import first_argument, is_pytorchs_or_ours
 from bf16cli.tracing.values import tensors_in
 
@@ -72,19 +72,14 @@ def _is_in_class(code: CodeType) -> bool:
     return "." in code.co_qualname.rpartition("<locals>.")[2]
 
 
-class _WatchedMethod:
-    """Gives the script a method that is watched, and gives PyTorch's compilers the plain one."""
+def _disguised(watched: Callable[..., Any], plain: FunctionType) -> Any:
+    """TorchScript compiles a wrapped method's source, but looks its names up in the wrapper."""
 
-    def __init__(self, plain: FunctionType, watched: Callable[..., Any]) -> None:
-        self._plain, self._watched = plain, watched
+    def method(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return watched(module, *args, **kwargs)
 
-    def __get__(self, module: Module | None, kind: type | None = None) -> Any:
-        if module is None:
-            return self._plain
-        if torch.compiler.is_compiling():
-            return MethodType(self._plain, module)
-        is_for_pytorch = is_pytorchs_or_ours(sys._getframe(1).f_code.co_filename)
-        return MethodType(self._plain if is_for_pytorch else self._watched, module)
+    twin = FunctionType(method.__code__, plain.__globals__, closure=method.__closure__)
+    return update_wrapper(twin, plain)
 
 
 class CallWatch:
@@ -107,7 +102,7 @@ class CallWatch:
             self._watcher.missed("A model was called in a forked process, and was not examined.")
 
     def _is_outermost(self, module: Module) -> bool:
-        if not self._is_outside() or torch.jit.is_tracing() or not _is_model(module):
+        if not self._is_outside() or is_making_a_graph() or not _is_model(module):
             return False
         if os.getpid() != self._process:
             self._note_forked_call(module)
@@ -162,18 +157,17 @@ class CallWatch:
                 return call(module, *args, **kwargs)
             return self._watched(module, call, args, kwargs, is_method)
 
-        return wraps(call)(calling) if is_method else calling
+        return calling
 
     def _watch_methods(self, kind: type) -> None:
         for name in ("__call__", *_FORWARD_METHODS):
             plain = getattr_static(kind, name, None)
-            if not isinstance(plain, FunctionType):
-                continue
-            if name != "__call__":
-                watched = self._watching(plain, is_method=True, needs_tensor=True)
-                setattr(kind, name, _WatchedMethod(plain, watched))
-            elif not is_pytorchs_or_ours(plain.__code__.co_filename):
-                setattr(kind, name, self._watching(plain, is_method=True))
+            # One that is inherited from a module is watched already.
+            if isinstance(plain, FunctionType) and not is_pytorchs_or_ours(
+                plain.__code__.co_filename
+            ):
+                watched = self._watching(plain, is_method=True, needs_tensor=name != "__call__")
+                setattr(kind, name, _disguised(watched, plain))
 
     def _watch_processes(self) -> None:
         """A forked child goes on being watched, but one that starts a new Python does not."""

@@ -228,10 +228,12 @@ def test_a_loop_over_tokens_and_a_data_loader_pass_a_gate(run):
     coder = Coder()
     coder.generate(x, coder)
     torch.jit.script(coder)
+    torch.fx.symbolic_trace(nn.Sequential(Called()))
+    torch.compile(coder, backend="eager", fullgraph=True)(x)
     list(torch.utils.data.DataLoader(x[:2, 0], None, num_workers=1, collate_fn=Called()))
     """
     status, report = reported(run((SMALL, WITH_METHODS, rest), "--json", "--max-error", "0.1"))
-    assert (status, report["calls"]) == (0, {"count": 2, "examined": 2})
+    assert (status, report["calls"]) == (0, {"count": 3, "examined": 3})
 
 
 @pytest.mark.parametrize("before", ["", "model(x)"])
