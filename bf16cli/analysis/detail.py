@@ -15,6 +15,7 @@ class Detail:
     is_plotted: bool = False
     # Whether what the frameworks' own kernels lose is a fault too.
     is_strict: bool = False
+    has_max_error: bool = False
     # The causes that the user says are meant.
     allowed: frozenset[str] = frozenset()
     # Whether an axis of length 1 counts in a shape, as it does in the assertions.

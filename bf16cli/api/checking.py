@@ -11,6 +11,7 @@ from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.api.options.shared import Data
 from bf16cli.api.posing import asked_method, bind_op_or_formula, method_of
 from bf16cli.api.workspace import Workspace
+from bf16cli.engine.problem import axis_of
 from bf16cli.engine.results import Results
 from bf16cli.errors import InputError, ShapeError
 from bf16cli.files.outputs import write_output
@@ -19,6 +20,7 @@ from bf16cli.ops.op import Compute, Op
 from bf16cli.records.common import Subject
 from bf16cli.records.verdict import CheckRecord, PassesWith
 from bf16cli.tensors.order import Order
+from bf16cli.tensors.pairing import describe
 from bf16cli.tensors.tensor import Source, Tensor
 
 
@@ -47,19 +49,33 @@ def _check_contraction(
     return record
 
 
+def _shapes_of_result(op: Op, tensors: Sequence[Tensor], space: Workspace) -> list[tuple[int, ...]]:
+    """Those that an op may give. A reduced axis may be kept."""
+    first, last = tensors[0].shape, tensors[-1].shape
+    if find_contraction(op.name):
+        width = last[-2:-1] if space.settings.get("transpose_b") else last[-1:]
+        return [first[:-1] + width * (len(last) > 1)]
+    if not op.gives_one_per_row:
+        return [tensor.shape for tensor in tensors]
+    axis = axis_of(op, space.settings.get("axis"), first)
+    return [] if axis is None else [first[:axis] + kept + first[axis + 1 :] for kept in ((), (1,))]
+
+
 def _check_empty(
     name: str, inputs: Sequence[Data], got: Tensor, detail: Detail, space: Workspace
 ) -> CheckRecord:
-    """An op that keeps its input's shape gives nothing for nothing."""
-    call, tensors = (
-        (None, {}) if find_contraction(name) else bind_op_or_formula(name, inputs, space)
-    )
-    keeps_shape = call and not call.op.gives_one_per_row and not call.reduction
-    if not keeps_shape or all(tensor.shape != got.shape for tensor in tensors.values()):
-        raise ShapeError(f"{got.label} is empty, which is right only for an input of its shape.")
-    assert call
+    """There is nothing to compute, so only its shape can be wrong."""
+    if op := find_contraction(name):
+        tensors = {i.name: space.tensor(i.name, x) for i, x in zip(op.inputs, inputs, strict=False)}
+    else:
+        call, tensors = bind_op_or_formula(name, inputs, space)
+        op, tensors = call.op, {} if call.variant.reduction and call.reduction else tensors
+    if not tensors or got.shape not in _shapes_of_result(op, list(tensors.values()), space):
+        raise ShapeError(
+            f"Shapes do not match: {describe(got)}, which {op.name} does not give here."
+        )
     subject = Subject(
-        op=call.op.name,
+        op=op.name,
         dtype=space.fmt.name,
         compute=Compute.IDEAL.value,
         rounding=space.rounding.mode.value,

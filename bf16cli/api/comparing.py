@@ -9,6 +9,7 @@ from bf16cli.analysis.judging.compare import TensorStandard
 from bf16cli.analysis.judging.judge import judge, require_format, stored_as
 from bf16cli.analysis.judging.logits import compare_logits
 from bf16cli.analysis.judging.max_error import gate_checkpoint, gate_tensor
+from bf16cli.analysis.judging.whole_error import error_without_masks
 from bf16cli.api.workspace import Workspace
 from bf16cli.errors import InputError, ShapeError
 from bf16cli.formats.elements import BF16, F32
@@ -51,6 +52,7 @@ def _of_one_tensor(
     return replace(
         record,
         logits=logits,
+        l2_without_masks=error_without_masks(standard, got, detail, space.workers),
         baseline=standard.baseline_record(record.rel_error.l2),
         stored_as=None if "dtype" in space.settings else stored_as(got, space.fmt),
     )

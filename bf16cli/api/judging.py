@@ -73,6 +73,7 @@ def _detail(space: Workspace, allows: Sequence[str], wants_equal_shapes: bool) -
     return replace(
         space.detail(),
         is_strict=space.settings.get("strict", False),
+        has_max_error="max_error" in space.settings,
         allowed=_allowed(space.settings.get("allow", ()), allows),
         wants_equal_shapes=wants_equal_shapes,
     )

@@ -11,6 +11,13 @@ _OUTLYING = 16
 _SHORTEST, _LONGEST = 16, 1024
 
 
+def outlier_bound(sizes: Array) -> float:
+    """The size above which a value is an outlier among these."""
+    some = sizes[:: 1 + sizes.size // _LONGEST]
+    some = np.sort(some[(some > 0) & np.isfinite(some)])
+    return _OUTLYING * float(some[some.size // 2]) if some.size else np.inf
+
+
 def row_length(shape: tuple[int, ...]) -> int:
     length = 1
     for size in reversed(shape):

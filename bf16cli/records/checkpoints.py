@@ -1,7 +1,7 @@
 """What `compare` returns for two checkpoints."""
 
 from bf16cli.frozen import frozen
-from bf16cli.records.fields import Omissible
+from bf16cli.records.fields import Omissible, Unlisted
 from bf16cli.records.verdict import Baseline, Cause, Judgement
 
 
@@ -19,6 +19,7 @@ class TensorVerdict:
     bias: float | None = None
     cause: Cause | None = None
     baseline: Omissible[Baseline] = None
+    l2_without_masks: Unlisted[float] = 0.0
     # Of a quantised checkpoint. The second is what our own cast of the original would cost.
     max_abs_error: Omissible[float] = None
     plain_cast_rel_l2: Omissible[float] = None

@@ -154,6 +154,10 @@ class Judgement(Figures):
     headline: Unlisted[str | None] = None
     # What the output is stored as, if it is judged in another format that the user did not name.
     stored_as: Unlisted[str | None] = None
+    # Whether the reference was computed on inputs that were cast first.
+    has_cast_inputs: Unlisted[bool] = False
+    # What `max_error` holds beside the relative L2 error, if it is given.
+    l2_without_masks: Unlisted[float] = 0.0
     failures: int = 0
     one_sided: bool = False
     # The way that a bias goes.

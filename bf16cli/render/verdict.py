@@ -127,6 +127,9 @@ def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
     mixed, typical = j.passes_with.mixed, j.abs_error.rms / (j.rel_error.l2 or math.inf)
     if not mixed or not (j.mismatches or j.reason) or mixed.atol > _LOOSEST * typical:
         return []
+    if j.has_cast_inputs:
+        # It would not hold against the user's own reference.
+        return []
     limits = f"rtol={mixed.rtol:g}, atol={mixed.atol:g}"
     call = f"torch.testing.assert_close(got.float(), want.float(), {limits})"
     return [("passes", f"`rtol={mixed.rtol:g}` `atol={mixed.atol:g}`"), ("", call)]
@@ -218,6 +221,8 @@ def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None
     gate = f" {gate_message(j.gate, count)}" if j.gate else ""
     badge = styled(j.verdict.upper() + "  ", _BADGE_STYLES.get(j.verdict, GOOD))
     answer = (summary + gate).strip() if summary else _summary(j, count)
+    if j.has_cast_inputs and not j.headline:
+        answer += " That is for the inputs as cast."
     screen.paragraph(answer + _guessed_format(j), badge)
     if isinstance(j, CheckRecord):
         _show_measures(screen, j)

@@ -321,3 +321,58 @@ def test_the_screen_lists_the_errors_that_show_the_fault():
     report = compare(got, want)
     assert report.worst[0].index[0] == 0
     assert "[7,9]" in str(report) and "e+" not in str(report)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_a_mask_hides_no_error_from_max_error(mask):
+    x = normal((64, 64))
+    want, got = np.where(x > 2, mask, x), np.where(x > 2, mask, 1.1 * x).astype(BFLOAT16)
+    for pair in ((got, want), ((got, got), (want, want))):
+        assert [compare(*pair, max_error=limit).passed for limit in (0.05, 0.2)] == [False, True]
+
+
+def test_max_error_counts_what_the_measure_leaves_out():
+    x = normal((64, 64))
+    with np.errstate(over="ignore"):
+        assert not compare((1e5 * x).astype(np.float16), 1e5 * x, max_error=0.01).passed
+    want = x.copy()
+    want[1:, 0] = np.nan
+    assert not compare(cast(x), want, logits=True, max_error=1).passed
+    assert compare(cast(want), want, logits=True, max_error=1).passed
+
+
+def test_an_outlier_hides_no_rounded_constant():
+    v, g = np.abs(normal(4096, 0, 1e-3)).astype(BFLOAT16), normal(4096, 1).astype(BFLOAT16)
+    v[0] = 10
+    report = check("0.999*v + (1 - 0.999)*g*g", {"v": v, "g": g}, got=v)
+    assert outcome(report) == ("fail", "rounded-constant")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_peak_is_held_as_one_result(torch, seed):
+    a, b = torch.from_numpy(normal((2, 1, 64), seed, 30)).bfloat16()
+    eager, inputs = (a + b).softmax(-1), {"a": a, "b": b}
+    assert check("softmax(a + b)", inputs, got=eager).passed
+    assert not check("softmax(a + b)", inputs, got=1.1 * eager).passed
+
+
+def test_a_wide_allowance_hides_no_trip_through_f16(torch):
+    x = torch.from_numpy(1000 + normal((16, 64)))
+    y = torch.nn.functional.layer_norm(x, (64,))
+    assert check("layer_norm", x, got=y).passed
+    assert outcome(check("layer_norm", x, got=y.half().float())) == ("fail", "narrow-output")
+
+
+def test_a_baseline_with_nans_of_its_own_is_refused():
+    x = normal(100)
+    spoiled = cast(np.where(x > 0, np.nan, x))
+    with pytest.raises(bf16cli.InputError, match="too far"):
+        compare(spoiled, x, baseline=spoiled)
+
+
+def test_an_empty_result_of_a_reduction_is_exact():
+    x, w = np.zeros((0, 8), np.float32), normal((8, 3))
+    assert assert_correct("matmul", x, w, got=x @ w).verdict == "exact"
+    assert assert_correct("sum", x, axis=1, got=x.sum(1)).verdict == "exact"
+    with pytest.raises(AssertionError):
+        assert_correct("sum", x, axis=0, got=x.sum(1))

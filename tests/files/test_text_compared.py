@@ -188,3 +188,8 @@ def test_a_zip_without_arrays_is_refused(tmp_path):
         archive.writestr("b.csv", "2.5\n")
     with pytest.raises(InputError):
         bf16cli.scan(path)
+
+
+@pytest.mark.parametrize("form", ["{}: [1.5, 2.5]", "{}\n1.5\n2.5", "{0}[0] = 1.5\n{0}[1] = 2.5"])
+def test_each_text_may_name_its_one_tensor(saved, form):
+    assert bf16cli.compare(saved(form.format("got")), saved(form.format("want"))).verdict == "exact"

@@ -74,6 +74,10 @@ class BaselineExcerpt(TensorExcerpt):
 
 
 class BaselineStandard(TensorStandard):
+    # A rounding early in a deep computation moves the whole result. In SmolLM2's gradients of
+    # weights, that takes up to 0.14 of the baseline's error beyond chance.
+    most_bias = 0.25
+
     def __init__(
         self, got: Tensor, reference: Tensor, baseline: Tensor, fmt: Format, rounding: Rounding
     ) -> None:
@@ -100,7 +104,14 @@ class BaselineStandard(TensorStandard):
         error = size = 0.0
         for span in spans(0, self.reference.count):
             exact = self.reference.values(*span).astype(np.float64)
-            errors = self.baseline.values(*span) - exact
+            trusted = self.baseline.values(*span)
+            # Only near the format's end may a trusted result overflow.
+            is_lost = np.isnan(trusted) | (
+                np.isinf(trusted) & (2 * abs(exact) < self.fmt.max_value)
+            )
+            if (is_lost & np.isfinite(exact)).any():
+                return np.inf
+            errors = trusted - exact
             is_finite = np.isfinite(errors)
             error = np.hypot(error, norm(errors[is_finite]))
             size = np.hypot(size, norm(exact[is_finite]))

@@ -41,6 +41,7 @@ class Lean:
     share: float
     # The sampled elements whose mean error it is, where it is not those outside the allowance.
     among: Array | None = None
+    is_in_some_rows: bool = False
 
 
 def directions(exact: Array) -> list[tuple[str, Array]]:
@@ -95,8 +96,11 @@ class _Errors:
         doubt = _SIGMAS * np.sqrt(np.bincount(self.rows, deviations)) / row_weights
         limit = max(_SHARED_STEPS, _TIMES_THE_MEDIAN * float(np.median(np.abs(means))))
         is_long = row_weights >= _FEWEST_ROWS
-        is_outlying: Array = (is_long & (means - doubt > limit))[self.rows]
-        return is_outlying & (row_weights.size >= _FEWEST_ROWS)
+        is_outlying = is_long & (means - doubt > limit)
+        # One row of a gradient may cancel far more than the others.
+        is_sure = row_weights.size >= _FEWEST_ROWS and how_many(is_outlying) > 1
+        outlying: Array = is_outlying[self.rows] & is_sure
+        return outlying
 
 
 def _leans(sample: Sample[Excerpt], sound: list[Array]) -> Iterator[Lean]:
@@ -106,14 +110,16 @@ def _leans(sample: Sample[Excerpt], sound: list[Array]) -> Iterator[Lean]:
     own, others = errors.of(sample.got), [errors.of(values) for values in (sample.exact, *sound)]
     for number, (direction, signs) in enumerate(directions(errors.exact)):
         along = own * signs
-        usual = _TIMES_THE_FRAMEWORKS * max(0, *(errors.mean(other * signs) for other in others))
+        usual = _TIMES_THE_FRAMEWORKS * max(abs(errors.mean(other * signs)) for other in others)
         share = how_many(along > 0) / max(1, how_many(along))
         if errors.mean(along) > usual + sample.standard.most_bias + errors.by_chance(along):
             yield Lean(direction, share, sample.differs)
         # A row may share an offset for many reasons, such as its rounded mean. A factor has few.
         elif number < 2 and (is_outlying := errors.outlying_rows(along)).any():
             rows = sample.excerpt.rows
-            yield Lean(direction, 0, sample.differs & np.isin(rows, rows[errors.at][is_outlying]))
+            yield Lean(
+                direction, 0, sample.differs & np.isin(rows, rows[errors.at][is_outlying]), True
+            )
 
 
 def mean_lean(sample: Sample[Excerpt]) -> Lean | None:

@@ -32,6 +32,7 @@ from bf16cli.formats.elements import F32, Format, IntegerFormat
 from bf16cli.formats.printing import rough
 from bf16cli.frozen import frozen
 from bf16cli.measures.positions import drawn
+from bf16cli.measures.scale import outlier_bound
 from bf16cli.measures.sums import norm, ratio
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute
@@ -80,7 +81,7 @@ def _pose_for(
         advice = "An output is never broadcast."
         if is_reduced:
             advice = f'`reduction="{call.reduction}"` makes one number of the losses.'
-        elif call.op.gives_one_per_row and method.axis is None:
+        elif call.op.gives_one_per_row and method.axis is None and not is_named:
             advice = "Name the `axis` that is reduced."
         raise ShapeError(
             f"Shapes do not match: {describe(got)}, but {call.op.name} gives"
@@ -168,17 +169,30 @@ def _with_pytorch_defaults(reading: _Reading) -> _Reading:
 def _without_gross_constants(reading: _Reading, record: CheckRecord) -> CheckRecord:
     """A rounded constant excuses a rounding, but not an error that is many times that."""
     fmt = reading.method.fmt
-    is_excused = record.reason in (None, Reason.STRICT) and is_gross(record.rel_error.l2, fmt)
-    if not is_excused or ROUNDED_CONSTANT in reading.detail.allowed:
+    may_round = record.verdict == "usual" or record.reason is Reason.STRICT
+    if not may_round or ROUNDED_CONSTANT in reading.detail.allowed:
         return record
     positions, got = reading.sample
     excerpt = reading.standard.at(positions)
-    exact, ends = excerpt.exact, [excerpt.exact, *excerpt.with_rounded_constants()]
+    exact = excerpt.exact
+    is_ordinary = np.abs(exact) <= outlier_bound(np.abs(exact))
 
     def size(values: Array) -> float:
         return norm(values[np.isfinite(values)])
 
-    if not any(is_gross(ratio(size(values - exact), size(exact)), fmt) for values in ends):
+    def errors(values: Array) -> tuple[float, float]:
+        """The relative L2 error, and the same without the outliers."""
+        rest = ratio(size((values - exact)[is_ordinary]), size(exact[is_ordinary]))
+        return ratio(size(values - exact), size(exact)), rest
+
+    def are_gross(whole: float, rest: float) -> bool:
+        return is_gross(whole, fmt, rest)
+
+    error = record.rel_error.l2, errors(got)[1]
+    if not are_gross(*error):
+        return record
+    ends = [exact, *excerpt.with_rounded_constants()]
+    if not any(are_gross(*errors(values)) for values in ends):
         return record
     wide = replace(reading, method=replace(reading.method, wide_constants=True)).record
     if wide.reason in (None, Reason.STRICT):
@@ -188,7 +202,9 @@ def _without_gross_constants(reading: _Reading, record: CheckRecord) -> CheckRec
         return wide
     headline = (
         f"A constant is rounded to {fmt.name}, which makes a relative L2 error of"
-        f" {rough(record.rel_error.l2)}."
+        f" {rough(error[0])}"
+        + f", or {rough(error[1])} without outliers" * (not is_gross(error[0], fmt))
+        + "."
     )
     return failed_by(wide, ROUNDED_CONSTANT, headline, "Keep the constants in f32.")
 
@@ -202,11 +218,10 @@ def _final_record(reading: _Reading, changed: Mapping[str, Tensor]) -> CheckReco
     def on(inputs: Mapping[str, Tensor]) -> _Reading:
         return replace(as_given, tensors={**reading.tensors, **inputs}) if inputs else reading
 
-    if not is_explained(reading.record) or detail.allowed:
-        casts = other_casts(castable, fmt, is_contraction=False)
-        misfit, judged = (lambda i: reading.misfit_of(on(i))), (lambda i: on(i).record)
-        if found := with_other_cast(reading.record, casts, misfit, judged, detail):
-            return found
+    casts = other_casts(castable, fmt, is_contraction=False)
+    misfit, judged = (lambda i: reading.misfit_of(on(i))), (lambda i: on(i).record)
+    if found := with_other_cast(reading.record, casts, misfit, judged, detail):
+        return found
     cast = {name: t for name, t in changed.items() if name not in reading.method.uncast}
     ideal = replace(as_given.method, compute=Compute.IDEAL, accumulator=None)
     record = _without_gross_constants(reading, reading.record)

@@ -9,7 +9,7 @@ import numpy as np
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.baseline import BaselineStandard
 from bf16cli.analysis.judging.compare import TensorStandard
-from bf16cli.analysis.judging.findings import right_overflows, with_narrow_output
+from bf16cli.analysis.judging.findings import right_overflows
 from bf16cli.analysis.judging.judge import (
     Judge,
     format_of_output,
@@ -18,6 +18,7 @@ from bf16cli.analysis.judging.judge import (
 )
 from bf16cli.analysis.judging.standard import FEW_RESULTS
 from bf16cli.analysis.judging.tally import FigureTally
+from bf16cli.analysis.judging.whole_error import error_without_masks
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import BF16, F32, Format
@@ -201,8 +202,9 @@ def compare_checkpoints(
         judge = Judge(standard, tensor, detail)
         # These workers have no host, as the progress is counted in tensors.
         tally = judge.tally(Workers(workers.count))
-        judgement = with_narrow_output(judge.judgement(tally, Workers(workers.count)), tensor, fmt)
-        rows.append(_row(tensor, fmt, judgement, standard))
+        judgement = judge.judgement(tally, Workers(workers.count))
+        unmasked = error_without_masks(standard, tensor, detail, Workers(workers.count))
+        rows.append(replace(_row(tensor, fmt, judgement, standard), l2_without_masks=unmasked))
         if worst is None or severity(rows[-1]) > severity(worst[0]):
             worst = rows[-1], judgement
         if fmt is main:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.analysis.judging.findings import narrow_reference
-from bf16cli.analysis.judging.noise import ShownNoise
+from bf16cli.analysis.judging.noise import F32_NOISE, ShownNoise
 from bf16cli.analysis.judging.sample import is_far
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
 from bf16cli.engine.executor import tasks_of
@@ -23,8 +23,6 @@ from bf16cli.records.verdict import Baseline
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import CHUNK, LONG_CHUNK, Span, Tensor, spans
 
-# An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
-_F32_NOISE = 2.0**-16
 # What f32 may lose where no other element shows it, as when 1 + erf(x) cancels in GELU's tail: 8
 # roundings of an x that is 4 times the row's size.
 _UNSHOWN_NOISE = 2.0**-19
@@ -88,7 +86,7 @@ class TensorExcerpt(Excerpt):
 
         # On an exact tie, the way that it goes is the cast's doing.
         is_tie = np.abs(exact - self.expected(standard)) == spacing(exact, standard.fmt) / 2
-        is_noise = holds(_F32_NOISE * self.sizes * ~(is_tie & is_near))
+        is_noise = holds(F32_NOISE * self.sizes * ~(is_tie & is_near))
         is_sure = is_near | holds(_UNSHOWN_NOISE * self.sizes)
         if (is_noise & ~is_sure).any():
             is_sure |= holds(self._shown())

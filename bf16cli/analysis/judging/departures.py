@@ -6,25 +6,22 @@ of the kernel is right. The departure's own error still counts, and the report g
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.judging.standard import Standard
+from bf16cli.analysis.judging.whole_error import whole_error
 from bf16cli.engine.executor import Workers
-from bf16cli.formats.arrays import Array, round_array, spacing
+from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, TF32, FloatFormat, Format
 from bf16cli.formats.encoding import to_bits
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.rounding import NEAREST, Mode, Rounding
 from bf16cli.frozen import frozen
-from bf16cli.measures.deviation import Deviation
-from bf16cli.measures.sums import norm, ratio
-from bf16cli.measures.tally import Tally, merged_by
+from bf16cli.measures.deviation import DAMAGED
 from bf16cli.records.common import Finding
 from bf16cli.records.verdict import VERDICTS, Cause, CheckRecord, PassesWith, Reason
-from bf16cli.tensors.tensor import Span, Tensor, element_of
+from bf16cli.tensors.tensor import Tensor, element_of
 from bf16cli.text import joined
 
 CAST_INPUTS, ROUNDED_CONSTANT = "cast-inputs", "rounded-constant"
@@ -39,44 +36,14 @@ CLEARLY_BETTER = 0.8
 _CASTS = ((BF16, NEAREST), (F16, NEAREST), (TF32, NEAREST), (TF32, Rounding(Mode.TRUNCATE)))
 
 
-def is_gross(rel_l2: float, fmt: Format) -> bool:
-    return rel_l2 > _GROSS_EPSILONS * fmt.epsilon
+def is_gross(rel_l2: float, fmt: Format, without_outliers: float = 0) -> bool:
+    """A few large values must not hide that the rest is ruined."""
+    limit = _GROSS_EPSILONS * fmt.epsilon
+    return rel_l2 > limit or without_outliers > max(limit, DAMAGED)
 
 
 def is_explained(record: CheckRecord) -> bool:
     return record.verdict != "fail" or bool(record.cause and record.cause.explained)
-
-
-@dataclass
-class _Distance(Tally):
-    error: float = merged_by(math.hypot, 0.0)
-    # The same, less the one step that the results under the format's normal range may be off.
-    normal_error: float = merged_by(math.hypot, 0.0)
-    size: float = merged_by(math.hypot, 0.0)
-    mismatches: int = 0
-    unbounded: int = 0
-
-
-def _distance(standard: Standard, got: Tensor, workers: Workers) -> _Distance:
-    in_order, fmt = standard.order.applied(got), standard.fmt
-    least_step = spacing(np.zeros(1, np.float32), fmt)
-
-    def work(span: Span) -> _Distance:
-        total = _Distance()
-        for start, exact in standard.exact_values(span):
-            values = in_order.values(start, start + exact.size).astype(np.float32, copy=False)
-            expected = round_array(exact, fmt, standard.sound_rounding)
-            d = Deviation(values, exact, expected, fmt, may_overflow=True)
-            errors = norm(d.absolute), norm((d.absolute - least_step).clip(0))
-            total.merge(_Distance(*errors, norm(d.size), d.mismatches, d.unbounded.size))
-        return total
-
-    workers = workers.reading([in_order, *standard.tensors])
-    return workers.tally("measuring the cast", work, standard.tasks())
-
-
-def _relative(error: float, size: float) -> float:
-    return math.inf if error and not size else ratio(error, size)
 
 
 def _cast_finding(inputs: Mapping[str, Tensor], fmt: Format, rel_l2: float, also: str) -> Finding:
@@ -133,26 +100,30 @@ def with_own_cast(
     # Beside another gross error, nothing tells whether the inputs were cast.
     if record.verdict == "fail" and is_gross(2 * record.rel_error.l2, fmt):
         return record
-    distance = _distance(standard, got, workers)
+    distance = whole_error(standard, got, workers)
     has_overflow = distance.unbounded > record.nonfinite_mismatches
     if not distance.mismatches and not has_overflow:
         # The cast changes no result, as before a ReLU.
         return record
-    rel_l2 = math.inf if has_overflow else _relative(distance.error, distance.size)
+    rel_l2 = math.inf if has_overflow else distance.plain.relative
     finding = _cast_finding(inputs, fmt, rel_l2, ", so the figures below are for such inputs")
-    record = replace(record, findings=[finding, *record.findings])
+    record = replace(record, findings=[finding, *record.findings], has_cast_inputs=True)
     # Independent errors add as squares, so this is the cast's own part.
-    of_cast = math.sqrt(max(0, _relative(distance.normal_error, distance.size) ** 2 - own**2))
+    of_cast = math.sqrt(max(0, distance.normal.relative**2 - own**2))
     is_meant = record.compute != "ideal"
     if is_meant or record.reason not in (None, Reason.STRICT):
         return record
-    if not has_overflow and not is_gross(of_cast, fmt):
+    # Where the kernel has large errors of its own, those of the rest may be its own too.
+    of_the_rest = distance.ordinary.relative if record.verdict in ("exact", "close") else 0
+    if not has_overflow and not is_gross(of_cast, fmt, of_the_rest):
         return record
     are_constants = all(tensor.count == 1 for tensor in inputs.values())
     if {CAST_INPUTS, NAMED_CASTS.get(fmt), are_constants and ROUNDED_CONSTANT} & detail.allowed:
         return _allowed(record, fmt)
     names = joined(list(inputs))
     loss = "NaN or inf" if has_overflow else f"a relative L2 error of {rough(rel_l2)}"
+    if not has_overflow and not is_gross(of_cast, fmt):
+        loss = f"a relative L2 error of {rough(of_the_rest)} in all but the largest results"
     headline = f"The cast of {names} to {fmt.name} makes {loss}."
     return failed_by(record, CAST_INPUTS, headline, f"Keep {names} wide until the result is known.")
 
@@ -183,7 +154,8 @@ class OtherCast:
         if self.is_allowed(detail):
             also = ", so the figures below are for such inputs"
             finding = _cast_finding(self.given, self.fmt, rel_l2, also)
-            return _allowed(replace(if_cast, findings=[finding, *if_cast.findings]), self.fmt)
+            findings = [finding, *if_cast.findings]
+            return _allowed(replace(if_cast, findings=findings, has_cast_inputs=True), self.fmt)
         if if_cast.reason not in (None, Reason.STRICT):
             return record
         record = replace(
@@ -198,9 +170,11 @@ def other_casts(
     inputs: Mapping[str, Tensor], fmt: Format, is_contraction: bool
 ) -> Iterator[OtherCast]:
     for narrow, rounding in _CASTS:
-        # A finer cast than the output's own is lost in the output's rounding.
-        is_coarser = isinstance(fmt, FloatFormat) and narrow.fraction_bits < fmt.fraction_bits
-        if not is_coarser or (narrow is TF32 and not is_contraction):
+        if (
+            narrow is fmt
+            or not isinstance(fmt, FloatFormat)
+            or (narrow is TF32 and not is_contraction)
+        ):
             continue
         given = {
             name: tensor
@@ -208,8 +182,9 @@ def other_casts(
             if tensor.element.is_float and tensor.count > 1 and not tensor.is_exact_in(narrow)
         }
         cause_id = NAMED_CASTS.get(narrow, CAST_INPUTS) if is_contraction else CAST_INPUTS
-        if given:
-            cast = {name: _cast(tensor, narrow, rounding) for name, tensor in given.items()}
+        cast = {name: _cast(tensor, narrow, rounding) for name, tensor in given.items()}
+        # Inputs that all underflow give what an output that was never written has too.
+        if any(part.any() for tensor in cast.values() for part in tensor.chunks()):
             yield OtherCast(cause_id, narrow, given, cast)
 
 

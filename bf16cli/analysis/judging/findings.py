@@ -2,19 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
-from bf16cli.analysis.judging.departures import is_gross
-from bf16cli.analysis.judging.standard import FEW_RESULTS, Grade
-from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.analysis.judging.standard import Grade
+from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.frozen import frozen
 from bf16cli.records.common import Finding
-from bf16cli.records.verdict import Cause, CheckRecord, Judgement, Region
+from bf16cli.records.verdict import Cause, CheckRecord, Region
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted, joined
-
-_Judgement = TypeVar("_Judgement", bound=Judgement)
 
 
 @frozen
@@ -71,8 +67,8 @@ UNEXPLAINED = Cause("unexplained", 0.0, "No known mistake predicts these mismatc
 MAY_BE_ROUNDING = Cause(
     UNEXPLAINED.id,
     0.0,
-    "Two tensors cannot tell the rounding of many steps from a bug. To tell, give an f32 or f64"
-    " result as the reference, and a trusted narrow one as `baseline`.",
+    "Two tensors cannot tell the rounding of many steps from a bug. To tell, give a trusted"
+    " narrow result as `baseline`, beside a reference in f32 or f64.",
 )
 
 
@@ -141,21 +137,6 @@ def other_default(name: str, value: float, usual: float, count: int) -> Finding:
         f" {brief(usual)}. So it is judged with that. To hold the kernel to a value, give `{name}`."
     )
     return Finding(f"default-{name}", count, message)
-
-
-def with_narrow_output(record: _Judgement, got: Tensor, own: Format) -> _Judgement:
-    """Names the failure of an f32 output that is about right for the narrow values it holds."""
-    is_open = (
-        own is F32 and record.cause in (UNEXPLAINED, MAY_BE_ROUNDING) and record.verdict == "fail"
-    )
-    for fmt in (BF16, F16) if is_open and record.mismatches >= FEW_RESULTS else ():
-        if not is_gross(record.rel_error.l2_finite, fmt) and got.is_exact_in(fmt):
-            message = (
-                f"The output is f32, but holds only {fmt.name} values, so it went through"
-                f' {fmt.name}. If that is meant, add `dtype="{fmt.name}"`.'
-            )
-            return replace(record, cause=Cause("narrow-output", 1.0, message))
-    return record
 
 
 def narrow_reference(reference: Tensor, fmt: Format) -> list[Finding]:

@@ -7,7 +7,7 @@ from functools import cache, cached_property, reduce
 import numpy as np
 
 from bf16cli.analysis.detail import Detail
-from bf16cli.analysis.judging.findings import right_overflows, with_narrow_output
+from bf16cli.analysis.judging.findings import right_overflows
 from bf16cli.analysis.judging.part import Part, pooled
 from bf16cli.analysis.judging.sample import CLEAR_MISS, Sample, is_far, sample_positions
 from bf16cli.analysis.judging.standard import Excerpt, Grade, References, Standard
@@ -199,7 +199,7 @@ def format_of_output(got: Tensor) -> Format | None:
     """
     if got.narrow_format:
         return got.narrow_format
-    if got.element.name == "text" or (got.is_literal and got.element.is_integer):
+    if got.element.name == "text":
         return BF16
     if got.element.is_float and got.lacks_bf16 and got.is_exact_in(BF16):
         return BF16
@@ -229,5 +229,4 @@ def judge(standard: Standard, got: Tensor, detail: Detail, workers: Workers) -> 
     court = Judge(standard, got, detail)
     tally = court.tally(workers)
     refuse_if_nothing_is_judged(tally.figures, got.count)
-    record = CheckRecord(**vars(standard.subject), **vars(court.judgement(tally, workers)))
-    return with_narrow_output(record, got, standard.fmt)
+    return CheckRecord(**vars(standard.subject), **vars(court.judgement(tally, workers)))

@@ -1,5 +1,6 @@
 """`compare` with `max_error`: a limit on the error as a whole takes the place of the verdict."""
 
+import math
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -28,6 +29,12 @@ def _sentence(whose: str, metric: str, error: float, limits: Limits) -> str:
     return f"{whose} {_NAMES[metric]} is {rough(error)}, {limit}."
 
 
+def _of_masks(plain: float, gated: float) -> str:
+    if rough(plain) == rough(gated):
+        return ""
+    return " That counts an overflow." if gated == math.inf else " That leaves out the masks."
+
+
 def _gated(
     record: _Judgement, limits: Limits, is_within: bool, is_rest_right: bool, headline: str
 ) -> _Judgement:
@@ -44,10 +51,15 @@ def _gated(
 
 
 def gate_tensor(record: CheckRecord, limits: Limits) -> CheckRecord:
-    errors = {"l2": record.rel_error.l2} | ({"kl": record.logits.kl.mean} if record.logits else {})
+    errors = {"l2": max(record.rel_error.l2, record.l2_without_masks)}
+    if logits := record.logits:
+        # A row of the reference that is no distribution has no KL, so the output must be none too.
+        skips_rows = logits.rows * record.shape[-1] < record.count
+        errors["kl"] = math.inf if skips_rows and record.nonfinite_mismatches else logits.kl.mean
     metrics = list(limits.given) if isinstance(limits.given, dict) else list(errors)[-1:]
     is_within = all(limits.allows(metric, errors[metric]) for metric in metrics)
     headline = " ".join(_sentence("The", metric, errors[metric], limits) for metric in metrics)
+    headline += _of_masks(record.rel_error.l2, errors["l2"]) * ("l2" in metrics)
     return _gated(record, limits, is_within, not record.gate or record.gate.passed, headline)
 
 
@@ -57,15 +69,16 @@ def gate_checkpoint(record: CheckpointRecord, limits: Limits) -> CheckpointRecor
     def gated(row: TensorVerdict) -> TensorVerdict:
         if row.rel_l2 is None or (record.gate and row.failures):
             return row
-        if not limits.allows("l2", row.rel_l2):
+        if not limits.allows("l2", max(row.rel_l2, row.l2_without_masks)):
             return replace(row, verdict="fail")
         return replace(row, verdict="close", failures=0) if row.verdict == "fail" else row
 
     rows = sorted(map(gated, record.tensors), key=severity, reverse=True)
-    worst = max(row.rel_l2 or 0 for row in rows) if rows else 0
+    plain = max((row.rel_l2 or 0 for row in rows), default=0)
+    worst = max([plain, *(row.l2_without_masks for row in rows)])
     is_within = limits.allows("l2", worst)
     is_unpaired = record.only_in_got or record.only_in_reference or record.shape_mismatches
     is_rest_right = not is_unpaired and (worst_verdict(rows, "exact") != "fail" or not is_within)
-    headline = _sentence("The worst tensor's", "l2", worst, limits)
+    headline = _sentence("The worst tensor's", "l2", worst, limits) + _of_masks(plain, worst)
     record = replace(record, tensors=rows, verdict=record.verdict if is_rest_right else "fail")
     return _gated(record, limits, is_within, is_rest_right, headline)

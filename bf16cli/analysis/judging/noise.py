@@ -11,7 +11,10 @@ from bf16cli.analysis.judging.standard import EPSILONS_OF_FEW, FEW_RESULTS
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.frozen import frozen
+from bf16cli.measures.sums import how_many
 
+# An f32 sum of 65,536 terms errs by about 2^-24 times the root of their count, times their norm.
+F32_NOISE = 2.0**-16
 # Results are grouped by how many octaves they lie under their size. The last group has the rest.
 _OCTAVES = 24
 # The results within this many octaves of their size are the large ones.
@@ -42,6 +45,7 @@ def _octaves(exact: Array, sizes: Array) -> Array:
 class ShownNoise:
     # For each octave, the error that is allowed there, as a share of the size.
     shares: Array
+    fmt: Format
 
     @classmethod
     def of(cls, got: Array, exact: Array, sizes: Array, fmt: Format, most: float) -> "ShownNoise":
@@ -67,18 +71,25 @@ class ShownNoise:
             allowed[octave] = times_the_next * shares[start:stop].max(initial=0, where=counts)
         longer = _LONGER_IN_F32 if fmt is F32 else 1
         if got.size < FEW_RESULTS:
-            allowed[: _LARGE + 1] = EPSILONS_OF_FEW * fmt.epsilon
+            # The last of the roundings is the result's own.
+            allowed[: _LARGE + 1] = max((EPSILONS_OF_FEW - 0.5) * fmt.epsilon, F32_NOISE / longer)
         else:
             allowed[: _LARGE + 1] = longer * max(
                 times * np.quantile(some, quantile, method="lower")
                 for some in (shares, shares[: max(FEW_RESULTS, above[_LARGE + 1])])
                 for quantile, times in _TIMES_THE_QUANTILES.items()
             )
-        return cls(longer * allowed)
+        noise = cls(longer * allowed, fmt)
+        # A small output has too few small results to show their noise, so one may stand out.
+        is_beyond = np.abs(got - exact) > noise.allowed(exact, sizes)
+        is_beyond &= errors >= spacing(exact, fmt)
+        is_alone = got.size <= _MOST_NEXT and how_many(is_beyond) == 1 < how_many(errors)
+        return cls(np.maximum(noise.shares, noise.shares[0]), fmt) if is_alone else noise
 
     def allowed(self, exact: Array, sizes: Array) -> Array:
         """The largest error of each element that this noise accounts for."""
         errors: Array = np.maximum(
             self.shares[_octaves(exact, sizes)] * sizes, self.shares[0] * np.abs(exact)
         )
-        return errors
+        # The result is rounded after that.
+        return np.where(errors > 0, errors + spacing(exact, self.fmt) / 2, 0)

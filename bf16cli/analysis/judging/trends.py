@@ -27,6 +27,8 @@ _TIMES_THE_BASELINE = 2
 _ENOUGH_TO_SHOW, _LEAST_SHOWN = 64, 0.005
 # The share of a framework's error that its replay may miss, since exp and log differ in a last bit.
 _UNREPLAYED = 1 / 8
+# Of 16 normal values, this many make up the norm.
+_FEW_WEIGHTY = FEW_RESULTS / 3
 
 
 def could_testify(sample: Sample[Excerpt], granted: Grade) -> bool:
@@ -119,6 +121,13 @@ def _lean_beside(sample: Sample[Excerpt], baseline: Array) -> Lean | None:
     return max(leans, key=lambda lean: lean.share, default=None)
 
 
+def _weighty_results(sample: Sample[Excerpt]) -> float:
+    """About how many results make up the output's norm. A peaked softmax has one in each row."""
+    finite = sample.exact[np.isfinite(sample.exact)]
+    shares = np.square(finite / (norm(finite) or 1))
+    return 1 / (float(shares @ shares) or 1)
+
+
 def _is_like_a_framework(sample: Sample[Excerpt]) -> bool:
     """A few results show no noise, so a large error must be the very one that a framework makes."""
     at = np.isfinite(sample.got + sample.exact)
@@ -140,6 +149,8 @@ def shows_rounding(sample: Sample[Excerpt]) -> bool:
         return True
     if sample.standard.order.count < FEW_RESULTS:
         return _is_like_a_framework(sample)
+    if _weighty_results(sample) < _FEW_WEIGHTY and not _is_like_a_framework(sample):
+        return False
     near = sample.is_witness & sample.is_fair & ~sample.far & np.isfinite(sample.expected)
     shown = how_many(near & (sample.grades > Grade.FLUSHED))
     if shown > _LEAST_SHOWN * how_many(near) or how_many(near) < _ENOUGH_TO_SHOW:

@@ -265,6 +265,11 @@ class Deliberation:
             loss = findings.loss_of_near(count, lean.direction if lean else None)
         return [findings.habit_finding(self.habit, sample.fmt, cause.usual_in, loss, count)]
 
+    def _headline(self) -> str | None:
+        if not self.lean or not self.lean.is_in_some_rows:
+            return None
+        return f"In some rows the errors go {self.lean.direction}, far more than in the others."
+
     def judgement(self, figures: Figures, general: list[Finding]) -> Judgement:
         fmt, index = self.sample.fmt, self.sample.standard.order.index
         is_sound = not self.is_faulty and self.fault is not Reason.KNOWN_MISTAKE
@@ -286,6 +291,7 @@ class Deliberation:
             **vars(figures),
             verdict="fail" if reason else "usual" if self.is_usual else "close",
             reason=reason,
+            headline=self._headline() if reason is Reason.BIAS else None,
             failures=failing.places.count if failing else 0,
             one_sided=self.lean is not None,
             direction_of_bias=self.lean.direction if self.lean else None,

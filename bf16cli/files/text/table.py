@@ -109,9 +109,8 @@ class Table:
             if not is_header and holds_a_value(title, request):
                 advice = "Put # before a line that is not data, or name a column."
                 raise left_out(request, f"line {line}", title, advice)
-        for line, title in titles:
-            is_header = len(self.names) == 1 and line == titles[-1][0]
-            keep_labels(request, title.lower() if is_header else title, is_title=not is_header)
+        for _, title in titles:
+            keep_labels(request, title.lower(), is_title=True)
         note_skipped(request, "as a title or header", (title for _, title in titles))
 
     def _names_in_a_comment(self, head: str, wanted: str) -> list[str]:

@@ -30,7 +30,7 @@ class Suspect:
     @property
     def sees_through_noise(self) -> bool:
         """Whether it is tried even where every error could be the noise of f32."""
-        return self.module in (*_OF_MATMUL, *_OF_ATTENTION)
+        return self.module in (*_OF_MATMUL, *_OF_ATTENTION) or self.id == "narrow-output"
 
     def predict(self, case: Case[Excerpt]) -> Iterator[Prediction]:
         own_modules = _IN_PLACE_OF_OPS.get(case.sample.standard.subject.op, _OF_OPS)
@@ -47,6 +47,7 @@ def _cause(name: str, *modules: str, convicts: bool = True) -> list[Suspect]:
 # Simplest first: a later one is named only if it explains clearly more.
 SUSPECTS = (
     *_cause("via-f32", "casts", convicts=False),
+    *_cause("narrow-output", "casts"),
     *_cause("truncation", "casts", "op_casts", "contractions", "attentions"),
     *_cause("ties-away", "casts", "op_casts"),
     *_cause("round-down", "casts", "op_casts"),

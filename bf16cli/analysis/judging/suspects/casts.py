@@ -6,16 +6,23 @@ from functools import partial
 
 import numpy as np
 
+from bf16cli.analysis.judging.departures import is_gross
 from bf16cli.analysis.judging.fit import fit
 from bf16cli.analysis.judging.sample import Sample
-from bf16cli.analysis.judging.standard import Excerpt, Grade
-from bf16cli.analysis.judging.suspects.prediction import REMAINDER, Case, Prediction, predicting
-from bf16cli.formats.arrays import Array, flush
-from bf16cli.formats.elements import BF16, Format
+from bf16cli.analysis.judging.standard import FEW_RESULTS, Excerpt, Grade
+from bf16cli.analysis.judging.suspects.prediction import (
+    REMAINDER,
+    Case,
+    Prediction,
+    marking,
+    predicting,
+)
+from bf16cli.formats.arrays import Array, flush, is_exact
+from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Mode
-from bf16cli.measures.sums import how_many, norm
+from bf16cli.measures.sums import how_many, norm, ratio
 
 FLUSHED = "Subnormal values become 0, as in FTZ and DAZ modes. If that is meant, add `ftz=True`."
 _MODE_MESSAGES = {
@@ -86,6 +93,29 @@ def saturation(case: Case[Excerpt]) -> Iterator[Prediction]:
     infinities_kept = np.where(np.isinf(sample.exact), sample.expected, clipped)
     for values in (clipped, infinities_kept):
         yield predicting(sample, values, message)
+
+
+def narrow_output(case: Case[Excerpt]) -> Iterator[Prediction]:
+    """An f32 value is one of f16 by chance once in 8,192 times, whatever the allowance is."""
+    sample = case.sample
+    for fmt in (BF16, F16) if sample.fmt is F32 else ():
+        if not is_exact(sample.got, fmt).all():
+            continue
+        shows = sample.is_witness & ~is_exact(sample.expected, fmt)
+        at = np.isfinite(sample.got + sample.exact)
+        error = ratio(norm((sample.got - sample.exact)[at]), norm(sample.exact[at]))
+        if how_many(shows) < FEW_RESULTS or is_gross(error, fmt):
+            return
+        # A sum that cancels in f32 has few bits too.
+        is_usual = any(is_exact(v, fmt).all() for v in sample.excerpt.as_the_frameworks())
+        if not is_usual and sample.output.is_exact_in(fmt):
+            message = (
+                f"The output is f32, but holds only {fmt.name} values, so it went through"
+                f' {fmt.name}. If that is meant, add `dtype="{fmt.name}"`.'
+            )
+            found = marking(np.ones(sample.got.size, bool), message)
+            yield replace(found, is_proof=True, is_on_average=True)
+        return
 
 
 def factor_message(what: str, factor: float) -> str:

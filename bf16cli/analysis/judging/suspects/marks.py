@@ -54,10 +54,11 @@ def region(case: Case[Excerpt]) -> Iterator[Prediction]:
     inside = structure.holds(sample.standard.order.flat(excerpt.positions))
     if _is_plain_noise(sample, case.blamed, inside):
         return
-    # It is no region if as many errors of the same size lie outside it.
+    # It is no region if a quarter as many errors of the same size lie outside it, or its worst.
     errors = np.nan_to_num(np.abs(sample.got - sample.exact), nan=np.inf)
     is_as_wrong = (errors >= np.median(errors[case.blamed])) & (sample.grades > Grade.FLUSHED)
-    stands_out = how_many(is_as_wrong & ~inside) < how_many(case.blamed)
+    stands_out = 4 * how_many(is_as_wrong & ~inside) < how_many(case.blamed)
+    stands_out &= errors[is_as_wrong & ~inside].max(initial=0) < errors[case.blamed].max() / 2
     # Nor is it one if the rest is only right because it is zero, as ignored rows are.
     if stands_out and (~inside & (sample.expected != 0)).any():
         is_rest_right = not (~inside & (sample.grades > Grade.ROUNDED_STEPS)).any()

@@ -1,0 +1,97 @@
+"""The relative L2 error of an output as a whole, for the limits that are set on that."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from bf16cli.analysis.detail import Detail
+from bf16cli.analysis.judging.compare import TensorStandard
+from bf16cli.analysis.judging.standard import Standard
+from bf16cli.engine.executor import Merged, Workers
+from bf16cli.formats.arrays import Array, round_array, spacing
+from bf16cli.measures.deviation import Deviation
+from bf16cli.measures.scale import outlier_bound, typical_sizes
+from bf16cli.measures.sums import norm, ratio
+from bf16cli.measures.tally import Tally, merged_by
+from bf16cli.tensors.tensor import Span, Tensor
+
+# The masks in use run from BERT's -10,000 down, and are far larger than the values beside them.
+_HIGHEST_MASK, _TIMES_THE_REST = -9000, 256
+
+
+@dataclass
+class L2(Tally):
+    error: float = merged_by(math.hypot, 0.0)
+    size: float = merged_by(math.hypot, 0.0)
+
+    @property
+    def relative(self) -> float:
+        return math.inf if self.error and not self.size else ratio(self.error, self.size)
+
+
+@dataclass
+class WholeError(Tally):
+    plain: L2
+    # Less the one step that a result under the format's normal range is off by rounding alone.
+    normal: L2
+    # The same, without the outliers, whose size can hide any error in the rest.
+    ordinary: L2
+    mismatches: int = 0
+    # NaN or inf on one side, where correct rounding does not overflow.
+    unbounded: int = 0
+
+
+def _total(
+    standard: Standard, got: Tensor, workers: Workers, measure: Callable[[Array, Array], Merged]
+) -> Merged:
+    """`measure` takes a batch of the output, and its references."""
+    in_order = standard.order.applied(got)
+
+    def work(span: Span) -> Merged:
+        batches = standard.exact_values(span)
+        tallies = (measure(in_order.values(at, at + exact.size), exact) for at, exact in batches)
+        return reduce(lambda total, later: total.merge(later), tallies)
+
+    workers = workers.reading([in_order, *standard.tensors])
+    return workers.tally("measuring", work, standard.tasks())
+
+
+def whole_error(standard: Standard, got: Tensor, workers: Workers) -> WholeError:
+    fmt = standard.fmt
+    least_step = spacing(np.zeros(1, np.float32), fmt)
+
+    def measure(values: Array, exact: Array) -> WholeError:
+        expected = round_array(exact, fmt, standard.sound_rounding)
+        d = Deviation(values.astype(np.float32, copy=False), exact, expected, fmt, True)
+        normal, size = (d.absolute - least_step).clip(0), norm(d.size)
+        is_ordinary = d.size <= outlier_bound(d.size)
+        return WholeError(
+            L2(norm(d.absolute), size),
+            L2(norm(normal), size),
+            L2(norm(normal * is_ordinary), norm(d.size * is_ordinary)),
+            d.mismatches,
+            d.unbounded.size,
+        )
+
+    return _total(standard, got, workers, measure)
+
+
+def error_without_masks(
+    standard: TensorStandard, got: Tensor, detail: Detail, workers: Workers
+) -> float:
+    """A mask's size would hide any error in the rest. An overflow of the rest makes it infinite."""
+    if not detail.has_max_error:
+        return 0.0
+    drawn = standard.drawn.exact
+    rest = float(typical_sizes(np.where(drawn > _HIGHEST_MASK, drawn, 0)[None])[0])
+    highest_mask = min(_HIGHEST_MASK, -_TIMES_THE_REST * rest)
+
+    def measure(values: Array, exact: Array) -> L2:
+        is_kept = np.isfinite(exact) & (exact > highest_mask)
+        errors = values[is_kept] - exact[is_kept]
+        return L2(norm(errors) if np.isfinite(errors).all() else math.inf, norm(exact[is_kept]))
+
+    return _total(standard, got, workers, measure).relative
