@@ -203,7 +203,7 @@ class ReachCompiler:
         if function == "amax":
             return computed(lambda *ends: bounds.spanning(ends), low, high)
         # Terms that share a value of their row, such as its log-sum-exp, share its error too.
-        are_independent = function == "total" or not has_rows(node)
+        are_independent = function in ROW_FUNCTIONS and not has_rows(node)
         if self._policy.liberty >= Liberty.STORES and are_independent and not point:
             widths = total_of(lambda b: np.square(b["high"] - b["low"]))
             unrounded = self._without_roundings._total(function, node, rounds=False)

@@ -124,7 +124,9 @@ def _leans(sample: Sample[Excerpt], sound: list[Array]) -> Iterator[Lean]:
 
 def mean_lean(sample: Sample[Excerpt]) -> Lean | None:
     """The way that the errors go on average, if no sound kernel's do so as much."""
-    if sample.standard.most_bias == math.inf or not (sample.grades > Grade.EXPECTED).any():
+    most_bias, differing = sample.standard.most_bias, sample.differs[sample.is_fair].mean()
+    # Errors of one step move the mean by no more than their share.
+    if most_bias == math.inf or (2 * differing < most_bias and not sample.far.any()):
         return None
     # To replay the frameworks takes time, and can only excuse a bias.
     if not any(_leans(sample, [])):
