@@ -96,7 +96,7 @@ def _guessed_format(j: Judgement) -> str:
     if not j.stored_as:
         return ""
     if j.stored_as == "text":
-        return " The numbers are judged as bf16."
+        return " The output is judged as bf16."
     return f" The {j.stored_as} values are all bf16 values, so are judged as bf16."
 
 

@@ -17,7 +17,7 @@ from bf16cli.api.options.shared import (
 from bf16cli.formats.elements import FLOAT_FORMATS, INTEGER_FORMATS
 
 _OWN = "the output's own"
-Strict = Annotated[bool, About("Fail usual too: what the frameworks' own kernels lose.")]
+Strict = Annotated[bool, About("Also fail what the frameworks' own kernels lose.")]
 # The causes that a user may say are meant.
 CHECK_ALLOWS = ("cast-inputs", "bf16-inputs", "tf32-inputs", "rounded-constant")
 COMPARE_ALLOWS = ("beyond-the-format", "unquantised-differs")
