@@ -252,6 +252,10 @@ class Source:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # The file that holds each tensor of a sharded checkpoint.
     shards: Mapping[str, str] = field(default_factory=dict)
+    # What the index of a sharded checkpoint has under "metadata".
+    index_metadata: Mapping[str, object] = field(default_factory=dict)
+    # Reads the config.json of a model's checkpoint. It gives nothing where there is none.
+    config: Callable[[], Mapping[str, Any]] = dict
     # The names of what else it holds, which no output gets.
     left_out: tuple[str, ...] = ()
     # Of a folder: each checkpoint in it as it is by itself, by the path of its file or index.

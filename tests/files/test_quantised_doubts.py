@@ -40,6 +40,23 @@ def flowed(screen):
     return " ".join(screen.split())
 
 
+@pytest.mark.parametrize(
+    "name", ["input_quantizer._pre_quant_scale", "weight_quantizer._amax", "act_scales", "s"]
+)
+def test_what_may_be_another_scale_of_a_layer_is_refused(bf16, name):
+    saved("m", fp8_blocks() | {f"l.{name}": np.ones(256, np.float32)})
+    assert name in bf16.error("convert m out/")
+
+
+def test_a_size_of_block_is_not_guessed_in_silence(bf16):
+    weight, scale = np.ones((192, 128), E4M3), np.float32([[1], [2]])
+    assert len(bf16cli.scan({"l.weight": weight, "l.weight_scale_inv": scale}).notes) == 2
+    layer = {"l.weight": weight, "l.weight_scale": scale}
+    assert "l.weight_scale" in bf16.error("scan", saved("m", layer))
+    saved("m", layer, quant_method="fp8", weight_block_size=[96, 128])
+    assert bf16cli.cast("m:l.weight", "f32")[95:97, 0].tolist() == [1, 2]
+
+
 def test_a_shard_is_refused_if_the_index_puts_its_scale_elsewhere(bf16):
     files = {"l.weight": "a.safetensors", "l.weight_scale_inv": "b.safetensors"}
     for name, array in fp8_blocks().items():

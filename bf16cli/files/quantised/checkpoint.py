@@ -145,9 +145,16 @@ class _Checkpoint:
                 return
             self.weights.setdefault(stored.name, replace(unscaled(stored, found), name=name))
 
+    def _is_no_weight(self, tensor: Tensor) -> bool:
+        """Whether it is the scale of a refused weight, or the zero point of a dense one."""
+        if named := SCALE_OF_WEIGHT.fullmatch(tensor.name):
+            return named[1] in self.weights and bool(self.weights[named[1]].refusal)
+        owner = self.tensors.get(tensor.name.removesuffix("_zero_point"))
+        return self.config.is_dense and owner is not None and not is_narrow(owner)
+
     def _refuse_if_in_doubt(self, tensor: Tensor) -> None:
         weight = self.weights.get(tensor.name, tensor)
-        if weight.element.name == UNSCALED or not is_narrow(tensor):
+        if weight.element.name == UNSCALED or not is_narrow(tensor) or self._is_no_weight(tensor):
             return
         if weight.quantised:
             beside = self.neighbours.of_scaled(weight)
@@ -199,10 +206,17 @@ class _Checkpoint:
                 "no config or marker gives the order of the scales, so they are read row by row, as"
                 " ModelOpt and compressed-tensors store them. A file for ComfyUI needs its markers."
             )
+        blocked = [name for name, w in self.readable.items() if w.scheme == "fp8_block"]
+        ragged = [name for name in blocked if self.readable[name].has_partial_blocks()]
+        if ragged and not self.config.blocks:
+            yield (
+                "no config gives the size of the blocks, so they are taken as 128x128, with smaller"
+                f" ones at the edges of {listed(ragged, 3)}. Other sizes would fit the scales too."
+            )
         if padded := [name for name, weight in self.readable.items() if weight.may_be_padded()]:
             yield (
                 f"the zeros in the last rows or columns of {listed(padded, 3)} may be padding."
-                " They are kept, as the file does not give the shape without them."
+                " The file does not give the shape without them; only an original can."
             )
 
 
@@ -231,5 +245,7 @@ def dequantised(source: Source, path: Path | None, request: Request) -> Source:
         # These would tell a loader that the weights are still quantised.
         metadata={k: v for k, v in source.metadata.items() if k not in (MARKERS_KEY, _CONFIG_KEY)},
         shards={kept[name].name: shard for name, shard in source.shards.items() if name in kept},
+        # Its count of parameters may include the scales, or count packed bytes.
+        index_metadata={},
         left_out=(*source.left_out, *sorted(checkpoint.of_activations)),
     )

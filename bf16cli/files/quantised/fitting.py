@@ -92,4 +92,13 @@ def fitted(
         if elements.shape == padded_shape(shape, block[1]):
             elements = cropped(elements, shape)
         scale = untiled(scale, scale_shapes(elements.shape, block)[0])
-    return Weight(elements, fmt, block, scale, factor, layout)
+    weight = Weight(elements, fmt, block, scale, factor, layout)
+    # Only DeepSeek's name for the scales stands for blocks of 128x128 by convention.
+    is_guessed = layout.scheme == "fp8" and not config.blocks and layout.scale != "_scale_inv"
+    if is_guessed and weight.fits_equal_parts():
+        return (
+            f"has a scale that fits blocks of several sizes: {scale.name} is"
+            f" {shape_text(scale.shape)} for weights of shape {shape_text(elements.shape)}. Put the"
+            " model's config.json, which gives the size, in the same folder."
+        )
+    return weight

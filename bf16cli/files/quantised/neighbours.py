@@ -8,10 +8,10 @@ from bf16cli.tensors.tensor import Tensor
 
 # A word that quantisers use for what they store beside a weight. Models use some of them too.
 _QUANTISERS_WORD = re.compile(r"scal(e|ing)|a(bs)?max|quant|zero|g_idx|^scb$", re.I)
-# Beside a weight whose scales were found, only these names suggest that more must be applied.
-_SECOND_SCALE = re.compile(
-    r"pre_?quant|smooth|svdquant|zero|g_idx|absmax|^(q|w|global_|inv_)?scal(e|ing)", re.I
-)
+# Beside a weight whose scales were found, these names also suggest that more must be applied.
+_SECOND_SCALE = re.compile(r"smooth|awq", re.I)
+# ModelOpt's state dicts keep the largest activation that calibration saw.
+_LARGEST_ACTIVATION = ("input_quantizer._amax", "output_quantizer._amax")
 # What a quantised layer keeps for its inputs and outputs, perhaps after the name of its weight.
 _OF_ACTIVATIONS = re.compile(
     r"(.+proj_)?(input|output|activation|act)_(global_)?(scale(_inv|_ub)?|zero_point)"
@@ -99,11 +99,20 @@ class Neighbours:
         if _leaf(weight.name) != "weight":
             # Its module holds other weights, and their parameters, too.
             return [name for name in found if _QUANTISERS_WORD.search(name[len(weight.name) :])]
-        return found + [
-            name
-            for name in self._siblings(weight.name)
-            if _SECOND_SCALE.search(_leaf(name)) or _OF_ACTIVATIONS.fullmatch(_leaf(name))
-        ]
+        # All that lies under a layer serves its one weight.
+        module = module_of(weight.name)
+        below = self.named_after(module) if module else self._siblings(weight.name)
+        return found + [name for name in below if self._may_scale_again(name, weight)]
+
+    def _may_scale_again(self, name: str, weight: Tensor) -> bool:
+        module, other = module_of(weight.name), self._unused[name]
+        if _OF_THE_CACHE.fullmatch(_leaf(name)) or name.endswith(_LARGEST_ACTIVATION):
+            return False
+        if self._has_word(name, module) or _SECOND_SCALE.search(name.removeprefix(module)):
+            return True
+        # Whatever its name, a vector in the layer may have a factor for each row or column.
+        is_inside = bool(module) and name.startswith(f"{module}.") and _leaf(name) != "weight"
+        return is_inside and other is not None and other.count in weight.shape[-2:]
 
     def of_unscaled(self, stored: Tensor) -> list[str]:
         """What may be the scale of a narrow tensor that fits no layout, likeliest first."""

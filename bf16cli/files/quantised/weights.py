@@ -25,6 +25,8 @@ _FAR_BELOW = 2.0**-20
 _COMMONLY_DEAD = 1 / 3
 # A matrix whose weights all lie under this, the least value of f16, is dead or badly scaled.
 _NO_WEIGHT = F16.min_positive
+# The parts of a fused layer are whole heads or tiles, whose sizes are multiples of this.
+_PART_OF_A_LAYER = 16
 
 
 def scale_shapes(shape: tuple[int, ...], block: Block) -> list[tuple[int, ...]]:
@@ -60,6 +62,18 @@ class Weight:
             if Tiling.of(self.stored.shape, block) == self.tiling:
                 return scheme
         return "fp8_block"
+
+    def _partial_axes(self) -> list[tuple[int, int]]:
+        """The length and the number of blocks of each axis that ends in a smaller block."""
+        axes = zip(self.stored.shape[::-1], self.block[::-1], strict=False)
+        return [(size, -(-size // step)) for size, step in axes if size > step and size % step]
+
+    def has_partial_blocks(self) -> bool:
+        return bool(self._partial_axes())
+
+    def fits_equal_parts(self) -> bool:
+        """Whether its scales would also fit equal parts of another size, as of fused layers."""
+        return any(size % (count * _PART_OF_A_LAYER) == 0 for size, count in self._partial_axes())
 
     def may_be_padded(self) -> bool:
         """Whether its last row, or the top of its last column, has only the zeros of padding."""
