@@ -78,6 +78,7 @@ def convert(
     the subfolders, configs and tokenizers are carried over.
     """
     with working(options, ConvertOptions) as space:
+        space.inputs.options = replace(space.inputs.options, is_converted=True)
         whole = space.source("input", source)
         name, kept, write = _writer(whole, os.fspath(destination), space)
         conversion.refuse_unreadable(kept)

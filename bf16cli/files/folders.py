@@ -17,7 +17,7 @@ from bf16cli.files.dequantising import CONFIG_FILES
 from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.model_config import updated_config
-from bf16cli.files.model_folder import prefix_of
+from bf16cli.files.model_folder import listing, may_hold_weights, prefix_of
 from bf16cli.files.outputs import with_progress
 from bf16cli.formats.elements import Format
 from bf16cli.frozen import frozen
@@ -57,9 +57,9 @@ def _shard_names(part: Source) -> dict[str, str]:
     return {name: renamed[file] for name, file in part.shards.items()}
 
 
-def _write_index(weight_map: dict[str, str], tensors: list[Tensor], file: BinaryIO) -> None:
-    size = sum(tensor.count * tensor.element.storage.itemsize for tensor in tensors)
-    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+def _write_index(weight_map: dict[str, str], part: Source, file: BinaryIO) -> None:
+    size = sum(tensor.count * tensor.element.storage.itemsize for tensor in part.tensors)
+    index = {"metadata": {**part.index_metadata, "total_size": size}, "weight_map": weight_map}
     file.write(json.dumps(index, indent=2).encode() + b"\n")
 
 
@@ -74,7 +74,7 @@ def _files_of_checkpoint(entry: PurePosixPath, part: Source) -> _Files:
     main = _as_safetensors(entry.name) or (_INDEX if part.shards else _SINGLE)
     weight_map, shards = _shard_names(part), dict[str, list[Tensor]]()
     if weight_map:
-        yield entry.with_name(main), partial(_write_index, weight_map, part.tensors)
+        yield entry.with_name(main), partial(_write_index, weight_map, part)
     for tensor in part.tensors:
         shards.setdefault(weight_map.get(tensor.name, main), []).append(tensor)
     for name, tensors in shards.items():
@@ -137,6 +137,28 @@ class Folder:
                 " could be loaded in their place. Remove that, or choose another folder."
             )
 
+    def _refuse_stale_model(self, source: Source, names: set[PurePosixPath]) -> None:
+        """A config must be true of the new weights, and a whole model replaces all others."""
+        stored = safetensors.stored_format(self.fmt)
+        for config in {entry.with_name("config.json") for entry, _ in _parts(source)} - names:
+            path = self.path / config
+            if path.is_file() and updated_config(path, stored, True) != path.read_bytes():
+                raise InputError(
+                    f"{path} would stay, but its dtype or quantization_config is not true of the"
+                    " new weights. Remove that, or choose another folder."
+                )
+        if not source.parts or not self.path.is_dir():
+            return
+        written = {self.path / name for name in names}
+        staying = (folder / name for folder, files in listing(self.path) for name in files)
+        if stale := [
+            str(path) for path in staying if path not in written and may_hold_weights(path)
+        ]:
+            raise InputError(
+                f"{listed(stale, 3)} would stay among the new files, and mix other weights into"
+                " the model. Remove that, or choose another folder."
+            )
+
     def check(self, source: Source, inputs: Inputs) -> None:
         """Refuses, before any work is done, a folder that must not or cannot be written."""
         for path in source.other_files.values():
@@ -158,6 +180,7 @@ class Folder:
                     f"{path} holds the input, which is never overwritten. Choose another folder."
                 )
             self._refuse_leftovers(folder, names)
+        self._refuse_stale_model(source, names)
         for name in sorted(names):
             if os.path.lexists(self.path / name):
                 self._file(name).check(read)

@@ -4,11 +4,17 @@ import stat
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.files import bits, readers
-from bf16cli.files.dequantising import SCALE_OF_WEIGHT, refuse_unscaled, weights_of
+from bf16cli.files.dequantising import (
+    SCALE_OF_WEIGHT,
+    is_named_as_a_model,
+    refuse_unscaled,
+    weights_of,
+)
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
 from bf16cli.files.request import ReadOptions, Request, refuse_empty
@@ -115,7 +121,12 @@ class Inputs:
 
     def _file(self, blob: Blob, request: Request) -> Source:
         stored = readers.read(blob, request)
-        source = _selected(stored, blob.path if isinstance(blob, DiskFile) else None, request)
+        path = blob.path if isinstance(blob, DiskFile) else None
+        source = _selected(stored, path, request)
+        if path and is_named_as_a_model(path):
+            from bf16cli.files.model_config import config_beside
+
+            source = replace(source, config=partial(config_beside, path))
         refuse_unscaled(source)
         refuse_empty(source, request.label, request.options)
         if source.is_checkpoint:

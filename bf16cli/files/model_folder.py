@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from bf16cli.errors import InputError
+from bf16cli.files.copies import begins_as_weights, is_copy, is_placeholder
 from bf16cli.files.dequantising import CONFIG_FILES
 from bf16cli.files.request import Request
 from bf16cli.tensors.tensor import MAX_TENSORS, Source
@@ -25,10 +26,10 @@ _ENTRIES = (
     r".*\.onnx",
     r".*\.(pth?|npz)",
 )
-# Any file that may hold weights, whether or not bf16 can read it.
+# The name of a file that may hold weights, whether or not bf16 can read it.
 _WEIGHTS_FILE = re.compile(
     r".*\.(safetensors|bin|pt[h2e]?|ckpt|gguf|onnx(.data)?|npz|h5|keras|msgpack|ot|tflite|pb|distcp"
-    r"|nemo|pdparams|(safetensors|bin)\.index(\.\w+)?\.json)",
+    r"|nemo|pdparams|npy|pkl|pickle|(safetensors|bin)\.index(\.\w+)?\.json)",
     re.I,
 )
 _SHARD = re.compile(r"-\d+-of-\d+(?=\.)")
@@ -43,9 +44,9 @@ _COPY = re.compile(
     r"\.(safetensors|bin|pth|h5|msgpack|ot|onnx(.data)?|tflite)(\.index(\.\w+)?\.json)?"
 )
 _FOLDERS_OF_COPIES = {"onnx", "openvino", "coreml", "metal", "original"}
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.\w+")
-# Arrays that are seldom weights. They are not read, and convert copies them.
-_OTHER_ARRAYS = (".npy", ".pkl", ".pickle")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args|random_states_\d+)\.(pth?|bin|pkl)"
+)
 # The largest models have a few hundred files.
 _MAX_FILES = 20_000
 
@@ -54,8 +55,12 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _listing(top: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its files. Hidden ones, such as .git and a hub's .cache, are no part."""
+def may_hold_weights(path: Path) -> bool:
+    return bool(_WEIGHTS_FILE.fullmatch(path.name)) or begins_as_weights(path)
+
+
+def listing(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files. What is hidden, such as .git, is left out, but for weights."""
     count = 0
     for folder, subfolders, files in os.walk(top, onerror=_raise, followlinks=True):
         path = Path(folder)
@@ -64,7 +69,7 @@ def _listing(top: Path) -> Iterator[tuple[Path, list[str]]]:
         if (count := count + len(files) + 1) > _MAX_FILES:
             raise InputError(f"{top} holds over {_MAX_FILES:,} files, which is the limit.")
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        yield path, sorted(name for name in files if not name.startswith("."))
+        yield path, sorted(n for n in files if not n.startswith(".") or begins_as_weights(path / n))
 
 
 def _entry(folder: Path, files: list[str]) -> Path | None:
@@ -87,11 +92,8 @@ def _entry(folder: Path, files: list[str]) -> Path | None:
     return None
 
 
-def _is_spare(name: str, entry: Path | None) -> bool:
-    """Whether its name shows that it is a copy of the model, or the state of a trainer."""
-    if _TRAINING_STATE.fullmatch(name):
-        return True
-    if entry is None or not _COPY.fullmatch(name) or not _COPY.fullmatch(entry.name):
+def _is_named_as_a_copy(name: str, entry: Path) -> bool:
+    if not _COPY.fullmatch(name) or not _COPY.fullmatch(entry.name):
         return False
     # A loader might take this one in place of the shards, or this shard for one of them.
     return _SHARD.sub("", name) != entry.name.removesuffix(".index.json")
@@ -102,7 +104,7 @@ def _one_tensor(request: Request, read_file: ReadFile) -> Source:
     while "/" in name and (folder / name.partition("/")[0]).is_dir():
         subfolder, _, name = name.partition("/")
         folder /= subfolder
-    if entry := _entry(*next(_listing(folder))):
+    if entry := _entry(*next(listing(folder))):
         place = request.path if name == request.name else str(folder)
         return read_file(entry, replace(request, path=place, name=name))[0]
     raise InputError(
@@ -135,6 +137,32 @@ def _joined(parts: dict[PurePosixPath, Source], request: Request) -> Source:
     )
 
 
+def _left_out(path: Path, entry: Path | None, why: str = "") -> InputError:
+    return InputError(
+        f"{path} may hold weights that would be left out{why}. Move it, or name"
+        f" one file at a time: {typed(str(entry or path))}"
+    )
+
+
+def _confirm_copies(
+    copies: dict[Path, tuple[Path, Source]], request: Request, read_file: ReadFile
+) -> None:
+    """Each file comes with the checkpoint of which its name makes it a copy."""
+    confirmed = set[Path]()
+    # An index confirms its shards.
+    for path in sorted(copies, key=lambda path: path.suffix != ".json"):
+        entry, model = copies[path]
+        if path in confirmed or is_placeholder(path):
+            continue
+        try:
+            copy, opened = read_file(path, replace(request, path=str(path)))
+        except InputError:
+            raise _left_out(path, entry, ", and cannot be read to see if it is a copy") from None
+        if not is_copy(copy, model):
+            raise _left_out(path, entry, f": its tensors are not those of {entry.name}")
+        confirmed.update(opened)
+
+
 def read_folder(request: Request, read_file: ReadFile) -> Source:
     """Each file is read, is refused, is named as passed over, or holds no weights."""
     if request.name is not None:
@@ -142,13 +170,15 @@ def read_folder(request: Request, read_file: ReadFile) -> Source:
     top = Path(request.path)
     parts: dict[PurePosixPath, Source] = {}
     other_files: dict[PurePosixPath, Path] = {}
-    opened, spare, stale = set[Path](), list[PurePosixPath](), list[PurePosixPath]()
-    for folder, files in _listing(top):
+    opened, states, stale = set[Path](), list[PurePosixPath](), list[PurePosixPath]()
+    copies: dict[Path, tuple[Path, Source]] = {}
+    for folder, files in listing(top):
         within = PurePosixPath(*folder.relative_to(top).parts)
-        has_own_model = any(not entry.parent.parts for entry in parts)
-        if has_own_model and within.parts[0] in _FOLDERS_OF_COPIES:
-            spare += [within / name for name in files if _WEIGHTS_FILE.fullmatch(name)]
-            stale += [within / name for name in files if not _WEIGHTS_FILE.fullmatch(name)]
+        own = next((entry for entry in parts if not entry.parent.parts), None)
+        if own and within.parts[0] in _FOLDERS_OF_COPIES:
+            weights = [name for name in files if may_hold_weights(folder / name)]
+            copies |= {folder / name: (top / own, parts[own]) for name in weights}
+            stale += [within / name for name in files if folder / name not in copies]
             continue
         if entry := _entry(folder, [name for name in files if folder / name not in opened]):
             place = str(folder) if within.parts else request.path
@@ -158,22 +188,22 @@ def read_folder(request: Request, read_file: ReadFile) -> Source:
         for name in (name for name in files if folder / name not in opened):
             if was_quantised and name in CONFIG_FILES and name != "config.json":
                 stale.append(within / name)
-            elif not _WEIGHTS_FILE.fullmatch(name):
+            elif not may_hold_weights(folder / name):
                 other_files[within / name] = folder / name
-            elif _is_spare(name, entry):
-                spare.append(within / name)
+            elif _TRAINING_STATE.fullmatch(name):
+                states.append(within / name)
+            elif entry and _is_named_as_a_copy(name, entry):
+                copies[folder / name] = entry, parts[within / entry.name]
             else:
-                raise InputError(
-                    f"{folder / name} may hold weights that would be left out. Move it, or name"
-                    f" one file at a time: {typed(str(entry or folder / name))}"
-                )
+                raise _left_out(folder / name, entry)
     if not parts:
         raise InputError(f"{top} is a folder with no checkpoint in it. Name a file.")
-    if spare:
+    # A scan passes no verdict, so there a name is enough.
+    if request.options.is_compared or request.options.is_converted:
+        _confirm_copies(copies, request, read_file)
+    if spare := [*(PurePosixPath(*path.relative_to(top).parts) for path in copies), *states]:
         names = listed(list(map(str, spare)))
-        request.note(f"did not read what is named as a copy or as a trainer's state: {names}.")
-    if arrays := [str(file) for file in other_files if file.suffix.lower() in _OTHER_ARRAYS]:
-        request.note(f"did not read {listed(arrays)}.")
+        request.note(f"left out what is named as a copy or as a trainer's state: {names}.")
     whole = _joined(parts, request)
     left_out = (*whole.left_out, *map(str, (*spare, *stale)))
     return replace(whole, left_out=left_out, other_files=other_files)

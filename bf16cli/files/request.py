@@ -41,6 +41,8 @@ class ReadOptions:
     is_judged: bool = False
     # A comparison speaks for all of a text, so no value of it may be skipped.
     is_compared: bool = False
+    # A conversion stands for all of a folder, as a comparison does.
+    is_converted: bool = False
     # An output without elements is right if it should have none.
     may_be_empty: bool = False
     # Each text that is read for a comparison adds its labels here.

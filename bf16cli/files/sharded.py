@@ -1,5 +1,6 @@
 """A checkpoint in several files, with the JSON index that maps tensors to shards."""
 
+import json
 import os
 import re
 from dataclasses import replace
@@ -29,6 +30,14 @@ def path_beside(index: Path, shard: str, kind: str = "shard") -> Path:
     return path
 
 
+def _own_metadata(index: Blob) -> dict[str, object]:
+    try:
+        entries = json.loads(index.bytes_at(0, index.size))["metadata"]
+    except (ValueError, LookupError, TypeError):
+        return {}
+    return entries if isinstance(entries, dict) else {}
+
+
 def read_index(weight_map: object, blob: Blob, request: Request) -> Source:
     if not isinstance(blob, DiskFile):
         raise InputError("A checkpoint's index must be a file, so that its shards can be found.")
@@ -52,4 +61,10 @@ def read_index(weight_map: object, blob: Blob, request: Request) -> Source:
         if name not in tensors:
             raise InputError(f"{paths[shard]} lacks {name}, which the index puts there.")
     ordered = [tensors[name] for name in weight_map]
-    return Source(ordered, is_checkpoint=True, metadata=metadata, shards=weight_map)
+    return Source(
+        ordered,
+        is_checkpoint=True,
+        metadata=metadata,
+        shards=weight_map,
+        index_metadata=_own_metadata(blob),
+    )

@@ -68,6 +68,51 @@ def test_copies_and_a_trainers_state_are_named(bf16):
     assert all(name in " ".join(bf16cli.scan("m").notes) for name in spare)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("head.sft", "head.weights", ".head", "head.npy", "model.ema.safetensors"),
+        *("model.2.safetensors", "onnx/head.safetensors", "onnx/head", "tf_model.h5"),
+    ],
+)
+def test_other_weights_are_refused_whatever_their_name(bf16, name):
+    made("m", {"model.safetensors": weights(), name: weights(1)})
+    for command in ("compare m m", "convert m out/"):
+        assert name in bf16.error(command)
+
+
+def test_a_copy_is_confirmed_by_its_values(bf16):
+    half = weights()["w"].astype("f2")
+    made("m", {"model.safetensors": weights(), "model.fp16.safetensors": {"w": half, "tied": half}})
+    assert bf16cli.compare("m", "m").verdict == "exact"
+    assert bf16cli.convert("m", "out/").left_out == ["model.fp16.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("source", "stale"),
+    [
+        ("m", {"vae/model.safetensors": weights()}),
+        ("m", {"head.sft": weights()}),
+        ("m/model.safetensors", {"config.json": '{"quantization_config": {}}'}),
+    ],
+)
+def test_force_leaves_no_stale_mix(bf16, source, stale):
+    made("m", {"model.safetensors": weights()})
+    before = files_in(made("out", stale))
+    assert next(iter(stale)) in bf16.error("convert", source, "out/ --force")
+    assert files_in("out") == before
+
+
+def test_a_config_and_an_index_keep_what_a_loader_needs(bf16):
+    index = {"metadata": {"total_parameters": 8}, "weight_map": {"w": "a.safetensors"}}
+    files = {"model.safetensors.index.json": json.dumps(index), "a.safetensors": weights()}
+    bf16cli.convert(made("m", files | {"config.json": '{"model_type": "x"}'}), "o/", dtype="e4m3")
+    written = {name: json.loads(text) for name, text in files_in("o").items() if "json" in name}
+    assert written["config.json"]["dtype"] == "bfloat16"
+    metadata = written["model.safetensors.index.json"]["metadata"]
+    assert metadata == {"total_parameters": 8, "total_size": 8}
+
+
 def test_a_converted_folder_has_the_same_files_and_true_configs(bf16):
     config = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}, "size": 3}
     files = {"model_index.json": "{}", "tokenizer/vocab.txt": "a", f"unet/{WEIGHTS}": weights()}

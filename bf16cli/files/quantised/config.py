@@ -1,6 +1,5 @@
 """What the config beside a checkpoint says of its quantisation."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.files.dequantising import CONFIG_FILES, is_named_as_a_model, is_narrow
+from bf16cli.files.model_config import load_config
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
 from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import CHUNK, Source
 
-# Configs that list every module reach a few megabytes.
-MAX_CONFIG = 32 << 20
 # These leave it to the tensors to show their layout.
 _NO_ONE_LAYOUT = ("format=dense", "format=mixed-precision", "quant_algo=MIXED_PRECISION")
 _KNOWN = {*_NO_ONE_LAYOUT, *(entry for layout in LAYOUTS for entry in layout.announced_by)}
@@ -33,14 +31,6 @@ class Config:
     is_dense: bool = False
     # The tensors that an index puts in the other shards, where one shard is read alone.
     elsewhere: tuple[str, ...] = ()
-
-
-def _load(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        return {}
-    if path.stat().st_size > MAX_CONFIG:
-        raise InputError(f"{path} has over {MAX_CONFIG:,} bytes, which is the limit.")
-    return _mapping(json.loads(path.read_bytes()))
 
 
 def _mapping(value: object) -> Mapping[str, Any]:
@@ -90,7 +80,7 @@ def _parsed(entries: Mapping[str, Any], place: str) -> Config:
 def _in_other_shards(shard: Path) -> tuple[str, ...]:
     for index in sorted(shard.parent.glob("*.index.json")):
         try:
-            files = _mapping(_load(index).get("weight_map"))
+            files = _mapping(load_config(index).get("weight_map"))
         except InputError:
             raise
         except (ValueError, RecursionError):
@@ -103,7 +93,7 @@ def _in_other_shards(shard: Path) -> tuple[str, ...]:
 def _config_in(folder: Path) -> Config:
     for name, key in CONFIG_FILES.items():
         try:
-            whole = _load(folder / name)
+            whole = load_config(folder / name)
             # A model of several modalities keeps it with its language model's.
             entries = _mapping(whole.get(key) or _mapping(whole.get("text_config")).get(key))
             if entries:
