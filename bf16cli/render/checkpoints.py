@@ -40,6 +40,7 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
     """Why a quantised checkpoint passes or fails."""
     has_failed, reasons = report.verdict == "fail", []
     verdicts = [row.verdict for row in report.tensors]
+    found = {finding.id for finding in report.findings}
     if report.gate and report.headline:
         reasons += [report.headline, gate_message(report.gate, report.count)]
     # A tolerance that is met is no reason for a failure.
@@ -49,15 +50,19 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
         reasons.append(
             f"Quantising does not explain {count:,} of {counted(len(verdicts), 'tensor')}."
         )
-    elif {finding.id for finding in report.findings} & {"beyond-the-format", "unquantised-differs"}:
+    elif found & {"beyond-the-format", "unquantised-differs"}:
         reasons.append("Quantising does not explain all of it, but the rest is allowed.")
     elif count := verdicts.count("usual"):
+        cause = "Smoothing" if "moved-scales" in found else "Calibration, such as GPTQ,"
         reasons.append(
-            f"A plain cast would be nearer for {counted(count, 'tensor')}. Calibration, such as"
-            " GPTQ, can cost that much, and so can a small fault."
+            f"A plain cast would be nearer for {counted(count, 'tensor')}. {cause} can cost that"
+            " much, and so can a small fault."
         )
     elif not has_failed and report.verdict != "exact":
-        reasons.append("That is what quantising costs, and no row, column or block stands out.")
+        start = "In the tensors that pair, that" if _unpaired(report) else "That"
+        reasons.append(f"{start} is what quantising costs, and no row, column or block stands out.")
+    if "assumed-architecture" in found and (not has_failed or report.reason is Reason.STRICT):
+        reasons.append("It rests on an assumption, which is stated below.")
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
     strict = " That passes without `strict`." if report.reason is Reason.STRICT else ""

@@ -1,7 +1,11 @@
 """A quantised checkpoint passes only with the error that quantising its original explains."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support import ALL_DTYPES, FORMATS, cast, finding_ids, normal
 
 import bf16cli
@@ -17,6 +21,7 @@ SCHEMES = {
 LARGEST = {"e4m3": 448, "e5m2": 57344, "e2m1": 6}
 WEIGHT = normal((1024, 256), scale=0.02) * np.exp(normal((1024, 1), 1, 0.3))
 BEYOND, DIFFERS, MOVED = "beyond-the-format", "unquantised-differs", "moved-scales"
+ASSUMED = "assumed-architecture"
 
 
 def scales_of(weight, scheme):
@@ -164,7 +169,7 @@ SHAPES |= {GATE: (256, 128), UP: (256, 128), DOWN: (128, 256), FIRST: 128, SECON
 LINKS = [(FIRST, [Q, K, V]), (V, [OUT]), (SECOND, [GATE, UP]), (UP, [DOWN])]
 
 
-def smoothed(links, scheme, spread=0.7, offset=0, spoil=None):
+def smoothed(links, scheme, spread=0.7, offset=0, spoil=None, head=32):
     """A block of a Llama with grouped heads, quantised after its scales were moved."""
     original = {}
     for seed, (name, shape) in enumerate(SHAPES.items()):
@@ -181,7 +186,7 @@ def smoothed(links, scheme, spread=0.7, offset=0, spoil=None):
             moved[f"{source}.weight"] = ((weight.T + shift) / factors).T - shift
         if f"{source}.bias" in moved:
             moved[f"{source}.bias"] = moved[f"{source}.bias"] / factors
-        factors = factors.reshape(2, 32).repeat(2, axis=0).ravel() if source == V else factors
+        factors = factors.reshape(-1, head).repeat(2, axis=0).ravel() if source == V else factors
         for reader in readers:
             moved[f"{reader}.weight"] = moved[f"{reader}.weight"] * factors
     if spoil:
@@ -192,11 +197,107 @@ def smoothed(links, scheme, spread=0.7, offset=0, spoil=None):
     return [{f"layers.0.{name}": x for name, x in side.items()} for side in (got, original)]
 
 
+def configured(sides, **config):
+    """The original goes into a folder, with its config."""
+    got, original = sides
+    Path("original").mkdir(exist_ok=True)
+    save_file(original, "original/model.safetensors")
+    config = {"model_type": "llama", "num_attention_heads": 4} | config
+    Path("original/config.json").write_text(json.dumps(config))
+    return got, "original"
+
+
 @pytest.mark.parametrize("scheme", ["fp8_row", "mxfp8", "mxfp4"])
 @pytest.mark.parametrize("links", [LINKS, LINKS[::2], LINKS[1:2], LINKS[3:]])
 @pytest.mark.parametrize(("spread", "offset"), [(0.7, 0), (0.15, 0), (0.7, 1)])
-def test_scales_that_offset_each_other_are_taken_out(scheme, links, spread, offset):
-    assert judged(*smoothed(links, scheme, spread, offset), strict=True) == ("close", [MOVED])
+def test_scales_that_offset_each_other_are_taken_out(bf16, scheme, links, spread, offset):
+    sides = smoothed(links, scheme, spread, offset)
+    verdict, found = judged(*configured(sides, model_type=["llama", "gemma"][offset]))
+    # In 4 bits, the columns that were made smaller lose precision.
+    assert found == [MOVED] and verdict in ("close", "usual" if scheme == "mxfp4" else "close")
+
+
+@pytest.mark.parametrize(
+    ("links", "mistake"),
+    [(LINKS[:1], {"offset": 1}), (LINKS[1:2], {"head": 64}), (LINKS[1:2], {"head": 16})],
+)
+def test_the_config_chooses_the_reading_and_else_it_is_an_assumption(bf16, links, mistake):
+    sides = smoothed(links, "fp8_row", **mistake)
+    assert judged(*sides) == ("usual", [MOVED, ASSUMED])
+    assert judged(*sides, max_error=0.1, strict=True)[0] != "close"
+    assert judged(*configured(sides))[0] == "fail"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"model_type": "gemma"}, {"model_type": "bart"}, {"do_layer_norm_before": False}],
+)
+def test_a_norm_of_another_kind_offsets_nothing(bf16, config):
+    assert judged(*configured(smoothed(LINKS[:1], "fp8_row"), **config))[0] == "fail"
+
+
+def linked(source, reader, others=()):
+    """The first is divided, and the columns of the second are multiplied."""
+    factors = np.exp(normal(64, 9, 0.5))
+    original = {
+        f"layers.0.{name}.weight": 1 + normal(64, n, 0.1) if "orm" in name else normal((64, 64), n)
+        for n, name in enumerate((source, reader, *others))
+    }
+    first, second, *rest = original.values()
+    got = {}
+    for name, x in zip(original, [(first.T / factors).T, second * factors, *rest], strict=True):
+        got |= quantised(np.ascontiguousarray(x), "fp8_row", name) if x.ndim > 1 else {name: x}
+    return got, original
+
+
+@pytest.mark.parametrize(
+    ("layers", "verdict"),
+    [
+        ((SECOND, UP, ["post_feedforward_layernorm"]), "fail"),
+        (("attention.output.LayerNorm", "intermediate.dense"), "fail"),
+        (("encoder_attn_layer_norm", "encoder_attn.k_proj"), "fail"),
+        ((UP, DOWN, [GATE, "mlp.ffn_sub_norm"]), "fail"),
+        ((UP, DOWN, [GATE]), "close"),
+        ((UP, DOWN), "usual"),
+        (("attn1.to_v", "attn1.to_out.0"), "close"),
+        (("attention.self.value", "attention.output.dense"), "close"),
+    ],
+)
+def test_names_tell_which_layers_can_offset(layers, verdict):
+    assert judged(*linked(*layers))[0] == verdict
+
+
+@pytest.mark.parametrize(("activation", "verdict"), [("relu", "close"), ("gelu_new", "fail")])
+def test_only_relu_lets_a_factor_through(bf16, activation, verdict):
+    assert judged(*configured(linked("fc1", "fc2"), hidden_act=activation))[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns", "factor"),
+    [("mxfp4", np.s_[::32], 1e3), ("mxfp4", 3, 1e4), ("fp8_row", 3, 1e-7)],
+)
+def test_smoothing_that_wipes_out_weights_fails(scheme, columns, factor):
+    norm, factors = 1 + normal(256, 1, 0.1), np.ones(256, np.float32)
+    factors[columns] = factor
+    got = quantised(WEIGHT * factors, scheme) | {"norm.weight": norm / factors}
+    original = {"l.weight": WEIGHT, "norm.weight": norm}
+    assert judged(got, original) == ("fail", [BEYOND, MOVED, ASSUMED])
+    limit = 1.5 * bf16cli.compare(quantised(WEIGHT, scheme), {"l.weight": WEIGHT}).rel_error.l2
+    assert not bf16cli.compare(got, original, max_error=limit).passed
+
+
+@pytest.mark.parametrize("scale", [0, 1e-20, np.nan])
+def test_allowing_a_cause_allows_no_bad_scale(scale):
+    got = quantised(WEIGHT, "fp8_row")
+    got["l.weight_scale"][7] = scale
+    verdict, found = judged(got, {"l.weight": WEIGHT}, allow=[BEYOND, DIFFERS])
+    assert (verdict, found[0]) == ("fail", "bad-scale")
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(0, "usual"), (9, "fail")])
+def test_a_bias_that_the_original_lacks_must_be_zero(value, verdict):
+    got = quantised(WEIGHT, "fp8_row") | {"l.bias": np.full(1024, value, np.float32)}
+    assert judged(got, {"l.weight": WEIGHT})[0] == verdict
 
 
 @pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
@@ -237,4 +338,4 @@ def test_a_layer_that_changed_by_itself_is_blamed_alone(scheme, layer):
 def test_layers_of_any_name_may_offset_a_norm():
     norm, factors = 1 + normal(256, 1, 0.1), np.exp(normal(256, 2))
     got = quantised(WEIGHT * factors, "fp8_row") | {"norm.weight": norm / factors}
-    assert judged(got, {"l.weight": WEIGHT, "norm.weight": norm}) == ("close", [MOVED])
+    assert judged(got, {"l.weight": WEIGHT, "norm.weight": norm}) == ("usual", [MOVED, ASSUMED])

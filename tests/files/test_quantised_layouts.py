@@ -80,6 +80,7 @@ def test_padding_goes_where_the_true_shape_is_known(bf16, scheme):
         bf16cli.compare("q.safetensors", {"l.weight": weight[:39]})
     written, _ = converted(marked(layer | {"l.bias": normal(40)}, marker))
     np.testing.assert_array_equal(written["l.weight"], padded[:40])
+    assert bf16cli.compare("q.safetensors", {"l.weight": weight, "l.bias": normal(40)}).passed
     written, _ = converted(marked(layer, marker | {"orig_shape": [40, 70]}))
     np.testing.assert_array_equal(written["l.weight"], weight)
 

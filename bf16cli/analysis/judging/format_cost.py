@@ -113,6 +113,8 @@ class Cost:
     is_plain: bool
     # The relative L2 error of the plain cast, if bf16 can make one.
     plain_error: float | None
+    # The relative L2 error that the format explains.
+    explained: float
 
 
 def _terms(got: Array, original: Array, plain_error: Array) -> Array:
@@ -353,4 +355,5 @@ class FormatCost:
             looks_calibrated=bool(self.fmt and flips_widely and not faults[True].worst),
             is_plain=bool(is_near and not faults[False].worst),
             plain_error=math.sqrt(plain / (signal or 1)) if self.fmt else None,
+            explained=math.sqrt(whole.explained.item() / (signal or 1)),
         )

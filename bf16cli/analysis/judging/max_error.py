@@ -39,7 +39,8 @@ def _gated(
         return record
     if not is_within:
         return replace(record, verdict="fail", reason=Reason.MAX_ERROR)
-    verdict = "close" if record.verdict == "fail" else record.verdict
+    is_assumed = any(finding.id == "assumed-architecture" for finding in record.findings)
+    verdict = record.verdict if record.verdict != "fail" else "usual" if is_assumed else "close"
     return replace(record, verdict=verdict, reason=None, failures=0, where=None)
 
 

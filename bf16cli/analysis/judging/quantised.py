@@ -1,9 +1,12 @@
 """`compare` on quantised weights and their original: is the distance what the format costs?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cache, reduce
+from operator import gt
+from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from bf16cli.analysis.bad_scales import bad_scales
 from bf16cli.analysis.detail import Detail
 from bf16cli.analysis.distance import Distance
 from bf16cli.analysis.judging import quantised_findings as findings
+from bf16cli.analysis.judging.architecture import Architecture
 from bf16cli.analysis.judging.checkpoints import (
     Pairing,
     compare_unrounded,
@@ -18,8 +22,9 @@ from bf16cli.analysis.judging.checkpoints import (
     total_figures,
     worst_verdict,
 )
-from bf16cli.analysis.judging.format_cost import CostTally, Excess, Faults, FormatCost
-from bf16cli.analysis.judging.smoothing import without_moved_scales
+from bf16cli.analysis.judging.format_cost import Cost, CostTally, Excess, Faults, FormatCost
+from bf16cli.analysis.judging.lost_weights import lost_weights
+from bf16cli.analysis.judging.smoothing import Expected, without_moved_scales
 from bf16cli.analysis.judging.tally import FigureTally
 from bf16cli.engine.executor import TASK, Workers
 from bf16cli.errors import InputError
@@ -61,6 +66,18 @@ class _Outcome:
     looks_calibrated: bool = False
     # Its outcome if the checkpoint is calibrated, where it fails otherwise.
     if_calibrated: "_Outcome | None" = None
+    # Its excess shows only once the moved scales are taken out.
+    is_lost: bool = False
+
+
+@frozen
+class _Restored:
+    """A smoothed tensor's distance in the original's terms."""
+
+    distance: _Distance
+    cost: Cost | None
+    # The largest of its factors, divided by the least.
+    span: float
 
 
 @frozen
@@ -97,15 +114,38 @@ class _Pair:
                 distance.changed += self._changed(got, wanted)
         return distance
 
-    def outcome(self, distance: _Distance, fmt: Format, allowed: frozenset[str]) -> _Outcome:
-        tally = FigureTally(distance.errors, distance.gate, distance.profile, Largest(0), fmt)
-        figures = tally.record(Order.plain(self.got.shape).index, "reference")
-        cost = self.cost.conclusion(distance.cost) if self.cost else None
-        passing = "close" if figures.gate or not cost or cost.is_plain else "usual"
+    def conclusion(self, distance: _Distance) -> Cost | None:
+        return self.cost.conclusion(distance.cost) if self.cost else None
 
-        def outcome(faults: Faults) -> _Outcome:
+    def _has_bad_scale(self) -> bool:
+        find = self.got.quantised.bad_scale if self.got.quantised else None
+        return bool(find and find())
+
+    def outcome(
+        self,
+        distance: _Distance,
+        fmt: Format,
+        allowed: frozenset[str],
+        restored: _Restored | None = None,
+    ) -> _Outcome:
+        """The format is judged as it was applied, but all figures are in the original's terms."""
+        cost = self.conclusion(distance)
+        shown, shown_cost = (restored.distance, restored.cost) if restored else (distance, cost)
+        tally = FigureTally(shown.errors, shown.gate, shown.profile, Largest(0), fmt)
+        figures = tally.record(Order.plain(self.got.shape).index, "reference")
+        is_plain = all(each.is_plain for each in (cost, shown_cost) if each)
+        passing = "close" if figures.gate or is_plain else "usual"
+        lost = Faults()
+        if restored:
+            lost = lost_weights(figures.rel_error.l2, shown_cost, self.got.count, restored.span)
+
+        def outcome(own: Faults) -> _Outcome:
+            faults = own if own.worst or distance.changed else lost
             counts = {"beyond-the-format": faults.count, "unquantised-differs": distance.changed}
             refused = [count for cause, count in counts.items() if cause not in allowed]
+            # A bad scale is a cause of its own, which cannot be allowed.
+            if allowed and faults.count and self._has_bad_scale():
+                refused.append(faults.count)
             failures = max(figures.nonfinite_mismatches, 0, *refused)
             verdict = "usual" if any(counts.values()) and not figures.gate else passing
             # A tolerance takes the place of what the format explains.
@@ -120,9 +160,10 @@ class _Pair:
                 failures=failures,
                 rel_l2=figures.rel_error.l2,
                 max_abs_error=figures.abs_error.max,
-                plain_cast_rel_l2=cost.plain_error if cost else None,
+                plain_cast_rel_l2=shown_cost.plain_error if shown_cost else None,
             )
-            return _Outcome(self.got, row, faults.worst, distance.changed, figures.worst, tally)
+            found = _Outcome(self.got, row, faults.worst, distance.changed, figures.worst, tally)
+            return replace(found, is_lost=faults is lost)
 
         if cost is None:
             return outcome(Faults())
@@ -140,7 +181,9 @@ def _without_padding(got: Source, original: Source) -> Source:
     def unpadded(weight: Tensor) -> Tensor:
         shape = shapes.get(weight.name, original.tensors[0].shape if len(shapes) == 1 else ())
         multiple = weight.quantised.padded_to if weight.quantised else 1
-        if shape == weight.shape or padded_shape(shape, multiple) != weight.shape:
+        # A bias may have told the number of rows already.
+        is_padded = padded_shape(shape, multiple) == padded_shape(weight.shape, multiple)
+        if shape == weight.shape or not is_padded or any(map(gt, shape, weight.shape)):
             return weight
         part = cropped(weight, shape)
         held, kept = (sum(how_many(chunk != 0) for chunk in t.chunks()) for t in (weight, part))
@@ -172,9 +215,9 @@ def _paired(got: Source, original: Source, detail: Detail) -> Pairing:
     return Pairing([(mine, theirs)], [], [], [])
 
 
-def _outcomes(
+def _distances(
     pairs: Sequence[_Pair], fmt: Format, detail: Detail, workers: Workers
-) -> Iterator[tuple[str, _Outcome]]:
+) -> Iterator[tuple[_Pair, _Distance]]:
     def work(number: int, span: Span) -> _Distance:
         return pairs[number].distance(span, fmt, detail)
 
@@ -182,8 +225,52 @@ def _outcomes(
     read = [pair.got for pair in pairs]
     read += [(pair.cost and pair.cost.plain_cast) or pair.original for pair in pairs]
     for number, parts in workers.reading(read).by_tensor("comparing", work, cuts):
-        pair = pairs[number]
-        yield pair.got.name, pair.outcome(reduce(_Distance.merge, parts), fmt, detail.allowed)
+        yield pairs[number], reduce(_Distance.merge, parts)
+
+
+def _config_of(source: Source, subfolder: str) -> Mapping[str, Any]:
+    parts = {entry.parent: part for entry, part in source.parts.items()}
+    return parts.get(PurePosixPath(subfolder), source).config()
+
+
+def _moved_scales(
+    got: Source, original: Source, pairs: Sequence[tuple[Tensor, Tensor]], suspects: Sequence[str]
+) -> Mapping[str, Expected]:
+    config = cache(lambda prefix: _config_of(original, prefix) or _config_of(got, prefix))
+
+    def architecture_of(block: str) -> Architecture:
+        prefix = block[: block.rfind("/") + 1]
+        return Architecture.of(config(prefix), block.removeprefix(prefix))
+
+    return without_moved_scales(pairs, suspects, architecture_of)
+
+
+def _smoothed_outcomes(
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    moved: Mapping[str, Expected],
+    fmt: Format,
+    detail: Detail,
+    workers: Workers,
+) -> Iterator[tuple[str, _Outcome]]:
+    smoothed = [(mine, theirs, moved[mine.name]) for mine, theirs in pairs if mine.name in moved]
+    taken_out = [
+        _Pair.of(replace(e.restored, name=mine.name), theirs) for mine, theirs, e in smoothed
+    ]
+    restored = {
+        pair.got.name: _Restored(distance, pair.conclusion(distance), moved[pair.got.name].span)
+        for pair, distance in _distances(taken_out, fmt, detail, workers)
+    }
+    as_stored = [_Pair.of(mine, e.tensor, e.slack) for mine, _, e in smoothed]
+    for pair, distance in _distances(as_stored, fmt, detail, workers):
+        yield pair.got.name, pair.outcome(distance, fmt, detail.allowed, restored[pair.got.name])
+
+
+def _adds_a_bias(got: Source, pairing: Pairing) -> bool:
+    """Whether a layer of the original has gained a bias, which changes what it computes."""
+    layers = {mine.name.removesuffix("weight") for mine, _ in pairing.pairs}
+    added = {f"{layer}bias" for layer in layers}.intersection(pairing.only_in_got)
+    biases = (tensor for tensor in got.tensors if tensor.name in added)
+    return any(bias.refusal or any(part.any() for part in bias.chunks()) for bias in biases)
 
 
 def _is_suspect(outcome: _Outcome) -> bool:
@@ -207,13 +294,13 @@ def compare_quantised(
         if changed and "unquantised-differs" in detail.allowed:
             row = replace(row, verdict="usual", failures=0)
         outcomes[mine.name] = _Outcome(mine, row, changed=changed)
-    outcomes.update(_outcomes([_Pair.of(*pair) for pair in numeric], fmt, detail, workers))
+    for pair, distance in _distances([_Pair.of(*pair) for pair in numeric], fmt, detail, workers):
+        outcomes[pair.got.name] = pair.outcome(distance, fmt, detail.allowed)
 
-    moved = without_moved_scales(
-        numeric, [n for n, found in outcomes.items() if _is_suspect(found)]
-    )
-    again = [_Pair.of(outcomes[name].got, e.tensor, e.slack) for name, e in moved.items()]
-    outcomes.update(_outcomes(again, fmt, detail, workers))
+    suspects = [name for name, found in outcomes.items() if _is_suspect(found)]
+    moved = _moved_scales(got, original, numeric, suspects)
+    outcomes.update(_smoothed_outcomes(numeric, moved, fmt, detail, workers))
+    assumed = list(dict.fromkeys(a for name in sorted(moved) for a in moved[name].assumptions))
 
     # Where one input dwarfs the others, GPTQ changes few columns, and only other layers show it.
     signs = [found.looks_calibrated for found in outcomes.values() if found.got.quantised]
@@ -227,14 +314,16 @@ def compare_quantised(
             total.merge(found.figures)
     # A quantiser may save a tied weight under its second name too, which the original then lacks.
     must_pair = pairing.only_in_reference or pairing.shape_mismatches or detail.tolerance
-    least = "close" if moved else "exact"
-    verdict = worst_verdict(rows, least if pairing.is_whole else "fail" if must_pair else "usual")
+    least = "usual" if assumed else "close" if moved else "exact"
+    if not pairing.is_whole:
+        least = "fail" if must_pair or _adds_a_bias(got, pairing) else "usual"
+    verdict = worst_verdict(rows, least)
     failures = sum(row.failures for row in rows)
     reason = Reason.DISTANCE if failures else None
     if verdict == "usual" and detail.is_strict:
         verdict, reason = "fail", Reason.STRICT
     # The original clears a scale that only looks wrong, such as that of a dead row.
-    spoiled = [(found.got, found.row.rel_l2 == math.inf) for found in ranked if _is_suspect(found)]
+    spoiled = [(f.got, f.row.rel_l2 == math.inf) for f in ranked if f.excess or f.row.failures]
     is_bounded = not total.errors.unbounded
     return CheckpointRecord(
         **vars(total_figures(total, rows, list(ranked[0].worst_elements))),
@@ -244,9 +333,10 @@ def compare_quantised(
         passes_with=replace(total.passes_with(), mixed=None) if is_bounded else PassesWith(),
         findings=[
             *bad_scales(spoiled),
-            *findings.beyond_the_format([(f.row, f.excess) for f in ranked if f.excess]),
+            *findings.beyond_the_format([(f.row, f.excess, f.is_lost) for f in ranked if f.excess]),
             *findings.unquantised_differ([(f.row, f.changed) for f in ranked if f.changed]),
             *findings.moved_scales([row for row in rows if row.name in moved]),
+            *findings.assumed_architecture(assumed),
         ],
         dtype=fmt.name,
         count=sum(row.count for row in rows),

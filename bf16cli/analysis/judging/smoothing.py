@@ -2,16 +2,18 @@
 
 They multiply a layer's columns, and divide what makes its inputs: a norm, or the rows of another
 layer. The model then computes what it did. Both originals get the same factors here, so whatever
-does not offset is left as an error.
+does not offset is left as an error. Where the names or the config tell how two layers meet, only
+that reading is tried. Where nothing does, the reading is recorded as an assumption.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from bf16cli.analysis.judging.architecture import Architecture
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import BF16
 from bf16cli.frozen import frozen
@@ -29,14 +31,29 @@ _READERS = {
         # In a parallel block, one norm serves both attention and the MLP.
         *("ln_2", "norm3", "norm2", "input_layernorm"),
     ),
+    "q_b_proj": ("q_a_layernorm",),
+    "kv_b_proj": ("kv_a_layernorm",),
+    "lm_head|embed_out": ("norm", "final_layernorm", "final_layer_norm"),
 }
 # These have the names of attention's layers, but not their input.
 _OTHER_INPUT = re.compile(r"cross|encoder_attn|attn2")
-# The layers whose outputs reach another one linearly, or through ReLU, with the names of that one.
+_KEY_OR_VALUE = re.compile(r"(to_|w)?(k|v|kv)(_proj)?|key|value")
+# These norms act on a layer's output, which goes on to the residual stream or to the scores.
+_OF_AN_OUTPUT = re.compile(
+    r"output\.LayerNorm$|post_(feedforward|mlp|self_attn)_layernorm$|\b([qkv]_(layer)?norm|norm_[qk])$"
+)
+_VALUE = r"(to_|w)?v(_proj)?|value|qkv(_proj)?|Wqkv"
+# The layers whose outputs may reach another one linearly, with the names of that one.
 _FEEDS = {
-    r"(to_|w)?v(_proj)?|value|qkv(_proj)?|Wqkv": ("o_proj", "out_proj", "wo", "dense", "proj", "o"),
+    _VALUE: ("o_proj", "out_proj", "wo", "dense", "proj", "o", "to_out.0", "output.dense"),
     r"(gate_)?up(_proj)?|w3|fc1": ("down_proj", "w2", "fc2", "down"),
 }
+# With one of these in its module, a layer is a factor of a product, and no activation follows it.
+_GATES = ("gate_proj", "gate", "w1", "gate_up_proj", "gate_up")
+# A norm between two layers of a module undoes the first one's factors.
+_INNER_NORM = re.compile(r"(attn|ffn)_sub_norm|v_norm|inner_attn_ln|ffn_layernorm")
+# From the heads of toy models to twice those of Gemma, which has the largest in common use.
+_HEAD_SIZES = range(4, 513)
 # A repeated block's name ends in its number.
 _BLOCK = re.compile(r"(.*?\.)??\d+\.(?=.+\.)")
 # A factor comes from a norm's rounded weights. It may have been rounded too, as was the product.
@@ -54,6 +71,12 @@ class Expected:
     tensor: Tensor
     # How far the factors may be from those that were used, as a share of them.
     slack: float
+    # The tensor as it is, with the scales taken out, and so in the original's terms.
+    restored: Tensor
+    # The largest factor, divided by the least.
+    span: float = 1.0
+    # What must be true of the model for the scales to offset, where nothing tells that it is.
+    assumptions: Sequence[str] = ()
 
 
 @frozen
@@ -68,6 +91,11 @@ class _Layer:
     @property
     def role(self) -> str:
         return self.module.rpartition(".")[2]
+
+    @property
+    def parent(self) -> str:
+        """What goes before the names of its neighbours. BERT keeps Q, K and V one level down."""
+        return self.module.removesuffix(self.role).removesuffix("self.")
 
     @property
     def inputs(self) -> int:
@@ -119,13 +147,12 @@ class _Sample:
         return np.where(np.isnan(columns), _slopes(got, original * rows[:, None], 0), columns)
 
 
-def _readings(norm: _Layer) -> Iterator[Array]:
-    """What the norm was divided by, if it multiplies by its weight w; and by 1 + w, as in Gemma."""
+def _divisors(norm: _Layer, offset: int) -> Array:
+    """What the norm was divided by, if it multiplies by its weight plus this offset."""
     got, original = (part[0] for part in norm.read(0, 1))
-    for offset in (0, 1):
-        factors = (original + offset) / (got + offset)
-        is_zero = (original == -offset) & (got == -offset)
-        yield np.where(is_zero, np.nan, np.where((factors > 0) & (factors < np.inf), factors, 1))
+    factors = (original + offset) / (got + offset)
+    is_zero = (original == -offset) & (got == -offset)
+    return np.where(is_zero, np.nan, np.where((factors > 0) & (factors < np.inf), factors, 1))
 
 
 def _scaled(tensor: Tensor, rows: Array | None, columns: Array | None) -> Tensor:
@@ -141,35 +168,65 @@ def _scaled(tensor: Tensor, rows: Array | None, columns: Array | None) -> Tensor
     return computed_from(tensor, values)
 
 
-def _by_head(factors: Array, inputs: int) -> Iterator[Array]:
-    """The factors of the next layer's inputs. With grouped heads, each head of V serves several."""
+def _by_head(factors: Array, inputs: int, heads: int | None) -> dict[int, Array]:
+    """The factors of the next layer's inputs, for each size that a head may have.
+
+    With grouped heads, each head of V serves several.
+    """
     repeats, rest = divmod(inputs, factors.size)
-    sizes = range(1, factors.size + 1) if repeats > 1 else [factors.size]
-    for size in sizes:
-        if not rest and factors.size % size == 0:
-            yield factors.reshape(-1, 1, size).repeat(repeats, axis=1).ravel()
+    sizes = [factors.size] if repeats == 1 else [inputs // heads] if heads else _HEAD_SIZES
+    return {
+        size: factors.reshape(-1, 1, size).repeat(repeats, axis=1).ravel()
+        for size in sizes
+        if size and not rest and factors.size % size == 0
+    }
+
+
+def _norms_of_inputs(norms: Sequence[_Layer], model: Architecture) -> list[_Layer]:
+    """Those that may feed nothing but layers, which can then offset them."""
+    roles = {norm.role for norm in norms}
+    # OLMo 2 has Llama's name for a norm that acts on attention's output. Gemma 2 has it too.
+    follows_attention = {"pre_feedforward_layernorm", "post_feedforward_layernorm"} & roles
+    return [
+        norm
+        for norm in norms
+        if not (model.is_post_norm or _OF_AN_OUTPUT.search(norm.module))
+        and not (follows_attention and norm.role == "post_attention_layernorm")
+    ]
 
 
 class _Block:
     """The factors that were moved within one of a model's repeated blocks."""
 
-    def __init__(self, layers: Sequence[_Layer]) -> None:
-        self.layers = {layer.got.name: layer for layer in layers}
+    def __init__(self, layers: Sequence[_Layer], model: Architecture) -> None:
+        self.layers, self.model = {layer.got.name: layer for layer in layers}, model
         weights = [layer for layer in layers if not layer.got.name.endswith("bias")]
-        self.norms = [layer for layer in weights if len(layer.got.shape) == 1]
-        self.matrices = [x for x in weights if len(x.got.shape) > 1 and "embed" not in x.role]
+        vectors = [layer for layer in weights if len(layer.got.shape) == 1]
+        self.norms = _norms_of_inputs(vectors, model)
+        self.matrices = [
+            x
+            for x in weights
+            if len(x.got.shape) > 1 and ("embed" not in x.role or x.role == "embed_out")
+        ]
         self.rows: dict[str, Array] = {}
         self.columns: dict[str, Array] = {}
         self.slack: dict[str, float] = {}
+        self.assumptions: dict[str, list[str]] = {}
         self.new_norms: set[str] = set()
         self._offset_norms()
         by_module = {layer.module: layer for layer in self.matrices if len(layer.got.shape) == 2}
+        normed = {norm.parent for norm in vectors if _INNER_NORM.fullmatch(norm.role)}
         for layer in by_module.values():
             for roles, fed in _FEEDS.items():
-                names = (layer.module.removesuffix(layer.role) + role for role in fed)
-                reader = next(filter(None, map(by_module.get, names)), None)
-                if reader and re.fullmatch(roles, layer.role):
-                    self._offset_rows(layer, reader)
+                reader = next(filter(None, (by_module.get(layer.parent + r) for r in fed)), None)
+                if reader and re.fullmatch(roles, layer.role) and layer.parent not in normed:
+                    is_gated = layer.role != "fc1" and any(
+                        layer.parent + gate in by_module for gate in _GATES
+                    )
+                    self._offset_rows(layer, reader, is_activated=roles != _VALUE and not is_gated)
+
+    def _assume(self, layer: _Layer, assumption: str) -> None:
+        self.assumptions.setdefault(layer.got.name, []).append(assumption)
 
     def _groups(self) -> Iterator[tuple[list[_Layer], _Layer | None]]:
         """The layers that share an input, with the norm that makes it, if their names tell that."""
@@ -183,19 +240,23 @@ class _Block:
             rest = [layer for layer in rest if layer not in group]
             if group:
                 yield group, next(filter(None, map(norms.get, names)), None)
-        yield from (([layer], None) for layer in rest)
+        for layer in rest:
+            # The keys and values of cross-attention come from another model.
+            if not (_OTHER_INPUT.search(layer.module) and _KEY_OR_VALUE.fullmatch(layer.role)):
+                yield [layer], None
 
     def _offset_norms(self) -> None:
         changed = [x for x in self.norms if not np.allclose(*x.read(0, 1), BF16.epsilon / 2, 0)]
         groups = list(self._groups())
         # The norms whose readers are known by name offset no other layer.
         free = [norm for norm in changed if all(norm is not named for _, named in groups)]
+        known = self.model.norm_offset
         for group, named in groups:
             candidates = [
-                (norm, factors)
+                (norm, offset, _divisors(norm, offset))
                 for norm in ([named] if named in changed else [] if named else free)
                 if all(norm.inputs == layer.inputs for layer in group)
-                for factors in _readings(norm)
+                for offset in ((0, 1) if known is None else (known,))
             ]
             if not candidates:
                 continue
@@ -203,12 +264,19 @@ class _Block:
             samples = list(map(_Sample, group[:4]))
             misfits = [
                 sum(sample.misfit(sample.completed(factors)) for sample in samples)
-                for _, factors in candidates
+                for *_, factors in candidates
             ]
             if min(misfits) < sum(sample.misfit(1.0) for sample in samples):
-                norm, factors = candidates[int(np.argmin(misfits))]
+                norm, offset, factors = candidates[int(np.argmin(misfits))]
                 readers = [x for layers, other in groups if other is norm for x in layers]
                 self._move_from_norm(norm, factors, readers or group)
+                if norm.got.name in self.new_norms and (known is None or not named):
+                    factor = "1 plus its weight, as in Gemma," if offset else "its weight"
+                    self._assume(
+                        norm,
+                        f"{norm.module} multiplies by {factor} and feeds only the layers that"
+                        " offset it",
+                    )
 
     def _move_from_norm(self, norm: _Layer, factors: Array, readers: Sequence[_Layer]) -> None:
         # The norm is taken as it is only where the factors account for its change.
@@ -238,7 +306,10 @@ class _Block:
             errors.append(np.square(left).sum(1) / np.square(got).sum(1).clip(1e-300))
         return np.concatenate(factors), float(np.sqrt(np.median(np.concatenate(errors))))
 
-    def _offset_rows(self, layer: _Layer, reader: _Layer) -> None:
+    def _offset_rows(self, layer: _Layer, reader: _Layer, is_activated: bool) -> None:
+        # Of the usual activations, only ReLU lets a factor through.
+        if is_activated and self.model.activation not in (None, "relu"):
+            return
         # Of a fused layer, only the last part feeds the reader.
         count = layer.rows
         if "qkv" in layer.role or layer.role.startswith("gate_up"):
@@ -247,9 +318,12 @@ class _Block:
             return
         found, error = self._row_factors(layer)
         sample, moved = _Sample(reader), found[-count:]
-        columns = min(_by_head(1 / moved, reader.inputs), key=sample.misfit, default=None)
-        if columns is None:
+        readings = _by_head(1 / moved, reader.inputs, self.model.heads)
+        is_grouped = count != reader.inputs
+        if not readings or (is_grouped and not re.fullmatch(_VALUE, layer.role)):
             return
+        size = min(readings, key=lambda size: sample.misfit(readings[size]))
+        columns = readings[size]
         got, original = sample.rows
         # A cast shrinks both layers a little. Each is left with its half of that.
         shrinkage = float(np.sqrt(np.median(_slopes(got, original * columns, 0))))
@@ -265,27 +339,41 @@ class _Block:
         self.rows[layer.got.name], self.columns[reader.got.name] = rows, columns
         self.slack[layer.got.name] = self.slack[reader.got.name] = slack
         self._scale_bias(layer, rows, slack)
+        if is_activated and not self.model.activation:
+            self._assume(layer, f"the activation after {layer.module} is ReLU")
+        if is_grouped and not self.model.heads:
+            self._assume(layer, f"a head of {layer.module} has {size} values")
 
     def expected(self) -> Iterator[tuple[str, Expected]]:
         for name in self.new_norms:
-            yield name, Expected(self.layers[name].got, 0)
+            norm = self.layers[name]
+            yield name, Expected(norm.got, 0, norm.original, 1, self.assumptions.get(name, ()))
         for name, slack in self.slack.items():
-            scaled = _scaled(
-                self.layers[name].original, self.rows.get(name), self.columns.get(name)
+            layer, factors = self.layers[name], (self.rows.get(name), self.columns.get(name))
+            inverses = [None if part is None else 1 / part for part in factors]
+            expected = Expected(
+                _scaled(layer.original, *factors),
+                float(slack),
+                _scaled(layer.got, *inverses),
+                max(float(part.max() / part.min()) for part in factors if part is not None),
+                self.assumptions.get(name, ()),
             )
-            yield name, Expected(scaled, float(slack))
+            yield name, expected
 
 
 def _block_of(name: str) -> str:
-    return block[0] if (block := _BLOCK.match(name)) else name.rpartition("/")[0]
+    return block[0] if (block := _BLOCK.match(name)) else name[: name.rfind("/") + 1]
 
 
 def without_moved_scales(
-    pairs: Sequence[tuple[Tensor, Tensor]], suspects: Sequence[str]
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    suspects: Sequence[str],
+    architecture_of: Callable[[str], Architecture],
 ) -> Mapping[str, Expected]:
     """For each tensor that a moved scale has changed. Only the suspects' blocks are searched."""
     blocks: dict[str, list[_Layer]] = {block: [] for block in map(_block_of, suspects)}
     for got, original in pairs:
         if got.shape and (layers := blocks.get(_block_of(got.name))) is not None:
             layers.append(_Layer(got, replace(original, shape=got.shape)))
-    return dict(entry for layers in blocks.values() for entry in _Block(layers).expected())
+    found = (_Block(layers, architecture_of(block)) for block, layers in blocks.items())
+    return dict(entry for block in found for entry in block.expected())
