@@ -44,6 +44,7 @@ _COPY = re.compile(
     r"\.(safetensors|bin|pth|h5|msgpack|ot|onnx(.data)?|tflite)(\.index(\.\w+)?\.json)?"
 )
 _FOLDERS_OF_COPIES = {"onnx", "openvino", "coreml", "metal", "original"}
+_EXPORTS = {".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".tflite"}
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args|random_states_\d+)\.(pth?|bin|pkl)"
 )
@@ -199,8 +200,16 @@ def read_folder(request: Request, read_file: ReadFile) -> Source:
     if not parts:
         raise InputError(f"{top} is a folder with no checkpoint in it. Name a file.")
     # A scan passes no verdict, so there a name is enough.
-    if request.options.is_compared or request.options.is_converted:
+    if request.options.is_compared:
         _confirm_copies(copies, request, read_file)
+    elif request.options.is_converted:
+        # The converted model loads without an export for another runtime, whatever that holds.
+        own_kind = {
+            path: copy
+            for path, copy in copies.items()
+            if path.suffix not in _EXPORTS and path.parent == copy[0].parent
+        }
+        _confirm_copies(own_kind, request, read_file)
     if spare := [*(PurePosixPath(*path.relative_to(top).parts) for path in copies), *states]:
         names = listed(list(map(str, spare)))
         request.note(f"left out what is named as a copy or as a trainer's state: {names}.")

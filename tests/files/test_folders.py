@@ -156,3 +156,12 @@ def test_a_pickled_model_takes_the_name_that_loaders_seek(bf16, torch):
 def test_a_link_to_an_enclosing_folder_is_refused(bf16):
     Path(made("m", {"model.safetensors": weights()}), "loop").symlink_to(".")
     assert "loop" in bf16.error("scan m")
+
+
+def test_convert_leaves_out_the_exports_for_other_runtimes(bf16):
+    Path("m/onnx").mkdir(parents=True)
+    save_file({"w": normal(8)}, "m/model.safetensors")
+    for export in ("tf_model.h5", "onnx/model.onnx"):
+        Path("m", export).write_bytes(b"of another runtime")
+    assert sorted(bf16.json("convert m out/")["left_out"]) == ["onnx/model.onnx", "tf_model.h5"]
+    assert bf16("compare out m").status == 2
