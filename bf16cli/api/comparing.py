@@ -9,12 +9,12 @@ from bf16cli.analysis.judging.compare import TensorStandard
 from bf16cli.analysis.judging.judge import judge, require_format, stored_as
 from bf16cli.analysis.judging.logits import compare_logits
 from bf16cli.analysis.judging.max_error import gate_checkpoint, gate_tensor
-from bf16cli.analysis.judging.whole_error import error_without_masks
+from bf16cli.analysis.judging.whole_error import limited_error
 from bf16cli.api.workspace import Workspace
 from bf16cli.errors import InputError, ShapeError
 from bf16cli.formats.elements import BF16, F32
 from bf16cli.records.checkpoints import CheckpointRecord
-from bf16cli.records.verdict import CheckRecord
+from bf16cli.records.verdict import CheckRecord, Reason
 from bf16cli.tensors.pairing import describe, differ_in_shape, fits
 from bf16cli.tensors.tensor import Source, Tensor, only_tensor
 from bf16cli.tensors.views import broadcast
@@ -52,7 +52,7 @@ def _of_one_tensor(
     return replace(
         record,
         logits=logits,
-        l2_without_masks=error_without_masks(standard, got, detail, space.workers),
+        limited_l2=limited_error(standard, got, detail, space.workers),
         baseline=standard.baseline_record(record.rel_error.l2),
         stored_as=None if "dtype" in space.settings else stored_as(got, space.fmt),
     )
@@ -70,7 +70,9 @@ def _of_several(
     got: Source, reference: Source, baseline: Source | None, detail: Detail, space: Workspace
 ) -> CheckpointRecord:
     if space.settings.get("logits"):
-        raise InputError("`logits` is for one tensor. Name it on each side, as FILE:NAME.")
+        raise InputError(
+            "`logits` and a KL are for one tensor. Name it on each side, as FILE:NAME."
+        )
     _note_other_entries(got, reference, space)
     chosen, workers = space.settings.get("dtype"), space.workers
     if baseline or not any(tensor.quantised for tensor in got.tensors):
@@ -136,7 +138,9 @@ def run_compare(
         space.settings["logits"] = True
     got, reference = _as_texts_mean(got, reference, baseline, detail, space)
     record = _record(got, reference, baseline, detail, space)
-    if not limits:
+    if record.verdict == "fail" and not record.reason:
+        record = replace(record, reason=Reason.UNEQUAL)
+    if not limits or (detail.is_strict and record.verdict == "fail"):
         return record
     return (
         gate_tensor(record, limits)

@@ -90,6 +90,8 @@ class OperandCommand(TyperCommand):
                 flags.append(word)
             elif (value := next(words, None)) is None:
                 raise InputError(f"{word} needs a value.")
+            elif word == "--allow" and word in flags:
+                flags[flags.index(word) + 1] += f",{value}"
             else:
                 flags += [word, value]
         return [*flags, "--", *operands]

@@ -207,7 +207,8 @@ def read_folder(request: Request, read_file: ReadFile) -> Source:
         own_kind = {
             path: copy
             for path, copy in copies.items()
-            if path.suffix not in _EXPORTS and path.parent == copy[0].parent
+            if path.suffix not in _EXPORTS
+            and (path.parent == copy[0].parent or path.suffix not in (".bin", ".pth"))
         }
         _confirm_copies(own_kind, request, read_file)
     if spare := [*(PurePosixPath(*path.relative_to(top).parts) for path in copies), *states]:

@@ -19,7 +19,7 @@ class TensorVerdict:
     bias: float | None = None
     cause: Cause | None = None
     baseline: Omissible[Baseline] = None
-    l2_without_masks: Unlisted[float] = 0.0
+    limited_l2: Unlisted[float | None] = None
     # Of a quantised checkpoint. The second is what our own cast of the original would cost.
     max_abs_error: Omissible[float] = None
     plain_cast_rel_l2: Omissible[float] = None

@@ -33,6 +33,8 @@ class Reason(StrEnum):
     KNOWN_MISTAKE = "known-mistake"
     STRICT = "strict"
     MAX_ERROR = "max-error"
+    # Of checkpoints: in their names, their shapes, or what must be equal.
+    UNEQUAL = "unequal"
 
 
 @frozen
@@ -156,8 +158,8 @@ class Judgement(Figures):
     stored_as: Unlisted[str | None] = None
     # Whether the reference was computed on inputs that were cast first.
     has_cast_inputs: Unlisted[bool] = False
-    # What `max_error` holds beside the relative L2 error, if it is given.
-    l2_without_masks: Unlisted[float] = 0.0
+    # The relative L2 error that `max_error` holds, if it is given.
+    limited_l2: Unlisted[float | None] = None
     failures: int = 0
     one_sided: bool = False
     # The way that a bias goes.

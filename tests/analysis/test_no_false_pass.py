@@ -323,7 +323,7 @@ def test_the_screen_lists_the_errors_that_show_the_fault():
     assert "[7,9]" in str(report) and "e+" not in str(report)
 
 
-@pytest.mark.parametrize("mask", [-1e4, -1e9])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, 1e9])
 def test_a_mask_hides_no_error_from_max_error(mask):
     x = normal((64, 64))
     want, got = np.where(x > 2, mask, x), np.where(x > 2, mask, 1.1 * x).astype(BFLOAT16)
@@ -376,3 +376,32 @@ def test_an_empty_result_of_a_reduction_is_exact():
     assert assert_correct("sum", x, axis=1, got=x.sum(1)).verdict == "exact"
     with pytest.raises(AssertionError):
         assert_correct("sum", x, axis=0, got=x.sum(1))
+
+
+def test_the_ends_of_two_formats_make_the_same_mask():
+    x = normal((64, 64))
+    want = np.where(x > 2, np.finfo(np.float32).min, x)
+    got = np.where(x > 2, -3.3895314e38, x).astype(BFLOAT16)
+    assert compare(got, want, max_error=0.01).passed
+    assert not compare(np.where(x > 3, 0, got).astype(BFLOAT16), want, max_error=0.01).passed
+
+
+def test_a_limit_improves_no_strict_verdict_and_passes_no_lost_tensor():
+    want = normal((64, 256))
+    got = noisy(want, 1)
+    assert compare(got, want, max_error=0.1).verdict == "usual"
+    assert not compare(got, want, max_error=0.1, strict=True).passed
+    report = compare({"a": got, "b": got}, {"a": want, "c": want}, max_error=0.1)
+    assert (report.passed, report.gate.passed, report.reason is None) == (False, False, False)
+
+
+def test_allow_may_be_repeated(bf16):
+    words = "check cos 1000.3 --got 0.5625 --allow cast-inputs --allow rounded-constant"
+    assert bf16.json(words)["verdict"] == "usual"
+
+
+def test_a_fault_that_is_everywhere_is_in_no_class():
+    x = normal(2048)
+    gelu = x * (1 + np.tanh(0.8 * x)) / 2
+    for got, want in ((1.1 * gelu, gelu), (np.ones(64), np.zeros(64))):
+        assert "only at" not in compare(got.astype(BFLOAT16), want).where.message

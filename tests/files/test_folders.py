@@ -72,7 +72,7 @@ def test_copies_and_a_trainers_state_are_named(bf16):
     "name",
     [
         *("head.sft", "head.weights", ".head", "head.npy", "model.ema.safetensors"),
-        *("model.2.safetensors", "onnx/head.safetensors", "onnx/head", "tf_model.h5"),
+        *("model.2.safetensors", "onnx/head.safetensors", "onnx/head"),
     ],
 )
 def test_other_weights_are_refused_whatever_their_name(bf16, name):

@@ -18,7 +18,7 @@ from bf16cli.analysis.judging.judge import (
 )
 from bf16cli.analysis.judging.standard import FEW_RESULTS
 from bf16cli.analysis.judging.tally import FigureTally
-from bf16cli.analysis.judging.whole_error import error_without_masks
+from bf16cli.analysis.judging.whole_error import limited_error
 from bf16cli.engine.executor import Workers
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import BF16, F32, Format
@@ -203,8 +203,8 @@ def compare_checkpoints(
         # These workers have no host, as the progress is counted in tensors.
         tally = judge.tally(Workers(workers.count))
         judgement = judge.judgement(tally, Workers(workers.count))
-        unmasked = error_without_masks(standard, tensor, detail, Workers(workers.count))
-        rows.append(replace(_row(tensor, fmt, judgement, standard), l2_without_masks=unmasked))
+        limited = limited_error(standard, tensor, detail, Workers(workers.count))
+        rows.append(replace(_row(tensor, fmt, judgement, standard), limited_l2=limited))
         if worst is None or severity(rows[-1]) > severity(worst[0]):
             worst = rows[-1], judgement
         if fmt is main:

@@ -40,19 +40,22 @@ def _gated(
 ) -> _Judgement:
     """The rest is what no limit on the error can excuse, such as a tolerance that is not met."""
     gate = record.gate or GateResult(None, None, None, 0, 0, True)
-    gate = replace(gate, passed=gate.passed and is_within, max_error=limits.given)
+    gate = replace(gate, passed=is_within and is_rest_right, max_error=limits.given)
     record = replace(record, gate=gate, headline=headline)
     if not is_rest_right:
         return record
     if not is_within:
         return replace(record, verdict="fail", reason=Reason.MAX_ERROR)
-    is_assumed = any(finding.id == "assumed-architecture" for finding in record.findings)
-    verdict = record.verdict if record.verdict != "fail" else "usual" if is_assumed else "close"
+    verdict = "usual" if record.verdict == "fail" else record.verdict
     return replace(record, verdict=verdict, reason=None, failures=0, where=None)
 
 
+def _limited(plain: float, limited: float | None) -> float:
+    return plain if limited is None else limited
+
+
 def gate_tensor(record: CheckRecord, limits: Limits) -> CheckRecord:
-    errors = {"l2": max(record.rel_error.l2, record.l2_without_masks)}
+    errors = {"l2": _limited(record.rel_error.l2, record.limited_l2)}
     if logits := record.logits:
         # A row of the reference that is no distribution has no KL, so the output must be none too.
         skips_rows = logits.rows * record.shape[-1] < record.count
@@ -70,13 +73,13 @@ def gate_checkpoint(record: CheckpointRecord, limits: Limits) -> CheckpointRecor
     def gated(row: TensorVerdict) -> TensorVerdict:
         if row.rel_l2 is None or (record.gate and row.failures):
             return row
-        if not limits.allows("l2", max(row.rel_l2, row.l2_without_masks)):
+        if not limits.allows("l2", _limited(row.rel_l2, row.limited_l2)):
             return replace(row, verdict="fail")
-        return replace(row, verdict="close", failures=0) if row.verdict == "fail" else row
+        return replace(row, verdict="usual", failures=0) if row.verdict == "fail" else row
 
     rows = sorted(map(gated, record.tensors), key=severity, reverse=True)
     plain = max((row.rel_l2 or 0 for row in rows), default=0)
-    worst = max([plain, *(row.l2_without_masks for row in rows)])
+    worst = max((_limited(row.rel_l2 or 0, row.limited_l2) for row in rows), default=0)
     is_within = limits.allows("l2", worst)
     is_unpaired = record.only_in_got or record.only_in_reference or record.shape_mismatches
     is_rest_right = not is_unpaired and (worst_verdict(rows, "exact") != "fail" or not is_within)

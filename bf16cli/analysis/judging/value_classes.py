@@ -30,7 +30,7 @@ _MISSED_OUTSIDE = 10
 def classes_of(values: Array, reference: Array, fmt: Format) -> Array:
     """A row of bools for each of VALUE_CLASSES."""
     size, result = np.abs(values), np.abs(reference)
-    is_tie = np.abs(reference - round_array(reference, fmt)) == spacing(reference, fmt) / 2
+    is_tie = 2 * np.abs(reference - round_array(reference, fmt)) == spacing(reference, fmt)
     members = (
         values == 0,
         (size > 0) & (size < fmt.min_normal),
@@ -47,11 +47,13 @@ def classes_of(values: Array, reference: Array, fmt: Format) -> Array:
     return np.stack(np.broadcast_arrays(*members))
 
 
-def failing_class(members: Array, fails: Array, holds_all: Array) -> int | None:
+def failing_class(members: Array, fails: Array, is_far: Array, holds_all: Array) -> int | None:
     """The class that the failures of a sample fill, of those that hold all of the output's."""
     for number in np.flatnonzero(holds_all).tolist():
         inside, count = how_many(members[number]), how_many(fails)
         is_sure = count * np.log(fails.size / max(1, inside)) >= _MISSED_OUTSIDE
-        if count >= _LEAST_FAILING * inside and is_sure:
+        # The others may be as wrong, and pass only because they are small.
+        is_rest_right = how_many(is_far & ~members[number]) < _LEAST_FAILING * (fails.size - inside)
+        if count >= _LEAST_FAILING * inside and is_sure and is_rest_right:
             return int(number)
     return None

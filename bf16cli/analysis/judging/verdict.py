@@ -131,7 +131,7 @@ class Deliberation:
             holds_all = self.outside.in_classes == self.outside.places.count
         else:
             holds_all = members[:, self.blamed].all(axis=1)
-        number = failing_class(members, self.blamed, holds_all)
+        number = failing_class(members, self.blamed, sample.far, holds_all)
         structure = self.placed and self.placed[1]
         if number is None:
             return None

@@ -12,14 +12,15 @@ from bf16cli.analysis.judging.compare import TensorStandard
 from bf16cli.analysis.judging.standard import Standard
 from bf16cli.engine.executor import Merged, Workers
 from bf16cli.formats.arrays import Array, round_array, spacing
+from bf16cli.formats.encoding import same_values
 from bf16cli.measures.deviation import Deviation
 from bf16cli.measures.scale import outlier_bound, typical_sizes
 from bf16cli.measures.sums import norm, ratio
 from bf16cli.measures.tally import Tally, merged_by
 from bf16cli.tensors.tensor import Span, Tensor
 
-# The masks in use run from BERT's -10,000 down, and are far larger than the values beside them.
-_HIGHEST_MASK, _TIMES_THE_REST = -9000, 256
+# The masks in use are as large as BERT's -10,000 or more, and far above the values beside them.
+_LEAST_MASK, _TIMES_THE_REST = 9000, 256
 
 
 @dataclass
@@ -42,6 +43,12 @@ class WholeError(Tally):
     mismatches: int = 0
     # NaN or inf on one side, where correct rounding does not overflow.
     unbounded: int = 0
+
+
+@dataclass
+class _WithAndWithoutMasks(Tally):
+    whole: L2
+    without_masks: L2
 
 
 def _total(
@@ -79,19 +86,35 @@ def whole_error(standard: Standard, got: Tensor, workers: Workers) -> WholeError
     return _total(standard, got, workers, measure)
 
 
-def error_without_masks(
+def limited_error(
     standard: TensorStandard, got: Tensor, detail: Detail, workers: Workers
-) -> float:
-    """A mask's size would hide any error in the rest. An overflow of the rest makes it infinite."""
+) -> float | None:
+    """The relative L2 error that `max_error` holds: the larger of those with and without masks.
+
+    A mask's size would hide any error in the rest. An overflow of the rest makes it infinite.
+    """
     if not detail.has_max_error:
-        return 0.0
+        return None
     drawn = standard.drawn.exact
-    rest = float(typical_sizes(np.where(drawn > _HIGHEST_MASK, drawn, 0)[None])[0])
-    highest_mask = min(_HIGHEST_MASK, -_TIMES_THE_REST * rest)
+    rest = float(typical_sizes(np.where(np.abs(drawn) < _LEAST_MASK, drawn, 0)[None])[0])
+    # Where such values are the rule, they are no masks.
+    has_rest = bool((np.abs(drawn) < _LEAST_MASK).any())
+    least_mask = max(_LEAST_MASK, _TIMES_THE_REST * rest) if has_rest else math.inf
 
-    def measure(values: Array, exact: Array) -> L2:
-        is_kept = np.isfinite(exact) & (exact > highest_mask)
-        errors = values[is_kept] - exact[is_kept]
-        return L2(norm(errors) if np.isfinite(errors).all() else math.inf, norm(exact[is_kept]))
+    def measure(values: Array, exact: Array) -> _WithAndWithoutMasks:
+        is_mask = np.abs(exact) >= least_mask
+        # The format's largest number and infinity make the same mask.
+        ends = (
+            side.clip(-standard.fmt.max_value, standard.fmt.max_value) for side in (values, exact)
+        )
+        is_end = is_mask & np.equal(*ends)
+        is_same = is_end | same_values(values, exact)
+        errors = np.where(is_same, 0, values - exact.astype(np.float64))
+        sizes = np.where(np.isfinite(exact) & ~is_end, exact, 0)
+        if not np.isfinite(errors).all():
+            return _WithAndWithoutMasks(L2(math.inf), L2(math.inf))
+        without = L2(norm(errors[~is_mask]), norm(sizes[~is_mask]))
+        return _WithAndWithoutMasks(L2(norm(errors), norm(sizes)), without)
 
-    return _total(standard, got, workers, measure).relative
+    total = _total(standard, got, workers, measure)
+    return max(total.whole.relative, total.without_masks.relative)
