@@ -122,7 +122,8 @@ def _as_texts_mean(
     from bf16cli.files.text.labels import refuse_unlike_labels
     from bf16cli.files.text.written_integers import with_written_integers
 
-    refuse_unlike_labels(labels, 3 if baseline else 2)
+    for note in refuse_unlike_labels(labels, 3 if baseline else 2):
+        space.host.note(note)
     if baseline or detail.tolerance or {"dtype", "max_error", "logits"} & space.settings.keys():
         return got, reference
     return with_written_integers(got, reference)

@@ -13,7 +13,7 @@ from bf16cli.chance import random_state_kept
 from bf16cli.cli.script import COUNT_SUFFIX, MISSED_SUFFIX, Outcome, Request
 from bf16cli.cli.terminal import Terminal
 from bf16cli.errors import InputError
-from bf16cli.tracing.survey import Survey
+from bf16cli.tracing.survey import Survey, may_return_floats
 
 # As many reasons for not examining a call fit on the screen.
 _REASONS = 3
@@ -63,6 +63,13 @@ class ScriptTracer:
     @property
     def _is_wanted(self) -> bool:
         return self._request.call in (None, self._count)
+
+    def is_call(self, model: Any, args: Any, kwargs: Any, method: Any) -> bool:
+        """It is asked whichever call is wanted, so that the calls keep their numbers."""
+        with suppress(Exception), random_state_kept(), _prints_dropped():
+            return may_return_floats(model, args, kwargs, method)
+        # Examining it will say what is wrong.
+        return True
 
     def before(self, model: Any, args: Any, kwargs: Any, method: Any) -> None:
         self._count += 1

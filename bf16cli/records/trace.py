@@ -150,7 +150,8 @@ class TraceRecord:
     # The fields above describe one call, and `call` says which of a script's that is.
     call: Omissible[ScriptCall] = None
     calls: Calls = field(default_factory=lambda: Calls(count=1, examined=1))
-    # The largest error in each metric, over all the calls that were examined.
+    # The largest error in each metric, over all the calls that were examined. A mismatch is
+    # pooled over them, and its `call` is the one in which the largest part differs.
     worst: list[CallError]
     not_finite: NotFinite | None
     gate: Omissible[ErrorGate] = None
@@ -158,6 +159,8 @@ class TraceRecord:
     classes: Unlisted[Mapping[str, str]] = field(default_factory=dict)
     # The modules' names in the order of their first op.
     order: Unlisted[tuple[str, ...]] = ()
+    # How many values each output of integers, booleans or strings has.
+    discrete_sizes: Unlisted[Mapping[str, int]] = field(default_factory=dict)
     # Whether the user picked this one of a script's calls.
     is_picked: Unlisted[bool] = False
 

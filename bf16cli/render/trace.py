@@ -170,9 +170,14 @@ def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
         return styled("FAIL: an output has NaN or inf", BAD)
     if record.fails_in_format:
         return styled("FAIL: a call raises an error", BAD)
-    errors = [(error.value, limits.get(error.limit_name, math.inf)) for error in record.worst]
-    if any(math.isinf(error) or error > limit for error, limit in errors):
-        return styled(f"FAIL: past the limit of {sizes}", BAD)
+    past = {
+        error.limit_name
+        for error in record.worst
+        if math.isinf(error.value) or error.value > limits.get(error.limit_name, math.inf)
+    }
+    if past:
+        broken = [error_text(record, limits[name], name) for name in limits if name in past]
+        return styled(f"FAIL: past the limit of {joined(broken) if broken else sizes}", BAD)
     return styled("FAIL: a limit cannot pass on what was not examined", BAD)
 
 
@@ -191,6 +196,8 @@ def _other_errors(record: TraceRecord) -> Iterator[str]:
             elif math.isinf(error.value) and not is_new_nan:
                 size = "another shape in f32"
             call = f" in call {error.call:,}" * (error.call != shown)
+            if error.metric == MISMATCH and record.calls.examined > 1:
+                call = f" over all calls, most of all in call {error.call:,}"
             limit = f", and {error.limit_name} was given no limit" if has_no_limit else ""
             yield f"{error.name} has {size}{call}{limit}."
 

@@ -42,6 +42,26 @@ from bf16cli.tracing.unpacking import Returned
 from bf16cli.tracing.values import NARROW, has_nan_or_inf
 
 _DTYPES = {name: dtype for dtype, name in NARROW.items()}
+# Two f32 runs that sum in different orders stay within this of each other.
+_F32_NOISE = 1e-5
+# Two timings may agree by chance, so a float that seems steady gets a second try.
+_REPEATS = 2
+
+
+def _find_varying(subject: Subject, first: ReferenceRun, wide: Returned) -> None:
+    """A Python float that differs between f32 runs, such as a timing, is no numerical result."""
+    steady = {name: float(wide.floats[name]) for name in wide.plain}
+    for _ in range(_REPEATS):
+        if not steady:
+            return
+        run = ReferenceRun(subject.device.type, follows_modules=False)
+        # What any of the f32 runs leaves in a cache must be noticed in the narrow run.
+        run.made = first.made
+        again = subject.run(run)
+        for name in [name for name in steady if name in again.plain]:
+            if abs(float(again.floats[name]) - steady[name]) > _F32_NOISE * abs(steady[name]):
+                wide.varying.append(name)
+                del steady[name]
 
 
 def _reference(
@@ -52,7 +72,9 @@ def _reference(
     host.progress("running in f32", 0, None)
     run = ReferenceRun(subject.device.type, follows_modules)
     try:
-        return run, subject.run(run)
+        wide = subject.run(run)
+        _find_varying(subject, run, wide)
+        return run, wide
     except Exception as failure:
         # If the untouched model fails too, this raises its own error, which is the one to show.
         subject.run(Run())
@@ -148,12 +170,16 @@ def _outline(
     metric: str | None,
 ) -> tuple[TraceRecord, Target]:
     """A record that has the errors and blames nobody yet, and the output to explain."""
-    outputs, exact = narrow.floats, wide.floats
+    varying = [n for n in wide.varying if n in narrow.plain and narrow.floats[n].isfinite()]
+    outputs, exact = (
+        {name: values for name, values in run.floats.items() if name not in varying}
+        for run in (narrow, wide)
+    )
     target, errors, masked = measure_outputs(outputs, exact, metric)
     errors += mismatches(narrow.discrete, wide.discrete)
     mode, not_finite = _mode(subject, reference), None
     found = findings.unmeasured(narrow.unreadable) + findings.shared_state(subject.loan.lasting)
-    found += findings.masks(masked)
+    found += findings.masks(masked) + findings.varying(varying)
     if has_new_not_finite(outputs, exact, errors):
         not_finite = NotFinite(step=None, call=1, in_f32_too=False)
     elif any(map(has_nan_or_inf, outputs.values())) or not target.reference.isfinite().any():
@@ -175,6 +201,7 @@ def _outline(
         not_finite=not_finite,
         worst=worst_errors(CallError(1, out.name, out.metric, out.value) for out in errors),
         caches=narrow.caches,
+        discrete_sizes={n: max(a.size, 1) for n, a in (narrow.discrete | wide.discrete).items()},
     )
     return record, target
 

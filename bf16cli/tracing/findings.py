@@ -126,3 +126,10 @@ def uncounted_casts(count: int, buffers: Sequence[str], format_name: str) -> Fin
     if buffers:
         message += f" That goes for its buffers too: {listed(buffers, 2)}."
     return Finding("cast-not-counted", count, message)
+
+
+def varying(names: list[str]) -> list[Finding]:
+    message = "{} differs from one f32 run to the next, as a timing does, so it is not measured."
+    return (
+        [Finding("varying-output", len(names), message.format(listed(names, 2)))] if names else []
+    )

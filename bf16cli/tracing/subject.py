@@ -110,8 +110,11 @@ class Subject:
         tensors = list(self.model.parameters()) or self.tensors
         return self.autocast or next((t.dtype for t in tensors if t.dtype in NARROW), None)
 
-    def widen(self) -> None:
-        """Fills `wide`, and fills `narrow` with the values as they are. `cast` may round those."""
+    def widen(self, copies: bool = True) -> None:
+        """Fills `narrow` with the values as they are, which `cast` may round, and `wide` too.
+
+        Without `copies` only `narrow` is filled, which is enough to run the model as it is.
+        """
         for tensor in self.tensors:
             original = original_of(tensor)
             # An inference tensor can be neither written to nor differentiated, and a write to a
@@ -119,6 +122,8 @@ class Subject:
             is_lent = is_plain(tensor) and not tensor.is_inference()
             value = as_base_tensor(tensor) if is_lent else as_base_tensor(tensor).clone()
             self.narrow[id(tensor)] = value
+            if not copies:
+                continue
             self.wide[id(tensor)] = widened(value) if original is None else original
             if original is None and tensor.dtype in NARROW:
                 self.uncounted.add(id(tensor))

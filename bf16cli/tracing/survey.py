@@ -5,6 +5,7 @@ call that is the worst so far.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -15,10 +16,19 @@ import torch
 from bf16cli.errors import InputError
 from bf16cli.host import Host
 from bf16cli.records.common import Finding
-from bf16cli.records.trace import CallError, Calls, NotFinite, ScriptCall, TraceRecord, worst_errors
+from bf16cli.records.trace import (
+    MISMATCH,
+    CallError,
+    Calls,
+    NotFinite,
+    ScriptCall,
+    TraceRecord,
+    worst_errors,
+)
 from bf16cli.tracing.explain import explain, measure
 from bf16cli.tracing.failures import FormatFailure, our_failure
 from bf16cli.tracing.outputs import NothingFinite, NothingToMeasure
+from bf16cli.tracing.runs import Run
 from bf16cli.tracing.subject import Subject
 from bf16cli.tracing.unpacking import unpacked
 from bf16cli.tracing.values import NARROW, has_nan_or_inf
@@ -28,6 +38,42 @@ _FREE_EXPLANATIONS = 8
 # An error that keeps growing would have every call explained. So past those, a call must be this
 # many times worse, which allows 10 more explanations for each factor of 10.
 _CLEARLY_WORSE = 1.25
+
+
+def may_return_floats(model: Any, args: Any, kwargs: Any, method: Any) -> bool:
+    """Runs the method once as it is, and leaves no trace of that."""
+    subject = Subject(model, args, kwargs, method)
+    subject.widen(copies=False)
+    returned = subject.run(Run(follows_modules=False))
+    return bool(returned.floats or returned.unreadable or returned.caches)
+
+
+class _Mismatches:
+    """Pools each output's mismatches over the calls, since one flip is much of a small batch."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._differing: Counter[tuple[str, str]] = Counter()
+        self._worst: dict[tuple[str, str], CallError] = {}
+
+    def add(self, number: int, record: TraceRecord) -> None:
+        self._counts.update({(record.model, name): n for name, n in record.discrete_sizes.items()})
+        for out in record.outputs:
+            if out.metric == MISMATCH:
+                key = record.model, out.name
+                self._differing[key] += round(out.value * record.discrete_sizes[out.name])
+                if key not in self._worst or out.value > self._worst[key].value:
+                    self._worst[key] = CallError(number, out.name, MISMATCH, out.value)
+
+    def pooled(self) -> list[CallError]:
+        return [
+            replace(error, value=self._differing[key] / self._counts[key])
+            for key, error in self._worst.items()
+        ]
+
+
+def _float_errors(record: TraceRecord) -> list[CallError]:
+    return [error for error in record.worst if error.metric != MISMATCH]
 
 
 class Survey:
@@ -43,6 +89,7 @@ class Survey:
         self._dtype, self._metric, self._allows, self._new_host = dtype, metric, allows, new_host
         self._examined = self._explanations = 0
         self._worst: list[CallError] = []
+        self._mismatches = _Mismatches()
         self._not_finite: NotFinite | None = None
         # The findings of any call that keep the whole run from passing.
         self._gaps: dict[str, Finding] = {}
@@ -74,7 +121,8 @@ class Survey:
         if record.not_finite:
             self._note_not_finite(number, record.not_finite.in_f32_too)
         self._gaps |= {gap.message: gap for gap in record.findings if gap.id == "not-examined"}
-        errors = [replace(error, call=number) for error in record.worst]
+        errors = [replace(error, call=number) for error in _float_errors(record)]
+        self._mismatches.add(number, record)
         self._worst = worst_errors([*self._worst, *errors])
         if self._is_worse(rank := self._rank_of(record)):
             self._shown = number, self._explained(record, Subject(model, args, kwargs, method))
@@ -90,7 +138,7 @@ class Survey:
 
     def _rank_of(self, record: TraceRecord) -> tuple[bool, bool, float]:
         has_new_nan = record.not_finite is not None and record.not_finite.in_f32_too is False
-        fails = not all(self._allows(error.limit_name, error.value) for error in record.worst)
+        fails = not all(self._allows(error.metric, error.value) for error in _float_errors(record))
         # Noise of size s in the logits gives a KL of about s*s/2, so its root is like an L2 error.
         error = record.error
         return (
@@ -145,7 +193,7 @@ class Survey:
             call=ScriptCall(number, count),
             calls=Calls(count, self._examined),
             findings=list(dict.fromkeys([*record.findings, *self._gaps.values()])),
-            worst=self._worst,
+            worst=worst_errors([*self._worst, *self._mismatches.pooled()]),
             not_finite=self._not_finite,
         )
 

@@ -128,6 +128,9 @@ class Returned:
     unreadable: list[str] = field(default_factory=list)
     # A tensor of a cache is among `floats` only if it has a NaN or inf.
     caches: list[str] = field(default_factory=list)
+    # Those of `floats` that are single Python floats, and those of these that vary in f32.
+    plain: list[str] = field(default_factory=list)
+    varying: list[str] = field(default_factory=list)
 
     def add(self, name: str, leaf: Any) -> None:
         if isinstance(leaf, Tensor):
@@ -139,6 +142,8 @@ class Returned:
             self._add_cache(name, leaf, {id(leaf): leaf})
         else:
             self._add_array(name, np.asarray(leaf).copy())
+            if type(leaf) is float:
+                self.plain.append(name)
 
     def _add_cache(self, name: str, cache: Any, seen: dict[int, Any]) -> None:
         for path, part in _parts(cache, name, seen):

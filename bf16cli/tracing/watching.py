@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from functools import update_wrapper
 from inspect import getattr_static
 from multiprocessing.process import BaseProcess
@@ -27,6 +28,9 @@ _FORWARD_METHODS = ("encode", "decode")
 
 
 class Watcher(Protocol):
+    def is_call(self, model: Module, args: Any, kwargs: Any, method: Any) -> bool:
+        """Whether this `encode` or `decode` is a model call, and not code between calls."""
+
     def before(self, model: Module, args: Any, kwargs: Any, method: Any) -> None:
         """The script is about to call a model, or else that method of it."""
 
@@ -47,8 +51,13 @@ def _is_model(module: Module) -> bool:
     return has_weights or not is_stock or any(map(_is_model, module.children()))
 
 
-def _running_method(called: Module) -> str | None:
-    """The outermost method of a model that is running, though it is not being examined."""
+def _running_method(
+    called: Module, is_whole: bool, drivers: Container[tuple[int, str]]
+) -> str | None:
+    """The outermost method of a model that is running, though it is not being examined.
+
+    `drivers` are the methods that are known to be code between calls, with their owners' ids.
+    """
     running: list[tuple[Module, str]] = []
     for frame, _ in walk_stack(sys._getframe()):
         name, file = frame.f_code.co_name, frame.f_code.co_filename
@@ -61,9 +70,9 @@ def _running_method(called: Module) -> str | None:
         # These only drive model calls, as a script does: a trial to find a shape, or a loop over
         # tokens. A library's loop also calls the model's parts, such as its encoder.
         is_loop = name == "generate" and (owner is called or not is_users_file(file))
-        if is_loop or name == "__init__":
+        if is_loop or name == "__init__" or (id(owner), name) in drivers:
             running = [method for method in running if method[1] == "forward"]
-        else:
+        elif name == "forward" or not (is_whole and owner is called):
             running.append((owner, name))
     return f"{type(running[-1][0]).__name__}.{running[-1][1]}()" if running else None
 
@@ -124,38 +133,54 @@ class CallWatch:
                 return False
         return True
 
-    def _watched(
-        self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any, is_method: bool
-    ) -> Any:
+    @contextmanager
+    def _inside(self, module: Module) -> Iterator[bool]:
+        """Gives whether this thread got its turn."""
         has_turn, self._thread.is_inside = self._takes_turn(module), True
         try:
-            if not has_turn:
-                return call(module, *args, **kwargs)
-            self._running = module
-            if method := _running_method(module):
-                self._watcher.missed(
-                    f"{method} was called directly, so only the modules that it calls were"
-                    " examined, one by one. Have a module's forward run it, and write model(x)."
-                )
-            self._watcher.before(module, args, kwargs, call if is_method else None)
-            output = call(module, *args, **kwargs)
-            self._watcher.after(module, output)
-            return output
+            if has_turn:
+                self._running = module
+            yield has_turn
         finally:
             del self._thread.is_inside
             if has_turn:
                 self._running = None
                 self._turn.release()
 
-    def _watching(self, call: Any, is_method: bool, needs_tensor: bool = False) -> Any:
+    def _watched(
+        self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any, name: str | None
+    ) -> Any:
+        drivers, is_whole = getattr(self._thread, "drivers", ()), name not in _FORWARD_METHODS
+        with self._inside(module) as has_turn:
+            if not has_turn:
+                return call(module, *args, **kwargs)
+            if is_whole or self._watcher.is_call(module, args, kwargs, call):
+                if method := _running_method(module, is_whole, drivers):
+                    self._watcher.missed(
+                        f"{method} was called directly, so only the modules that it calls were"
+                        " examined, one by one. Have a module's forward run it, and write model(x)."
+                    )
+                self._watcher.before(module, args, kwargs, call if name else None)
+                output = call(module, *args, **kwargs)
+                self._watcher.after(module, output)
+                return output
+        self._thread.drivers = (*drivers, (id(module), name))
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self._thread.drivers = drivers
+
+    def _watching(self, call: Any, name: str | None = None) -> Any:
+        """`name` is that of the method, unless it is PyTorch's own `__call__`."""
+
         def calling(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if (
                 torch.compiler.is_compiling()
-                or (needs_tensor and not tensors_in((args, kwargs)))
+                or (name in _FORWARD_METHODS and not tensors_in((args, kwargs)))
                 or not self._is_outermost(module)
             ):
                 return call(module, *args, **kwargs)
-            return self._watched(module, call, args, kwargs, is_method)
+            return self._watched(module, call, args, kwargs, name)
 
         return calling
 
@@ -166,8 +191,7 @@ class CallWatch:
             if isinstance(plain, FunctionType) and not is_pytorchs_or_ours(
                 plain.__code__.co_filename
             ):
-                watched = self._watching(plain, is_method=True, needs_tensor=name != "__call__")
-                setattr(kind, name, _disguised(watched, plain))
+                setattr(kind, name, _disguised(self._watching(plain, name), plain))
 
     def _watch_processes(self) -> None:
         """A forked child goes on being watched, but one that starts a new Python does not."""
@@ -189,7 +213,7 @@ class CallWatch:
             super(Module, kind).__init_subclass__(**keywords)
             self._watch_methods(kind)
 
-        Module.__call__ = self._watching(Module.__call__, is_method=False)
+        Module.__call__ = self._watching(Module.__call__)
         Module.__init_subclass__ = classmethod(on_subclass)
         self._watch_processes()
 

@@ -193,3 +193,40 @@ def test_a_zip_without_arrays_is_refused(tmp_path):
 @pytest.mark.parametrize("form", ["{}: [1.5, 2.5]", "{}\n1.5\n2.5", "{0}[0] = 1.5\n{0}[1] = 2.5"])
 def test_each_text_may_name_its_one_tensor(saved, form):
     assert bf16cli.compare(saved(form.format("got")), saved(form.format("want"))).verdict == "exact"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{} output = tensor([1.5, 2.5])",
+        "{} output:\n1.5\n2.5",
+        "torch.Size([2]) {}\ntensor([1.5, 2.5])",
+        "2025-01-02 10:00:01,123 INFO [{} 4411] out: [1.5, 2.5]",
+        '{{"dtype": "{}", "y": [1.5, 2.5]}}',
+        "dtype,y\n{0},1.5\n{0},2.5",
+        "dtype,name,y\n{0},a,1.5\n{0},b,2.5",
+    ],
+)
+def test_text_that_is_said_of_the_whole_tensor_may_differ(saved, form):
+    report = bf16cli.compare(saved(form.format("bf16")), saved(form.format("fp32")))
+    assert report.verdict == "exact"
+    assert any("bf16" in note and "fp32" in note for note in report.notes)
+
+
+def test_a_column_of_timestamps_may_differ(saved):
+    form = "time,y\n2025-01-0{0} 10:00:00,1.5\n2025-01-0{0} 10:00:01,2.5"
+    assert bf16cli.compare(saved(form.format(2)), saved(form.format(3))).verdict == "exact"
+
+
+@pytest.mark.parametrize(
+    ("form", "one", "other"),
+    [
+        ("1.5 {0}\n2.5 {0}", "ms", "us"),
+        ("loss_scale {}\n1.5\n2.5", "8", "16"),
+        ('{{"y": [1.5, 2.5], "error": {}}}', "null", '"lost"'),
+        ('{{"y": [1.5, 2.5], "word": ["a", "{}"]}}', "a", "b"),
+    ],
+)
+def test_scales_and_results_must_agree(saved, form, one, other):
+    with pytest.raises(InputError):
+        bf16cli.compare(saved(form.format(one)), saved(form.format(other)))

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import queue
+import time
 from collections import deque
 from types import SimpleNamespace
 
@@ -207,3 +208,9 @@ def test_state_that_cannot_be_put_back_passes_no_gate(make, use, is_used):
     state = make()
     report = traced(lambda x: (is_used and use(state), x)[1], max_error=1)
     assert (report.passed, report.is_complete) == (not is_used, not is_used)
+
+
+def test_a_timing_is_no_error_and_hides_none():
+    report = traced(lambda x: (x * 3, time.perf_counter_ns() % 10**6 + 0.5), max_error=0.01)
+    assert (report.passed, ids_of(report)) == (True, ["varying-output"])
+    assert [out.name for out in report.outputs] == ["output[0]"]

@@ -364,3 +364,41 @@ def test_what_is_no_script_is_named(bf16):
 def test_a_file_that_is_no_python_is_refused_before_it_runs(bf16, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert f"{name} is not a Python script" in bf16.error("trace", name)
+
+
+WITHOUT_FLOATS = """
+class Labeller(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = model
+    def forward(self, x): return self.inner(x)
+    def encode(self, x): return self.inner(x).argmax(-1)
+    def decode(self, ids): return str(ids.tolist())
+    def predict(self, x): return self(x).argmax(-1)
+labeller = Labeller()
+"""
+
+
+def test_methods_that_only_drive_calls_pass_a_gate(run):
+    rest = "labeller.decode(labeller.encode(x)); labeller.predict(x)"
+    status, report = reported(run((SMALL, WITHOUT_FLOATS, rest), "--json", "--max-error", "0.02"))
+    assert (status, report["calls"]) == (0, {"count": 2, "examined": 2})
+
+
+def test_a_method_without_floats_hides_no_overflow(run):
+    source = (SMALL, WITHOUT_FLOATS, "labeller.encode(x * 1e5)")
+    status, report = reported(run(source, "--json", "--dtype", "f16"))
+    assert (status, report["model"], report["error"]["value"]) == (1, "Sequential", "inf")
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("0.02", 0), ("0.01", 1)])
+def test_mismatches_are_pooled_over_the_calls(run, limit, expected):
+    rest = """
+    class Whole(nn.Module):
+        def forward(self, x): return x, x.long()
+    for call in range(10):
+        Whole()(torch.tensor([257.0 if call == 3 else 1.0] + [100.0] * 7))
+    """
+    status, report = reported(run((SMALL, rest), "--json", "--max-error", limit))
+    pooled = {"call": 4, "name": "output[1]", "metric": "mismatch", "value": 1 / 80}
+    assert (status, report["worst"][-1]) == (expected, pooled)

@@ -132,7 +132,12 @@ def _tensor(value: Any, request: Request) -> Tensor:
 
 def _skip_keys(skipped: dict[str, Any], request: Request) -> None:
     for name, value in sorted(skipped.items()) if request.options.is_compared else ():
-        keep_labels(request, f"{name}: " + "\n".join(map(str, _as_list(value))))
+        cells = _as_list(value)
+        keep_labels(request, name)
+        if cells and all(isinstance(cell, str) and cell == cells[0] for cell in cells):
+            keep_labels(request, f"{name}: {cells[0]}", is_title=True)
+        else:
+            keep_labels(request, "\n".join(map(str, cells)))
         for cell in _first_cells(value):
             if holds_a_value(cell, request):
                 advice = "Name the key to compare, as in FILE:KEY."

@@ -1,4 +1,4 @@
-"""Labels say which value is which, so texts that are compared must not differ in them."""
+"""Labels that change from row to row say which value is which, so they must agree."""
 
 import re
 from collections.abc import Sequence
@@ -19,15 +19,26 @@ _OF_THE_RUN = re.compile(
     | ^\$\d++(?=[ ]=) | ^(?:In[ ]|Out)\[\d++\]:  # The prompts of gdb and IPython""",
     re.M | re.X,
 )
+# Under a header, a date or a time alone may be the key of its row.
+_TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d?:\d\d:\d\d(?:[.,]\d++)?")
+# What may change the size or sign of all the values, even if it is said only once.
+_SCALE = re.compile(
+    r"""(?<![a-z])(?:scal(?:e|ing|ed[ ]by)|factor|multiplier|units?|times|divided)(?![a-z]).*
+    | (?<![a-z])(?:[nu\xb5\u03bcm]?s|(?:nano|micro|milli)?sec(?:ond)?s?|[kmg]i?b|percent
+        |thousands|millions)(?![a-z\d])
+    | % | (?<!\S)(?:-|x[ ]?|/[ ]?)\d++(?!\S)""",
+    re.I | re.X,
+)
 _PUNCTUATION = str.maketrans(dict.fromkeys("\t\r\"'`,;:=|()[]{}", " "))
 _DIGITS = re.compile(r"[0-9]+")
-_NAME = re.compile(r"^[ \t]*+[^\W\d][\w.]*+(?=[ ]?[:=\[])", re.M)
 _ONLY_DIGITS = bytes(code if chr(code) in "0123456789" else ord(" ") for code in range(256))
-_ADVICE = "name the column or key to read, as in FILE:NAME, or keep only the values"
 
 
 def keep_labels(request: Request, text: str, is_title: bool = False) -> None:
-    """Remembers skipped text for a comparison, unless the operand names the part that it means."""
+    """Remembers skipped text for a comparison, unless the operand names the part that it means.
+
+    A title is any text that stands once for the whole tensor.
+    """
     if request.options.is_compared and request.name is None:
         (request.labels.titles if is_title else request.labels.pieces).append(text)
 
@@ -71,41 +82,73 @@ def check_order(request: Request, labels: list[str]) -> None:
         request.note(f"{seen.miscount}. The values are read in the order of the file.")
 
 
+def _advice(*texts: Labels) -> str:
+    has_columns = all(text.has_header for text in texts)
+    return "name the column to read, as in FILE:NAME, or " * has_columns + "keep only the values"
+
+
 def _miscounted(labels: Labels) -> InputError:
     return InputError(
         f"{labels.place}: {labels.miscount}. Values are paired by their order, so sort the lines."
-        f" If the order is right, {_ADVICE}."
+        f" If the order is right, {_advice(labels)}."
     )
 
 
-def _lines(labels: Labels, with_titles: bool) -> list[str]:
-    # One text may be headed "kernel" and the other "reference", or name its one tensor so.
-    titles = [title for title in labels.titles if with_titles and _DIGITS.search(title)]
-    text = "\n".join(labels.pieces)
-    if len(set(_NAME.findall(text))) == 1:
-        text = _NAME.sub("", text)
-    text = "\n".join([*titles, text])
-    text = (text if labels.has_header else _OF_THE_RUN.sub("", text)).translate(_PUNCTUATION)
+def _lines(labels: Labels, pieces: list[str]) -> list[str]:
+    of_the_run = _TIMESTAMP if labels.has_header else _OF_THE_RUN
+    text = of_the_run.sub("", "\n".join(pieces)).translate(_PUNCTUATION)
     return [" ".join(words) for words in map(str.split, text.split("\n")) if words]
 
 
-def refuse_unlike_labels(texts: Sequence[Labels], input_count: int) -> None:
-    """Indexes that do not count up are accepted only if every input has the same ones."""
+def _changing(rows: list[str]) -> list[str]:
+    """The rows without the words that are the same in all of them."""
+    first = rows[0].split()
+    same = set(enumerate(first))
+    for row in rows:
+        if not (same := same.intersection(enumerate(row.split()))):
+            return rows
+    kept = ((w for at, w in enumerate(row.split()) if (at, w) not in same) for row in rows)
+    return [*map(" ".join, kept)]
+
+
+def _scales(lines: list[str]) -> list[str]:
+    return sorted(set(_SCALE.findall("\n".join(set(lines)).lower())))
+
+
+def _refuse_unlike(one: Labels, other: Labels, mine: list[str], theirs: list[str]) -> None:
+    for first, second in zip_longest(mine, theirs, fillvalue=""):
+        if first != second:
+            raise InputError(
+                f"{one.place} and {other.place} differ in the text beside their values: one has"
+                f" {quoted(first, 80)} where the other has {quoted(second, 80)}. Only values"
+                " are compared, in their order, so make that text alike. If it does not"
+                f" matter, {_advice(one, other)}."
+            )
+
+
+def _compare_labels(one: Labels, other: Labels) -> str | None:
+    """Refuses a difference that matters, and gives a note on any other."""
+    if (one.titles, one.pieces) == (other.titles, other.pieces):
+        return None
+    mine, theirs = _lines(one, one.pieces), _lines(other, other.pieces)
+    if mine and theirs and mine != theirs:
+        _refuse_unlike(one, other, _changing(mine), _changing(theirs))
+    mine, theirs = _lines(one, one.titles) + mine, _lines(other, other.titles) + theirs
+    if not (mine and theirs) or mine == theirs:
+        return None
+    _refuse_unlike(one, other, _scales(mine), _scales(theirs))
+    first, second = next(p for p in zip_longest(mine, theirs, fillvalue="") if p[0] != p[1])
+    return (
+        f"{one.place} has {quoted(first, 80)} where {other.place} has {quoted(second, 80)}."
+        " Only the values are compared."
+    )
+
+
+def refuse_unlike_labels(texts: Sequence[Labels], input_count: int) -> list[str]:
+    """Gives the notes. Indexes that do not count up are accepted only if every input has them."""
     labelled = [text for text in texts if text.titles or text.pieces]
-    for one, other in combinations(labelled, 2):
-        # Above the same table, a title that only one text has contradicts nothing.
-        with_titles = bool(one.titles and other.titles) or not (one.pieces and other.pieces)
-        if one.pieces == other.pieces and (one.titles == other.titles or not with_titles):
-            continue
-        mine, theirs = _lines(one, with_titles), _lines(other, with_titles)
-        for first, second in zip_longest(mine, theirs, fillvalue="") if mine and theirs else ():
-            if first != second:
-                raise InputError(
-                    f"{one.place} and {other.place} differ in the text beside their values: one has"
-                    f" {quoted(first, 80)} where the other has {quoted(second, 80)}. Only values"
-                    " are compared, in their order, so make that text alike. If it does not"
-                    f" matter, put # before a title, {_ADVICE}."
-                )
+    notes = [_compare_labels(one, other) for one, other in combinations(labelled, 2)]
     for text in texts:
         if text.miscount and sum(bool(other.miscount) for other in texts) < input_count:
             raise _miscounted(text)
+    return [note for note in notes if note]

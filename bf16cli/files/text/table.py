@@ -235,7 +235,7 @@ class Table:
             }
         self.request.labels.has_header = bool(self.names and skipped)
         if len(chosen) == 1 < len(self.names):
-            keep_labels(self.request, self.names[chosen[0]].lower())
+            keep_labels(self.request, self.names[chosen[0]].lower(), is_title=True)
         pieces = (names[n] or ", ".join(columns[n][:3]) for n in skipped)
         note_skipped(self.request, "the columns that hold an index or text", pieces)
         return chosen

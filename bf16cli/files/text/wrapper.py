@@ -106,7 +106,7 @@ def _keep_labels(wrapper: str, request: Request) -> None:
     """The labels are what is left without comments, and without the calls that hold the lists."""
     *_, bare = _ever_less_wrapped(_HARMLESS_METHOD.sub("", wrapper))
     lines = [_COMMENT.sub("", line) for line in bare.replace("\r", "").split("\n")]
-    keep_labels(request, "\n".join(lines).replace(LIST, " "))
+    keep_labels(request, "\n".join(lines).replace(LIST, " "), is_title=bare.count(LIST) == 1)
     # A list's label is the last line of text before it.
     before = "\n".join(lines).split(LIST)[:-1]
     check_order(request, [text.rstrip().rpartition("\n")[2] for text in before])
