@@ -14,11 +14,11 @@ import torch
 import transformers as hf
 
 import bf16cli
-from bf16cli.tracing import budget
-from bf16cli.tracing.runs import Run
+from bf16cli.commands.trace import budget
+from bf16cli.commands.trace.runs import Run
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from tracing import planted
+from commands.trace import planted
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening before dusk. He trimmed the wick, wound"

@@ -9,7 +9,7 @@ import torch
 import bf16cli
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from tracing import planted, zoo
+from commands.trace import planted, zoo
 
 SEEDS = range(200, 205)
 GROUPS = {

@@ -5,31 +5,33 @@ Each function does what the `bf16` command of its name does, and returns a repor
 
 from typing import TYPE_CHECKING
 
-from bf16cli.chance import imported_quietly
+from bf16cli.random_state import imported_quietly
 
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from bf16cli.api.casting import ScanReport, ScanReports, cast, scan
-    from bf16cli.api.catalogue import list_ops
-    from bf16cli.api.computing import OpReport, OpReports, evaluate, op
-    from bf16cli.api.converting import ConversionReport, convert
-    from bf16cli.api.judging import CheckpointReport, CheckReport, check, compare
-    from bf16cli.api.report import Report
-    from bf16cli.api.scalars import decode, encode, limits, round
-    from bf16cli.api.tracing import TraceReport, trace
+    from bf16cli.commands.check.api import CheckReport, check
+    from bf16cli.commands.compare.api import CheckpointReport, compare
+    from bf16cli.commands.convert.api import ConversionReport, convert
+    from bf16cli.commands.op.api import OpReport, OpReports, evaluate, op
+    from bf16cli.commands.op.list_ops import list_ops
+    from bf16cli.commands.scalar.api import decode, encode, limits, round
+    from bf16cli.commands.scan.api import ScanReport, ScanReports, cast, scan
+    from bf16cli.commands.trace.api import TraceReport, trace
     from bf16cli.errors import InputError
+    from bf16cli.report.base import Report
 
 # Loaded at first use, so that importing the package loads no NumPy.
 _HOMES = {
-    "api.casting": ("ScanReport", "ScanReports", "cast", "scan"),
-    "api.catalogue": ("list_ops",),
-    "api.computing": ("OpReport", "OpReports", "evaluate", "op"),
-    "api.converting": ("ConversionReport", "convert"),
-    "api.judging": ("CheckpointReport", "CheckReport", "check", "compare"),
-    "api.report": ("Report",),
-    "api.scalars": ("decode", "encode", "limits", "round"),
-    "api.tracing": ("TraceReport", "trace"),
+    "commands.scan.api": ("ScanReport", "ScanReports", "cast", "scan"),
+    "commands.op.list_ops": ("list_ops",),
+    "commands.op.api": ("OpReport", "OpReports", "evaluate", "op"),
+    "commands.convert.api": ("ConversionReport", "convert"),
+    "commands.check.api": ("CheckReport", "check"),
+    "commands.compare.api": ("CheckpointReport", "compare"),
+    "report.base": ("Report",),
+    "commands.scalar.api": ("decode", "encode", "limits", "round"),
+    "commands.trace.api": ("TraceReport", "trace"),
     "errors": ("InputError",),
 }
 __all__ = [

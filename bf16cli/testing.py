@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar, Unpack
 
-from bf16cli.api.judging import CheckpointReport, CheckReport, judge_op, judge_pair
-from bf16cli.api.options.judging import CheckOptions, CompareOptions
-from bf16cli.api.options.shared import Data
-from bf16cli.api.report import Report
+from bf16cli.commands.check.api import CheckReport, judge_op
+from bf16cli.commands.check.options import CheckKeywords
+from bf16cli.commands.compare.api import CheckpointReport, judge_pair
+from bf16cli.commands.compare.options import CompareKeywords
 from bf16cli.errors import InputError, ShapeError
+from bf16cli.options.keywords import Data
+from bf16cli.report.base import Report
 
 __all__ = ["assert_close", "assert_correct"]
 
@@ -37,7 +39,7 @@ def _held(judge: Callable[[], _Report], msg: _Message) -> _Report:
 
 
 def assert_correct(
-    name: str, /, *inputs: Data, got: Data, msg: _Message = None, **options: Unpack[CheckOptions]
+    name: str, /, *inputs: Data, got: Data, msg: _Message = None, **options: Unpack[CheckKeywords]
 ) -> CheckReport:
     """Asserts that `got` is what a sound kernel for this op gives on `inputs`, in shape too.
 
@@ -51,7 +53,7 @@ def assert_correct(
 
 
 def assert_close(
-    got: Data, reference: Data, *, msg: _Message = None, **options: Unpack[CompareOptions]
+    got: Data, reference: Data, *, msg: _Message = None, **options: Unpack[CompareKeywords]
 ) -> CheckReport | CheckpointReport:
     """Asserts that `got` is as near to a wider `reference` as its format allows, and of its shape.
 

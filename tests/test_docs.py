@@ -7,11 +7,11 @@ import pytest
 import transcripts
 from support import EXAMPLES, ROOT
 
-from bf16cli.analysis.casting.findings import FINDINGS
-from bf16cli.analysis.inspection.findings import WATCHES
-from bf16cli.analysis.judging.findings import HABITS
-from bf16cli.analysis.judging.suspects import SUSPECTS
 from bf16cli.cli.app import build
+from bf16cli.commands.check.faults import SUSPECTS
+from bf16cli.commands.check.findings import HABITS
+from bf16cli.commands.op.findings import WATCHES
+from bf16cli.commands.scan.findings import FINDINGS
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="the examples are for bash")
 HINT = "run: python tests/transcripts.py"

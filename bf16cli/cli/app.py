@@ -13,9 +13,9 @@ import typer
 from typer.core import TyperGroup
 
 from bf16cli import __version__
-from bf16cli.cli import casting, completions, computing, judging, scalars, tracing
+from bf16cli.cli import check_and_compare, completions, op, scalar, scan_and_convert, trace
 from bf16cli.cli.command import OperandCommand, with_flags
-from bf16cli.cli.spelling import as_flags
+from bf16cli.cli.flags import as_flags
 from bf16cli.errors import InputError
 from bf16cli.text import printable
 
@@ -24,19 +24,22 @@ Command = Callable[..., None]
 # As the help lists them: by the user's question.
 _GROUPS: dict[str, dict[str, Command]] = {
     "What becomes of a number?": {
-        "encode": scalars.encode,
-        "decode": scalars.decode,
-        "round": scalars.explain_rounding,
-        "limits": scalars.limits,
+        "encode": scalar.encode,
+        "decode": scalar.decode,
+        "round": scalar.explain_rounding,
+        "limits": scalar.limits,
     },
     "Why is my loss or my model off?": {
-        "op": computing.op,
-        "eval": computing.evaluate,
-        "trace": tracing.trace,
+        "op": op.op,
+        "eval": op.evaluate,
+        "trace": trace.trace,
     },
-    "Is my kernel right?": {"check": judging.check, "compare": judging.compare},
-    "Which format can I ship in?": {"scan": casting.scan, "convert": casting.convert},
-    "What else is there?": {"ops": computing.ops, "completions": completions.completions},
+    "Is my kernel right?": {"check": check_and_compare.check, "compare": check_and_compare.compare},
+    "Which format can I ship in?": {
+        "scan": scan_and_convert.scan,
+        "convert": scan_and_convert.convert,
+    },
+    "What else is there?": {"ops": op.ops, "completions": completions.completions},
 }
 COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}
 BAD_INPUT = 2

@@ -8,10 +8,10 @@ from typing import Annotated, Any, get_args
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
-from bf16cli.api.options.contractions import ContractionOptions
-from bf16cli.api.options.shared import About, ReadingOptions, ReportOptions, RoundingOptions
-from bf16cli.api.settings import declared
 from bf16cli.errors import InputError
+from bf16cli.options.contractions import ContractionKeywords
+from bf16cli.options.keywords import About, ReadingKeywords, ReportKeywords, RoundingKeywords
+from bf16cli.options.parse import declared
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
@@ -22,10 +22,10 @@ _FORMULA_METAVAR = "EXPR"
 SCRIPT_METAVAR = "SCRIPT [ARGS]..."
 # A command's help lists the options that it shares with others after its own.
 _SECTIONS = {
-    "Matmul and attention": ContractionOptions.__annotations__,
-    "Report": ReportOptions.__annotations__,
-    "Rounding": RoundingOptions.__annotations__,
-    "Reading": ReadingOptions.__annotations__,
+    "Matmul and attention": ContractionKeywords.__annotations__,
+    "Report": ReportKeywords.__annotations__,
+    "Rounding": RoundingKeywords.__annotations__,
+    "Reading": ReadingKeywords.__annotations__,
 }
 
 

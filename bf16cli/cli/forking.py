@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO, NoReturn
 
-from bf16cli.host import Item, Result
+from bf16cli.reporter import Item, Result
 
 # Room for a result or two, so that a worker seldom waits for its turn to be read.
 _PIPE_BYTES = 1 << 20

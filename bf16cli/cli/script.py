@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
-from bf16cli.chance import random_state_kept
-from bf16cli.frozen import frozen
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.random_state import random_state_kept
 
 if TYPE_CHECKING:
-    from bf16cli.records.trace import TraceRecord
+    from bf16cli.commands.trace.record import TraceRecord
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Beside the outcome lies a file that grows by a byte with each model call.
@@ -27,7 +27,7 @@ MISSED_SUFFIX = ".missed"
 _INTERRUPTED = 130
 
 
-@frozen
+@fast_dataclass
 class Request:
     """What the command asks for. It comes as JSON."""
 
@@ -39,7 +39,7 @@ class Request:
     max_error: float | dict[str, float]
 
 
-@frozen
+@fast_dataclass
 class Outcome:
     """What the command reads back. It is saved after each call, as the script may crash."""
 
@@ -84,9 +84,9 @@ def _once_imported(name: str, then: Callable[[], None]) -> None:
 def _start_tracing(request: Request) -> None:
     with random_state_kept():
         from bf16cli.cli.script_tracer import ScriptTracer
-        from bf16cli.tracing.originals import watch_casts
-        from bf16cli.tracing.private import COMPILER
-        from bf16cli.tracing.watching import CallWatch
+        from bf16cli.commands.trace.hooks import CallWatch
+        from bf16cli.commands.trace.originals import watch_casts
+        from bf16cli.commands.trace.private import COMPILER
 
     calls = CallWatch(ScriptTracer(request))
     calls.start()

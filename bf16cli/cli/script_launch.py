@@ -17,16 +17,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import bf16cli
-from bf16cli.api.options.tracing import ScriptOptions
-from bf16cli.api.report import Report
-from bf16cli.api.settings import Settings, declared
-from bf16cli.api.tracing import report_on
-from bf16cli.api.workspace import working
 from bf16cli.cli.script import COUNT_SUFFIX, MISSED_SUFFIX, Outcome, Request
+from bf16cli.commands.trace.api import report_on
+from bf16cli.commands.trace.options import ScriptKeywords, ScriptSettings
+from bf16cli.commands.trace.record import TraceRecord
 from bf16cli.errors import InputError
-from bf16cli.host import Host
-from bf16cli.records.common import Finding
-from bf16cli.records.trace import TraceRecord
+from bf16cli.options.parse import declared
+from bf16cli.report.base import Report
+from bf16cli.report.records import Finding
+from bf16cli.reporter import Reporter
+from bf16cli.session import open_session
 from bf16cli.text import counted, listed
 
 # The script's Python must load this copy of the package, and keep its own path as it was.
@@ -52,16 +52,14 @@ def _wait_for(command: list[str]) -> int:
             script.terminate()
 
 
-def _run(words: list[str], settings: Settings) -> tuple[Outcome, int, int]:
+def _run(words: list[str], settings: ScriptSettings) -> tuple[Outcome, int, int]:
     """The outcome of the trace, the script's exit status, and how many model calls it made."""
-    dtype = settings["dtype"].name if "dtype" in settings else None
-    limits = settings["max_error"].given if "max_error" in settings else math.inf
+    dtype = settings.dtype.name if settings.dtype else None
+    limits = settings.max_error.given if settings.max_error else math.inf
     package_home = str(Path(bf16cli.__file__).parent.parent)
     with TemporaryDirectory(prefix="bf16-") as folder:
         path = Path(folder, "outcome")
-        request = Request(
-            os.fspath(path), settings.get("call"), dtype, settings.get("metric"), limits
-        )
+        request = Request(os.fspath(path), settings.call, dtype, settings.metric, limits)
         start = [sys.executable, "-c", _START, package_home, json.dumps(vars(request))]
         status = _wait_for([*start, *words])
         # Our own file, in a folder that only this user can write to.
@@ -75,7 +73,7 @@ def _run(words: list[str], settings: Settings) -> tuple[Outcome, int, int]:
 
 def _own_options(arguments: list[str]) -> list[str]:
     """Those of the script's arguments that `trace` would have taken before the script."""
-    flags = [f"--{name.replace('_', '-')}" for name in (*declared(ScriptOptions), "json")]
+    flags = [f"--{name.replace('_', '-')}" for name in (*declared(ScriptKeywords), "json")]
     given = {argument.partition("=")[0] for argument in arguments}
     return [flag for flag in flags if flag in given]
 
@@ -151,12 +149,12 @@ def _refusal(
     )
 
 
-def _record_of(words: list[str], settings: Settings, host: Host) -> TraceRecord:
-    script, picked = words[0], settings.get("call")
+def _record_of(words: list[str], settings: ScriptSettings, reporter: Reporter) -> TraceRecord:
+    script, picked = words[0], settings.call
     _refuse_if_no_script(Path(script))
     outcome, status, count = _run(words, settings)
     if flags := ", ".join(_own_options(words[1:])):
-        host.note(f"{flags} went to {script}. Options for trace go before the script.")
+        reporter.note(f"{flags} went to {script}. Options for trace go before the script.")
     record = outcome.record
     if record is None or record.call is None:
         raise _refusal(script, outcome, status, count, picked)
@@ -167,12 +165,12 @@ def _record_of(words: list[str], settings: Settings, host: Host) -> TraceRecord:
         for note in filter(
             None, [*outcome.missed, early_end and f"{early_end} after the traced call."]
         ):
-            host.note(note)
+            reporter.note(note)
         return record
     gaps = _not_examined(outcome, count - calls.examined, early_end)
     return replace(record, findings=[*record.findings, *gaps])
 
 
 def trace_script(*words: str, **options: Any) -> Report:
-    with working(options, ScriptOptions) as space:
-        return report_on(partial(_record_of, list(words)), space)
+    with open_session(ScriptSettings.parse(options)) as session:
+        return report_on(partial(_record_of, list(words)), session)

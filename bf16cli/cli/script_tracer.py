@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from typing import Any
 
-from bf16cli.api.settings import ErrorLimits
-from bf16cli.chance import random_state_kept
 from bf16cli.cli.script import COUNT_SUFFIX, MISSED_SUFFIX, Outcome, Request
 from bf16cli.cli.terminal import Terminal
+from bf16cli.commands.trace.survey import Survey, may_return_floats
 from bf16cli.errors import InputError
-from bf16cli.tracing.survey import Survey, may_return_floats
+from bf16cli.options.parse import ErrorLimits
+from bf16cli.random_state import random_state_kept
 
 # As many reasons for not examining a call fit on the screen.
 _REASONS = 3

@@ -16,11 +16,11 @@ from bf16cli.errors import InputError
 from bf16cli.formats.elements import FloatFormat
 from bf16cli.formats.parsing import MAX_NUMBER_LENGTH
 from bf16cli.formats.scaled import MAX_SCALED_VALUES
-from bf16cli.render.json import to_json
+from bf16cli.report.json import to_json
 from bf16cli.text import quoted
 
 if TYPE_CHECKING:
-    from bf16cli.api.scalars import Decoder, Encoder, Numbers
+    from bf16cli.commands.scalar.api import Decoder, Encoder, Numbers
 
 _BLOCK = 1 << 20
 # 0,5 or 1,234.5 could be one number or several.

@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from bf16cli.api.report import Report
-from bf16cli.cli.spelling import as_flags
-from bf16cli.host import Host, Item, Result
-from bf16cli.render.json import to_json
+from bf16cli.cli.flags import as_flags
+from bf16cli.report.base import Report
+from bf16cli.report.json import to_json
+from bf16cli.reporter import Item, Reporter, Result
 from bf16cli.text import printable
 
 if TYPE_CHECKING:
-    from bf16cli.render.progress import DelayedBar
+    from bf16cli.report.progress import DelayedBar
 
 GATE_FAILED = 1
 
 
-class Terminal(Host):
+class Terminal(Reporter):
     def __init__(self, has_bar: bool, says_notes: bool = True) -> None:
         super().__init__()
         self._says_notes = says_notes
         self._bar: DelayedBar | None = None
         if has_bar:
-            from bf16cli.render import progress
+            from bf16cli.report import progress
 
             self._bar = progress.DelayedBar()
 
@@ -62,7 +62,7 @@ def show(report: Report, as_json: bool, file: Any = None) -> None:
     if as_json:
         print(to_json(_with_flags(report.to_dict())), file=file)
         return
-    from bf16cli.render.screen import Screen
+    from bf16cli.report.screen import Screen
 
     screen = Screen.on(file or sys.stdout, as_flags)
     report.draw(screen)
@@ -91,7 +91,7 @@ def answer(
         map(_is_stdio, words)
     )
     with closing(Terminal(has_bar and sys.stderr.isatty() and not shares_terminal)) as terminal:
-        report = function(*operands, **options, host=terminal)
+        report = function(*operands, **options, reporter=terminal)
     show(report, as_json, sys.stderr if _is_stdio(output) else sys.stdout)
     if not report.passed:
         raise typer.Exit(GATE_FAILED)

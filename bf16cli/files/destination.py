@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from bf16cli.errors import InputError
-from bf16cli.frozen import frozen
+from bf16cli.fast_dataclass import fast_dataclass
 
 
-@frozen
+@fast_dataclass
 class Destination:
     path: Path
     may_replace: bool

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files import safetensors
 from bf16cli.files.dequantising import CONFIG_FILES
 from bf16cli.files.destination import Destination
@@ -20,7 +21,6 @@ from bf16cli.files.model_config import updated_config
 from bf16cli.files.model_folder import listing, may_hold_weights, prefix_of
 from bf16cli.files.outputs import with_progress
 from bf16cli.formats.elements import Format
-from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import Source, Tensor
 from bf16cli.text import listed
 
@@ -106,7 +106,7 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-@frozen
+@fast_dataclass
 class Folder:
     path: Path
     may_replace: bool
@@ -186,15 +186,15 @@ class Folder:
                 self._file(name).check(read)
         configs = (home / name for home in homes for name in CONFIG_FILES)
         if not source.parts and any(config.is_file() for config in configs):
-            inputs.options.host.note(
+            inputs.options.reporter.note(
                 "the input is one file, so the config and the tokenizer beside it are not carried"
                 " over. For a model that loads, convert its folder."
             )
 
     def write(self, source: Source, inputs: Inputs) -> None:
         """No file takes its name until all are complete."""
-        host = inputs.options.host
-        source = with_progress(safetensors.widened(source, host), str(self.path), host)
+        reporter = inputs.options.reporter
+        source = with_progress(safetensors.widened(source, reporter), str(self.path), reporter)
         with ExitStack() as stack:
             # The stack gives the files their names in the reverse of this order.
             for name, fill in self._files(source):

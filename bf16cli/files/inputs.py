@@ -98,7 +98,7 @@ class Inputs:
             spool = self._streams[request.path] = Spool()
             is_stdin = request.path == "-"
             with nullcontext(sys.stdin.buffer) if is_stdin else open(request.path, "rb") as stream:
-                spool.append_stream(stream, self.options.host, f"reading {request.place}")
+                spool.append_stream(stream, self.options.reporter, f"reading {request.place}")
         return self._streams[request.path]
 
     def _folder(self, request: Request) -> Source:

@@ -10,9 +10,9 @@ from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal
 import numpy as np
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.request import Request, is_shape
 from bf16cli.formats.encoding import from_bits, word_type
-from bf16cli.frozen import frozen
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import ELEMENTS, Element, Reader, Source, Tensor, opaque
 from bf16cli.tensors.views import transposed
@@ -39,7 +39,7 @@ _NOT_NUMBERS = {
 ByteOrder = Literal["<", ">"]
 
 
-@frozen
+@fast_dataclass
 class Header:
     length: int
     code: str

@@ -53,7 +53,7 @@ def _read_members(archive: zipfile.ZipFile, request: Request) -> Source:
 
         def unpack(dtype: np.dtype[Any]) -> Reader:
             with _reporting_damage(request.place), archive.open(member) as file:
-                offset = spool.append_stream(file, request.options.host, f"unpacking {name}")
+                offset = spool.append_stream(file, request.options.reporter, f"unpacking {name}")
                 if file.tell() != member.file_size:
                     raise EOFError(f"{name} ends early")
             return spool.reader(offset + header.length, dtype)

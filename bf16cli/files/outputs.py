@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format, find_format
 from bf16cli.formats.encoding import word_type
-from bf16cli.frozen import frozen
-from bf16cli.host import Host
+from bf16cli.reporter import Reporter
 from bf16cli.tensors.tensor import Source, Tensor
 
 
@@ -35,13 +35,13 @@ WRITERS = {
 }
 
 
-@frozen
+@fast_dataclass
 class Output:
     # None is stdout.
     destination: Destination | None
     suffix: str
     fmt: Format
-    host: Host
+    reporter: Reporter
     as_bits: bool = False
     big_endian: bool = False
 
@@ -59,7 +59,7 @@ class Output:
         return (tensor.read(*span).view(word_type(self.fmt)) for span in tensor.spans())
 
 
-def parse_output(operand: str, fmt: Format, may_replace: bool, host: Host) -> Output:
+def parse_output(operand: str, fmt: Format, may_replace: bool, reporter: Reporter) -> Output:
     stem, at, written_type = operand.rpartition("@")
     named = find_format(written_type.lower().removesuffix("be")) if at else None
     path = stem if named else operand
@@ -76,10 +76,10 @@ def parse_output(operand: str, fmt: Format, may_replace: bool, host: Host) -> Ou
     if big_endian and suffix != ".bin":
         raise InputError(f"{operand}: only a .bin file can be big-endian.")
     destination = None if path == "-" else Destination(Path(path), may_replace)
-    return Output(destination, suffix, fmt, host, as_bits=bool(named), big_endian=big_endian)
+    return Output(destination, suffix, fmt, reporter, as_bits=bool(named), big_endian=big_endian)
 
 
-def with_progress(source: Source, name: str, host: Host) -> Source:
+def with_progress(source: Source, name: str, reporter: Reporter) -> Source:
     """Its tensors report how much of the whole has been read for writing."""
     total, done = sum(tensor.count for tensor in source.tensors), 0
 
@@ -87,7 +87,7 @@ def with_progress(source: Source, name: str, host: Host) -> Source:
         def read(start: int, stop: int) -> Array:
             nonlocal done
             done += stop - start
-            host.progress(f"writing {name}", done, total)
+            reporter.progress(f"writing {name}", done, total)
             return tensor.read(start, stop)
 
         return replace(tensor, read=read)
@@ -100,6 +100,6 @@ def write_output(output: Output, source: Source, inputs: Inputs) -> None:
     writer = import_module(f"bf16cli.files.{WRITERS[output.suffix].module}")
     destination = output.destination
     with destination.writing() if destination else nullcontext(sys.stdout.buffer) as file:
-        writer.write(file, with_progress(source, output.name, output.host), output)
+        writer.write(file, with_progress(source, output.name, output.reporter), output)
         file.flush()
         inputs.confirm_unchanged()

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.disk import DiskFile
 from bf16cli.formats.elements import BF16, Format
-from bf16cli.frozen import frozen
-from bf16cli.host import Host
+from bf16cli.reporter import Reporter
 from bf16cli.tensors.tensor import MAX_RANK, Element, Source
 
 
@@ -28,7 +28,7 @@ class Labels:
     miscount: str = ""
 
 
-@frozen
+@fast_dataclass
 class ReadOptions:
     # The format that the values will be rounded to.
     fmt: Format = BF16
@@ -36,7 +36,7 @@ class ReadOptions:
     decimal_comma: bool | None = None
     # Where nothing is paired, a table's missing cells may be left out, with a note.
     skips_missing: bool = False
-    host: Host = field(default_factory=Host)
+    reporter: Reporter = field(default_factory=Reporter)
     # An output under test holds values of the format, however few of their digits are printed.
     is_judged: bool = False
     # A comparison speaks for all of a text, so no value of it may be skipped.
@@ -49,7 +49,7 @@ class ReadOptions:
     compared_labels: list[Labels] = field(default_factory=list)
 
 
-@frozen
+@fast_dataclass
 class Request:
     """An operand taken apart: PATH[:NAME][@TYPE]."""
 
@@ -78,7 +78,7 @@ class Request:
         return Path(self.path).suffix.lower()
 
     def note(self, message: str) -> None:
-        self.options.host.note(f"{self.place}: {message}")
+        self.options.reporter.note(f"{self.place}: {message}")
 
 
 def refuse_empty(source: Source, label: str, options: ReadOptions) -> None:

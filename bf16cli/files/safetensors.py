@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from bf16cli.errors import InputError
 from bf16cli.files.request import Request, is_shape, is_size
 from bf16cli.formats.elements import F32, Format
-from bf16cli.host import Host
+from bf16cli.reporter import Reporter
 from bf16cli.tensors.packing import packed_size, unpacking
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
@@ -132,13 +132,13 @@ def stored_format(fmt: Format) -> Format:
     return fmt if element_of(fmt) in _CODES else F32
 
 
-def widened(source: Source, host: Host) -> Source:
+def widened(source: Source, reporter: Reporter) -> Source:
     """With f32 values for each tensor whose format safetensors has no dtype for."""
 
     def storable(tensor: Tensor) -> Tensor:
         if not tensor.element.fmt or tensor.element in _CODES:
             return tensor
-        host.note(f"values of {tensor.element.name} go into safetensors as F32.")
+        reporter.note(f"values of {tensor.element.name} go into safetensors as F32.")
         return computed_from(tensor, tensor.values)
 
     return replace(source, tensors=list(map(storable, source.tensors)))
@@ -165,4 +165,4 @@ def write_tensors(file: BinaryIO, tensors: Sequence[Tensor], metadata: Mapping[s
 
 
 def write(file: BinaryIO, source: Source, output: "Output") -> None:
-    write_tensors(file, widened(source, output.host).tensors, source.metadata)
+    write_tensors(file, widened(source, output.reporter).tensors, source.metadata)

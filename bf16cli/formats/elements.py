@@ -8,10 +8,10 @@ from functools import cache, cached_property
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.frozen import frozen
+from bf16cli.fast_dataclass import fast_dataclass
 
 
-@frozen
+@fast_dataclass
 class Format(ABC):
     name: str
     # The first is the name that NumPy, ml_dtypes and PyTorch use, if they have the format.
@@ -77,7 +77,7 @@ class Format(ABC):
         return f"0x{bits:0{self.hex_digits}X}"
 
 
-@frozen
+@fast_dataclass
 class IntegerFormat(Format):
     """It rounds half to even, and saturates."""
 
@@ -102,7 +102,7 @@ class IntegerFormat(Format):
         return 1
 
 
-@frozen
+@fast_dataclass
 class FloatFormat(Format):
     """A sign, if the width leaves a bit for one, then the exponent, then the fraction."""
 

@@ -121,3 +121,11 @@ def hex_lines(words: Array, fmt: Format, prefix: bytes = b"") -> bytes:
     digits = words.astype(f">u{words.itemsize}").tobytes().hex("\n", words.itemsize).upper()
     padding = b"\n" + b"0" * (2 * words.itemsize - fmt.hex_digits)
     return (b"\n" + digits.encode()).replace(padding, b"\n" + prefix)[1:] + b"\n"
+
+
+def is_far(values: Array, expected: Array, fmt: Format) -> Array:
+    """More than one step from the expected value, or NaN or inf on one side."""
+    is_near = np.isfinite(values) & np.isfinite(expected)
+    is_near &= steps_between(values, expected, fmt) <= 1
+    far: Array = ~is_near & ~same_values(values, expected)
+    return far

@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
-from bf16cli.frozen import frozen
+from bf16cli.fast_dataclass import fast_dataclass
 
 
 class Mode(StrEnum):
@@ -17,7 +17,7 @@ class Mode(StrEnum):
     STOCHASTIC = "stochastic"
 
 
-@frozen
+@fast_dataclass
 class Rounding:
     mode: Mode = Mode.NEAREST_EVEN
     seed: int = 0

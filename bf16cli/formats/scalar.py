@@ -3,12 +3,12 @@
 import math
 from fractions import Fraction
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import F32, FloatFormat, Format, no_nan
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward, uniform_draw
-from bf16cli.frozen import frozen
 
 
-@frozen
+@fast_dataclass
 class Number:
     """A real number, a signed zero, an infinity or NaN. Only the last two have a float size."""
 

@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import (
     E2M1,
     E2M3,
@@ -14,7 +15,6 @@ from bf16cli.formats.elements import (
     Format,
     find_format,
 )
-from bf16cli.frozen import frozen
 
 # The rows and the columns of a block, over a tensor's last two axes. WHOLE stands for an axis of
 # any length, and PER_TENSOR spans the leading axes too.
@@ -39,7 +39,7 @@ class Rule(StrEnum):
     TWO_LEVEL = "two-level"
 
 
-@frozen
+@fast_dataclass
 class ScaledFormat:
     name: str
     element: FloatFormat

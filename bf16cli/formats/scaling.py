@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import E8M0, F32
 from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.formats.scaled import Rule, ScaledFormat
-from bf16cli.frozen import frozen
 
 _SATURATING = replace(NEAREST, saturate=True)
 
@@ -51,7 +51,7 @@ def _stored_scales(maxima: Array, largest: float, fmt: ScaledFormat, saturate: b
     return scales
 
 
-@frozen
+@fast_dataclass
 class ScaledBlocks:
     stored_scales: Array
     # With the tensor's scale applied, where there is one.

@@ -9,10 +9,10 @@ from typing import Protocol
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, draws, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward
-from bf16cli.frozen import frozen
 from bf16cli.ops.compiler import Step
 from bf16cli.ops.op import Compute
 
@@ -94,7 +94,7 @@ class _WideRunningSum:
         return self._partial
 
 
-@frozen
+@fast_dataclass
 class Stall:
     """From `column` on, the terms of a row, which add up to `lost`, changed nothing."""
 

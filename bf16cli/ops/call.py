@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import field, replace
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import INTEGER_FORMATS, Format
-from bf16cli.frozen import frozen
 from bf16cli.ops import catalogue, chains
 from bf16cli.ops.expression import Formula, Node, apply, literal, name, rewritten, substitute, walk
 from bf16cli.ops.op import (
@@ -22,11 +22,11 @@ from bf16cli.ops.op import (
     Op,
 )
 from bf16cli.ops.parser import parse
-from bf16cli.ops.traps import accurate_nodes
+from bf16cli.ops.unstable_forms import accurate_nodes
 from bf16cli.text import counted, joined
 
 
-@frozen
+@fast_dataclass
 class Variant:
     """The user's choices that decide which formula of an op applies."""
 
@@ -40,7 +40,7 @@ class Variant:
     is_twin: bool = False
 
 
-@frozen
+@fast_dataclass
 class Divisor:
     """What a loss's total is divided by, which its forms call `n`."""
 
@@ -50,7 +50,7 @@ class Divisor:
     stored: float
 
 
-@frozen
+@fast_dataclass
 class NarrowForm:
     """As a framework computes it in the format: it rounds each step, or else each store(...)."""
 
@@ -59,7 +59,7 @@ class NarrowForm:
     rounds_each_step: bool
 
 
-@frozen
+@fast_dataclass
 class Call:
     op: Op
     variant: Variant

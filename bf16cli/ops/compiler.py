@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import INTEGER_FORMATS, Format, find_format
 from bf16cli.formats.rounding import NEAREST, Rounding
-from bf16cli.frozen import frozen
 from bf16cli.ops import catalogue
 from bf16cli.ops.expression import Node, apply
 from bf16cli.ops.op import Compute
@@ -21,7 +21,7 @@ from bf16cli.ops.primitives import PRIMITIVES, through_f64
 POSITION, ROW = "@position", "@row"
 
 
-class Liberty(IntEnum):
+class RoundingModel(IntEnum):
     """What a kernel is allowed when a formula's bounds are computed. Each includes the earlier."""
 
     # No bounds are wanted, but a value.
@@ -37,7 +37,7 @@ class Liberty(IntEnum):
     STEPS = 6
 
 
-@frozen
+@fast_dataclass
 class Policy:
     fmt: Format
     compute: Compute
@@ -45,7 +45,7 @@ class Policy:
     # PyTorch keeps a scalar factor or divisor in f32, where MindSpore rounds it.
     wide_factors: bool = False
     wide_literals: bool = False
-    liberty: Liberty = Liberty.NONE
+    rounding_model: RoundingModel = RoundingModel.NONE
     # Replaces `rounding` for the result alone.
     last_rounding: Rounding | None = None
     # The format of a narrow accumulator. None is the policy's own type.
@@ -56,7 +56,7 @@ class Policy:
         return np.float64 if self.compute is Compute.IDEAL else np.float32
 
 
-@frozen
+@fast_dataclass
 class Total:
     """One of ROW_FUNCTIONS or LOSS_TOTALS, under a policy."""
 
@@ -66,7 +66,7 @@ class Total:
     number: int
 
 
-@frozen(eq=False)
+@fast_dataclass(eq=False)
 class Step:
     """An array that is computed from `args`, or else given by `name`, or else `constant`."""
 

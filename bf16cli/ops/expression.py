@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import field
 from functools import cache
 
-from bf16cli.frozen import frozen
+from bf16cli.fast_dataclass import fast_dataclass
 
 
-@frozen(eq=False)
+@fast_dataclass(eq=False)
 class Node:
     """A function applied to `args`, or a leaf: a `name` or a `literal`, spelled `text`."""
 
@@ -88,7 +88,7 @@ OPERATORS = {
 _COMPARISON, _NEGATION, _POWER, _ATOM = 1, 4, 5, 6
 
 
-@frozen
+@fast_dataclass
 class Formula:
     root: Node
     labels: Mapping[Node, str] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import field
 from enum import Enum, StrEnum, auto
 
-from bf16cli.frozen import frozen
+from bf16cli.fast_dataclass import fast_dataclass
 
 
 class Compute(StrEnum):
@@ -33,7 +33,7 @@ class Role(Enum):
     WEIGHT = auto()
 
 
-@frozen
+@fast_dataclass
 class Domain:
     noun: str
     low: float
@@ -42,7 +42,7 @@ class Domain:
     advice: Callable[[float], str]
 
 
-@frozen
+@fast_dataclass
 class Input:
     # As the formulas call it.
     name: str
@@ -62,15 +62,15 @@ POS_WEIGHT = Input("q", Role.WEIGHT, keyword="pos_weight")
 BIAS = Input("b", Role.WEIGHT, keyword="bias")
 
 
-@frozen
-class Slip:
+@fast_dataclass
+class KnownBug:
     """A mistake that is particular to an op."""
 
     form: str
     message: str
 
 
-@frozen
+@fast_dataclass
 class Forms:
     """The ways to write the forward or a backward pass of an op."""
 
@@ -90,7 +90,7 @@ class Forms:
     conventions: tuple[str, ...] = ()
     # What a diagnosis tries. Forms that cancel or overflow; and mistakes, by the id of the cause.
     textbook: tuple[str, ...] = ()
-    slips: Mapping[str, Slip] = field(default_factory=dict)
+    known_bugs: Mapping[str, KnownBug] = field(default_factory=dict)
     # Where a framework rounds at chosen points only, and only along the last axis.
     partly_rounded: str | None = None
     # Its form along any other axis, if that rounds too.
@@ -103,7 +103,7 @@ class Forms:
         return {form: system for system, forms in systems.items() for form in forms}
 
 
-@frozen
+@fast_dataclass
 class Requirement:
     holds: Callable[[Mapping[str, float]], bool]
     # Follows the op's name in a message. It may name the parameters in braces.
@@ -120,7 +120,7 @@ class Extent(Enum):
     CLASSES = auto()
 
 
-@frozen
+@fast_dataclass
 class Op:
     name: str
     family: Family

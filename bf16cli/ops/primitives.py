@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, has_nan, select
-from bf16cli.frozen import frozen
 
 # Past every format's range, yet its cube is still a finite double.
 _HUGE = 1e100
 
 
-@frozen
+@fast_dataclass
 class Primitive:
     run: Callable[..., Array]
     # The result is one of the operands, perhaps negated, or a truth value: nothing to round.

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import all_values, table_index, to_bits
-from bf16cli.frozen import frozen
 from bf16cli.ops.compiler import Step, computed, given
 
 _LOOKUP_COST = 4
@@ -81,7 +81,7 @@ def spread(values: Array, shape: tuple[int, ...]) -> Array:
     return values if values.shape == shape else np.broadcast_to(values, shape).copy()
 
 
-@frozen
+@fast_dataclass
 class TableKey:
     """Every value that some inputs can take together, and each element's place among those."""
 

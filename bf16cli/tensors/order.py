@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
-from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 
 
-@frozen
+@fast_dataclass
 class Order:
     """A position counts through `shape` with its axes in the order of `axes`."""
 

@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import BF16
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scaled import PER_TENSOR, ScaledFormat
 from bf16cli.formats.scaling import ScaledBlocks, cast_blocks
-from bf16cli.frozen import frozen
 from bf16cli.tensors.storage import deferred
 from bf16cli.tensors.tensor import CHUNK, Reader, Span, Tensor, computed_from
 from bf16cli.tensors.tiling import Tiling
@@ -19,7 +19,7 @@ from bf16cli.tensors.tiling import Tiling
 Maxima = tuple[int, Array]
 
 
-@frozen
+@fast_dataclass
 class Scaling:
     tensor: Tensor
     fmt: ScaledFormat

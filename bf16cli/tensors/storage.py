@@ -12,7 +12,7 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
-from bf16cli.host import Host
+from bf16cli.reporter import Reporter
 from bf16cli.tensors.tensor import Reader
 
 BLOCK = 1 << 20
@@ -81,13 +81,13 @@ class Spool(Blob):
     def append(self, data: bytes | Array) -> None:
         self.write_at(self.size, data)
 
-    def append_stream(self, stream: IO[bytes], host: Host, task: str) -> int:
+    def append_stream(self, stream: IO[bytes], reporter: Reporter, task: str) -> int:
         """Copies a whole stream in, and returns the offset at which it begins."""
         with self._lock:
             offset = self.size
             while block := stream.read(BLOCK):
                 self.append(block)
-                host.progress(task, self.size - offset, None)
+                reporter.progress(task, self.size - offset, None)
             return offset
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, is_exact
 from bf16cli.formats.elements import (
     F32,
@@ -21,7 +22,6 @@ from bf16cli.formats.elements import (
 )
 from bf16cli.formats.encoding import from_bits, word_type
 from bf16cli.formats.scaled import PER_ROW, Block
-from bf16cli.frozen import frozen
 from bf16cli.text import counted, listed, typed
 
 MAX_TENSORS = 200_000
@@ -43,7 +43,7 @@ def spans(start: int, stop: int, size: int = CHUNK) -> list[Span]:
     return [(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-@frozen
+@fast_dataclass
 class Element:
     """What a tensor's elements are. Those of a float format are stored as its bit patterns."""
 
@@ -105,7 +105,7 @@ def _widen_integers(integers: Array) -> Array:
     return values
 
 
-@frozen
+@fast_dataclass
 class BadScale:
     name: str
     index: tuple[int, ...]
@@ -118,7 +118,7 @@ class BadScale:
     may_be_dead: bool = False
 
 
-@frozen
+@fast_dataclass
 class Quantised:
     """How the weights are stored that a tensor gives with their scales applied."""
 
@@ -134,7 +134,7 @@ class Quantised:
     padded_to: int = 1
 
 
-@frozen
+@fast_dataclass
 class Tensor:
     name: str
     # The operand that selects it, for messages.
@@ -241,7 +241,7 @@ def computed_from(tensor: Tensor, values: Reader, **changes: Any) -> Tensor:
     return replace(tensor, element=element_of(F32), read=read, **changes)
 
 
-@frozen
+@fast_dataclass
 class Source:
     """All that one input holds."""
 

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.scaled import PER_TENSOR, Block
-from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import CHUNK, Reader, Span
 
 # NumPy is slow along an axis this short, so such strips are copied to lie across memory.
@@ -23,7 +23,7 @@ def _ceiling(count: int, size: int) -> int:
     return -(-count // size)
 
 
-@frozen
+@fast_dataclass
 class Tiling:
     """The last block of each axis may be short."""
 

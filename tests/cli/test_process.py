@@ -11,8 +11,8 @@ import pytest
 from support import COMMAND, EXAMPLES
 
 from bf16cli import __version__
-from bf16cli.analysis.inspection import op
 from bf16cli.cli.app import COMMANDS
+from bf16cli.commands.op import run as op
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs pipes, signals and terminals")
 

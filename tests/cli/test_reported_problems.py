@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import EXAMPLES, normal
 
-from bf16cli.api.casting import cast
+from bf16cli.commands.scan.api import cast
 
 
 @pytest.mark.parametrize(

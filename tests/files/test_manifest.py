@@ -80,7 +80,7 @@ def test_entry(bf16, entry):
         return
     decimal_comma = True if entry.get("hint") == "decimal comma" else None
     inputs = Inputs(ReadOptions(decimal_comma=decimal_comma))
-    notes = inputs.options.host.notes
+    notes = inputs.options.reporter.notes
     if "tensors" in entry:
         whole = {tensor.name: tensor for tensor in inputs.source(path).tensors}
         assert set(whole) == set(entry["tensors"])

@@ -227,7 +227,7 @@ def test_an_underflowing_scale_and_a_vague_name_are_explained(bf16):
 
 def test_the_plot_keeps_its_medians_beside_a_nan():
     pytest.importorskip("matplotlib")
-    from bf16cli.render.scan_plot import scan_figure
+    from bf16cli.commands.scan.plot import scan_figure
 
     model = {"a": WEIGHT, "b": np.array([[np.nan, 1]], "f4")}
     costs, tensors = scan_figure(bf16cli.scan(model, dtype="fp8_row,fp8_block").formats).axes

@@ -24,7 +24,7 @@ class Text:
         (self._path / name).write_text(content, encoding="utf-8")
         inputs = Inputs(ReadOptions(**options))
         source = inputs.source(f"{self._path / name}{suffix}")
-        self.notes = " ".join(inputs.options.host.notes).replace(str(self._path), "")
+        self.notes = " ".join(inputs.options.reporter.notes).replace(str(self._path), "")
         self.element = source.tensors[0].element.name
         return {t.name: t.values(0, t.count).reshape(t.shape).tolist() for t in source.tensors}
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.dequantising import CONFIG_FILES, is_named_as_a_model, is_narrow
 from bf16cli.files.model_config import load_config
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
-from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import CHUNK, Source
 
 # These leave it to the tensors to show their layout.
@@ -18,7 +18,7 @@ _NO_ONE_LAYOUT = ("format=dense", "format=mixed-precision", "quant_algo=MIXED_PR
 _KNOWN = {*_NO_ONE_LAYOUT, *(entry for layout in LAYOUTS for entry in layout.announced_by)}
 
 
-@frozen
+@fast_dataclass
 class Config:
     # The file that says that the weights are quantised, if one does.
     place: str | None = None

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import E2M1, E2M3, E4M3, Format
 from bf16cli.formats.scaled import FP8_BLOCK, MXFP4, NVFP4, PER_ROW, PER_TENSOR, Block
-from bf16cli.frozen import frozen
 
 _FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 _BYTES = ("uint8", "e2m1")
@@ -15,7 +15,7 @@ _FP8_BLOCKS = (PER_TENSOR, PER_ROW, FP8_BLOCK.block)
 _COMPRESSED, _MODELOPT = "quant_method=compressed-tensors", "quant_method=modelopt"
 
 
-@frozen(eq=False, kw_only=True)
+@fast_dataclass(eq=False, kw_only=True)
 class Layout:
     """`stored`, `scale` and `tensor_scale` are what follows the weight's plain name."""
 

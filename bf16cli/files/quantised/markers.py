@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.dequantising import MARKER, MARKERS_KEY
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.files.request import is_shape
-from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import Source, Tensor
 from bf16cli.text import quoted
 
@@ -23,7 +23,7 @@ _HARMLESS = {
 }
 
 
-@frozen
+@fast_dataclass
 class Marker:
     format: str
     # What it asks for that bf16 cannot do, if anything.

@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.quantised.arrangement import MatrixCache, with_matrices_transposed
 from bf16cli.files.quantised.layouts import Layout
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F16, FloatFormat
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
-from bf16cli.frozen import frozen
 from bf16cli.tensors.tensor import BadScale, Quantised, Reader, Span, Tensor, computed_from
 from bf16cli.tensors.tiling import Tiling
 
@@ -39,7 +39,7 @@ def scale_shapes(shape: tuple[int, ...], block: Block) -> list[tuple[int, ...]]:
     return [usual, usual[:-1]] if block == PER_ROW else [usual]
 
 
-@frozen
+@fast_dataclass
 class Weight:
     # The weight's elements, unpacked and in its shape.
     stored: Tensor

@@ -65,7 +65,7 @@ def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int
     decoder = codecs.getincrementaldecoder(json.detect_encoding(blob.bytes_at(0, 4)))("replace")
     newlines, line, text = io.IncrementalNewlineDecoder(decoder, translate=True), 1, ""
     for start in range(0, blob.size, BLOCK):
-        request.options.host.progress(f"reading {request.place}", start, blob.size)
+        request.options.reporter.progress(f"reading {request.place}", start, blob.size)
         is_last = start + BLOCK >= blob.size
         text += newlines.decode(blob.bytes_at(start, BLOCK), is_last)
         if any(mark in text for mark in "\x1b\x1a\ufeff"):

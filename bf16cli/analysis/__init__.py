@@ -1,1 +1,0 @@
-"""One folder for each question. Each turns tensors into a record."""

@@ -1,1 +1,0 @@
-"""The public functions, which the command calls too. `bf16cli` exports them."""

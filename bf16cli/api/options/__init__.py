@@ -1,1 +1,0 @@
-"""Every option, declared once: as a keyword of the API, and so as a flag of the command."""

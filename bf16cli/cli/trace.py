@@ -1,0 +1,34 @@
+"""The command `trace`, which runs the script in a Python of its own."""
+
+from typing import Annotated, Unpack
+
+from typer import Argument
+
+from bf16cli.cli.command import SCRIPT_METAVAR, AsJson
+from bf16cli.cli.terminal import answer
+from bf16cli.commands.trace.options import ScriptKeywords
+
+
+def trace(
+    words: Annotated[
+        list[str],
+        Argument(metavar=SCRIPT_METAVAR, help="A Python file, and its own arguments."),
+    ],
+    as_json: AsJson = False,
+    **options: Unpack[ScriptKeywords],
+) -> None:
+    """Which line of my PyTorch model is to blame for its error?
+
+    It runs the script unchanged, compares each forward call of a model with f32, and explains the
+    worst. It exits with 1 for a NaN, an inf or an exception that f32 does not have. Options go
+    before the script.
+
+    Examples:
+      bf16 trace infer.py --prompt 'Hello'
+      bf16 trace --dtype f16 --plot shares.png infer.py
+      bf16 trace --max-error kl=1e-3 --json generate.py
+    """
+    from bf16cli.cli.script_launch import trace_script
+
+    # The script shares the terminal, so only its own process knows when a bar would do no harm.
+    answer(trace_script, words, options, as_json, has_bar=False)

@@ -1,0 +1,97 @@
+"""`check`: a kernel's output against the exact result of its op."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Unpack
+
+from bf16cli.commands.check.options import CheckKeywords, CheckSettings
+from bf16cli.commands.check.record import CheckRecord, Judgement
+from bf16cli.commands.check.run import format_of_output, require_format, stored_as
+from bf16cli.formats.elements import BF16
+from bf16cli.options.keywords import Data
+from bf16cli.options.settings import Settings
+from bf16cli.report.base import Report
+from bf16cli.session import Session, open_session
+from bf16cli.tensors.tensor import Source, only_tensor
+
+if TYPE_CHECKING:
+    from bf16cli.report.screen import Screen
+
+
+class CheckReport(Report, CheckRecord):
+    """The verdict on one output. See `verdict`, `cause`, `findings` and `worst`."""
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    def draw(self, screen: "Screen") -> None:
+        from bf16cli.commands.check.screen import show_check
+
+        show_check(screen, self)
+
+
+def open_output(got: Data, session: Session[Settings]) -> Source:
+    """Its format is the one to judge in, unless that is given."""
+    session.inputs.options = replace(session.inputs.options, is_judged=True, may_be_empty=True)
+    source = session.source("got", got)
+    session.inputs.options = replace(session.inputs.options, is_judged=False)
+    if session.settings.dtype is None and len(source.tensors) == 1:
+        session.use_format(format_of_output(source.tensors[0]) or BF16)
+    return source
+
+
+def save_plot(record: Judgement, session: Session[Settings]) -> None:
+    if session.settings.plot is not None:
+        from bf16cli.commands.check.screen import check_title
+        from bf16cli.report.plot import error_figure
+
+        command = check_title(record) if isinstance(record, CheckRecord) else "compare"
+        cause = f" ({record.cause.id})" if record.cause and record.verdict == "fail" else ""
+        title = f"{command}: {record.verdict}{cause}"
+        # A checkpoint has no one map of its failures.
+        where = record.where if isinstance(record, CheckRecord) else None
+        session.save_plot(lambda: error_figure(title, record, record.profile, where))
+
+
+def reported(record: CheckRecord, session: Session[Settings]) -> CheckReport:
+    save_plot(record, session)
+    return CheckReport.of(record, notes=session.reporter.notes)
+
+
+def judge_op(
+    name: str, inputs: Sequence[Data], got: Data, options: CheckKeywords, wants_equal_shapes: bool
+) -> CheckReport:
+    # The ops take a while to load, and `compare` needs none.
+    from bf16cli.commands.check.bind_and_check import run_check
+
+    with open_session(settings := CheckSettings.parse(options)) as session:
+        judged, is_named = (
+            only_tensor(open_output(got, session)),
+            session.settings.dtype is not None,
+        )
+        # Only an output without elements can come of an input without any.
+        session.inputs.options = replace(session.inputs.options, may_be_empty=not judged.count)
+        if judged.count and not is_named:
+            require_format(judged)
+        report_options = replace(
+            session.report_options(),
+            is_strict=settings.strict,
+            allowed=settings.allow,
+            wants_equal_shapes=wants_equal_shapes,
+        )
+        record = run_check(name, inputs, judged, report_options, session)
+        guess = None if is_named else stored_as(judged, session.fmt)
+        return reported(replace(record, stored_as=guess), session)
+
+
+def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckKeywords]) -> CheckReport:
+    """Is my kernel's output right? If not, what is its mistake?
+
+    `got` is judged against the correctly rounded result of the op on `inputs`, in its own format.
+    No tolerance is needed.
+
+    >>> check("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
+    'exact'
+    """
+    return judge_op(name, inputs, got, options, wants_equal_shapes=False)

@@ -1,0 +1,45 @@
+"""The width of the left-to-right accumulator that would be as wrong as a matmul's output."""
+
+import numpy as np
+
+from bf16cli.commands.check.fit import excess
+from bf16cli.commands.check.record import EffectiveBits
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.reference.contraction import ContractionSample
+from bf16cli.reference.matmul import Matmul, Terms
+
+# The rms of a rounding error, in units of 2^-bits times the value, over a binade.
+_RMS_ERROR = 0.42
+# With fewer mismatches, the output's own rounding hides the accumulator's.
+_TELLING = 10
+_F32_BITS = 24
+
+
+def effective_bits(
+    matmul: Matmul, drawn: ContractionSample[Terms], got: Array
+) -> EffectiveBits | None:
+    fmt, exact = drawn.reference.fmt, drawn.exact
+    (norms,) = matmul.gathered(lambda block: [matmul.norms(block)], drawn.positions)
+    # The error of a one-bit accumulator. Each addition errs in proportion to its partial sum, and
+    # those rise in a line to the result, around which they wander by the norm of the terms.
+    product = exact - matmul.bias_at(drawn.positions)
+    unit = _RMS_ERROR * np.sqrt(matmul.depth * (product**2 / 3 + norms**2 / 6))
+    usable = np.isfinite(unit + got + round_array(exact, fmt)) & (unit > 0)
+    if usable.sum() < 3 * _TELLING:
+        return None
+    exact, unit = exact[usable], unit[usable]
+    noise = np.random.default_rng(0).standard_normal(exact.size) * unit
+
+    def errors(values: Array) -> Array:
+        relative: Array = np.minimum(excess(values, exact, fmt) / unit, 1)
+        return relative
+
+    seen = errors(got[usable])
+    is_hidden = np.count_nonzero(seen) < _TELLING
+    # Where the error is hidden, the bound is the widest accumulator that would surely have shown.
+    least_mismatches = 2 * _TELLING if is_hidden else 0
+    for bits in np.arange(_F32_BITS, 1, -0.1).tolist():
+        simulated = errors(round_array(exact + noise * 2.0**-bits, fmt))
+        if simulated.sum() >= seen.sum() and np.count_nonzero(simulated) >= least_mismatches:
+            return EffectiveBits(round(bits, 1), bool(is_hidden or bits == _F32_BITS))
+    return None

@@ -1,0 +1,334 @@
+"""Mistakes in what an op's kernel computes. Each is replayed on the inputs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bf16cli.commands.check.faults.prediction import (
+    Case,
+    Prediction,
+    loosely,
+    marking,
+    predicting,
+)
+from bf16cli.commands.check.faults.unpredicted import AT_SPECIAL_VALUES
+from bf16cli.commands.check.fit import fit
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import BF16, F16, Format, ieee_like
+from bf16cli.formats.encoding import same_values
+from bf16cli.formats.printing import brief
+from bf16cli.ops import bounds
+from bf16cli.ops.compiler import RoundingModel
+from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
+from bf16cli.ops.op import BIAS, Compute
+from bf16cli.reference.formula.error_bound import bounded
+from bf16cli.reference.formula.job import Ending, Recipe
+from bf16cli.reference.formula.problem import Problem, pose
+from bf16cli.reference.formula.reference import FormulaSample
+from bf16cli.tensors.tensor import CHUNK
+
+# Accumulators of 9 to 16 bits, other than f16's 11. Hopper's for fp8 keeps about 14.
+SHORT_FORMATS = [ieee_like(f"e8m{bits}", 8, bits) for bits in (8, 9, 11, 12, 13, 14, 15)]
+# They have no dtype, so they are added in a slow loop, and only in rows up to this long.
+_LONGEST_SHORT_SUM = 4096
+# A fit replays a hundred times, so it takes this share of a full sample.
+_FITTED_SHARE = 24
+# The inputs that are read to replay another axis, and the share of results that must then fit.
+_MOST_INPUTS, _MOST_RESULTS = 8 * CHUNK, 0.75
+# Fewer failing inputs make no range.
+_LEAST_IN_A_RANGE = 5
+
+
+def _replayed(case: Case[FormulaSample], recipe: Recipe, message: str) -> Prediction:
+    return predicting(case.sample, case.sample.reference_sample.run(recipe), message)
+
+
+def closely(case: Case[FormulaSample], recipe: Recipe, message: str) -> Prediction:
+    """For a mistake that resembles others: the output must match it, and not just lie nearer."""
+    sample, values = case.sample, case.sample.reference_sample.run(recipe)
+    prediction = predicting(sample, values, message)
+    is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
+    return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
+
+
+def _slipped(cause: str, case: Case[FormulaSample]) -> Iterator[Prediction]:
+    problem = case.sample.reference_sample.problem
+    if known_bug := problem.call.forms.known_bugs.get(cause):
+        yield _replayed(case, problem.written_as(known_bug.form), known_bug.message)
+
+
+unbiased_variance = partial(_slipped, "unbiased-variance")
+misplaced_eps = partial(_slipped, "misplaced-eps")
+
+
+def _padded(root: Node, inputs: list[Node], lanes: int) -> Node:
+    """The formula on a row that has this many more lanes, whose inputs are 0."""
+    totals: dict[Node, Node] = {}
+    for node in (node for node in walk(root) if node.function in ("sum", "amax")):
+        own = apply(node.function, substitute(node.args[0], totals))
+        lane = substitute(node.args[0], totals | dict.fromkeys(inputs, literal(0)))
+        all_lanes = apply("mul", literal(lanes), lane)
+        is_sum = node.function == "sum"
+        totals[node] = apply("add", own, all_lanes) if is_sum else apply("max", own, lane)
+    return substitute(root, totals)
+
+
+def zero_padding(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    problem = case.sample.reference_sample.problem
+    if not problem.rows or not case.is_unexcused:
+        return
+    length, root = problem.rows.length, problem.fused.root
+    inputs = [name(operand.name) for operand in problem.call.inputs]
+    blocks = [2**power for power in range(2, (length - 1).bit_length() + 1)]
+    for lanes in sorted({-length % block for block in blocks} - {0}):
+        padded = f"Each row of {length:,} is padded to {length + lanes:,} with zeros"
+        message = f"{padded}, which count in its sums. Mask those lanes, with -inf before an exp."
+        with_lanes = _padded(root, inputs, lanes)
+        yield _replayed(case, replace(problem.fused, root=with_lanes), message)
+        if name("n") in walk(root):
+            message = f"{padded}, which count in its mean. Divide by the row's own length."
+            with_count = substitute(with_lanes, {name("n"): literal(length + lanes)})
+            yield closely(case, replace(problem.fused, root=with_count), message)
+
+
+def _bias_added(times: int, message: str, case: Case[FormulaSample]) -> Iterator[Prediction]:
+    problem, bias = case.sample.reference_sample.problem, name(BIAS.name)
+    if BIAS in problem.call.inputs and case.is_unexcused:
+        wrong = {bias: apply("mul", literal(times), bias)}
+        for recipe in problem.framework_recipes():
+            yield _replayed(case, replace(recipe, root=substitute(recipe.root, wrong)), message)
+
+
+bias_missing = partial(_bias_added, 0, "The bias is not added.")
+bias_twice = partial(_bias_added, 2, "The bias is added twice.")
+
+
+def _with_parameter(problem: Problem, parameter: str, value: float) -> Recipe:
+    values = {**problem.call.parameters, parameter: value}
+    return replace(problem.exact, parameters=tuple(values.items()))
+
+
+def _fitted_parameter(reference_sample: FormulaSample, got: Array, parameter: str) -> float:
+    problem = reference_sample.problem
+    meant = problem.call.parameters[parameter]
+    is_tiny = 0 < meant < 1e-3
+    positive = [2.0**power for power in range(-40 if is_tiny else -14, 8)]
+    negative = [] if parameter == "eps" else [-(2.0**power) for power in range(-6, 8)]
+
+    def predict(value: float) -> Array:
+        return reference_sample.run(_with_parameter(problem, parameter, value))
+
+    return fit(predict, got, problem.fmt, [0.0, meant, *positive, *negative])
+
+
+def wrong_parameter(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference, problem = (
+        case.sample,
+        case.sample.reference,
+        case.sample.reference_sample.problem,
+    )
+    if not problem.call.parameters:
+        return
+    stretch_of = sample.reference_sample.positions // reference.run_length
+    blamed = np.unique(stretch_of[sample.differs if case.has_bias else case.blamed])
+    chosen = blamed[:: 1 + blamed.size * _FITTED_SHARE // reference.most_sampled_runs]
+    few = np.isin(stretch_of, chosen) & np.isfinite(sample.got)
+    if not few.any():
+        return
+    reference_sample = reference.at(sample.reference_sample.positions[few])
+    assert isinstance(reference_sample, FormulaSample)
+    for parameter, meant in problem.call.parameters.items():
+        value = _fitted_parameter(reference_sample, sample.got[few], parameter)
+        message = (
+            f"{parameter} is {brief(value, 9)}, not {brief(meant)}. Change the kernel, or check it"
+            f" with `{parameter}={brief(value, 9)}`."
+        )
+        stored = replace(_with_parameter(problem, parameter, value), ending=Ending.STORED)
+        yield replace(_replayed(case, stored, message), is_fitted=True)
+
+
+def wrong_axis(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, problem = case.sample, case.sample.reference_sample.problem
+    rows = problem.rows
+    if not rows or problem.call.ends_reduced or not case.is_outside:
+        return
+    as_given = {
+        name: rows.input_order.undone(tensor) if tensor.count > 1 else tensor
+        for name, tensor in rows.tensors.items()
+    }
+    flat = rows.order.flat(sample.reference_sample.positions)
+    for axis in (axis for axis in rows.axes[:-1] if rows.shape[axis] > 1):
+        other = pose(problem.call, as_given, replace(problem.method, axis=axis))
+        if other.job.result_count != rows.result_count:
+            continue
+        assert other.rows
+        positions = other.job.order.position(flat)
+        # Along that axis, each sampled element lies in a row of its own, so only some are replayed.
+        row_of = other.rows.rows_of(positions)
+        affordable = np.unique(row_of)[: max(1, _MOST_INPUTS // other.rows.length)]
+        is_replayed = np.isin(row_of, affordable)
+        inputs = other.job.gather(positions[is_replayed])
+        values = sample.got.copy()
+        values[is_replayed] = other.job.plan([other.fused], is_sampled=True).on(inputs)[0]
+        message = (
+            f"It works along axis {axis}, not {rows.axes[-1]}. Check the axis and the strides."
+        )
+        prediction = predicting(sample, values, message)
+        if prediction.fits[is_replayed].mean() > _MOST_RESULTS:
+            yield prediction
+
+
+def _is_lost(values: Array) -> Array:
+    """An overflow gives inf or NaN, or 0 if it is in a divisor."""
+    is_lost: Array = (values == 0) | ~np.isfinite(values)
+    return is_lost
+
+
+def _overflowing(cast: str, node: Node) -> Node:
+    """The cast, without its underflows, whose zeros would pass for those of an overflow."""
+    narrowed = apply(cast, node)
+    return apply("where", apply("isfinite", narrowed), node, narrowed)
+
+
+def overflow(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, problem = case.sample, case.sample.reference_sample.problem
+    if not problem.rows or not _is_lost(sample.got[case.blamed]).any():
+        return
+    root, count = problem.fused.root, name("n")
+    sums = [node for node in walk(root) if node.function in ("sum", "mean", "cumsum", "total")]
+    terms = [term for node in sums for term in node.args if not term.is_leaf]
+    for fmt in dict.fromkeys([problem.fmt, F16]):
+        cast = "store" if fmt is problem.fmt else fmt.name
+        for what, nodes in (
+            ("A sum passes", sums),
+            ("The terms of a sum pass", terms),
+            ("The count passes", [count]),
+            ("The sum and the count both pass", [*sums, count]),
+        ):
+            narrowed = substitute(root, {node: _overflowing(cast, node) for node in nodes})
+            values = sample.reference_sample.run(replace(problem.fused, root=narrowed))
+            message = f"{what} {brief(fmt.max_value)}, where {fmt.name} ends. Keep them in f32."
+            yield predicting(sample, np.where(_is_lost(values), values, sample.expected), message)
+
+
+def _summed_in(fmt: Format, case: Case[FormulaSample]) -> Iterator[Prediction]:
+    problem = case.sample.reference_sample.problem
+    if problem.rows and case.is_unexcused:
+        message = f"Every partial sum is rounded to {fmt.name}. Accumulate in f32."
+        for compute in (Compute.FUSED, Compute.STEPWISE):
+            yield _replayed(case, problem.recipe(compute).under(accumulator=fmt), message)
+
+
+bf16_accumulator = partial(_summed_in, BF16)
+f16_accumulator = partial(_summed_in, F16)
+
+
+def short_accumulator(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    problem = case.sample.reference_sample.problem
+    if problem.fmt.width < 16:
+        yield from _summed_in(problem.fmt, case)
+    if problem.rows and problem.rows.length <= _LONGEST_SHORT_SUM and case.is_unexcused:
+        for fmt in SHORT_FORMATS:
+            bits = fmt.fraction_bits + 1
+            message = f"Every partial sum is rounded to {bits} bits. Accumulate in f32."
+            yield _replayed(case, problem.fused.under(accumulator=fmt), message)
+
+
+def _in_the_inputs_format(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    """Eager code rounds a step to the format of its operands, whatever the output's is."""
+    problem = case.sample.reference_sample.problem
+    root, arrays = problem.fused.root, {n: t for n, t in problem.job.tensors.items() if t.count > 1}
+    for fmt in (fmt for fmt in (BF16, F16) if fmt is not problem.fmt):
+        narrow = {name(n) for n, tensor in arrays.items() if tensor.element.fmt is fmt}
+        wide = set(map(name, arrays)) - narrow
+        for node in walk(root):
+            if wide.intersection(node.args) or narrow.intersection(node.args):
+                (wide if wide.intersection(node.args) else narrow).add(node)
+        steps = {node for node in narrow if not node.is_leaf}
+        last = {root, *(arg for node in wide for arg in node.args)} & steps
+        message = (
+            f"Steps on the {fmt.name} inputs are rounded to {fmt.name}, as in eager code, though"
+            f" the output is {problem.fmt.name}. Widen those inputs first. If it is meant, check a"
+            f" formula with {fmt.name}(...) around those steps."
+        )
+        for rounded in filter(None, (last, steps)):
+            yield _replayed(case, replace(problem.fused, root=_cast(root, rounded, fmt)), message)
+
+
+def _cast(root: Node, steps: set[Node], fmt: Format) -> Node:
+    done: dict[Node, Node] = {}
+    for node in (node for node in walk(root) if node in steps):
+        done[node] = apply(fmt.name, substitute(node, done))
+    return substitute(root, done)
+
+
+def stepwise(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, problem = case.sample, case.sample.reference_sample.problem
+    if not case.is_unexcused:
+        return
+    yield from _in_the_inputs_format(case)
+    message = (
+        f"Intermediate results are rounded to {problem.fmt.name}. Compute in f32 and round once."
+    )
+    for form in (problem.call.forms.usual, *problem.call.forms.textbook):
+        recipe = problem.written_as(form)
+        rounded_once = sample.reference_sample.run(recipe)
+        for literals in ({}, {"wide_factors": True}, {"wide_literals": True}):
+            values = sample.reference_sample.run(recipe.under(compute=Compute.STEPWISE, **literals))
+            yield predicting(sample, values, message, rounded_once)
+
+
+def special_values(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference_sample = case.sample, case.sample.reference_sample
+    exact, rows = reference_sample.problem.exact, reference_sample.problem.rows
+    special = ~np.isfinite(sample.exact)
+    for operand in reference_sample.problem.call.inputs:
+        is_special = apply("eq", apply("isfinite", name(operand.name)), literal(0))
+        if not rows or not rows.gives_one_per_row:
+            special |= reference_sample.run(replace(exact, root=is_special)) > 0
+        # In a reduction, one such input can turn the whole row into NaN.
+        if rows:
+            in_row = reference_sample.run(replace(exact, root=apply("amax", is_special))) > 0
+            special |= in_row & np.isnan(sample.got)
+    yield marking(special, AT_SPECIAL_VALUES)
+
+
+def _in_failing_ranges(case: Case[FormulaSample]) -> Array:
+    """The inputs that lie among those that fail, on each side of zero."""
+    x = case.sample.reference_sample.first_input
+    inside = np.zeros(x.size, bool)
+    for side in (x < 0, x > 0):
+        failing = x[side & case.blamed & case.sample.far]
+        if failing.size >= _LEAST_IN_A_RANGE:
+            inside |= (failing.min() <= x) & (x <= failing.max())
+    return inside
+
+
+def f32_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    """Its errors match by region, not to the bit, since each libm cancels in its own way."""
+    sample, problem = case.sample, case.sample.reference_sample.problem
+    if not case.is_outside:
+        return
+    fault = "cancels" if np.isfinite(sample.got[case.blamed]).all() else "overflows"
+    cure = f"`bf16 ops {problem.call.op.name}` shows a form that does not."
+    forms, fits_any = problem.call.forms.textbook, np.zeros(sample.got.size, bool)
+    for form in forms:
+        recipe = problem.written_as(form)
+        reached = sample.reference_sample.run(bounded(recipe, RoundingModel.FLUSH))
+        fits = bounds.holds(reached, sample.got) & sample.differs
+        fits_any |= fits
+        lacks_shift = "amax" in problem.call.forms.usual and "amax" not in form
+        advice = "Subtract the row's largest value from x first." if lacks_shift else cure
+        message = f"The errors are like those of {form}, which {fault} in f32. {advice}"
+        values = sample.reference_sample.run(recipe)
+        found = loosely(fits, sample.is_far(values), message)
+        yield found
+        # An overflow does match to the bit, and so outweighs a mistake that only shares its zeros.
+        if (found.shows & ~np.isfinite(values)).any():
+            yield replace(found, exact=same_values(values, sample.got))
+    # A formula that is not on record fails as one of these does, on a whole range of inputs.
+    if len(forms) > 1 and not problem.rows and (shows := _in_failing_ranges(case)).any():
+        message = f"The errors are those of some formula that {fault} in f32. {cure}"
+        yield loosely(fits_any, shows, message)

@@ -1,0 +1,67 @@
+"""The mistakes of `casts`, in a kernel whose own steps are known and can be replayed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from bf16cli.commands.check.faults import casts
+from bf16cli.commands.check.faults.prediction import Case, Prediction, predicting
+from bf16cli.formats.arrays import Array, flush
+from bf16cli.formats.rounding import Mode, Rounding
+from bf16cli.reference.base import ErrorClass
+from bf16cli.reference.formula.job import Ending, Recipe
+from bf16cli.reference.formula.reference import FormulaSample
+
+
+def _held_in_f32(case: Case[FormulaSample]) -> Array:
+    """What the usual formula gives just before it rounds."""
+    reference_sample = case.sample.reference_sample
+    return reference_sample.run(replace(reference_sample.problem.fused, ending=Ending.RAW))
+
+
+def _sound_kernels(case: Case[FormulaSample]) -> list[tuple[Recipe, Array]]:
+    reference_sample, problem = case.sample.reference_sample, case.sample.reference_sample.problem
+    # One number would match one of the many variations by luck.
+    recipes = [problem.fused] if problem.call.ends_reduced else problem.framework_recipes()
+    return [(recipe, reference_sample.run(recipe)) for recipe in recipes]
+
+
+def _casts_its_inputs(case: Case[FormulaSample]) -> bool:
+    problem = case.sample.reference_sample.problem
+    tensors = (problem.job.tensors[i.name] for i in problem.job.signature if i.is_cast)
+    return not all(tensor.is_exact_in(problem.fmt) for tensor in tensors)
+
+
+def _other_mode(mode: Mode, case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample = case.sample
+    yield casts.stored_in_mode(sample, case.once(_held_in_f32), mode)
+    if not case.is_unexcused:
+        return
+    rounding = replace(sample.reference.repeatable_rounding, mode=mode)
+    message = casts.mode_message(mode, sample.fmt)
+    for sound, sound_values in case.once(_sound_kernels):
+        in_every_step = sound.under(rounding=rounding)
+        recipes = [sound.under(last_rounding=rounding), in_every_step]
+        if case.once(_casts_its_inputs):
+            recipes += [replace(steps, input_rounding=rounding) for steps in (in_every_step, sound)]
+        for recipe in recipes:
+            yield predicting(sample, sample.reference_sample.run(recipe), message, sound_values)
+
+
+truncation = partial(_other_mode, Mode.TRUNCATE)
+ties_away = partial(_other_mode, Mode.NEAREST_AWAY)
+round_down = partial(_other_mode, Mode.DOWN)
+round_up = partial(_other_mode, Mode.UP)
+
+
+def flush_to_zero(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference_sample = case.sample, case.sample.reference_sample
+    if case.exceeds(ErrorClass.NOISE) and casts.has_wrong_zeros(case):
+        yield from casts.stored_with_flush(sample, case.once(_held_in_f32))
+    if case.is_unexcused:
+        of_flushed_inputs = replace(
+            reference_sample.problem.fused, input_rounding=Rounding(ftz=True)
+        )
+        values = reference_sample.run(of_flushed_inputs)
+        yield predicting(sample, values, casts.FLUSHED)
+        yield predicting(sample, flush(values, sample.fmt), casts.FLUSHED)

@@ -1,0 +1,120 @@
+"""The mistake of computing a similar op, or the right one on other inputs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+from bf16cli.commands.check.faults.formula import closely
+from bf16cli.commands.check.faults.prediction import Case, Prediction, loosely, predicting
+from bf16cli.errors import InputError
+from bf16cli.ops import bounds, catalogue
+from bf16cli.ops.call import Call, bind
+from bf16cli.ops.compiler import RoundingModel
+from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
+from bf16cli.ops.op import WEIGHT, Compute, Op, Role
+from bf16cli.reference.formula.error_bound import bounded
+from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.reference import FormulaSample
+
+# Each pair of inputs takes a replay.
+_MOST_SWAPPED = 4
+
+
+def _names_like(op: Op) -> list[str]:
+    groups = (group for group in catalogue.LOOKALIKES if op.name in group)
+    return list(dict.fromkeys(like for group in groups for like in group))
+
+
+def _calls_like(problem: Problem) -> Iterator[tuple[str, Call]]:
+    call = problem.call
+    for like in _names_like(call.op):
+        try:
+            variant = replace(call.variant, parameters={})
+            other = bind(like, len(call.op.inputs), problem.fmt, variant)
+        except InputError:
+            continue
+        # An alias stands for the same op with other parameters, unless the user chose those.
+        is_alias = not call.variant.parameters and other.parameters != call.parameters
+        if other.op.name != call.op.name or is_alias:
+            yield like, other
+
+
+def _in_place_of_the_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, problem = case.sample, case.sample.reference_sample.problem
+    call = problem.call
+    for like, other in _calls_like(problem):
+        message = (
+            f"The kernel computes {like}, not {call.op.name}. Check it as {like}, or change it."
+        )
+        # The norms mean the same by eps, but two activations do not by alpha.
+        given = call.variant.parameters if call.op.reduces else {}
+        parameters = tuple((key, given.get(key, own)) for key, own in other.parameters.items())
+        fused = replace(problem.fused, root=other.formula.root, parameters=parameters)
+        ideal = replace(problem.recipe(Compute.IDEAL), root=other.accurate, parameters=parameters)
+        in_f32 = (replace(fused, root=other.node(form)) for form in other.forms.in_f32)
+        for recipe in (fused, ideal, *in_f32):
+            yield closely(case, recipe, message)
+        if not sample.far.any():
+            continue
+        # A framework's kernel for the other op rounds its steps.
+        for form in other.forms.narrow_by_system:
+            recipe = replace(fused, root=other.node(form))
+            yield closely(case, recipe.under(compute=Compute.STEPWISE), message)
+            reached = sample.reference_sample.run(bounded(recipe, RoundingModel.STEPS))
+            fits, shows = bounds.holds(reached, sample.got), ~bounds.holds(reached, sample.expected)
+            if shows.any():
+                yield replace(loosely(fits, shows, message), is_fitted=True)
+
+
+def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
+    op = catalogue.find(node.function, len(node.args)) if node.args else None
+    if op is None:
+        return
+    for like in _names_like(op):
+        if (other := catalogue.lookup(like)) != op:
+            defaults = map(literal, other.parameters.values())
+            yield like, apply(like, *node.args[: len(op.inputs)], *defaults)
+
+
+def _inside_the_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference_sample = case.sample, case.sample.reference_sample
+    formula = reference_sample.problem.call.formula
+    for node in walk(formula.root):
+        for like, other in _nodes_like(node):
+            message = (
+                f"The kernel computes {like} in place of {formula.spell(node)}. Change one of them."
+            )
+            root = substitute(formula.root, {node: other})
+            for compute in Compute:
+                meant = reference_sample.problem.recipe(compute).under(wide_factors=True)
+                values = reference_sample.run(replace(meant, root=root))
+                yield predicting(sample, values, message, reference_sample.run(meant))
+
+
+def _other_inputs(call: Call) -> Iterator[tuple[dict[Node, Node], str]]:
+    """What a kernel may have in place of some inputs, and how to say so."""
+    data = [name(i.name) for i in call.inputs if i.role in (Role.DATA, Role.TARGET) and i.is_cast]
+    for a, b in combinations(data[:_MOST_SWAPPED], 2):
+        yield {a: b, b: a}, f"The kernel has {a.text} and {b.text} the other way round."
+    if WEIGHT in call.inputs:
+        weight = name(WEIGHT.name)
+        yield {weight: literal(1)}, "The kernel leaves out the weight."
+        gemma = "The kernel multiplies by 1 + weight, as Gemma does. If meant, give that weight."
+        yield {weight: apply("add", literal(1), weight)}, gemma
+
+
+def _on_other_inputs(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    fused = case.sample.reference_sample.problem.fused
+    for others, message in _other_inputs(case.sample.reference_sample.problem.call):
+        recipe = replace(fused, root=substitute(fused.root, others))
+        prediction = predicting(case.sample, case.sample.reference_sample.run(recipe), message)
+        if (prediction.shows & case.sample.far).any():
+            yield prediction
+
+
+def other_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
+    yield from _in_place_of_the_op(case)
+    if case.sample.far.any():
+        yield from _on_other_inputs(case)
+    if case.sample.reference_sample.problem.call.is_formula:
+        yield from _inside_the_formula(case)

@@ -1,0 +1,173 @@
+"""What `check` and `compare` return."""
+
+from dataclasses import field
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.report.fields import Omissible, Unlisted
+from bf16cli.report.records import (
+    Baseline,
+    ElementError,
+    ErrorProfile,
+    Errors,
+    Finding,
+    GateResult,
+    Region,
+    Steps,
+    Subject,
+    Where,
+)
+
+if TYPE_CHECKING:
+    pass
+
+# From the best to the worst.
+VERDICTS = ("exact", "close", "usual", "fail")
+
+
+class Reason(StrEnum):
+    """Why an output fails."""
+
+    # Some elements are outside the allowance, or the tolerance.
+    DISTANCE = "distance"
+    BIAS = "bias"
+    SPREAD = "spread"
+    KNOWN_MISTAKE = "known-mistake"
+    STRICT = "strict"
+    MAX_ERROR = "max-error"
+    # Of checkpoints: in their names, their shapes, or what must be equal.
+    UNEQUAL = "unequal"
+
+
+@fast_dataclass
+class Cause:
+    id: str
+    explained: float
+    message: str
+    usual_in: str | None = None
+
+
+@fast_dataclass
+class MixedTolerance:
+    rtol: float
+    atol: float
+
+
+@fast_dataclass
+class PassesWith:
+    """Each passes by itself. None is offered for a faulty output, or a NaN or inf on one side."""
+
+    max_ulp: float | None = None
+    atol: float | None = None
+    mixed: MixedTolerance | None = None
+
+
+@fast_dataclass
+class EffectiveBits:
+    """The width of the left-to-right accumulator that would be as wrong."""
+
+    value: float
+    # The output's own rounding hides a smaller error, or the sums are as good as f32's.
+    is_lower_bound: bool
+
+
+@fast_dataclass
+class Divergence:
+    mean: float
+    max: float
+
+
+@fast_dataclass
+class Range:
+    min: float
+    max: float
+
+
+@fast_dataclass
+class Logits:
+    rows: int
+    kl: Divergence
+    top1_flips: int
+    flips_at_ties: int
+    ties: int
+    # Of the probabilities of the reference's top token.
+    ratio: Range
+
+
+@fast_dataclass(kw_only=True)
+class Figures(Errors):
+    mismatches: int
+    toward_zero: int
+    away_from_zero: int
+    forgiven: int
+    max_steps: int
+    floor_ratio: float | None
+    axis: str
+    # Elements with an input that is not finite, where the output is not the expected one.
+    apart: list[ElementError]
+    # For the screen, those with the largest absolute errors. The `worst` are often just near zero.
+    largest: Unlisted[list[ElementError]] = field(default_factory=list)
+    gate: Omissible[GateResult] = None
+    profile: Unlisted[ErrorProfile | None] = None
+
+
+@fast_dataclass(kw_only=True)
+class Judgement(Figures):
+    verdict: str
+    reason: Reason | None = None
+    # The answer in a sentence, where the figures do not give it.
+    headline: Unlisted[str | None] = None
+    # What the output is stored as, if it is judged in another format that the user did not name.
+    stored_as: Unlisted[str | None] = None
+    # Whether the reference was computed on inputs that were cast first.
+    has_cast_inputs: Unlisted[bool] = False
+    # The relative L2 error that `max_error` holds, if it is given.
+    limited_l2: Unlisted[float | None] = None
+    failures: int = 0
+    one_sided: bool = False
+    # The way that a bias goes.
+    direction_of_bias: Unlisted[str | None] = None
+    passes_with: PassesWith
+    cause: Cause | None = None
+    where: Where | None = None
+    regions: list[Region] = field(default_factory=list)
+    # Where elements even have the wrong sign.
+    wrong_sign: list[Region] = field(default_factory=list)
+    findings: list[Finding]
+    effective_bits: Omissible[EffectiveBits] = None
+
+    @property
+    def is_comparison(self) -> bool:
+        """Whether the reference is a given tensor, so that the computation is not known."""
+        return True
+
+    @property
+    def has_baseline(self) -> bool:
+        return False
+
+    @property
+    def failing_tensor(self) -> str | None:
+        """Of several tensors, the one that `where` and `cause` speak of."""
+        return None
+
+    @property
+    def format_of_figures(self) -> str | None:
+        """Of tensors in several formats, the one that the error figures cover."""
+        return None
+
+
+@fast_dataclass(kw_only=True)
+class CheckRecord(Steps, Judgement, Subject):
+    """Of `check`, and of `compare` on two tensors."""
+
+    baseline: Omissible[Baseline] = None
+    logits: Omissible[Logits] = None
+
+    @property
+    def is_comparison(self) -> bool:
+        return self.op == "compare"
+
+    @property
+    def has_baseline(self) -> bool:
+        return self.baseline is not None

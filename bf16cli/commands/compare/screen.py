@@ -1,0 +1,145 @@
+"""The report of `compare` on two checkpoints."""
+
+from bf16cli.commands.check.record import VERDICTS, Reason
+from bf16cli.commands.check.screen import MOST_ULP, show_judgement
+from bf16cli.commands.compare.record import CheckpointRecord, TensorVerdict
+from bf16cli.formats.printing import rough
+from bf16cli.report.error_lines import gate_message, l2_text
+from bf16cli.report.finding_lines import lead_with_bad_scales
+from bf16cli.report.screen import BAD, FAINT, Cell, Screen, badge, styled
+from bf16cli.text import counted, listed, shape_text
+
+
+def _unpaired(report: CheckpointRecord) -> str:
+    """Sentences to append, each with a space before it."""
+    unpaired = {
+        "Only in GOT": report.only_in_got,
+        "Only in the reference": report.only_in_reference,
+        "Shapes differ": [
+            f"{m.name} {shape_text(m.got)} against {shape_text(m.reference)}"
+            + (" (transposed)" if m.is_transposed else "")
+            for m in report.shape_mismatches
+        ],
+    }
+    return "".join(f" {label}: {listed(names)}." for label, names in unpaired.items() if names)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else rough(value)
+
+
+def _steps(most: int | None) -> str:
+    return "" if most is None else str(most) if most <= MOST_ULP else f">{MOST_ULP}"
+
+
+def _marked(text: str, row: TensorVerdict) -> Cell:
+    return styled(text, BAD if row.verdict == "fail" else "")
+
+
+def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
+    """Why a quantised checkpoint passes or fails."""
+    has_failed, reasons = report.verdict == "fail", []
+    verdicts = [row.verdict for row in report.tensors]
+    found = {finding.id for finding in report.findings}
+    if report.gate and report.headline:
+        reasons += [report.headline, gate_message(report.gate, report.count)]
+    # A tolerance that is met is no reason for a failure.
+    elif report.gate and report.gate.passed != has_failed:
+        reasons.append(gate_message(report.gate, report.count))
+    elif count := verdicts.count("fail"):
+        reasons.append(
+            f"Quantising does not explain {count:,} of {counted(len(verdicts), 'tensor')}."
+        )
+    elif found & {"beyond-the-format", "unquantised-differs"}:
+        reasons.append("Quantising does not explain all of it, but the rest is allowed.")
+    elif count := verdicts.count("usual"):
+        cause = "Smoothing" if "moved-scales" in found else "Calibration, such as GPTQ,"
+        reasons.append(
+            f"A plain cast would be nearer for {counted(count, 'tensor')}. {cause} can cost that"
+            " much, and so can a small fault."
+        )
+    elif not has_failed and report.verdict != "exact":
+        start = "In the tensors that pair, that" if _unpaired(report) else "That"
+        reasons.append(f"{start} is what quantising costs, and no row, column or block stands out.")
+    if "assumed-architecture" in found and (not has_failed or report.reason is Reason.STRICT):
+        reasons.append("It rests on an assumption, which is stated below.")
+    if report.nonfinite_mismatches:
+        reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
+    strict = " That passes without `strict`." if report.reason is Reason.STRICT else ""
+    if text := (" ".join(filter(None, reasons)) + _unpaired(report) + strict).strip():
+        screen.paragraph(text, badge(not has_failed))
+
+
+def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:
+    findings = lead_with_bad_scales(screen, report.findings)
+    scope = " in the tensors that pair" if _unpaired(report) else ""
+    answer = f"The relative L2 error is {l2_text(report)}{scope}."
+    errors = [row.rel_l2 or 0 for row in report.tensors if row.dtype in (report.quantised or ())]
+    if len(errors) > 1:
+        answer += f" The quantised tensors range from {rough(min(errors))} to {rough(max(errors))}."
+    screen.paragraph(answer, style="bold")
+    _show_gate(screen, report)
+    screen.findings(findings)
+    shown = report.tensors[:top]
+    rows = [
+        (
+            row.name,
+            row.dtype,
+            _marked("exact" if row.verdict == "exact" else _figure(row.rel_l2), row),
+            _figure(row.plain_cast_rel_l2),
+            _figure(row.max_abs_error),
+        )
+        for row in shown
+    ]
+    plain_title = "plain cast" if any(row.plain_cast_rel_l2 is not None for row in shown) else ""
+    screen.table(("tensor", "format", "rel L2", plain_title, "max abs"), rows, "llr")
+
+
+def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
+    tensors = report.tensors
+    if len(tensors) == 1 and (only := tensors[0]).verdict == "fail" and only.rel_l2 is None:
+        differ = f"{only.mismatches:,} of {only.count:,} differ, and {only.dtype} must be equal."
+        show_judgement(screen, report, report.count, differ + _unpaired(report))
+        return
+    if len(tensors) == 1 and not report.mismatches and not report.measured:
+        equal = "Every element is equal." if report.count else "Both are empty."
+        show_judgement(screen, report, report.count, equal + _unpaired(report))
+        return
+    verdicts = [row.verdict for row in tensors]
+    counts = [f"{verdicts.count(v):,} {v}" for v in VERDICTS[::-1] if v in verdicts or v != "usual"]
+    summary = f"Tensors: {', '.join(counts)}."
+    if unequal := [row.name for row in tensors if row.verdict == "fail" and row.rel_l2 is None]:
+        names = listed([f"[{name}]" if name.isdigit() else name for name in unequal])
+        summary += f" These must be equal, and are in no error figure: {names}."
+    if not report.gate and any(r.verdict == "fail" and r.dtype == "f64" for r in tensors):
+        summary += " An f64 tensor must be equal, unless a tolerance is given."
+    summary = f"{report.headline} {summary}" if report.headline else summary
+    show_judgement(screen, report, report.count, summary + _unpaired(report))
+    rows = [
+        (
+            row.name,
+            _marked(row.verdict, row),
+            f"{row.mismatches:,}",
+            _steps(row.max_steps),
+            row.dtype if row.rel_l2 is None else rough(row.rel_l2),
+            "" if row.bias is None else f"{row.bias:+z.2f}",
+            row.cause.id if row.cause else "",
+        )
+        for row in tensors[:top]
+    ]
+    screen.table(
+        ("tensor", "verdict", "differ", "steps", "rel L2", "bias", "cause"), rows, "llrrrrl"
+    )
+
+
+def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:
+    count, formats = len(report.tensors), ", ".join(report.quantised or [report.dtype])
+    formats = formats if report.measured or report.nonfinite_mismatches else ""
+    screen.title("compare", counted(count, "tensor"), counted(report.count, "element"), formats)
+    screen.gap()
+    if report.quantised:
+        _show_distances(screen, report, top)
+    else:
+        _show_verdicts(screen, report, top)
+    if count > top:
+        screen.paragraph(f"and {count - top:,} more; `top={count}` shows all", style=FAINT)

@@ -1,0 +1,1 @@
+"""`convert`: writes the cast of a tensor or a checkpoint."""

@@ -1,0 +1,22 @@
+"""`eval`, and `op --steps`: an op's record with its steps."""
+
+from dataclasses import replace
+
+from bf16cli.commands.op.findings.formulas import findings_of_formula
+from bf16cli.commands.op.record import OpRecord, ScalarResults
+from bf16cli.commands.op.steps import follow_steps
+from bf16cli.reference.formula.problem import Problem
+from bf16cli.stats.workers import Workers
+
+
+def with_steps(problem: Problem, record: OpRecord, workers: Workers) -> OpRecord:
+    followed = follow_steps(problem, workers)
+    record = replace(record, **vars(followed))
+    if not problem.call.is_formula:
+        return record
+    findings = findings_of_formula(followed, record.findings, problem, workers)
+    results = None
+    if record.reduced and (ways := record.alternatives):
+        stepwise, fused = ((ways[way].results or [])[0] for way in ("stepwise", "fused"))
+        results = ScalarResults(record.reduced.reference, stepwise, fused)
+    return replace(record, findings=findings, results=results)

@@ -1,0 +1,137 @@
+"""What a finding of `op` is made of: what it looks at, and what it counts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from bf16cli.commands.op.record import Alternative, Budget, Reduced
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.printing import brief
+from bf16cli.ops.accumulators import Stall
+from bf16cli.reference.formula.problem import Problem
+from bf16cli.report.records import Errors, Finding
+from bf16cli.stats.mergeable import Stats, first, merged_by
+from bf16cli.stats.sums import how_many, ratio
+from bf16cli.text import counted
+
+
+@fast_dataclass
+class Elements:
+    """Some results, and what they came from. An input may be one value for all."""
+
+    result: Array
+    reference: Array
+    # The accurate form on the cast inputs.
+    exact: Array
+    # The gradient as taken from the stored forward result, or else the result again.
+    from_output: Array
+    absolute: Array
+    inputs: Sequence[Array]
+    rounded: Sequence[Array]
+    # A selection has neither of these. The exact sums of each element's row, by their names:
+    sums: Mapping[str, Array] = field(default_factory=dict)
+    # Which elements have a finite input that the cast makes infinite or NaN, if any has:
+    has_overflowed_input: Array | None = None
+
+    def _columns(self) -> list[Array]:
+        own = self.result, self.reference, self.exact, self.from_output, self.absolute
+        return [*own, *self.inputs, *self.rounded]
+
+    def _with_columns(self, columns: Iterable[Array]) -> "Elements":
+        result, reference, exact, from_output, absolute, *rest = columns
+        inputs, rounded = rest[: len(self.inputs)], rest[len(self.inputs) :]
+        return Elements(result, reference, exact, from_output, absolute, inputs, rounded)
+
+    def at(self, positions: Array) -> "Elements":
+        return self._with_columns(values.take(positions, mode="clip") for values in self._columns())
+
+    def followed_by(self, others: Sequence["Elements"]) -> "Elements":
+        parts = (part._columns() for part in (self, *others))
+        return self._with_columns(map(np.concatenate, zip(*parts, strict=True)))
+
+
+@fast_dataclass
+class Outcome:
+    """The run as a whole."""
+
+    problem: Problem
+    errors: Errors
+    budget: Budget
+    reduced: Reduced | None
+    result_total: float
+    reference_total: float
+    alternatives: Mapping[str, Alternative]
+    stall: Stall | None
+    stalled_rows: int
+    # The findings that come before the one that is being worded.
+    earlier: list[Finding]
+
+    @property
+    def change(self) -> float:
+        """How far a reduced result is off, as a share of its reference."""
+        total = self.reduced
+        return ratio(abs(total.result - total.reference), abs(total.reference)) if total else 0
+
+
+@fast_dataclass
+class Instance:
+    inputs: tuple[float, ...]
+    result: float
+    reference: float
+
+
+@dataclass
+class Watch(Stats):
+    """One finding. Workers count the elements that match; it is worded once, from the total."""
+
+    id: ClassVar[str]
+    # It looks at the damaged elements alone, which are few, or else at all.
+    needs_damage: ClassVar[bool] = True
+    # Every op has it, or else only those that ask for it by its id.
+    is_general: ClassVar[bool] = False
+    # The ids of later findings that would only repeat it, or mislead.
+    explains: ClassVar[tuple[str, ...]] = ()
+
+    count: int = 0
+    instance: Instance | None = merged_by(first, None)
+
+    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+        return None
+
+    def add(self, seen: Elements, problem: Problem) -> None:
+        found = self.matches(seen, problem)
+        if found is not None and (count := how_many(found)):
+            self.count += count
+            one = seen.at(np.argmax(found, keepdims=True))
+            inputs = tuple(values.item() for values in one.inputs)
+            self.instance = self.instance or Instance(
+                inputs, one.result.item(), one.reference.item()
+            )
+
+    def min_share(self, problem: Problem) -> float:
+        return 0
+
+    def message(self, run: Outcome) -> str:
+        raise NotImplementedError
+
+    def findings(self, run: Outcome) -> Iterator[Finding]:
+        if self.count >= max(1, self.min_share(run.problem) * run.problem.job.result_count):
+            yield Finding(self.id, self.count, self.message(run))
+
+    def explained(self, findings: list[Finding]) -> tuple[str, ...]:
+        return self.explains if findings else ()
+
+    def results(self, verb: str, noun: str = "result") -> str:
+        """As in '1 result overflows' and '2 results overflow'."""
+        return counted(self.count, f"{noun} {verb}s", f"{noun}s {verb}")
+
+    def example(self, run: Outcome) -> str:
+        assert self.instance
+        named = zip(run.problem.job.tensors, self.instance.inputs[:3], strict=False)
+        inputs = ", ".join(f"{name} = {brief(value)}" for name, value in named)
+        result, reference = brief(self.instance.result), brief(self.instance.reference)
+        instead = f", not {reference}" if reference != result else ""
+        return f"{inputs and f'at {inputs} '}it is {result}{instead}"

@@ -1,0 +1,267 @@
+"""Follows a formula step by step, to find the one that loses the digits."""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field, replace
+from functools import reduce
+from itertools import filterfalse
+
+import numpy as np
+
+from bf16cli.commands.op.flags import MARKS, StepValues
+from bf16cli.errors import InputError
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import F32, Format
+from bf16cli.ops.compiler import Compiler, Policy, given, operands_of
+from bf16cli.ops.expression import Formula, Node, apply, name, walk
+from bf16cli.ops.op import Compute
+from bf16cli.ops.parser import ROW_CALLS, parse
+from bf16cli.ops.program import Program
+from bf16cli.ops.unstable_forms import accurate_nodes, cured, find_trap
+from bf16cli.reference.formula.job import Batch, Ending
+from bf16cli.reference.formula.problem import Problem
+from bf16cli.report.records import FormulaStep, Steps
+from bf16cli.stats.mergeable import Stats, first, merged_by
+from bf16cli.stats.sums import how_many, ratio
+from bf16cli.stats.workers import Workers
+from bf16cli.tensors.tensor import Span
+
+# Keeps one hopeless element from deciding the blame alone.
+_MAX_WEIGHT = 4096
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """An f32(...) part is one step, from the inputs that it takes as cast."""
+    if node.function != "f32":
+        return operands_of(node)
+    users = (part for part in walk(node) if part.function != "f32")
+    operands = (operand for part in users for operand in operands_of(part))
+    return tuple(dict.fromkeys(operand for operand in operands if operand.function == "name"))
+
+
+def _in_order(node: Node, seen: dict[Node, None]) -> dict[Node, None]:
+    if node not in seen:
+        for operand in _operands(node):
+            _in_order(operand, seen)
+        seen[node] = None
+    return seen
+
+
+def _alone(node: Node, fmt: Format) -> Program:
+    """The step's own function in f64, on operands that are given by position."""
+    names = [str(position) for position in range(len(node.args))]
+    compiler = Compiler(Policy(fmt, Compute.IDEAL), {n: given(n, narrow=False) for n in names})
+    return Program([compiler.value(apply(node.function, *map(name, names)))])
+
+
+@dataclass
+class _Blame(Stats):
+    """The growth of the relative error, weighted by the final error in ULP and by its size."""
+
+    by_ulp: float = 0.0
+    by_size: float = 0.0
+
+
+@dataclass
+class _Row(Stats):
+    live: int = 0
+    rel_total: float = 0.0
+    marks: dict[str, int] = field(default_factory=dict)
+    blame: _Blame = field(default_factory=_Blame)
+    max_added: float = merged_by(max, 0.0)
+    max_ulp: float = merged_by(max, 0.0)
+    max_rel: float = merged_by(max, 0.0)
+    # The first element's reference, value and added error.
+    first: tuple[float, float, float] | None = merged_by(first, None)
+
+    @classmethod
+    def of(
+        cls, step: StepValues, live: Array, marks: Mapping[str, Array], blame: _Blame, fmt: Format
+    ) -> "_Row":
+        def most(sizes: Array) -> float:
+            return float(np.max(sizes, initial=0, where=live & np.isfinite(sizes)))
+
+        added = np.abs(step.added)
+        return cls(
+            how_many(live),
+            float(step.error[live].sum()),
+            {mark: how_many(found & live) for mark, found in marks.items()},
+            blame,
+            most(added),
+            most(added / spacing(np.where(step.exact == 0, step.value, step.exact), fmt)),
+            most(step.error),
+            (step.reference.item(0), step.value.item(0), step.added.item(0)),
+        )
+
+
+@dataclass
+class _Rows(Stats):
+    # By the step's place in the formula.
+    rows: dict[int, _Row] = field(default_factory=dict)
+
+
+class _Follower:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, root = problem, problem.call.formula.root
+        is_fused = problem.method.compute is Compute.FUSED
+        # The last rounding is a step too, where the formula's own steps do not make it.
+        needs_store = is_fused or root.function == "f32"
+        self.root = apply("store", root) if needs_store else root
+        self.nodes = list(_in_order(self.root, {}))
+        # A reduction needs whole rows, so the plan gives its unrounded value, and an f32 part's.
+        reductions = [node for node in self.nodes if node.function in ROW_CALLS]
+        wide_parts = [node for node in self.nodes if node.function == "f32" and _operands(node)]
+        self.planned = [*reductions, *wide_parts]
+        self.alone = {
+            node: _alone(node, problem.fmt)
+            for node in self.nodes
+            if _operands(node) and node not in wide_parts
+        }
+        stepping = replace(
+            problem.recipe(Compute.FUSED if is_fused else Compute.STEPWISE), ending=Ending.RAW
+        )
+        accurate = accurate_nodes(self.root) | dict.fromkeys(
+            (root, self.root), problem.reference.root
+        )
+        references = [accurate.get(node) or accurate[node.args[0]] for node in self.nodes]
+        # The root goes first, so that stochastic rounding draws as it does for the report.
+        recipes = [replace(stepping, root=node) for node in (self.root, *self.nodes)]
+        recipes += [replace(problem.reference, root=node) for node in references]
+        recipes += [replace(stepping, root=apply("unrounded", node)) for node in reductions]
+        recipes += [replace(problem.exact, root=accurate[node]) for node in wide_parts]
+        # Steps are followed element by element, even if the result is one value for a row.
+        job = replace(problem.rows, gives_one_per_row=False) if problem.rows else problem.job
+        self.plan = job.plan(recipes)
+        # The steps that the reference computes as written, with no trap's cure in their place.
+        in_reference = set(walk(accurate[root]))
+        self.uncured = {
+            n for n in self.nodes if accurate.get(n) in in_reference and not find_trap(n)
+        }
+
+    def _values(self, batch: Batch) -> dict[Node, StepValues]:
+        steps: dict[Node, StepValues] = {}
+        outputs, count = batch.outputs[1:], len(self.nodes)
+        values, references = outputs[:count], outputs[count : 2 * count]
+        unrounded = dict(zip(self.planned, outputs[2 * count :], strict=True))
+        for node, value, reference in zip(self.nodes, values, references, strict=True):
+            operands, exact = [steps[operand] for operand in _operands(node)], reference
+            if node in unrounded:
+                exact = unrounded[node].astype(np.float64)
+            elif operands:
+                args = {str(position): operand.value for position, operand in enumerate(operands)}
+                (exact,) = self.alone[node].run(args, value.shape)
+            steps[node] = StepValues(
+                node.function, value.astype(np.float64), reference, exact, operands
+            )
+        return steps
+
+    def _live(self, steps: Mapping[Node, StepValues]) -> dict[Node, Array]:
+        """The elements for which each step counts: `where` and a factor of 0 mute some."""
+        live = {self.root: np.ones(steps[self.root].value.shape, bool)}
+        for node in reversed(self.nodes):
+            step = steps[node]
+            for position, operand in enumerate(_operands(node)):
+                mask = live[node]
+                if node.function == "where" and position:
+                    mask = mask & ((step.operands[0].value != 0) == (position == 1))
+                elif node.function == "mul":
+                    is_muted = (step.operands[1 - position].reference == 0) & (step.value == 0)
+                    mask = mask & ~(is_muted & (steps[operand].reference != 0))
+                live[operand] = live.get(operand, False) | mask
+        return live
+
+    def _surviving(self, steps: Mapping[Node, StepValues]) -> dict[Node, Array]:
+        """The share of each step's error that reaches the result: a small term's hardly does."""
+        shares = {self.root: np.ones(steps[self.root].value.shape)}
+        for node in reversed(self.nodes):
+            for operand, share in zip(_operands(node), steps[node].passed_on, strict=True):
+                shares[operand] = np.maximum(shares.get(operand, 0), shares[node] * share)
+        return shares
+
+    def rows(self, batch: Batch) -> _Rows:
+        rows = {}
+        fmt, steps = self.problem.fmt, self._values(batch)
+        live, surviving, final = self._live(steps), self._surviving(steps), steps[self.root]
+        miss = np.where(final.error > 0, np.abs(final.value - final.reference), 0)
+        by_ulp = np.where(miss == 0, 0, np.fmin(miss / spacing(final.reference, fmt), _MAX_WEIGHT))
+        by_size = np.where(np.isfinite(miss), miss, 0)
+        for node, step in steps.items():
+            operands = zip(_operands(node), step.passed_on, strict=True)
+            errors = [steps[operand].error * live[operand] * share for operand, share in operands]
+            inherited = np.max([np.zeros(miss.shape), *errors], axis=0)
+            marks = step.marks(fmt, inherited)
+            marks["f64-cancellation"] = step.cancels_in_f64() & (node in self.uncured)
+            growth = (step.error - inherited).clip(0) * live[node] * surviving[node]
+            blame = _Blame(float((by_ulp * growth).sum()), float((by_size * growth).sum()))
+            rows[self.nodes.index(node)] = _Row.of(step, live[node], marks, blame, fmt)
+        return _Rows(rows)
+
+    def step(
+        self, node: Node, row: _Row, numbers: Mapping[Node, str], totals: _Blame
+    ) -> FormulaStep:
+        formula = self.problem.call.formula
+        is_scalar = self.problem.job.count == 1
+        reference, result, added = row.first or (0.0, 0.0, 0.0)
+        trap = find_trap(node)
+        is_last_rounding = node is self.root and node is not formula.root
+        last_rounding = f"round to {self.problem.fmt.name}" if is_last_rounding else ""
+        numbered = replace(formula, labels={**numbers, **formula.labels})
+        # ULP alone would blame harmless tiny values, and size alone only the largest ones.
+        shares = [a / b for a, b in zip(astuple(row.blame), astuple(totals), strict=True) if b]
+        return FormulaStep(
+            expression=last_rounding or formula.spell(node),
+            short=last_rounding or numbered.spell(node),
+            label=formula.labels.get(node),
+            reference=reference if is_scalar else None,
+            result=result if is_scalar else None,
+            added_error=added if is_scalar else row.max_added,
+            added_ulp=row.max_ulp,
+            rel_error_max=row.max_rel,
+            rel_error_mean=ratio(row.rel_total, row.live),
+            blame=ratio(sum(shares), len(shares)),
+            marks={mark: row.marks[mark] for mark in MARKS if row.marks.get(mark)},
+            cure=_spell_cure(formula, *trap) if trap else None,
+        )
+
+
+def _spell_cure(formula: Formula, cure: str, argument: Node) -> str:
+    node = cured(cure, argument)
+    # A cure's parameters keep their defaults.
+    unwritten = {node: parse(cure).unwritten.get(parse(cure).root, 0)}
+    return replace(formula, unwritten={**formula.unwritten, **unwritten}).spell(node)
+
+
+def follow_steps(problem: Problem, workers: Workers) -> Steps:
+    if problem.rows and not problem.call.is_formula:
+        raise InputError(
+            f"`steps` follows a formula, and {problem.call.op.name} is a reduction. Write it out."
+        )
+    follower = _Follower(problem)
+
+    def work(span: Span) -> _Rows:
+        return reduce(Stats.merge, map(follower.rows, follower.plan.batches(span)))
+
+    tally = workers.reading(problem.job.tensors.values()).gather("steps", work, problem.job.tasks())
+    rows = {node: tally.rows[place] for place, node in enumerate(follower.nodes)}
+    totals = reduce(Stats.merge, (row.blame for row in rows.values()), _Blame())
+
+    # A step that `where` never chooses is left out, but one that a factor of 0 mutes is not.
+    has_branches = any(node.function == "where" for node in rows)
+
+    def is_operand(node: Node) -> bool:
+        return node.is_leaf or (node.function == "f32" and node.args[0].is_leaf)
+
+    def is_worth_showing(node: Node) -> bool:
+        varies = any(part.text in problem.job.tensors for part in walk(node))
+        is_step = not is_operand(node) and (varies or problem.call.is_formula)
+        is_run = bool(rows[node].live) or not has_branches
+        return is_run and (is_step or rows[node].max_rel > F32.epsilon)
+
+    shown = list(filter(is_worth_showing, rows))
+    numbers = {node: f"#{n}" for n, node in enumerate(filterfalse(is_operand, shown), 1)}
+    operands = [
+        follower.step(node, rows[node], numbers, totals) for node in filter(is_operand, shown)
+    ]
+    steps = [follower.step(node, rows[node], numbers, totals) for node in numbers]
+    culprit = max([*steps, *operands], key=lambda step: step.blame, default=None)
+    blame = culprit.expression if culprit and culprit.blame else None
+    return Steps(operands=operands, steps=steps, blame=blame)

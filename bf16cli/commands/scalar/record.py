@@ -1,0 +1,66 @@
+"""One number or one bit pattern, explained."""
+
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.report.fields import Omissible, Unlisted
+
+
+@fast_dataclass
+class Decoded:
+    input: str
+    bits: str
+    value: float
+    sign: int
+    exponent: int
+    fraction: int
+    class_: str
+    previous: float | None
+    next: float | None
+    spacing: float | None
+
+
+@fast_dataclass
+class Encoded(Decoded):
+    abs_error: float | None
+    rel_error: float | None
+    ulp_error: float | None
+    direction: str
+    # In this mode, but through f32; and rounded once. One of the two is `bits`.
+    via_f32_bits: str
+    once_bits: str
+    truncated: float
+    below: float | None
+    above: float | None
+
+
+@fast_dataclass
+class Pattern:
+    bits: str
+    value: float
+
+
+Limit = Pattern | float | int | bool | str | None
+
+
+@fast_dataclass
+class Rounded:
+    input: str
+    f32_bits: str
+    lsb: int | None
+    bias: str | None
+    sum: str | None
+    bits: str
+    via_f32_bits: str
+    direction: str
+    value: float
+    once_bits: str
+    # exact, below-half, above-half, tie, overflow, below-range, flushed, infinity or nan.
+    reason: str
+    # The dropped part, as a share of one step; and the input less its f32 value.
+    dropped: float | None
+    f32_loss: float | None
+    modes: dict[str, Pattern]
+    below: Pattern | None
+    above: Pattern | None
+    mode: Unlisted[str]
+    # The chance of each neighbour under stochastic rounding.
+    probabilities: Omissible[dict[str, float]] = None

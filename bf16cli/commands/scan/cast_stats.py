@@ -1,0 +1,162 @@
+"""Counts what a cast does to the values of one tensor."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bf16cli.commands.scan.cast import Cast
+from bf16cli.formats.arrays import Array, is_beyond_range, round_array
+from bf16cli.formats.elements import F32, Format
+from bf16cli.formats.encoding import all_values, table_index
+from bf16cli.formats.rounding import Rounding
+from bf16cli.stats.mergeable import Stats, first, merged_by
+from bf16cli.stats.sums import how_many, largest, norm
+from bf16cli.tensors.tensor import LONG_CHUNK, Span, Tensor, spans
+
+
+@dataclass
+class Census(Stats):
+    fmt: Format = merged_by(first)
+    count: int = 0
+    low: float = merged_by(min, math.inf)
+    high: float = merged_by(max, -math.inf)
+    nan: int = 0
+    inf: int = 0
+    overflow: int = 0
+    clipped: int = 0
+    underflow: int = 0
+    # L2 norms over the values that are finite before and after.
+    error: float = merged_by(math.hypot, 0.0)
+    signal: float = merged_by(math.hypot, 0.0)
+    # Infinities that become NaN, and those that are clipped.
+    inf_to_nan: int = 0
+    clips_infinity: bool = merged_by(max, False)
+    has_fractions: bool = merged_by(max, False)
+    # The values that leave the range, by their power of two; without patterns, the results too.
+    exponents: dict[int, int] = field(default_factory=dict)
+    # Counted here only without patterns.
+    subnormal: int = 0
+    stuck: int = 0
+    # How often each pattern of the format results, unless it has too many to count.
+    patterns: Array = field(init=False, metadata={"merge": operator.iadd})
+
+    def __post_init__(self) -> None:
+        self.patterns = np.zeros(1 << self.fmt.width if self.fmt.has_table else 0, np.int64)
+
+    def _place(self, values: Array, weights: Array | None, which: Array) -> int:
+        counts = np.ones(how_many(which), np.int64) if weights is None else weights[which]
+        is_finite = np.isfinite(values[which])
+        for exponent, count in by_exponent(values[which][is_finite], counts[is_finite]).items():
+            self.exponents[exponent] = self.exponents.get(exponent, 0) + count
+        return int(counts.sum())
+
+    def add(
+        self, values: Array, rounded: Array, rounding: Rounding, weights: Array | None = None
+    ) -> None:
+        """`weights` tells how often each value occurs, where that is not once."""
+        error = norm(rounded - values) if weights is None else math.nan
+        low, high = float(values.min()), largest(values)
+        if math.isfinite(error) and max(-low, high) <= self.fmt.max_value:
+            self.add_finite(low, high, error, norm(values))
+        else:
+            self._add_slowly(values, rounded, rounding, weights)
+        if (zeros := rounded == 0).any() and (vanished := zeros & (values != 0)).any():
+            self.underflow += self._place(values, weights, vanished)
+        self.has_fractions = self.has_fractions or bool(
+            (np.abs(values - np.rint(values)) > 0).any()
+        )
+
+    def add_results(self, rounded: Array, step: float | None, weights: Array | None = None) -> None:
+        """Counts their patterns, or if the format has too many, what those would tell."""
+        if size := self.patterns.size:
+            indexes = table_index(rounded, self.fmt)
+            # A checkpoint can have thousands of tensors that are far smaller than the table.
+            if weights is None and rounded.size > size // 16:
+                self.patterns += np.bincount(indexes, minlength=size)
+            else:
+                np.add.at(self.patterns, indexes, 1 if weights is None else weights)
+            return
+        counts = np.broadcast_to(1, rounded.size) if weights is None else weights
+        if self.fmt is not F32:
+            self._place(rounded, weights, rounded != 0)
+            self.subnormal += int(counts[is_subnormal(rounded, self.fmt)].sum())
+        if step is not None:
+            self.stuck += int(counts[is_stuck(rounded, self.fmt, step)].sum())
+
+    def add_finite(self, low: float, high: float, error: float, signal: float) -> None:
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.error, self.signal = math.hypot(self.error, error), math.hypot(self.signal, signal)
+
+    def _add_slowly(
+        self, values: Array, rounded: Array, rounding: Rounding, weights: Array | None
+    ) -> None:
+        counts = np.ones(values.size, np.int64) if weights is None else weights
+        finite, is_nan = np.isfinite(values), np.isnan(values)
+        kept = finite & np.isfinite(rounded)
+        wide, roots = values[kept].astype(np.float64), np.sqrt(counts[kept])
+        self.add_finite(
+            float(np.min(values, initial=math.inf, where=finite)),
+            float(np.max(values, initial=-math.inf, where=finite)),
+            norm((rounded[kept] - wide) * roots),
+            norm(wide * roots),
+        )
+        self.nan += int(counts[is_nan].sum())
+        self.inf += int(counts[~finite & ~is_nan].sum())
+        self.inf_to_nan += int(counts[np.isinf(values) & np.isnan(rounded)].sum())
+        overflows = finite & ~kept
+        clipped = np.isfinite(rounded) & is_beyond_range(values, self.fmt, rounding)
+        self.overflow += self._place(values, weights, overflows & (values != 0))
+        # A format without a zero makes NaN of it.
+        self.overflow += int(counts[overflows & (values == 0)].sum())
+        self.clipped += self._place(values, weights, clipped)
+        self.clips_infinity |= bool((clipped & ~finite).any())
+
+
+def by_exponent(values: Array, counts: Array) -> dict[int, int]:
+    exponents = np.frexp(values)[1] - 1
+    lowest = int(exponents.min(initial=0))
+    totals = np.bincount(exponents - lowest, counts).tolist()
+    return {exponent: int(total) for exponent, total in enumerate(totals, lowest) if total}
+
+
+def is_subnormal(values: Array, fmt: Format) -> Array:
+    found: Array = (values != 0) & (np.abs(values) < fmt.min_normal)
+    return found
+
+
+def is_stuck(values: Array, fmt: Format, step: float | Array) -> Array:
+    """Which of the format's values neither +step nor -step changes."""
+    is_finite = np.isfinite(values)
+    wide = np.where(is_finite, values, 0).astype(np.float64)
+    up, down = (round_array(wide + signed, fmt) == wide for signed in (step, -step))
+    stuck: Array = up & down & is_finite
+    return stuck
+
+
+def _pattern_counts(tensor: Tensor, span: Span, width: int) -> Array:
+    counts = np.zeros(1 << width, np.int64)
+    # Each call passes over all the bins too, so it is given many elements.
+    for part in spans(*span, 2 * LONG_CHUNK):
+        counts += np.bincount(tensor.read(*part).astype(np.intp), minlength=counts.size)
+    return counts
+
+
+def take_census(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> Census:
+    census, stored = Census(cast.result_format, span[1] - span[0]), tensor.narrow_format
+
+    def add(values: Array, start: int, weights: Array | None = None) -> None:
+        rounded = cast.apply(tensor, values, start)
+        census.add(values, rounded, cast.rounding, weights)
+        census.add_results(rounded, step, weights)
+
+    if stored and stored.has_table and census.count and not cast.rounding.is_random:
+        # One count of the stored patterns gives every statistic exactly.
+        counts = _pattern_counts(tensor, span, stored.width)
+        present = np.flatnonzero(counts != 0)
+        add(all_values(stored)[present], 0, counts[present])
+    else:
+        for start, stop in spans(*span, LONG_CHUNK):
+            add(tensor.values(start, stop), start)
+    return census

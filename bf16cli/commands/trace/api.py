@@ -1,0 +1,79 @@
+"""`trace`: who is to blame for the error at a model's output."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, TypeVar, Unpack
+
+from bf16cli.commands.trace.options import TraceKeywords, TraceSettings
+from bf16cli.commands.trace.plot import share_figure
+from bf16cli.commands.trace.record import ErrorGate, TraceRecord
+from bf16cli.commands.trace.screen import show_trace
+from bf16cli.errors import InputError
+from bf16cli.random_state import random_state_kept
+from bf16cli.report.base import Report
+from bf16cli.report.screen import Screen
+from bf16cli.reporter import Reporter
+from bf16cli.session import Session, open_session
+
+_Settings = TypeVar("_Settings", bound=TraceSettings)
+
+
+class TraceReport(Report, TraceRecord):
+    """Who is to blame. See `error`, `culprit`, `remedy`, `modules`, `lines` and `findings`."""
+
+    _top: int
+
+    @property
+    def passed(self) -> bool:
+        return not self.has_fault and (self.gate is None or self.gate.passed)
+
+    def draw(self, screen: Screen) -> None:
+        show_trace(screen, self, self._top)
+
+
+def report_on(
+    find: Callable[[_Settings, Reporter], TraceRecord], session: Session[_Settings]
+) -> TraceReport:
+    """Checks the options, has `find` make the trace, and then applies the gate and plots."""
+    if find_spec("torch") is None:
+        raise InputError("trace needs the torch extra. Install it with: pip install torch")
+    session.plot_destination()
+    record = find(session.settings, session.reporter)
+    if limits := session.settings.max_error:
+        if record.is_complete and not record.has_fault:
+            limits.refuse_unused(error.limit_name for error in record.worst)
+            passed = all(limits.allows(error.limit_name, error.value) for error in record.worst)
+        else:
+            passed = False
+        record = replace(record, gate=ErrorGate(limits.given, passed))
+    session.save_plot(lambda: share_figure(record))
+    return TraceReport.of(record, notes=session.reporter.notes, _top=session.top)
+
+
+def trace(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[TraceKeywords],
+) -> TraceReport:
+    """Which line of my PyTorch model is to blame for its error in a narrow format?
+
+    It explains the call `model(*args, **kwargs)`; anything but a tuple or a list is one argument.
+    An f32 model is traced as if it and its inputs were cast to `dtype`. One that is narrow, or
+    under autocast, is traced as it is, unless `dtype` names the other format. The model and the
+    random state are left as they were.
+    """
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs needs a mapping of names, not {type(kwargs).__name__}.")
+    arguments = args if type(args) in (tuple, list) else (args,)
+
+    def find(settings: TraceSettings, reporter: Reporter) -> TraceRecord:
+        from bf16cli.commands.trace.explain import explain
+        from bf16cli.commands.trace.traced_call import Subject
+
+        dtype = settings.dtype.name if settings.dtype else None
+        return explain(Subject(model, arguments, kwargs or {}), dtype, settings.metric, reporter)
+
+    with random_state_kept(), open_session(TraceSettings.parse(options)) as session:
+        return report_on(find, session)

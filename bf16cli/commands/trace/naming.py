@@ -1,0 +1,22 @@
+"""How messages name a module and a site."""
+
+import os
+
+from bf16cli.commands.trace.tape import Site
+
+
+def module_text(name: str) -> str:
+    if not name:
+        return "the model's own code"
+    return f"module {name}" if name[0].isdigit() else name
+
+
+def site_text(site: Site, beside: Site | None = None) -> str:
+    """The module is left out where the sentence has named it for `beside`."""
+    if site.tensor:
+        return f"the cast of {site.tensor}"
+    op = "cast" if site.op == "to_copy" else site.op
+    is_named = beside is not None and beside.module == site.module
+    module = "" if is_named else f" in {module_text(site.module)}"
+    line = f" ({os.path.basename(site.file)}:{site.line})" if site.file else ""
+    return f"the {op}{module}{line}"

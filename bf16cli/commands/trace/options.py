@@ -1,0 +1,45 @@
+"""The options of `trace`."""
+
+from typing import Annotated, TypedDict
+
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.elements import BF16, F16, FloatFormat
+from bf16cli.options.keywords import About, Dtype, FilePath, Force, MaxError, Metric, Top
+from bf16cli.options.parse import ErrorLimits
+from bf16cli.options.settings import Settings
+from bf16cli.reporter import Reporter
+
+
+class TraceKeywords(TypedDict, total=False):
+    dtype: Annotated[
+        Dtype,
+        About(
+            "The format to trace in. Default: the model's own, or else bf16.", formats=(BF16, F16)
+        ),
+    ]
+    metric: Annotated[Metric, About("Default: kl for an output named logits, else l2.")]
+    max_error: MaxError
+    top: Top
+    plot: Annotated[FilePath, About("Draw the shares to a .png or .svg.", "FILE")]
+    force: Force
+    reporter: Reporter
+
+
+class ScriptKeywords(TraceKeywords, total=False):
+    call: Annotated[int, About("Examine only this model call. Default: all of them.", low=1)]
+
+
+@fast_dataclass(kw_only=True, eq=False)
+class TraceSettings(Settings):
+    keywords = TraceKeywords
+
+    dtype: FloatFormat | None = None
+    metric: Metric | None = None
+    max_error: ErrorLimits | None = None
+
+
+@fast_dataclass(kw_only=True, eq=False)
+class ScriptSettings(TraceSettings):
+    keywords = ScriptKeywords
+
+    call: int | None = None

@@ -1,1 +1,0 @@
-"""Cuts paired inputs into batches, and computes on them in parallel."""

@@ -1,1 +1,0 @@
-"""Typed tallies of errors on plain arrays, which merge in order."""

@@ -1,0 +1,262 @@
+"""Compiles a formula to the bounds of all that a sound kernel can make of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array, spacing
+from bf16cli.formats.elements import find_format
+from bf16cli.ops import bounds, catalogue
+from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.chains import has_rows
+from bf16cli.ops.compiler import (
+    Compiler,
+    Policy,
+    RoundingModel,
+    Step,
+    computed,
+    operands_of,
+    total_step,
+)
+from bf16cli.ops.expression import Node
+from bf16cli.ops.parser import CASTS, LOSS_TOTALS, ROW_FUNCTIONS, parse
+from bf16cli.ops.primitives import PRIMITIVES
+
+# A function's error, in f32 roundings. CUDA, SLEEF and XLA state at most 4 ULP, which is 8.
+_FUNCTION_ERROR = 8 * UNIT
+_CORRECTLY_ROUNDED = ("add", "sub", "mul", "sqrt")
+# A sum that overflows where the result would fit is a fault, whoever does it.
+_SUMS = ("sum", "block_sum", *LOSS_TOTALS)
+_EXACT = ("round", "floor", "ceil", "finite")
+
+
+def _doubted(values: Array, doubt: float, policy: Policy) -> Array:
+    """Printed digits leave a value open where the format is finer than they are."""
+    point = bounds.spanning([values.astype(np.float64)])
+    if doubt:
+        point = bounds.widened(point, 0, 2 * doubt * (spacing(values, policy.fmt) < 2 * doubt))
+    return (
+        bounds.within_f32(point, flushes=True)
+        if policy.rounding_model >= RoundingModel.FLUSH
+        else point
+    )
+
+
+def _inexactly(function: str, rounding_model: RoundingModel, *operands: Array) -> Array:
+    if function == "exp":
+        # GPUs take it as a power of two, and so round x*log2(e) first.
+        operands = (bounds.widened(operands[0], 2 * UNIT),)
+    result = bounds.applied(function, *operands)
+    if function in _CORRECTLY_ROUNDED:
+        result = bounds.widened(result, UNIT * ~bounds.is_f32_point(result))
+    elif function == "div":
+        # It may be a product with the reciprocal.
+        result = bounds.widened(result, 2 * UNIT)
+    else:
+        # PyTorch's and oneDNN's vector erf is 1 less a product, and so is only that exact near 0.
+        is_absolute = function == "erf" and rounding_model >= RoundingModel.RANGE
+        # A subnormal exp may be a step off, which a later factor magnifies.
+        step = (
+            2.0**-149
+            * (function == "exp" and rounding_model >= RoundingModel.RANGE)
+            * (result["low"] > 2.0**-149)
+        )
+        result = bounds.widened(result, _FUNCTION_ERROR, _FUNCTION_ERROR * is_absolute + step)
+    return (
+        bounds.within_f32(result, rounding_model >= RoundingModel.FLUSH)
+        if rounding_model >= RoundingModel.RANGE
+        else result
+    )
+
+
+def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
+    """Each of n additions errs by a rounding of a partial sum, and those errors add at random.
+
+    In any ordinary order a partial sum is within the total plus a few times the terms' norm.
+    """
+    total = bounds.spanning([low, high], np.isnan(squares))
+    noise = UNIT * np.sqrt(count)
+    return bounds.widened(total, UNIT + noise / 2, 5 * noise * np.sqrt(np.nan_to_num(squares)))
+
+
+def _in_blocks(epsilon: float, total: Array, squares: Array) -> Array:
+    """The sums in JAX's gradients round each addition, in a tree of blocks of 32 terms.
+
+    That errs by about one epsilon of the terms' norm, or of the total if they have one sign.
+    """
+    return bounds.widened(total, 2 * epsilon, 6 * epsilon * np.sqrt(np.nan_to_num(squares)))
+
+
+def _as_noise(low: Array, high: Array, unrounded: Array, squared_widths: Array) -> Array:
+    """The bounds of a sum whose terms are each rounded on their own, given its worst case.
+
+    A term's bounds span its exact and its rounded value, so twice the shift of their middle is what
+    the roundings add up to. Other roundings of that size add as a random walk: a term errs by about
+    0.6 of its width, so 3 times the widths' norm is 5 standard deviations.
+    """
+    shift = low + high - unrounded["low"] - unrounded["high"]
+    walk = 3 * np.sqrt(squared_widths)
+    least = np.fmax(low, unrounded["low"] + np.minimum(shift, 0) - walk)
+    most = np.fmin(high, unrounded["high"] + np.maximum(shift, 0) + walk)
+    is_finite = np.isfinite(shift)
+    return bounds.spanning([np.where(is_finite, least, low), np.where(is_finite, most, high)])
+
+
+def _or_cascaded(wide: Array, low: Array, high: Array) -> Array:
+    """Rounded addition is monotonic, so the cascades of the ends bound every cascade."""
+    return np.where(np.isfinite(low - high), bounds.union(wide, bounds.spanning([low, high])), wide)
+
+
+class BoundsCompiler:
+    """Each step gives an array of BOUNDS."""
+
+    def __init__(
+        self, policy: Policy, scope: Mapping[str, Step], parameters: Mapping[str, float], count: int
+    ) -> None:
+        """The scope's steps give bounds too."""
+        self._policy, self._parameters, self._count = policy, parameters, count
+        constants = {name: _constant(value, policy) for name, value in parameters.items()}
+        self._scope = {**constants, **scope}
+        # The plain values of the inputs whose bounds are points, which are far quicker to add up.
+        self._points: dict[Step, Step] = {}
+        self._steps: dict[tuple[Node, bool], Step] = {}
+
+    @classmethod
+    def of(
+        cls,
+        policy: Policy,
+        inputs: Mapping[str, tuple[Step, float]],
+        parameters: Mapping[str, float],
+        count: int,
+    ) -> "BoundsCompiler":
+        """Each input comes with how far its true values may lie from the given ones.
+
+        One that is named f32(x) is x before its cast.
+        """
+        scope = {
+            name: computed(partial(_doubted, doubt=doubt, policy=policy), step, cost=3)
+            for name, (step, doubt) in inputs.items()
+        }
+        compiler = cls(policy, scope, parameters, count)
+        for name, (step, doubt) in inputs.items():
+            if not doubt and policy.rounding_model < RoundingModel.FLUSH:
+                compiler._points[scope[name]] = computed(lambda v: v.astype(np.float64), step)
+        return compiler
+
+    def result(self, node: Node) -> Step:
+        policy = self._policy
+        value = self._step(node, policy.rounding_model >= RoundingModel.STEPS)
+        return computed(partial(bounds.rounded, fmt=policy.fmt, rounding=policy.rounding), value)
+
+    def _step(self, node: Node, rounds: bool) -> Step:
+        if (node, rounds) not in self._steps:
+            self._steps[node, rounds] = self._build(node, rounds)
+        return self._steps[node, rounds]
+
+    def _build(self, node: Node, rounds: bool) -> Step:
+        function, policy = node.function, self._policy
+        if function == "name":
+            count = bounds.spanning([np.array([float(self._count)])])
+            return self._scope.get(node.text) or Step(constant=count)
+        if function == "literal":
+            return _constant(float(node.text), policy)
+        if function == "exact":
+            return self._exact(node.args[0])
+        if function == "f32":
+            return self._scope.get(f"f32({node.args[0].text})") or self._step(node.args[0], False)
+        if function in CASTS:
+            inner, fmt = self._step(node.args[0], rounds), find_format(function) or policy.fmt
+            is_taken = policy.rounding_model >= RoundingModel.STORES
+            may_overflow = node.args[0].function not in _SUMS
+            stored = partial(bounds.perhaps_rounded, fmt=fmt, may_overflow=may_overflow)
+            return computed(stored, inner) if is_taken else inner
+        if function in (*ROW_FUNCTIONS, *LOSS_TOTALS):
+            step = self._total(function, node.args[0], rounds)
+        elif function in PRIMITIVES and (function != "pow" or len(node.args) == 2):
+            operands = [self._step(arg, rounds) for arg in node.args]
+            if PRIMITIVES[function].is_exact or function in _EXACT:
+                return computed(partial(bounds.applied, function), *operands, cost=5)
+            step = computed(
+                partial(_inexactly, function, policy.rounding_model), *operands, cost=20
+            )
+        else:
+            step = self._call(node, rounds)
+        narrow = partial(bounds.perhaps_rounded, fmt=policy.fmt, may_overflow=function not in _SUMS)
+        # A quotient of two numbers, such as a gradient over a count, is a constant too.
+        is_constant = (
+            function == "div"
+            and not step.needs
+            and policy.rounding_model >= RoundingModel.CONSTANTS
+        )
+        return computed(narrow, step, cost=10) if rounds or is_constant else step
+
+    def _exact(self, node: Node) -> Step:
+        """A constant that is worked out from the parameters beforehand, such as 1/alpha."""
+        scope = {name: Step(constant=np.array([value])) for name, value in self._parameters.items()}
+        value = (
+            Compiler(replace(self._policy, rounding_model=RoundingModel.NONE), scope)
+            .value(node)
+            .constant
+        )
+        assert value is not None
+        return _constant(value.item(), self._policy)
+
+    @cached_property
+    def _without_roundings(self) -> "BoundsCompiler":
+        policy = replace(self._policy, rounding_model=RoundingModel.CONSTANTS)
+        return BoundsCompiler(policy, self._scope, self._parameters, self._count)
+
+    def _total(self, function: str, node: Node, rounds: bool) -> Step:
+        terms = self._step(node, rounds)
+
+        def total_of(part: Callable[[Array], Array]) -> Step:
+            return total_step(function, computed(part, terms), self._policy)
+
+        if point := self._points.get(terms):
+            low = high = total_step(function, point, self._policy)
+            squares = total_step(function, computed(np.square, point), self._policy)
+        else:
+            low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
+            squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
+        if function == "cascade":
+            wide = self._total("total", node, rounds)
+            is_taken = self._policy.rounding_model >= RoundingModel.STORES
+            return computed(_or_cascaded, wide, low, high) if is_taken else wide
+        if function == "amax":
+            return computed(lambda *ends: bounds.spanning(ends), low, high)
+        # Terms that share a value of their row, such as its log-sum-exp, share its error too.
+        are_independent = function in ROW_FUNCTIONS and not has_rows(node)
+        if self._policy.rounding_model >= RoundingModel.STORES and are_independent and not point:
+            widths = total_of(lambda b: np.square(b["high"] - b["low"]))
+            unrounded = self._without_roundings._total(function, node, rounds=False)
+            ends = computed(_as_noise, low, high, unrounded, widths)
+            low, high = computed(lambda b: b["low"], ends), computed(lambda b: b["high"], ends)
+        count = Step(constant=np.array(self._count))
+        count = total_of(lambda b: np.ones(b.shape)) if function == "total" else count
+        total = computed(_summed, count, low, high, squares)
+        rounding_model = self._policy.rounding_model
+        if function == "block_sum" and rounding_model >= RoundingModel.STEPS:
+            total = computed(partial(_in_blocks, self._policy.fmt.epsilon), total, squares)
+        in_range = partial(bounds.within_f32, flushes=rounding_model >= RoundingModel.FLUSH)
+        return computed(in_range, total) if rounding_model >= RoundingModel.RANGE else total
+
+    def _call(self, node: Node, rounds: bool) -> Step:
+        op = catalogue.lookup(node.function, len(node.args))
+        names = [*(i.name for i in op.inputs), *op.parameters]
+        operands = (self._step(operand, rounds) for operand in operands_of(node))
+        callee = BoundsCompiler(
+            self._policy, dict(zip(names, operands, strict=True)), {}, self._count
+        )
+        accurate = (
+            op.forward.accurate if self._policy.rounding_model is RoundingModel.NOISE else None
+        )
+        return callee._step(parse(accurate or op.forward.usual).root, rounds=False)
+
+
+def _constant(value: float, policy: Policy) -> Step:
+    values = np.array([value])
+    point = bounds.spanning([values, values.astype(np.float32)])
+    is_rounded = policy.rounding_model >= RoundingModel.CONSTANTS and not policy.wide_literals
+    return Step(constant=bounds.perhaps_rounded(point, policy.fmt, False) if is_rounded else point)

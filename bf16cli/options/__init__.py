@@ -1,0 +1,1 @@
+"""The keywords that several commands take, and their parsing into typed settings."""

@@ -1,0 +1,12 @@
+"""The options of `matmul` and `attention`."""
+
+from typing import Annotated, TypedDict
+
+from bf16cli.options.keywords import About, Data, data_option
+
+
+class ContractionKeywords(TypedDict, total=False):
+    transpose_b: Annotated[bool, About("B is a linear layer's weight: a row for each output.")]
+    causal: Annotated[bool, About("A query attends to no later key.")]
+    scale: Annotated[float, About("The factor on attention's scores. Default: 1/sqrt(head size).")]
+    mask: Annotated[Data, data_option("Attention's mask: true attends, or a value to add.")]

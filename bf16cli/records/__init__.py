@@ -1,1 +1,0 @@
-"""What the analyses return. Field names are the JSON keys."""

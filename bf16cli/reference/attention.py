@@ -1,0 +1,330 @@
+"""Attention in blocks of queries, so that the whole matrix of scores is never held."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
+from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.op import Compute
+from bf16cli.reference.blocked import (
+    BoundedResult,
+    Contraction,
+    Costs,
+    Placed,
+    broadcasts_to,
+    running_sum,
+    stacked,
+)
+from bf16cli.reference.formula.problem import Method
+from bf16cli.tensors.pairing import describe
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.text import joined, shape_text
+
+# The room is this many times the L2 norm of the largest errors that the weights can cause. A
+# rounding error's largest is 1.73 times its rms, so that is 6 standard deviations or more.
+_TIMES_THE_NORM = 3.5
+# But it is no more than this many times their sum.
+_TIMES_THE_SUM = 1.25
+
+
+def exponentials(scores: Array) -> Array:
+    """exp of each score less its row's largest. They are zero in a row that sees no key."""
+    top = scores.max(axis=-1, keepdims=True)
+    shifted: Array = scores - np.where(top == -np.inf, 0, top)
+    return np.exp(shifted, out=shifted)
+
+
+def totals(weights: Array) -> Array:
+    """Each row's sum, or 1 for a row of zeros."""
+    total: Array = weights.sum(axis=-1, keepdims=True)
+    return np.where(total == 0, 1, total)
+
+
+def softmax(scores: Array) -> Array:
+    weights = exponentials(scores)
+    weights /= totals(weights)
+    return weights
+
+
+@fast_dataclass
+class Scene:
+    """A block's queries, with the keys and values of their heads."""
+
+    attention: "Attention"
+    block: Array
+    q: Array
+    k: Array
+    v: Array
+    # What is added to the scores: -inf hides a key.
+    mask: Array | None
+    # A query sees the keys up to its own place plus this. None hides none.
+    diagonal: int | None
+
+    @cached_property
+    def products(self) -> Array:
+        products: Array = self.q @ self.k.mT
+        return products
+
+    @property
+    def places(self) -> Array:
+        """Each query's place in its own head."""
+        return self.block[..., None] % self.attention.height
+
+    @cached_property
+    def hidden(self) -> Array | None:
+        hidden = None if self.mask is None else self.mask == -np.inf
+        if self.diagonal is None:
+            return hidden
+        is_later: Array = np.arange(self.k.shape[1]) > self.places + self.diagonal
+        return is_later if hidden is None else hidden | is_later
+
+    def masked(self, scores: Array | None = None) -> Array:
+        """The scores with the masks applied. They are the right ones, unless others are given."""
+        scores = self.products * self.attention.scale if scores is None else scores.copy()
+        if self.mask is not None:
+            scores += self.mask
+        if self.hidden is not None:
+            np.copyto(scores, -np.inf, where=self.hidden)
+        return scores
+
+    def mixed(self, weights: Array) -> Array:
+        """weights @ V, where a NaN or inf in V reaches only the queries that can see it."""
+        mixed: Array = weights @ self.v
+        if self.hidden is None or (is_finite := np.isfinite(self.v)).all():
+            return mixed
+        sees_one = (~self.hidden).astype(np.float32) @ ~is_finite > 0
+        return np.where(sees_one, mixed, weights @ np.where(is_finite, self.v, 0))
+
+    def output(self, scores: Array | None = None) -> Array:
+        return self.mixed(softmax(self.masked(scores)))
+
+
+def flash(fmt: Format, scene: Scene) -> Array:
+    """The weights are rounded first, and divided by their sum at the end."""
+    weights = exponentials(scene.masked())
+    output: Array = scene.mixed(round_array(weights, fmt)) / totals(weights)
+    return output
+
+
+def cast_softmax(fmt: Format, scene: Scene) -> Array:
+    return scene.mixed(round_array(softmax(scene.masked()), fmt))
+
+
+def stepwise(fmt: Format, scene: Scene) -> Array:
+    scores = round_array(round_array(scene.products, fmt) * scene.attention.scale, fmt)
+    return scene.mixed(round_array(softmax(round_array(scene.masked(scores), fmt)), fmt))
+
+
+def accumulated(fmt: Format, scene: Scene) -> Array:
+    weights, v = softmax(scene.masked()), scene.v
+    return running_sum((weights[:, :, n, None] * v[:, None, n] for n in range(v.shape[1])), fmt)
+
+
+def _repeats(keys: Array) -> Array:
+    """How often each key occurs in its head. Equal keys make equal rounding errors."""
+    blend = np.random.default_rng(0).random((len(keys), 1, keys.shape[2]))
+    hashes = (keys * blend).sum(axis=2).ravel()
+    _, kind, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    return counts[kind].reshape(len(keys), -1, 1)
+
+
+@fast_dataclass(kw_only=True)
+class Attention(Contraction[Scene]):
+    name = "attention"
+    scale: float
+    is_causal: bool
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return {"scale": self.scale}
+
+    @property
+    def costs(self) -> Costs:
+        # A row of scores has several temporaries.
+        features = self.given["q"].shape[-1] + self.width
+        return Costs(3 * (self.depth + features), 2 * self.depth * features)
+
+    @property
+    def summed_axes(self) -> dict[str, int]:
+        return {"q": -1, "k": -1, "v": -2}
+
+    def on(self, given: Mapping[str, Tensor]) -> "Attention":
+        return pose_attention(given, self.scale, self.is_causal)
+
+    def scene(self, block: Array, kind: DTypeLike = np.float64, skips: bool = False) -> Scene:
+        """If it `skips`, a causal scene leaves out the keys that none of its queries sees."""
+        keys = self.depth
+        if skips and self.is_causal:
+            keys = min(keys, int((block % self.height).max()) + 1)
+        k, v = (self.inner_rows(name, block, 0, keys).astype(kind) for name in "kv")
+        mask = self.rows("mask", block)[..., :keys] if "mask" in self.operands else None
+        if mask is not None and self.given["mask"].element.is_integer:
+            mask = np.where(mask, np.float32(0), np.float32(-np.inf))
+        q = self.rows("q", block).astype(kind)
+        return Scene(self, block, q, k, v, mask, 0 if self.is_causal else None)
+
+    def exact(self, block: Array) -> Array:
+        return self.scene(block, skips=True).output()
+
+    def weights_format(self, fmt: Format) -> Format:
+        """The weights are multiplied with V, so a kernel may cast them to its format."""
+        own = self.given["v"].narrow_format
+        return own if isinstance(own, FloatFormat) else fmt
+
+    def _weight_errors(self, scene: Scene, weights: Array, fmt: Format) -> Array:
+        """The most that each weight may err, by the f32 noise of its score and by its cast."""
+        narrow = self.weights_format(fmt)
+        # An absolute error of a score is a relative one of its weight.
+        factor = UNIT * abs(self.scale) * (2 * math.sqrt(scene.q.shape[2]) + 2)
+        q, k = (np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0) for x in (scene.q, scene.k))
+        errors: Array = (factor * q) @ k.mT
+        # Those of exp, of the cast, and of the largest score, which is subtracted.
+        errors += 32 * UNIT + narrow.epsilon / 2 + errors.max(axis=2, keepdims=True) / 4
+        if scene.mask is not None:
+            # A large mask swallows the digits of the score.
+            errors += 4 * UNIT * np.abs(scene.mask).clip(max=1 / UNIT)
+        errors *= weights
+        # Small weights underflow. In 8 bits they must be cast before they are divided by the sum.
+        top = weights.max(axis=2, keepdims=True) if narrow.width <= 8 else 1
+        errors += np.minimum(weights, max(narrow.min_positive / 2, F32.min_normal) * top)
+        return errors
+
+    def _error_bound(self, scene: Scene, weights: Array, exact: Array, fmt: Format) -> Array:
+        errors = self._weight_errors(scene, weights, fmt)
+        # In units of each column's largest value, so that f32 can hold the squares.
+        v = np.nan_to_num(np.abs(scene.v), posinf=0)
+        unit = v.max(axis=1, keepdims=True) + F32.min_normal
+        v, size = (v / unit).astype(np.float32), np.abs(exact) / unit
+        # A weight's error moves the result through its value, and through the sum of the weights.
+        summed = errors @ v + errors.sum(axis=2, keepdims=True) * size
+        squares, repeats = np.square(errors, out=errors), _repeats(scene.k).astype(np.float32)
+        norm = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
+        # The squares of tiny errors underflow, and then their sum must decide.
+        norm += math.sqrt(self.depth * F32.min_normal)
+        # Weights that are nearly equal round the same way.
+        common = self.weights_format(fmt).epsilon / 2 * size
+        of_weights = np.minimum(_TIMES_THE_NORM * norm + common, _TIMES_THE_SUM * summed)
+        of_sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
+        # Any weight, and any product, may be flushed once it is near the end of f32's range.
+        of_flushes = F32.min_normal * (2 * unit * v.sum(axis=1, keepdims=True) + self.depth)
+        error_bound: Array = unit * (of_weights + of_sums) + of_flushes
+        return error_bound
+
+    def bounded(self, block: Array, fmt: Format) -> BoundedResult:
+        scene = self.scene(block, skips=not self._has_specials)
+        weights = softmax(scene.masked())
+        exact = scene.mixed(weights)
+        conventional, weights = exact.copy(), weights.astype(np.float32)
+        if (sees_none := ~weights.any(axis=2)).any():
+            # JAX hides keys by a large finite number, so a query that sees none takes their mean.
+            means = self.inner_rows("v", block, 0, self.depth).mean(axis=1, dtype=np.float64)
+            conventional[sees_none] = means[np.nonzero(sees_none)[0]]
+        if self._has_specials:
+            # A hidden NaN or inf may spread, unless a kernel skips its block. 0 times it is NaN.
+            hidden = scene.v.sum(axis=1, keepdims=True) + scene.k.sum((1, 2), keepdims=True)
+            conventional += 0 * hidden
+        return BoundedResult(exact, self._error_bound(scene, weights, exact, fmt), conventional)
+
+    @cached_property
+    def _has_specials(self) -> bool:
+        return self.nonfinite_inputs() > 0
+
+    def computed(self, block: Array, method: Method) -> Array:
+        scene = self.scene(block, np.float32, skips=True)
+        if method.accumulator:
+            return accumulated(method.accumulator, scene)
+        return stepwise(method.fmt, scene) if method.compute is Compute.STEPWISE else scene.output()
+
+    def pieces(self, positions: Array) -> Iterator[Placed[Scene]]:
+        return ((at, self.scene(block), picks) for at, block, picks in self.blocks(positions))
+
+    def ways(self, fmt: Format) -> dict[str, Callable[[Scene], Array]]:
+        return {
+            "f32 accumulator": partial(accumulated, F32),
+            "rounded weights (flash)": partial(flash, fmt),
+            "rounded scores (eager)": partial(stepwise, fmt),
+            "f16 accumulator": partial(accumulated, F16),
+            "bf16 accumulator": partial(accumulated, BF16),
+        }
+
+    @cached_property
+    def interleaved(self) -> "Attention":
+        """With query head h on key head h % groups, and not h // (heads / groups)."""
+        batch = self.shape[:-2]
+        heads = {n: _for_each_head(self.given[n], batch, is_interleaved=True) for n in "kv"}
+        return replace(self, operands={**self.operands, **heads})
+
+
+def _for_each_head(tensor: Tensor, batch: tuple[int, ...], is_interleaved: bool = False) -> Tensor:
+    """K or V, with each of its heads repeated for the query heads that share it."""
+    if len(tensor.shape) < 3:
+        return stacked(tensor, (*batch, *tensor.shape))
+    *outer, groups, keys, features = tensor.shape
+    sharing = batch[-1] // groups
+    own, full = (groups, 1), (groups, sharing)
+    if is_interleaved:
+        own, full = (1, groups), (sharing, groups)
+    grouped = replace(tensor, shape=(*outer, *own, keys, features))
+    return stacked(grouped, (*batch[:-1], *full, keys, features))
+
+
+def _batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    def refusal(why: str) -> InputError:
+        shapes = joined([describe(tensor) for tensor in (q, k, v)])
+        return InputError(
+            f"Shapes do not fit attention: {shapes}. {why} The axes are (batch, heads, tokens,"
+            " features)."
+        )
+
+    if min(len(tensor.shape) for tensor in (q, k, v)) < 2:
+        raise refusal("Each needs two axes or more.")
+    if q.shape[-1] != k.shape[-1]:
+        raise refusal("Queries and keys must have as many features.")
+    if k.shape[-2] != v.shape[-2]:
+        raise refusal("Keys and values must have as many tokens.")
+    heads = q.shape[-3] if len(q.shape) > 2 else 1
+    # Key heads that divide the query heads count as that many.
+    shared = [
+        (*t.shape[:-3], heads) if len(t.shape) > 2 and heads % t.shape[-3] == 0 else t.shape[:-2]
+        for t in (k, v)
+    ]
+    try:
+        return np.broadcast_shapes(q.shape[:-2], *shared)
+    except ValueError:
+        raise refusal(
+            "The key heads must divide the query heads, and each batch axis must match or be 1."
+        ) from None
+
+
+def pose_attention(given: Mapping[str, Tensor], scale: float | None, is_causal: bool) -> Attention:
+    q, k, v = given["q"], given["k"], given["v"]
+    batch, (height, features), (depth, width) = _batch_shape(q, k, v), q.shape[-2:], v.shape[-2:]
+    if scale is not None and not math.isfinite(scale):
+        raise InputError(f"`scale` must be finite, not {scale}.")
+    operands = {"q": stacked(q, (*batch, height, features))}
+    operands |= {name: _for_each_head(given[name], batch) for name in "kv"}
+    if mask := given.get("mask"):
+        if not broadcasts_to(mask.shape, scores := (*batch, height, depth)):
+            raise InputError(
+                f"Shapes do not match: {describe(mask)}, but the scores have shape"
+                f" {shape_text(scores)}. A mask is broadcast from the last axis back."
+            )
+        operands["mask"] = stacked(mask, scores)
+    return Attention(
+        given=given,
+        operands=operands,
+        shape=(*batch, height, width),
+        height=height,
+        width=width,
+        depth=depth,
+        scale=features**-0.5 if scale is None else scale,
+        is_causal=is_causal,
+    )

@@ -1,0 +1,219 @@
+"""What the user asked to compute: a call on paired inputs, with the recipes that belong to it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.elements import Format
+from bf16cli.formats.rounding import Rounding
+from bf16cli.ops.call import Call
+from bf16cli.ops.chains import gives_one_per_row
+from bf16cli.ops.compiler import Policy
+from bf16cli.ops.op import WEIGHT, Compute, Extent, Op, Role
+from bf16cli.reference.formula.elementwise import ElementwiseJob
+from bf16cli.reference.formula.job import Ending, Job, Recipe
+from bf16cli.reference.formula.rows import RowJob
+from bf16cli.reference.formula.totals import TotalJob
+from bf16cli.report.records import Subject
+from bf16cli.tensors.pairing import pair, spread_weight
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.tensors.views import transposed
+from bf16cli.text import shape_text
+
+
+@fast_dataclass
+class Method:
+    """How to compute, beside the op's own options."""
+
+    fmt: Format
+    rounding: Rounding
+    compute: Compute
+    axis: int | None = None
+    # A narrow one. None is f32.
+    accumulator: Format | None = None
+    # The inputs that are taken as they are stored.
+    uncast: tuple[str, ...] = ()
+    # Whether a sound kernel must keep its constants in f32.
+    wide_constants: bool = False
+
+
+@fast_dataclass
+class Problem:
+    call: Call
+    method: Method
+    job: Job
+
+    @property
+    def fmt(self) -> Format:
+        return self.method.fmt
+
+    @property
+    def rows(self) -> RowJob | None:
+        return self.job if isinstance(self.job, RowJob) else None
+
+    @property
+    def is_along_last_axis(self) -> bool:
+        return bool(self.rows and self.rows.axes == tuple(sorted(self.rows.axes)))
+
+    @cached_property
+    def fused(self) -> Recipe:
+        """The usual formula in f32, on the cast inputs."""
+        rounding, parameters = self.method.rounding, tuple(self.call.parameters.items())
+        if divisor := self.call.divisor:
+            count = divisor.given if WEIGHT.name in self.method.uncast else divisor.cast
+            parameters += (("n", count), ("stored_n", divisor.stored))
+        policy = Policy(self.fmt, Compute.FUSED, rounding, wide_literals=self.method.wide_constants)
+        return Recipe(self.call.formula.root, policy, rounding.for_inputs(), parameters)
+
+    @cached_property
+    def exact(self) -> Recipe:
+        """The accurate form on the cast inputs, left in f64."""
+        ideal = self.fused.under(compute=Compute.IDEAL)
+        return replace(ideal, root=self.call.accurate, ending=Ending.RAW)
+
+    @property
+    def reference(self) -> Recipe:
+        given = {"n": self.call.divisor.given} if self.call.divisor else {}
+        parameters = tuple((dict(self.exact.parameters) | given).items())
+        return replace(self.exact, input_rounding=None, parameters=parameters)
+
+    @property
+    def result(self) -> Recipe:
+        # A reduced loss's accumulator is that of its total.
+        is_reached = self.call.ends_reduced or not self.call.reduction
+        accumulator = self.method.accumulator if is_reached else None
+        return self.recipe(self.method.compute).under(accumulator=accumulator)
+
+    @property
+    def totalled(self) -> "Problem":
+        """A loss, with its reduction as the one result."""
+        call = replace(self.call, ends_reduced=True)
+        if not self.rows:
+            return pose(call, self.job.tensors, self.method)
+        return Problem(call, self.method, TotalJob(**vars(replace(self.rows, result_shape=()))))
+
+    def written_as(self, form: str) -> Recipe:
+        return replace(self.fused, root=self.call.node(form))
+
+    def recipe(self, compute: Compute) -> Recipe:
+        if compute is Compute.IDEAL:
+            return replace(self.exact, ending=Ending.STORED)
+        if compute is Compute.STEPWISE and (forms := self.call.forms).partly_rounded:
+            form = forms.partly_rounded if self.is_along_last_axis else forms.off_last_axis
+            return self.written_as(form) if form else self.fused
+        return self.fused.under(compute=compute)
+
+    def framework_recipes(self) -> list[Recipe]:
+        """The op as the frameworks compute it."""
+        recipes = [self.fused]
+        for form in self.call.narrow:
+            compute = Compute.STEPWISE if form.rounds_each_step else Compute.FUSED
+            recipes.append(replace(self.fused, root=form.root).under(compute=compute))
+        return recipes
+
+    def subject(self) -> Subject:
+        call, job, method = self.call, self.job, self.method
+        direction = "backward from y" if call.variant.from_output else "backward"
+        usual = Compute.STEPWISE if call.forms.partly_rounded else call.op.default_compute
+        return Subject(
+            op=call.op.name,
+            dtype=self.fmt.name,
+            compute=method.compute.value,
+            rounding=method.rounding.mode.value,
+            count=job.count,
+            shape=job.shape,
+            result_shape=job.result_shape,
+            input_names=tuple(job.tensors),
+            parameters=dict(call.parameters),
+            direction=direction if call.variant.backward else "forward",
+            system=call.op.system if method.compute is usual and not method.accumulator else None,
+            reduction=call.reduction,
+            ftz=method.rounding.ftz,
+            is_partly_rounded=bool(call.forms.partly_rounded) and method.compute is usual,
+            implied_inputs=tuple(
+                i.name for i in call.inputs if i.keyword not in (None, *call.variant.keywords)
+            ),
+        )
+
+
+def _elementwise_job(
+    call: Call, tensors: Mapping[str, Tensor], method: Method, axis: int | None = None
+) -> ElementwiseJob:
+    """A weight of one axis lies along `axis`."""
+    weights = {i.name: tensors[i.name] for i in call.inputs if i.role is Role.WEIGHT}
+    if call.is_formula:
+        # Beside rows of its length, a vector is a weight or a bias.
+        widths = {t.shape[-1:] for t in tensors.values() if t.count > math.prod(t.shape[-1:])}
+        weights = {name: t for name, t in tensors.items() if t.shape in widths and t.has_shape}
+        # And a column holds one value for each row.
+        columns = {(*t.shape[:-1], 1) for t in tensors.values() if t.shape[1:] and t.shape[-1] > 1}
+        weights |= {name: t for name, t in tensors.items() if t.shape in columns and t.count > 1}
+    paired, leader = pair({name: t for name, t in tensors.items() if name not in weights})
+    if leader is None or leader.count == 1:
+        paired, leader = pair(tensors)
+    else:
+        for name, weight in weights.items():
+            paired[name] = spread_weight(weight, leader, axis)
+    shape, has_shape = (leader.shape, leader.has_shape) if leader else ((), False)
+    # A number counts as a list of one.
+    shape = shape if shape or has_shape else (1,)
+    ordered = {i.name: paired[i.name] for i in call.inputs}
+    quicker = {call.accurate: [*map(call.node, forms)]} if (forms := call.forms.quick) else {}
+    count = math.prod(shape)
+    signature = tuple(
+        replace(i, is_cast=False) if i.name in method.uncast else i for i in call.inputs
+    )
+    return ElementwiseJob(method.fmt, signature, ordered, shape, has_shape, shape, count, quicker)
+
+
+def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
+    """The one that is reduced, or None for all."""
+    rank = max(len(shape), 1)
+    if axis is None:
+        usual = {Extent.LAST_AXIS: rank - 1, Extent.CLASSES: min(1, rank - 1)}
+        return usual.get(op.reduces or Extent.EVERYTHING)
+    if not -rank <= axis < rank:
+        raise InputError(f"`axis={axis}` is out of range for shape {shape_text(shape)}.")
+    return axis % rank
+
+
+def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJob:
+    has_classes, axis = call.op.reduces is Extent.CLASSES, method.axis
+    axis = axis_of(call.op, axis, tensors["x"].shape) if has_classes else axis
+    flat = _elementwise_job(call, tensors, method, axis)
+    shape, rank, axis = flat.shape, len(flat.shape), axis_of(call.op, axis, flat.shape)
+    if not rank or axis is None:
+        kept, axes = tuple[int, ...](), tuple(range(rank))
+    else:
+        kept = tuple(other for other in range(rank) if other != axis)
+        axes = (*kept, axis)
+    rows = tuple(shape[other] for other in kept)
+    one_per_row = (call.op.gives_one_per_row and not call.variant.backward) or call.ends_reduced
+    if call.is_formula:
+        arrays = [name for name, tensor in tensors.items() if tensor.count > 1]
+        one_per_row = gives_one_per_row(call.formula.root, arrays)
+    return RowJob(
+        method.fmt,
+        flat.signature,
+        {name: transposed(t, axes) if t.count > 1 else t for name, t in flat.tensors.items()},
+        shape,
+        flat.has_shape,
+        rows if one_per_row else shape,
+        flat.count // math.prod(rows),
+        axes,
+        one_per_row,
+    )
+
+
+def pose(call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
+    if method.axis is not None and not call.op.reduces:
+        raise InputError(f"`axis` belongs to the reductions, and {call.op.name} is not one.")
+    if method.accumulator and method.compute is Compute.IDEAL:
+        raise InputError('`compute="ideal"` has no accumulator. Drop it, or drop `accumulate`.')
+    if call.op.reduces or call.ends_reduced:
+        problem = Problem(call, method, _row_job(call, tensors, method))
+        return problem.totalled if call.op.reduces and call.ends_reduced else problem
+    return Problem(call, method, _elementwise_job(call, tensors, method))

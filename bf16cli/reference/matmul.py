@@ -1,0 +1,290 @@
+"""Matrix products in bands of rows, with B streamed past each band and BLAS doing the work."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.arrays import Array, round_array
+from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.op import Compute
+from bf16cli.reference.blocked import (
+    BLOCK,
+    BoundedResult,
+    Contraction,
+    Costs,
+    Placed,
+    broadcasts_to,
+    running_sum,
+    stacked,
+)
+from bf16cli.reference.formula.problem import Method
+from bf16cli.tensors.pairing import describe
+from bf16cli.tensors.tensor import Tensor, spans
+from bf16cli.tensors.views import transposed
+from bf16cli.text import shape_text
+
+# Tiles this wide keep a band's temporaries small.
+_TILE = 1024
+# The significant bits of the accumulator of Hopper's fp8 tensor cores.
+_HOPPER_BITS = 14
+# The exponent that stands for that of zero.
+_NO_EXPONENT = -1000
+
+
+@fast_dataclass
+class Terms:
+    """The factors of some results, in a row for each. Its sums leave out the bias."""
+
+    matmul: "Matmul"
+    positions: Array
+    a: Array
+    b: Array
+
+    @cached_property
+    def products(self) -> Array:
+        products: Array = self.a.astype(np.float64) * self.b
+        return products
+
+    @cached_property
+    def total(self) -> Array:
+        total: Array = self.products.sum(axis=1)
+        return total
+
+    @cached_property
+    def bias(self) -> Array:
+        return self.matmul.bias_at(self.positions)
+
+    def sums_of(self, step: int) -> Array:
+        """The sums of each `step` terms: a row for each such part, and a column for each result."""
+        starts = np.arange(0, self.a.shape[1], step)
+        return np.add.reduceat(self.products, starts, axis=1).T.astype(np.float32, order="C")
+
+
+def accumulated(fmt: Format, step: int, terms: Terms) -> Array:
+    total: Array = running_sum(terms.sums_of(step), fmt) + terms.bias
+    return total
+
+
+def hopper_fp8(terms: Terms, group: int = 32, moved_every: int | None = None) -> Array:
+    """Aligns `group` products and the sum to the largest exponent, truncates each, and adds.
+
+    That is the model of Khattak and Mikaitis (arXiv 2512.07004). A kernel may move the sum to an
+    f32 accumulator every `moved_every` terms.
+    """
+    depth, products = terms.a.shape[1], terms.products
+    exponents = np.frexp(terms.a)[1] + np.frexp(terms.b)[1] - 2
+    exponents[products == 0] = _NO_EXPONENT
+    total = terms.bias.copy()
+    for stretch in spans(0, depth, moved_every or depth):
+        held = np.zeros(total.size)
+        for start, stop in spans(*stretch, group):
+            held_exponent = np.where(held == 0, _NO_EXPONENT, np.frexp(held)[1] - 1)
+            largest = np.maximum(exponents[:, start:stop].max(axis=1), held_exponent)
+            unit = np.ldexp(1.0, largest + 1 - _HOPPER_BITS)
+            units = np.trunc(products[:, start:stop] / unit[:, None]).sum(axis=1)
+            fraction, power = np.frexp((units + np.trunc(held / unit)) * unit)
+            held = np.ldexp(np.trunc(np.ldexp(fraction, _HOPPER_BITS)), power - _HOPPER_BITS)
+        total += held
+    return np.where(np.isfinite(terms.total), total, terms.total + terms.bias)
+
+
+@fast_dataclass(kw_only=True)
+class Matmul(Contraction[Terms]):
+    name = "matmul"
+    transposes_b: bool
+
+    @property
+    def has_bias(self) -> bool:
+        return "bias" in self.operands
+
+    @property
+    def _step(self) -> int:
+        """How many terms are added at once.
+
+        `reach` sees the running sum only between steps. What it can gain unseen in so few terms is
+        covered by the room for noise.
+        """
+        return max(1, min(max(32, 4 * math.isqrt(self.depth)), BLOCK // self.width))
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(self.depth + self.width, min(self._step, self.depth) * self.width)
+
+    @property
+    def summed_axes(self) -> dict[str, int]:
+        return {"a": -1, "b": -1 if self.transposes_b else -2}
+
+    def on(self, given: Mapping[str, Tensor]) -> "Matmul":
+        return pose_matmul(given, self.transposes_b)
+
+    def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
+        """Some columns of the result, and the parts of A and B that give one step of their sums."""
+        a = self.rows("a", block)
+        for start, stop in spans(0, self.depth, self._step):
+            b = self.inner_rows("b", block, start, stop)
+            for columns in (slice(*span) for span in spans(0, self.width, _TILE)):
+                yield columns, a[..., start:stop], b[..., columns]
+
+    def _summed(self, block: Array, prepare: Callable[[Array], Array], kind: type) -> Array:
+        total: Array = np.zeros((*block.shape, self.width), kind)
+        for columns, a, b in self._tiles(block):
+            total[..., columns] += prepare(a.astype(kind)) @ prepare(b.astype(kind))
+        return total
+
+    def _bias(self, block: Array) -> Array | float:
+        return self.rows("bias", block) if self.has_bias else 0.0
+
+    def bias_at(self, positions: Array) -> Array:
+        if not self.has_bias:
+            return np.zeros(positions.size)
+        return self.cast("bias", self.operands["bias"].take(positions)).astype(np.float64)
+
+    def exact(self, block: Array) -> Array:
+        return self._summed(block, np.asarray, np.float64) + self._bias(block)
+
+    def norms(self, block: Array) -> Array:
+        """The L2 norm of each result's terms."""
+        return np.sqrt(self._summed(block, np.square, np.float64))
+
+    @cached_property
+    def repeats(self) -> float:
+        """How often a term recurs in its sum, to 12 bits. Equal terms make equal errors."""
+        most = 1.0
+        for _, terms, _ in self.pieces(self.drawn(16)):
+            fraction, power = np.frexp(terms.products)
+            for row in np.ldexp(np.rint(4096 * fraction), power):
+                counts = np.unique(row[np.isfinite(row) & (row != 0)], return_counts=True)[1]
+                most = max(most, float(counts @ counts / max(1, counts.sum())))
+        return most
+
+    def bounded(self, block: Array, fmt: Format) -> BoundedResult:
+        exact = np.zeros((*block.shape, self.width))
+        # The sum of the terms' magnitudes, and the largest magnitude of the running sum.
+        mass, peak = np.zeros(exact.shape, np.float32), np.zeros(exact.shape, np.float32)
+        for columns, a, b in self._tiles(block):
+            so_far = exact[..., columns]
+            so_far += a.astype(np.float64) @ b.astype(np.float64)
+            mass[..., columns] += np.abs(a) @ np.abs(b)
+            np.maximum(peak[..., columns], np.abs(so_far, dtype=np.float32), out=peak[..., columns])
+        bias, depth = self._bias(block), self.depth
+        # No partial sum, in any order, is larger than half the mass and half the peak. Rounding
+        # errors of that size add up as a random walk, which goes further where they repeat.
+        walk = UNIT * math.sqrt((depth + 1) * max(16, self.repeats))
+        # Tensor cores truncate, so their errors add up in line.
+        drift = UNIT * depth
+        # The room is walk * (mass + peak) / 2 + drift * peak, computed in place.
+        error_bound = mass.clip(max=F32.max_value, out=mass)
+        error_bound *= walk / 2
+        error_bound += np.multiply(peak, walk / 2 + drift, out=peak)
+        # The bias may be in every partial sum, and some kernels flush their subnormal terms.
+        error_bound += (walk + drift) * np.abs(bias) + (depth + 1) * F32.min_normal
+        exact += bias
+        return BoundedResult(exact, error_bound, exact)
+
+    def computed(self, block: Array, method: Method) -> Array:
+        if narrow := method.accumulator:
+            total = np.zeros((*block.shape, self.width), np.float32)
+            for columns, a, b in self._tiles(block):
+                products = (a[:, :, k, None] * b[:, None, k] for k in range(a.shape[2]))
+                total[..., columns] = running_sum(products, narrow, total[..., columns])
+        else:
+            total = self._summed(block, np.asarray, np.float32)
+        if method.compute is Compute.STEPWISE and self.has_bias:
+            start = int(block[0, 0]) * self.width
+            total = round_array(total, method.fmt, method.rounding, start, stream=1)
+        return total + self._bias(block)
+
+    def terms(self, positions: Array) -> Terms:
+        rows, columns = np.divmod(positions, self.width)
+        wanted, row_of = np.unique(rows, return_inverse=True)
+        a = self.rows("a", wanted)[row_of]
+        # The first row of each matrix is enough to find its B.
+        firsts, matrix_of = np.unique(rows - rows % self.height, return_inverse=True)
+        b = [
+            self.inner_rows("b", firsts[:, None], *span)[matrix_of, :, columns]
+            for span in spans(0, self.depth, max(1, BLOCK // (firsts.size * self.width)))
+        ]
+        return Terms(self, positions, a, np.concatenate(b, axis=1))
+
+    def pieces(self, positions: Array) -> Iterator[Placed[Terms]]:
+        for start, stop in spans(0, positions.size, max(1, BLOCK // 2 // self.depth)):
+            at = np.arange(start, stop)
+            yield at, self.terms(positions[at]), at - start
+
+    def ways(self, fmt: Format) -> dict[str, Callable[[Terms], Array]]:
+        return {
+            "f32 accumulator": partial(accumulated, F32, 1),
+            "14-bit accumulator": hopper_fp8,
+            "f16 accumulator": partial(accumulated, F16, 1),
+            "bf16 accumulator": partial(accumulated, BF16, 1),
+        }
+
+    @cached_property
+    def misread(self) -> "Matmul":
+        """The product of a kernel that reads B's memory by columns for rows, or the reverse."""
+        b = self.given["b"]
+        flipped = replace(b, shape=(*b.shape[:-2], *b.shape[-2:][::-1]))
+        other = pose_matmul({**self.given, "b": flipped}, not self.transposes_b)
+        return replace(other, casts=self.casts)
+
+
+def _matrix_shapes(a: Tensor, b: Tensor, transposes_b: bool) -> tuple[tuple[int, ...], ...]:
+    """The shapes of the batch, of A and of B. A vector is a row as A, and a column as B."""
+    if not a.shape or not b.shape:
+        raise InputError(f"matmul needs an axis to sum: {describe(a)}, and {describe(b)}.")
+    left = a.shape if len(a.shape) > 1 else (1, *a.shape)
+    right = b.shape if len(b.shape) > 1 else (*b.shape, 1)
+    if transposes_b and len(b.shape) > 1:
+        right = (*right[:-2], right[-1], right[-2])
+    mismatch = f"Shapes do not fit a matmul: {describe(a)}, and {describe(b)}."
+    if left[-1] != right[-2]:
+        advice = ""
+        if not a.has_shape or not b.has_shape:
+            advice = " Values without a shape count as a vector: save a matrix as .npy."
+        elif len(b.shape) > 1 and left[-1] == right[-1]:
+            advice = f" They fit {'without' if transposes_b else 'with'} `transpose_b=True`."
+        raise InputError(f"{mismatch} It would sum {left[-1]} against {right[-2]} values.{advice}")
+    try:
+        return np.broadcast_shapes(left[:-2], right[:-2]), left[-2:], right[-2:]
+    except ValueError:
+        raise InputError(f"{mismatch} Each batch axis must match or be 1.") from None
+
+
+def pose_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
+    a, b = given["a"], given["b"]
+    batch, (height, depth), (_, width) = _matrix_shapes(a, b, transposes_b)
+    rank = len(b.shape)
+    # A vector gives the result no axis.
+    shape = (*batch, height) if len(a.shape) > 1 else batch
+    shape = (*shape, width) if rank > 1 else shape
+    if transposes_b and rank > 1:
+        b = transposed(b, (*range(rank - 2), rank - 1, rank - 2))
+    b = replace(b, shape=(*b.shape[:-2], depth, width))
+    # With one B for all, the batch is only more rows, and B is read far less often.
+    if b.count == depth * width:
+        batch, height = (), a.count // depth
+    operands = {"a": stacked(a, (*batch, height, depth)), "b": stacked(b, (*batch, depth, width))}
+    if bias := given.get("bias"):
+        own = bias.shape if bias.count > 1 else ()
+        if not broadcasts_to(own, shape):
+            raise InputError(
+                f"Shapes do not match: {describe(bias)}, but the product has shape"
+                f" {shape_text(shape)}. A bias is broadcast from the last axis back."
+            )
+        spread = stacked(replace(bias, shape=own), shape)
+        operands["bias"] = replace(spread, shape=(*batch, height, width))
+    return Matmul(
+        given=given,
+        operands=operands,
+        shape=shape,
+        height=height,
+        width=width,
+        depth=depth,
+        transposes_b=transposes_b,
+    )

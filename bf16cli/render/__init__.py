@@ -1,1 +1,0 @@
-"""Turns records into screens, JSON and plots."""

@@ -1,0 +1,1 @@
+"""What all reports share: their base class and records, the screen, JSON and plots."""

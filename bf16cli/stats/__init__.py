@@ -1,0 +1,1 @@
+"""Error statistics that merge in order, and the workers that gather them."""

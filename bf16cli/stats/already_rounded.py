@@ -1,0 +1,122 @@
+"""Notices wide data that was rounded before it was saved, and tells it from integers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
+from itertools import chain
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array, is_exact, spacing
+from bf16cli.formats.elements import BF16, F16, Format
+from bf16cli.report.records import Finding
+from bf16cli.tensors.tensor import Tensor
+from bf16cli.text import listed
+
+# The formats that a run commonly rounds to before its results are widened and saved.
+HALF_FORMATS = (BF16, F16)
+# Evidence is counted in bits: a value that lies on a grid 2^k times as coarse as it need be gives
+# k. With this many, the chance of a coincidence is under 1%.
+_ENOUGH_BITS = 7
+# Round numbers such as 3000 lie on coarse grids by design, so the claim of a rounding takes more.
+_BITS_OF_A_ROUNDING = 3 * _ENOUGH_BITS
+# Enough values to show a grid, and few enough to cost nothing beside the tensor's own pass.
+_SAMPLE = 1 << 12
+
+
+class Whole(Enum):
+    """Why all the values of a tensor are whole numbers."""
+
+    INTEGERS = auto()
+    # The type that they are stored in has no fractions at their size.
+    STORED = auto()
+    # Nor has a narrower format, which they were rounded to.
+    ROUNDED = auto()
+    UNKNOWN = auto()
+
+
+def _sample(tensor: Tensor) -> Array:
+    """Finite values other than zero, from where the first of them lie."""
+    for values in chain([tensor.values(0, min(tensor.count, _SAMPLE))], tensor.chunks()):
+        if (kept := values[np.isfinite(values) & (values != 0)]).size:
+            return np.asarray(kept[:_SAMPLE])
+    return np.empty(0)
+
+
+def _uses_last_bit(values: Array, fmt: Format) -> Array:
+    found: Array = values / spacing(values, fmt) % 2 == 1
+    return found
+
+
+def _why_whole(sample: Array, fmt: Format) -> Whole:
+    """For whole numbers that are all exact in the format."""
+    distinct = np.unique(sample).astype(np.float64)
+    bits = np.log2(spacing(distinct, fmt))
+    has_repeats = 2 * distinct.size <= sample.size
+    is_count = distinct.size == sample.size > 2 and not np.diff(distinct, 2).any()
+    if -bits[bits < 0].sum() >= _ENOUGH_BITS or is_count:
+        return Whole.INTEGERS
+    # A rounding merges neighbours, and its grid follows the format's from one binade to the next.
+    binades = np.unique(bits[(bits > 0) & _uses_last_bit(distinct, fmt)]).size
+    is_rounded = binades + has_repeats > 1 and bits[bits > 0].sum() >= _BITS_OF_A_ROUNDING
+    return Whole.ROUNDED if is_rounded else Whole.UNKNOWN
+
+
+def why_whole(tensor: Tensor) -> tuple[Whole, Format | None]:
+    """For a tensor of whole numbers. With the cause comes the format that may have made them so."""
+    if tensor.is_literal or not tensor.element.is_float or not (sample := _sample(tensor)).size:
+        return Whole.INTEGERS, None
+    stored = tensor.element.fmt
+    for fmt in () if tensor.narrow_format else HALF_FORMATS:
+        if is_exact(sample, fmt).all() and tensor.is_exact_in(fmt):
+            return _why_whole(sample, fmt), fmt
+    if stored and _why_whole(sample, stored) is not Whole.INTEGERS:
+        return Whole.STORED, stored
+    return Whole.INTEGERS, None
+
+
+def _fills(sample: Array, fmt: Format) -> bool:
+    """Whether the values use all the format's digits, as rounded measurements do.
+
+    A grid such as 0.25, 0.5, 0.75 does so only at its top, so the smallest values are asked.
+    """
+    fractional = np.unique(np.abs(sample[sample != np.rint(sample)]))
+    if not fractional.size:
+        return _why_whole(sample, fmt) is Whole.ROUNDED
+    smallest = fractional[: max(_ENOUGH_BITS, fractional.size // 4)]
+    return bool(_uses_last_bit(smallest, fmt).any())
+
+
+def _rounded_to(tensor: Tensor, formats: Sequence[Format], known: Format | None) -> Format | None:
+    if not tensor.element.is_float or tensor.is_literal or tensor.narrow_format or tensor.quantised:
+        return None
+    sample = _sample(tensor)
+    for fmt in formats if sample.size else ():
+        may_be = is_exact(sample, fmt).all() and _fills(sample, fmt)
+        if may_be and (fmt is known or tensor.is_exact_in(fmt)):
+            return fmt
+    return None
+
+
+def already_rounded(
+    tensors: Iterable[Tensor],
+    fmt: Format | None,
+    others: Sequence[Format] = (),
+    is_known_exact: Callable[[Tensor], bool] = lambda tensor: False,
+) -> Iterator[Finding]:
+    """A finding for each format that data was rounded to: that of the cast, or one of `others`."""
+    formats = [*dict.fromkeys(filter(None, [fmt, *others]))]
+    rounded: dict[Format, list[Tensor]] = {}
+    for tensor in tensors:
+        if found := _rounded_to(tensor, formats, fmt if is_known_exact(tensor) else None):
+            rounded.setdefault(found, []).append(tensor)
+    for found, group in rounded.items():
+        effect = (
+            "the cast only looks harmless" if found is fmt else "that error is not counted here"
+        )
+        yield Finding(
+            "already-rounded",
+            sum(tensor.count for tensor in group),
+            f"Every value of {listed([tensor.name for tensor in group], 3)} is already exact"
+            f" in {found.name}: it was rounded to {found.name} before it was saved, so {effect}."
+            " Save it from an f32 run to see the cost.",
+        )

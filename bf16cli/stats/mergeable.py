@@ -1,0 +1,33 @@
+"""Totals that workers gather over parts of the data, and that merge in the parts' order."""
+
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Self
+
+
+def merged_by(combine: Callable[[Any, Any], Any], default: Any = MISSING) -> Any:
+    """A field that does not merge by adding."""
+    return field(default=default, metadata={"merge": combine})
+
+
+def first(mine: Any, later: Any) -> Any:
+    return later if mine is None else mine
+
+
+def added(mine: Any, later: Any) -> Any:
+    if mine is None or later is None:
+        return first(mine, later)
+    if isinstance(mine, dict):
+        return {key: added(mine.get(key), later.get(key)) for key in mine | later}
+    return mine.merge(later) if isinstance(mine, Stats) else mine + later
+
+
+@dataclass
+class Stats:
+    """Plain data, since a worker process may send it."""
+
+    def merge(self, later: Self) -> Self:
+        for part in fields(self):
+            combine = part.metadata.get("merge", added)
+            setattr(self, part.name, combine(getattr(self, part.name), getattr(later, part.name)))
+        return self

@@ -1,0 +1,26 @@
+"""What a caller asks for beside the statistics of some results."""
+
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.elements import Format
+from bf16cli.stats.error_stats import ErrorStats, Worst
+from bf16cli.stats.profile import ProfileStats
+from bf16cli.stats.tolerance import GateStats, Tolerance
+
+
+@fast_dataclass
+class ReportOptions:
+    # How many of the worst elements to list.
+    top: int = 5
+    tolerance: Tolerance | None = None
+    is_plotted: bool = False
+    # Whether what the frameworks' own kernels lose is a fault too.
+    is_strict: bool = False
+    has_max_error: bool = False
+    # The causes that the user says are meant.
+    allowed: frozenset[str] = frozenset()
+    # Whether an axis of length 1 counts in a shape, as it does in the assertions.
+    wants_equal_shapes: bool = False
+
+    def tallies(self, fmt: Format) -> tuple[ErrorStats, GateStats | None, ProfileStats | None]:
+        gate = GateStats(self.tolerance) if self.tolerance else None
+        return ErrorStats(Worst(self.top)), gate, ProfileStats(fmt) if self.is_plotted else None
