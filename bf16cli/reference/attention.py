@@ -23,7 +23,7 @@ from bf16cli.reference.blocked import (
     running_sum,
     stacked,
 )
-from bf16cli.reference.formula.problem import Method
+from bf16cli.reference.method import Method
 from bf16cli.tensors.pairing import describe
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import joined, shape_text
@@ -55,7 +55,7 @@ def softmax(scores: Array) -> Array:
 
 
 @fast_dataclass
-class Scene:
+class QueryBlock:
     """A block's queries, with the keys and values of their heads."""
 
     attention: "Attention"
@@ -107,24 +107,26 @@ class Scene:
         return self.mixed(softmax(self.masked(scores)))
 
 
-def flash(fmt: Format, scene: Scene) -> Array:
+def flash(fmt: Format, query_block: QueryBlock) -> Array:
     """The weights are rounded first, and divided by their sum at the end."""
-    weights = exponentials(scene.masked())
-    output: Array = scene.mixed(round_array(weights, fmt)) / totals(weights)
+    weights = exponentials(query_block.masked())
+    output: Array = query_block.mixed(round_array(weights, fmt)) / totals(weights)
     return output
 
 
-def cast_softmax(fmt: Format, scene: Scene) -> Array:
-    return scene.mixed(round_array(softmax(scene.masked()), fmt))
+def cast_softmax(fmt: Format, query_block: QueryBlock) -> Array:
+    return query_block.mixed(round_array(softmax(query_block.masked()), fmt))
 
 
-def stepwise(fmt: Format, scene: Scene) -> Array:
-    scores = round_array(round_array(scene.products, fmt) * scene.attention.scale, fmt)
-    return scene.mixed(round_array(softmax(round_array(scene.masked(scores), fmt)), fmt))
+def stepwise(fmt: Format, query_block: QueryBlock) -> Array:
+    scores = round_array(round_array(query_block.products, fmt) * query_block.attention.scale, fmt)
+    return query_block.mixed(
+        round_array(softmax(round_array(query_block.masked(scores), fmt)), fmt)
+    )
 
 
-def accumulated(fmt: Format, scene: Scene) -> Array:
-    weights, v = softmax(scene.masked()), scene.v
+def accumulated(fmt: Format, query_block: QueryBlock) -> Array:
+    weights, v = softmax(query_block.masked()), query_block.v
     return running_sum((weights[:, :, n, None] * v[:, None, n] for n in range(v.shape[1])), fmt)
 
 
@@ -137,7 +139,7 @@ def _repeats(keys: Array) -> Array:
 
 
 @fast_dataclass(kw_only=True)
-class Attention(Contraction[Scene]):
+class Attention(Contraction[QueryBlock]):
     name = "attention"
     scale: float
     is_causal: bool
@@ -157,9 +159,11 @@ class Attention(Contraction[Scene]):
         return {"q": -1, "k": -1, "v": -2}
 
     def on(self, given: Mapping[str, Tensor]) -> "Attention":
-        return pose_attention(given, self.scale, self.is_causal)
+        return bind_attention(given, self.scale, self.is_causal)
 
-    def scene(self, block: Array, kind: DTypeLike = np.float64, skips: bool = False) -> Scene:
+    def query_block(
+        self, block: Array, kind: DTypeLike = np.float64, skips: bool = False
+    ) -> QueryBlock:
         """If it `skips`, a causal scene leaves out the keys that none of its queries sees."""
         keys = self.depth
         if skips and self.is_causal:
@@ -169,43 +173,48 @@ class Attention(Contraction[Scene]):
         if mask is not None and self.given["mask"].element.is_integer:
             mask = np.where(mask, np.float32(0), np.float32(-np.inf))
         q = self.rows("q", block).astype(kind)
-        return Scene(self, block, q, k, v, mask, 0 if self.is_causal else None)
+        return QueryBlock(self, block, q, k, v, mask, 0 if self.is_causal else None)
 
     def exact(self, block: Array) -> Array:
-        return self.scene(block, skips=True).output()
+        return self.query_block(block, skips=True).output()
 
     def weights_format(self, fmt: Format) -> Format:
         """The weights are multiplied with V, so a kernel may cast them to its format."""
         own = self.given["v"].narrow_format
         return own if isinstance(own, FloatFormat) else fmt
 
-    def _weight_errors(self, scene: Scene, weights: Array, fmt: Format) -> Array:
+    def _weight_errors(self, query_block: QueryBlock, weights: Array, fmt: Format) -> Array:
         """The most that each weight may err, by the f32 noise of its score and by its cast."""
         narrow = self.weights_format(fmt)
         # An absolute error of a score is a relative one of its weight.
-        factor = UNIT * abs(self.scale) * (2 * math.sqrt(scene.q.shape[2]) + 2)
-        q, k = (np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0) for x in (scene.q, scene.k))
+        factor = UNIT * abs(self.scale) * (2 * math.sqrt(query_block.q.shape[2]) + 2)
+        q, k = (
+            np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0)
+            for x in (query_block.q, query_block.k)
+        )
         errors: Array = (factor * q) @ k.mT
         # Those of exp, of the cast, and of the largest score, which is subtracted.
         errors += 32 * UNIT + narrow.epsilon / 2 + errors.max(axis=2, keepdims=True) / 4
-        if scene.mask is not None:
+        if query_block.mask is not None:
             # A large mask swallows the digits of the score.
-            errors += 4 * UNIT * np.abs(scene.mask).clip(max=1 / UNIT)
+            errors += 4 * UNIT * np.abs(query_block.mask).clip(max=1 / UNIT)
         errors *= weights
         # Small weights underflow. In 8 bits they must be cast before they are divided by the sum.
         top = weights.max(axis=2, keepdims=True) if narrow.width <= 8 else 1
         errors += np.minimum(weights, max(narrow.min_positive / 2, F32.min_normal) * top)
         return errors
 
-    def _error_bound(self, scene: Scene, weights: Array, exact: Array, fmt: Format) -> Array:
-        errors = self._weight_errors(scene, weights, fmt)
+    def _error_bound(
+        self, query_block: QueryBlock, weights: Array, exact: Array, fmt: Format
+    ) -> Array:
+        errors = self._weight_errors(query_block, weights, fmt)
         # In units of each column's largest value, so that f32 can hold the squares.
-        v = np.nan_to_num(np.abs(scene.v), posinf=0)
+        v = np.nan_to_num(np.abs(query_block.v), posinf=0)
         unit = v.max(axis=1, keepdims=True) + F32.min_normal
         v, size = (v / unit).astype(np.float32), np.abs(exact) / unit
         # A weight's error moves the result through its value, and through the sum of the weights.
         summed = errors @ v + errors.sum(axis=2, keepdims=True) * size
-        squares, repeats = np.square(errors, out=errors), _repeats(scene.k).astype(np.float32)
+        squares, repeats = np.square(errors, out=errors), _repeats(query_block.k).astype(np.float32)
         norm = np.sqrt(squares @ (repeats * v * v) + squares @ repeats * size**2)
         # The squares of tiny errors underflow, and then their sum must decide.
         norm += math.sqrt(self.depth * F32.min_normal)
@@ -219,9 +228,9 @@ class Attention(Contraction[Scene]):
         return error_bound
 
     def bounded(self, block: Array, fmt: Format) -> BoundedResult:
-        scene = self.scene(block, skips=not self._has_specials)
-        weights = softmax(scene.masked())
-        exact = scene.mixed(weights)
+        query_block = self.query_block(block, skips=not self._has_specials)
+        weights = softmax(query_block.masked())
+        exact = query_block.mixed(weights)
         conventional, weights = exact.copy(), weights.astype(np.float32)
         if (sees_none := ~weights.any(axis=2)).any():
             # JAX hides keys by a large finite number, so a query that sees none takes their mean.
@@ -229,24 +238,32 @@ class Attention(Contraction[Scene]):
             conventional[sees_none] = means[np.nonzero(sees_none)[0]]
         if self._has_specials:
             # A hidden NaN or inf may spread, unless a kernel skips its block. 0 times it is NaN.
-            hidden = scene.v.sum(axis=1, keepdims=True) + scene.k.sum((1, 2), keepdims=True)
+            hidden = query_block.v.sum(axis=1, keepdims=True) + query_block.k.sum(
+                (1, 2), keepdims=True
+            )
             conventional += 0 * hidden
-        return BoundedResult(exact, self._error_bound(scene, weights, exact, fmt), conventional)
+        return BoundedResult(
+            exact, self._error_bound(query_block, weights, exact, fmt), conventional
+        )
 
     @cached_property
     def _has_specials(self) -> bool:
         return self.nonfinite_inputs() > 0
 
     def computed(self, block: Array, method: Method) -> Array:
-        scene = self.scene(block, np.float32, skips=True)
+        query_block = self.query_block(block, np.float32, skips=True)
         if method.accumulator:
-            return accumulated(method.accumulator, scene)
-        return stepwise(method.fmt, scene) if method.compute is Compute.STEPWISE else scene.output()
+            return accumulated(method.accumulator, query_block)
+        return (
+            stepwise(method.fmt, query_block)
+            if method.compute is Compute.STEPWISE
+            else query_block.output()
+        )
 
-    def pieces(self, positions: Array) -> Iterator[Placed[Scene]]:
-        return ((at, self.scene(block), picks) for at, block, picks in self.blocks(positions))
+    def pieces(self, positions: Array) -> Iterator[Placed[QueryBlock]]:
+        return ((at, self.query_block(block), picks) for at, block, picks in self.blocks(positions))
 
-    def ways(self, fmt: Format) -> dict[str, Callable[[Scene], Array]]:
+    def ways(self, fmt: Format) -> dict[str, Callable[[QueryBlock], Array]]:
         return {
             "f32 accumulator": partial(accumulated, F32),
             "rounded weights (flash)": partial(flash, fmt),
@@ -304,7 +321,7 @@ def _batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
         ) from None
 
 
-def pose_attention(given: Mapping[str, Tensor], scale: float | None, is_causal: bool) -> Attention:
+def bind_attention(given: Mapping[str, Tensor], scale: float | None, is_causal: bool) -> Attention:
     q, k, v = given["q"], given["k"], given["v"]
     batch, (height, features), (depth, width) = _batch_shape(q, k, v), q.shape[-2:], v.shape[-2:]
     if scale is not None and not math.isfinite(scale):

@@ -10,7 +10,7 @@ from bf16cli.ops.op import Compute, Family, Op
 from bf16cli.options.call import OPTIONS_OF_OPS, CallSettings
 from bf16cli.options.keywords import Data
 from bf16cli.reference.formula.class_targets import fit_to_classes
-from bf16cli.reference.formula.problem import Method
+from bf16cli.reference.method import Method
 from bf16cli.session import Session
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import joined

@@ -11,9 +11,9 @@ from bf16cli.ops.contractions import MATMUL, OPTIONS
 from bf16cli.ops.op import Op
 from bf16cli.options.call import OPTIONS_OF_OPS, CallSettings
 from bf16cli.options.keywords import Data
-from bf16cli.reference.attention import pose_attention
+from bf16cli.reference.attention import bind_attention
 from bf16cli.reference.blocked import Contraction
-from bf16cli.reference.matmul import pose_matmul
+from bf16cli.reference.matmul import bind_matmul
 from bf16cli.session import Session
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import counted, joined
@@ -54,7 +54,7 @@ def bind_contraction(
     data |= settings.inputs
     given = {key: session.tensor(key, value) for key, value in data.items()}
     if op is MATMUL:
-        return pose_matmul(given, settings.transpose_b)
+        return bind_matmul(given, settings.transpose_b)
     if "mask" in given:
         _check_mask(given["mask"], session)
-    return pose_attention(given, settings.scale, settings.causal)
+    return bind_attention(given, settings.scale, settings.causal)

@@ -12,7 +12,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.ops.op import Compute
-from bf16cli.reference.formula.problem import Method
+from bf16cli.reference.method import Method
 from bf16cli.report.records import Subject
 from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.tensors.views import broadcast

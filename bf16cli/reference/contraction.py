@@ -11,11 +11,11 @@ import numpy as np
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.ops import bounds
-from bf16cli.reference.attention import Attention, Scene, cast_softmax, flash
+from bf16cli.reference.attention import Attention, QueryBlock, cast_softmax, flash
 from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch, ReferenceSample
 from bf16cli.reference.blocked import BoundedResult, Contraction, Piece, replayed
-from bf16cli.reference.formula.problem import Method
 from bf16cli.reference.matmul import Matmul, Terms
+from bf16cli.reference.method import Method
 from bf16cli.stats.deviation import DAMAGED
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, spans
@@ -109,7 +109,7 @@ class MatmulSample(ContractionSample[Terms]):
         return "PyTorch and JAX" if error_class is ErrorClass.ROUNDED_STEPS else None
 
 
-class AttentionSample(ContractionSample[Scene]):
+class AttentionSample(ContractionSample[QueryBlock]):
     contraction: Attention
 
     @property

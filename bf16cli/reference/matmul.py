@@ -23,7 +23,7 @@ from bf16cli.reference.blocked import (
     running_sum,
     stacked,
 )
-from bf16cli.reference.formula.problem import Method
+from bf16cli.reference.method import Method
 from bf16cli.tensors.pairing import describe
 from bf16cli.tensors.tensor import Tensor, spans
 from bf16cli.tensors.views import transposed
@@ -121,7 +121,7 @@ class Matmul(Contraction[Terms]):
         return {"a": -1, "b": -1 if self.transposes_b else -2}
 
     def on(self, given: Mapping[str, Tensor]) -> "Matmul":
-        return pose_matmul(given, self.transposes_b)
+        return bind_matmul(given, self.transposes_b)
 
     def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
         """Some columns of the result, and the parts of A and B that give one step of their sums."""
@@ -230,7 +230,7 @@ class Matmul(Contraction[Terms]):
         """The product of a kernel that reads B's memory by columns for rows, or the reverse."""
         b = self.given["b"]
         flipped = replace(b, shape=(*b.shape[:-2], *b.shape[-2:][::-1]))
-        other = pose_matmul({**self.given, "b": flipped}, not self.transposes_b)
+        other = bind_matmul({**self.given, "b": flipped}, not self.transposes_b)
         return replace(other, casts=self.casts)
 
 
@@ -256,7 +256,7 @@ def _matrix_shapes(a: Tensor, b: Tensor, transposes_b: bool) -> tuple[tuple[int,
         raise InputError(f"{mismatch} Each batch axis must match or be 1.") from None
 
 
-def pose_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
+def bind_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
     a, b = given["a"], given["b"]
     batch, (height, depth), (_, width) = _matrix_shapes(a, b, transposes_b)
     rank = len(b.shape)

@@ -15,7 +15,7 @@ from bf16cli.ops.op import Compute, Op
 from bf16cli.options.call import CallSettings
 from bf16cli.options.keywords import Data
 from bf16cli.reference.bind import asked_method, bind_op_or_formula, method_of
-from bf16cli.reference.formula.problem import axis_of
+from bf16cli.reference.formula.bound_call import axis_of
 from bf16cli.reference.results import Results
 from bf16cli.report.records import Subject
 from bf16cli.session import Session
@@ -114,11 +114,11 @@ def run_check(
         return _check_contraction(op, inputs, got, report_options, session)
     call, tensors = bind_op_or_formula(name, inputs, session)
     method, output = method_of(call, session, Compute.IDEAL), session.results_output()
-    problem, record = check_op(call, tensors, got, method, report_options, session.workers)
+    bound_call, record = check_op(call, tensors, got, method, report_options, session.workers)
     if session.settings.steps:
-        record = replace(record, **vars(follow_steps(problem, session.workers)))
+        record = replace(record, **vars(follow_steps(bound_call, session.workers)))
     if output:
-        results = Results(problem.fmt, problem.job.order)
-        run_op(problem, ReportOptions(), session.workers, results)
+        results = Results(bound_call.fmt, bound_call.loop.order)
+        run_op(bound_call, ReportOptions(), session.workers, results)
         write_output(output, Source([results.tensor()]), session.inputs)
     return record

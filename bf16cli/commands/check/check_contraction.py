@@ -32,8 +32,8 @@ from bf16cli.formats.printing import brief, rough
 from bf16cli.reference.attention import Attention
 from bf16cli.reference.blocked import Contraction
 from bf16cli.reference.contraction import DRAWN, ContractionReference
-from bf16cli.reference.formula.problem import Method
 from bf16cli.reference.matmul import Matmul
+from bf16cli.reference.method import Method
 from bf16cli.reference.results import Results
 from bf16cli.report.records import Finding, Where
 from bf16cli.stats.report_options import ReportOptions

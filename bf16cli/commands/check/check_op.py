@@ -29,9 +29,10 @@ from bf16cli.formats.elements import F32, Format, IntegerFormat
 from bf16cli.formats.printing import rough
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute
+from bf16cli.reference.formula.bound_call import BoundCall, bind_tensors
 from bf16cli.reference.formula.error_bound import ErrorBound
-from bf16cli.reference.formula.problem import Method, Problem, pose
 from bf16cli.reference.formula.reference import FormulaReference, FormulaSample
+from bf16cli.reference.method import Method
 from bf16cli.stats.positions import drawn
 from bf16cli.stats.report_options import ReportOptions
 from bf16cli.stats.sums import norm, ratio
@@ -49,16 +50,16 @@ _TRIED, _MOST_GUESSED = 2048, 4
 _REMAINDER = 1 / 8
 
 
-def _has_result_shape(got: Tensor, problem: Problem, is_exact: bool) -> bool:
-    job, rows = problem.job, problem.rows
-    if not is_exact or not is_array(got) or not all(map(is_array, _arrays(job.tensors))):
-        return fits(got, job.result_shape, job.has_shape)
-    if job.result_count == 1 and not job.result_shape:
+def _has_result_shape(got: Tensor, bound_call: BoundCall, is_exact: bool) -> bool:
+    loop, rows = bound_call.loop, bound_call.rows
+    if not is_exact or not is_array(got) or not all(map(is_array, _arrays(loop.tensors))):
+        return fits(got, loop.result_shape, loop.has_shape)
+    if loop.result_count == 1 and not loop.result_shape:
         return got.count == 1
     # A reduced axis may be kept, with a length of 1.
     reduced = rows.axes[-1] if rows and rows.gives_one_per_row else None
-    kept = tuple(1 if axis == reduced else size for axis, size in enumerate(job.shape))
-    return got.shape in (job.result_shape, kept)
+    kept = tuple(1 if axis == reduced else size for axis, size in enumerate(loop.shape))
+    return got.shape in (loop.result_shape, kept)
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -71,7 +72,7 @@ def _pose_for(
     tensors: Mapping[str, Tensor],
     method: Method,
     report_options: ReportOptions,
-) -> Problem:
+) -> BoundCall:
     """Unless its reduction is named, a loss is judged as the output has it. Scalars fit any."""
     are_scalars = not _arrays(tensors)
     is_named = call.variant.reduction is not None
@@ -80,8 +81,10 @@ def _pose_for(
     if are_scalars and tensors and not call.op.reduces:
         first, scalar = next(iter(tensors.items()))
         tensors = {**tensors, first: broadcast(replace(scalar, shape=()), got.shape)}
-    problem = pose(call, tensors, method)
-    if not _has_result_shape(got, problem, report_options.wants_equal_shapes and not are_scalars):
+    bound_call = bind_tensors(call, tensors, method)
+    if not _has_result_shape(
+        got, bound_call, report_options.wants_equal_shapes and not are_scalars
+    ):
         advice = "An output is never broadcast."
         if is_reduced:
             advice = f'`reduction="{call.reduction}"` makes one number of the losses.'
@@ -89,9 +92,9 @@ def _pose_for(
             advice = "Name the `axis` that is reduced."
         raise ShapeError(
             f"Shapes do not match: {describe(got)}, but {call.op.name} gives"
-            f" {shape_text(problem.job.result_shape)} here. {advice}"
+            f" {shape_text(bound_call.loop.result_shape)} here. {advice}"
         )
-    return problem
+    return bound_call
 
 
 def _is_seldom_cast(tensor: Tensor, fmt: Format) -> bool:
@@ -111,12 +114,12 @@ class _Reading:
     workers: Workers
 
     @cached_property
-    def problem(self) -> Problem:
+    def bound_call(self) -> BoundCall:
         return _pose_for(self.got, self.call, self.tensors, self.method, self.report_options)
 
     @cached_property
     def reference(self) -> FormulaReference:
-        return FormulaReference(self.problem)
+        return FormulaReference(self.bound_call)
 
     @cached_property
     def record(self) -> CheckRecord:
@@ -133,7 +136,7 @@ class _Reading:
 
     def misfit_of(self, other: "_Reading") -> float:
         positions, values = self.sample
-        exact = FormulaSample(other.problem, ErrorBound(other.problem), positions).exact
+        exact = FormulaSample(other.bound_call, ErrorBound(other.bound_call), positions).exact
         return misfit_in_steps(values, exact, self.method.fmt)
 
     def leaving_uncast(self, names: Iterable[str]) -> "_Reading":
@@ -246,7 +249,7 @@ def check_op(
     method: Method,
     report_options: ReportOptions,
     workers: Workers,
-) -> tuple[Problem, CheckRecord]:
+) -> tuple[BoundCall, CheckRecord]:
     """By the casts that kernels usually make, unless the output fits others clearly better."""
     fmt = method.fmt
     castable = [i.name for i in call.inputs if i.is_cast and not isinstance(fmt, IntegerFormat)]
@@ -272,4 +275,4 @@ def check_op(
     record = replace(record, findings=findings)
     if left_out := [f"`{i.keyword}`" for i in call.op.optional_inputs if i not in call.inputs]:
         record = with_hint(record, f"If the kernel takes a {' or '.join(left_out)}, give that too.")
-    return reading.problem, record
+    return reading.bound_call, record

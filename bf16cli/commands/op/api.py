@@ -16,7 +16,8 @@ from bf16cli.ops.op import Compute, Op
 from bf16cli.options.call import CallSettings
 from bf16cli.options.keywords import Data
 from bf16cli.reference.bind import asked_method, bind_formula_inputs, bind_op, method_of
-from bf16cli.reference.formula.problem import Method, Problem, pose
+from bf16cli.reference.formula.bound_call import BoundCall, bind_tensors
+from bf16cli.reference.method import Method
 from bf16cli.reference.results import Results
 from bf16cli.report.base import Report
 from bf16cli.report.side_by_side import SideBySide
@@ -76,12 +77,12 @@ def _reported(
     return OpReport.of(record, notes=session.reporter.notes)
 
 
-def _run(problem: Problem, session: Session[CallSettings], has_steps: bool) -> OpReport:
+def _run(bound_call: BoundCall, session: Session[CallSettings], has_steps: bool) -> OpReport:
     def run(results: Results | None) -> OpRecord:
-        record = run_op(problem, session.report_options(), session.workers, results)
-        return with_steps(problem, record, session.workers) if has_steps else record
+        record = run_op(bound_call, session.report_options(), session.workers, results)
+        return with_steps(bound_call, record, session.workers) if has_steps else record
 
-    return _reported(run, problem.job.order, session)
+    return _reported(run, bound_call.loop.order, session)
 
 
 def _scaled(
@@ -129,7 +130,7 @@ def _op_in(
     call, tensors = bind_op(name, inputs, session)
     method, has_steps = method_of(call, session), session.settings.steps
     if not isinstance(fmt, ScaledFormat):
-        return _run(pose(call, tensors, method), session, has_steps)
+        return _run(bind_tensors(call, tensors, method), session, has_steps)
     if has_steps:
         raise InputError(
             f"With {fmt.name} every step is f32, so there are none for `steps` to show."
@@ -169,4 +170,4 @@ def evaluate(
     """
     with open_session(EvalSettings.parse(options)) as session:
         call, tensors = bind_formula_inputs(formula, {} if values is None else values, session)
-        return _run(pose(call, tensors, method_of(call, session)), session, has_steps=True)
+        return _run(bind_tensors(call, tensors, method_of(call, session)), session, has_steps=True)

@@ -14,7 +14,7 @@ from bf16cli.formats.elements import F32
 from bf16cli.formats.printing import brief
 from bf16cli.ops.op import Compute
 from bf16cli.reference.blocked import Contraction
-from bf16cli.reference.formula.problem import Method
+from bf16cli.reference.method import Method
 from bf16cli.reference.results import Results
 from bf16cli.report.records import Errors, Finding
 from bf16cli.stats.already_rounded import already_rounded

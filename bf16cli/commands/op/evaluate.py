@@ -5,16 +5,16 @@ from dataclasses import replace
 from bf16cli.commands.op.findings.formulas import findings_of_formula
 from bf16cli.commands.op.record import OpRecord, ScalarResults
 from bf16cli.commands.op.steps import follow_steps
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.stats.workers import Workers
 
 
-def with_steps(problem: Problem, record: OpRecord, workers: Workers) -> OpRecord:
-    followed = follow_steps(problem, workers)
+def with_steps(bound_call: BoundCall, record: OpRecord, workers: Workers) -> OpRecord:
+    followed = follow_steps(bound_call, workers)
     record = replace(record, **vars(followed))
-    if not problem.call.is_formula:
+    if not bound_call.call.is_formula:
         return record
-    findings = findings_of_formula(followed, record.findings, problem, workers)
+    findings = findings_of_formula(followed, record.findings, bound_call, workers)
     results = None
     if record.reduced and (ways := record.alternatives):
         stepwise, fused = ((ways[way].results or [])[0] for way in ("stepwise", "fused"))

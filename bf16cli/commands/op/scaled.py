@@ -10,7 +10,8 @@ from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.formats.scaled import ScaledFormat
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute, Role
-from bf16cli.reference.formula.problem import Method, pose
+from bf16cli.reference.formula.bound_call import bind_tensors
+from bf16cli.reference.method import Method
 from bf16cli.reference.results import Results
 from bf16cli.report.records import Finding
 from bf16cli.stats.distance import Distance
@@ -29,9 +30,9 @@ Run = Callable[[Mapping[str, Tensor], Method], tuple[OpRecord, Tensor]]
 
 def running(call: Call, workers: Workers) -> Run:
     def run(tensors: Mapping[str, Tensor], method: Method) -> tuple[OpRecord, Tensor]:
-        problem = pose(call, tensors, method)
-        results = Results(F32, problem.job.order)
-        return run_op(problem, ReportOptions(), workers, results), results.tensor()
+        bound_call = bind_tensors(call, tensors, method)
+        results = Results(F32, bound_call.loop.order)
+        return run_op(bound_call, ReportOptions(), workers, results), results.tensor()
 
     return run
 

@@ -17,8 +17,8 @@ from bf16cli.ops.op import Compute
 from bf16cli.ops.parser import ROW_CALLS, parse
 from bf16cli.ops.program import Program
 from bf16cli.ops.unstable_forms import accurate_nodes, cured, find_trap
-from bf16cli.reference.formula.job import Batch, Ending
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
+from bf16cli.reference.formula.loop import Batch, Ending
 from bf16cli.report.records import FormulaStep, Steps
 from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.sums import how_many, ratio
@@ -100,9 +100,9 @@ class _Rows(Stats):
 
 
 class _Follower:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, root = problem, problem.call.formula.root
-        is_fused = problem.method.compute is Compute.FUSED
+    def __init__(self, bound_call: BoundCall) -> None:
+        self.bound_call, root = bound_call, bound_call.call.formula.root
+        is_fused = bound_call.method.compute is Compute.FUSED
         # The last rounding is a step too, where the formula's own steps do not make it.
         needs_store = is_fused or root.function == "f32"
         self.root = apply("store", root) if needs_store else root
@@ -112,25 +112,30 @@ class _Follower:
         wide_parts = [node for node in self.nodes if node.function == "f32" and _operands(node)]
         self.planned = [*reductions, *wide_parts]
         self.alone = {
-            node: _alone(node, problem.fmt)
+            node: _alone(node, bound_call.fmt)
             for node in self.nodes
             if _operands(node) and node not in wide_parts
         }
         stepping = replace(
-            problem.recipe(Compute.FUSED if is_fused else Compute.STEPWISE), ending=Ending.RAW
+            bound_call.evaluation(Compute.FUSED if is_fused else Compute.STEPWISE),
+            ending=Ending.RAW,
         )
         accurate = accurate_nodes(self.root) | dict.fromkeys(
-            (root, self.root), problem.reference.root
+            (root, self.root), bound_call.reference.root
         )
         references = [accurate.get(node) or accurate[node.args[0]] for node in self.nodes]
         # The root goes first, so that stochastic rounding draws as it does for the report.
-        recipes = [replace(stepping, root=node) for node in (self.root, *self.nodes)]
-        recipes += [replace(problem.reference, root=node) for node in references]
-        recipes += [replace(stepping, root=apply("unrounded", node)) for node in reductions]
-        recipes += [replace(problem.exact, root=accurate[node]) for node in wide_parts]
+        evaluations = [replace(stepping, root=node) for node in (self.root, *self.nodes)]
+        evaluations += [replace(bound_call.reference, root=node) for node in references]
+        evaluations += [replace(stepping, root=apply("unrounded", node)) for node in reductions]
+        evaluations += [replace(bound_call.exact, root=accurate[node]) for node in wide_parts]
         # Steps are followed element by element, even if the result is one value for a row.
-        job = replace(problem.rows, gives_one_per_row=False) if problem.rows else problem.job
-        self.plan = job.plan(recipes)
+        loop = (
+            replace(bound_call.rows, gives_one_per_row=False)
+            if bound_call.rows
+            else bound_call.loop
+        )
+        self.plan = loop.plan(evaluations)
         # The steps that the reference computes as written, with no trap's cure in their place.
         in_reference = set(walk(accurate[root]))
         self.uncured = {
@@ -179,7 +184,7 @@ class _Follower:
 
     def rows(self, batch: Batch) -> _Rows:
         rows = {}
-        fmt, steps = self.problem.fmt, self._values(batch)
+        fmt, steps = self.bound_call.fmt, self._values(batch)
         live, surviving, final = self._live(steps), self._surviving(steps), steps[self.root]
         miss = np.where(final.error > 0, np.abs(final.value - final.reference), 0)
         by_ulp = np.where(miss == 0, 0, np.fmin(miss / spacing(final.reference, fmt), _MAX_WEIGHT))
@@ -198,12 +203,12 @@ class _Follower:
     def step(
         self, node: Node, row: _Row, numbers: Mapping[Node, str], totals: _Blame
     ) -> FormulaStep:
-        formula = self.problem.call.formula
-        is_scalar = self.problem.job.count == 1
+        formula = self.bound_call.call.formula
+        is_scalar = self.bound_call.loop.count == 1
         reference, result, added = row.first or (0.0, 0.0, 0.0)
         trap = find_trap(node)
         is_last_rounding = node is self.root and node is not formula.root
-        last_rounding = f"round to {self.problem.fmt.name}" if is_last_rounding else ""
+        last_rounding = f"round to {self.bound_call.fmt.name}" if is_last_rounding else ""
         numbered = replace(formula, labels={**numbers, **formula.labels})
         # ULP alone would blame harmless tiny values, and size alone only the largest ones.
         shares = [a / b for a, b in zip(astuple(row.blame), astuple(totals), strict=True) if b]
@@ -230,17 +235,20 @@ def _spell_cure(formula: Formula, cure: str, argument: Node) -> str:
     return replace(formula, unwritten={**formula.unwritten, **unwritten}).spell(node)
 
 
-def follow_steps(problem: Problem, workers: Workers) -> Steps:
-    if problem.rows and not problem.call.is_formula:
+def follow_steps(bound_call: BoundCall, workers: Workers) -> Steps:
+    if bound_call.rows and not bound_call.call.is_formula:
         raise InputError(
-            f"`steps` follows a formula, and {problem.call.op.name} is a reduction. Write it out."
+            f"`steps` follows a formula, and {bound_call.call.op.name} is a reduction."
+            " Write it out."
         )
-    follower = _Follower(problem)
+    follower = _Follower(bound_call)
 
     def work(span: Span) -> _Rows:
         return reduce(Stats.merge, map(follower.rows, follower.plan.batches(span)))
 
-    tally = workers.reading(problem.job.tensors.values()).gather("steps", work, problem.job.tasks())
+    tally = workers.reading(bound_call.loop.tensors.values()).gather(
+        "steps", work, bound_call.loop.tasks()
+    )
     rows = {node: tally.rows[place] for place, node in enumerate(follower.nodes)}
     totals = reduce(Stats.merge, (row.blame for row in rows.values()), _Blame())
 
@@ -251,8 +259,8 @@ def follow_steps(problem: Problem, workers: Workers) -> Steps:
         return node.is_leaf or (node.function == "f32" and node.args[0].is_leaf)
 
     def is_worth_showing(node: Node) -> bool:
-        varies = any(part.text in problem.job.tensors for part in walk(node))
-        is_step = not is_operand(node) and (varies or problem.call.is_formula)
+        varies = any(part.text in bound_call.loop.tensors for part in walk(node))
+        is_step = not is_operand(node) and (varies or bound_call.call.is_formula)
         is_run = bool(rows[node].live) or not has_branches
         return is_run and (is_step or rows[node].max_rel > F32.epsilon)
 

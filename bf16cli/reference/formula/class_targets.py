@@ -12,7 +12,8 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.printing import brief
 from bf16cli.ops.call import Call, Divisor, bind
 from bf16cli.ops.cascade import cascade
-from bf16cli.reference.formula.problem import Method, axis_of
+from bf16cli.reference.formula.bound_call import axis_of
+from bf16cli.reference.method import Method
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits, pair
 from bf16cli.tensors.tensor import ELEMENTS, Tensor, spans

@@ -11,7 +11,7 @@ from bf16cli.ops.compiler import POSITION
 from bf16cli.ops.expression import Node
 from bf16cli.ops.op import Role
 from bf16cli.ops.program import Program, TableKey, labelled_key, tabulated
-from bf16cli.reference.formula.job import Batch, Gathered, Job, Plan, Recipe
+from bf16cli.reference.formula.loop import Batch, Evaluation, Gathered, Loop, Plan
 from bf16cli.stats.workers import tasks_of
 from bf16cli.tensors.tensor import CHUNK, Span, spans
 
@@ -26,15 +26,15 @@ def _are_labels(values: Array) -> bool:
 
 
 @fast_dataclass
-class ElementwiseJob(Job):
+class ElementwiseLoop(Loop):
     # What a reference's form may be replaced by: see `Forms.quick`.
     quick_forms: Mapping[Node, Sequence[Node]]
 
     def tasks(self) -> list[Span]:
         return tasks_of(self.result_count)
 
-    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
-        return _ElementwisePlan(self, recipes, is_sampled)
+    def plan(self, evaluations: Sequence[Evaluation], is_sampled: bool = False) -> Plan:
+        return _ElementwisePlan(self, evaluations, is_sampled)
 
     def gather(self, positions: Array) -> Gathered:
         arrays = {name: t.take(positions) for name, t in self.tensors.items() if t.count > 1}
@@ -46,20 +46,26 @@ class ElementwiseJob(Job):
 
 
 class _ElementwisePlan(Plan):
-    def __init__(self, job: ElementwiseJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
-        super().__init__(job, recipes, is_sampled)
-        most = CHUNK if len(recipes) <= _CACHED_RECIPES else CHUNK // 2
-        self._size = min(most, 1 << (_BATCH_VALUES // (len(recipes) + 1)).bit_length())
+    def __init__(
+        self, loop: ElementwiseLoop, evaluations: Sequence[Evaluation], is_sampled: bool
+    ) -> None:
+        super().__init__(loop, evaluations, is_sampled)
+        most = CHUNK if len(evaluations) <= _CACHED_RECIPES else CHUNK // 2
+        self._size = min(most, 1 << (_BATCH_VALUES // (len(evaluations) + 1)).bit_length())
         keys = self.table_keys()
 
         def program(keys: list[TableKey], for_labels: bool) -> Program:
-            def quickened(recipe: Recipe) -> Recipe:
-                is_reference = not recipe.input_rounding and not recipe.policy.rounding_model
-                forms = job.quick_forms.get(recipe.root) if is_reference else None
-                return replace(recipe, root=forms[for_labels]) if forms else recipe
+            def quickened(evaluation: Evaluation) -> Evaluation:
+                is_reference = (
+                    not evaluation.input_rounding and not evaluation.policy.rounding_model
+                )
+                forms = loop.quick_forms.get(evaluation.root) if is_reference else None
+                return replace(evaluation, root=forms[for_labels]) if forms else evaluation
 
-            is_quickened = keys and job.quick_forms
-            outputs = self.compiled([*map(quickened, recipes)]) if is_quickened else self.outputs
+            is_quickened = keys and loop.quick_forms
+            outputs = (
+                self.compiled([*map(quickened, evaluations)]) if is_quickened else self.outputs
+            )
             return Program(tabulated(outputs, keys))
 
         self._program = program(keys, for_labels=False)
@@ -68,7 +74,7 @@ class _ElementwisePlan(Plan):
         has_targets = [i.role for i in self.varying[:2]] == [Role.DATA, Role.TARGET]
         if has_targets and len(keys) == len(self.varying):
             (data,), (self._targets,) = keys[0].values, keys[1].values
-            labelled = labelled_key(data, self._targets, job.fmt)
+            labelled = labelled_key(data, self._targets, loop.fmt)
             self._for_labels = program([labelled, *keys], for_labels=True)
 
     def _run(self, inputs: dict[str, Array], start: int, count: int) -> Batch:
@@ -87,7 +93,7 @@ class _ElementwisePlan(Plan):
 
     def batches(self, span: Span) -> Iterator[Batch]:
         for start, stop in spans(*span, self._size):
-            inputs = {i.name: self.job.tensors[i.name].values(start, stop) for i in self.varying}
+            inputs = {i.name: self.loop.tensors[i.name].values(start, stop) for i in self.varying}
             yield self._run(inputs, start, stop - start)
 
     def on(self, gathered: Gathered) -> list[Array]:

@@ -15,8 +15,8 @@ from bf16cli.ops.expression import Node, apply, name, walk
 from bf16cli.ops.op import Compute, Extent, Family
 from bf16cli.ops.parser import CASTS
 from bf16cli.reference.base import ErrorClass
-from bf16cli.reference.formula.job import Gathered, Plan, Recipe
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
+from bf16cli.reference.formula.loop import Evaluation, Gathered, Plan
 
 # A variance that cancels can reach anything, so no habit excuses an error above this many epsilons
 # of a row's largest result, or of f16's. JAX's worst is 2.6.
@@ -38,22 +38,22 @@ _USUAL_IN = {
 @fast_dataclass
 class _Way:
     error_class: ErrorClass
-    recipe: Recipe
+    evaluation: Evaluation
     system: str | None = None
 
 
-def bounded(recipe: Recipe, rounding_model: RoundingModel) -> Recipe:
-    return recipe.under(compute=Compute.IDEAL, rounding_model=rounding_model)
+def bounded(evaluation: Evaluation, rounding_model: RoundingModel) -> Evaluation:
+    return evaluation.under(compute=Compute.IDEAL, rounding_model=rounding_model)
 
 
 class ErrorBound:
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self._plans = problem, dict[Recipe, Plan]()
+    def __init__(self, bound_call: BoundCall) -> None:
+        self._bound_call, self._plans = bound_call, dict[Evaluation, Plan]()
 
     @cached_property
     def _ways(self) -> list[_Way]:
         """In the order of their grades."""
-        problem, call = self._problem, self._problem.call
+        bound_call, call = self._bound_call, self._bound_call.call
 
         def way(
             error_class: ErrorClass,
@@ -62,7 +62,7 @@ class ErrorBound:
             system: str | None = None,
         ) -> _Way:
             return _Way(
-                error_class, bounded(replace(problem.fused, root=root), rounding_model), system
+                error_class, bounded(replace(bound_call.fused, root=root), rounding_model), system
             )
 
         ways = [way(ErrorClass.NOISE, call.accurate, RoundingModel.NOISE)]
@@ -80,25 +80,27 @@ class ErrorBound:
             in_f32 += [form.root for form in narrow]
         for error_class, rounding_model in liberties:
             ways += [way(error_class, root, rounding_model) for root in dict.fromkeys(in_f32)]
-        for form in narrow if problem.fmt is not F32 or has_casts else ():
+        for form in narrow if bound_call.fmt is not F32 or has_casts else ():
             rounding_model = RoundingModel.STEPS if form.rounds_each_step else RoundingModel.STORES
             ways.append(way(ErrorClass.ROUNDED_STEPS, form.root, rounding_model, form.system))
         return ways
 
-    def _run(self, recipe: Recipe, inputs: Gathered) -> Array:
-        if recipe not in self._plans:
-            job = self._problem.job
-            self._plans[recipe] = job.plan([recipe], is_sampled=job.count < _TABULATED_FROM)
-        return self._plans[recipe].on(inputs)[0]
+    def _run(self, evaluation: Evaluation, inputs: Gathered) -> Array:
+        if evaluation not in self._plans:
+            loop = self._bound_call.loop
+            self._plans[evaluation] = loop.plan(
+                [evaluation], is_sampled=loop.count < _TABULATED_FROM
+            )
+        return self._plans[evaluation].on(inputs)[0]
 
     def _is_moderate(self, error_class: ErrorClass, inputs: Gathered, got: Array) -> Array | bool:
-        rows, exact, call = self._problem.rows, self._problem.exact, self._problem.call
+        rows, exact, call = self._bound_call.rows, self._bound_call.exact, self._bound_call.call
         # In a gradient or a formula a whole row may cancel, in the frameworks too.
         may_cancel = call.variant.backward or call.op.family is not Family.REDUCTION
         if not rows or rows.gives_one_per_row or may_cancel:
             return True
         peak = replace(exact, root=apply("amax", apply("abs", exact.root)))
-        most = _EPSILONS_OF_A_ROW * max(self._problem.fmt.epsilon, F16.epsilon)
+        most = _EPSILONS_OF_A_ROW * max(self._bound_call.fmt.epsilon, F16.epsilon)
         wanted = self._run(exact, inputs)
         is_gross = np.abs(got - wanted) > most * self._run(peak, inputs)
         if error_class < ErrorClass.ROUNDED_STEPS:
@@ -108,23 +110,23 @@ class ErrorBound:
 
     def _is_free(self, inputs: Gathered) -> Array | bool:
         """The frameworks disagree on a gradient at NaN."""
-        call = self._problem.call
+        call = self._bound_call.call
         if not call.variant.backward:
             return False
-        first = replace(self._problem.exact, root=name(call.inputs[0].name))
+        first = replace(self._bound_call.exact, root=name(call.inputs[0].name))
         return np.isnan(self._run(first, inputs))
 
     def error_classes(self, inputs: Gathered, got: Array) -> Array:
         error_classes = np.where(
             self._is_free(inputs), ErrorClass.CONVENTION, np.full(got.size, ErrorClass.OUTSIDE)
         )
-        step = spacing(got, self._problem.fmt)
+        step = spacing(got, self._bound_call.fmt)
         for way in self._ways:
             open_ = np.flatnonzero(error_classes >= ErrorClass.ONE_STEP_OUTSIDE)
             if not open_.size:
                 break
-            rest, values = self._problem.job.narrowed(inputs, open_), got[open_]
-            reached = self._run(way.recipe, rest)
+            rest, values = self._bound_call.loop.narrowed(inputs, open_), got[open_]
+            reached = self._run(way.evaluation, rest)
             is_moderate = way.error_class < ErrorClass.F32_FORMULA or self._is_moderate(
                 way.error_class, rest, values
             )
@@ -138,14 +140,16 @@ class ErrorBound:
     def reached(self, error_class: ErrorClass, inputs: Gathered) -> list[Array]:
         """The bounds of each way to earn this grade."""
         return [
-            self._run(way.recipe, inputs) for way in self._ways if way.error_class is error_class
+            self._run(way.evaluation, inputs)
+            for way in self._ways
+            if way.error_class is error_class
         ]
 
     def usual_in(self, error_class: ErrorClass, inputs: Gathered, got: Array) -> str | None:
         def reached(way: _Way) -> int:
-            return int(bounds.holds(self._run(way.recipe, inputs), got).sum())
+            return int(bounds.holds(self._run(way.evaluation, inputs), got).sum())
 
-        if error_class is ErrorClass.ROUNDED_CONSTANT and self._problem.call.divisor:
+        if error_class is ErrorClass.ROUNDED_CONSTANT and self._bound_call.call.divisor:
             return "PyTorch and JAX"
         if error_class is not ErrorClass.ROUNDED_STEPS:
             return _USUAL_IN.get(error_class)

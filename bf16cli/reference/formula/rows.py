@@ -12,7 +12,7 @@ from bf16cli.formats.arrays import Array
 from bf16cli.ops.accumulators import Piece, Totals
 from bf16cli.ops.compiler import POSITION, ROW, Step
 from bf16cli.ops.program import Program, in_order, spread, tabulated
-from bf16cli.reference.formula.job import Batch, Gathered, Job, Plan, Recipe
+from bf16cli.reference.formula.loop import Batch, Evaluation, Gathered, Loop, Plan
 from bf16cli.stats.positions import distinct
 from bf16cli.stats.workers import tasks_of
 from bf16cli.tensors.order import Order
@@ -20,7 +20,7 @@ from bf16cli.tensors.tensor import CHUNK, Span, spans
 
 
 @fast_dataclass
-class RowJob(Job):
+class RowLoop(Loop):
     # The order of the inputs' axes once the reduced one is last.
     axes: tuple[int, ...]
     gives_one_per_row: bool
@@ -40,8 +40,8 @@ class RowJob(Job):
     def tasks(self) -> list[Span]:
         return tasks_of(self.rows, self.length)
 
-    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
-        return RowPlan(self, recipes, is_sampled)
+    def plan(self, evaluations: Sequence[Evaluation], is_sampled: bool = False) -> Plan:
+        return RowPlan(self, evaluations, is_sampled)
 
     def rows_of(self, positions: Array) -> Array:
         return positions if self.gives_one_per_row else positions // self.length
@@ -75,13 +75,13 @@ def _levels_of_totals(outputs: Sequence[Step]) -> list[list[Step]]:
 
 
 class RowPlan(Plan):
-    job: RowJob
+    loop: RowLoop
 
-    def __init__(self, job: RowJob, recipes: Sequence[Recipe], is_sampled: bool) -> None:
-        super().__init__(job, recipes, is_sampled)
+    def __init__(self, loop: RowLoop, evaluations: Sequence[Evaluation], is_sampled: bool) -> None:
+        super().__init__(loop, evaluations, is_sampled)
         outputs = tabulated(self._row_outputs(), self.table_keys())
         # A long row is read once for each level of its totals, and then once more for the outputs.
-        levels = _levels_of_totals(outputs) if job.length > CHUNK else []
+        levels = _levels_of_totals(outputs) if loop.length > CHUNK else []
         totals = {step for level in levels for step in level}
         self._passes = [(level, Program([s.args[0] for s in level], totals)) for level in levels]
         self._program = Program(outputs, totals)
@@ -93,7 +93,7 @@ class RowPlan(Plan):
     def _piece(
         self, inputs: dict[str, Array], start: int, shape: tuple[int, int]
     ) -> dict[str, Array]:
-        row = start // self.job.length
+        row = start // self.loop.length
         arrays = {POSITION: np.broadcast_to(start, shape), ROW: np.broadcast_to(row, (shape[0], 1))}
         for operand in (i for i in self.varying if i.name in inputs):
             arrays |= self.prepared(operand, inputs[operand.name].reshape(shape), start)
@@ -101,9 +101,9 @@ class RowPlan(Plan):
 
     def _pieces(self, block: Span) -> Iterator[dict[str, Array]]:
         """Several whole rows at once, or one long row in parts."""
-        job, rows = self.job, block[1] - block[0]
-        for start, stop in spans(block[0] * job.length, block[1] * job.length):
-            inputs = {i.name: job.tensors[i.name].values(start, stop) for i in self.varying}
+        loop, rows = self.loop, block[1] - block[0]
+        for start, stop in spans(block[0] * loop.length, block[1] * loop.length):
+            inputs = {i.name: loop.tensors[i.name].values(start, stop) for i in self.varying}
             yield self._piece(inputs, start, (rows, (stop - start) // rows))
 
     def _run(self, program: Program, piece: dict[str, Array], totals: Totals) -> list[Array]:
@@ -116,34 +116,36 @@ class RowPlan(Plan):
             yield [spread(terms, shape) for terms in self._run(program, piece, totals)], start
 
     def _flat(self, outputs: list[Array], shape: tuple[int, ...]) -> list[Array]:
-        shape = (shape[0], 1) if self.job.gives_one_per_row else shape
+        shape = (shape[0], 1) if self.loop.gives_one_per_row else shape
         return [spread(values, shape).ravel() for values in outputs]
 
     def batches(self, span: Span) -> Iterator[Batch]:
-        job = self.job
-        for block in spans(*span, max(1, CHUNK // job.length)):
-            totals = Totals(job.count)
+        loop = self.loop
+        for block in spans(*span, max(1, CHUNK // loop.length)):
+            totals = Totals(loop.count)
             for level, program in self._passes:
                 totals.known |= totals.of_rows(level, partial(self._terms, program, block, totals))
             for piece in self._pieces(block):
                 start, shape = int(piece[POSITION].flat[0]), piece[POSITION].shape
                 outputs = self._flat(self._run(self._program, piece, totals), shape)
-                is_last = job.gives_one_per_row or start + outputs[0].size == block[1] * job.length
+                is_last = (
+                    loop.gives_one_per_row or start + outputs[0].size == block[1] * loop.length
+                )
                 stalls = totals.stalls(block[0]) if is_last else []
-                if job.gives_one_per_row:
+                if loop.gives_one_per_row:
                     yield Batch(block[0], {}, {}, outputs, stalls)
                     break
                 yield replace(self.batch(start, piece, outputs), stalls=stalls)
 
     def on(self, gathered: Gathered) -> list[Array]:
-        job, positions = self.job, gathered.positions
+        loop, positions = self.loop, gathered.positions
         if gathered.inputs is None:
             return self._on_long_rows(positions)
-        rows, places = np.unique(job.rows_of(positions), return_inverse=True)
-        shape = (rows.size, job.length)
+        rows, places = np.unique(loop.rows_of(positions), return_inverse=True)
+        shape = (rows.size, loop.length)
         piece = self._piece(gathered.inputs, 0, shape)
-        picks = places if job.gives_one_per_row else places * job.length + positions % job.length
-        outputs = self._flat(self._run(self._program, piece, Totals(job.count)), shape)
+        picks = places if loop.gives_one_per_row else places * loop.length + positions % loop.length
+        outputs = self._flat(self._run(self._program, piece, Totals(loop.count)), shape)
         return [values[picks] for values in outputs]
 
     def _on_long_rows(self, positions: Array) -> list[Array]:
@@ -151,7 +153,7 @@ class RowPlan(Plan):
         order = np.argsort(positions)
         left, found, last = positions[order], [], self._resumed
         while left.size:
-            row = int(self.job.rows_of(left[:1])[0])
+            row = int(self.loop.rows_of(left[:1])[0])
             if getattr(last, "row", None) != row or last.batch.start > left[0]:
                 last.row, last.batches = row, self.batches((row, row + 1))
                 last.batch = next(last.batches)

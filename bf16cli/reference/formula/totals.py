@@ -15,25 +15,25 @@ from bf16cli.ops.expression import apply, walk
 from bf16cli.ops.op import Compute
 from bf16cli.ops.parser import LOSS_TOTALS
 from bf16cli.ops.program import Program, in_order
-from bf16cli.reference.formula.job import Batch, Gathered, Plan, Recipe
-from bf16cli.reference.formula.rows import RowJob, RowPlan
+from bf16cli.reference.formula.loop import Batch, Evaluation, Gathered, Plan
+from bf16cli.reference.formula.rows import RowLoop, RowPlan
 from bf16cli.tensors.storage import Spool
 from bf16cli.tensors.tensor import Span, spans
 
 
-def _of_all_rows(recipe: Recipe) -> Recipe:
+def _of_all_rows(evaluation: Evaluation) -> Evaluation:
     """What is asked of each row, such as whether it holds a NaN, is added up too."""
-    is_total = any(node.function in LOSS_TOTALS for node in walk(recipe.root))
-    return recipe if is_total else replace(recipe, root=apply("total", recipe.root))
+    is_total = any(node.function in LOSS_TOTALS for node in walk(evaluation.root))
+    return evaluation if is_total else replace(evaluation, root=apply("total", evaluation.root))
 
 
-class TotalJob(RowJob):
+class TotalLoop(RowLoop):
     def tasks(self) -> list[Span]:
         return [(0, self.rows)]
 
-    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> Plan:
+    def plan(self, evaluations: Sequence[Evaluation], is_sampled: bool = False) -> Plan:
         # The one result needs every element.
-        return _TotalPlan(self, list(map(_of_all_rows, recipes)), is_sampled=False)
+        return _TotalPlan(self, list(map(_of_all_rows, evaluations)), is_sampled=False)
 
     def gather(self, positions: Array) -> Gathered:
         return Gathered(positions, None)
@@ -46,24 +46,24 @@ class _TotalPlan(RowPlan):
 
     def _row_outputs(self) -> list[Step]:
         """Whether the row counts, and then its term of each total."""
-        counts = total_step("amax", self._inputs(None)["t"], Policy(self.job.fmt, Compute.FUSED))
+        counts = total_step("amax", self._inputs(None)["t"], Policy(self.loop.fmt, Compute.FUSED))
         return [counts, *(step.args[0] for step in self._totals)]
 
     def _spooled(self, spool: Spool, dtype: np.dtype[np.generic]) -> Iterator[Piece]:
         read = spool.reader(0, dtype)
-        return (([read(start, stop)[None]], start) for start, stop in spans(0, self.job.rows))
+        return (([read(start, stop)[None]], start) for start, stop in spans(0, self.loop.rows))
 
     @cached_property
     def _result(self) -> Batch:
         spools = [Spool() for _ in range(1 + len(self._totals))]
-        for batch in super().batches((0, self.job.rows)):
+        for batch in super().batches((0, self.loop.rows)):
             for spool, values in zip(spools, batch.outputs, strict=True):
                 spool.append(values)
         counts, *columns = (
             partial(self._spooled, spool, values.dtype)
             for spool, values in zip(spools, batch.outputs, strict=True)
         )
-        totals = Totals(self.job.rows)
+        totals = Totals(self.loop.rows)
         for step, terms in zip(self._totals, columns, strict=True):
             assert step.total
             policy = step.total.policy

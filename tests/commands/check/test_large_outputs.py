@@ -7,7 +7,7 @@ from support import ALL_DTYPES, cast, every_value, normal
 
 import bf16cli
 from bf16cli.commands.check.statistics import FigureStats
-from bf16cli.reference.formula.job import TABLE_THRESHOLD
+from bf16cli.reference.formula.loop import TABLE_THRESHOLD
 from bf16cli.tensors.tensor import CHUNK
 
 COUNT = 5 * CHUNK + 5000

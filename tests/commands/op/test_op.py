@@ -3,7 +3,7 @@ import pytest
 from support import EXAMPLES, cast, finding_ids, normal
 
 from bf16cli.cli.terminal import Terminal
-from bf16cli.reference.formula.job import TABLE_THRESHOLD
+from bf16cli.reference.formula.loop import TABLE_THRESHOLD
 from bf16cli.reporter import Reporter
 from bf16cli.stats.workers import TASK
 from bf16cli.tensors.tensor import CHUNK

@@ -29,12 +29,12 @@ from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Mode, Rounding
-from bf16cli.reference.attention import Scene, exponentials, softmax, totals
+from bf16cli.reference.attention import QueryBlock, exponentials, softmax, totals
 from bf16cli.reference.contraction import AttentionSample
 from bf16cli.stats.sums import how_many
 from bf16cli.tensors.tensor import spans
 
-_Variants = Iterator[Variant[Scene]]
+_Variants = Iterator[Variant[QueryBlock]]
 
 _BLOCKS = (16, 32, 64, 128, 256, 512)
 # A result with more steps of room than this is too noisy to show a loss of half a step.
@@ -53,11 +53,14 @@ def gqa_mapping(case: Case[AttentionSample]) -> _Variants:
     heads, key_heads = attention.shape[-3], attention.given["k"].shape[-3]
     if 1 < key_heads < heads:
         message = f"Query head h reads key head h % {key_heads}, not h // {heads // key_heads}."
-        yield lambda scene: attention.interleaved.scene(scene.block).output(), message
+        yield (
+            lambda query_block: attention.interleaved.query_block(query_block.block).output(),
+            message,
+        )
 
 
-def _with_diagonal(diagonal: int | None, scene: Scene) -> Array:
-    return replace(scene, diagonal=diagonal).output()
+def _with_diagonal(diagonal: int | None, query_block: QueryBlock) -> Array:
+    return replace(query_block, diagonal=diagonal).output()
 
 
 @best_of
@@ -68,12 +71,12 @@ def causal_off_by_one(case: Case[AttentionSample]) -> _Variants:
         yield partial(_with_diagonal, -1), f"No query sees its own key. {advice}"
 
 
-def _with_padding(count: int, scene: Scene) -> Array:
-    weights = softmax(np.pad(scene.masked(), ((0, 0), (0, 0), (0, count))))
-    return scene.mixed(weights[..., :-count])
+def _with_padding(count: int, query_block: QueryBlock) -> Array:
+    weights = softmax(np.pad(query_block.masked(), ((0, 0), (0, 0), (0, count))))
+    return query_block.mixed(weights[..., :-count])
 
 
-def _fits_nearly_all(case: Case[AttentionSample], way: Callable[[Scene], Array]) -> bool:
+def _fits_nearly_all(case: Case[AttentionSample], way: Callable[[QueryBlock], Array]) -> bool:
     sample, trial = case.sample, trial_of(case)
 
     def share(values: Array, at: Array) -> float:
@@ -88,16 +91,20 @@ def _fits_nearly_all(case: Case[AttentionSample], way: Callable[[Scene], Array])
     return share(sample.reference_sample.run(way)[case.blamed], case.blamed) >= _NEARLY_ALL
 
 
-def _with_window(keys_back: int, scene: Scene) -> Array:
-    is_too_old = np.arange(scene.k.shape[1]) < scene.places - keys_back
-    return scene.mixed(softmax(np.where(is_too_old, -np.inf, scene.masked())))
+def _with_window(keys_back: int, query_block: QueryBlock) -> Array:
+    is_too_old = np.arange(query_block.k.shape[1]) < query_block.places - keys_back
+    return query_block.mixed(softmax(np.where(is_too_old, -np.inf, query_block.masked())))
 
 
-def _with_moved_mask(shift: int, choose: np.ufunc, scene: Scene) -> Array:
+def _with_moved_mask(shift: int, choose: np.ufunc, query_block: QueryBlock) -> Array:
     """Each key is masked as the more open, or the more closed, of itself and its neighbour."""
-    assert scene.mask is not None
-    neighbours = (np.arange(scene.mask.shape[2]) + shift).clip(0, scene.mask.shape[2] - 1)
-    return replace(scene, mask=choose(scene.mask, scene.mask[..., neighbours])).output()
+    assert query_block.mask is not None
+    neighbours = (np.arange(query_block.mask.shape[2]) + shift).clip(
+        0, query_block.mask.shape[2] - 1
+    )
+    return replace(
+        query_block, mask=choose(query_block.mask, query_block.mask[..., neighbours])
+    ).output()
 
 
 _MOVED_MASKS = (
@@ -123,7 +130,10 @@ def wrong_mask(case: Case[AttentionSample]) -> _Variants:
         )
         yield partial(_with_diagonal, attention.depth - attention.height), message
     if "mask" in attention.operands:
-        yield lambda scene: replace(scene, mask=None).output(), "The mask is not applied."
+        yield (
+            lambda query_block: replace(query_block, mask=None).output(),
+            "The mask is not applied.",
+        )
         for shift, sees, message in _MOVED_MASKS:
             yield partial(_with_moved_mask, shift, sees), f"{message} Check the mask's bounds."
     for count in sorted({-attention.depth % block for block in _BLOCKS} - {0}):
@@ -138,10 +148,10 @@ def wrong_mask(case: Case[AttentionSample]) -> _Variants:
             yield partial(_with_window, back), f"A query sees no more than {back:,} keys back."
 
 
-def _without_keys_from(first: int, scene: Scene) -> Array:
-    scores = scene.masked()
+def _without_keys_from(first: int, query_block: QueryBlock) -> Array:
+    scores = query_block.masked()
     scores[..., first:] = -np.inf
-    return scene.mixed(softmax(scores))
+    return query_block.mixed(softmax(scores))
 
 
 @best_of
@@ -154,14 +164,16 @@ def dropped_key_block(case: Case[AttentionSample]) -> _Variants:
         yield partial(_without_keys_from, first), message
 
 
-def _not_rescaled(block: int, in_output: bool, in_sum: bool, scene: Scene) -> Array:
-    scores = scene.masked()
+def _not_rescaled(block: int, in_output: bool, in_sum: bool, query_block: QueryBlock) -> Array:
+    scores = query_block.masked()
     keys = scores.shape[2]
     last_of_block = np.minimum(np.arange(keys) // block * block + block, keys) - 1
     top_so_far = np.maximum.accumulate(scores, axis=2)[..., last_of_block]
     stale = np.exp(scores - np.where(top_so_far == -np.inf, 0, top_so_far))
     right = exponentials(scores)
-    output: Array = scene.mixed(stale if in_output else right) / totals(stale if in_sum else right)
+    output: Array = query_block.mixed(stale if in_output else right) / totals(
+        stale if in_sum else right
+    )
     return output
 
 
@@ -187,14 +199,16 @@ def missing_rescale(case: Case[AttentionSample]) -> _Variants:
             yield partial(_not_rescaled, block, in_output, in_sum), message
 
 
-def _summed_in(fmt: Format, block: int, weights_fmt: Format, scene: Scene) -> Array:
+def _summed_in(fmt: Format, block: int, weights_fmt: Format, query_block: QueryBlock) -> Array:
     """Flash attention whose running output is rounded after each block of keys."""
-    scores = scene.masked()
+    scores = query_block.masked()
     top, output = np.full((*scores.shape[:2], 1), -F32.max_value), np.zeros(1)
     for start, stop in spans(0, scores.shape[2], block):
         new = np.maximum(top, scores[..., start:stop].max(axis=2, keepdims=True))
         weights = round_array(np.exp(scores[..., start:stop] - new), weights_fmt)
-        output = round_array(output * np.exp(top - new) + weights @ scene.v[:, start:stop], fmt)
+        output = round_array(
+            output * np.exp(top - new) + weights @ query_block.v[:, start:stop], fmt
+        )
         top = new
     return output / totals(exponentials(scores))
 
@@ -214,16 +228,16 @@ bf16_accumulator = best_of(partial(_narrow_accumulator, BF16))
 f16_accumulator = best_of(partial(_narrow_accumulator, F16))
 
 
-def _from_rounded_scores(fmt: Format, before: bool, after: bool, scene: Scene) -> Array:
+def _from_rounded_scores(fmt: Format, before: bool, after: bool, query_block: QueryBlock) -> Array:
     """They are rounded before the scale is applied, after it, or both."""
-    products = round_array(scene.products, fmt) if before else scene.products
-    scores = products.astype(np.float64) * scene.attention.scale
-    return scene.output(round_array(scores, fmt).astype(np.float64) if after else scores)
+    products = round_array(query_block.products, fmt) if before else query_block.products
+    scores = products.astype(np.float64) * query_block.attention.scale
+    return query_block.output(round_array(scores, fmt).astype(np.float64) if after else scores)
 
 
-def _from_rounded_queries(fmt: Format, factor: float, scene: Scene) -> Array:
-    queries = round_array(scene.q * (scene.attention.scale * factor), fmt)
-    return scene.output(queries @ scene.k.mT / factor)
+def _from_rounded_queries(fmt: Format, factor: float, query_block: QueryBlock) -> Array:
+    queries = round_array(query_block.q * (query_block.attention.scale * factor), fmt)
+    return query_block.output(queries @ query_block.k.mT / factor)
 
 
 @best_of
@@ -241,8 +255,8 @@ def scores_rounded(case: Case[AttentionSample]) -> _Variants:
             yield partial(_from_rounded_queries, fmt, factor), message
 
 
-def _with_scale(scale: float, scene: Scene) -> Array:
-    return scene.output(scene.products * scale)
+def _with_scale(scale: float, query_block: QueryBlock) -> Array:
+    return query_block.output(query_block.products * scale)
 
 
 @best_of
@@ -328,9 +342,9 @@ def _truncated_to_the_bit(case: Case[AttentionSample]) -> Iterator[Prediction]:
             yield replace(found, is_proof=True)
 
 
-def _with_truncated_weights(fmt: Format, scene: Scene) -> Array:
-    weights = exponentials(scene.masked())
-    output: Array = scene.mixed(round_array(weights, fmt, Rounding(Mode.TRUNCATE)))
+def _with_truncated_weights(fmt: Format, query_block: QueryBlock) -> Array:
+    weights = exponentials(query_block.masked())
+    output: Array = query_block.mixed(round_array(weights, fmt, Rounding(Mode.TRUNCATE)))
     return output / totals(weights)
 
 

@@ -23,9 +23,9 @@ from bf16cli.ops import bounds
 from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
 from bf16cli.ops.op import BIAS, Compute
+from bf16cli.reference.formula.bound_call import BoundCall, bind_tensors
 from bf16cli.reference.formula.error_bound import bounded
-from bf16cli.reference.formula.job import Ending, Recipe
-from bf16cli.reference.formula.problem import Problem, pose
+from bf16cli.reference.formula.loop import Ending, Evaluation
 from bf16cli.reference.formula.reference import FormulaSample
 from bf16cli.tensors.tensor import CHUNK
 
@@ -41,22 +41,22 @@ _MOST_INPUTS, _MOST_RESULTS = 8 * CHUNK, 0.75
 _LEAST_IN_A_RANGE = 5
 
 
-def _replayed(case: Case[FormulaSample], recipe: Recipe, message: str) -> Prediction:
-    return predicting(case.sample, case.sample.reference_sample.run(recipe), message)
+def _replayed(case: Case[FormulaSample], evaluation: Evaluation, message: str) -> Prediction:
+    return predicting(case.sample, case.sample.reference_sample.run(evaluation), message)
 
 
-def closely(case: Case[FormulaSample], recipe: Recipe, message: str) -> Prediction:
+def closely(case: Case[FormulaSample], evaluation: Evaluation, message: str) -> Prediction:
     """For a mistake that resembles others: the output must match it, and not just lie nearer."""
-    sample, values = case.sample, case.sample.reference_sample.run(recipe)
+    sample, values = case.sample, case.sample.reference_sample.run(evaluation)
     prediction = predicting(sample, values, message)
     is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
     return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
 
 
 def _slipped(cause: str, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    problem = case.sample.reference_sample.problem
-    if known_bug := problem.call.forms.known_bugs.get(cause):
-        yield _replayed(case, problem.written_as(known_bug.form), known_bug.message)
+    bound_call = case.sample.reference_sample.bound_call
+    if known_bug := bound_call.call.forms.known_bugs.get(cause):
+        yield _replayed(case, bound_call.written_as(known_bug.form), known_bug.message)
 
 
 unbiased_variance = partial(_slipped, "unbiased-variance")
@@ -76,60 +76,62 @@ def _padded(root: Node, inputs: list[Node], lanes: int) -> Node:
 
 
 def zero_padding(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    problem = case.sample.reference_sample.problem
-    if not problem.rows or not case.is_unexcused:
+    bound_call = case.sample.reference_sample.bound_call
+    if not bound_call.rows or not case.is_unexcused:
         return
-    length, root = problem.rows.length, problem.fused.root
-    inputs = [name(operand.name) for operand in problem.call.inputs]
+    length, root = bound_call.rows.length, bound_call.fused.root
+    inputs = [name(operand.name) for operand in bound_call.call.inputs]
     blocks = [2**power for power in range(2, (length - 1).bit_length() + 1)]
     for lanes in sorted({-length % block for block in blocks} - {0}):
         padded = f"Each row of {length:,} is padded to {length + lanes:,} with zeros"
         message = f"{padded}, which count in its sums. Mask those lanes, with -inf before an exp."
         with_lanes = _padded(root, inputs, lanes)
-        yield _replayed(case, replace(problem.fused, root=with_lanes), message)
+        yield _replayed(case, replace(bound_call.fused, root=with_lanes), message)
         if name("n") in walk(root):
             message = f"{padded}, which count in its mean. Divide by the row's own length."
             with_count = substitute(with_lanes, {name("n"): literal(length + lanes)})
-            yield closely(case, replace(problem.fused, root=with_count), message)
+            yield closely(case, replace(bound_call.fused, root=with_count), message)
 
 
 def _bias_added(times: int, message: str, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    problem, bias = case.sample.reference_sample.problem, name(BIAS.name)
-    if BIAS in problem.call.inputs and case.is_unexcused:
+    bound_call, bias = case.sample.reference_sample.bound_call, name(BIAS.name)
+    if BIAS in bound_call.call.inputs and case.is_unexcused:
         wrong = {bias: apply("mul", literal(times), bias)}
-        for recipe in problem.framework_recipes():
-            yield _replayed(case, replace(recipe, root=substitute(recipe.root, wrong)), message)
+        for evaluation in bound_call.framework_evaluations():
+            yield _replayed(
+                case, replace(evaluation, root=substitute(evaluation.root, wrong)), message
+            )
 
 
 bias_missing = partial(_bias_added, 0, "The bias is not added.")
 bias_twice = partial(_bias_added, 2, "The bias is added twice.")
 
 
-def _with_parameter(problem: Problem, parameter: str, value: float) -> Recipe:
-    values = {**problem.call.parameters, parameter: value}
-    return replace(problem.exact, parameters=tuple(values.items()))
+def _with_parameter(bound_call: BoundCall, parameter: str, value: float) -> Evaluation:
+    values = {**bound_call.call.parameters, parameter: value}
+    return replace(bound_call.exact, parameters=tuple(values.items()))
 
 
 def _fitted_parameter(reference_sample: FormulaSample, got: Array, parameter: str) -> float:
-    problem = reference_sample.problem
-    meant = problem.call.parameters[parameter]
+    bound_call = reference_sample.bound_call
+    meant = bound_call.call.parameters[parameter]
     is_tiny = 0 < meant < 1e-3
     positive = [2.0**power for power in range(-40 if is_tiny else -14, 8)]
     negative = [] if parameter == "eps" else [-(2.0**power) for power in range(-6, 8)]
 
     def predict(value: float) -> Array:
-        return reference_sample.run(_with_parameter(problem, parameter, value))
+        return reference_sample.run(_with_parameter(bound_call, parameter, value))
 
-    return fit(predict, got, problem.fmt, [0.0, meant, *positive, *negative])
+    return fit(predict, got, bound_call.fmt, [0.0, meant, *positive, *negative])
 
 
 def wrong_parameter(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, reference, problem = (
+    sample, reference, bound_call = (
         case.sample,
         case.sample.reference,
-        case.sample.reference_sample.problem,
+        case.sample.reference_sample.bound_call,
     )
-    if not problem.call.parameters:
+    if not bound_call.call.parameters:
         return
     stretch_of = sample.reference_sample.positions // reference.run_length
     blamed = np.unique(stretch_of[sample.differs if case.has_bias else case.blamed])
@@ -139,20 +141,20 @@ def wrong_parameter(case: Case[FormulaSample]) -> Iterator[Prediction]:
         return
     reference_sample = reference.at(sample.reference_sample.positions[few])
     assert isinstance(reference_sample, FormulaSample)
-    for parameter, meant in problem.call.parameters.items():
+    for parameter, meant in bound_call.call.parameters.items():
         value = _fitted_parameter(reference_sample, sample.got[few], parameter)
         message = (
             f"{parameter} is {brief(value, 9)}, not {brief(meant)}. Change the kernel, or check it"
             f" with `{parameter}={brief(value, 9)}`."
         )
-        stored = replace(_with_parameter(problem, parameter, value), ending=Ending.STORED)
+        stored = replace(_with_parameter(bound_call, parameter, value), ending=Ending.STORED)
         yield replace(_replayed(case, stored, message), is_fitted=True)
 
 
 def wrong_axis(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, problem = case.sample, case.sample.reference_sample.problem
-    rows = problem.rows
-    if not rows or problem.call.ends_reduced or not case.is_outside:
+    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
+    rows = bound_call.rows
+    if not rows or bound_call.call.ends_reduced or not case.is_outside:
         return
     as_given = {
         name: rows.input_order.undone(tensor) if tensor.count > 1 else tensor
@@ -160,18 +162,18 @@ def wrong_axis(case: Case[FormulaSample]) -> Iterator[Prediction]:
     }
     flat = rows.order.flat(sample.reference_sample.positions)
     for axis in (axis for axis in rows.axes[:-1] if rows.shape[axis] > 1):
-        other = pose(problem.call, as_given, replace(problem.method, axis=axis))
-        if other.job.result_count != rows.result_count:
+        other = bind_tensors(bound_call.call, as_given, replace(bound_call.method, axis=axis))
+        if other.loop.result_count != rows.result_count:
             continue
         assert other.rows
-        positions = other.job.order.position(flat)
+        positions = other.loop.order.position(flat)
         # Along that axis, each sampled element lies in a row of its own, so only some are replayed.
         row_of = other.rows.rows_of(positions)
         affordable = np.unique(row_of)[: max(1, _MOST_INPUTS // other.rows.length)]
         is_replayed = np.isin(row_of, affordable)
-        inputs = other.job.gather(positions[is_replayed])
+        inputs = other.loop.gather(positions[is_replayed])
         values = sample.got.copy()
-        values[is_replayed] = other.job.plan([other.fused], is_sampled=True).on(inputs)[0]
+        values[is_replayed] = other.loop.plan([other.fused], is_sampled=True).on(inputs)[0]
         message = (
             f"It works along axis {axis}, not {rows.axes[-1]}. Check the axis and the strides."
         )
@@ -193,14 +195,14 @@ def _overflowing(cast: str, node: Node) -> Node:
 
 
 def overflow(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, problem = case.sample, case.sample.reference_sample.problem
-    if not problem.rows or not _is_lost(sample.got[case.blamed]).any():
+    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
+    if not bound_call.rows or not _is_lost(sample.got[case.blamed]).any():
         return
-    root, count = problem.fused.root, name("n")
+    root, count = bound_call.fused.root, name("n")
     sums = [node for node in walk(root) if node.function in ("sum", "mean", "cumsum", "total")]
     terms = [term for node in sums for term in node.args if not term.is_leaf]
-    for fmt in dict.fromkeys([problem.fmt, F16]):
-        cast = "store" if fmt is problem.fmt else fmt.name
+    for fmt in dict.fromkeys([bound_call.fmt, F16]):
+        cast = "store" if fmt is bound_call.fmt else fmt.name
         for what, nodes in (
             ("A sum passes", sums),
             ("The terms of a sum pass", terms),
@@ -208,17 +210,17 @@ def overflow(case: Case[FormulaSample]) -> Iterator[Prediction]:
             ("The sum and the count both pass", [*sums, count]),
         ):
             narrowed = substitute(root, {node: _overflowing(cast, node) for node in nodes})
-            values = sample.reference_sample.run(replace(problem.fused, root=narrowed))
+            values = sample.reference_sample.run(replace(bound_call.fused, root=narrowed))
             message = f"{what} {brief(fmt.max_value)}, where {fmt.name} ends. Keep them in f32."
             yield predicting(sample, np.where(_is_lost(values), values, sample.expected), message)
 
 
 def _summed_in(fmt: Format, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    problem = case.sample.reference_sample.problem
-    if problem.rows and case.is_unexcused:
+    bound_call = case.sample.reference_sample.bound_call
+    if bound_call.rows and case.is_unexcused:
         message = f"Every partial sum is rounded to {fmt.name}. Accumulate in f32."
         for compute in (Compute.FUSED, Compute.STEPWISE):
-            yield _replayed(case, problem.recipe(compute).under(accumulator=fmt), message)
+            yield _replayed(case, bound_call.evaluation(compute).under(accumulator=fmt), message)
 
 
 bf16_accumulator = partial(_summed_in, BF16)
@@ -226,21 +228,24 @@ f16_accumulator = partial(_summed_in, F16)
 
 
 def short_accumulator(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    problem = case.sample.reference_sample.problem
-    if problem.fmt.width < 16:
-        yield from _summed_in(problem.fmt, case)
-    if problem.rows and problem.rows.length <= _LONGEST_SHORT_SUM and case.is_unexcused:
+    bound_call = case.sample.reference_sample.bound_call
+    if bound_call.fmt.width < 16:
+        yield from _summed_in(bound_call.fmt, case)
+    if bound_call.rows and bound_call.rows.length <= _LONGEST_SHORT_SUM and case.is_unexcused:
         for fmt in SHORT_FORMATS:
             bits = fmt.fraction_bits + 1
             message = f"Every partial sum is rounded to {bits} bits. Accumulate in f32."
-            yield _replayed(case, problem.fused.under(accumulator=fmt), message)
+            yield _replayed(case, bound_call.fused.under(accumulator=fmt), message)
 
 
 def _in_the_inputs_format(case: Case[FormulaSample]) -> Iterator[Prediction]:
     """Eager code rounds a step to the format of its operands, whatever the output's is."""
-    problem = case.sample.reference_sample.problem
-    root, arrays = problem.fused.root, {n: t for n, t in problem.job.tensors.items() if t.count > 1}
-    for fmt in (fmt for fmt in (BF16, F16) if fmt is not problem.fmt):
+    bound_call = case.sample.reference_sample.bound_call
+    root, arrays = (
+        bound_call.fused.root,
+        {n: t for n, t in bound_call.loop.tensors.items() if t.count > 1},
+    )
+    for fmt in (fmt for fmt in (BF16, F16) if fmt is not bound_call.fmt):
         narrow = {name(n) for n, tensor in arrays.items() if tensor.element.fmt is fmt}
         wide = set(map(name, arrays)) - narrow
         for node in walk(root):
@@ -250,11 +255,13 @@ def _in_the_inputs_format(case: Case[FormulaSample]) -> Iterator[Prediction]:
         last = {root, *(arg for node in wide for arg in node.args)} & steps
         message = (
             f"Steps on the {fmt.name} inputs are rounded to {fmt.name}, as in eager code, though"
-            f" the output is {problem.fmt.name}. Widen those inputs first. If it is meant, check a"
-            f" formula with {fmt.name}(...) around those steps."
+            f" the output is {bound_call.fmt.name}. Widen those inputs first. If it is meant,"
+            f" check a formula with {fmt.name}(...) around those steps."
         )
         for rounded in filter(None, (last, steps)):
-            yield _replayed(case, replace(problem.fused, root=_cast(root, rounded, fmt)), message)
+            yield _replayed(
+                case, replace(bound_call.fused, root=_cast(root, rounded, fmt)), message
+            )
 
 
 def _cast(root: Node, steps: set[Node], fmt: Format) -> Node:
@@ -265,26 +272,28 @@ def _cast(root: Node, steps: set[Node], fmt: Format) -> Node:
 
 
 def stepwise(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, problem = case.sample, case.sample.reference_sample.problem
+    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
     if not case.is_unexcused:
         return
     yield from _in_the_inputs_format(case)
     message = (
-        f"Intermediate results are rounded to {problem.fmt.name}. Compute in f32 and round once."
+        f"Intermediate results are rounded to {bound_call.fmt.name}. Compute in f32 and round once."
     )
-    for form in (problem.call.forms.usual, *problem.call.forms.textbook):
-        recipe = problem.written_as(form)
-        rounded_once = sample.reference_sample.run(recipe)
+    for form in (bound_call.call.forms.usual, *bound_call.call.forms.textbook):
+        evaluation = bound_call.written_as(form)
+        rounded_once = sample.reference_sample.run(evaluation)
         for literals in ({}, {"wide_factors": True}, {"wide_literals": True}):
-            values = sample.reference_sample.run(recipe.under(compute=Compute.STEPWISE, **literals))
+            values = sample.reference_sample.run(
+                evaluation.under(compute=Compute.STEPWISE, **literals)
+            )
             yield predicting(sample, values, message, rounded_once)
 
 
 def special_values(case: Case[FormulaSample]) -> Iterator[Prediction]:
     sample, reference_sample = case.sample, case.sample.reference_sample
-    exact, rows = reference_sample.problem.exact, reference_sample.problem.rows
+    exact, rows = reference_sample.bound_call.exact, reference_sample.bound_call.rows
     special = ~np.isfinite(sample.exact)
-    for operand in reference_sample.problem.call.inputs:
+    for operand in reference_sample.bound_call.call.inputs:
         is_special = apply("eq", apply("isfinite", name(operand.name)), literal(0))
         if not rows or not rows.gives_one_per_row:
             special |= reference_sample.run(replace(exact, root=is_special)) > 0
@@ -308,27 +317,27 @@ def _in_failing_ranges(case: Case[FormulaSample]) -> Array:
 
 def f32_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
     """Its errors match by region, not to the bit, since each libm cancels in its own way."""
-    sample, problem = case.sample, case.sample.reference_sample.problem
+    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
     if not case.is_outside:
         return
     fault = "cancels" if np.isfinite(sample.got[case.blamed]).all() else "overflows"
-    cure = f"`bf16 ops {problem.call.op.name}` shows a form that does not."
-    forms, fits_any = problem.call.forms.textbook, np.zeros(sample.got.size, bool)
+    cure = f"`bf16 ops {bound_call.call.op.name}` shows a form that does not."
+    forms, fits_any = bound_call.call.forms.textbook, np.zeros(sample.got.size, bool)
     for form in forms:
-        recipe = problem.written_as(form)
-        reached = sample.reference_sample.run(bounded(recipe, RoundingModel.FLUSH))
+        evaluation = bound_call.written_as(form)
+        reached = sample.reference_sample.run(bounded(evaluation, RoundingModel.FLUSH))
         fits = bounds.holds(reached, sample.got) & sample.differs
         fits_any |= fits
-        lacks_shift = "amax" in problem.call.forms.usual and "amax" not in form
+        lacks_shift = "amax" in bound_call.call.forms.usual and "amax" not in form
         advice = "Subtract the row's largest value from x first." if lacks_shift else cure
         message = f"The errors are like those of {form}, which {fault} in f32. {advice}"
-        values = sample.reference_sample.run(recipe)
+        values = sample.reference_sample.run(evaluation)
         found = loosely(fits, sample.is_far(values), message)
         yield found
         # An overflow does match to the bit, and so outweighs a mistake that only shares its zeros.
         if (found.shows & ~np.isfinite(values)).any():
             yield replace(found, exact=same_values(values, sample.got))
     # A formula that is not on record fails as one of these does, on a whole range of inputs.
-    if len(forms) > 1 and not problem.rows and (shows := _in_failing_ranges(case)).any():
+    if len(forms) > 1 and not bound_call.rows and (shows := _in_failing_ranges(case)).any():
         message = f"The errors are those of some formula that {fault} in f32. {cure}"
         yield loosely(fits_any, shows, message)

@@ -9,27 +9,32 @@ from bf16cli.commands.check.faults.prediction import Case, Prediction, predictin
 from bf16cli.formats.arrays import Array, flush
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.reference.base import ErrorClass
-from bf16cli.reference.formula.job import Ending, Recipe
+from bf16cli.reference.formula.loop import Ending, Evaluation
 from bf16cli.reference.formula.reference import FormulaSample
 
 
 def _held_in_f32(case: Case[FormulaSample]) -> Array:
     """What the usual formula gives just before it rounds."""
     reference_sample = case.sample.reference_sample
-    return reference_sample.run(replace(reference_sample.problem.fused, ending=Ending.RAW))
+    return reference_sample.run(replace(reference_sample.bound_call.fused, ending=Ending.RAW))
 
 
-def _sound_kernels(case: Case[FormulaSample]) -> list[tuple[Recipe, Array]]:
-    reference_sample, problem = case.sample.reference_sample, case.sample.reference_sample.problem
+def _sound_kernels(case: Case[FormulaSample]) -> list[tuple[Evaluation, Array]]:
+    reference_sample, bound_call = (
+        case.sample.reference_sample,
+        case.sample.reference_sample.bound_call,
+    )
     # One number would match one of the many variations by luck.
-    recipes = [problem.fused] if problem.call.ends_reduced else problem.framework_recipes()
-    return [(recipe, reference_sample.run(recipe)) for recipe in recipes]
+    evaluations = (
+        [bound_call.fused] if bound_call.call.ends_reduced else bound_call.framework_evaluations()
+    )
+    return [(evaluation, reference_sample.run(evaluation)) for evaluation in evaluations]
 
 
 def _casts_its_inputs(case: Case[FormulaSample]) -> bool:
-    problem = case.sample.reference_sample.problem
-    tensors = (problem.job.tensors[i.name] for i in problem.job.signature if i.is_cast)
-    return not all(tensor.is_exact_in(problem.fmt) for tensor in tensors)
+    bound_call = case.sample.reference_sample.bound_call
+    tensors = (bound_call.loop.tensors[i.name] for i in bound_call.loop.signature if i.is_cast)
+    return not all(tensor.is_exact_in(bound_call.fmt) for tensor in tensors)
 
 
 def _other_mode(mode: Mode, case: Case[FormulaSample]) -> Iterator[Prediction]:
@@ -41,11 +46,13 @@ def _other_mode(mode: Mode, case: Case[FormulaSample]) -> Iterator[Prediction]:
     message = casts.mode_message(mode, sample.fmt)
     for sound, sound_values in case.once(_sound_kernels):
         in_every_step = sound.under(rounding=rounding)
-        recipes = [sound.under(last_rounding=rounding), in_every_step]
+        evaluations = [sound.under(last_rounding=rounding), in_every_step]
         if case.once(_casts_its_inputs):
-            recipes += [replace(steps, input_rounding=rounding) for steps in (in_every_step, sound)]
-        for recipe in recipes:
-            yield predicting(sample, sample.reference_sample.run(recipe), message, sound_values)
+            evaluations += [
+                replace(steps, input_rounding=rounding) for steps in (in_every_step, sound)
+            ]
+        for evaluation in evaluations:
+            yield predicting(sample, sample.reference_sample.run(evaluation), message, sound_values)
 
 
 truncation = partial(_other_mode, Mode.TRUNCATE)
@@ -60,7 +67,7 @@ def flush_to_zero(case: Case[FormulaSample]) -> Iterator[Prediction]:
         yield from casts.stored_with_flush(sample, case.once(_held_in_f32))
     if case.is_unexcused:
         of_flushed_inputs = replace(
-            reference_sample.problem.fused, input_rounding=Rounding(ftz=True)
+            reference_sample.bound_call.fused, input_rounding=Rounding(ftz=True)
         )
         values = reference_sample.run(of_flushed_inputs)
         yield predicting(sample, values, casts.FLUSHED)

@@ -12,8 +12,8 @@ from bf16cli.ops.call import Call, bind
 from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
 from bf16cli.ops.op import WEIGHT, Compute, Op, Role
+from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.reference.formula.error_bound import bounded
-from bf16cli.reference.formula.problem import Problem
 from bf16cli.reference.formula.reference import FormulaSample
 
 # Each pair of inputs takes a replay.
@@ -25,12 +25,12 @@ def _names_like(op: Op) -> list[str]:
     return list(dict.fromkeys(like for group in groups for like in group))
 
 
-def _calls_like(problem: Problem) -> Iterator[tuple[str, Call]]:
-    call = problem.call
+def _calls_like(bound_call: BoundCall) -> Iterator[tuple[str, Call]]:
+    call = bound_call.call
     for like in _names_like(call.op):
         try:
             variant = replace(call.variant, parameters={})
-            other = bind(like, len(call.op.inputs), problem.fmt, variant)
+            other = bind(like, len(call.op.inputs), bound_call.fmt, variant)
         except InputError:
             continue
         # An alias stands for the same op with other parameters, unless the user chose those.
@@ -40,27 +40,29 @@ def _calls_like(problem: Problem) -> Iterator[tuple[str, Call]]:
 
 
 def _in_place_of_the_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, problem = case.sample, case.sample.reference_sample.problem
-    call = problem.call
-    for like, other in _calls_like(problem):
+    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
+    call = bound_call.call
+    for like, other in _calls_like(bound_call):
         message = (
             f"The kernel computes {like}, not {call.op.name}. Check it as {like}, or change it."
         )
         # The norms mean the same by eps, but two activations do not by alpha.
         given = call.variant.parameters if call.op.reduces else {}
         parameters = tuple((key, given.get(key, own)) for key, own in other.parameters.items())
-        fused = replace(problem.fused, root=other.formula.root, parameters=parameters)
-        ideal = replace(problem.recipe(Compute.IDEAL), root=other.accurate, parameters=parameters)
+        fused = replace(bound_call.fused, root=other.formula.root, parameters=parameters)
+        ideal = replace(
+            bound_call.evaluation(Compute.IDEAL), root=other.accurate, parameters=parameters
+        )
         in_f32 = (replace(fused, root=other.node(form)) for form in other.forms.in_f32)
-        for recipe in (fused, ideal, *in_f32):
-            yield closely(case, recipe, message)
+        for evaluation in (fused, ideal, *in_f32):
+            yield closely(case, evaluation, message)
         if not sample.far.any():
             continue
         # A framework's kernel for the other op rounds its steps.
         for form in other.forms.narrow_by_system:
-            recipe = replace(fused, root=other.node(form))
-            yield closely(case, recipe.under(compute=Compute.STEPWISE), message)
-            reached = sample.reference_sample.run(bounded(recipe, RoundingModel.STEPS))
+            evaluation = replace(fused, root=other.node(form))
+            yield closely(case, evaluation.under(compute=Compute.STEPWISE), message)
+            reached = sample.reference_sample.run(bounded(evaluation, RoundingModel.STEPS))
             fits, shows = bounds.holds(reached, sample.got), ~bounds.holds(reached, sample.expected)
             if shows.any():
                 yield replace(loosely(fits, shows, message), is_fitted=True)
@@ -78,7 +80,7 @@ def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
 
 def _inside_the_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
     sample, reference_sample = case.sample, case.sample.reference_sample
-    formula = reference_sample.problem.call.formula
+    formula = reference_sample.bound_call.call.formula
     for node in walk(formula.root):
         for like, other in _nodes_like(node):
             message = (
@@ -86,7 +88,7 @@ def _inside_the_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
             )
             root = substitute(formula.root, {node: other})
             for compute in Compute:
-                meant = reference_sample.problem.recipe(compute).under(wide_factors=True)
+                meant = reference_sample.bound_call.evaluation(compute).under(wide_factors=True)
                 values = reference_sample.run(replace(meant, root=root))
                 yield predicting(sample, values, message, reference_sample.run(meant))
 
@@ -104,10 +106,10 @@ def _other_inputs(call: Call) -> Iterator[tuple[dict[Node, Node], str]]:
 
 
 def _on_other_inputs(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    fused = case.sample.reference_sample.problem.fused
-    for others, message in _other_inputs(case.sample.reference_sample.problem.call):
-        recipe = replace(fused, root=substitute(fused.root, others))
-        prediction = predicting(case.sample, case.sample.reference_sample.run(recipe), message)
+    fused = case.sample.reference_sample.bound_call.fused
+    for others, message in _other_inputs(case.sample.reference_sample.bound_call.call):
+        evaluation = replace(fused, root=substitute(fused.root, others))
+        prediction = predicting(case.sample, case.sample.reference_sample.run(evaluation), message)
         if (prediction.shows & case.sample.far).any():
             yield prediction
 
@@ -116,5 +118,5 @@ def other_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
     yield from _in_place_of_the_op(case)
     if case.sample.far.any():
         yield from _on_other_inputs(case)
-    if case.sample.reference_sample.problem.call.is_formula:
+    if case.sample.reference_sample.bound_call.call.is_formula:
         yield from _inside_the_formula(case)

@@ -3,7 +3,7 @@
 from bf16cli.commands.op.findings import digits, losses, ranges, sums
 from bf16cli.commands.op.findings.detector import Watch
 from bf16cli.formats.elements import IntegerFormat
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
 
 # In the order of a report.
 WATCHES = (
@@ -29,7 +29,7 @@ WATCHES = (
 )
 
 
-def watches_for(problem: Problem) -> dict[str, Watch]:
-    if isinstance(problem.fmt, IntegerFormat):
+def watches_for(bound_call: BoundCall) -> dict[str, Watch]:
+    if isinstance(bound_call.fmt, IntegerFormat):
         return {ranges.IntegerSaturation.id: ranges.IntegerSaturation()}
-    return {w.id: w() for w in WATCHES if w.is_general or w.id in problem.call.op.findings}
+    return {w.id: w() for w in WATCHES if w.is_general or w.id in bound_call.call.op.findings}

@@ -11,7 +11,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
 from bf16cli.ops.accumulators import Stall
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.report.records import Errors, Finding
 from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.sums import how_many, ratio
@@ -57,7 +57,7 @@ class Elements:
 class Outcome:
     """The run as a whole."""
 
-    problem: Problem
+    bound_call: BoundCall
     errors: Errors
     budget: Budget
     reduced: Reduced | None
@@ -98,11 +98,11 @@ class Watch(Stats):
     count: int = 0
     instance: Instance | None = merged_by(first, None)
 
-    def matches(self, seen: Elements, problem: Problem) -> Array | None:
+    def matches(self, seen: Elements, bound_call: BoundCall) -> Array | None:
         return None
 
-    def add(self, seen: Elements, problem: Problem) -> None:
-        found = self.matches(seen, problem)
+    def add(self, seen: Elements, bound_call: BoundCall) -> None:
+        found = self.matches(seen, bound_call)
         if found is not None and (count := how_many(found)):
             self.count += count
             one = seen.at(np.argmax(found, keepdims=True))
@@ -111,14 +111,14 @@ class Watch(Stats):
                 inputs, one.result.item(), one.reference.item()
             )
 
-    def min_share(self, problem: Problem) -> float:
+    def min_share(self, bound_call: BoundCall) -> float:
         return 0
 
     def message(self, run: Outcome) -> str:
         raise NotImplementedError
 
     def findings(self, run: Outcome) -> Iterator[Finding]:
-        if self.count >= max(1, self.min_share(run.problem) * run.problem.job.result_count):
+        if self.count >= max(1, self.min_share(run.bound_call) * run.bound_call.loop.result_count):
             yield Finding(self.id, self.count, self.message(run))
 
     def explained(self, findings: list[Finding]) -> tuple[str, ...]:
@@ -130,7 +130,7 @@ class Watch(Stats):
 
     def example(self, run: Outcome) -> str:
         assert self.instance
-        named = zip(run.problem.job.tensors, self.instance.inputs[:3], strict=False)
+        named = zip(run.bound_call.loop.tensors, self.instance.inputs[:3], strict=False)
         inputs = ", ".join(f"{name} = {brief(value)}" for name, value in named)
         result, reference = brief(self.instance.result), brief(self.instance.reference)
         instead = f", not {reference}" if reference != result else ""

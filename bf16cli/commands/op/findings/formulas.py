@@ -11,7 +11,7 @@ from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
 from bf16cli.ops.expression import walk
 from bf16cli.ops.op import Compute
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.report.records import Finding, Steps
 from bf16cli.stats.sums import how_many
 from bf16cli.stats.workers import Workers
@@ -70,35 +70,39 @@ _EXPLAINS = {
 }
 
 
-def _kept_whole(followed: Steps, problem: Problem) -> str:
+def _kept_whole(followed: Steps, bound_call: BoundCall) -> str:
     """How to write the inputs that their cast changes, if it changes any."""
-    names = [s.expression for s in followed.operands or () if s.expression in problem.job.tensors]
+    names = [
+        s.expression for s in followed.operands or () if s.expression in bound_call.loop.tensors
+    ]
     return f"write {joined([f'f32({name}) for {name}' for name in names])}" if names else ""
 
 
-def _cast_before_f32(followed: Steps, problem: Problem) -> Iterator[Finding]:
+def _cast_before_f32(followed: Steps, bound_call: BoundCall) -> Iterator[Finding]:
     """An f32(...) part that errs though it adds no error of its own."""
-    formula = problem.call.formula
+    formula = bound_call.call.formula
     parts = {formula.spell(node) for node in walk(formula.root) if node.function == "f32"}
     blamed = next((s for s in followed.steps or () if s.expression == followed.blame), None)
     if not blamed or blamed.expression not in parts or blamed.marks:
         return
-    is_inherited = blamed.rel_error_max >= _TRAP_EPSILONS * problem.fmt.epsilon
-    if is_inherited and blamed.added_ulp < 1 and (whole := _kept_whole(followed, problem)):
+    is_inherited = blamed.rel_error_max >= _TRAP_EPSILONS * bound_call.fmt.epsilon
+    if is_inherited and blamed.added_ulp < 1 and (whole := _kept_whole(followed, bound_call)):
         message = (
-            f"The inputs are cast to {problem.fmt.name} before f32(...) sees them, and the formula"
-            f" magnifies that. To keep them whole, {whole}."
+            f"The inputs are cast to {bound_call.fmt.name} before f32(...) sees them, and"
+            f" the formula magnifies that. To keep them whole, {whole}."
         )
-        yield Finding("input-rounding", problem.job.count, message)
+        yield Finding("input-rounding", bound_call.loop.count, message)
 
 
-def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
-    total, cured = problem.job.count, set()
-    or_widen = ", or keep it in f32" if has_less_range(problem.fmt) else ": f32 has the same range"
-    whole = _kept_whole(followed, problem)
+def _step_findings(followed: Steps, bound_call: BoundCall) -> Iterator[Finding]:
+    total, cured = bound_call.loop.count, set()
+    or_widen = (
+        ", or keep it in f32" if has_less_range(bound_call.fmt) else ": f32 has the same range"
+    )
+    whole = _kept_whole(followed, bound_call)
     remedies = {
         "or_widen": or_widen,
-        "or_at_random": "" if problem.method.rounding.is_random else ", or round stochastically",
+        "or_at_random": "" if bound_call.method.rounding.is_random else ", or round stochastically",
         "from_inputs": f", from the inputs on: {whole}" if whole else "",
     }
     steps = sorted(
@@ -118,28 +122,30 @@ def _step_findings(followed: Steps, problem: Problem) -> Iterator[Finding]:
             cured.add(step.expression)
             yield Finding(mark, count, f"{step.expression} {effect}. {advice}")
     for step in steps:
-        is_harmful = step.rel_error_max >= _TRAP_EPSILONS * problem.fmt.epsilon
+        is_harmful = step.rel_error_max >= _TRAP_EPSILONS * bound_call.fmt.epsilon
         if step.cure and is_harmful and step.expression not in cured:
             message = f"{step.expression} is a known trap. Write it as {step.cure}."
             yield Finding("known-trap", 1, message)
 
 
-def _rounded_factors(problem: Problem, workers: Workers) -> Iterator[Finding]:
-    fmt = problem.fmt
-    products = [node for node in walk(problem.call.formula.root) if node.function in ("mul", "div")]
+def _rounded_factors(bound_call: BoundCall, workers: Workers) -> Iterator[Finding]:
+    fmt = bound_call.fmt
+    products = [
+        node for node in walk(bound_call.call.formula.root) if node.function in ("mul", "div")
+    ]
     factors = [
         float(arg.text) for node in products for arg in node.args if arg.function == "literal"
     ]
     inexact = {v: cast for v in factors if (cast := round_array(np.array([v]), fmt).item()) != v}
     if not inexact:
         return
-    stepwise = problem.recipe(Compute.STEPWISE)
-    plan = problem.job.plan([stepwise, stepwise.under(wide_factors=True)])
+    stepwise = bound_call.evaluation(Compute.STEPWISE)
+    plan = bound_call.loop.plan([stepwise, stepwise.under(wide_factors=True)])
 
     def work(span: Span) -> int:
         return sum(how_many(~same_values(*batch.outputs)) for batch in plan.batches(span))
 
-    if count := sum(workers.map("literals", work, problem.job.tasks())):
+    if count := sum(workers.map("literals", work, bound_call.loop.tasks())):
         value, cast = next(iter(inexact.items()))
         wrapped = ", ".join(f"f32({repr(v).removesuffix('.0')})" for v in inexact)
         yield Finding(
@@ -152,11 +158,11 @@ def _rounded_factors(problem: Problem, workers: Workers) -> Iterator[Finding]:
 
 
 def findings_of_formula(
-    followed: Steps, general: list[Finding], problem: Problem, workers: Workers
+    followed: Steps, general: list[Finding], bound_call: BoundCall, workers: Workers
 ) -> list[Finding]:
     """Its own, and then those of the `general` ones that they leave unexplained."""
-    findings = [*_step_findings(followed, problem), *_cast_before_f32(followed, problem)]
-    if problem.method.compute is Compute.STEPWISE:
-        findings += _rounded_factors(problem, workers)
+    findings = [*_step_findings(followed, bound_call), *_cast_before_f32(followed, bound_call)]
+    if bound_call.method.compute is Compute.STEPWISE:
+        findings += _rounded_factors(bound_call, workers)
     explained = {other for f in findings for other in (f.id, *_EXPLAINS.get(f.id, ()))}
     return findings + [finding for finding in general if finding.id not in explained]

@@ -8,7 +8,7 @@ import numpy as np
 
 from bf16cli.commands.op.findings.detector import Elements, Outcome, Watch
 from bf16cli.formats.arrays import Array
-from bf16cli.reference.formula.problem import Problem
+from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.report.records import Finding
 from bf16cli.stats.sums import how_many, ratio
 from bf16cli.text import counted, percent, spelled
@@ -24,7 +24,7 @@ class SaturatedProbability(Watch):
     opposite_targets: int = 0
     error: float = 0.0
 
-    def add(self, seen: Elements, problem: Problem) -> None:
+    def add(self, seen: Elements, bound_call: BoundCall) -> None:
         given, (cast, target, *_) = seen.inputs[0], seen.rounded
         high, low = (cast == 1) & (given < 1), (cast == 0) & (given > 0)
         harmed = (high & (target < 1)) | (low & (target > 0))
@@ -35,7 +35,7 @@ class SaturatedProbability(Watch):
         self.error += float(seen.absolute[harmed].sum(dtype=np.float64))
 
     def message(self, run: Outcome) -> str:
-        call, errors = run.problem.call, run.errors
+        call, errors = run.bound_call.call, run.errors
         side = "1.0" if not self.at_zero else "0 or 1" if self.at_one else "0"
         have, cost = ("has", "costs 100") if self.count == 1 else ("have", "cost 100 each")
         harm = "a target on the other side"
@@ -54,22 +54,22 @@ class SaturatedProbability(Watch):
 class EpsilonUnderflow(Watch):
     id = "epsilon-underflow"
 
-    def matches(self, seen: Elements, problem: Problem) -> Array | None:
-        if not problem.call.variant.backward or problem.fmt.min_positive < 1e-12:
+    def matches(self, seen: Elements, bound_call: BoundCall) -> Array | None:
+        if not bound_call.call.variant.backward or bound_call.fmt.min_positive < 1e-12:
             return None
         return np.isin(seen.rounded[0], (0, 1)) & ~np.isfinite(seen.result)
 
     def message(self, run: Outcome) -> str:
         return (
             f"{self.results('divide')} by zero, since the epsilon 1e-12 rounds to 0 in"
-            f" {run.problem.fmt.name}: {self.example(run)}. {_USE_LOGITS}"
+            f" {run.bound_call.fmt.name}: {self.example(run)}. {_USE_LOGITS}"
         )
 
 
 class NotLogProbabilities(Watch):
     id, needs_damage = "not-log-probabilities", False
 
-    def matches(self, seen: Elements, problem: Problem) -> Array:
+    def matches(self, seen: Elements, bound_call: BoundCall) -> Array:
         return np.broadcast_to(seen.inputs[0] > 0, seen.result.shape)
 
     def message(self, run: Outcome) -> str:
@@ -85,9 +85,9 @@ class CloseDistributions(Watch):
     EPSILONS = 4
 
     def findings(self, run: Outcome) -> Iterator[Finding]:
-        l2, fmt = run.errors.rel_error.l2_finite, run.problem.fmt
+        l2, fmt = run.errors.rel_error.l2_finite, run.bound_call.fmt
         is_finite = not run.errors.nonfinite_mismatches and math.isfinite(run.change)
-        if run.problem.call.variant.backward or run.earlier or not is_finite:
+        if run.bound_call.call.variant.backward or run.earlier or not is_finite:
             return
         if max(l2, run.change) > self.EPSILONS * fmt.epsilon:
             total = f", and the loss {percent(run.change)}" * bool(run.change)

@@ -8,15 +8,15 @@ from functools import cached_property
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import Format
-from bf16cli.formats.rounding import Rounding
 from bf16cli.ops.call import Call
 from bf16cli.ops.chains import gives_one_per_row
 from bf16cli.ops.compiler import Policy
 from bf16cli.ops.op import WEIGHT, Compute, Extent, Op, Role
-from bf16cli.reference.formula.elementwise import ElementwiseJob
-from bf16cli.reference.formula.job import Ending, Job, Recipe
-from bf16cli.reference.formula.rows import RowJob
-from bf16cli.reference.formula.totals import TotalJob
+from bf16cli.reference.formula.elementwise import ElementwiseLoop
+from bf16cli.reference.formula.loop import Ending, Evaluation, Loop
+from bf16cli.reference.formula.rows import RowLoop
+from bf16cli.reference.formula.totals import TotalLoop
+from bf16cli.reference.method import Method
 from bf16cli.report.records import Subject
 from bf16cli.tensors.pairing import pair, spread_weight
 from bf16cli.tensors.tensor import Tensor
@@ -25,80 +25,64 @@ from bf16cli.text import shape_text
 
 
 @fast_dataclass
-class Method:
-    """How to compute, beside the op's own options."""
-
-    fmt: Format
-    rounding: Rounding
-    compute: Compute
-    axis: int | None = None
-    # A narrow one. None is f32.
-    accumulator: Format | None = None
-    # The inputs that are taken as they are stored.
-    uncast: tuple[str, ...] = ()
-    # Whether a sound kernel must keep its constants in f32.
-    wide_constants: bool = False
-
-
-@fast_dataclass
-class Problem:
+class BoundCall:
     call: Call
     method: Method
-    job: Job
+    loop: Loop
 
     @property
     def fmt(self) -> Format:
         return self.method.fmt
 
     @property
-    def rows(self) -> RowJob | None:
-        return self.job if isinstance(self.job, RowJob) else None
+    def rows(self) -> RowLoop | None:
+        return self.loop if isinstance(self.loop, RowLoop) else None
 
     @property
     def is_along_last_axis(self) -> bool:
         return bool(self.rows and self.rows.axes == tuple(sorted(self.rows.axes)))
 
     @cached_property
-    def fused(self) -> Recipe:
+    def fused(self) -> Evaluation:
         """The usual formula in f32, on the cast inputs."""
         rounding, parameters = self.method.rounding, tuple(self.call.parameters.items())
         if divisor := self.call.divisor:
             count = divisor.given if WEIGHT.name in self.method.uncast else divisor.cast
             parameters += (("n", count), ("stored_n", divisor.stored))
         policy = Policy(self.fmt, Compute.FUSED, rounding, wide_literals=self.method.wide_constants)
-        return Recipe(self.call.formula.root, policy, rounding.for_inputs(), parameters)
+        return Evaluation(self.call.formula.root, policy, rounding.for_inputs(), parameters)
 
     @cached_property
-    def exact(self) -> Recipe:
+    def exact(self) -> Evaluation:
         """The accurate form on the cast inputs, left in f64."""
         ideal = self.fused.under(compute=Compute.IDEAL)
         return replace(ideal, root=self.call.accurate, ending=Ending.RAW)
 
     @property
-    def reference(self) -> Recipe:
+    def reference(self) -> Evaluation:
         given = {"n": self.call.divisor.given} if self.call.divisor else {}
         parameters = tuple((dict(self.exact.parameters) | given).items())
         return replace(self.exact, input_rounding=None, parameters=parameters)
 
     @property
-    def result(self) -> Recipe:
+    def result(self) -> Evaluation:
         # A reduced loss's accumulator is that of its total.
         is_reached = self.call.ends_reduced or not self.call.reduction
         accumulator = self.method.accumulator if is_reached else None
-        return self.recipe(self.method.compute).under(accumulator=accumulator)
+        return self.evaluation(self.method.compute).under(accumulator=accumulator)
 
     @property
-    def totalled(self) -> "Problem":
+    def totalled(self) -> "BoundCall":
         """A loss, with its reduction as the one result."""
         call = replace(self.call, ends_reduced=True)
         if not self.rows:
-            return pose(call, self.job.tensors, self.method)
-        return Problem(call, self.method, TotalJob(**vars(replace(self.rows, result_shape=()))))
+            return bind_tensors(call, self.loop.tensors, self.method)
+        return BoundCall(call, self.method, TotalLoop(**vars(replace(self.rows, result_shape=()))))
 
-    def written_as(self, form: str) -> Recipe:
+    def written_as(self, form: str) -> Evaluation:
         return replace(self.fused, root=self.call.node(form))
 
-    def recipe(self, compute: Compute) -> Recipe:
+    def evaluation(self, compute: Compute) -> Evaluation:
         if compute is Compute.IDEAL:
             return replace(self.exact, ending=Ending.STORED)
         if compute is Compute.STEPWISE and (forms := self.call.forms).partly_rounded:
@@ -106,16 +90,16 @@ class Problem:
             return self.written_as(form) if form else self.fused
         return self.fused.under(compute=compute)
 
-    def framework_recipes(self) -> list[Recipe]:
+    def framework_evaluations(self) -> list[Evaluation]:
         """The op as the frameworks compute it."""
-        recipes = [self.fused]
+        evaluations = [self.fused]
         for form in self.call.narrow:
             compute = Compute.STEPWISE if form.rounds_each_step else Compute.FUSED
-            recipes.append(replace(self.fused, root=form.root).under(compute=compute))
-        return recipes
+            evaluations.append(replace(self.fused, root=form.root).under(compute=compute))
+        return evaluations
 
     def subject(self) -> Subject:
-        call, job, method = self.call, self.job, self.method
+        call, loop, method = self.call, self.loop, self.method
         direction = "backward from y" if call.variant.from_output else "backward"
         usual = Compute.STEPWISE if call.forms.partly_rounded else call.op.default_compute
         return Subject(
@@ -123,10 +107,10 @@ class Problem:
             dtype=self.fmt.name,
             compute=method.compute.value,
             rounding=method.rounding.mode.value,
-            count=job.count,
-            shape=job.shape,
-            result_shape=job.result_shape,
-            input_names=tuple(job.tensors),
+            count=loop.count,
+            shape=loop.shape,
+            result_shape=loop.result_shape,
+            input_names=tuple(loop.tensors),
             parameters=dict(call.parameters),
             direction=direction if call.variant.backward else "forward",
             system=call.op.system if method.compute is usual and not method.accumulator else None,
@@ -139,9 +123,9 @@ class Problem:
         )
 
 
-def _elementwise_job(
+def _elementwise_loop(
     call: Call, tensors: Mapping[str, Tensor], method: Method, axis: int | None = None
-) -> ElementwiseJob:
+) -> ElementwiseLoop:
     """A weight of one axis lies along `axis`."""
     weights = {i.name: tensors[i.name] for i in call.inputs if i.role is Role.WEIGHT}
     if call.is_formula:
@@ -166,7 +150,7 @@ def _elementwise_job(
     signature = tuple(
         replace(i, is_cast=False) if i.name in method.uncast else i for i in call.inputs
     )
-    return ElementwiseJob(method.fmt, signature, ordered, shape, has_shape, shape, count, quicker)
+    return ElementwiseLoop(method.fmt, signature, ordered, shape, has_shape, shape, count, quicker)
 
 
 def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
@@ -180,10 +164,10 @@ def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
     return axis % rank
 
 
-def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJob:
+def _row_loop(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowLoop:
     has_classes, axis = call.op.reduces is Extent.CLASSES, method.axis
     axis = axis_of(call.op, axis, tensors["x"].shape) if has_classes else axis
-    flat = _elementwise_job(call, tensors, method, axis)
+    flat = _elementwise_loop(call, tensors, method, axis)
     shape, rank, axis = flat.shape, len(flat.shape), axis_of(call.op, axis, flat.shape)
     if not rank or axis is None:
         kept, axes = tuple[int, ...](), tuple(range(rank))
@@ -195,7 +179,7 @@ def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJo
     if call.is_formula:
         arrays = [name for name, tensor in tensors.items() if tensor.count > 1]
         one_per_row = gives_one_per_row(call.formula.root, arrays)
-    return RowJob(
+    return RowLoop(
         method.fmt,
         flat.signature,
         {name: transposed(t, axes) if t.count > 1 else t for name, t in flat.tensors.items()},
@@ -208,12 +192,12 @@ def _row_job(call: Call, tensors: Mapping[str, Tensor], method: Method) -> RowJo
     )
 
 
-def pose(call: Call, tensors: Mapping[str, Tensor], method: Method) -> Problem:
+def bind_tensors(call: Call, tensors: Mapping[str, Tensor], method: Method) -> BoundCall:
     if method.axis is not None and not call.op.reduces:
         raise InputError(f"`axis` belongs to the reductions, and {call.op.name} is not one.")
     if method.accumulator and method.compute is Compute.IDEAL:
         raise InputError('`compute="ideal"` has no accumulator. Drop it, or drop `accumulate`.')
     if call.op.reduces or call.ends_reduced:
-        problem = Problem(call, method, _row_job(call, tensors, method))
-        return problem.totalled if call.op.reduces and call.ends_reduced else problem
-    return Problem(call, method, _elementwise_job(call, tensors, method))
+        bound_call = BoundCall(call, method, _row_loop(call, tensors, method))
+        return bound_call.totalled if call.op.reduces and call.ends_reduced else bound_call
+    return BoundCall(call, method, _elementwise_loop(call, tensors, method))

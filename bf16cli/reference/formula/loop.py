@@ -55,7 +55,7 @@ def _f32_if_held(values: Array, *inputs: Array) -> Array:
 
 
 @fast_dataclass
-class Recipe:
+class Evaluation:
     root: Node
     policy: Policy
     # How the inputs are cast to the format. None leaves them as given.
@@ -63,7 +63,7 @@ class Recipe:
     parameters: tuple[tuple[str, float], ...] = ()
     ending: Ending = Ending.STORED
 
-    def under(self, **policy: Any) -> "Recipe":
+    def under(self, **policy: Any) -> "Evaluation":
         return replace(self, policy=replace(self.policy, **policy))
 
 
@@ -88,7 +88,7 @@ class Gathered:
 
 
 @fast_dataclass
-class Job(ABC):
+class Loop(ABC):
     fmt: Format
     signature: tuple[Input, ...]
     # In batch order, each a scalar or of the common shape.
@@ -104,7 +104,7 @@ class Job(ABC):
         """The spans into which the work is cut."""
 
     @abstractmethod
-    def plan(self, recipes: Sequence[Recipe], is_sampled: bool = False) -> "Plan":
+    def plan(self, evaluations: Sequence[Evaluation], is_sampled: bool = False) -> "Plan":
         """`is_sampled` says that it will run on few of the elements."""
 
     @abstractmethod
@@ -141,26 +141,26 @@ class Job(ABC):
 class Plan(ABC):
     """Recipes, compiled for a job. Each gives one output."""
 
-    def __init__(self, job: Job, recipes: Sequence[Recipe], is_sampled: bool) -> None:
-        self.job, self._is_sampled = job, is_sampled
-        self._casts = list(dict.fromkeys(r.input_rounding for r in recipes if r.input_rounding))
-        self.varying = [i for i in job.signature if job.tensors[i.name].count > 1]
+    def __init__(self, loop: Loop, evaluations: Sequence[Evaluation], is_sampled: bool) -> None:
+        self.loop, self._is_sampled = loop, is_sampled
+        self._casts = list(dict.fromkeys(r.input_rounding for r in evaluations if r.input_rounding))
+        self.varying = [i for i in loop.signature if loop.tensors[i.name].count > 1]
         self._scalars: dict[str, Array] = {}
-        for scalar in (i for i in job.signature if i not in self.varying):
-            self._scalars |= self.prepared(scalar, job.tensors[scalar.name].values(0, 1), 0)
-        self.outputs = self.compiled(recipes)
+        for scalar in (i for i in loop.signature if i not in self.varying):
+            self._scalars |= self.prepared(scalar, loop.tensors[scalar.name].values(0, 1), 0)
+        self.outputs = self.compiled(evaluations)
 
-    def compiled(self, recipes: Sequence[Recipe]) -> list[Step]:
-        compilers: dict[Recipe, Compiler] = {}
+    def compiled(self, evaluations: Sequence[Evaluation]) -> list[Step]:
+        compilers: dict[Evaluation, Compiler] = {}
         outputs = []
-        for recipe in recipes:
-            if recipe.policy.rounding_model:
-                outputs.append(self._bounds(recipe))
+        for evaluation in evaluations:
+            if evaluation.policy.rounding_model:
+                outputs.append(self._bounds(evaluation))
                 continue
             # Recipes that differ only in what they ask for share their steps.
-            key = replace(recipe, root=recipes[0].root, ending=Ending.STORED)
-            compilers[key] = compilers.get(key) or self._compiler(recipe)
-            outputs.append(self._ended(recipe, compilers[key]))
+            key = replace(evaluation, root=evaluations[0].root, ending=Ending.STORED)
+            compilers[key] = compilers.get(key) or self._compiler(evaluation)
+            outputs.append(self._ended(evaluation, compilers[key]))
         return outputs
 
     @abstractmethod
@@ -178,7 +178,7 @@ class Plan(ABC):
 
     def _inputs(self, rounding: Rounding | None) -> dict[str, Step]:
         steps = {}
-        for operand in self.job.signature:
+        for operand in self.loop.signature:
             key = self._key(operand, rounding)
             narrow, scalar = key != operand.name, self._scalars.get(key)
             steps[operand.name] = (
@@ -186,36 +186,40 @@ class Plan(ABC):
             )
         return steps
 
-    def _compiler(self, recipe: Recipe) -> Compiler:
-        scope = {name: Step(constant=np.array([v], np.float64)) for name, v in recipe.parameters}
-        scope |= self._inputs(recipe.input_rounding)
-        return Compiler(recipe.policy, scope, self._inputs(None), self.job.length)
+    def _compiler(self, evaluation: Evaluation) -> Compiler:
+        scope = {
+            name: Step(constant=np.array([v], np.float64)) for name, v in evaluation.parameters
+        }
+        scope |= self._inputs(evaluation.input_rounding)
+        return Compiler(evaluation.policy, scope, self._inputs(None), self.loop.length)
 
-    def _bounds(self, recipe: Recipe) -> Step:
-        steps, job = self._inputs(recipe.input_rounding), self.job
+    def _bounds(self, evaluation: Evaluation) -> Step:
+        steps, loop = self._inputs(evaluation.input_rounding), self.loop
         whole = {f"f32({name})": (step, 0.0) for name, step in self._inputs(None).items()}
         inputs = whole | {
-            name: (step, job.tensors[name].uncertainty) for name, step in steps.items()
+            name: (step, loop.tensors[name].uncertainty) for name, step in steps.items()
         }
-        compiler = BoundsCompiler.of(recipe.policy, inputs, dict(recipe.parameters), job.length)
-        return compiler.result(recipe.root)
+        compiler = BoundsCompiler.of(
+            evaluation.policy, inputs, dict(evaluation.parameters), loop.length
+        )
+        return compiler.result(evaluation.root)
 
-    def _ended(self, recipe: Recipe, compiler: Compiler) -> Step:
-        if recipe.ending is Ending.STORED:
-            return compiler.result(recipe.root)
-        value = compiler.value(recipe.root)
-        if recipe.ending is Ending.F32:
+    def _ended(self, evaluation: Evaluation, compiler: Compiler) -> Step:
+        if evaluation.ending is Ending.STORED:
+            return compiler.result(evaluation.root)
+        value = compiler.value(evaluation.root)
+        if evaluation.ending is Ending.F32:
             return computed(lambda values: values.astype(np.float32), value)
-        if recipe.ending is Ending.F32_IF_HELD:
+        if evaluation.ending is Ending.F32_IF_HELD:
             inputs = () if value.per_row else compiler.scope.values()
             return computed(_f32_if_held, value, *inputs)
         return value
 
     def table_keys(self) -> list[TableKey]:
         """The narrow inputs by which costly steps are worth looking up."""
-        fmt = self.job.fmt
+        fmt = self.loop.fmt
         can_tabulate = fmt.has_table and fmt.takes_nan
-        if self._is_sampled or self.job.count <= TABLE_THRESHOLD or not can_tabulate:
+        if self._is_sampled or self.loop.count <= TABLE_THRESHOLD or not can_tabulate:
             return []
         casts = [(i, rounding) for i in self.varying if i.is_cast for rounding in self._casts]
         return [narrow_key(self._key(*cast), fmt) for cast in casts]
@@ -223,8 +227,8 @@ class Plan(ABC):
     def prepared(self, operand: Input, values: Array, start: int) -> dict[str, Array]:
         """Checked, and then under each name that the steps have for it."""
         self._check_domain(operand, values, start)
-        fmt, arrays = self.job.fmt, {operand.name: values}
-        is_narrow = self.job.tensors[operand.name].element.fmt is fmt
+        fmt, arrays = self.loop.fmt, {operand.name: values}
+        is_narrow = self.loop.tensors[operand.name].element.fmt is fmt
         for rounding in self._casts if operand.is_cast else ():
             is_kept = is_narrow and not rounding.ftz and not rounding.saturate
             cast = values if is_kept else round_array(values, fmt, rounding)
@@ -234,7 +238,7 @@ class Plan(ABC):
     def batch(self, start: int, arrays: Mapping[str, Array], outputs: list[Array]) -> Batch:
         known = {**self._scalars, **arrays}
         inputs, rounded = (
-            {i.name: known[self._key(i, rounding)].ravel() for i in self.job.signature}
+            {i.name: known[self._key(i, rounding)].ravel() for i in self.loop.signature}
             for rounding in (None, next(iter(self._casts), None))
         )
         return Batch(start, inputs, rounded, outputs)
@@ -244,8 +248,8 @@ class Plan(ABC):
         if not domain or (largest(values) <= domain.high and values.min() >= domain.low):
             return
         at = int(np.argmin((values >= domain.low) & (values <= domain.high)))
-        value, tensor = float(values[at]), self.job.tensors[operand.name]
-        index = index_text(self.job.input_order.index(start + at))
+        value, tensor = float(values[at]), self.loop.tensors[operand.name]
+        index = index_text(self.loop.input_order.index(start + at))
         earlier = "The NaN arose earlier; look at the step that made it."
         raise InputError(
             f"{'The input' if tensor.is_literal else tensor.label} holds {brief(value)}"
