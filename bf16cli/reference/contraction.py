@@ -16,7 +16,7 @@ from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch, Refere
 from bf16cli.reference.blocked import BoundedResult, Contraction, Piece, replayed
 from bf16cli.reference.matmul import Matmul, Terms
 from bf16cli.reference.method import Method
-from bf16cli.stats.deviation import DAMAGED
+from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, spans
 
@@ -160,7 +160,7 @@ class ContractionReference(Reference):
             self.most_bias = math.inf
         if isinstance(contraction, Attention):
             # Many faults spare the first queries, which see a single block of keys.
-            self.most_noise = DAMAGED
+            self.most_noise = stats_thresholds.DAMAGED_ERROR
             narrow = contraction.weights_format(self.fmt)
             if narrow is not F32:
                 self.noise_message = (

@@ -8,34 +8,32 @@ import numpy as np
 
 from bf16cli.formats.arrays import Array, is_exact, spacing
 from bf16cli.formats.elements import BF16, F16, Format
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
+from bf16cli.stats import thresholds
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import listed
 
 # The formats that a run commonly rounds to before its results are widened and saved.
 HALF_FORMATS = (BF16, F16)
-# Evidence is counted in bits: a value that lies on a grid 2^k times as coarse as it need be gives
-# k. With this many, the chance of a coincidence is under 1%.
-_ENOUGH_BITS = 7
-# Round numbers such as 3000 lie on coarse grids by design, so the claim of a rounding takes more.
-_BITS_OF_A_ROUNDING = 3 * _ENOUGH_BITS
 # Enough values to show a grid, and few enough to cost nothing beside the tensor's own pass.
 _SAMPLE = 1 << 12
 
 
-class Whole(Enum):
+class WhyWhole(Enum):
     """Why all the values of a tensor are whole numbers."""
 
     INTEGERS = auto()
     # The type that they are stored in has no fractions at their size.
     STORED = auto()
-    # Nor has a narrower format, which they were rounded to.
+    # They were rounded to a narrower format, which has no fractions at their size.
     ROUNDED = auto()
+    # The values cannot tell whether they are integers or were rounded.
     UNKNOWN = auto()
 
 
 def _sample(tensor: Tensor) -> Array:
-    """Finite values other than zero, from where the first of them lie."""
+    """Some finite values other than zero, from the first chunk that has any."""
     for values in chain([tensor.values(0, min(tensor.count, _SAMPLE))], tensor.chunks()):
         if (kept := values[np.isfinite(values) & (values != 0)]).size:
             return np.asarray(kept[:_SAMPLE])
@@ -47,51 +45,56 @@ def _uses_last_bit(values: Array, fmt: Format) -> Array:
     return found
 
 
-def _why_whole(sample: Array, fmt: Format) -> Whole:
-    """For whole numbers that are all exact in the format."""
+def _why_whole(sample: Array, fmt: Format) -> WhyWhole:
+    """The sample must hold only whole numbers that are exact in the format."""
     distinct = np.unique(sample).astype(np.float64)
+    # Negative where the format has fractions, so that being whole is evidence of an integer.
     bits = np.log2(spacing(distinct, fmt))
-    has_repeats = 2 * distinct.size <= sample.size
+    has_repeats = thresholds.MIN_MEAN_REPEATS * distinct.size <= sample.size
     is_count = distinct.size == sample.size > 2 and not np.diff(distinct, 2).any()
-    if -bits[bits < 0].sum() >= _ENOUGH_BITS or is_count:
-        return Whole.INTEGERS
-    # A rounding merges neighbours, and its grid follows the format's from one binade to the next.
+    if -bits[bits < 0].sum() >= thresholds.MIN_EVIDENCE_BITS or is_count:
+        return WhyWhole.INTEGERS
+    # Rounding shows in two ways: it merges neighbours, and it uses the format's last bit in each
+    # binade. One binade alone could be a grid of integers, so it takes two such signs.
     binades = np.unique(bits[(bits > 0) & _uses_last_bit(distinct, fmt)]).size
-    is_rounded = binades + has_repeats > 1 and bits[bits > 0].sum() >= _BITS_OF_A_ROUNDING
-    return Whole.ROUNDED if is_rounded else Whole.UNKNOWN
+    is_rounded = (
+        binades + has_repeats > 1
+        and bits[bits > 0].sum() >= thresholds.MIN_EVIDENCE_BITS_OF_ROUNDING
+    )
+    return WhyWhole.ROUNDED if is_rounded else WhyWhole.UNKNOWN
 
 
-def why_whole(tensor: Tensor) -> tuple[Whole, Format | None]:
-    """For a tensor of whole numbers. With the cause comes the format that may have made them so."""
+def why_whole(tensor: Tensor) -> tuple[WhyWhole, Format | None]:
+    """Why a tensor holds only whole numbers, and the format that may have made them so."""
     if tensor.is_literal or not tensor.element.is_float or not (sample := _sample(tensor)).size:
-        return Whole.INTEGERS, None
+        return WhyWhole.INTEGERS, None
     stored = tensor.element.fmt
     for fmt in () if tensor.narrow_format else HALF_FORMATS:
         if is_exact(sample, fmt).all() and tensor.is_exact_in(fmt):
             return _why_whole(sample, fmt), fmt
-    if stored and _why_whole(sample, stored) is not Whole.INTEGERS:
-        return Whole.STORED, stored
-    return Whole.INTEGERS, None
+    if stored and _why_whole(sample, stored) is not WhyWhole.INTEGERS:
+        return WhyWhole.STORED, stored
+    return WhyWhole.INTEGERS, None
 
 
-def _fills(sample: Array, fmt: Format) -> bool:
-    """Whether the values use all the format's digits, as rounded measurements do.
-
-    A grid such as 0.25, 0.5, 0.75 does so only at its top, so the smallest values are asked.
-    """
+def _uses_all_digits(sample: Array, fmt: Format) -> bool:
+    """Whether even the smallest values use the format's last bit, as rounded measurements do."""
     fractional = np.unique(np.abs(sample[sample != np.rint(sample)]))
     if not fractional.size:
-        return _why_whole(sample, fmt) is Whole.ROUNDED
-    smallest = fractional[: max(_ENOUGH_BITS, fractional.size // 4)]
+        return _why_whole(sample, fmt) is WhyWhole.ROUNDED
+    smallest = fractional[
+        : max(thresholds.MIN_EVIDENCE_BITS, int(fractional.size * thresholds.SMALLEST_SHARE))
+    ]
     return bool(_uses_last_bit(smallest, fmt).any())
 
 
 def _rounded_to(tensor: Tensor, formats: Sequence[Format], known: Format | None) -> Format | None:
+    """The first of the formats that it was rounded to. It is already known exact in `known`."""
     if not tensor.element.is_float or tensor.is_literal or tensor.narrow_format or tensor.quantised:
         return None
     sample = _sample(tensor)
     for fmt in formats if sample.size else ():
-        may_be = is_exact(sample, fmt).all() and _fills(sample, fmt)
+        may_be = is_exact(sample, fmt).all() and _uses_all_digits(sample, fmt)
         if may_be and (fmt is known or tensor.is_exact_in(fmt)):
             return fmt
     return None
@@ -114,7 +117,7 @@ def already_rounded(
             "the cast only looks harmless" if found is fmt else "that error is not counted here"
         )
         yield Finding(
-            "already-rounded",
+            Id.ALREADY_ROUNDED,
             sum(tensor.count for tensor in group),
             f"Every value of {listed([tensor.name for tensor in group], 3)} is already exact"
             f" in {found.name}: it was rounded to {found.name} before it was saved, so {effect}."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from bf16cli.formats.printing import brief, rough
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.tensors.tensor import BadScale, Tensor
 from bf16cli.text import index_text, listed
@@ -19,7 +20,7 @@ def _describe(weight: Tensor, bad: BadScale | None) -> str:
 
 
 def bad_scales(tensors: Iterable[tuple[Tensor, bool]]) -> Iterator[Finding]:
-    """Each tensor comes with whether it holds NaN or inf.
+    """One finding for all the bad scales. Each tensor comes with whether it holds NaN or inf.
 
     That is the only sign of a bad scale where the scales cannot be read apart, as in GGUF.
     """
@@ -37,7 +38,7 @@ def bad_scales(tensors: Iterable[tuple[Tensor, bool]]) -> Iterator[Finding]:
     # What is certainly bad comes first.
     found.sort(key=lambda entry: bool(entry[1] and entry[1].may_be_dead))
     worst, others = found[0][1], [bad.name if bad else tensor.name for tensor, bad in found[1:]]
-    also = f" Also suspect: {listed(others, 3)}." if others else ""
+    also = f" Also in doubt: {listed(others, 3)}." if others else ""
     advice = (
         "Those weights are as good as zero. Either they were in the original too, or the scale is"
         " bad: `compare` with the original tells which."
@@ -45,11 +46,11 @@ def bad_scales(tensors: Iterable[tuple[Tensor, bool]]) -> Iterator[Finding]:
         else "Those weights are lost: download the checkpoint again, or quantise it again."
     )
     count = sum(bad.count if bad else 1 for _, bad in found)
-    yield Finding("bad-scale", count, f"{_describe(*found[0])}{also} {advice}")
+    yield Finding(Id.BAD_SCALE, count, f"{_describe(*found[0])}{also} {advice}")
 
 
 def may_only_be_dead(tensors: Iterable[Tensor]) -> bool:
-    """Whether all the suspect scales may be those of dead channels, and so be right."""
+    """Whether all the doubtful scales may be those of dead channels, and so be right."""
     finders = [tensor.quantised.bad_scale for tensor in tensors if tensor.quantised]
-    suspects = [bad for find in finders if find and (bad := find())]
-    return bool(suspects) and all(bad.may_be_dead for bad in suspects)
+    doubtful = [bad for find in finders if find and (bad := find())]
+    return bool(doubtful) and all(bad.may_be_dead for bad in doubtful)

@@ -8,16 +8,14 @@ import numpy as np
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import same_values
+from bf16cli.stats import thresholds
 from bf16cli.stats.positions import NO_POSITIONS
 from bf16cli.stats.sums import how_many, is_long, largest
-
-# A result that is off by this share of its reference is damaged.
-DAMAGED = 0.25
 
 
 def nonfinite_inputs(inputs: Iterable[Array], size: int) -> Array | None:
     """Which elements have an input that is NaN or infinite, if any has."""
-    # A finite sum of squares clears an array in one pass.
+    # If the sum of squares is finite, then so is every value, and one pass has shown it.
     doubtful = (values for values in inputs if not math.isfinite(values @ values))
     masks = [~finite for values in doubtful if not (finite := np.isfinite(values)).all()]
     if not masks:
@@ -42,13 +40,16 @@ class Distances:
         self.relative: Array = self.absolute / self.size
 
     def leave_out(self, places: Array) -> None:
-        """Those elements then add nothing to a sum, and the others keep their places."""
+        """Sets these elements' errors to zero, so that no sum counts them and no index shifts."""
         self.measured -= places.size
         for values in (self.absolute, self.size, self.ulp, self.relative):
             values[places] = 0
 
     def find_maxima(self) -> bool:
-        """False if they are not finite. A reference of zero gets a relative error of zero."""
+        """Finds the largest errors, and returns whether they are finite.
+
+        A reference of zero gets a relative error of zero.
+        """
         self.max_ulp, self.max_relative = largest(self.ulp), largest(self.relative)
         self.nonzero_references = self.measured
         if not self.max_relative < np.inf:
@@ -61,10 +62,10 @@ class Distances:
     def damaged(self) -> Array:
         """The places of the results that have lost most of their digits."""
         misses_a_zero = self.nonzero_references < self.measured and self.max_ulp > 1
-        if self.max_relative < DAMAGED and not misses_a_zero:
+        if self.max_relative < thresholds.DAMAGED_ERROR and not misses_a_zero:
             return self.unbounded
         if self._damaged is None:
-            is_off = self.relative >= DAMAGED
+            is_off = self.relative >= thresholds.DAMAGED_ERROR
             if self.nonzero_references < self.measured:
                 is_off |= (self.size == 0) & (self.absolute > 0)
             is_off[self.unbounded] = True
@@ -73,7 +74,10 @@ class Distances:
 
 
 class Deviation(Distances):
-    """Also which results are not the expected ones. NaN and infinity are counted, not measured."""
+    """The errors, and which results differ from the correctly rounded (expected) values.
+
+    NaN and infinity are counted, but not measured.
+    """
 
     def __init__(
         self, got: Array, reference: Array, expected: Array, fmt: Format, may_overflow: bool = False

@@ -8,20 +8,20 @@ from bf16cli.stats.deviation import Deviation
 from bf16cli.stats.error_stats import ErrorStats
 from bf16cli.stats.mergeable import Stats
 from bf16cli.stats.profile import ProfileStats
-from bf16cli.stats.tolerance import GateStats
+from bf16cli.stats.tolerance import ToleranceStats
 
 
 @dataclass
 class Distance(Stats):
     errors: ErrorStats
-    gate: GateStats | None
+    tolerance: ToleranceStats | None
     profile: ProfileStats | None
 
     def add(self, got: Array, reference: Array, start: int, fmt: Format) -> None:
         """`start` is the position of the first element, and `fmt` says what a ULP is."""
         deviation = Deviation(got, reference, reference, fmt)
         self.errors.add(deviation, start, {})
-        if self.gate:
-            self.gate.add(deviation)
+        if self.tolerance:
+            self.tolerance.add(deviation)
         if self.profile:
             self.profile.add(deviation, reference)

@@ -74,14 +74,14 @@ class Worst(Stats):
     examples: list[Example] = field(default_factory=list)
 
     @property
-    def bar(self) -> float:
+    def error_to_beat(self) -> float:
         """The ULP error that a later element must exceed to be listed."""
         if len(self.examples) < self.limit:
             return -1
         return self.examples[-1].ulp_error if self.limit else math.inf
 
     def add(self, d: Deviation, positions: Positions, inputs: Mapping[str, Array]) -> None:
-        bar = self.bar
+        bar = self.error_to_beat
         if bar == math.inf or (d.max_ulp <= bar and not d.unbounded.size):
             return
         errors = d.ulp
@@ -137,7 +137,7 @@ class Moments(Stats):
     largest: float = merged_by(max, 0.0)
 
     def add(self, sizes: Array, most: float) -> float:
-        """Returns their own norm."""
+        """Adds errors whose maximum is `most`, and returns the L2 norm of these alone."""
         own = norm(sizes)
         self.total += total(sizes)
         self.norm, self.largest = math.hypot(self.norm, own), max(self.largest, most)
@@ -184,7 +184,10 @@ class ErrorStats(Stats):
         return self.add_distances(d)
 
     def add_distances(self, d: Distances) -> float:
-        """All that there is to add of expected results. Returns the L2 norm of their errors."""
+        """Adds the sizes of the errors, and returns their L2 norm.
+
+        For results that are all correctly rounded, `add` would add nothing else but examples.
+        """
         self.measured += d.measured
         self.nonzero_references += d.nonzero_references
         self.reference_norm = math.hypot(self.reference_norm, norm(d.size))

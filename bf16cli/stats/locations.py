@@ -1,4 +1,4 @@
-"""Where some elements lie, by index, summed up in bounded memory."""
+"""A summary, in bounded memory, of the indexes at which some elements lie."""
 
 import math
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ class Places(Stats):
     count: int = 0
     # By axis, and under -1 as if the output were flat.
     axes: dict[int, AxisPlaces] = field(default_factory=dict)
-    # What the output holds there.
+    # The range of the output's values at those indexes, and how many are NaN.
     least: float = merged_by(min, math.inf)
     most: float = merged_by(max, -math.inf)
     nans: int = 0

@@ -11,10 +11,12 @@ def merged_by(combine: Callable[[Any, Any], Any], default: Any = MISSING) -> Any
 
 
 def first(mine: Any, later: Any) -> Any:
+    """Merges by keeping the first value that is not None."""
     return later if mine is None else mine
 
 
 def added(mine: Any, later: Any) -> Any:
+    """Merges numbers, lists, dictionaries and statistics. None stands for nothing yet."""
     if mine is None or later is None:
         return first(mine, later)
     if isinstance(mine, dict):
@@ -24,7 +26,10 @@ def added(mine: Any, later: Any) -> Any:
 
 @dataclass
 class Stats:
-    """Plain data, since a worker process may send it."""
+    """Statistics whose fields merge by adding, unless they are declared with `merged_by`.
+
+    The fields must be plain data, since a worker process may send them.
+    """
 
     def merge(self, later: Self) -> Self:
         for part in fields(self):

@@ -17,7 +17,7 @@ def positions_at(positions: Positions, places: Any) -> Any:
 
 
 def distinct(*parts: Array) -> Array:
-    """Each number that they hold, once, in rising order."""
+    """The distinct numbers of the arrays, in rising order."""
     rising = np.sort(np.concatenate(parts, axis=None), kind="stable")
     return np.concatenate([rising[:1], rising[1:][rising[1:] != rising[:-1]]])
 

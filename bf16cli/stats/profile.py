@@ -14,12 +14,12 @@ from bf16cli.stats.mergeable import Stats, first, merged_by
 
 
 def axis_values(inputs: Mapping[str, Array], reference: Array) -> Array:
-    """What places an element: the first input that varies, or else the reference."""
+    """The values on a plot's x axis: the first input that varies, or else the reference."""
     return next((values for values in inputs.values() if values.size == reference.size), reference)
 
 
 def position_format(fmt: Format) -> Format:
-    """A format that tells all inputs apart which `fmt` does."""
+    """The 16-bit format whose values are the bins of the x axis."""
     return F16 if fmt is F16 else BF16
 
 

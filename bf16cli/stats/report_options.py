@@ -4,7 +4,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import Format
 from bf16cli.stats.error_stats import ErrorStats, Worst
 from bf16cli.stats.profile import ProfileStats
-from bf16cli.stats.tolerance import GateStats, Tolerance
+from bf16cli.stats.tolerance import Tolerance, ToleranceStats
 
 
 @fast_dataclass
@@ -16,11 +16,18 @@ class ReportOptions:
     # Whether what the frameworks' own kernels lose is a fault too.
     is_strict: bool = False
     has_max_error: bool = False
-    # The causes that the user says are meant.
+    # The ids of the causes that the user accepts.
     allowed: frozenset[str] = frozenset()
     # Whether an axis of length 1 counts in a shape, as it does in the assertions.
     wants_equal_shapes: bool = False
 
-    def tallies(self, fmt: Format) -> tuple[ErrorStats, GateStats | None, ProfileStats | None]:
-        gate = GateStats(self.tolerance) if self.tolerance else None
-        return ErrorStats(Worst(self.top)), gate, ProfileStats(fmt) if self.is_plotted else None
+    def empty_stats(
+        self, fmt: Format
+    ) -> tuple[ErrorStats, ToleranceStats | None, ProfileStats | None]:
+        """The statistics that these options ask for, with nothing counted yet."""
+        tolerance = ToleranceStats(self.tolerance) if self.tolerance else None
+        return (
+            ErrorStats(Worst(self.top)),
+            tolerance,
+            ProfileStats(fmt) if self.is_plotted else None,
+        )

@@ -51,7 +51,7 @@ def how_many(marked: Array) -> int:
 
 
 def largest(values: Array) -> float:
-    """NaN if there is one."""
+    """The largest value, or NaN if any value is NaN."""
     return float(values[values.argmax()])
 
 

@@ -29,17 +29,21 @@ class Tolerance:
 
 
 @dataclass
-class GateStats(Stats):
+class ToleranceStats(Stats):
     tolerance: Tolerance = merged_by(first)
     failures: int = 0
+    # How many elements would fail even if each were correctly rounded.
     floor_failures: int = 0
 
     def add(self, d: Deviation, may_overflow: bool = False) -> Array:
-        """Counts the failures and those that correct rounding would have too; returns the first."""
+        """Counts the failures, and how many a correctly rounded output would have.
+
+        Returns the places of the failures.
+        """
         failures = self.tolerance.failures(d)
-        floor = Deviation(d.expected, d.reference, d.expected, d.fmt, may_overflow)
+        correctly_rounded = Deviation(d.expected, d.reference, d.expected, d.fmt, may_overflow)
         self.failures += failures.size
-        self.floor_failures += self.tolerance.failures(floor).size
+        self.floor_failures += self.tolerance.failures(correctly_rounded).size
         return failures
 
     def record(self) -> GateResult:

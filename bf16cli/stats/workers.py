@@ -53,21 +53,24 @@ class Workers:
     def by_tensor(
         self, label: str, work: Callable[[int, Span], Result], cuts: Mapping[int, Sequence[Span]]
     ) -> Iterator[tuple[int, Iterator[Result]]]:
-        """The spans of all the numbered tensors share the workers, and come back by tensor."""
+        """Works on the spans of several tensors at once, and groups the results by tensor.
+
+        `cuts` gives the spans of each tensor, by its number.
+        """
         tasks = [(number, span) for number, parts in cuts.items() for span in parts]
         parts = self.map(label, lambda task: (task[0], work(*task)), tasks)
         for number, group in groupby(parts, key=lambda part: part[0]):
             yield number, (part for _, part in group)
 
     def reading(self, tensors: Iterable[Tensor]) -> "Workers":
-        """For work that only reads these tensors and returns plain data, which processes can do."""
+        """Workers for work that only reads these tensors and returns plain data, so may fork."""
         inputs = list(tensors)
         is_large = sum(tensor.count for tensor in inputs) > TASK
         can_fork = all(tensor.is_forkable for tensor in inputs)
         return replace(self, forks=is_large and can_fork)
 
     def beside_blas(self) -> "Workers":
-        """For work that is mostly BLAS, which takes every core unless it was told not to."""
+        """Workers for work that is mostly BLAS, which takes every core unless told not to."""
         limit = os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
         return self if self.count or limit == "1" else replace(self, count=1)
 

@@ -18,7 +18,7 @@ from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.rounding import NEAREST, Mode, Rounding
 from bf16cli.reference.base import Reference
 from bf16cli.report.records import Finding
-from bf16cli.stats.deviation import DAMAGED
+from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.stats.report_options import ReportOptions
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.tensor import Tensor, element_of
@@ -39,7 +39,7 @@ _CASTS = ((BF16, NEAREST), (F16, NEAREST), (TF32, NEAREST), (TF32, Rounding(Mode
 def is_gross(rel_l2: float, fmt: Format, without_outliers: float = 0) -> bool:
     """A few large values must not hide that the rest is ruined."""
     limit = _GROSS_EPSILONS * fmt.epsilon
-    return rel_l2 > limit or without_outliers > max(limit, DAMAGED)
+    return rel_l2 > limit or without_outliers > max(limit, stats_thresholds.DAMAGED_ERROR)
 
 
 def is_explained(record: CheckRecord) -> bool:

@@ -26,7 +26,7 @@ from bf16cli.commands.check.value_classes import VALUE_CLASSES, classes_of, fail
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.base import ErrorClass, ReferenceSample
 from bf16cli.report.records import Finding, Where
-from bf16cli.stats.deviation import DAMAGED
+from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.stats.locations import Places
 from bf16cli.stats.mergeable import Stats
 from bf16cli.stats.report_options import ReportOptions
@@ -261,7 +261,7 @@ class Deliberation:
         )
         error, size = norm((sample.got - sample.exact)[in_rows]), norm(sample.exact[in_rows])
         is_noisy = how_many(sample.differs & in_rows) >= _NOISY * how_many(in_rows)
-        is_slight = error < DAMAGED * size
+        is_slight = error < stats_thresholds.DAMAGED_ERROR * size
         return findings.MAY_BE_ROUNDING if is_noisy and is_slight else findings.UNEXPLAINED
 
     def _cause(self, is_sound: bool) -> Cause:

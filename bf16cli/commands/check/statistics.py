@@ -23,7 +23,7 @@ from bf16cli.stats.positions import NO_POSITIONS, distinct
 from bf16cli.stats.profile import ProfileStats
 from bf16cli.stats.report_options import ReportOptions
 from bf16cli.stats.sums import how_many, largest, norm
-from bf16cli.stats.tolerance import GateStats
+from bf16cli.stats.tolerance import ToleranceStats
 from bf16cli.stats.value_ranges import RegionStats
 
 _LISTED_APART = 8
@@ -40,7 +40,7 @@ class FigureStats(Stats):
     """The measures of an output as a whole, which merge across tensors too."""
 
     errors: ErrorStats
-    gate: GateStats | None
+    gate: ToleranceStats | None
     profile: ProfileStats | None
     largest: Largest
     fmt: Format = merged_by(first)
@@ -56,7 +56,7 @@ class FigureStats(Stats):
 
     @classmethod
     def empty(cls, fmt: Format, report_options: ReportOptions) -> Self:
-        return cls(*report_options.tallies(fmt), Largest(report_options.top), fmt)
+        return cls(*report_options.empty_stats(fmt), Largest(report_options.top), fmt)
 
     @property
     def mismatches(self) -> int:
@@ -73,7 +73,7 @@ class FigureStats(Stats):
         A result under half a ULP from its reference is the nearest value, so none is rounded here.
         None means that nothing was added.
         """
-        d, bar = Distances(got, reference, self.fmt), self.errors.worst.bar
+        d, bar = Distances(got, reference, self.fmt), self.errors.worst.error_to_beat
         if expected is None:
             is_plain = d.ulp <= min(bar, _UNDER_HALF)
         else:

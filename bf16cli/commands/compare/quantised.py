@@ -104,7 +104,7 @@ class _Pair:
         return self.cost.tasks(TASK) if self.cost else spans(0, self.got.count, TASK)
 
     def distance(self, task: Span, fmt: Format, report_options: ReportOptions) -> _Distance:
-        distance = _Distance(*report_options.tallies(fmt))
+        distance = _Distance(*report_options.empty_stats(fmt))
         for piece in self.cost.pieces(task) if self.cost else spans(*task):
             got, wanted = self.got.values(*piece), self.original.values(*piece)
             distance.add(got, wanted, piece[0], fmt)
@@ -131,7 +131,7 @@ class _Pair:
         """The format is judged as it was applied, but all figures are in the original's terms."""
         cost = self.conclusion(distance)
         shown, shown_cost = (restored.distance, restored.cost) if restored else (distance, cost)
-        stats = FigureStats(shown.errors, shown.gate, shown.profile, Largest(0), fmt)
+        stats = FigureStats(shown.errors, shown.tolerance, shown.profile, Largest(0), fmt)
         figures = stats.record(Order.plain(self.got.shape).index, "reference")
         is_plain = all(each.is_plain for each in (cost, shown_cost) if each)
         passing = "close" if figures.gate or is_plain else "usual"

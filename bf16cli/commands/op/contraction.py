@@ -24,7 +24,7 @@ from bf16cli.stats.mergeable import Stats
 from bf16cli.stats.profile import ProfileStats
 from bf16cli.stats.report_options import ReportOptions
 from bf16cli.stats.sums import ratio
-from bf16cli.stats.tolerance import GateStats
+from bf16cli.stats.tolerance import ToleranceStats
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor, spans
@@ -38,7 +38,7 @@ _COMPARED, _ROWS = 1024, 128
 @dataclass
 class _Stats(Stats):
     errors: ErrorStats
-    gate: GateStats | None
+    gate: ToleranceStats | None
     profile: ProfileStats | None
     # The absolute error that comes from the inputs, the arithmetic and the output.
     budget: Array = field(default_factory=lambda: np.zeros(3))
@@ -114,7 +114,7 @@ def run_contraction(
     cast = given.casting((name for name in given.changed_by(fmt) if name != "mask"), fmt)
 
     def work(band: Span) -> _Stats:
-        stats, block = _Stats(*report_options.tallies(fmt)), given.block_of(band)
+        stats, block = _Stats(*report_options.empty_stats(fmt)), given.block_of(band)
         exact = cast.exact(block).ravel()
         reference = given.exact(block).ravel() if cast.casts else exact
         held = exact if method.compute is Compute.IDEAL else cast.computed(block, method).ravel()

@@ -55,7 +55,7 @@ def _distance(
     got: Tensor, reference: Tensor, report_options: ReportOptions, workers: Workers
 ) -> Distance:
     def work(span: Span) -> Distance:
-        distance = Distance(*report_options.tallies(F32))
+        distance = Distance(*report_options.empty_stats(F32))
         for start, stop in spans(*span):
             distance.add(got.values(start, stop), reference.values(start, stop), start, F32)
         return distance
@@ -106,7 +106,7 @@ def run_scaled_op(
         budget=budget,
         findings=[Finding("scaled-inputs", sum(t.count for t in cast.values()), message)],
         reduced=reduced,
-        gate=distance.gate.record() if distance.gate else None,
+        gate=distance.tolerance.record() if distance.tolerance else None,
         elements=None,
         alternatives=None,
         profile=distance.profile.record("reference") if distance.profile else None,

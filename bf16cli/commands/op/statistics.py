@@ -20,7 +20,7 @@ from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.positions import distinct
 from bf16cli.stats.profile import ProfileStats, axis_values
 from bf16cli.stats.sums import how_many, total
-from bf16cli.stats.tolerance import GateStats
+from bf16cli.stats.tolerance import ToleranceStats
 from bf16cli.tensors.tensor import CHUNK
 
 # Up to this many results are listed one by one.
@@ -70,7 +70,7 @@ class AlternativeTally(Stats):
 @dataclass
 class OpStats(Stats):
     errors: ErrorStats
-    gate: GateStats | None
+    gate: ToleranceStats | None
     profile: ProfileStats | None
     watches: dict[str, Watch]
     alternatives: dict[str, AlternativeTally]

@@ -8,7 +8,7 @@ from bf16cli.formats.elements import BF16, F32, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
 from bf16cli.report.records import Finding
-from bf16cli.stats.already_rounded import Whole
+from bf16cli.stats.already_rounded import WhyWhole
 from bf16cli.text import counted, listed, percent, shape_text
 
 # A few subnormal values lie in the tail of any healthy tensor.
@@ -50,7 +50,7 @@ class Scanned:
     total: Effect
     # The tensors that hold only whole numbers, some of which change. Each has the cause of that,
     # and the format that may have made them whole.
-    whole: Sequence[tuple[TensorScan, Whole, Format | None]]
+    whole: Sequence[tuple[TensorScan, WhyWhole, Format | None]]
     # The size of a step, or the name of a tensor of steps.
     update: float | str | None
     # Whether some values lie below the normal numbers of bf16.
@@ -254,7 +254,7 @@ def _subnormal(seen: Scanned, fmt: AnyFormat) -> Found:
 
 @_finding("integers-collide")
 def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [row for row, cause, _ in seen.whole if cause is Whole.INTEGERS]
+    rows = [row for row, cause, _ in seen.whole if cause is WhyWhole.INTEGERS]
     names = listed([row.name for row in rows], 3)
     which = f"The values of {names}" if seen.has_several else "These"
     harm = f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
@@ -271,7 +271,7 @@ def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
 
 @_finding("whole-numbers")
 def _whole_numbers(seen: Scanned, fmt: AnyFormat) -> Found:
-    found = [(row, half) for row, cause, half in seen.whole if cause is Whole.UNKNOWN and half]
+    found = [(row, half) for row, cause, half in seen.whole if cause is WhyWhole.UNKNOWN and half]
     if not found:
         return _NOTHING
     rows, half = [row for row, _ in found], found[0][1].name
