@@ -152,7 +152,9 @@ def run_op(
 
     def work(span: Span) -> OpStats:
         others = {label: AlternativeTally() for label in alternatives}
-        tally = OpStats(*report_options.empty_stats(bound_call.fmt), watches_for(bound_call), others)
+        tally = OpStats(
+            *report_options.empty_stats(bound_call.fmt), watches_for(bound_call), others
+        )
         for batch in plan.batches(span):
             tally.add(bound_call, batch, {label: batch.outputs[n] for label, n in places.items()})
             if results:
