@@ -182,6 +182,8 @@ class Where:
     box: list[tuple[int, int]]
     message: str
     map: Unlisted[FailureMap | None] = None
+    # Whether the failures lie in some rows, the same ones in every batch or head.
+    is_by_rows: Unlisted[bool] = False
 
 
 @fast_dataclass

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from bf16cli.commands.check.options import CheckKeywords, CheckSettings
+from bf16cli.commands.check.output_format import format_of_output, require_format, stored_as
 from bf16cli.commands.check.record import CheckRecord, Judgement
-from bf16cli.commands.check.run import format_of_output, require_format, stored_as
 from bf16cli.formats.elements import BF16
 from bf16cli.options.keywords import Data
 from bf16cli.options.settings import Settings

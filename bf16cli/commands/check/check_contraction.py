@@ -1,7 +1,6 @@
 """Gives a contraction to the judge, and adds what only a contraction has to say."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -46,8 +45,6 @@ from bf16cli.text import shape_text
 _WEAK = 1 / 16
 # A result without terms is exactly zero, and its room is below this.
 _NO_ROOM = 2.0**-100
-# A place that begins so singles out no head or batch.
-_BEGINS_WITH_ROWS = re.compile(r"(the last ([\d,]+ )?|every second )?rows?\b")
 
 
 def _misfit(contraction: Contraction[Any], got: Tensor, fmt: Format) -> float:
@@ -157,7 +154,7 @@ def _is_about_rounding(record: CheckRecord) -> bool:
 
 def _in_each_matrix(where: Where, contraction: Contraction[Any]) -> Where:
     """Rows are counted within each matrix of a stack, while the map shows them all."""
-    if math.prod(contraction.shape[:-2]) == 1 or not _BEGINS_WITH_ROWS.match(where.message):
+    if math.prod(contraction.shape[:-2]) == 1 or not where.is_by_rows:
         return where
     matrix = "matrix" if isinstance(contraction, Matmul) else "head"
     return replace(where, message=f"in each {matrix}, {where.message}")

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.faults import Suspect
 from bf16cli.commands.check.faults.prediction import Case, Prediction
 from bf16cli.commands.check.record import Cause
 from bf16cli.commands.check.sample import Sample
-from bf16cli.commands.check.trends import MIN_SAMPLES
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.reference.base import ErrorClass, ReferenceSample
@@ -117,7 +117,7 @@ class _Evidence:
         is_whole = not prediction.is_fitted and bool(prediction.exact.all())
         return (
             (
-                how_many(witnesses) >= MIN_SAMPLES
+                how_many(witnesses) >= thresholds.MIN_SAMPLES
                 or (is_whole and _luck(sample, prediction, witnesses & ~sample.far) <= _PROOF_LUCK)
             )
             and (rows >= _LEAST_FITTED_ROWS or not prediction.is_fitted)

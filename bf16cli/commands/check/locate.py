@@ -1,190 +1,186 @@
-"""One test of structure on the indexes that fail, in the words of a kernel's author."""
+"""Finds the pattern that the indexes of failures form: a tail, a tile, some rows, some lanes."""
 
 import math
-from collections.abc import Iterator
+from enum import Enum, auto
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.printing import brief
-from bf16cli.report.records import FailureMap, Where
 from bf16cli.stats.locations import COMMON_PERIOD, AxisPlaces, Places
-from bf16cli.text import counted, index_text, joined
 
-# In an unwritten part, the elements whose right value is zero pass: half of them, for a ReLU.
-_MIN_DENSITY = 0.3
-# At the density inside it, this many failures would have been seen outside. None is 1 in 20,000.
-_MISSED_OUTSIDE = 10
-# Fewer failures in a run, or repeats of a period, come about by chance.
-_MIN_REPEATS = 4
-_MOST_RUNS = 4
-# A pattern is named only if chance would make one as simple in under 1 of 100 outputs.
-_LOG_CHANCE = math.log(0.01)
+# The widths that vectors and tiles have.
 _PERIODS = [period for period in range(2, 257) if COMMON_PERIOD % period == 0]
 
 
-@fast_dataclass
-class _Indexes:
-    """Those of one axis: the ones in `runs` that leave one of `remainders` by `period`."""
+class AxisRole(Enum):
+    # The only axis of a vector, or of an output that is seen as a flat buffer.
+    ELEMENTS = auto()
+    COLUMNS = auto()
+    ROWS = auto()
+    # Any axis before the rows, such as batches or heads.
+    OUTER = auto()
 
+
+def _roles(rank: int) -> list[AxisRole]:
+    if rank < 2:
+        return [AxisRole.ELEMENTS] * rank
+    return [*[AxisRole.OUTER] * (rank - 2), AxisRole.ROWS, AxisRole.COLUMNS]
+
+
+@fast_dataclass
+class AxisPattern:
+    """The indexes of one axis that lie in `runs`, and whose remainder by `period` is a lane."""
+
+    role: AxisRole
     size: int
+    # The first and the last index of each run of neighbours.
     runs: list[tuple[int, int]]
     period: int = 1
-    remainders: tuple[int, ...] = (0,)
+    lanes: tuple[int, ...] = (0,)
 
     @property
     def span(self) -> int:
+        """How many indexes the runs hold, in any lane."""
         return sum(high - low + 1 for low, high in self.runs)
 
     @property
-    def count(self) -> float:
-        return -(-self.span // self.period) * len(self.remainders)
+    def count(self) -> int:
+        return -(-self.span // self.period) * len(self.lanes)
+
+    @property
+    def lane_runs(self) -> list[tuple[int, int]]:
+        return _runs(np.array(self.lanes))
+
+    @property
+    def has_lanes(self) -> bool:
+        return self.period > 1
+
+    @property
+    def spans_the_axis(self) -> bool:
+        """Whether the runs cover the axis, but for a few elements that may pass by luck."""
+        return self.span + 2 * (self.period - 1) >= thresholds.NEARLY_ALL * self.size
+
+    @property
+    def is_tail(self) -> bool:
+        """Whether it is the last few elements, rows or columns."""
+        if self.has_lanes or self.spans_the_axis or self.role is AxisRole.OUTER:
+            return False
+        return len(self.runs) == 1 and self.runs[0][1] == self.size - 1
 
     @property
     def log_choices(self) -> float:
-        """The log of how many sets there are that are as simple as this one."""
+        """The log of the number of patterns that are as simple as this one."""
         ends = [end for run in self.runs for end in run]
-        inner = sum(self.period <= end < self.size - self.period for end in ends)
-        lanes = len(_runs(np.array(self.remainders)))
-        return inner * math.log(self.size) + 2 * lanes * math.log(self.period)
+        inner_ends = sum(self.period <= end < self.size - self.period for end in ends)
+        return inner_ends * math.log(self.size) + 2 * len(self.lane_runs) * math.log(self.period)
 
-    def hold(self, indexes: Array) -> Array:
-        inside = np.logical_or.reduce(
+    def holds(self, indexes: Array) -> Array:
+        in_runs = np.logical_or.reduce(
             [(low <= indexes) & (indexes <= high) for low, high in self.runs]
         )
-        return np.logical_and(inside, np.isin(indexes % self.period, self.remainders))
-
-    def words(self, noun: str) -> Iterator[str]:
-        if self.period == 2:
-            lanes = "lane" if noun in ("element", "column") else noun
-            yield f"every second {lanes} (the {'odd' if self.remainders[0] else 'even'} ones)"
-        elif self.period > 1:
-            runs = _runs(np.array(self.remainders))
-            lane = "lane" if noun == "element" else noun
-            yield f"{_runs_text(runs, lane)} of every {self.period}"
-        (_, high), *others = self.runs
-        # A few elements at the ends may pass by luck.
-        if self.span + 2 * (self.period - 1) >= 0.9 * self.size:
-            return
-        is_alone = not others and self.period == 1
-        if is_alone and high == self.size - 1 and not noun.startswith("index"):
-            yield f"the last {counted(self.span, noun).removeprefix('1 ')}"
-        else:
-            yield _runs_text(self.runs, noun)
-
-
-def _runs(members: Array) -> list[tuple[int, int]]:
-    parts = np.split(members, np.flatnonzero(np.diff(members) > 1) + 1)
-    return [(int(part[0]), int(part[-1])) for part in parts]
-
-
-def _runs_text(runs: list[tuple[int, int]], noun: str) -> str:
-    is_one = len(runs) == 1 and runs[0][0] == runs[0][1]
-    plural = noun.replace("index", "indexes") if noun.startswith("index") else noun + "s"
-    parts = [str(low) if low == high else f"{low} to {high}" for low, high in runs]
-    return f"{noun if is_one else plural} {joined(parts)}"
-
-
-def _indexes(axis: AxisPlaces, size: int) -> _Indexes:
-    """The smallest simple set that holds them: a few runs, or one run with a period."""
-    best = _Indexes(size, [(axis.low, axis.high)])
-    sets = []
-    if axis.members is not None and len(runs := _runs(axis.members)) <= _MOST_RUNS:
-        sets.append(_Indexes(size, runs))
-    for period in (period for period in _PERIODS if best.span > (_MIN_REPEATS - 1) * period):
-        remainders = np.flatnonzero(axis.remainders.reshape(-1, period).any(axis=0))
-        if len(_runs(remainders)) <= 2:
-            sets.append(_Indexes(size, best.runs, period, tuple(remainders.tolist())))
-    for candidate in sorted(sets, key=lambda indexes: len(indexes.runs) > 1):
-        # Some holes in a range are elements that pass by luck.
-        best = candidate if candidate.count <= 0.55 * best.count else best
-    return best
-
-
-def _log_ways(among: float, count: int) -> float:
-    """The log of the number of ways to place so many failures, less a term in their count alone."""
-    return math.lgamma(among + 1) - math.lgamma(among - count + 1)
+        return np.logical_and(in_runs, np.isin(indexes % self.period, self.lanes))
 
 
 @fast_dataclass
-class Structure:
-    """The elements whose index lies in a simple set on every axis."""
+class IndexPattern:
+    """The elements whose index fits the pattern of every axis."""
 
-    axes: list[_Indexes]
+    axes: list[AxisPattern]
+
+    @classmethod
+    def of_box(cls, shape: tuple[int, ...], box: list[tuple[int, int]]) -> "IndexPattern":
+        """`box` has the first and the last index on each axis."""
+        return cls(list(map(AxisPattern, _roles(len(shape)), shape, ([ends] for ends in box))))
 
     @property
-    def cells(self) -> float:
+    def count(self) -> int:
         return math.prod(axis.count for axis in self.axes)
 
-    def holds(self, flat: Array) -> Array:
-        indexes = np.unravel_index(flat, [axis.size for axis in self.axes])
-        inside: Array = np.logical_and.reduce(list(map(_Indexes.hold, self.axes, indexes)))
-        return inside
+    @property
+    def outermost(self) -> AxisPattern | None:
+        """The first axis on which only some indexes fail. None if it is the whole output."""
+        return next((a for a in self.axes if a.has_lanes or not a.spans_the_axis), None)
 
     @property
-    def text(self) -> str:
-        rank = len(self.axes)
-        nouns = [*["index"] * (rank - 2), "row", "column"] if rank > 1 else ["element"]
-        return ", ".join(
-            words + f" of axis {number}" * (noun == "index")
-            for number, (axis, noun) in enumerate(zip(self.axes, nouns, strict=True))
-            for words in axis.words(noun)
-        )
+    def is_by_rows(self) -> bool:
+        """Whether it singles out rows, and the same ones in every batch or head."""
+        return self.outermost is not None and self.outermost.role is AxisRole.ROWS
 
-    def is_filled_by(self, count: int) -> bool:
-        total, density = math.prod(axis.size for axis in self.axes), count / self.cells
-        is_tail = count == self.cells and all(
-            a.runs == [(a.size - count, a.size - 1)] for a in self.axes
-        )
-        is_large = count >= _MIN_REPEATS * math.prod(len(axis.runs) for axis in self.axes)
-        is_sure = (total - self.cells) * min(density, 1) >= _MISSED_OUTSIDE
-        # Among many simple sets, one holds a few scattered failures by chance.
-        log_chance = _log_ways(max(count, self.cells), count) - _log_ways(total, count)
-        is_unlikely = log_chance + sum(axis.log_choices for axis in self.axes) < _LOG_CHANCE
-        is_pattern = is_tail or (is_large and is_unlikely)
-        return density >= _MIN_DENSITY and is_pattern and is_sure and bool(self.text)
+    @property
+    def is_tail_or_lanes(self) -> bool:
+        """Whether it has a shape that an indexing bug gives, and a range of sorted values not."""
+        axis = self.outermost
+        if axis is None:
+            return False
+        return axis.is_tail or axis.period == 2 or (axis.has_lanes and len(self.axes) == 1)
+
+    def holds(self, flat: Array) -> Array:
+        """Which of those positions, counted in C order, lie inside it."""
+        indexes = np.unravel_index(flat, [axis.size for axis in self.axes])
+        inside: Array = np.logical_and.reduce(list(map(AxisPattern.holds, self.axes, indexes)))
+        return inside
 
 
-def structure_of(places: Places) -> Structure | None:
-    flat = Structure([_indexes(places.axes[-1], math.prod(places.shape))])
-    views = [flat]
-    if len(places.shape) > 1:
-        shaped = Structure([_indexes(places.axes[n], size) for n, size in enumerate(places.shape)])
-        # A tail that is no whole number of rows is one of the flat buffer.
-        is_ragged_tail = flat.text.startswith("the last") and flat.cells % places.shape[-1]
-        views = (
-            [flat, shaped] if is_ragged_tail or flat.cells < 0.55 * shaped.cells else [shaped, flat]
-        )
-    return next((view for view in views if view.is_filled_by(places.count)), None)
+def pattern_of(places: Places) -> IndexPattern | None:
+    """The pattern that the failures fill, unless chance could have formed it."""
+    shape = places.shape
+    flat = IndexPattern([_axis_pattern(AxisRole.ELEMENTS, math.prod(shape), places.axes[-1])])
+    candidates = [flat]
+    if len(shape) > 1:
+        axes = (places.axes[number] for number in range(len(shape)))
+        shaped = IndexPattern(list(map(_axis_pattern, _roles(len(shape)), shape, axes)))
+        # A tail that is no whole number of rows comes from a loop over the flat buffer.
+        is_ragged_tail = flat.axes[0].is_tail and flat.count % shape[-1] > 0
+        is_narrower = flat.count < thresholds.MAX_NARROWER_SHARE * shaped.count
+        candidates = [flat, shaped] if is_ragged_tail or is_narrower else [shaped, flat]
+    return next((pattern for pattern in candidates if _is_filled(pattern, places.count)), None)
 
 
-def _contents(places: Places) -> str:
-    if places.count == 1:
-        return ""
-    if places.nans == places.count:
-        return ", all NaN"
-    is_constant = not places.nans and places.least == places.most
-    return f", all {brief(places.least) if places.least else 'zero'}" * is_constant
+def _runs(indexes: Array) -> list[tuple[int, int]]:
+    parts = np.split(indexes, np.flatnonzero(np.diff(indexes) > 1) + 1)
+    return [(int(part[0]), int(part[-1])) for part in parts]
 
 
-def where_of(places: Places, structure: Structure | None, instead: str | None = None) -> Where:
-    """`instead` describes the output better than its indexes can."""
-    axes = (
-        [places.axes[-1]]
-        if len(places.shape) < 2
-        else [places.axes[n] for n in range(len(places.shape))]
-    )
-    box = [(axis.low, axis.high) for axis in axes][: len(places.shape)]
-    if structure:
-        text = structure.text
-    elif places.count == math.prod(places.shape):
-        text = "every element" if places.count > 1 else "the only element"
-    elif places.count == 1:
-        text = f"the element {index_text([low for low, _ in box])}"
-    else:
-        inside = Structure([_Indexes(n, [ends]) for n, ends in zip(places.shape, box, strict=True)])
-        text = f"scattered over {inside.text or 'the output'}"
-        text = "nearly every element" if places.count > 0.9 * math.prod(places.shape) else text
-    grid = None if places.grid is None else FailureMap(places.grid, places.shape)
-    return Where(box, instead or text + _contents(places), grid)
+def _axis_pattern(role: AxisRole, size: int, failing: AxisPlaces) -> AxisPattern:
+    """The smallest simple pattern that holds the indexes: a few runs, or one run with lanes."""
+    best = AxisPattern(role, size, [(failing.low, failing.high)])
+    candidates = []
+    for period in _PERIODS:
+        if best.span > (thresholds.MIN_REPEATS - 1) * period:
+            lanes = np.flatnonzero(failing.remainders.reshape(-1, period).any(axis=0))
+            if len(_runs(lanes)) <= thresholds.MAX_LANE_RUNS:
+                candidates.append(AxisPattern(role, size, best.runs, period, tuple(lanes.tolist())))
+    if failing.members is not None and len(runs := _runs(failing.members)) <= thresholds.MAX_RUNS:
+        candidates.append(AxisPattern(role, size, runs))
+    for candidate in candidates:
+        # A few holes in a range are only elements that pass by luck.
+        if candidate.count <= thresholds.MAX_NARROWER_SHARE * best.count:
+            best = candidate
+    return best
+
+
+def _is_filled(pattern: IndexPattern, failures: int) -> bool:
+    """Whether so many failures, all inside the pattern, show that they go by it."""
+    total, density = math.prod(axis.size for axis in pattern.axes), failures / pattern.count
+    if pattern.outermost is None or density < thresholds.MIN_FAILING_SHARE:
+        return False
+    if (total - pattern.count) * min(density, 1) < thresholds.MIN_EXPECTED_OUTSIDE:
+        return False
+    # A full tail counts however short it is, since that is where kernels go wrong.
+    if failures == pattern.count and all(
+        axis.runs == [(axis.size - failures, axis.size - 1)] for axis in pattern.axes
+    ):
+        return True
+    if failures < thresholds.MIN_REPEATS * math.prod(len(axis.runs) for axis in pattern.axes):
+        return False
+    # There are many simple patterns, so one of them may hold a few scattered failures by chance.
+    log_chance = _log_ways(max(failures, pattern.count), failures) - _log_ways(total, failures)
+    log_patterns = sum(axis.log_choices for axis in pattern.axes)
+    return log_chance + log_patterns < math.log(thresholds.MAX_PATTERN_CHANCE)
+
+
+def _log_ways(elements: int, failures: int) -> float:
+    """The log of the number of ways to pick so many failures, in order, from the elements."""
+    return math.lgamma(elements + 1) - math.lgamma(elements - failures + 1)

@@ -12,7 +12,7 @@ from bf16cli.commands.check.bias import Bias, mean_lean
 from bf16cli.commands.check.diagnose import Diagnosis, diagnose
 from bf16cli.commands.check.faults import SUSPECTS, Suspect
 from bf16cli.commands.check.faults.prediction import Case
-from bf16cli.commands.check.locate import Structure, structure_of, where_of
+from bf16cli.commands.check.locate import IndexPattern, pattern_of
 from bf16cli.commands.check.record import Cause, Figures, Judgement, PassesWith, Reason
 from bf16cli.commands.check.sample import Sample
 from bf16cli.commands.check.statistics import Failures, VerdictStats
@@ -23,6 +23,7 @@ from bf16cli.commands.check.trends import (
     shows_rounding,
 )
 from bf16cli.commands.check.value_classes import VALUE_CLASSES, classes_of, failing_class
+from bf16cli.commands.check.where import where_of
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.base import ErrorClass, ReferenceSample
 from bf16cli.report.records import Finding, Where
@@ -116,25 +117,25 @@ class Deliberation:
                 return blamed
         return self.sample.differs
 
-    def _place(self, off: Array) -> tuple[Places, Structure | None]:
+    def _place(self, off: Array) -> tuple[Places, IndexPattern | None]:
         """Where errors of one step lie that fail together, given those of the sample."""
         sample, order = self.sample, self.sample.reference.order
         # If nearly all are off, it is luck that the allowance covers some.
         off = sample.differs if sample.differs[sample.is_random].mean() > 0.9 else off
         is_whole = sample.got.size == order.count
         if not is_whole and sample.are_clear_misses(off) and (everywhere := self.clear_misses()):
-            return everywhere, structure_of(everywhere)
+            return everywhere, pattern_of(everywhere)
         flat = order.flat(sample.reference_sample.positions[off])
         places = Places.of(flat, sample.got[off], order.shape, self.report_options.is_plotted)
         # A sample's own stretches must not pass for a structure.
         has_structure = is_whole or not (off & sample.is_random).any()
-        return places, structure_of(places) if has_structure else None
+        return places, pattern_of(places) if has_structure else None
 
     @cached_property
-    def placed(self) -> tuple[Places, Structure | None] | None:
+    def placed(self) -> tuple[Places, IndexPattern | None] | None:
         """Of the elements that fail."""
         if self.outside:
-            return self.outside.places, structure_of(self.outside.places)
+            return self.outside.places, pattern_of(self.outside.places)
         return self._place(self.blamed) if self.blamed.any() else None
 
     @cached_property
@@ -162,9 +163,9 @@ class Deliberation:
 
     def _where(self, failing: Failures | None) -> Where | None:
         found = self.diagnosis.prediction if self.diagnosis else None
-        placed: tuple[Places, Structure | None] | None
+        placed: tuple[Places, IndexPattern | None] | None
         if failing and failing is not self.outside:
-            placed = failing.places, structure_of(failing.places)
+            placed = failing.places, pattern_of(failing.places)
         elif found and not self.outside:
             # The mistake may show in many more elements than the allowance refuses.
             placed = self._place(self.blamed | (self.sample.differs & found.shows & found.fits))

@@ -14,7 +14,6 @@ from bf16cli.commands.check.statistics import Failures, FigureStats, Stretches, 
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, is_exact, round_array, spacing
-from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.encoding import is_far, steps_between
 from bf16cli.formats.printing import brief
 from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch, ReferenceSample
@@ -198,34 +197,6 @@ class Judge:
         )
         deliberation = Deliberation(stats, self._sample(stats), self.report_options, misses)
         return deliberation.judgement(figures, findings)
-
-
-def format_of_output(got: Tensor) -> Format | None:
-    """Its own, or None if it has none that can be judged.
-
-    NumPy and text have no bf16, so wider values there stand for bf16 if they all can.
-    """
-    if got.narrow_format:
-        return got.narrow_format
-    if got.element.name == "text":
-        return BF16
-    if got.element.is_float and got.lacks_bf16 and got.is_exact_in(BF16):
-        return BF16
-    return None if got.element.name == "f64" else F32
-
-
-def require_format(got: Tensor, other_way: str = "") -> None:
-    if format_of_output(got) is None:
-        raise InputError(
-            f"{got.label} is f64, and no format wider than f32 can be judged. If its values are"
-            f' those of a narrower format, name that, as in `dtype="f32"`.{other_way}'
-        )
-
-
-def stored_as(got: Tensor, fmt: Format | None) -> str | None:
-    """What it is stored as, if it is judged in this format only because its values fit."""
-    is_guess = fmt is BF16 and not got.narrow_format
-    return ("text" if got.is_literal else got.element.name) if is_guess else None
 
 
 def refuse_if_nothing_is_judged(figures: FigureStats, count: int) -> None:

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.bias import Bias, directions
 from bf16cli.commands.check.sample import Sample
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.reference.base import EPSILONS_OF_FEW, FEW_RESULTS, ErrorClass, ReferenceSample
 from bf16cli.stats.sums import how_many, norm
 
-# By chance, 19 of 20 errors go one way once in 25,000 outputs.
-MIN_SAMPLES, _ONE_SIDED = 20, 0.95
+_ONE_SIDED = 0.95
 # A mean error of this many ULP is a bias, whatever noise hides it. Truncation gives 0.5.
 _BIAS = 0.1
 # How many standard deviations rule out chance.
@@ -34,7 +34,7 @@ _FEW_WEIGHTY = FEW_RESULTS / 3
 def has_enough_samples(sample: Sample[ReferenceSample], accepted: ErrorClass) -> bool:
     """Whether enough errors lie beyond `granted` to show a trend, or to prove a mistake."""
     return how_many(sample.error_classes > accepted) >= min(
-        MIN_SAMPLES, max(4, sample.got.size // 8)
+        thresholds.MIN_SAMPLES, max(4, sample.got.size // 8)
     )
 
 
@@ -48,7 +48,7 @@ def lean_of(sample: Sample[ReferenceSample], accepted: ErrorClass) -> Bias | Non
         return None
     usable = sample.is_distinct & np.isfinite(sample.got) & np.isfinite(sample.expected)
     strays = usable & (sample.error_classes > accepted)
-    if how_many(strays) < MIN_SAMPLES:
+    if how_many(strays) < thresholds.MIN_SAMPLES:
         return None
     # An allowance may cover one side only, so the errors that it covers must lean that way too.
     beyond_f32 = usable & (sample.error_classes > ErrorClass.FLUSHED)
@@ -86,7 +86,7 @@ def excess_spread(sample: Sample[ReferenceSample], accepted: ErrorClass) -> floa
     if not has_enough_samples(sample, accepted):
         return None
     usable = sample.is_distinct & sample.is_random & np.isfinite(sample.got - sample.exact)
-    if how_many(usable & (sample.error_classes > accepted)) < MIN_SAMPLES:
+    if how_many(usable & (sample.error_classes > accepted)) < thresholds.MIN_SAMPLES:
         return None
     usable &= (sample.error_classes <= ErrorClass.NOISE) | (
         sample.error_classes > ErrorClass.FLUSHED

@@ -7,13 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.commands.check.findings import right_overflows
+from bf16cli.commands.check.output_format import format_of_output, stored_as
 from bf16cli.commands.check.record import VERDICTS, Figures, Judgement, PassesWith
-from bf16cli.commands.check.run import (
-    Judge,
-    format_of_output,
-    refuse_if_nothing_is_judged,
-    stored_as,
-)
+from bf16cli.commands.check.run import Judge, refuse_if_nothing_is_judged
 from bf16cli.commands.check.statistics import FigureStats
 from bf16cli.commands.check.whole_error import limited_error
 from bf16cli.commands.compare.record import CheckpointRecord, ShapeMismatch, TensorVerdict

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from bf16cli.commands.check.output_format import require_format, stored_as
 from bf16cli.commands.check.record import CheckRecord, Reason
-from bf16cli.commands.check.run import judge, require_format, stored_as
+from bf16cli.commands.check.run import judge
 from bf16cli.commands.check.whole_error import limited_error
 from bf16cli.commands.compare.checkpoints import compare_checkpoints, format_to_judge, pairs_by_name
 from bf16cli.commands.compare.logits import compare_logits

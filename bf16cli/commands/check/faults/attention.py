@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.faults.casts import mode_message, stored_in_mode
 from bf16cli.commands.check.faults.contraction import half_a_step_smaller, should_not_truncate
 from bf16cli.commands.check.faults.prediction import (
@@ -24,7 +25,6 @@ from bf16cli.commands.check.faults.replays import (
     trial_of,
 )
 from bf16cli.commands.check.fit import excess, fit
-from bf16cli.commands.check.trends import MIN_SAMPLES
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief
@@ -305,7 +305,7 @@ def _truncated_on_average(case: Case[AttentionSample]) -> Iterator[Prediction]:
         case.sample.reference_sample,
         partial(_steps_below, case),
     )
-    if np.unique(reference_sample.rows[case.once(_clear_results)]).size < MIN_SAMPLES:
+    if np.unique(reference_sample.rows[case.once(_clear_results)]).size < thresholds.MIN_SAMPLES:
         return
     loss = steps_below(sample.exact)
     doubt = 3 * loss.std() / math.sqrt(loss.size)
@@ -328,7 +328,7 @@ def _truncated_to_the_bit(case: Case[AttentionSample]) -> Iterator[Prediction]:
         case.sample.is_distinct,
     )
     growth = (np.abs(sample.got) - np.abs(sample.exact))[distinct & sample.differs]
-    if how_many(growth < 0) < max(MIN_SAMPLES, 2 * how_many(growth > 0)):
+    if how_many(growth < 0) < max(thresholds.MIN_SAMPLES, 2 * how_many(growth > 0)):
         return
     weights_fmt = reference_sample.contraction.weights_format(sample.fmt)
     in_blocks = (partial(_summed_in, F32, block, weights_fmt) for block in _block_sizes(case))
@@ -338,7 +338,7 @@ def _truncated_to_the_bit(case: Case[AttentionSample]) -> Iterator[Prediction]:
     for held in sound:
         found = stored_in_mode(sample, held, Mode.TRUNCATE)
         witnesses = how_many(distinct & found.exact & found.shows)
-        if witnesses >= MIN_SAMPLES and found.exact[distinct].mean() >= _NEARLY_ALL:
+        if witnesses >= thresholds.MIN_SAMPLES and found.exact[distinct].mean() >= _NEARLY_ALL:
             yield replace(found, is_proof=True)
 
 

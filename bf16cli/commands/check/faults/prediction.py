@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from bf16cli.commands.check.locate import Structure
+from bf16cli.commands.check.locate import IndexPattern
 from bf16cli.commands.check.sample import AnyReferenceSample, Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
@@ -27,7 +27,7 @@ class Case(Generic[AnyReferenceSample]):
     # The elements that call for an explanation.
     blamed: Array
     # The rows, columns or lanes in which the failures lie, if they form a pattern.
-    structure: Structure | None
+    pattern: IndexPattern | None
     # Whether the errors go one way.
     has_bias: bool
     _answers: dict[object, Any] = field(default_factory=dict)

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.faults.prediction import REMAINDER, Case, Prediction
 from bf16cli.commands.check.fit import HUGE, excess, fit, total_misfit
 from bf16cli.commands.check.sample import Sample
-from bf16cli.commands.check.trends import MIN_SAMPLES
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.encoding import same_values
 from bf16cli.reference.blocked import BLOCK, Piece, Placed, replayed
@@ -94,7 +94,9 @@ def is_noisier(case: ContractionCase) -> bool:
 
 def _is_worth_trying(case: ContractionCase) -> bool:
     sample = case.sample
-    return case.is_outside or how_many(sample.differs & sample.is_distinct) >= MIN_SAMPLES
+    return (
+        case.is_outside or how_many(sample.differs & sample.is_distinct) >= thresholds.MIN_SAMPLES
+    )
 
 
 def _misfit_at(sample: ContractionOutputSample, values: Array, at: Array) -> float:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.bias import directions
 from bf16cli.commands.check.faults.prediction import Case, Prediction, marking
 from bf16cli.commands.check.sample import Sample
-from bf16cli.commands.check.trends import MIN_SAMPLES
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.base import ErrorClass, ReferenceSample
 from bf16cli.stats.sums import how_many
@@ -38,20 +38,19 @@ def _is_plain_noise(sample: Sample[ReferenceSample], blamed: Array, inside: Arra
     if share < sample.reference.most_noise:
         return True
     return share < _NOISE_EPSILONS * sample.fmt.epsilon and not any(
-        how_many(errors * signs > 0) >= max(MIN_SAMPLES, _ONE_SIDED * errors.size)
+        how_many(errors * signs > 0) >= max(thresholds.MIN_SAMPLES, _ONE_SIDED * errors.size)
         for _, signs in directions(sample.exact[blamed])
     )
 
 
 def region(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    sample, reference_sample, structure = case.sample, case.sample.reference_sample, case.structure
-    if structure is None:
+    sample, reference_sample, pattern = case.sample, case.sample.reference_sample, case.pattern
+    if pattern is None:
         return
     # On sorted inputs, a range of indexes may only be a range of values. A tail or a lane is not.
-    is_tail_or_lane = structure.text.startswith(("the last", "every", "lane"))
-    if _is_sorted(reference_sample.first_input[case.blamed]) and not is_tail_or_lane:
+    if _is_sorted(reference_sample.first_input[case.blamed]) and not pattern.is_tail_or_lanes:
         return
-    inside = structure.holds(sample.reference.order.flat(reference_sample.positions))
+    inside = pattern.holds(sample.reference.order.flat(reference_sample.positions))
     if _is_plain_noise(sample, case.blamed, inside):
         return
     # It is no region if a quarter as many errors of the same size lie outside it, or its worst.
