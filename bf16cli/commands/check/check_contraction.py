@@ -20,8 +20,8 @@ from bf16cli.commands.check.departures import (
     with_own_cast,
 )
 from bf16cli.commands.check.effective_bits import effective_bits
+from bf16cli.commands.check.faults.fit import misfit_in_steps
 from bf16cli.commands.check.findings import with_hint
-from bf16cli.commands.check.fit import misfit_in_steps
 from bf16cli.commands.check.record import CheckRecord, Reason
 from bf16cli.commands.check.run import judge
 from bf16cli.errors import ShapeError

@@ -17,8 +17,8 @@ from bf16cli.commands.check.departures import (
     with_other_cast,
     with_own_cast,
 )
+from bf16cli.commands.check.faults.fit import misfit_in_steps
 from bf16cli.commands.check.findings import other_default, wide_inputs, with_hint
-from bf16cli.commands.check.fit import misfit_in_steps
 from bf16cli.commands.check.record import CheckRecord, Reason
 from bf16cli.commands.check.run import judge
 from bf16cli.commands.check.sample import positions_in

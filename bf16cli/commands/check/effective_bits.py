@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bf16cli.commands.check.fit import excess
+from bf16cli.commands.check.faults.fit import excess
 from bf16cli.commands.check.record import EffectiveBits
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.reference.contraction import ContractionSample

@@ -9,9 +9,9 @@ import numpy as np
 
 from bf16cli.commands.check import findings
 from bf16cli.commands.check.bias import Bias, mean_lean
-from bf16cli.commands.check.diagnose import Diagnosis, diagnose
-from bf16cli.commands.check.faults import SUSPECTS, Suspect
-from bf16cli.commands.check.faults.prediction import Case
+from bf16cli.commands.check.faults.diagnose import Diagnosis, diagnose
+from bf16cli.commands.check.faults.model import FaultModel, Observation
+from bf16cli.commands.check.faults.table import fault_models_for
 from bf16cli.commands.check.locate import IndexPattern, pattern_of
 from bf16cli.commands.check.record import Cause, Figures, Judgement, PassesWith, Reason
 from bf16cli.commands.check.sample import Sample
@@ -187,15 +187,15 @@ class Deliberation:
     def _can_testify(self) -> bool:
         return has_enough_samples(self.sample, ErrorClass.FLUSHED)
 
-    def _is_tried(self, suspect: Suspect) -> bool:
+    def _is_tried(self, suspect: FaultModel[ReferenceSample]) -> bool:
         """Replays take time, so those that could change neither verdict nor cause are left out."""
-        if self.is_faulty or suspect.sees_through_noise:
+        if self.is_faulty or suspect.is_tried_within_noise:
             return True
         if suspect.id in findings.HARMLESS:
             return not self.habit
         if not self._can_testify and (self.habit or self.is_mostly_noise):
             return False
-        return suspect.convicts or suspect.id == "stepwise"
+        return suspect.can_be_decisive or suspect.id == "stepwise"
 
     @property
     def is_mostly_noise(self) -> bool:
@@ -205,8 +205,10 @@ class Deliberation:
     def diagnosis(self) -> Diagnosis | None:
         goes_by_index = self.is_faulty and not self.value_class
         structure = self.placed[1] if goes_by_index and self.placed else None
-        case = Case(self.sample, self.blamed, structure, self.lean is not None)
-        return diagnose(case, filter(self._is_tried, SUSPECTS))
+        case = Observation(self.sample, self.blamed, structure, self.lean is not None)
+        return diagnose(
+            case, filter(self._is_tried, fault_models_for(self.sample.reference_sample))
+        )
 
     @cached_property
     def habit(self) -> ErrorClass | None:
@@ -235,7 +237,7 @@ class Deliberation:
             return Reason.BIAS
         if self.spread and not gate:
             return Reason.SPREAD
-        is_proven = not gate and self.diagnosis and self.diagnosis.is_proof
+        is_proven = not gate and self.diagnosis and self.diagnosis.is_decisive
         return Reason.KNOWN_MISTAKE if is_proven else None
 
     @cached_property

@@ -1,57 +1,17 @@
 """What a suspect is given, and what it answers."""
 
-from collections.abc import Callable
-from dataclasses import field
-from typing import Any, Generic, TypeVar
-
 import numpy as np
 
-from bf16cli.commands.check.locate import IndexPattern
-from bf16cli.commands.check.sample import AnyReferenceSample, Sample
+from bf16cli.commands.check.sample import Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.encoding import same_values
-from bf16cli.reference.base import ErrorClass, ReferenceSample
+from bf16cli.reference.base import ReferenceSample
 from bf16cli.stats.sums import how_many
-
-_Answer = TypeVar("_Answer")
 
 # A gross error is accounted for when at most this share of it remains. The rest is the kernel's
 # own rounding, which a replay need not know.
 REMAINDER = 1 / 8
-
-
-@fast_dataclass
-class Case(Generic[AnyReferenceSample]):
-    sample: Sample[AnyReferenceSample]
-    # The elements that call for an explanation.
-    blamed: Array
-    # The rows, columns or lanes in which the failures lie, if they form a pattern.
-    pattern: IndexPattern | None
-    # Whether the errors go one way.
-    has_bias: bool
-    _answers: dict[object, Any] = field(default_factory=dict)
-
-    def once(self, compute: Callable[["Case[AnyReferenceSample]"], _Answer]) -> _Answer:
-        """What several suspects need is computed by the first that asks."""
-        if compute not in self._answers:
-            self._answers[compute] = compute(self)
-        answer: _Answer = self._answers[compute]
-        return answer
-
-    def exceeds(self, error_class: ErrorClass) -> bool:
-        """Whether some element is further off than this grade allows."""
-        return bool(self.sample.error_classes.max() > error_class)
-
-    @property
-    def is_unexcused(self) -> bool:
-        """Whether some element is outside the allowance, if only by one step."""
-        return self.exceeds(ErrorClass.ROUNDED_STEPS)
-
-    @property
-    def is_outside(self) -> bool:
-        """Whether some element fails by its distance alone."""
-        return self.exceeds(ErrorClass.ONE_STEP_OUTSIDE)
 
 
 @fast_dataclass
@@ -76,7 +36,7 @@ class Prediction:
     # What the output is, if that places the failures better than their indexes.
     where: str | None = None
     # It fits so much better than the reference that the output is wrong, whatever is allowed.
-    is_proof: bool = False
+    is_decisive: bool = False
 
 
 def error_of(sample: Sample[ReferenceSample]) -> Array:

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from bf16cli.commands.check.departures import is_gross
+from bf16cli.commands.check.faults.fit import fit
+from bf16cli.commands.check.faults.model import Observation
 from bf16cli.commands.check.faults.prediction import (
     REMAINDER,
-    Case,
     Prediction,
     marking,
     predicting,
 )
-from bf16cli.commands.check.fit import fit
 from bf16cli.commands.check.sample import Sample
 from bf16cli.formats.arrays import Array, flush, is_exact
 from bf16cli.formats.elements import BF16, F16, F32, Format
@@ -46,9 +46,9 @@ def stored_in_mode(sample: Sample[ReferenceSample], held: Array, mode: Mode) -> 
     return predicting(sample, values, mode_message(mode, sample.fmt), sample.stored(held))
 
 
-def _other_mode(mode: Mode, case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    for held in (case.sample.exact.astype(np.float32), case.sample.exact):
-        yield stored_in_mode(case.sample, held, mode)
+def _other_mode(mode: Mode, observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    for held in (observed.sample.exact.astype(np.float32), observed.sample.exact):
+        yield stored_in_mode(observed.sample, held, mode)
 
 
 truncation = partial(_other_mode, Mode.TRUNCATE)
@@ -57,17 +57,17 @@ round_down = partial(_other_mode, Mode.DOWN)
 round_up = partial(_other_mode, Mode.UP)
 
 
-def via_f32(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    sample = case.sample
+def via_f32(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    sample = observed.sample
     message = "The value is rounded to f32 first, and so twice. To expect that, add `via_f32=True`."
-    blamed_twice = sample.stored(sample.exact[case.blamed].astype(np.float32))
-    if 2 * how_many(same_values(blamed_twice, sample.got[case.blamed])) > blamed_twice.size:
+    blamed_twice = sample.stored(sample.exact[observed.to_explain].astype(np.float32))
+    if 2 * how_many(same_values(blamed_twice, sample.got[observed.to_explain])) > blamed_twice.size:
         twice = sample.stored(sample.exact.astype(np.float32))
         yield replace(predicting(sample, twice, message), usual_in="PyTorch")
 
 
-def has_wrong_zeros(case: Case[ReferenceSample]) -> bool:
-    return bool((case.sample.got[case.blamed] == 0).any())
+def has_wrong_zeros(observed: Observation[ReferenceSample]) -> bool:
+    return bool((observed.sample.got[observed.to_explain] == 0).any())
 
 
 def stored_with_flush(sample: Sample[ReferenceSample], held: Array) -> Iterator[Prediction]:
@@ -77,14 +77,14 @@ def stored_with_flush(sample: Sample[ReferenceSample], held: Array) -> Iterator[
         yield predicting(sample, values, FLUSHED, stored)
 
 
-def flush_to_zero(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    if has_wrong_zeros(case):
-        for held in (case.sample.exact.astype(np.float32), case.sample.exact):
-            yield from stored_with_flush(case.sample, held)
+def flush_to_zero(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    if has_wrong_zeros(observed):
+        for held in (observed.sample.exact.astype(np.float32), observed.sample.exact):
+            yield from stored_with_flush(observed.sample, held)
 
 
-def saturation(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    sample, fmt = case.sample, case.sample.fmt
+def saturation(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    sample, fmt = observed.sample, observed.sample.fmt
     message = (
         f"The cast stops at {brief(fmt.max_value)} where the value overflows to"
         f' {fmt.overflow_name}. If that is meant, add `overflow="saturate"`.'
@@ -97,9 +97,9 @@ def saturation(case: Case[ReferenceSample]) -> Iterator[Prediction]:
         yield predicting(sample, values, message)
 
 
-def narrow_output(case: Case[ReferenceSample]) -> Iterator[Prediction]:
+def narrow_output(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
     """An f32 value is one of f16 by chance once in 8,192 times, whatever the allowance is."""
-    sample = case.sample
+    sample = observed.sample
     for fmt in (BF16, F16) if sample.fmt is F32 else ():
         if not is_exact(sample.got, fmt).all():
             continue
@@ -116,7 +116,7 @@ def narrow_output(case: Case[ReferenceSample]) -> Iterator[Prediction]:
                 f' {fmt.name}. If that is meant, add `dtype="{fmt.name}"`.'
             )
             found = marking(np.ones(sample.got.size, bool), message)
-            yield replace(found, is_proof=True, is_on_average=True)
+            yield replace(found, is_decisive=True, is_on_average=True)
         return
 
 
@@ -142,11 +142,11 @@ def _sound_without(sample: Sample[ReferenceSample], factor: float) -> Array | bo
     )
 
 
-def scale_factor(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    sample = case.sample
+def scale_factor(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    sample = observed.sample
     ratios = sample.got / sample.exact
     usable = np.flatnonzero(np.isfinite(ratios) & (ratios != 0) & sample.is_distinct)
-    if not usable.size or not case.exceeds(ErrorClass.FLUSHED):
+    if not usable.size or not observed.has_error_above(ErrorClass.FLUSHED):
         return
     usable = usable[:: 1 + usable.size // _FITTED]
     guess = float(np.median(ratios[usable]))

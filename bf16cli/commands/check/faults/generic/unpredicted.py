@@ -6,7 +6,8 @@ import numpy as np
 
 from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.bias import directions
-from bf16cli.commands.check.faults.prediction import Case, Prediction, marking
+from bf16cli.commands.check.faults.model import Observation
+from bf16cli.commands.check.faults.prediction import Prediction, marking
 from bf16cli.commands.check.sample import Sample
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.base import ErrorClass, ReferenceSample
@@ -21,8 +22,8 @@ _NOISE_EPSILONS = 2
 _ONE_SIDED = 0.95
 
 
-def special_values(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    yield marking(~np.isfinite(case.sample.exact), AT_SPECIAL_VALUES)
+def special_values(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    yield marking(~np.isfinite(observed.sample.exact), AT_SPECIAL_VALUES)
 
 
 def _is_sorted(values: Array) -> bool:
@@ -43,23 +44,32 @@ def _is_plain_noise(sample: Sample[ReferenceSample], blamed: Array, inside: Arra
     )
 
 
-def region(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    sample, reference_sample, pattern = case.sample, case.sample.reference_sample, case.pattern
+def region(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    sample, reference_sample, pattern = (
+        observed.sample,
+        observed.reference_sample,
+        observed.pattern,
+    )
     if pattern is None:
         return
     # On sorted inputs, a range of indexes may only be a range of values. A tail or a lane is not.
-    if _is_sorted(reference_sample.first_input[case.blamed]) and not pattern.is_tail_or_lanes:
+    if (
+        _is_sorted(reference_sample.first_input[observed.to_explain])
+        and not pattern.is_tail_or_lanes
+    ):
         return
     inside = pattern.holds(sample.reference.order.flat(reference_sample.positions))
-    if _is_plain_noise(sample, case.blamed, inside):
+    if _is_plain_noise(sample, observed.to_explain, inside):
         return
     # It is no region if a quarter as many errors of the same size lie outside it, or its worst.
     errors = np.nan_to_num(np.abs(sample.got - sample.exact), nan=np.inf)
-    is_as_wrong = (errors >= np.median(errors[case.blamed])) & (
+    is_as_wrong = (errors >= np.median(errors[observed.to_explain])) & (
         sample.error_classes > ErrorClass.FLUSHED
     )
-    stands_out = 4 * how_many(is_as_wrong & ~inside) < how_many(case.blamed)
-    stands_out &= errors[is_as_wrong & ~inside].max(initial=0) < errors[case.blamed].max() / 2
+    stands_out = 4 * how_many(is_as_wrong & ~inside) < how_many(observed.to_explain)
+    stands_out &= (
+        errors[is_as_wrong & ~inside].max(initial=0) < errors[observed.to_explain].max() / 2
+    )
     # Nor is it one if the rest is only right because it is zero, as ignored rows are.
     if stands_out and (~inside & (sample.expected != 0)).any():
         is_rest_right = not (~inside & (sample.error_classes > ErrorClass.ROUNDED_STEPS)).any()

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from bf16cli.commands.check.faults import casts
-from bf16cli.commands.check.faults.prediction import Case, Prediction, predicting
+from bf16cli.commands.check.faults.generic import casts
+from bf16cli.commands.check.faults.model import Observation
+from bf16cli.commands.check.faults.prediction import Prediction, predicting
 from bf16cli.formats.arrays import Array, flush
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.reference.base import ErrorClass
@@ -13,16 +14,16 @@ from bf16cli.reference.formula.loop import Ending, Evaluation
 from bf16cli.reference.formula.reference import FormulaSample
 
 
-def _held_in_f32(case: Case[FormulaSample]) -> Array:
+def _held_in_f32(observed: Observation[FormulaSample]) -> Array:
     """What the usual formula gives just before it rounds."""
-    reference_sample = case.sample.reference_sample
+    reference_sample = observed.reference_sample
     return reference_sample.run(replace(reference_sample.bound_call.fused, ending=Ending.RAW))
 
 
-def _sound_kernels(case: Case[FormulaSample]) -> list[tuple[Evaluation, Array]]:
+def _sound_kernels(observed: Observation[FormulaSample]) -> list[tuple[Evaluation, Array]]:
     reference_sample, bound_call = (
-        case.sample.reference_sample,
-        case.sample.reference_sample.bound_call,
+        observed.reference_sample,
+        observed.reference_sample.bound_call,
     )
     # One number would match one of the many variations by luck.
     evaluations = (
@@ -31,23 +32,23 @@ def _sound_kernels(case: Case[FormulaSample]) -> list[tuple[Evaluation, Array]]:
     return [(evaluation, reference_sample.run(evaluation)) for evaluation in evaluations]
 
 
-def _casts_its_inputs(case: Case[FormulaSample]) -> bool:
-    bound_call = case.sample.reference_sample.bound_call
+def _casts_its_inputs(observed: Observation[FormulaSample]) -> bool:
+    bound_call = observed.reference_sample.bound_call
     tensors = (bound_call.loop.tensors[i.name] for i in bound_call.loop.signature if i.is_cast)
     return not all(tensor.is_exact_in(bound_call.fmt) for tensor in tensors)
 
 
-def _other_mode(mode: Mode, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample = case.sample
-    yield casts.stored_in_mode(sample, case.once(_held_in_f32), mode)
-    if not case.is_unexcused:
+def _other_mode(mode: Mode, observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample = observed.sample
+    yield casts.stored_in_mode(sample, observed.cached(_held_in_f32), mode)
+    if not observed.exceeds_bound:
         return
     rounding = replace(sample.reference.repeatable_rounding, mode=mode)
     message = casts.mode_message(mode, sample.fmt)
-    for sound, sound_values in case.once(_sound_kernels):
+    for sound, sound_values in observed.cached(_sound_kernels):
         in_every_step = sound.under(rounding=rounding)
         evaluations = [sound.under(last_rounding=rounding), in_every_step]
-        if case.once(_casts_its_inputs):
+        if observed.cached(_casts_its_inputs):
             evaluations += [
                 replace(steps, input_rounding=rounding) for steps in (in_every_step, sound)
             ]
@@ -61,11 +62,11 @@ round_down = partial(_other_mode, Mode.DOWN)
 round_up = partial(_other_mode, Mode.UP)
 
 
-def flush_to_zero(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, reference_sample = case.sample, case.sample.reference_sample
-    if case.exceeds(ErrorClass.NOISE) and casts.has_wrong_zeros(case):
-        yield from casts.stored_with_flush(sample, case.once(_held_in_f32))
-    if case.is_unexcused:
+def flush_to_zero(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference_sample = observed.sample, observed.reference_sample
+    if observed.has_error_above(ErrorClass.NOISE) and casts.has_wrong_zeros(observed):
+        yield from casts.stored_with_flush(sample, observed.cached(_held_in_f32))
+    if observed.exceeds_bound:
         of_flushed_inputs = replace(
             reference_sample.bound_call.fused, input_rounding=Rounding(ftz=True)
         )

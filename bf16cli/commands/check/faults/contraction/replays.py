@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.faults.prediction import REMAINDER, Case, Prediction
-from bf16cli.commands.check.fit import HUGE, excess, fit, total_misfit
+from bf16cli.commands.check.faults.fit import HUGE, excess, fit, total_misfit
+from bf16cli.commands.check.faults.model import Observation
+from bf16cli.commands.check.faults.prediction import REMAINDER, Prediction
 from bf16cli.commands.check.sample import Sample
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.encoding import same_values
@@ -22,9 +23,9 @@ from bf16cli.stats.sums import how_many, norm
 
 # What a kernel with the mistake holds before it rounds, and what to say of it.
 Variant = tuple[Callable[[Piece], Array], str]
-ContractionCase = Case[ContractionSample[Any]]
+ContractionObservation = Observation[ContractionSample[Any]]
 ContractionOutputSample = Sample[ContractionSample[Any]]
-_Case = TypeVar("_Case", bound=ContractionCase)
+_Case = TypeVar("_Case", bound=ContractionObservation)
 
 _TRIED_FIRST = 64
 # How many times better than the reference a mistake must fit: to explain a failure; to fail an
@@ -52,13 +53,13 @@ class Trial(Generic[Piece]):
         return replayed(way, self.pieces, self.at.size)
 
 
-def _choose_trial(case: ContractionCase) -> Trial[Any]:
+def _choose_trial(observed: ContractionObservation) -> Trial[Any]:
     """From the matrices with the most failures. Few matrices mean few reads."""
     contraction, positions = (
-        case.sample.reference_sample.contraction,
-        case.sample.reference_sample.positions,
+        observed.reference_sample.contraction,
+        observed.reference_sample.positions,
     )
-    at = np.flatnonzero(case.blamed)
+    at = np.flatnonzero(observed.to_explain)
     matrix_of = positions[at] // (contraction.height * contraction.width)
     matrices, failures = np.unique(matrix_of, return_counts=True)
     affordable = max(1, BLOCK // 8 // contraction.costs.per_matrix)
@@ -68,34 +69,35 @@ def _choose_trial(case: ContractionCase) -> Trial[Any]:
     return Trial(at, list(contraction.pieces(positions[at])))
 
 
-def trial_of(case: ContractionCase) -> Trial[Any]:
-    return case.once(_choose_trial)
+def trial_of(observed: ContractionObservation) -> Trial[Any]:
+    return observed.cached(_choose_trial)
 
 
-def _sound_results(case: ContractionCase) -> list[Array]:
-    return list(case.sample.reference_sample.framework_values())
+def _sound_results(observed: ContractionObservation) -> list[Array]:
+    return list(observed.reference_sample.framework_values())
 
 
-def framework_values(case: ContractionCase) -> list[Array]:
-    return case.once(_sound_results)
+def framework_values(observed: ContractionObservation) -> list[Array]:
+    return observed.cached(_sound_results)
 
 
-def is_noisier(case: ContractionCase) -> bool:
+def is_noisier(observed: ContractionObservation) -> bool:
     """Whether the output errs clearly more than each of the frameworks' kernels would."""
-    sample = case.sample
+    sample = observed.sample
     units = sample.reference_sample.error_units(sample.fmt)
 
     def error(values: Array) -> float:
         return norm(np.nan_to_num((values - sample.exact) / units, posinf=0, neginf=0))
 
-    usual = max((error(sample.stored(values)) for values in framework_values(case)), default=0)
+    usual = max((error(sample.stored(values)) for values in framework_values(observed)), default=0)
     return 0 < _NOISIER * usual < error(sample.got)
 
 
-def _is_worth_trying(case: ContractionCase) -> bool:
-    sample = case.sample
+def _is_worth_trying(observed: ContractionObservation) -> bool:
+    sample = observed.sample
     return (
-        case.is_outside or how_many(sample.differs & sample.is_distinct) >= thresholds.MIN_SAMPLES
+        observed.fails_by_distance
+        or how_many(sample.differs & sample.is_distinct) >= thresholds.MIN_SAMPLES
     )
 
 
@@ -111,9 +113,9 @@ def misfit(sample: ContractionOutputSample, values: Array) -> float:
     return _misfit_at(sample, values[sample.is_distinct], sample.is_distinct)
 
 
-def _misfit_with_drift(case: ContractionCase) -> float:
+def _misfit_with_drift(observed: ContractionObservation) -> float:
     """That of the reference, once it is moved as a sound kernel's truncating adder may move it."""
-    sample, at = case.sample, case.sample.is_distinct
+    sample, at = observed.sample, observed.sample.is_distinct
     got, exact, error_bound = (
         sample.got[at],
         sample.exact[at],
@@ -149,21 +151,26 @@ def _beats(sample: ContractionOutputSample, values: Array, rival: Array) -> bool
     return how_many(is_better) > 1 and float(bits[is_better].sum()) >= _LEAST_BITS
 
 
-def if_it_fits(case: ContractionCase, values: Array, message: str) -> Iterator[Prediction]:
+def if_it_fits(
+    observed: ContractionObservation, values: Array, message: str
+) -> Iterator[Prediction]:
     """That the kernel holds `values` before it rounds, and is otherwise sound."""
-    sample = case.sample
-    if not _is_worth_trying(case) or not _beats(sample, values, sample.exact):
+    sample = observed.sample
+    if not _is_worth_trying(observed) or not _beats(sample, values, sample.exact):
         return
     own_misfit = misfit(sample, values)
-    is_proof = (
-        not case.is_outside
+    is_decisive = (
+        not observed.fails_by_distance
         and sample.reference_sample.has_loose_bound
-        and (own_misfit * _PROVES < case.once(_misfit_with_drift) or case.once(is_noisier))
+        and (
+            own_misfit * _PROVES < observed.cached(_misfit_with_drift)
+            or observed.cached(is_noisier)
+        )
     )
-    if not is_proof and not case.is_outside:
+    if not is_decisive and not observed.fails_by_distance:
         return
     # On some data, such as sparse or whole numbers, a mistake does just what the frameworks do.
-    if not all(_beats(sample, values, sound) for sound in framework_values(case)):
+    if not all(_beats(sample, values, sound) for sound in framework_values(observed)):
         return
     remaining, error = (excess(sample.got, v, sample.fmt) for v in (values, sample.exact))
     # A mistake that makes the results larger makes their noise larger too.
@@ -172,8 +179,8 @@ def if_it_fits(case: ContractionCase, values: Array, message: str) -> Iterator[P
     fits = (remaining <= growth * sample.reference_sample.bounded.error_bound) | (remaining == 0)
     exact = fits & (remaining <= REMAINDER * error)
     shows = ~same_values(sample.stored(values), sample.expected)
-    trial_of(case).is_settled |= own_misfit * _SETTLES < misfit(sample, sample.exact)
-    yield Prediction(message, exact, fits, shows, is_proof=is_proof)
+    trial_of(observed).is_settled |= own_misfit * _SETTLES < misfit(sample, sample.exact)
+    yield Prediction(message, exact, fits, shows, is_decisive=is_decisive)
 
 
 def best_of(
@@ -181,16 +188,16 @@ def best_of(
 ) -> Callable[[_Case], Iterator[Prediction]]:
     """Makes a suspect of a function that lists the variants of a mistake."""
 
-    def predict(case: _Case) -> Iterator[Prediction]:
-        if not _is_worth_trying(case) or (trial := trial_of(case)).is_settled:
+    def predict(observed: _Case) -> Iterator[Prediction]:
+        if not _is_worth_trying(observed) or (trial := trial_of(observed)).is_settled:
             return
-        sample, best = case.sample, None
+        sample, best = observed.sample, None
         least = _misfit_at(sample, sample.exact[trial.at], trial.at) / _EXPLAINS
-        for way, message in variants(case):
+        for way, message in variants(observed):
             if (own := _misfit_at(sample, trial.run(way), trial.at)) < least:
                 best, least = (way, message), own
         if best:
             way, message = best
-            yield from if_it_fits(case, sample.reference_sample.run(way), message)
+            yield from if_it_fits(observed, sample.reference_sample.run(way), message)
 
     return predict

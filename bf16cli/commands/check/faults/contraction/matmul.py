@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.commands.check.faults.formula import SHORT_FORMATS
-from bf16cli.commands.check.faults.prediction import Case
-from bf16cli.commands.check.faults.replays import Variant, best_of
+from bf16cli.commands.check.faults.contraction.replays import Variant, best_of
+from bf16cli.commands.check.faults.formula.steps import SHORT_FORMATS
+from bf16cli.commands.check.faults.model import Observation
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, TF32, Format
 from bf16cli.formats.rounding import Mode, Rounding
@@ -31,21 +31,21 @@ def _with_bias(times: int, terms: Terms) -> Array:
 
 
 @best_of
-def bias_missing(case: Case[MatmulSample]) -> _Variants:
-    if case.sample.reference_sample.contraction.has_bias:
+def bias_missing(observed: Observation[MatmulSample]) -> _Variants:
+    if observed.reference_sample.contraction.has_bias:
         yield partial(_with_bias, 0), "The bias is not added."
 
 
 @best_of
-def bias_twice(case: Case[MatmulSample]) -> _Variants:
-    if case.sample.reference_sample.contraction.has_bias:
+def bias_twice(observed: Observation[MatmulSample]) -> _Variants:
+    if observed.reference_sample.contraction.has_bias:
         yield partial(_with_bias, 2), "The bias is added twice. With split-K, add it in one part."
 
 
 @best_of
-def transposed_b(case: Case[MatmulSample]) -> _Variants:
-    matmul = case.sample.reference_sample.contraction
-    if case.is_outside and min(matmul.depth, matmul.width) > 1:
+def transposed_b(observed: Observation[MatmulSample]) -> _Variants:
+    matmul = observed.reference_sample.contraction
+    if observed.fails_by_distance and min(matmul.depth, matmul.width) > 1:
         message = "B is read with its rows and columns swapped. Check its strides"
         if matmul.depth == matmul.width:
             message += f", or {'drop' if matmul.transposes_b else 'add'} `transpose_b=True`"
@@ -59,8 +59,8 @@ def _with_terms(part: slice, sign: int, terms: Terms) -> Array:
 
 
 @best_of
-def dropped_k_tail(case: Case[MatmulSample]) -> _Variants:
-    depth = case.sample.reference_sample.contraction.depth
+def dropped_k_tail(observed: Observation[MatmulSample]) -> _Variants:
+    depth = observed.reference_sample.contraction.depth
     counts = {*range(1, 129), *(depth % tile or tile for tile in (256, 512))}
     for count in sorted(count for count in counts if count < depth):
         message = (
@@ -70,8 +70,8 @@ def dropped_k_tail(case: Case[MatmulSample]) -> _Variants:
 
 
 @best_of
-def stale_k_tail(case: Case[MatmulSample]) -> _Variants:
-    depth = case.sample.reference_sample.contraction.depth
+def stale_k_tail(observed: Observation[MatmulSample]) -> _Variants:
+    depth = observed.reference_sample.contraction.depth
     for tile in (tile for tile in _TILES if tile < depth and depth % tile):
         message = (
             f"The last tile of {tile} terms is only partly loaded, and still holds the end of the"
@@ -86,8 +86,8 @@ def _from_cast_inputs(fmt: Format, mode: Mode, terms: Terms) -> Array:
     return total
 
 
-def _narrow_inputs(fmt: Format, case: Case[MatmulSample]) -> _Variants:
-    matmul = case.sample.reference_sample.contraction
+def _narrow_inputs(fmt: Format, observed: Observation[MatmulSample]) -> _Variants:
+    matmul = observed.reference_sample.contraction
     advice = "Turn TF32 off" if fmt is TF32 else "Keep them wide"
     if any(not matmul.given[name].narrow_format for name in "ab"):
         for mode in (Mode.NEAREST_EVEN, Mode.TRUNCATE):
@@ -117,8 +117,8 @@ def _part_lengths(depth: int) -> list[int]:
 
 
 @best_of
-def split_k_rounded(case: Case[MatmulSample]) -> _Variants:
-    depth = case.sample.reference_sample.contraction.depth
+def split_k_rounded(observed: Observation[MatmulSample]) -> _Variants:
+    depth = observed.reference_sample.contraction.depth
     for step in _part_lengths(depth):
         parts = math.ceil(depth / step)
         for fmt in (BF16, F16):
@@ -136,14 +136,14 @@ def _narrow_sums(fmt: Format, width: str, steps: Iterable[int], depth: int) -> _
         yield partial(accumulated, fmt, step), message
 
 
-def _is_widespread(case: Case[MatmulSample]) -> bool:
+def _is_widespread(observed: Observation[MatmulSample]) -> bool:
     """A narrow accumulator errs all over, and its replays are too slow to try in vain."""
-    return bool(case.sample.differs[case.sample.is_random].mean() > _WIDESPREAD)
+    return bool(observed.sample.differs[observed.sample.is_random].mean() > _WIDESPREAD)
 
 
-def _narrow_accumulator(fmt: Format, case: Case[MatmulSample]) -> _Variants:
-    depth = case.sample.reference_sample.contraction.depth
-    if case.is_outside and _is_widespread(case):
+def _narrow_accumulator(fmt: Format, observed: Observation[MatmulSample]) -> _Variants:
+    depth = observed.reference_sample.contraction.depth
+    if observed.fails_by_distance and _is_widespread(observed):
         yield from _narrow_sums(fmt, fmt.name, (*_part_lengths(depth), 4, 2, 1), depth)
 
 
@@ -152,11 +152,11 @@ f16_accumulator = best_of(partial(_narrow_accumulator, F16))
 
 
 @best_of
-def short_accumulator(case: Case[MatmulSample]) -> _Variants:
-    depth = case.sample.reference_sample.contraction.depth
-    if not _is_widespread(case):
+def short_accumulator(observed: Observation[MatmulSample]) -> _Variants:
+    depth = observed.reference_sample.contraction.depth
+    if not _is_widespread(observed):
         return
-    if case.is_outside:
+    if observed.fails_by_distance:
         for fmt in SHORT_FORMATS:
             yield from _narrow_sums(fmt, f"{fmt.fraction_bits + 1} bits", (32, 16, 1), depth)
     fault = "The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores."

@@ -8,8 +8,8 @@ from itertools import combinations, permutations
 
 import numpy as np
 
+from bf16cli.commands.check.faults.model import Observation
 from bf16cli.commands.check.faults.prediction import (
-    Case,
     Prediction,
     error_of,
     nearly_equal,
@@ -76,8 +76,8 @@ def _as_layout(prediction: Prediction, text: str, advice: str) -> Prediction:
     return replace(prediction, message=message, where=f"the expected output, {text}")
 
 
-def _moved(case: Case[ReferenceSample], gross: Array) -> Iterator[Prediction]:
-    sample, order = case.sample, case.sample.reference.order
+def _moved(observed: Observation[ReferenceSample], gross: Array) -> Iterator[Prediction]:
+    sample, order = observed.sample, observed.sample.reference.order
     flat = order.flat(sample.reference_sample.positions)
     few, error = gross[:: 1 + gross.size // _TRIED_FIRST], error_of(sample)
     for text, move in _moves(order.shape):
@@ -101,8 +101,8 @@ def _misreading_effect(written: FloatFormat, read: FloatFormat) -> str:
     return "values halve, and 0x80 is NaN instead of -0"
 
 
-def _misread(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    sample, fmt = case.sample, case.sample.fmt
+def _misread(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    sample, fmt = observed.sample, observed.sample.fmt
     if fmt.width in (16, 32):
         swapped = from_bits(to_bits(sample.expected, fmt).byteswap(), fmt)
         prediction = predicting(sample, swapped, "")
@@ -120,14 +120,14 @@ def _misread(case: Case[ReferenceSample]) -> Iterator[Prediction]:
             yield replace(predicting(sample, values, message), where=where)
 
 
-def layout(case: Case[ReferenceSample]) -> Iterator[Prediction]:
-    blamed = case.blamed & case.sample.is_distinct
-    gross = np.flatnonzero(blamed & case.sample.far)
+def layout(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    blamed = observed.to_explain & observed.sample.is_distinct
+    gross = np.flatnonzero(blamed & observed.sample.far)
     # On smooth data, a shift could pass for an error of one step.
     if 2 * gross.size <= how_many(blamed):
         return
     if gross.size > 1:
-        yield from _moved(case, gross)
+        yield from _moved(observed, gross)
     # Zero has the same bits in every format, so zeros say nothing of one.
-    if case.sample.got[gross].any():
-        yield from _misread(case)
+    if observed.sample.got[gross].any():
+        yield from _misread(observed)

@@ -8,23 +8,23 @@ from functools import partial
 import numpy as np
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.faults.casts import mode_message, stored_in_mode
-from bf16cli.commands.check.faults.contraction import half_a_step_smaller, should_not_truncate
-from bf16cli.commands.check.faults.prediction import (
-    REMAINDER,
-    Case,
-    Prediction,
-    loosely,
-    marking,
-)
-from bf16cli.commands.check.faults.replays import (
+from bf16cli.commands.check.faults.contraction.casts import half_a_step_smaller, should_not_truncate
+from bf16cli.commands.check.faults.contraction.replays import (
     Variant,
     best_of,
     framework_values,
     is_noisier,
     trial_of,
 )
-from bf16cli.commands.check.fit import excess, fit
+from bf16cli.commands.check.faults.fit import excess, fit
+from bf16cli.commands.check.faults.generic.casts import mode_message, stored_in_mode
+from bf16cli.commands.check.faults.model import Observation
+from bf16cli.commands.check.faults.prediction import (
+    REMAINDER,
+    Prediction,
+    loosely,
+    marking,
+)
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.printing import brief
@@ -46,9 +46,9 @@ _SAME_SCALE = 2.0**-16
 
 
 @best_of
-def gqa_mapping(case: Case[AttentionSample]) -> _Variants:
-    attention = case.sample.reference_sample.contraction
-    if not case.is_outside or len(attention.given["k"].shape) < 3:
+def gqa_mapping(observed: Observation[AttentionSample]) -> _Variants:
+    attention = observed.reference_sample.contraction
+    if not observed.fails_by_distance or len(attention.given["k"].shape) < 3:
         return
     heads, key_heads = attention.shape[-3], attention.given["k"].shape[-3]
     if 1 < key_heads < heads:
@@ -64,8 +64,8 @@ def _with_diagonal(diagonal: int | None, query_block: QueryBlock) -> Array:
 
 
 @best_of
-def causal_off_by_one(case: Case[AttentionSample]) -> _Variants:
-    if case.sample.reference_sample.contraction.is_causal:
+def causal_off_by_one(observed: Observation[AttentionSample]) -> _Variants:
+    if observed.reference_sample.contraction.is_causal:
         advice = "The test should be key <= query."
         yield partial(_with_diagonal, 1), f"Each query sees the next key too. {advice}"
         yield partial(_with_diagonal, -1), f"No query sees its own key. {advice}"
@@ -76,8 +76,10 @@ def _with_padding(count: int, query_block: QueryBlock) -> Array:
     return query_block.mixed(weights[..., :-count])
 
 
-def _fits_nearly_all(case: Case[AttentionSample], way: Callable[[QueryBlock], Array]) -> bool:
-    sample, trial = case.sample, trial_of(case)
+def _fits_nearly_all(
+    observed: Observation[AttentionSample], way: Callable[[QueryBlock], Array]
+) -> bool:
+    sample, trial = observed.sample, trial_of(observed)
 
     def share(values: Array, at: Array) -> float:
         fits = (
@@ -88,7 +90,10 @@ def _fits_nearly_all(case: Case[AttentionSample], way: Callable[[QueryBlock], Ar
 
     if share(trial.run(way), trial.at) < 0.5:
         return False
-    return share(sample.reference_sample.run(way)[case.blamed], case.blamed) >= _NEARLY_ALL
+    return (
+        share(sample.reference_sample.run(way)[observed.to_explain], observed.to_explain)
+        >= _NEARLY_ALL
+    )
 
 
 def _with_window(keys_back: int, query_block: QueryBlock) -> Array:
@@ -116,8 +121,8 @@ _MOVED_MASKS = (
 
 
 @best_of
-def wrong_mask(case: Case[AttentionSample]) -> _Variants:
-    attention = case.sample.reference_sample.contraction
+def wrong_mask(observed: Observation[AttentionSample]) -> _Variants:
+    attention = observed.reference_sample.contraction
     if attention.is_causal:
         yield partial(_with_diagonal, None), "The kernel is not causal: queries see later keys."
     else:
@@ -141,7 +146,7 @@ def wrong_mask(case: Case[AttentionSample]) -> _Variants:
             f"The {count} keys that pad the last block count as zeros. Set their scores to -inf."
         )
         # Anything else that swells the denominator looks much the same.
-        if _fits_nearly_all(case, padded := partial(_with_padding, count)):
+        if _fits_nearly_all(observed, padded := partial(_with_padding, count)):
             yield padded, message
     for window in (2**power for power in range(4, (attention.height - 1).bit_length())):
         for back in (window, window - 1):
@@ -155,8 +160,8 @@ def _without_keys_from(first: int, query_block: QueryBlock) -> Array:
 
 
 @best_of
-def dropped_key_block(case: Case[AttentionSample]) -> _Variants:
-    keys = case.sample.reference_sample.contraction.depth
+def dropped_key_block(observed: Observation[AttentionSample]) -> _Variants:
+    keys = observed.reference_sample.contraction.depth
     for first in sorted({(keys - 1) // block * block for block in (1, *_BLOCKS)} - {0}):
         message = (
             f"The keys from {first:,} on, of {keys:,}, are left out. Check the loop over them."
@@ -177,16 +182,16 @@ def _not_rescaled(block: int, in_output: bool, in_sum: bool, query_block: QueryB
     return output
 
 
-def _block_sizes(case: Case[AttentionSample]) -> list[int]:
+def _block_sizes(observed: Observation[AttentionSample]) -> list[int]:
     """Those that split the keys."""
-    return [block for block in _BLOCKS if block < case.sample.reference_sample.contraction.depth]
+    return [block for block in _BLOCKS if block < observed.reference_sample.contraction.depth]
 
 
 @best_of
-def missing_rescale(case: Case[AttentionSample]) -> _Variants:
-    if not case.is_outside:
+def missing_rescale(observed: Observation[AttentionSample]) -> _Variants:
+    if not observed.fails_by_distance:
         return
-    for block in _block_sizes(case):
+    for block in _block_sizes(observed):
         for what, in_output, in_sum in (
             ("output is", True, False),
             ("sum is", False, True),
@@ -213,14 +218,14 @@ def _summed_in(fmt: Format, block: int, weights_fmt: Format, query_block: QueryB
     return output / totals(exponentials(scores))
 
 
-def _narrow_accumulator(fmt: Format, case: Case[AttentionSample]) -> _Variants:
-    if not case.is_outside and not case.once(is_noisier):
+def _narrow_accumulator(fmt: Format, observed: Observation[AttentionSample]) -> _Variants:
+    if not observed.fails_by_distance and not observed.cached(is_noisier):
         return
-    for block in _block_sizes(case):
+    for block in _block_sizes(observed):
         message = (
             f"The output is rounded to {fmt.name} after every {block} keys. Accumulate in f32."
         )
-        for weights_fmt in dict.fromkeys([case.sample.fmt, F32]):
+        for weights_fmt in dict.fromkeys([observed.sample.fmt, F32]):
             yield partial(_summed_in, fmt, block, weights_fmt), message
 
 
@@ -241,7 +246,7 @@ def _from_rounded_queries(fmt: Format, factor: float, query_block: QueryBlock) -
 
 
 @best_of
-def scores_rounded(case: Case[AttentionSample]) -> _Variants:
+def scores_rounded(observed: Observation[AttentionSample]) -> _Variants:
     for fmt in (BF16, F16):
         message = (
             f"The scores are rounded to {fmt.name} before the softmax, as in eager attention, and"
@@ -260,14 +265,14 @@ def _with_scale(scale: float, query_block: QueryBlock) -> Array:
 
 
 @best_of
-def _fitted_scale(case: Case[AttentionSample]) -> _Variants:
-    sample, trial = case.sample, trial_of(case)
+def _fitted_scale(observed: Observation[AttentionSample]) -> _Variants:
+    sample, trial = observed.sample, trial_of(observed)
     meant = sample.reference_sample.contraction.scale
 
     def predict(scale: float) -> Array:
         return trial.run(partial(_with_scale, scale))
 
-    guesses = [meant * 2 ** (power / 2) for power in range(-12, 13) if case.is_outside]
+    guesses = [meant * 2 ** (power / 2) for power in range(-12, 13) if observed.fails_by_distance]
     scale = fit(predict, sample.got[trial.at], sample.fmt, [meant, 1, *guesses])
     message = (
         f"The scores are scaled by about {brief(scale, 3)}, not {brief(meant, 4)}. Change the"
@@ -277,12 +282,12 @@ def _fitted_scale(case: Case[AttentionSample]) -> _Variants:
         yield partial(_with_scale, scale), message
 
 
-def wrong_parameter(case: Case[AttentionSample]) -> Iterator[Prediction]:
-    return (replace(prediction, is_fitted=True) for prediction in _fitted_scale(case))
+def wrong_parameter(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
+    return (replace(prediction, is_fitted=True) for prediction in _fitted_scale(observed))
 
 
-def _clear_results(case: Case[AttentionSample]) -> Array:
-    sample = case.sample
+def _clear_results(observed: Observation[AttentionSample]) -> Array:
+    sample = observed.sample
     is_quiet = sample.reference_sample.bounded.error_bound < _CLEAR_STEPS * spacing(
         sample.exact, sample.fmt
     )
@@ -290,56 +295,61 @@ def _clear_results(case: Case[AttentionSample]) -> Array:
     return is_clear
 
 
-def _steps_below(case: Case[AttentionSample], values: Array) -> Array:
+def _steps_below(observed: Observation[AttentionSample], values: Array) -> Array:
     """How much nearer to zero than these values each clear result is."""
-    sample = case.sample
+    sample = observed.sample
     steps = (values - sample.got) * np.sign(sample.exact) / spacing(sample.exact, sample.fmt)
-    clear: Array = steps[case.once(_clear_results)]
+    clear: Array = steps[observed.cached(_clear_results)]
     return clear
 
 
-def _truncated_on_average(case: Case[AttentionSample]) -> Iterator[Prediction]:
+def _truncated_on_average(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
     """Rounded weights hide a truncation in each result, but not in the mean of many."""
     sample, reference_sample, steps_below = (
-        case.sample,
-        case.sample.reference_sample,
-        partial(_steps_below, case),
+        observed.sample,
+        observed.reference_sample,
+        partial(_steps_below, observed),
     )
-    if np.unique(reference_sample.rows[case.once(_clear_results)]).size < thresholds.MIN_SAMPLES:
+    if (
+        np.unique(reference_sample.rows[observed.cached(_clear_results)]).size
+        < thresholds.MIN_SAMPLES
+    ):
         return
     loss = steps_below(sample.exact)
     doubt = 3 * loss.std() / math.sqrt(loss.size)
     is_half_a_step = abs(loss.mean() - 0.5) + doubt < 0.2
     # Weights that are nearly equal round one way, which also shrinks a sound kernel's results.
-    if is_half_a_step and all(steps_below(sound).mean() > 0.25 for sound in framework_values(case)):
+    if is_half_a_step and all(
+        steps_below(sound).mean() > 0.25 for sound in framework_values(observed)
+    ):
         fits = (
             excess(sample.got, half_a_step_smaller(sample), sample.fmt)
             <= reference_sample.bounded.error_bound
         )
         found = loosely(fits, sample.differs, mode_message(Mode.TRUNCATE, sample.fmt))
-        yield replace(found, is_proof=True, is_on_average=True)
+        yield replace(found, is_decisive=True, is_on_average=True)
 
 
-def _truncated_to_the_bit(case: Case[AttentionSample]) -> Iterator[Prediction]:
+def _truncated_to_the_bit(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
     """A few rows are enough, if they are a sound kernel's results with the low bits dropped."""
     sample, reference_sample, distinct = (
-        case.sample,
-        case.sample.reference_sample,
-        case.sample.is_distinct,
+        observed.sample,
+        observed.reference_sample,
+        observed.sample.is_distinct,
     )
     growth = (np.abs(sample.got) - np.abs(sample.exact))[distinct & sample.differs]
     if how_many(growth < 0) < max(thresholds.MIN_SAMPLES, 2 * how_many(growth > 0)):
         return
     weights_fmt = reference_sample.contraction.weights_format(sample.fmt)
-    in_blocks = (partial(_summed_in, F32, block, weights_fmt) for block in _block_sizes(case))
-    sound = [sample.exact, *framework_values(case), *map(reference_sample.run, in_blocks)]
+    in_blocks = (partial(_summed_in, F32, block, weights_fmt) for block in _block_sizes(observed))
+    sound = [sample.exact, *framework_values(observed), *map(reference_sample.run, in_blocks)]
     if any((sample.stored(held) == sample.got)[distinct].mean() >= _NEARLY_ALL for held in sound):
         return
     for held in sound:
         found = stored_in_mode(sample, held, Mode.TRUNCATE)
         witnesses = how_many(distinct & found.exact & found.shows)
         if witnesses >= thresholds.MIN_SAMPLES and found.exact[distinct].mean() >= _NEARLY_ALL:
-            yield replace(found, is_proof=True)
+            yield replace(found, is_decisive=True)
 
 
 def _with_truncated_weights(fmt: Format, query_block: QueryBlock) -> Array:
@@ -348,10 +358,10 @@ def _with_truncated_weights(fmt: Format, query_block: QueryBlock) -> Array:
     return output / totals(weights)
 
 
-def _truncated_weights(case: Case[AttentionSample]) -> Iterator[Prediction]:
+def _truncated_weights(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
     """One helper that truncates may cast the weights, and the output too."""
-    sample, reference_sample = case.sample, case.sample.reference_sample
-    if not case.has_bias or not case.once(_clear_results).any():
+    sample, reference_sample = observed.sample, observed.reference_sample
+    if not observed.has_bias or not observed.cached(_clear_results).any():
         return
     narrow = reference_sample.contraction.weights_format(sample.fmt)
     held = reference_sample.run(partial(_with_truncated_weights, narrow))
@@ -359,21 +369,21 @@ def _truncated_weights(case: Case[AttentionSample]) -> Iterator[Prediction]:
     for mode, what in ((Mode.NEAREST_EVEN, "weights"), (Mode.TRUNCATE, "weights and the output")):
         values = sample.stored(held, Rounding(mode))
         # A kernel that works in blocks truncates other weights, so only the mean is the same.
-        loss, rest = (_steps_below(case, rival).mean() for rival in (sample.exact, values))
+        loss, rest = (_steps_below(observed, rival).mean() for rival in (sample.exact, values))
         if abs(rest) < REMAINDER * loss:
             fits = excess(sample.got, values, sample.fmt) <= reference_sample.bounded.error_bound
             found = loosely(fits, sample.differs, f"The softmax {what} are truncated. {advice}")
             yield replace(found, is_on_average=True)
 
 
-def truncation(case: Case[AttentionSample]) -> Iterator[Prediction]:
-    if should_not_truncate(case.sample):
-        yield from list(_truncated_on_average(case)) or _truncated_to_the_bit(case)
-        yield from _truncated_weights(case)
+def truncation(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
+    if should_not_truncate(observed.sample):
+        yield from list(_truncated_on_average(observed)) or _truncated_to_the_bit(observed)
+        yield from _truncated_weights(observed)
 
 
-def special_values(case: Case[AttentionSample]) -> Iterator[Prediction]:
-    bounded = case.sample.reference_sample.bounded
+def special_values(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
+    bounded = observed.reference_sample.bounded
     message = (
         "It is wrong only in the rows whose keys are all masked, which should be zero. Look for"
         " 0/0, and for inf - inf in the running maximum."

@@ -1,22 +1,11 @@
-import importlib
 import subprocess
 import sys
-from itertools import groupby
 
 import numpy as np
 import pytest
 from support import ROOT, cast, normal
 
 import bf16cli
-from bf16cli.commands.check import faults as suspects
-
-
-def test_a_cause_is_one_entry_whose_functions_exist():
-    entries = [cause for cause, _ in groupby(suspect.id for suspect in suspects.SUSPECTS)]
-    assert len(entries) == len(set(entries))
-    for suspect in suspects.SUSPECTS:
-        module = importlib.import_module(f"{suspects.__name__}.{suspect.module}")
-        assert callable(getattr(module, suspect.id.replace("-", "_")))
 
 
 @pytest.mark.parametrize("call", ["check('tanh', x, got=got)", "compare(got, np.tanh(x))"])

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from bf16cli.commands.check.faults.casts import factor_message, mode_message
-from bf16cli.commands.check.faults.prediction import REMAINDER, Prediction
-from bf16cli.commands.check.faults.replays import (
-    ContractionCase,
+from bf16cli.commands.check.faults.contraction.replays import (
+    ContractionObservation,
     ContractionOutputSample,
     if_it_fits,
     misfit,
 )
-from bf16cli.commands.check.fit import excess, fit
+from bf16cli.commands.check.faults.fit import excess, fit
+from bf16cli.commands.check.faults.generic.casts import factor_message, mode_message
+from bf16cli.commands.check.faults.prediction import REMAINDER, Prediction
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32
 from bf16cli.formats.rounding import Mode
@@ -31,14 +31,16 @@ def half_a_step_smaller(sample: ContractionOutputSample) -> Array:
     return shifted
 
 
-def truncation(case: ContractionCase) -> Iterator[Prediction]:
-    if should_not_truncate(sample := case.sample):
+def truncation(observed: ContractionObservation) -> Iterator[Prediction]:
+    if should_not_truncate(sample := observed.sample):
         message = mode_message(Mode.TRUNCATE, sample.fmt)
-        yield from if_it_fits(case, half_a_step_smaller(sample), message)
+        yield from if_it_fits(observed, half_a_step_smaller(sample), message)
 
 
-def _scaled(case: ContractionCase, what: str, unscaled: Array | float) -> Iterator[Prediction]:
-    sample = case.sample
+def _scaled(
+    observed: ContractionObservation, what: str, unscaled: Array | float
+) -> Iterator[Prediction]:
+    sample = observed.sample
     scaled = sample.exact - unscaled
 
     def predict(factor: float) -> Array:
@@ -55,16 +57,16 @@ def _scaled(case: ContractionCase, what: str, unscaled: Array | float) -> Iterat
         return
     # Where the room is wide, a factor just under 1 also fits a truncation.
     if misfit(sample, values) < misfit(sample, half_a_step_smaller(sample)):
-        for prediction in if_it_fits(case, values, factor_message(what, factor)):
+        for prediction in if_it_fits(observed, values, factor_message(what, factor)):
             yield replace(prediction, is_fitted=True)
 
 
-def scale_factor(case: ContractionCase) -> Iterator[Prediction]:
+def scale_factor(observed: ContractionObservation) -> Iterator[Prediction]:
     reference_sample, contraction = (
-        case.sample.reference_sample,
-        case.sample.reference_sample.contraction,
+        observed.reference_sample,
+        observed.reference_sample.contraction,
     )
-    if case.is_outside:
-        yield from _scaled(case, "output", 0.0)
+    if observed.fails_by_distance:
+        yield from _scaled(observed, "output", 0.0)
         if isinstance(contraction, Matmul) and contraction.has_bias:
-            yield from _scaled(case, "product", contraction.bias_at(reference_sample.positions))
+            yield from _scaled(observed, "product", contraction.bias_at(reference_sample.positions))

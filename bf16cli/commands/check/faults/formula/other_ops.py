@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from bf16cli.commands.check.faults.formula import closely
-from bf16cli.commands.check.faults.prediction import Case, Prediction, loosely, predicting
+from bf16cli.commands.check.faults.formula.steps import closely
+from bf16cli.commands.check.faults.model import Observation
+from bf16cli.commands.check.faults.prediction import Prediction, loosely, predicting
 from bf16cli.errors import InputError
 from bf16cli.ops import bounds, catalogue
 from bf16cli.ops.call import Call, bind
@@ -39,8 +40,8 @@ def _calls_like(bound_call: BoundCall) -> Iterator[tuple[str, Call]]:
             yield like, other
 
 
-def _in_place_of_the_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
+def _in_place_of_the_op(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, bound_call = observed.sample, observed.reference_sample.bound_call
     call = bound_call.call
     for like, other in _calls_like(bound_call):
         message = (
@@ -55,13 +56,13 @@ def _in_place_of_the_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
         )
         in_f32 = (replace(fused, root=other.node(form)) for form in other.forms.in_f32)
         for evaluation in (fused, ideal, *in_f32):
-            yield closely(case, evaluation, message)
+            yield closely(observed, evaluation, message)
         if not sample.far.any():
             continue
         # A framework's kernel for the other op rounds its steps.
         for form in other.forms.narrow_by_system:
             evaluation = replace(fused, root=other.node(form))
-            yield closely(case, evaluation.under(compute=Compute.STEPWISE), message)
+            yield closely(observed, evaluation.under(compute=Compute.STEPWISE), message)
             reached = sample.reference_sample.run(bounded(evaluation, RoundingModel.STEPS))
             fits, shows = bounds.holds(reached, sample.got), ~bounds.holds(reached, sample.expected)
             if shows.any():
@@ -78,8 +79,8 @@ def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
             yield like, apply(like, *node.args[: len(op.inputs)], *defaults)
 
 
-def _inside_the_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, reference_sample = case.sample, case.sample.reference_sample
+def _inside_the_formula(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference_sample = observed.sample, observed.reference_sample
     formula = reference_sample.bound_call.call.formula
     for node in walk(formula.root):
         for like, other in _nodes_like(node):
@@ -105,18 +106,18 @@ def _other_inputs(call: Call) -> Iterator[tuple[dict[Node, Node], str]]:
         yield {weight: apply("add", literal(1), weight)}, gemma
 
 
-def _on_other_inputs(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    fused = case.sample.reference_sample.bound_call.fused
-    for others, message in _other_inputs(case.sample.reference_sample.bound_call.call):
+def _on_other_inputs(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    fused = observed.reference_sample.bound_call.fused
+    for others, message in _other_inputs(observed.reference_sample.bound_call.call):
         evaluation = replace(fused, root=substitute(fused.root, others))
-        prediction = predicting(case.sample, case.sample.reference_sample.run(evaluation), message)
-        if (prediction.shows & case.sample.far).any():
+        prediction = predicting(observed.sample, observed.reference_sample.run(evaluation), message)
+        if (prediction.shows & observed.sample.far).any():
             yield prediction
 
 
-def other_op(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    yield from _in_place_of_the_op(case)
-    if case.sample.far.any():
-        yield from _on_other_inputs(case)
-    if case.sample.reference_sample.bound_call.call.is_formula:
-        yield from _inside_the_formula(case)
+def other_op(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    yield from _in_place_of_the_op(observed)
+    if observed.sample.far.any():
+        yield from _on_other_inputs(observed)
+    if observed.reference_sample.bound_call.call.is_formula:
+        yield from _inside_the_formula(observed)

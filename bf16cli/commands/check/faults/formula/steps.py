@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
+from bf16cli.commands.check.faults.fit import fit
+from bf16cli.commands.check.faults.generic.unpredicted import AT_SPECIAL_VALUES
+from bf16cli.commands.check.faults.model import Observation
 from bf16cli.commands.check.faults.prediction import (
-    Case,
     Prediction,
     loosely,
     marking,
     predicting,
 )
-from bf16cli.commands.check.faults.unpredicted import AT_SPECIAL_VALUES
-from bf16cli.commands.check.fit import fit
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import BF16, F16, Format, ieee_like
 from bf16cli.formats.encoding import same_values
@@ -41,22 +41,26 @@ _MOST_INPUTS, _MOST_RESULTS = 8 * CHUNK, 0.75
 _LEAST_IN_A_RANGE = 5
 
 
-def _replayed(case: Case[FormulaSample], evaluation: Evaluation, message: str) -> Prediction:
-    return predicting(case.sample, case.sample.reference_sample.run(evaluation), message)
+def _replayed(
+    observed: Observation[FormulaSample], evaluation: Evaluation, message: str
+) -> Prediction:
+    return predicting(observed.sample, observed.reference_sample.run(evaluation), message)
 
 
-def closely(case: Case[FormulaSample], evaluation: Evaluation, message: str) -> Prediction:
+def closely(
+    observed: Observation[FormulaSample], evaluation: Evaluation, message: str
+) -> Prediction:
     """For a mistake that resembles others: the output must match it, and not just lie nearer."""
-    sample, values = case.sample, case.sample.reference_sample.run(evaluation)
+    sample, values = observed.sample, observed.reference_sample.run(evaluation)
     prediction = predicting(sample, values, message)
     is_close = np.abs(sample.got - values) <= max(sample.fmt.epsilon, F16.epsilon) * np.abs(values)
     return replace(prediction, fits=prediction.exact | (prediction.fits & is_close))
 
 
-def _slipped(cause: str, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    bound_call = case.sample.reference_sample.bound_call
+def _slipped(cause: str, observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    bound_call = observed.reference_sample.bound_call
     if known_bug := bound_call.call.forms.known_bugs.get(cause):
-        yield _replayed(case, bound_call.written_as(known_bug.form), known_bug.message)
+        yield _replayed(observed, bound_call.written_as(known_bug.form), known_bug.message)
 
 
 unbiased_variance = partial(_slipped, "unbiased-variance")
@@ -75,9 +79,9 @@ def _padded(root: Node, inputs: list[Node], lanes: int) -> Node:
     return substitute(root, totals)
 
 
-def zero_padding(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    bound_call = case.sample.reference_sample.bound_call
-    if not bound_call.rows or not case.is_unexcused:
+def zero_padding(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    bound_call = observed.reference_sample.bound_call
+    if not bound_call.rows or not observed.exceeds_bound:
         return
     length, root = bound_call.rows.length, bound_call.fused.root
     inputs = [name(operand.name) for operand in bound_call.call.inputs]
@@ -86,20 +90,22 @@ def zero_padding(case: Case[FormulaSample]) -> Iterator[Prediction]:
         padded = f"Each row of {length:,} is padded to {length + lanes:,} with zeros"
         message = f"{padded}, which count in its sums. Mask those lanes, with -inf before an exp."
         with_lanes = _padded(root, inputs, lanes)
-        yield _replayed(case, replace(bound_call.fused, root=with_lanes), message)
+        yield _replayed(observed, replace(bound_call.fused, root=with_lanes), message)
         if name("n") in walk(root):
             message = f"{padded}, which count in its mean. Divide by the row's own length."
             with_count = substitute(with_lanes, {name("n"): literal(length + lanes)})
-            yield closely(case, replace(bound_call.fused, root=with_count), message)
+            yield closely(observed, replace(bound_call.fused, root=with_count), message)
 
 
-def _bias_added(times: int, message: str, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    bound_call, bias = case.sample.reference_sample.bound_call, name(BIAS.name)
-    if BIAS in bound_call.call.inputs and case.is_unexcused:
+def _bias_added(
+    times: int, message: str, observed: Observation[FormulaSample]
+) -> Iterator[Prediction]:
+    bound_call, bias = observed.reference_sample.bound_call, name(BIAS.name)
+    if BIAS in bound_call.call.inputs and observed.exceeds_bound:
         wrong = {bias: apply("mul", literal(times), bias)}
         for evaluation in bound_call.framework_evaluations():
             yield _replayed(
-                case, replace(evaluation, root=substitute(evaluation.root, wrong)), message
+                observed, replace(evaluation, root=substitute(evaluation.root, wrong)), message
             )
 
 
@@ -125,16 +131,16 @@ def _fitted_parameter(reference_sample: FormulaSample, got: Array, parameter: st
     return fit(predict, got, bound_call.fmt, [0.0, meant, *positive, *negative])
 
 
-def wrong_parameter(case: Case[FormulaSample]) -> Iterator[Prediction]:
+def wrong_parameter(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
     sample, reference, bound_call = (
-        case.sample,
-        case.sample.reference,
-        case.sample.reference_sample.bound_call,
+        observed.sample,
+        observed.sample.reference,
+        observed.reference_sample.bound_call,
     )
     if not bound_call.call.parameters:
         return
     stretch_of = sample.reference_sample.positions // reference.run_length
-    blamed = np.unique(stretch_of[sample.differs if case.has_bias else case.blamed])
+    blamed = np.unique(stretch_of[sample.differs if observed.has_bias else observed.to_explain])
     chosen = blamed[:: 1 + blamed.size * _FITTED_SHARE // reference.most_sampled_runs]
     few = np.isin(stretch_of, chosen) & np.isfinite(sample.got)
     if not few.any():
@@ -148,13 +154,13 @@ def wrong_parameter(case: Case[FormulaSample]) -> Iterator[Prediction]:
             f" with `{parameter}={brief(value, 9)}`."
         )
         stored = replace(_with_parameter(bound_call, parameter, value), ending=Ending.STORED)
-        yield replace(_replayed(case, stored, message), is_fitted=True)
+        yield replace(_replayed(observed, stored, message), is_fitted=True)
 
 
-def wrong_axis(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
+def wrong_axis(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, bound_call = observed.sample, observed.reference_sample.bound_call
     rows = bound_call.rows
-    if not rows or bound_call.call.ends_reduced or not case.is_outside:
+    if not rows or bound_call.call.ends_reduced or not observed.fails_by_distance:
         return
     as_given = {
         name: rows.input_order.undone(tensor) if tensor.count > 1 else tensor
@@ -194,9 +200,9 @@ def _overflowing(cast: str, node: Node) -> Node:
     return apply("where", apply("isfinite", narrowed), node, narrowed)
 
 
-def overflow(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
-    if not bound_call.rows or not _is_lost(sample.got[case.blamed]).any():
+def overflow(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, bound_call = observed.sample, observed.reference_sample.bound_call
+    if not bound_call.rows or not _is_lost(sample.got[observed.to_explain]).any():
         return
     root, count = bound_call.fused.root, name("n")
     sums = [node for node in walk(root) if node.function in ("sum", "mean", "cumsum", "total")]
@@ -215,32 +221,34 @@ def overflow(case: Case[FormulaSample]) -> Iterator[Prediction]:
             yield predicting(sample, np.where(_is_lost(values), values, sample.expected), message)
 
 
-def _summed_in(fmt: Format, case: Case[FormulaSample]) -> Iterator[Prediction]:
-    bound_call = case.sample.reference_sample.bound_call
-    if bound_call.rows and case.is_unexcused:
+def _summed_in(fmt: Format, observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    bound_call = observed.reference_sample.bound_call
+    if bound_call.rows and observed.exceeds_bound:
         message = f"Every partial sum is rounded to {fmt.name}. Accumulate in f32."
         for compute in (Compute.FUSED, Compute.STEPWISE):
-            yield _replayed(case, bound_call.evaluation(compute).under(accumulator=fmt), message)
+            yield _replayed(
+                observed, bound_call.evaluation(compute).under(accumulator=fmt), message
+            )
 
 
 bf16_accumulator = partial(_summed_in, BF16)
 f16_accumulator = partial(_summed_in, F16)
 
 
-def short_accumulator(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    bound_call = case.sample.reference_sample.bound_call
+def short_accumulator(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    bound_call = observed.reference_sample.bound_call
     if bound_call.fmt.width < 16:
-        yield from _summed_in(bound_call.fmt, case)
-    if bound_call.rows and bound_call.rows.length <= _LONGEST_SHORT_SUM and case.is_unexcused:
+        yield from _summed_in(bound_call.fmt, observed)
+    if bound_call.rows and bound_call.rows.length <= _LONGEST_SHORT_SUM and observed.exceeds_bound:
         for fmt in SHORT_FORMATS:
             bits = fmt.fraction_bits + 1
             message = f"Every partial sum is rounded to {bits} bits. Accumulate in f32."
-            yield _replayed(case, bound_call.fused.under(accumulator=fmt), message)
+            yield _replayed(observed, bound_call.fused.under(accumulator=fmt), message)
 
 
-def _in_the_inputs_format(case: Case[FormulaSample]) -> Iterator[Prediction]:
+def _in_the_inputs_format(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
     """Eager code rounds a step to the format of its operands, whatever the output's is."""
-    bound_call = case.sample.reference_sample.bound_call
+    bound_call = observed.reference_sample.bound_call
     root, arrays = (
         bound_call.fused.root,
         {n: t for n, t in bound_call.loop.tensors.items() if t.count > 1},
@@ -260,7 +268,7 @@ def _in_the_inputs_format(case: Case[FormulaSample]) -> Iterator[Prediction]:
         )
         for rounded in filter(None, (last, steps)):
             yield _replayed(
-                case, replace(bound_call.fused, root=_cast(root, rounded, fmt)), message
+                observed, replace(bound_call.fused, root=_cast(root, rounded, fmt)), message
             )
 
 
@@ -271,11 +279,11 @@ def _cast(root: Node, steps: set[Node], fmt: Format) -> Node:
     return substitute(root, done)
 
 
-def stepwise(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
-    if not case.is_unexcused:
+def stepwise(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, bound_call = observed.sample, observed.reference_sample.bound_call
+    if not observed.exceeds_bound:
         return
-    yield from _in_the_inputs_format(case)
+    yield from _in_the_inputs_format(observed)
     message = (
         f"Intermediate results are rounded to {bound_call.fmt.name}. Compute in f32 and round once."
     )
@@ -289,8 +297,8 @@ def stepwise(case: Case[FormulaSample]) -> Iterator[Prediction]:
             yield predicting(sample, values, message, rounded_once)
 
 
-def special_values(case: Case[FormulaSample]) -> Iterator[Prediction]:
-    sample, reference_sample = case.sample, case.sample.reference_sample
+def special_values(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    sample, reference_sample = observed.sample, observed.reference_sample
     exact, rows = reference_sample.bound_call.exact, reference_sample.bound_call.rows
     special = ~np.isfinite(sample.exact)
     for operand in reference_sample.bound_call.call.inputs:
@@ -304,23 +312,23 @@ def special_values(case: Case[FormulaSample]) -> Iterator[Prediction]:
     yield marking(special, AT_SPECIAL_VALUES)
 
 
-def _in_failing_ranges(case: Case[FormulaSample]) -> Array:
+def _in_failing_ranges(observed: Observation[FormulaSample]) -> Array:
     """The inputs that lie among those that fail, on each side of zero."""
-    x = case.sample.reference_sample.first_input
+    x = observed.reference_sample.first_input
     inside = np.zeros(x.size, bool)
     for side in (x < 0, x > 0):
-        failing = x[side & case.blamed & case.sample.far]
+        failing = x[side & observed.to_explain & observed.sample.far]
         if failing.size >= _LEAST_IN_A_RANGE:
             inside |= (failing.min() <= x) & (x <= failing.max())
     return inside
 
 
-def f32_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
+def f32_formula(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
     """Its errors match by region, not to the bit, since each libm cancels in its own way."""
-    sample, bound_call = case.sample, case.sample.reference_sample.bound_call
-    if not case.is_outside:
+    sample, bound_call = observed.sample, observed.reference_sample.bound_call
+    if not observed.fails_by_distance:
         return
-    fault = "cancels" if np.isfinite(sample.got[case.blamed]).all() else "overflows"
+    fault = "cancels" if np.isfinite(sample.got[observed.to_explain]).all() else "overflows"
     cure = f"`bf16 ops {bound_call.call.op.name}` shows a form that does not."
     forms, fits_any = bound_call.call.forms.textbook, np.zeros(sample.got.size, bool)
     for form in forms:
@@ -338,6 +346,6 @@ def f32_formula(case: Case[FormulaSample]) -> Iterator[Prediction]:
         if (found.shows & ~np.isfinite(values)).any():
             yield replace(found, exact=same_values(values, sample.got))
     # A formula that is not on record fails as one of these does, on a whole range of inputs.
-    if len(forms) > 1 and not bound_call.rows and (shows := _in_failing_ranges(case)).any():
+    if len(forms) > 1 and not bound_call.rows and (shows := _in_failing_ranges(observed)).any():
         message = f"The errors are those of some formula that {fault} in f32. {cure}"
         yield loosely(fits_any, shows, message)

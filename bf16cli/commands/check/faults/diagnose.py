@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.faults import Suspect
-from bf16cli.commands.check.faults.prediction import Case, Prediction
+from bf16cli.commands.check.faults.model import FaultModel, Observation
+from bf16cli.commands.check.faults.prediction import Prediction
 from bf16cli.commands.check.record import Cause
 from bf16cli.commands.check.sample import Sample
 from bf16cli.fast_dataclass import fast_dataclass
@@ -36,7 +37,7 @@ class Diagnosis:
     prediction: Prediction
     cause: Cause
     # It fits so well that the output is wrong, even if each element is within the allowance.
-    is_proof: bool
+    is_decisive: bool
 
 
 def _luck(sample: Sample[ReferenceSample], prediction: Prediction, hits: Array) -> float:
@@ -60,12 +61,12 @@ def _luck(sample: Sample[ReferenceSample], prediction: Prediction, hits: Array) 
 class _Evidence:
     """A prediction beside the output. Elements that pose the same problem count once."""
 
-    case: Case[ReferenceSample]
+    observed: Observation[ReferenceSample]
     prediction: Prediction
 
     @cached_property
     def _blamed(self) -> Array:
-        return np.logical_and(self.case.blamed, self.case.sample.is_distinct)
+        return np.logical_and(self.observed.to_explain, self.observed.sample.is_distinct)
 
     @cached_property
     def _covered(self) -> float:
@@ -74,12 +75,12 @@ class _Evidence:
 
     @cached_property
     def _shows(self) -> Array:
-        return np.logical_and(self.prediction.shows, self.case.sample.is_distinct)
+        return np.logical_and(self.prediction.shows, self.observed.sample.is_distinct)
 
     @cached_property
     def _tested(self) -> Array:
         """Where it must be right. A replay need not match the errors of f32 itself."""
-        error_classes = self.case.sample.error_classes
+        error_classes = self.observed.sample.error_classes
         has_f32_error = (error_classes > ErrorClass.EXPECTED) & (
             error_classes <= ErrorClass.FLUSHED
         )
@@ -88,7 +89,7 @@ class _Evidence:
     @cached_property
     def _hits(self) -> Array:
         """The mismatches that it predicts."""
-        return np.logical_and(self._shows, self.prediction.fits & self.case.sample.differs)
+        return np.logical_and(self._shows, self.prediction.fits & self.observed.sample.differs)
 
     def is_convincing(self) -> bool:
         prediction = self.prediction
@@ -101,12 +102,12 @@ class _Evidence:
         return (
             self._covered >= needed
             and ratio(how_many(self._tested & prediction.fits), how_many(self._tested)) >= needed
-            and _luck(self.case.sample, prediction, self._hits & self._blamed) <= _MAX_LUCK
+            and _luck(self.observed.sample, prediction, self._hits & self._blamed) <= _MAX_LUCK
         )
 
-    def is_proof(self) -> bool:
+    def is_decisive(self) -> bool:
         """Whether it gives many mismatches bit for bit, which no sound kernel would."""
-        sample, prediction = self.case.sample, self.prediction
+        sample, prediction = self.observed.sample, self.prediction
         # A rounded constant is itself a factor or a parameter that is a little off.
         excused = ErrorClass.ROUNDED_CONSTANT if prediction.is_fitted else ErrorClass.FLUSHED
         witnesses = self._hits & prediction.exact & (sample.error_classes > excused)
@@ -132,17 +133,17 @@ class _Evidence:
 
 
 def _weigh(
-    case: Case[ReferenceSample], suspect: Suspect, prediction: Prediction
+    observed: Observation[ReferenceSample], suspect: FaultModel[Any], prediction: Prediction
 ) -> Diagnosis | None:
-    evidence, differs = _Evidence(case, prediction), case.sample.differs
+    evidence, differs = _Evidence(observed, prediction), observed.sample.differs
     if not evidence.is_convincing():
         return None
     # Mismatches that any sound kernel may have are not for the mistake to explain.
-    to_explain = differs & (prediction.fits | case.blamed)
+    to_explain = differs & (prediction.fits | observed.to_explain)
     explained = ratio(how_many(differs & prediction.fits), how_many(to_explain))
     cause = Cause(suspect.id, explained, prediction.message, prediction.usual_in)
-    is_proof = prediction.is_proof or (suspect.convicts and evidence.is_proof())
-    return Diagnosis(prediction, cause, is_proof)
+    is_decisive = prediction.is_decisive or (suspect.can_be_decisive and evidence.is_decisive())
+    return Diagnosis(prediction, cause, is_decisive)
 
 
 def _is_clearly_better(later: Prediction, earlier: Prediction, witnesses: Array) -> bool:
@@ -158,12 +159,16 @@ def _is_clearly_better(later: Prediction, earlier: Prediction, witnesses: Array)
     return gained - lost > 2 * math.sqrt(gained + lost)
 
 
-def diagnose(case: Case[ReferenceSample], suspects: Iterable[Suspect]) -> Diagnosis | None:
+def diagnose(
+    observed: Observation[ReferenceSample], suspects: Iterable[FaultModel[Any]]
+) -> Diagnosis | None:
     best: Diagnosis | None = None
     for suspect in suspects:
-        for prediction in suspect.predict(case):
-            if not best or _is_clearly_better(prediction, best.prediction, case.sample.is_distinct):
-                best = _weigh(case, suspect, prediction) or best
+        for prediction in suspect.predict(observed):
+            if not best or _is_clearly_better(
+                prediction, best.prediction, observed.sample.is_distinct
+            ):
+                best = _weigh(observed, suspect, prediction) or best
         # Nothing can do better than to match every bit.
         if best and best.prediction.exact.all():
             break

@@ -1,0 +1,1 @@
+"""The fault models of a matmul and of an attention."""
