@@ -1,31 +1,19 @@
-"""Tells whether a checkpoint may be quantised. Only then is the code in quantised/ loaded."""
+"""Applies a checkpoint's scales. The code in quantised/ is loaded only if it may have any."""
 
-import re
 from pathlib import Path
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
-from bf16cli.tensors.tensor import UNSCALED, Source, Tensor
+from bf16cli.files.quantisation_signs import (
+    CONFIG_FILES,
+    MARKERS_KEY,
+    SCALE_OF_WEIGHT,
+    is_named_as_a_model,
+    is_narrow,
+)
+from bf16cli.files.request import ReadRequest
+from bf16cli.tensors.tensor import UNSCALED, Source
 
-# Each file that may describe the checkpoint in its folder, and the key under which it does.
-CONFIG_FILES = {"config.json": "quantization_config", "hf_quant_config.json": "quantization"}
-# ComfyUI marks a quantised layer by a tensor of this name, or in the metadata under this key.
-MARKER, MARKERS_KEY = "comfy_quant", "_quantization_metadata"
-WEIGHT_NAME = re.compile(r"weight|proj|\.kernel$|[._](blocks|codes)$|\.[wW](\d*|_q)$")
-SCALE_OF_WEIGHT = re.compile(r"(.*weight)(_scale(_inv|_2)?|_global_scale|\.absmax)")
 _NEVER_CONFIGURED = (".gguf", ".onnx", ".npz")
-
-
-def is_narrow(tensor: Tensor) -> bool:
-    """Whether it is stored as quantised values are: in bytes, or packed into wider integers."""
-    element, name = tensor.element, tensor.name
-    if element.storage.itemsize == 1 and element.name != "bool":
-        return True
-    return element.is_integer and bool(WEIGHT_NAME.search(name)) and not name.endswith("_shape")
-
-
-def is_named_as_a_model(path: Path) -> bool:
-    return "model" in path.name or path.name.endswith(".index.json")
 
 
 def _may_have_config(stored: Source, path: Path) -> bool:
@@ -33,7 +21,7 @@ def _may_have_config(stored: Source, path: Path) -> bool:
     return stored.is_checkpoint and not is_text and path.suffix.lower() not in _NEVER_CONFIGURED
 
 
-def weights_of(stored: Source, path: Path | None, request: Request) -> Source:
+def weights_of(stored: Source, path: Path | None, request: ReadRequest) -> Source:
     """The tensors with their scales applied. `path` is their file, if they came from one."""
     if path and not _may_have_config(stored, path):
         path = None

@@ -1,6 +1,7 @@
-"""A file on disk, which must stay the same file for as long as it is read."""
+"""Files on disk, which must stay unchanged for as long as they are read."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,22 @@ from typing import BinaryIO
 
 from bf16cli.errors import InputError
 from bf16cli.tensors.storage import Blob
+from bf16cli.text import quoted
+
+
+def path_beside(index: Path, name: str, kind: str) -> Path:
+    """The path of a file that the index names. It must lie in the index's folder."""
+    path = index.parent / name
+    # A model hub's cache links every file of a folder, the index too, into one store of blobs.
+    homes = [index.parent.resolve(), index.resolve().parent]
+    is_plain = (
+        name.isprintable() and not os.path.isabs(name) and ".." not in re.split(r"[/\\]", name)
+    )
+    if not is_plain or not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
+        raise InputError(f"{index} names the {kind} {quoted(name)}, which is outside its folder.")
+    if not path.is_file():
+        raise InputError(f"The {kind} {path} is missing, though {index.name} lists it.")
+    return path
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

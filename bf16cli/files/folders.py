@@ -14,12 +14,12 @@ from typing import BinaryIO
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files import safetensors
-from bf16cli.files.dequantising import CONFIG_FILES
 from bf16cli.files.destination import Destination
 from bf16cli.files.inputs import Inputs
 from bf16cli.files.model_config import updated_config
 from bf16cli.files.model_folder import listing, may_hold_weights, prefix_of
 from bf16cli.files.outputs import with_progress
+from bf16cli.files.quantisation_signs import CONFIG_FILES
 from bf16cli.formats.elements import Format
 from bf16cli.tensors.tensor import Source, Tensor
 from bf16cli.text import listed

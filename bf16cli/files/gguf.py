@@ -8,7 +8,7 @@ import numpy as np
 from bf16cli.errors import InputError
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.extras import library, reporting_damage
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.formats.arrays import Array
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
@@ -54,7 +54,7 @@ def _open(gguf: Any, file: DiskFile) -> Any:
     return Reader(file.path)
 
 
-def _tensor(gguf: Any, entry: Any, file: DiskFile, request: Request) -> Tensor:
+def _tensor(gguf: Any, entry: Any, file: DiskFile, request: ReadRequest) -> Tensor:
     name, label, kind = entry.name, f"{request.path}:{entry.name}", entry.tensor_type
     shape, offset = tuple(reversed(entry.shape.tolist())), int(entry.data_offset)
     if offset + int(entry.n_bytes) > file.size:
@@ -81,7 +81,7 @@ def _tensor(gguf: Any, entry: Any, file: DiskFile, request: Request) -> Tensor:
     return computed_from(stored, values, quantised=Quantised(kind.name, 8 * int(entry.n_bytes)))
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     gguf = library("gguf", request.place, _KIND)
     if not isinstance(blob, DiskFile):
         raise InputError(f"{request.place} is {_KIND}, which cannot be read from a stream.")

@@ -8,16 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files import bits, readers
-from bf16cli.files.dequantising import (
-    SCALE_OF_WEIGHT,
-    is_named_as_a_model,
-    refuse_unscaled,
-    weights_of,
-)
+from bf16cli.files import bit_patterns, readers
+from bf16cli.files.dequantising import refuse_unscaled, weights_of
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.operands import names_a_file, parse_operand, typed_tensor
-from bf16cli.files.request import ReadOptions, Request, refuse_empty
+from bf16cli.files.quantisation_signs import SCALE_OF_WEIGHT, is_named_as_a_model
+from bf16cli.files.request import ReadOptions, ReadRequest, refuse_empty
 from bf16cli.tensors.storage import Blob, Spool
 from bf16cli.tensors.tensor import Source, Tensor, only_tensor
 from bf16cli.text import listed, quoted
@@ -35,7 +31,7 @@ def _named(source: Source, name: str, place: str) -> Tensor:
     return source.tensors[names.index(name)]
 
 
-def _selected(stored: Source, path: Path | None, request: Request) -> Source:
+def _selected(stored: Source, path: Path | None, request: ReadRequest) -> Source:
     """All the weights, or the one tensor that the request names."""
     name, place = request.name, request.place
     if name is None:
@@ -48,17 +44,17 @@ def _selected(stored: Source, path: Path | None, request: Request) -> Source:
     if is_weight or all(tensor.name != name for tensor in stored.tensors):
         return Source([_named(weights, name, place)])
     part = _named(stored, name, place)
-    bits.refuse_if_ambiguous(part, request.options.fmt)
+    bit_patterns.refuse_if_ambiguous(part, request.options.fmt)
     return Source([part])
 
 
-def _with_type_applied(source: Source, request: Request) -> Source:
+def _with_type_applied(source: Source, request: ReadRequest) -> Source:
     """In a checkpoint, @TYPE applies only to the tensors that can hold its bit patterns."""
     if not (element := request.bits_of):
         return source
     tensors = [
-        bits.reinterpreted(tensor, element, request.big_endian)
-        if not source.is_checkpoint or bits.can_hold_bits(tensor, element)
+        bit_patterns.reinterpreted(tensor, element, request.big_endian)
+        if not source.is_checkpoint or bit_patterns.can_hold_bits(tensor, element)
         else tensor
         for tensor in source.tensors
     ]
@@ -86,7 +82,7 @@ class Inputs:
         self._files.append(DiskFile(path))
         return self._files[-1]
 
-    def _blob(self, request: Request) -> Blob:
+    def _blob(self, request: ReadRequest) -> Blob:
         if request.path != "-":
             path = Path(request.path)
             mode = path.stat().st_mode
@@ -101,10 +97,10 @@ class Inputs:
                 spool.append_stream(stream, self.options.reporter, f"reading {request.place}")
         return self._streams[request.path]
 
-    def _folder(self, request: Request) -> Source:
+    def _folder(self, request: ReadRequest) -> Source:
         from bf16cli.files.model_folder import read_folder
 
-        def read_file(path: Path, part: Request) -> tuple[Source, list[Path]]:
+        def read_file(path: Path, part: ReadRequest) -> tuple[Source, list[Path]]:
             first = len(self._files)
             source = self._file(self._blob(replace(part, path=str(path))), part)
             return source, [file.path for file in self._files[first:]]
@@ -119,7 +115,7 @@ class Inputs:
             return self._folder(request)
         return self._file(self._blob(request), request)
 
-    def _file(self, blob: Blob, request: Request) -> Source:
+    def _file(self, blob: Blob, request: ReadRequest) -> Source:
         stored = readers.read(blob, request)
         path = blob.path if isinstance(blob, DiskFile) else None
         source = _selected(stored, path, request)
@@ -137,7 +133,7 @@ class Inputs:
         # An .npz is often a handful of dumped arrays, where a checkpoint's integers are indexes.
         is_dump = not stored.is_checkpoint or request.suffix == ".npz"
         if is_dump and not request.bits_of and not request.as_integers:
-            bits.refuse_if_ambiguous(tensor, request.options.fmt)
+            bit_patterns.refuse_if_ambiguous(tensor, request.options.fmt)
         source = _with_type_applied(source, request)
         only_tensor(source)  # Refuses bytes that still have no type.
         return source

@@ -8,13 +8,13 @@ from pathlib import Path, PurePosixPath
 
 from bf16cli.errors import InputError
 from bf16cli.files.copies import begins_as_weights, is_copy, is_placeholder
-from bf16cli.files.dequantising import CONFIG_FILES
-from bf16cli.files.request import Request
+from bf16cli.files.quantisation_signs import CONFIG_FILES
+from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.tensor import MAX_TENSORS, Source
 from bf16cli.text import listed, typed
 
 # Gives what a file holds, and all the files that were opened for it.
-ReadFile = Callable[[Path, Request], tuple[Source, list[Path]]]
+ReadFile = Callable[[Path, ReadRequest], tuple[Source, list[Path]]]
 
 # The kinds of file that can stand for a folder, in order of preference.
 _ENTRIES = (
@@ -100,7 +100,7 @@ def _is_named_as_a_copy(name: str, entry: Path) -> bool:
     return _SHARD.sub("", name) != entry.name.removesuffix(".index.json")
 
 
-def _one_tensor(request: Request, read_file: ReadFile) -> Source:
+def _one_tensor(request: ReadRequest, read_file: ReadFile) -> Source:
     folder, name = Path(request.path), request.name or ""
     while "/" in name and (folder / name.partition("/")[0]).is_dir():
         subfolder, _, name = name.partition("/")
@@ -119,7 +119,7 @@ def prefix_of(entry: PurePosixPath) -> str:
     return "".join(f"{name}/" for name in entry.parent.parts)
 
 
-def _joined(parts: dict[PurePosixPath, Source], request: Request) -> Source:
+def _joined(parts: dict[PurePosixPath, Source], request: ReadRequest) -> Source:
     tensors = [
         replace(t, name=prefix + t.name, label=f"{request.path}:{prefix}{t.name}") if prefix else t
         for prefix, part in zip(map(prefix_of, parts), parts.values(), strict=True)
@@ -146,7 +146,7 @@ def _left_out(path: Path, entry: Path | None, why: str = "") -> InputError:
 
 
 def _confirm_copies(
-    copies: dict[Path, tuple[Path, Source]], request: Request, read_file: ReadFile
+    copies: dict[Path, tuple[Path, Source]], request: ReadRequest, read_file: ReadFile
 ) -> None:
     """Each file comes with the checkpoint of which its name makes it a copy."""
     confirmed = set[Path]()
@@ -164,7 +164,7 @@ def _confirm_copies(
         confirmed.update(opened)
 
 
-def read_folder(request: Request, read_file: ReadFile) -> Source:
+def read_folder(request: ReadRequest, read_file: ReadFile) -> Source:
     """Each file is read, is refused, is named as passed over, or holds no weights."""
     if request.name is not None:
         return _one_tensor(request, read_file)

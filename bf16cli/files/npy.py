@@ -11,7 +11,7 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
-from bf16cli.files.request import Request, is_shape
+from bf16cli.files.request import ReadRequest, is_shape
 from bf16cli.formats.encoding import from_bits, word_type
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import ELEMENTS, Element, Reader, Source, Tensor, opaque
@@ -91,7 +91,7 @@ def as_tensor(
     size: int,
     name: str,
     label: str,
-    request: Request,
+    request: ReadRequest,
     reader: Callable[[np.dtype[Any]], Reader],
     is_forkable: bool = False,
 ) -> Tensor:
@@ -117,7 +117,7 @@ def as_tensor(
     return transposed(replace(stored, shape=header.shape[::-1]), range(len(header.shape))[::-1])
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     with blob.opened() as file:
         header = read_header(file, request.place)
 

@@ -12,7 +12,7 @@ import numpy as np
 from bf16cli.errors import InputError
 from bf16cli.files import npy, pytorch
 from bf16cli.files.disk import DiskFile
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.storage import Blob, Spool, deferred
 from bf16cli.tensors.tensor import MAX_TENSORS, Reader, Source, Tensor, unreadable
 
@@ -43,7 +43,7 @@ def _open_zip(blob: Blob, place: str) -> zipfile.ZipFile:
         return zipfile.ZipFile(blob.path if isinstance(blob, DiskFile) else file)
 
 
-def _read_members(archive: zipfile.ZipFile, request: Request) -> Source:
+def _read_members(archive: zipfile.ZipFile, request: ReadRequest) -> Source:
     spool = Spool()
 
     def member_tensor(member: zipfile.ZipInfo, name: str) -> Tensor:
@@ -78,7 +78,7 @@ def _read_members(archive: zipfile.ZipFile, request: Request) -> Source:
     return Source(tensors, is_checkpoint=len(members) > 1)
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     """Only the names of its members tell an .npz from other zip archives."""
     archive = _open_zip(blob, request.place)
     pytorch.refuse_program(archive.namelist(), request.place)

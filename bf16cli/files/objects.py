@@ -1,8 +1,9 @@
 """Opens a Python object as an input, by the rules that hold for a file."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
+from functools import partial
 from numbers import Number
 from os import PathLike
 from types import ModuleType
@@ -12,22 +13,18 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.files.dequantising import refuse_unscaled, weights_of
-from bf16cli.files.request import ReadOptions, Request, refuse_empty
+from bf16cli.files.request import ReadOptions, ReadRequest, refuse_empty
+from bf16cli.files.trees import Children, leaves, refuse_deep_nesting
 from bf16cli.tensors.adapters import as_tensor
-from bf16cli.tensors.tensor import MAX_RANK, Source, Tensor, may_be_bits, only_tensor, opaque
+from bf16cli.tensors.tensor import Source, Tensor, may_be_bits, only_tensor, opaque
 from bf16cli.tensors.views import in_memory
-
-
-def _refuse_depth(depth: int) -> None:
-    if depth > MAX_RANK:
-        raise InputError(f"An input is nested over {MAX_RANK} deep, which is the limit.")
 
 
 def _holds_arrays(given: object, depth: int = 0) -> bool:
     """Whether a list or a tuple holds arrays or mappings, and not just numbers."""
     if not isinstance(given, list | tuple):
         return False
-    _refuse_depth(depth)
+    refuse_deep_nesting(depth, "An input")
     # A long list of numbers is told by its types alone, which is far quicker.
     return not set(map(type, given)) <= {int, float, bool} and any(
         isinstance(part, Mapping) or getattr(part, "ndim", 0) or _holds_arrays(part, depth + 1)
@@ -38,7 +35,7 @@ def _holds_arrays(given: object, depth: int = 0) -> bool:
 def _is_data(given: object, depth: int = 0) -> bool:
     """Whether it is an array, a number, a path, or a list of those."""
     if isinstance(given, list | tuple):
-        _refuse_depth(depth)
+        refuse_deep_nesting(depth, "An input")
         are_numbers = set(map(type, given)) <= {int, float, bool}
         return are_numbers or all(_is_data(part, depth + 1) for part in given)
     return isinstance(given, Number | PathLike) or hasattr(type(given), "__array__")
@@ -52,29 +49,30 @@ def _attributes(given: object) -> Mapping[str, object] | None:
     return None if is_plain else getattr(given, "__dict__", None) or None
 
 
-def _leaves(given: Any, path: tuple[str, ...], opens_objects: bool) -> Iterator[tuple[str, object]]:
-    _refuse_depth(len(path))
+def _children(given: Any, opens_objects: bool) -> Children:
+    """With `opens_objects`, an object's attributes are branches too."""
     given = given._asdict() if hasattr(given, "_asdict") else given
     is_branch = isinstance(given, Mapping) or _holds_arrays(given)
     if opens_objects and not is_branch:
         given = _attributes(given) or given
         is_branch = isinstance(given, Mapping | list | tuple) and not _is_data(given)
-    if is_branch:
-        for key, value in given.items() if isinstance(given, Mapping) else enumerate(given):
-            yield from _leaves(value, (*path, str(key)), opens_objects)
-    elif given is not None:
-        yield ".".join(path), given
+    if not is_branch:
+        return None
+    return given.items() if isinstance(given, Mapping) else enumerate(given)
 
 
 def _as_text(name: str, given: object) -> Tensor:
-    """What is no number, such as a string or a dtype, is equal if it prints alike."""
+    """The bytes of the repr of a string, a dtype or the like, so that two can be compared."""
     text = repr(given).encode()
     element = opaque(type(given).__name__, max(1, len(text)))
     return in_memory(name, np.frombuffer(text, element.storage).reshape(()), element)
 
 
 def _is_tree(given: object) -> bool:
-    """A tuple is what a model returns, but a list of arrays that are alike is one array's rows."""
+    """Whether it holds several tensors, as the tuple that a model returns does.
+
+    A list of arrays of one type and shape does not: it is the rows of one array.
+    """
     if not _holds_arrays(given):
         return isinstance(given, Mapping) or (is_dataclass(given) and not _is_data(given))
     if not isinstance(given, list):
@@ -84,7 +82,7 @@ def _is_tree(given: object) -> bool:
 
 
 def read_alike(*given: Any) -> list[Any]:
-    """Beside a tree, a list of arrays is one too, even if it could be stacked."""
+    """If any of the inputs is a tree, makes each list of arrays a tree too, so that they pair."""
     has_tree = any(map(_is_tree, given))
     return [
         tuple(part) if has_tree and isinstance(part, list) and _holds_arrays(part) else part
@@ -101,13 +99,16 @@ def source_of(
     given = given.state_dict() if hasattr(given, "state_dict") else given
     if _is_tree(given):
         tensors = []
-        for key, value in _leaves(given, (), options.is_compared or is_dataclass(given)):
+        children = partial(_children, opens_objects=options.is_compared or is_dataclass(given))
+        for key, value in leaves(given, children, name):
+            if value is None:
+                continue
             read = open_operand if isinstance(value, PathLike) else as_tensor
             read = _as_text if options.is_compared and not _is_data(value) else read
             tensors.append(replace(read(f"{name}:{key}", value), name=key))
         if len({tensor.name for tensor in tensors}) < len(tensors):
             raise InputError(f"{name} has two entries of one name.")
-        source = weights_of(Source(tensors, is_checkpoint=True), None, Request(name, options))
+        source = weights_of(Source(tensors, is_checkpoint=True), None, ReadRequest(name, options))
         refuse_unscaled(source)
     else:
         source = Source([as_tensor(name, given)])

@@ -6,16 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bf16cli.errors import InputError
-from bf16cli.files.disk import DiskFile
+from bf16cli.files.disk import DiskFile, path_beside
 from bf16cli.files.extras import library, reporting_damage
-from bf16cli.files.request import Request, is_shape
-from bf16cli.files.sharded import path_beside
-from bf16cli.formats.arrays import Array
+from bf16cli.files.request import ReadRequest, is_shape
 from bf16cli.formats.elements import FloatFormat
-from bf16cli.formats.scaled import PER_TENSOR
+from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
+from bf16cli.tensors.dequantiser import Dequantiser
 from bf16cli.tensors.packing import packed_size, unpacking
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
@@ -29,7 +26,8 @@ from bf16cli.tensors.tensor import (
     unreadable,
     unscaled,
 )
-from bf16cli.tensors.views import in_memory
+from bf16cli.tensors.tiling import Tiling
+from bf16cli.tensors.views import broadcast, in_memory
 from bf16cli.text import counted, shape_text
 
 _KIND = "an ONNX model"
@@ -52,7 +50,7 @@ class _Node(NamedTuple):
 class _Model:
     """The constants and the nodes of a model's graph and of its subgraphs."""
 
-    def __init__(self, onnx: Any, file: DiskFile, request: Request) -> None:
+    def __init__(self, onnx: Any, file: DiskFile, request: ReadRequest) -> None:
         self._onnx, self._file, self._request = onnx, file, request
         self._data_files: dict[str, DiskFile] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -119,6 +117,35 @@ class _Model:
         return Tensor(name, label, shape, element, read, is_forkable=True)
 
 
+def _in_blocks(shape: tuple[int, ...], node: _Node) -> tuple[tuple[int, ...], Block]:
+    """A shape for the same elements in which the node's blocks lie along the last two axes."""
+    axis = node.axis % len(shape)
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    if node.block_size <= 0:
+        return (outer, length, inner), PER_ROW
+    if inner == 1:
+        return (outer, length), (1, node.block_size)
+    return (outer, length, inner), (node.block_size, 1)
+
+
+def _dequantiser(stored: Tensor, node: _Node, parts: list[Tensor]) -> Dequantiser:
+    """`parts` are the scale, and the zero point if there is one."""
+    is_one_block = all(part.count == 1 for part in parts)
+    shape, block = (
+        ((1, stored.count), PER_TENSOR) if is_one_block else _in_blocks(stored.shape or (1,), node)
+    )
+    grid = (*shape[:-2], *Tiling.of(shape, block).grid)
+
+    def for_each_block(part: Tensor) -> Tensor:
+        if part.count == math.prod(grid):
+            return part
+        # It is one value for all blocks, or one for each position along the node's axis.
+        return broadcast(replace(part, shape=(part.count, 1)), grid)
+
+    scale, *zero_point = map(for_each_block, parts)
+    return Dequantiser(replace(stored, shape=shape), block, scale, next(iter(zero_point), None))
+
+
 def _dequantised(stored: Tensor, node: _Node, tensors: Mapping[str, Tensor]) -> Tensor:
     """(x - zero point) * scale, with one scale for the tensor, for each slice or for each block."""
     names = [name for name in node.inputs[1:] if name]
@@ -128,29 +155,16 @@ def _dequantised(stored: Tensor, node: _Node, tensors: Mapping[str, Tensor]) -> 
         return unscaled(stored, f"is quantised {stored.dtype}, whose scale bf16 cannot apply here.")
     shape, block = stored.shape or (1,), node.block_size
     axis = node.axis % len(shape)
-    length, inner = shape[axis], math.prod(shape[axis + 1 :])
-    blocks = -(-length // block) if block > 0 else length
-    wanted = (*shape[:axis], blocks, *shape[axis + 1 :]) if block > 0 else (length,)
+    wanted: tuple[int, ...] = (shape[axis],)
+    if block > 0:
+        wanted = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
     if wrong := next((part for part in parts if part.count != 1 and part.shape != wanted), None):
         found = f"{wrong.name} is {shape_text(wrong.shape)}, not {shape_text(wanted)}"
         return unscaled(stored, f"has a scale of the wrong shape: {found}.")
-
-    def values(start: int, stop: int) -> Array:
-        outer, within = np.divmod(np.arange(start, stop), inner)
-        outer, along = np.divmod(outer, length)
-        places = (outer * blocks + along // block) * inner + within if block > 0 else along
-        first, last = int(places.min()), int(places.max())
-        scale, *zero = (
-            part.values(0, 1) if part.count == 1 else part.values(first, last + 1)[places - first]
-            for part in parts
-        )
-        weights: Array = (stored.values(start, stop) - sum(zero)) * scale
-        return weights.astype(np.float32, copy=False)
-
     bits = sum(part.stored_bits for part in (stored, *parts))
     element = stored.element.fmt if isinstance(stored.element.fmt, FloatFormat) else None
     quantised = Quantised(f"scaled {stored.dtype}", bits, block=PER_TENSOR, element=element)
-    return computed_from(stored, values, quantised=quantised)
+    return computed_from(stored, _dequantiser(stored, node, parts).reader(), quantised=quantised)
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -193,7 +207,7 @@ def _weights(model: _Model) -> list[Tensor]:
     ]
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     assert isinstance(blob, DiskFile)  # Only such a file is recognised by its suffix.
     onnx = library("onnx", request.place, _KIND)
     if blob.size > _MAX_MODEL:

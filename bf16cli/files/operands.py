@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files.request import ReadOptions, Request
+from bf16cli.files.request import ReadOptions, ReadRequest
 from bf16cli.formats.elements import BF16, F32, TF32, find_format
 from bf16cli.formats.encoding import all_values, word_type
 from bf16cli.formats.parsing import parse_number
@@ -28,7 +28,7 @@ def _element(name: str) -> Element | None:
     return element_named(name) if find_format(name) or name in ("f64", "float64") else None
 
 
-def _with_type(request: Request, suffix: str) -> Request | None:
+def _with_type(request: ReadRequest, suffix: str) -> ReadRequest | None:
     suffix = suffix.lower()
     if suffix == "int":
         return replace(request, as_integers=True)
@@ -36,13 +36,13 @@ def _with_type(request: Request, suffix: str) -> Request | None:
     return replace(request, bits_of=element, big_endian=suffix.endswith("be")) if element else None
 
 
-def parse_operand(operand: str, options: ReadOptions) -> Request:
+def parse_operand(operand: str, options: ReadOptions) -> ReadRequest:
     """An existing file wins over any other reading of its name."""
-    request = Request(operand, options)
+    request = ReadRequest(operand, options)
     if names_a_file(operand):
         return request
     stem, at, suffix = operand.rpartition("@")
-    if at and (typed := _with_type(Request(stem, options), suffix)):
+    if at and (typed := _with_type(ReadRequest(stem, options), suffix)):
         request = typed
     elif at and names_a_file(stem):
         raise InputError(f"Unknown type {quoted(suffix)} in {operand}. Choose from {_TYPES}.")
@@ -53,7 +53,7 @@ def parse_operand(operand: str, options: ReadOptions) -> Request:
     return request
 
 
-def _every_pattern(request: Request) -> Tensor:
+def _every_pattern(request: ReadRequest) -> Tensor:
     fmt = BF16 if request.options.fmt is F32 else request.options.fmt
     if fmt.width > TF32.width:
         raise InputError(
@@ -85,16 +85,18 @@ def _missing(path: str) -> InputError:
     return InputError(f"{os.path.join(folder, name)}: no such file.{advice}")
 
 
-def typed_tensor(request: Request) -> Tensor:
+def typed_tensor(request: ReadRequest) -> Tensor:
     """`all`, a range of it, or literal values."""
     text = request.path
     if text.split(":")[0] == "all":
         return _every_pattern(request)
-    from bf16cli.files.text.numbers import BadCell, Cells, Numbers
-    from bf16cli.files.text.words import Words
+    from bf16cli.files.text.numbers import BadCell, Cells, NumberCells
+    from bf16cli.files.text.words import WordCells
 
     tokens = text.strip("[] ").rstrip(",").split(",")
-    cells: Cells = Words(request.bits_of) if request.bits_of else Numbers(request.options.fmt)
+    cells: Cells = (
+        WordCells(request.bits_of) if request.bits_of else NumberCells(request.options.fmt)
+    )
     try:
         stored = cells.read(tokens)
     except BadCell as bad:

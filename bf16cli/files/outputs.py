@@ -29,7 +29,7 @@ class FileWriter(NamedTuple):
 WRITERS = {
     ".npy": FileWriter("npy"),
     ".safetensors": FileWriter("safetensors", holds_checkpoints=True),
-    ".bin": FileWriter("bits"),
+    ".bin": FileWriter("raw"),
     ".hex": FileWriter("text.writer"),
     ".txt": FileWriter("text.writer"),
 }

@@ -3,20 +3,20 @@
 import json
 import pickle
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.files.disk import DiskFile
 from bf16cli.files.extras import library, reason_for
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
+from bf16cli.files.trees import Children, leaves
 from bf16cli.tensors.adapters import from_torch, is_torch_tensor
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
 
-MAX_NESTING = 32
-# Older ones have CVE-2025-32434 or CVE-2026-24747. PyTorch's version compares as a version.
+# Older ones have CVE-2025-32434 or CVE-2026-24747. `torch.__version__` compares by its numbers.
 _FIRST_SAFE_VERSION = "2.10"
 # By the member that marks its archive: what a saved program is, and how to get its tensors.
 _PROGRAMS = {
@@ -29,7 +29,7 @@ _PROGRAMS = {
 
 
 def refuse_program(members: Iterable[str], place: str) -> None:
-    """For the members of a zip archive."""
+    """Refuses a zip archive whose members show that it is a saved program."""
     names = {member.split("/", 1)[-1] for member in members}
     for mark, (kind, loader) in _PROGRAMS.items():
         if mark in names:
@@ -52,6 +52,7 @@ def _load(blob: Blob, place: str) -> Any:
         with blob.opened() as file:
             return torch.load(path or file, "cpu", weights_only=True, mmap=path is not None)
     except pickle.UnpicklingError as error:
+        # The file is refused either way. PyTorch gives the details only in its message.
         if operand := re.search(r"Unsupported operand (\d+)", str(error)):
             raise InputError(
                 f"PyTorch's safe loader cannot read the pickle protocol of {place} (opcode"
@@ -69,28 +70,23 @@ def _load(blob: Blob, place: str) -> Any:
         ) from None
 
 
-def _leaves(value: Any, path: tuple[str, ...], place: str) -> Iterator[tuple[str, Any]]:
-    if len(path) > MAX_NESTING:
-        raise InputError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
-    is_list = isinstance(value, list | tuple)
+def _children(value: Any) -> Children:
+    """An empty mapping and a list of plain values are leaves, and so go into the metadata whole."""
     if isinstance(value, Mapping) and value:
-        items: Iterable[tuple[Any, Any]] = value.items()
-    elif is_list and not all(isinstance(item, int | float | str) for item in value):
-        items = enumerate(value)
-    else:
-        yield ".".join(path), value
-        return
-    for key, item in items:
-        yield from _leaves(item, (*path, str(key)), place)
+        return value.items()
+    is_list = isinstance(value, list | tuple)
+    if is_list and not all(isinstance(item, int | float | str) for item in value):
+        return enumerate(value)
+    return None
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     loaded = _load(blob, request.place)
     if is_torch_tensor(loaded):
         return Source([replace(from_torch(request.path, loaded), name=request.place)])
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
-    for name, value in _leaves(loaded, (), request.place):
+    for name, value in leaves(loaded, _children, request.place):
         if len(tensors) > MAX_TENSORS or len(metadata) > MAX_TENSORS:
             raise InputError(f"{request.place} has over {MAX_TENSORS:,} entries, the limit.")
         if name in tensors or name in metadata:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bf16cli.errors import InputError
 from bf16cli.files.disk import DiskFile
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import Source
 from bf16cli.text import typed
@@ -27,7 +27,7 @@ READERS = (
     FileReader("npy", rb"\x93NUMPY"),
     # The header's length, then its JSON. No encoding of text has four zero bytes in a row.
     FileReader("safetensors", rb'.{4}\x00{4}\s*\{["} \n]'),
-    # Any zip archive. It hands those of torch.save on.
+    # Any zip archive. It passes those of torch.save to the PyTorch reader.
     FileReader("npz", rb"PK\x03\x04|PK\x05\x06"),
     # The pickled magic number of torch.save before PyTorch 1.6.
     FileReader("pytorch", rb".{0,20}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"),
@@ -61,8 +61,8 @@ _FOREIGN_SUFFIXES = {
 }
 
 
-def _reader_for(head: bytes, blob: Blob, request: Request) -> str | None:
-    """Content counts before a name, and a reader before a refusal."""
+def _reader_for(head: bytes, blob: Blob, request: ReadRequest) -> str | None:
+    """The module that reads the file, if the table has one. Its content counts before its name."""
     for reader in READERS:
         if reader.signature and re.match(reader.signature, head, re.DOTALL):
             return reader.module
@@ -80,9 +80,9 @@ def _reader_for(head: bytes, blob: Blob, request: Request) -> str | None:
     return None
 
 
-def _fallback_for(head: bytes, request: Request) -> str:
+def _fallback_for(head: bytes, request: ReadRequest) -> str:
     """What no entry of the table claims is text, damaged, or a raw dump."""
-    from bf16cli.files.text.reader import is_text
+    from bf16cli.files.text.detection import is_text
 
     if is_text(head, request):
         return "text.reader"
@@ -93,10 +93,10 @@ def _fallback_for(head: bytes, request: Request) -> str:
             f"{request.place} is truncated or damaged: it does not begin as a {request.suffix} file"
             f" does. If it is a raw dump, name its type: {typed(request.path + '@bf16')}"
         )
-    return "bits"
+    return "raw"
 
 
-def read(blob: Blob, request: Request, fallback: str | None = None) -> Source:
+def read(blob: Blob, request: ReadRequest, fallback: str | None = None) -> Source:
     """`fallback` is the module for a file that no entry of the table claims."""
     head = blob.bytes_at(0, _HEAD_BYTES)
     if not head:

@@ -50,7 +50,7 @@ class ReadOptions:
 
 
 @fast_dataclass
-class Request:
+class ReadRequest:
     """An operand taken apart: PATH[:NAME][@TYPE]."""
 
     path: str

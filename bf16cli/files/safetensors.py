@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request, is_shape, is_size
+from bf16cli.files.request import ReadRequest, is_shape, is_size
 from bf16cli.formats.elements import F32, Format
 from bf16cli.reporter import Reporter
 from bf16cli.tensors.packing import packed_size, unpacking
@@ -105,7 +105,7 @@ def _check_extents(extents: list[tuple[int, int, str]], present: int, place: str
         )
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     header, data_start = _read_header(blob, request.place)
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):

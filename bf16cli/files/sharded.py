@@ -1,33 +1,14 @@
 """A checkpoint in several files, with the JSON index that maps tensors to shards."""
 
 import json
-import os
-import re
 from dataclasses import replace
-from pathlib import Path
 
 from bf16cli.errors import InputError
 from bf16cli.files import readers
-from bf16cli.files.disk import DiskFile
-from bf16cli.files.request import Request
+from bf16cli.files.disk import DiskFile, path_beside
+from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import MAX_TENSORS, Source, Tensor
-from bf16cli.text import quoted
-
-
-def path_beside(index: Path, shard: str, kind: str = "shard") -> Path:
-    """A file that another names, which must lie in that one's folder."""
-    path = index.parent / shard
-    # A model hub's cache links every file of a folder, the index too, into one store of blobs.
-    homes = [index.parent.resolve(), index.resolve().parent]
-    is_plain = (
-        shard.isprintable() and not os.path.isabs(shard) and ".." not in re.split(r"[/\\]", shard)
-    )
-    if not is_plain or not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
-        raise InputError(f"{index} names the {kind} {quoted(shard)}, which is outside its folder.")
-    if not path.is_file():
-        raise InputError(f"The {kind} {path} is missing, though {index.name} lists it.")
-    return path
 
 
 def _own_metadata(index: Blob) -> dict[str, object]:
@@ -38,7 +19,7 @@ def _own_metadata(index: Blob) -> dict[str, object]:
     return entries if isinstance(entries, dict) else {}
 
 
-def read_index(weight_map: object, blob: Blob, request: Request) -> Source:
+def read_index(weight_map: object, blob: Blob, request: ReadRequest) -> Source:
     if not isinstance(blob, DiskFile):
         raise InputError("A checkpoint's index must be a file, so that its shards can be found.")
     index = blob.path
@@ -46,11 +27,13 @@ def read_index(weight_map: object, blob: Blob, request: Request) -> Source:
         raise InputError(f"{index} is damaged: weight_map must map tensor names to file names.")
     if len(weight_map) > MAX_TENSORS:
         raise InputError(f"{index} lists over {MAX_TENSORS:,} tensors, which is the limit.")
-    paths = {shard: path_beside(index, shard) for shard in dict.fromkeys(weight_map.values())}
+    paths = {
+        shard: path_beside(index, shard, "shard") for shard in dict.fromkeys(weight_map.values())
+    }
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for shard, path in paths.items():
-        of_shard = Request(str(path), request.options, open_file=request.open_file)
+        of_shard = ReadRequest(str(path), request.options, open_file=request.open_file)
         source = readers.read(request.open_file(path), of_shard, fallback="safetensors")
         metadata |= source.metadata
         for tensor in source.tensors:

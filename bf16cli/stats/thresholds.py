@@ -36,3 +36,26 @@ MIN_MEAN_REPEATS: float = 2
 # measurements use it at every size. So only this share of the values, the smallest, is asked. An
 # even grid from zero has a quarter of its values two binades or more below its top.
 SMALLEST_SHARE: float = 1 / 4
+
+# Bad scales in a quantised checkpoint (files/quantised/scale_check.py, bad_scales.py)
+
+# f16's largest value. Models are served in f16, so no trained weight comes near it, but a corrupt
+# or inverted scale goes past it.
+MAX_WEIGHT: float = 65504.0
+# f16's least value. A matrix whose weights all lie under it is dead or badly scaled.
+MIN_LARGEST_WEIGHT: float = 2.0**-24
+# A weight is huge if it is over both of these: this many times the largest weight of a usual block,
+# and this size. They are judgements, which pass an outlier of 20 among weights of about 0.02.
+HUGE_WEIGHT_FACTOR: float = 2.0**8
+MIN_HUGE_WEIGHT: float = 1.0
+# One huge weight may be a true outlier, but a wrong scale enlarges its whole block. It is bad if
+# over this share of one row of the block is huge. A judgement, between those two cases.
+MAX_HUGE_WEIGHT_SHARE: float = 1 / 4
+# A scale is tiny if it is at most this many times the usual one. A judgement: a block so small adds
+# only 8 units of f32's last place to a sum with a usual one, and so does no work.
+TINY_SCALE_FACTOR: float = 2.0**-20
+# Tiny blocks may belong to a dead channel if they are a majority of their row or column.
+DEAD_LINE_SHARE: float = 1 / 2
+# If this share of all blocks lie in such rows or columns, the matrix was pruned, and nothing is
+# reported. A judgement, between a few dead rows and a matrix with half of its rows pruned.
+COMMONLY_DEAD_SHARE: float = 1 / 3

@@ -30,7 +30,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def is_array(tensor: Tensor) -> bool:
-    """Whether its shape is meant. That of a dump or of a Python list says less."""
+    """Whether its shape is deliberate, which that of a raw dump or a Python list is not."""
     return tensor.has_shape and not tensor.is_literal
 
 

@@ -68,14 +68,16 @@ class Scaling:
     def first_pass(self) -> Array:
         return self.gathered(map(self.survey, self.surveyed.spans(32 * CHUNK)))
 
-    def cast(self, strips: Array, piece: Span, surveyed: Array) -> tuple[Array, ScaledBlocks]:
+    def cast(
+        self, strips: Array, piece: Span, first_pass_maxima: Array
+    ) -> tuple[Array, ScaledBlocks]:
         """The largest magnitude of each strip's block, and the cast."""
         fmt, tiling = self.fmt, self.tiling
         if tiling.strips_are_blocks:
             maxima = np.abs(strips).max(axis=0)
         else:
-            maxima = surveyed[tiling.block_numbers(piece)]
-        largest = float(surveyed[0]) if fmt.has_tensor_scale else 0.0
+            maxima = first_pass_maxima[tiling.block_numbers(piece)]
+        largest = float(first_pass_maxima[0]) if fmt.has_tensor_scale else 0.0
         # Padding at most doubles a piece of whole rows, so no two pieces share their draws.
         draws = 2 * piece[0], self.stream
         return maxima, cast_blocks(strips, maxima, largest, fmt, self.rounding, *draws)

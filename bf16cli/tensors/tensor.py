@@ -110,9 +110,9 @@ class BadScale:
     name: str
     index: tuple[int, ...]
     value: float
-    # How many of the weight's scales are bad. The others tell of the first.
+    # How many of the weight's scales are bad. The fields above describe the first of them.
     count: int
-    # The median of the weight's scales, where most are sound.
+    # The median of the weight's scales, where most are good.
     usual: float | None = None
     # They are only tiny, and fill rows or columns, as the scales of dead channels do too.
     may_be_dead: bool = False
@@ -120,11 +120,11 @@ class BadScale:
 
 @fast_dataclass
 class Quantised:
-    """How the weights are stored that a tensor gives with their scales applied."""
+    """How a dequantised tensor is stored in its file."""
 
     scheme: str
     bits: int
-    # None where the scales lie among the elements, as in GGUF.
+    # Finds the first bad scale. None where the scales lie among the elements, as in GGUF.
     bad_scale: Callable[[], BadScale | None] | None = None
     # The weights that share a scale. Where that is not known, the most that may.
     block: Block = PER_ROW
@@ -181,7 +181,7 @@ class Tensor:
         return None if self.element.fmt is F32 else self.element.fmt
 
     def as_numbers(self, stored: Array) -> Array:
-        """f32 where that is exact, and else f64."""
+        """Decodes stored elements, to f32 where that is exact and otherwise to f64."""
         if self.element.fmt:
             return from_bits(stored, self.element.fmt)
         if stored.dtype.kind == "f":
@@ -218,7 +218,7 @@ class Tensor:
 
 
 def unreadable(name: str, label: str, shape: tuple[int, ...], dtype: str, why: str) -> Tensor:
-    """It is listed among its neighbours, and refused only when its elements are wanted."""
+    """A tensor that is listed like any other, but raises `why` when its elements are read."""
 
     def read(start: int, stop: int) -> Array:
         raise InputError(why)
@@ -227,7 +227,7 @@ def unreadable(name: str, label: str, shape: tuple[int, ...], dtype: str, why: s
 
 
 def unscaled(tensor: Tensor, why: str) -> Tensor:
-    """Stored values whose scale cannot be applied. Nothing that holds them is read."""
+    """Stored values whose scale cannot be applied. An input that holds any is refused."""
     return unreadable(tensor.name, tensor.label, tensor.shape, UNSCALED, f"{tensor.label} {why}")
 
 
@@ -272,7 +272,7 @@ def may_be_bits(tensor: Tensor, fmt: Format) -> bool:
 
 
 def only_tensor(source: Source, other_way: str = "") -> Tensor:
-    """The one tensor of a source that must have exactly one, and that one of numbers."""
+    """The source's tensor. It refuses a source with several, or one that holds no numbers."""
     tensor = source.tensors[0]
     if len(source.tensors) > 1:
         kind = "tensor" if tensor.has_shape else "column"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bf16cli.errors import InputError
-from bf16cli.files.dequantising import (
+from bf16cli.files.quantisation_signs import (
     MARKER,
     MARKERS_KEY,
     SCALE_OF_WEIGHT,
@@ -20,7 +20,7 @@ from bf16cli.files.quantised.layouts import LAYOUTS, Layout
 from bf16cli.files.quantised.markers import marker_for, markers_of
 from bf16cli.files.quantised.neighbours import Neighbours, activation_scales, module_of
 from bf16cli.files.quantised.weights import Weight
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.tensor import UNSCALED, Source, Tensor, unscaled
 from bf16cli.text import counted, joined, listed, typed
 
@@ -200,7 +200,9 @@ class _Checkpoint:
 
     def assumptions(self) -> Iterator[str]:
         """What the tensors cannot confirm of the way in which they were read."""
-        grids = (w.scale.shape for w in self.readable.values() if _may_be_tiled(w.layout))
+        grids = (
+            w.dequantiser.scale.shape for w in self.readable.values() if _may_be_tiled(w.layout)
+        )
         if not self.config.place and any(len(g) == 2 and g == tiled_shape(g) for g in grids):
             yield (
                 "no config or marker gives the order of the scales, so they are read row by row, as"
@@ -220,7 +222,7 @@ class _Checkpoint:
             )
 
 
-def dequantised(source: Source, path: Path | None, request: Request) -> Source:
+def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Source:
     """The weights under their plain names. One that cannot be had is there as `unscaled`."""
     config = config_for(source, path) if path else Config()
     wants_all = request.name is None

@@ -7,8 +7,8 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
-from bf16cli.files.dequantising import CONFIG_FILES, is_named_as_a_model, is_narrow
 from bf16cli.files.model_config import load_config
+from bf16cli.files.quantisation_signs import CONFIG_FILES, is_named_as_a_model, is_narrow
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
 from bf16cli.tensors.tensor import CHUNK, Source

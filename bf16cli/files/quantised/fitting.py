@@ -9,6 +9,7 @@ from bf16cli.files.quantised.layouts import Layout
 from bf16cli.files.quantised.weights import Weight, scale_shapes
 from bf16cli.formats.elements import E8M0, FloatFormat
 from bf16cli.formats.scaled import Block
+from bf16cli.tensors.dequantiser import Dequantiser
 from bf16cli.tensors.packing import unpacked
 from bf16cli.tensors.tensor import Tensor, element_of
 from bf16cli.tensors.views import cropped, padded_shape
@@ -22,7 +23,7 @@ def _elements(stored: Tensor, layout: Layout) -> Tensor | None:
     if layout.transposes and (len(stored.shape) < 2 or stored.shape[-1] % 16):
         return None
     if layout.packs is None or layout.packs == stored.element.fmt:
-        # These two need the bytes, and PyTorch's dtype for a pair of elements is read unpacked.
+        # Swapping nibbles and transposing need the packed bytes, but this tensor is unpacked.
         return None if layout.is_high_nibble_first or layout.transposes else stored
     is_whole = stored.shape and not stored.shape[-1] * 8 % layout.packs.width
     if not is_whole or not stored.element.is_integer:
@@ -50,7 +51,7 @@ def fitted(
     config: Config,
     true_shape: tuple[int, ...] | None,
 ) -> Weight | str | None:
-    """None if the layout is another one, and the reason if it is this one but broken.
+    """The weight, or None if the tensor has another layout, or why it cannot be read in this one.
 
     `true_shape` is the weight's shape without padding, where a marker gives it.
     """
@@ -92,7 +93,14 @@ def fitted(
         if elements.shape == padded_shape(shape, block[1]):
             elements = cropped(elements, shape)
         scale = untiled(scale, scale_shapes(elements.shape, block)[0])
-    weight = Weight(elements, fmt, block, scale, factor, layout)
+    dequantiser = Dequantiser(
+        elements,
+        block,
+        scale,
+        tensor_scale=factor,
+        divides_by_tensor_scale=layout.divides_by_tensor_scale,
+    )
+    weight = Weight(dequantiser, fmt, layout)
     # Only DeepSeek's name for the scales stands for blocks of 128x128 by convention.
     is_guessed = layout.scheme == "fp8" and not config.blocks and layout.scale != "_scale_inv"
     if is_guessed and weight.fits_equal_parts():

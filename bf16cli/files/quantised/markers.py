@@ -6,7 +6,7 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
-from bf16cli.files.dequantising import MARKER, MARKERS_KEY
+from bf16cli.files.quantisation_signs import MARKER, MARKERS_KEY
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.files.request import is_shape
 from bf16cli.tensors.tensor import Source, Tensor

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from bf16cli.files.dequantising import WEIGHT_NAME
+from bf16cli.files.quantisation_signs import WEIGHT_NAME
 from bf16cli.tensors.tensor import Tensor
 
 # A word that quantisers use for what they store beside a weight. Models use some of them too.

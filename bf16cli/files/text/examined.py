@@ -3,7 +3,7 @@
 import re
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.numbers import CellSpool
 from bf16cli.files.text.rows import Blocks
 from bf16cli.tensors.tensor import Tensor
@@ -15,7 +15,7 @@ _LINE = re.compile(_ADDRESS + r"(.+)")
 START = re.compile(rf"(?:\s*+\(gdb\).*+)*+\s*+{_ADDRESS}(?!0x|0\d)-?(?:\d|nan|inf)")
 
 
-def read_examined(blocks: Blocks, request: Request) -> Tensor:
+def read_examined(blocks: Blocks, request: ReadRequest) -> Tensor:
     spool, sizes, before = CellSpool(request, None), set[float](), None
     for first, block in blocks():
         cells = list[str]()

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.labels import keep_labels
 from bf16cli.files.text.lists import IN_QUOTES, flattened
 from bf16cli.files.text.numbers import CellSpool
@@ -40,7 +40,7 @@ def _by_name(value: Any) -> dict[str, Any]:
     return {name: [record.get(name) for record in records] for name in names}
 
 
-def _check_index(keys: list[str], request: Request) -> None:
+def _check_index(keys: list[str], request: ReadRequest) -> None:
     """A column is read in the order of the file, which its keys may put in doubt."""
     keep_labels(request, "\n".join(keys))
     if keys == list(map(str, range(len(keys)))):
@@ -57,7 +57,7 @@ def _check_index(keys: list[str], request: Request) -> None:
     request.note(f"read in the order of the file, without the keys {shown}.")
 
 
-def _flat_object(request: Request, pairs: list[tuple[str, Any]]) -> Any:
+def _flat_object(request: ReadRequest, pairs: list[tuple[str, Any]]) -> Any:
     """Joins nested keys with dots. Keys 0, 1, 2 are the index of a column, as pandas writes it."""
     may_be_column = pairs and pairs[0][0].isdecimal()
     if may_be_column and all(key.isdecimal() and type(value) is not dict for key, value in pairs):
@@ -76,7 +76,7 @@ def _flat_object(request: Request, pairs: list[tuple[str, Any]]) -> Any:
     return found
 
 
-def parse_json(text: str, request: Request) -> dict[str, Any]:
+def parse_json(text: str, request: ReadRequest) -> dict[str, Any]:
     """The values by their dotted names. Numbers stay text, so that they are rounded once."""
     if any(mark in text for mark in _COMMENT_MARKS):
         numbered = filter(re.compile(r"\d").search, _COMMENT.findall(text))
@@ -119,7 +119,7 @@ def _first_cells(value: Any) -> list[str]:
     return _as_cells(elements)
 
 
-def _tensor(value: Any, request: Request) -> Tensor:
+def _tensor(value: Any, request: ReadRequest) -> Tensor:
     elements, shape = flattened(_as_list(value), request.place)
     spool = CellSpool(request, choose_words(_first_cells(value), request, is_list=True))
     for start in range(0, len(elements), CHUNK):
@@ -130,7 +130,7 @@ def _tensor(value: Any, request: Request) -> Tensor:
     return replace(spool.flat(), shape=shape, has_shape=len(shape) > 1)
 
 
-def _skip_keys(skipped: dict[str, Any], request: Request) -> None:
+def _skip_keys(skipped: dict[str, Any], request: ReadRequest) -> None:
     for name, value in sorted(skipped.items()) if request.options.is_compared else ():
         cells = _as_list(value)
         keep_labels(request, name)
@@ -146,7 +146,7 @@ def _skip_keys(skipped: dict[str, Any], request: Request) -> None:
     note_skipped(request, "what is not a list of numbers", pieces)
 
 
-def read_object(values: dict[str, Any], request: Request) -> list[Tensor]:
+def read_object(values: dict[str, Any], request: ReadRequest) -> list[Tensor]:
     """The key that is asked for, or else the lists of numbers, or else the single numbers.
 
     A comparison takes both the lists and the single numbers.

@@ -8,7 +8,7 @@ from statistics import mode
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Labels, Request
+from bf16cli.files.request import Labels, ReadRequest
 from bf16cli.files.text.skipping import forms_of, without_names
 from bf16cli.text import quoted
 
@@ -34,7 +34,7 @@ _DIGITS = re.compile(r"[0-9]+")
 _ONLY_DIGITS = bytes(code if chr(code) in "0123456789" else ord(" ") for code in range(256))
 
 
-def keep_labels(request: Request, text: str, is_title: bool = False) -> None:
+def keep_labels(request: ReadRequest, text: str, is_title: bool = False) -> None:
     """Remembers skipped text for a comparison, unless the operand names the part that it means.
 
     A title is any text that stands once for the whole tensor.
@@ -65,7 +65,7 @@ def _first_miscount(labels: list[str]) -> int | None:
     return kept[wrong[0] + 1] if wrong.size else None
 
 
-def check_order(request: Request, labels: list[str]) -> None:
+def check_order(request: ReadRequest, labels: list[str]) -> None:
     """Takes the labels of the next rows or lists, one for each."""
     seen, options = request.labels, request.options
     # Where nothing is paired, the order does not matter.

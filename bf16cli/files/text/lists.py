@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.index import index_beside_decimals
 from bf16cli.files.text.numbers import CellSpool, Integers
 from bf16cli.files.text.words import choose_words
@@ -61,7 +61,7 @@ def shape_of(text: str, place: str) -> tuple[int, ...]:
     return flattened(nested, place)[1]
 
 
-def refuse_indexes(cells: list[str], shape: tuple[int, ...], request: Request) -> None:
+def refuse_indexes(cells: list[str], shape: tuple[int, ...], request: ReadRequest) -> None:
     """A list of short rows, as enumerate gives, may hold indexes beside its values."""
     if len(shape) == 2 and 1 < (width := shape[1]) <= _WIDEST_INDEXED_ROW:
         rows = [cells[start : start + width] for start in range(0, len(cells) - width + 1, width)]
@@ -73,7 +73,7 @@ def refuse_indexes(cells: list[str], shape: tuple[int, ...], request: Request) -
 
 
 def read_list(
-    text: str, request: Request, has_wide_words: bool = False, integers: Element | None = None
+    text: str, request: ReadRequest, has_wide_words: bool = False, integers: Element | None = None
 ) -> Tensor:
     """`has_wide_words` says that the text states a dtype whose elements are not bytes.
 

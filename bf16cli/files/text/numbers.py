@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.identified import IdentifiedValues
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.decimals import read_decimals
@@ -67,7 +67,7 @@ def _plain(cell: str, decimal_comma: bool | None) -> str:
 
 
 @dataclass
-class Numbers:
+class NumberCells:
     fmt: Format
     decimal_comma: bool | None = None
     # A missing cell then reads as GAP.
@@ -148,12 +148,14 @@ def _uses_decimal_comma(sample: Sequence[str]) -> bool | None:
 class CellSpool:
     """The one way from cells to a tensor. They are numbers, unless `cells` reads them."""
 
-    def __init__(self, request: Request, cells: Cells | None, sample: Sequence[str] = ()) -> None:
+    def __init__(
+        self, request: ReadRequest, cells: Cells | None, sample: Sequence[str] = ()
+    ) -> None:
         options, self._request, self._spool, self.count = request.options, request, Spool(), 0
         # In a list, which gives no sample, commas part the elements.
         comma = options.decimal_comma if sample else None
         comma = _uses_decimal_comma(sample) if comma is None else comma
-        self._cells = cells or Numbers(options.fmt, comma, options.skips_missing)
+        self._cells = cells or NumberCells(options.fmt, comma, options.skips_missing)
         may_identify = options.is_judged and not cells and options.fmt in FLOAT_FORMATS
         self._identified = IdentifiedValues(options.fmt) if may_identify else None
         self._is_written_whole = not cells
@@ -182,7 +184,7 @@ class CellSpool:
         return replace(tensor, is_written_whole=self._is_written_whole)
 
 
-def without_gaps(tensors: list[Tensor], request: Request) -> Iterable[Tensor]:
+def without_gaps(tensors: list[Tensor], request: ReadRequest) -> Iterable[Tensor]:
     """Leaves out the missing cells that `skips_missing` let through."""
     spool, counts = Spool(), []
     for tensor in tensors:

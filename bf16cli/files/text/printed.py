@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import ReadOptions, Request
+from bf16cli.files.request import ReadOptions, ReadRequest
 from bf16cli.files.text.lists import ELEMENT, read_list, refuse_indexes, shape_of
 from bf16cli.files.text.skipping import note_skipped
 from bf16cli.files.text.words import COMMENT
@@ -101,7 +101,7 @@ def _without_calls(body: str, place: str) -> str:
     return body.replace(")", "" if calls else "]").replace("(", "[")
 
 
-def _in_brackets(body: str, request: Request) -> str:
+def _in_brackets(body: str, request: ReadRequest) -> str:
     """The list without comments, calls, braces, or the u that ends an unsigned word in C."""
     if "#" in body or "/" in body:
         note_skipped(
@@ -116,7 +116,7 @@ def _in_brackets(body: str, request: Request) -> str:
     return _without_calls(body, request.place) if "(" in body else body
 
 
-def _take_apart(text: str, request: Request) -> tuple[list[str], str]:
+def _take_apart(text: str, request: ReadRequest) -> tuple[list[str], str]:
     """The lists, and the text around them with a placeholder for each."""
     bodies, around, end, lead = list[str](), [], 0, ""
     while match := _START.search(text, end):
@@ -135,9 +135,9 @@ def _take_apart(text: str, request: Request) -> tuple[list[str], str]:
     return bodies, "".join([*around, rest])
 
 
-def _read_as_printed(data: str, fmt: Format, request: Request) -> Tensor:
+def _read_as_printed(data: str, fmt: Format, request: ReadRequest) -> Tensor:
     """Reads each decimal as the value of its format that prints so."""
-    tensor = read_list(data, Request(request.path, ReadOptions(fmt), as_integers=True))
+    tensor = read_list(data, ReadRequest(request.path, ReadOptions(fmt), as_integers=True))
     # Some printers drop trailing zeros, so the longest fraction tells the precision.
     decimals = {len(match[1]) for match in re.finditer(r"\.(\d*)", data)} or {0}
     # Exact values without padding, such as 0.5 and 1.25, were not cut short.
@@ -201,7 +201,7 @@ def _integer_type(bodies: list[str], dtype: str, text: str, place: str) -> Eleme
     return ELEMENTS["int64"]
 
 
-def read_printed(text: str, request: Request) -> Tensor:
+def read_printed(text: str, request: ReadRequest) -> Tensor:
     bodies, wrapper = _take_apart(_without_sizes(text), request)
     data = bodies[0] if len(bodies) == 1 and bodies[0][0] == "[" else f"[{', '.join(bodies)}]"
     if re.search(r"\(\d++,[\d, ]*+\)", wrapper):  # As print(x, x.shape) writes it.

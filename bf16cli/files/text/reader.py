@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import partial
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Labels, Request
+from bf16cli.files.request import Labels, ReadRequest
 from bf16cli.files.sharded import read_index
 from bf16cli.files.text import examined, json_objects
 from bf16cli.files.text.numbers import CellSpool, without_gaps
 from bf16cli.files.text.printed import holds_a_list, read_printed
 from bf16cli.files.text.rows import Blocks, choose_separator
 from bf16cli.files.text.table import Table
-from bf16cli.files.text.words import HEX_SUFFIXES, choose_words, read_words, wants_words
+from bf16cli.files.text.words import choose_words, read_words, wants_words
 from bf16cli.tensors.storage import BLOCK, Blob
 from bf16cli.tensors.tensor import Source, Tensor
 
@@ -26,32 +26,12 @@ MAX_WHOLE_TEXT = 64 << 20
 # A table's line; a file that is one single line may be of any length.
 MAX_LINE = 16 << 20
 _SAMPLE_CHARACTERS = 1 << 16
-_RAW_SUFFIXES = (".bin", ".raw", ".dump")
-_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", *HEX_SUFFIXES)
 # A terminal's colours, the Ctrl-Z that ends a DOS file, and byte-order marks inside joined files.
 _NOISE = re.compile(r"\x1b\[[0-9;]*m|\x1a|\ufeff")
 # A no-break or thin space groups digits, as an apostrophe does, and must not part two numbers.
 _GROUP_SPACE = re.compile(r"(?<=\d)[\xa0\u2009\u202f](?=\d{3}(?!\d))")
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f\x7f]|\x1b[^\[]")
 # A quoted cell may hold a line break.
 _WHOLE_ROWS = re.compile(r'(?:(?:[^"\n]++|"[^"]*+")*+\n)++')
-# A number or a hex word that stands between separators.
-_WORD = re.compile(r"(^|[\s,;\[{(\"])-?(0x)?[0-9a-f_.]{2,}($|[\s,;\]})\"])", re.I)
-
-
-def is_text(head: bytes, request: Request) -> bool:
-    text = head.decode(json.detect_encoding(head), errors="replace")
-    if not text:
-        return True
-    ascii_share = sum(character.isascii() for character in text) / len(text)
-    if _CONTROL.search(text) or not ascii_share:
-        return False
-    if not request.bits_of and request.suffix not in _RAW_SUFFIXES:
-        return ascii_share > 0.7 or bool(re.search(r"[0-9]\s", text))
-    # A raw dump is expected here, and a few raw values can happen to be printable.
-    is_short_dump = request.suffix in _RAW_SUFFIXES and (len(text) < 5 or "\n" not in text)
-    has_words = bool(_WORD.search(text)) and not is_short_dump
-    return ascii_share > 0.8 and (has_words or request.suffix in _TEXT_SUFFIXES)
 
 
 def _whole_part(text: str, end: str) -> int:
@@ -60,7 +40,7 @@ def _whole_part(text: str, end: str) -> int:
     return rows.end() if rows else text.rfind(end) + 1
 
 
-def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int, str]]:
+def _blocks(blob: Blob, request: ReadRequest, end: str = "\n") -> Iterator[tuple[int, str]]:
     """The text in blocks that stop after an `end`, each with the number of its first line."""
     decoder = codecs.getincrementaldecoder(json.detect_encoding(blob.bytes_at(0, 4)))("replace")
     newlines, line, text = io.IncrementalNewlineDecoder(decoder, translate=True), 1, ""
@@ -78,13 +58,13 @@ def _blocks(blob: Blob, request: Request, end: str = "\n") -> Iterator[tuple[int
             raise InputError(f"{request.place}, line {line} is limited to {MAX_LINE:,} characters.")
 
 
-def _whole(blob: Blob, request: Request) -> str:
+def _whole(blob: Blob, request: ReadRequest) -> str:
     if blob.size > (limit := MAX_WHOLE_TEXT):
         raise InputError(f"{request.place} is held whole, so limited to {limit:,} bytes. Use .npy.")
     return "".join(block for _, block in _blocks(blob, request, end=""))
 
 
-def _read_one_row(head: str, blob: Blob, request: Request) -> Tensor:
+def _read_one_row(head: str, blob: Blob, request: ReadRequest) -> Tensor:
     """A single line of any length, as ndarray.tofile(sep=...) writes it."""
     head = head[:_SAMPLE_CHARACTERS].rstrip(",-+")
     separator = choose_separator(head, request)
@@ -96,14 +76,14 @@ def _read_one_row(head: str, blob: Blob, request: Request) -> Tensor:
     return spool.flat()
 
 
-def _read_rows(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
+def _read_rows(head: str, blocks: Blocks, request: ReadRequest) -> list[Tensor]:
     try:
         return read_words(head, blocks, request) or Table(blocks, request).read()
     except csv.Error as error:
         raise InputError(f"{request.place}: {error}. Is a quote left open?") from None
 
 
-def read(blob: Blob, request: Request) -> Source:
+def read(blob: Blob, request: ReadRequest) -> Source:
     request = replace(request, labels=Labels(request.place))
     if request.options.is_compared:
         request.options.compared_labels.append(request.labels)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.text import quoted
 
 # Each call goes through the text anew, giving blocks with the numbers of their first lines.
@@ -59,7 +59,7 @@ def _data_lines(lines: list[str]) -> list[str]:
     return [*bare, *later] or lines
 
 
-def choose_separator(head: str, request: Request) -> str | None:
+def choose_separator(head: str, request: ReadRequest) -> str | None:
     """None stands for blank space."""
     texts = (_COMMENT.sub("", line).strip(" ") for line in head.split("\n"))
     filled = islice(filter(re.compile(r"\w").search, texts), _SAMPLE_LINES)

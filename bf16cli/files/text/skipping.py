@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.text import listed, quoted
 
 _SHOWN = 6
@@ -47,25 +47,25 @@ def holds_a_number(text: str) -> bool:
     return bool(_ANY_NUMBER.search(text) and _ANY_NUMBER.search(_NO_QUANTITY.sub("", text)))
 
 
-def holds_a_value(text: str, request: Request) -> bool:
+def holds_a_value(text: str, request: ReadRequest) -> bool:
     """Whether text before the values has a number that is no label, as the 3 of "step 3" is."""
     text = _NO_QUANTITY.sub("", text)
     is_stated = request.options.is_compared and _STATED_NUMBER.search(text)
     return bool(is_stated or _NO_WHOLE_NUMBER.search(text))
 
 
-def left_out(request: Request, where: str, text: str, advice: str) -> InputError:
+def left_out(request: ReadRequest, where: str, text: str, advice: str) -> InputError:
     problem = f"a number in {quoted(text.strip(), 80)} would be left out"
     return InputError(f"{request.place}, {where}: {problem}. {advice}")
 
 
-def refuse_factor(request: Request, lines: Iterable[str]) -> None:
+def refuse_factor(request: ReadRequest, lines: Iterable[str]) -> None:
     if factor := next(filter(FACTOR.search, lines), None):
         advice = "Print the values in full, or remove it to read them as they stand."
         raise InputError(f"{request.place}: {quoted(factor)} looks like a factor. {advice}")
 
 
-def note_skipped(request: Request, what: str, pieces: Iterable[str]) -> None:
+def note_skipped(request: ReadRequest, what: str, pieces: Iterable[str]) -> None:
     """Pieces with digits come first, and are quoted so that their first number shows."""
     digit = re.compile(r"\d")
     if ordered := sorted(pieces, key=lambda piece: not digit.search(piece)):

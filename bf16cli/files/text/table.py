@@ -10,7 +10,7 @@ from operator import itemgetter
 from statistics import mode
 
 from bf16cli.errors import InputError, suggestion
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.index import counts_rows, has_index, index_beside_decimals
 from bf16cli.files.text.labels import check_order, keep_labels
 from bf16cli.files.text.numbers import MISSING, CellSpool, are_written_whole
@@ -57,7 +57,7 @@ def _picker(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
 class Table:
     """Its first rows tell where the data begins, and what the columns hold and are called."""
 
-    def __init__(self, blocks: Blocks, request: Request) -> None:
+    def __init__(self, blocks: Blocks, request: ReadRequest) -> None:
         self.blocks, self.request, self.place = blocks, request, request.place
         self._is_value = partial(is_value, request)
         # A header may be as long as a block, and needs some rows below it.

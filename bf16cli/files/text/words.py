@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.index import has_index
 from bf16cli.files.text.numbers import MISSING, BadCell, CellSpool, is_number
 from bf16cli.files.text.rows import Blocks
@@ -39,7 +39,7 @@ _FAULTS = {
 
 
 @dataclass
-class Words:
+class WordCells:
     element: Element
     # The bases that bare words may be in. Each word that is read rules some out.
     bases: tuple[int, ...] = (2, 16)
@@ -85,24 +85,24 @@ class Words:
         return words.view(storage)
 
 
-def wants_words(request: Request) -> bool:
+def wants_words(request: ReadRequest) -> bool:
     return bool(request.bits_of) or (request.suffix in HEX_SUFFIXES and not request.as_integers)
 
 
-def is_value(request: Request, cell: str) -> bool:
+def is_value(request: ReadRequest, cell: str) -> bool:
     """A number or a word. A bare word counts only where bit patterns are asked for."""
     if is_number(cell):
         return True
     return bool((word := _ANY_WORD.fullmatch(cell)) and (word[1] or wants_words(request)))
 
 
-def is_text_column(column: Sequence[str], request: Request) -> bool:
+def is_text_column(column: Sequence[str], request: ReadRequest) -> bool:
     """Whether most of the cells that are not missing are no values."""
     values = [is_value(request, cell) for cell in column if not MISSING.fullmatch(cell)]
     return 2 * sum(values) < len(values)
 
 
-def _guess_element(words: Sequence[re.Match[str]], request: Request) -> Element:
+def _guess_element(words: Sequence[re.Match[str]], request: ReadRequest) -> Element:
     fmt, digits = request.options.fmt, [len(word[2].replace("_", "")) for word in words] or [4]
     are_bytes = max(digits) <= 2
     if are_bytes and fmt.width != 8:
@@ -119,7 +119,7 @@ def _guess_element(words: Sequence[re.Match[str]], request: Request) -> Element:
     return ELEMENTS[name]
 
 
-def _refuse_parts_of_words(tokens: Sequence[str], element: Element, request: Request) -> None:
+def _refuse_parts_of_words(tokens: Sequence[str], element: Element, request: ReadRequest) -> None:
     """Words that all fit half the width are far likelier a dump of bytes than all subnormal."""
     half = element.storage.itemsize
     narrow = re.compile(rf"(?i)(0x|8'h)?[0-9a-f]{{1,{half}}}|(0b)?[01]{{8}}|-\d\d?|-?[12]\d\d")
@@ -133,8 +133,8 @@ def _refuse_parts_of_words(tokens: Sequence[str], element: Element, request: Req
 
 
 def choose_words(
-    tokens: Sequence[str], request: Request, is_list: bool = False, has_wide_words: bool = False
-) -> Words | None:
+    tokens: Sequence[str], request: ReadRequest, is_list: bool = False, has_wide_words: bool = False
+) -> WordCells | None:
     """How to read a sample's cells as bit patterns, or None if they are numbers."""
     if request.as_integers:
         return None
@@ -146,7 +146,7 @@ def choose_words(
         element = request.bits_of or _guess_element(words, request)
         if not has_wide_words:
             _refuse_parts_of_words(numeric, element, request)
-        return Words(element, _BASES.get(request.suffix, (10, 2, 16)), prefers_first=is_list)
+        return WordCells(element, _BASES.get(request.suffix, (10, 2, 16)), prefers_first=is_list)
 
     def all_are(pattern: str) -> bool:
         return all(re.fullmatch(pattern, token, re.I) for token in numeric)
@@ -163,7 +163,7 @@ def choose_words(
     return None
 
 
-def read_words(head: str, blocks: Blocks, request: Request) -> list[Tensor]:
+def read_words(head: str, blocks: Blocks, request: ReadRequest) -> list[Tensor]:
     """Words that run on from line to line. Nothing for other text, such as a table of words."""
     head = COMMENT.sub(" ", head[: 1 << 16])
     rows = [row for line in head.split("\n") if (row := _TOKEN.findall(line))]

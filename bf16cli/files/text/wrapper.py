@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
+from bf16cli.files.request import ReadRequest
 from bf16cli.files.text.labels import check_order, keep_labels
 from bf16cli.files.text.skipping import (
     FEWER_DIGITS,
@@ -83,7 +83,7 @@ def _line_of_an_operation(wrapper: str) -> int | None:
     return None
 
 
-def _refuse_operations(wrapper: str, text: str, request: Request) -> None:
+def _refuse_operations(wrapper: str, text: str, request: ReadRequest) -> None:
     # A log repeats a few forms many times, so those are searched first.
     forms = ")\n".join(dict.fromkeys(wrapper.translate(FEWER_DIGITS).split(")\n")))
     if _line_of_an_operation(forms) and (line := _line_of_an_operation(wrapper)):
@@ -94,7 +94,9 @@ def _refuse_operations(wrapper: str, text: str, request: Request) -> None:
         )
 
 
-def _would_lose_a_value(line: str, is_footer: bool, may_be_indexes: bool, request: Request) -> bool:
+def _would_lose_a_value(
+    line: str, is_footer: bool, may_be_indexes: bool, request: ReadRequest
+) -> bool:
     code = _COMMENT.sub("", line).replace("\r", "")
     before, _, after = ("", "", code) if is_footer else code.partition(LIST)
     refuse_factor(request, [before.strip(), after.strip()])
@@ -102,7 +104,7 @@ def _would_lose_a_value(line: str, is_footer: bool, may_be_indexes: bool, reques
     return bool(ROW.search(before)) or holds_a_number(after if is_label else f"{before} {after}")
 
 
-def _keep_labels(wrapper: str, request: Request) -> None:
+def _keep_labels(wrapper: str, request: ReadRequest) -> None:
     """The labels are what is left without comments, and without the calls that hold the lists."""
     *_, bare = _ever_less_wrapped(_HARMLESS_METHOD.sub("", wrapper))
     lines = [_COMMENT.sub("", line) for line in bare.replace("\r", "").split("\n")]
@@ -112,7 +114,7 @@ def _keep_labels(wrapper: str, request: Request) -> None:
     check_order(request, [text.rstrip().rpartition("\n")[2] for text in before])
 
 
-def skip_wrapper(wrapper: str, text: str, may_be_indexes: bool, request: Request) -> None:
+def skip_wrapper(wrapper: str, text: str, may_be_indexes: bool, request: ReadRequest) -> None:
     """Whole numbers before a list are labels, unless the lists could be their indexes."""
     labels, is_numbered, last = [], dict[tuple[str, bool], bool](), wrapper.rfind(LIST)
     for match in re.finditer(r".+", wrapper):

@@ -1,44 +1,14 @@
-"""Bytes and integers that are really bit patterns: raw dumps, and `@TYPE` on an array."""
+"""Reads an array's integers as the bit patterns of a format, as `@TYPE` asks."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.files.request import Request
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
-from bf16cli.tensors.storage import Blob
-from bf16cli.tensors.tensor import Element, Source, Tensor, may_be_bits
+from bf16cli.tensors.tensor import Element, Tensor, may_be_bits
 from bf16cli.text import typed
-
-if TYPE_CHECKING:
-    from bf16cli.files.outputs import Output
-
-
-def read(blob: Blob, request: Request) -> Source:
-    element = request.bits_of
-    if element is None:
-        raise InputError(
-            f"{request.place} holds raw bytes, which do not tell their type. Name it:"
-            f" {typed(request.path + '@bf16')}, or @f32, @f16, or @bf16be for big-endian."
-        )
-    size = element.storage.itemsize
-    if blob.size % size:
-        raise InputError(
-            f"{request.place} has {blob.size:,} bytes, not a multiple of {size}, the size of"
-            f" {element.name}. It is truncated, or of another type."
-        )
-    stored = blob.reader(0, element.storage.newbyteorder(">" if request.big_endian else "<"))
-    shape = (blob.size // size,)
-    tensor = Tensor(request.place, request.path, shape, element, stored, has_shape=False)
-    return Source([replace(tensor, is_forkable=blob.is_forkable)])
-
-
-def write(file: BinaryIO, source: Source, output: "Output") -> None:
-    for words in output.words(source):
-        file.write((words.byteswap() if output.big_endian else words).tobytes())
 
 
 def can_hold_bits(tensor: Tensor, element: Element) -> bool:

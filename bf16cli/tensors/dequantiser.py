@@ -1,0 +1,67 @@
+"""The one dequantiser: weight = (element - zero point) * scale, with a scale for each block."""
+
+from functools import cached_property
+
+import numpy as np
+
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.scaled import Block
+from bf16cli.tensors.tensor import Reader, Span, Tensor
+from bf16cli.tensors.tiling import Tiling
+
+
+def _of_blocks(per_block: Tensor, numbers: Array) -> Array:
+    """The values that a tensor with one value for each block has for the numbered blocks."""
+    first = int(numbers.min())
+    values: Array = per_block.values(first, int(numbers.max()) + 1)[numbers - first]
+    return values
+
+
+@fast_dataclass
+class Dequantiser:
+    """It reads piece by piece, and so in constant memory. tiling.py defines pieces and strips."""
+
+    # Floats or integers, unpacked and in the weight's shape.
+    elements: Tensor
+    block: Block
+    # These two have one value for each block, in C order.
+    scale: Tensor
+    zero_point: Tensor | None = None
+    # One more factor for the whole tensor, as NVFP4 has.
+    tensor_scale: Tensor | None = None
+    divides_by_tensor_scale: bool = False
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.elements.shape, self.block)
+
+    @property
+    def stored_parts(self) -> list[Tensor]:
+        return [self.elements, self.scale, *filter(None, [self.zero_point, self.tensor_scale])]
+
+    def with_tensor_scale(self, scales: Array) -> Array:
+        """Scales of blocks as f32, with the tensor's scale worked in."""
+        scales = scales.astype(np.float32, copy=False)
+        if self.tensor_scale is None:
+            return scales
+        factor = self.tensor_scale.values(0, 1).astype(np.float32)
+        combined: Array = scales / factor if self.divides_by_tensor_scale else scales * factor
+        return combined
+
+    def factors(self, piece: Span) -> tuple[Array, Array, Array]:
+        """The elements less their zero point, in strips, and each strip's block and scale."""
+        numbers = self.tiling.block_numbers(piece)
+        elements = self.elements.as_numbers(self.tiling.strips(self.elements.read(*piece)))
+        if self.zero_point:
+            elements = elements - _of_blocks(self.zero_point, numbers)
+        return elements, numbers, self.with_tensor_scale(_of_blocks(self.scale, numbers))
+
+    def _weights(self, piece: Span) -> Array:
+        elements, _, scales = self.factors(piece)
+        weights: Array = elements * scales
+        return weights.astype(np.float32, copy=False)
+
+    def reader(self) -> Reader:
+        """Reads any span of the weights, as f32."""
+        return self.tiling.reader(self._weights)
