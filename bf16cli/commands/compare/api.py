@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from bf16cli.commands.check.api import CheckReport, open_output, reported, save_plot
 from bf16cli.commands.check.record import CheckRecord
+from bf16cli.commands.compare.comparison import Comparison
 from bf16cli.commands.compare.options import CompareKeywords, CompareSettings
 from bf16cli.commands.compare.record import CheckpointRecord
 from bf16cli.commands.compare.run import run_compare
@@ -47,7 +48,7 @@ def judge_pair(
             allowed=settings.allow,
             wants_equal_shapes=wants_equal_shapes,
         )
-        record = run_compare(judged, wanted, trusted, report_options, session)
+        record = run_compare(Comparison(judged, wanted, trusted, report_options, session))
         if isinstance(record, CheckRecord):
             return reported(record, session)
         save_plot(record, session)

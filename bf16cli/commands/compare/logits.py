@@ -39,7 +39,7 @@ def _is_tied(rows: Array) -> Array:
     return tied
 
 
-def _tally(got: Array, wanted: Array) -> _LogitStats:
+def _stats_of(got: Array, wanted: Array) -> _LogitStats:
     # A reference row that holds a NaN, or is all masked, is no distribution.
     is_valid = np.isfinite(wanted.max(axis=1))
     got, wanted = got[is_valid], wanted[is_valid]
@@ -75,7 +75,7 @@ def compare_logits(got: Tensor, reference: Tensor, workers: Workers) -> Logits:
     def work(span: Span) -> _LogitStats:
         stats = _LogitStats()
         for part in spans(*span, max(1, CHUNK // tokens) * tokens):
-            stats.merge(_tally(rows(got, part), rows(reference, part)))
+            stats.merge(_stats_of(rows(got, part), rows(reference, part)))
         return stats
 
     tasks = spans(0, reference.count, TASK // tokens * tokens)

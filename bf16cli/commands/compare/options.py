@@ -18,8 +18,9 @@ from bf16cli.options.keywords import (
 )
 from bf16cli.options.parse import ErrorLimits
 from bf16cli.options.settings import Settings
+from bf16cli.report.ids import Id
 
-COMPARE_ALLOWS = ("beyond-the-format", "unquantised-differs")
+COMPARE_ALLOWS = (Id.BEYOND_THE_FORMAT, Id.UNQUANTISED_DIFFERS)
 
 
 class CompareKeywords(ReadingKeywords, RoundingKeywords, ReportKeywords, total=False):
@@ -55,6 +56,6 @@ class CompareSettings(Settings):
 
     @property
     def wants_logits(self) -> bool:
-        """A limit on the KL asks for them too."""
+        """Whether to compare as logits. A limit on the KL implies that."""
         limits = self.max_error and self.max_error.given
         return self.logits or (isinstance(limits, dict) and "kl" in limits)

@@ -20,8 +20,9 @@ class TensorVerdict:
     bias: float | None = None
     cause: Cause | None = None
     baseline: Omissible[Baseline] = None
+    # The error that `max_error` limits, if that is given.
     limited_l2: Unlisted[float | None] = None
-    # Of a quantised checkpoint. The second is what our own cast of the original would cost.
+    # Of a quantised checkpoint. The second is the error of a plain cast of the original.
     max_abs_error: Omissible[float] = None
     plain_cast_rel_l2: Omissible[float] = None
 
@@ -39,7 +40,7 @@ class ShapeMismatch:
 
 @fast_dataclass(kw_only=True)
 class CheckpointRecord(Judgement):
-    """Its figures cover the tensors of the main format, and its elements are the worst one's."""
+    """The figures cover the tensors in `dtype`. The listed elements are the worst tensor's."""
 
     dtype: str
     count: int

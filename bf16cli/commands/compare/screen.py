@@ -6,6 +6,7 @@ from bf16cli.commands.compare.record import CheckpointRecord, TensorVerdict
 from bf16cli.formats.printing import rough
 from bf16cli.report.error_lines import gate_message, l2_text
 from bf16cli.report.finding_lines import lead_with_bad_scales
+from bf16cli.report.ids import Id
 from bf16cli.report.screen import BAD, FAINT, Cell, Screen, badge, styled
 from bf16cli.text import counted, listed, shape_text
 
@@ -36,7 +37,7 @@ def _marked(text: str, row: TensorVerdict) -> Cell:
     return styled(text, BAD if row.verdict == "fail" else "")
 
 
-def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
+def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
     """Why a quantised checkpoint passes or fails."""
     has_failed, reasons = report.verdict == "fail", []
     verdicts = [row.verdict for row in report.tensors]
@@ -50,10 +51,10 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
         reasons.append(
             f"Quantising does not explain {count:,} of {counted(len(verdicts), 'tensor')}."
         )
-    elif found & {"beyond-the-format", "unquantised-differs"}:
+    elif found & {Id.BEYOND_THE_FORMAT, Id.UNQUANTISED_DIFFERS}:
         reasons.append("Quantising does not explain all of it, but the rest is allowed.")
     elif count := verdicts.count("usual"):
-        cause = "Smoothing" if "moved-scales" in found else "Calibration, such as GPTQ,"
+        cause = "Smoothing" if Id.MOVED_SCALES in found else "Calibration, such as GPTQ,"
         reasons.append(
             f"A plain cast would be nearer for {counted(count, 'tensor')}. {cause} can cost that"
             " much, and so can a small fault."
@@ -61,7 +62,7 @@ def _show_gate(screen: Screen, report: CheckpointRecord) -> None:
     elif not has_failed and report.verdict != "exact":
         start = "In the tensors that pair, that" if _unpaired(report) else "That"
         reasons.append(f"{start} is what quantising costs, and no row, column or block stands out.")
-    if "assumed-architecture" in found and (not has_failed or report.reason is Reason.STRICT):
+    if Id.ASSUMED_ARCHITECTURE in found and (not has_failed or report.reason is Reason.STRICT):
         reasons.append("It rests on an assumption, which is stated below.")
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
@@ -78,7 +79,7 @@ def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:
     if len(errors) > 1:
         answer += f" The quantised tensors range from {rough(min(errors))} to {rough(max(errors))}."
     screen.paragraph(answer, style="bold")
-    _show_gate(screen, report)
+    _show_reasons(screen, report)
     screen.findings(findings)
     shown = report.tensors[:top]
     rows = [

@@ -1,10 +1,13 @@
 """What a model's config tells of the ways in which scales can move between its layers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import PurePosixPath
 from typing import Any
 
 from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.tensors.tensor import Source
 
 # By `model_type`, as transformers defines them. In the first two kinds, a norm feeds only the
 # layers after it, and multiplies by its weight w or by 1 + w.
@@ -51,3 +54,19 @@ class Architecture:
             heads=heads if isinstance(heads, int) and heads > 0 else None,
             activation=next((str(config[k]) for k in _ACTIVATION_KEYS if config.get(k)), None),
         )
+
+
+def _config_of(source: Source, subfolder: str) -> Mapping[str, Any]:
+    parts = {entry.parent: part for entry, part in source.parts.items()}
+    return parts.get(PurePosixPath(subfolder), source).config()
+
+
+def architectures_of(got: Source, original: Source) -> Callable[[str], Architecture]:
+    """Gives the architecture of a block, by its name. A config is read only when it is needed."""
+    config = cache(lambda prefix: _config_of(original, prefix) or _config_of(got, prefix))
+
+    def architecture_of(block: str) -> Architecture:
+        prefix = block[: block.rfind("/") + 1]
+        return Architecture.of(config(prefix), block.removeprefix(prefix))
+
+    return architecture_of

@@ -1,0 +1,261 @@
+"""Measures a quantised weight against a plain cast of its original to the same format.
+
+Each row, column and block is judged by itself, by the rule of parts.py, so that a few bad ones
+cannot hide in the tensor's average.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from bf16cli.commands.compare import thresholds
+from bf16cli.commands.compare.quantised.parts import (
+    ERROR,
+    PLAIN_ERROR,
+    SIGN_FLIPS,
+    SIGNAL,
+    Damage,
+    PartKind,
+    Parts,
+    Quantiser,
+    terms_of,
+    worse_part,
+)
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.rounding import NEAREST
+from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, ScaledFormat, find_any_format
+from bf16cli.formats.scaling import cast_blocks
+from bf16cli.stats.mergeable import Stats
+from bf16cli.stats.sums import how_many
+from bf16cli.tensors.scaling import Scaling
+from bf16cli.tensors.tensor import CHUNK, Quantised, Span, Tensor, spans
+from bf16cli.tensors.tiling import Tiling
+
+
+@dataclass
+class CostStats(Stats):
+    # The seven sums of parts.py, over the tensor and over each column.
+    whole: Array | None = None
+    columns: Array | None = None
+    rows: int = 0
+    rows_with_flips: int = 0
+    # The bad rows and blocks.
+    damage: dict[Quantiser, Damage] = field(default_factory=dict)
+
+
+@fast_dataclass
+class Cost:
+    """What `FormatCost` concludes."""
+
+    damage: dict[Quantiser, Damage]
+    looks_calibrated: bool
+    # It is about as near as a plain cast, in every part.
+    is_plain: bool
+    # The relative L2 error of the plain cast, for a format that this package can cast to.
+    plain_error: float | None
+    # The relative L2 error that the format explains.
+    explained: float
+
+
+def _run_sums(terms: Array, width: int) -> Array:
+    """The sums over each run of `width` elements along the rows."""
+    if width == 1:
+        return terms
+    if padding := -terms.shape[2] % width:
+        terms = np.concatenate([terms, np.zeros((*terms.shape[:2], padding), terms.dtype)], axis=2)
+    sums: Array = terms.reshape(-1, width) @ np.ones(width, terms.dtype)
+    return sums.reshape(*terms.shape[:2], -1)
+
+
+@fast_dataclass
+class FormatCost:
+    original: Tensor
+    stored_as: Quantised
+
+    @cached_property
+    def fmt(self) -> ScaledFormat | None:
+        """None for integers and for GGUF's codes, to which this package cannot cast."""
+        if not (element := self.stored_as.element):
+            return None
+        named = find_any_format(self.stored_as.scheme)
+        fmt = named if isinstance(named, ScaledFormat) else FP8_BLOCK
+        return replace(fmt, element=element, block=self.stored_as.block)
+
+    @cached_property
+    def _rows(self) -> Tiling:
+        return Tiling.of(self.original.shape, PER_ROW)
+
+    @cached_property
+    def _block(self) -> tuple[int, int]:
+        """The shape of the blocks that are judged."""
+        block = self.stored_as.block
+        return block if block[1] <= thresholds.MAX_BLOCK_WIDTH else (1, thresholds.RUN_LENGTH)
+
+    @property
+    def _runs_down_columns(self) -> bool:
+        """Whether the blocks are parts of columns, as in a weight that is stored transposed."""
+        return bool(self.fmt and self.fmt.is_mx and self._block[1] == 1)
+
+    @cached_property
+    def plain_cast(self) -> Tensor | None:
+        if not self.fmt or self._runs_down_columns:
+            return None
+        return Scaling(self.original, self.fmt, NEAREST).result()
+
+    @cached_property
+    def _largest(self) -> float:
+        finite = (part[np.isfinite(part)] for part in self.original.chunks())
+        return max(float(np.abs(part).max(initial=0)) for part in finite)
+
+    def tasks(self, size: int) -> list[Span]:
+        """The weight in runs of whole pieces, each of about `size` elements."""
+        if not self._runs_down_columns:
+            return self._rows.spans(size)
+        band = self._block[0] * self._rows.length
+        return spans(0, self.original.count, max(size // band, 1) * band)
+
+    def pieces(self, task: Span) -> Iterator[Span]:
+        """Whole rows, or a part of a very long one."""
+        if not self._runs_down_columns:
+            return self._rows.pieces(*task)
+        band = self._block[0] * self._rows.length
+        return iter(spans(*task, max(CHUNK // band, 1) * band))
+
+    def _plain_error(self, original: Array, piece: Span) -> Array:
+        error: Array
+        if self.plain_cast:
+            error = self.plain_cast.values(*piece).reshape(original.shape) - original
+        elif self.fmt:
+            bands = original.reshape(-1, self._block[0], original.shape[1])
+            blocks = np.concatenate(list(bands), axis=1)
+            cast = cast_blocks(blocks, np.abs(blocks).max(axis=0), 0, self.fmt).values
+            error = np.concatenate(np.split(cast, len(bands), axis=1)) - original
+        else:
+            # The rms error of an even grid is its spacing over the square root of 12. Counting the
+            # scales' bits too, that is within a fifth of what GGUF's Q4_0 to Q8_0 cost.
+            # One scale may serve a whole tensor of ONNX, and its quantiser may leave a bit unused.
+            bits = self.stored_as.bits / self.original.count
+            largest = np.fmax.reduce(np.abs(original), axis=1, keepdims=True)
+            if self.stored_as.block == PER_TENSOR:
+                largest, bits = (
+                    np.full_like(largest, self._largest),
+                    min(bits, 8) - thresholds.UNUSED_INTEGER_BITS,
+                )
+            error = np.broadcast_to(largest / (2**bits * math.sqrt(3)), original.shape)
+        return error
+
+    def _explained(self, sums: Array, least: Array | float = 0.0) -> Array:
+        """The squared error that the format explains, even where a plain cast was lucky."""
+        rounding = thresholds.ROUNDING_COST * self.fmt.element.epsilon if self.fmt else 0
+        explained: Array = np.maximum(
+            np.maximum(sums[PLAIN_ERROR], rounding**2 * sums[SIGNAL]), least
+        )
+        return explained
+
+    def stats(self, got: Array, original: Array, piece: Span) -> CostStats:
+        """Judges the rows and blocks of one piece, and adds up its columns."""
+        start, length = piece[0], min(self._rows.length, got.size)
+        got, original = got.reshape(-1, length), original.reshape(-1, length)
+        terms = terms_of(got, original, self._plain_error(original, piece))
+        runs = _run_sums(terms, self._block[1])
+        sums = runs.sum(axis=2).astype(np.float64)
+        least = self._least_row_error(sums)
+        rows = Parts(PartKind.ROW, sums, self._explained(sums, least), lambda n: start + n * length)
+        blocks, heights = self._blocks(runs, np.maximum(sums[PLAIN_ERROR], least), start, length)
+        columns = np.ones(len(got), terms.dtype) @ terms
+        return CostStats(
+            whole=sums.sum(axis=1, keepdims=True),
+            columns=columns.astype(np.float64) if self._rows.length <= CHUNK else None,
+            rows=len(got),
+            rows_with_flips=how_many(sums[SIGN_FLIPS]),
+            damage={q: self._local_damage(rows, blocks, heights, length, q) for q in Quantiser},
+        )
+
+    def _least_row_error(self, sums: Array) -> float:
+        """The squared error that any row may have, however small it is beside the median row."""
+        shares_scale = self.stored_as.block[0] > 1 or (self.fmt and self.fmt.has_tensor_scale)
+        share = (
+            thresholds.MIN_SHARE_WITH_SHARED_SCALE
+            if shares_scale
+            else thresholds.MIN_SHARE_WITH_OWN_SCALE
+        )
+        explained = np.sort(self._explained(sums))
+        return share * float(explained[(explained.size - 1) // 2])
+
+    def _blocks(
+        self, runs: Array, row_errors: Array, start: int, length: int
+    ) -> tuple[Parts, Array]:
+        """The piece's blocks, and how many of its rows each band of blocks has."""
+        (height, width), numbers = self._block, np.arange(row_errors.size)
+        in_matrix = (start // self._rows.length + numbers) % self._rows.rows
+        tops = np.flatnonzero((in_matrix % height == 0) | (numbers == 0))
+        sums = np.add.reduceat(runs, tops, axis=1) if height > 1 else runs
+        # A block of small weights may share a scale with the rest of its row, and so its error.
+        inherited = np.add.reduceat(row_errors, tops) * width / length
+        across = sums.shape[2]
+        blocks = Parts(
+            PartKind.BLOCK,
+            sums,
+            self._explained(sums, inherited[:, None].astype(sums.dtype)),
+            lambda at: start + int(tops[at // across]) * length + at % across * width,
+        )
+        return blocks, np.diff(tops, append=numbers.size)
+
+    def _local_damage(
+        self, rows: Parts, blocks: Parts, heights: Array, length: int, quantiser: Quantiser
+    ) -> Damage:
+        bad_rows, bad_blocks = rows.are_bad[quantiser], blocks.are_bad[quantiser]
+        if not bad_rows.any() and not bad_blocks.any():
+            return Damage()
+        spoiled = (bad_blocks.sum(axis=1) * self._block[1]).repeat(heights)
+        # A row that is bad only in some of its blocks is named by the worst of those.
+        is_whole = bad_rows & ((spoiled == 0) | (spoiled > thresholds.MAJORITY * length))
+        count = np.where(is_whole, length, np.minimum(spoiled, length)).sum()
+        return Damage(int(count), worse_part(rows.worst(is_whole), blocks.worst(bad_blocks)))
+
+    def _damage(self, stats: CostStats, whole: Parts, quantiser: Quantiser) -> Damage:
+        """The damage as rows and blocks, as columns or as the whole, whichever fits it best."""
+        found, count, length = stats.damage[quantiser], self.original.count, self._rows.length
+        if stats.columns is not None and count >= thresholds.RUN_LENGTH * length:
+            # A column of small weights shares its scales, and so may have the usual one's error.
+            least = whole.sums[PLAIN_ERROR] / length * thresholds.MIN_SHARE_WITH_SHARED_SCALE
+            explained = self._explained(stats.columns, least)
+            columns = Parts(PartKind.COLUMN, stats.columns, explained)
+            is_bad = columns.are_bad[quantiser]
+            # A few bad rows or blocks spoil every column that they cross, and the reverse.
+            if 0 < (spoiled := how_many(is_bad) * count // length) <= (found.count or count):
+                found = Damage(spoiled, columns.worst(is_bad))
+        bad_tensor = whole.worst(whole.are_bad[quantiser])
+        if bad_tensor and (
+            bad_tensor.factor is not None or not 0 < found.count <= thresholds.MAJORITY * count
+        ):
+            return Damage(count, bad_tensor)
+        return found
+
+    def conclusion(self, stats: CostStats) -> Cost:
+        assert stats.whole is not None
+        whole = Parts(PartKind.TENSOR, stats.whole, self._explained(stats.whole))
+        damage = {quantiser: self._damage(stats, whole, quantiser) for quantiser in Quantiser}
+        is_near = (
+            whole.sums[ERROR] <= thresholds.MAX_CLOSE_RATIO**2 * whole.explained or not self.fmt
+        )
+        in_columns = 0 if stats.columns is None else np.mean(stats.columns[SIGN_FLIPS] > 0)
+        flips_widely = (
+            min(stats.rows_with_flips / stats.rows, float(in_columns))
+            > thresholds.CALIBRATED_SIGN_FLIP_SHARE
+        )
+        signal, plain = whole.sums[SIGNAL].item(), whole.sums[PLAIN_ERROR].item()
+        return Cost(
+            damage,
+            # Integers with a zero point change signs too.
+            looks_calibrated=bool(
+                self.fmt and flips_widely and not damage[Quantiser.CALIBRATED].worst
+            ),
+            is_plain=bool(is_near and not damage[Quantiser.ROUNDING].worst),
+            plain_error=math.sqrt(plain / (signal or 1)) if self.fmt else None,
+            explained=math.sqrt(whole.explained.item() / (signal or 1)),
+        )

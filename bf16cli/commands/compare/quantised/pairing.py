@@ -1,0 +1,64 @@
+"""Pairs a quantised checkpoint with its original, whose names and shapes may differ a little."""
+
+from dataclasses import replace
+from operator import gt
+
+from bf16cli.commands.compare.pairing import Pairing
+from bf16cli.errors import InputError
+from bf16cli.stats.report_options import ReportOptions
+from bf16cli.stats.sums import how_many
+from bf16cli.tensors.pairing import describe, fits
+from bf16cli.tensors.tensor import Source, Tensor, only_tensor
+from bf16cli.tensors.views import cropped, padded_shape
+from bf16cli.text import shape_text
+
+
+def pair_with_original(got: Source, original: Source, report_options: ReportOptions) -> Pairing:
+    """It refuses two inputs in which nothing pairs."""
+    got = _without_padding(got, original)
+    if got.is_checkpoint and original.is_checkpoint:
+        pairing = Pairing.by_name(got, original, report_options)
+        if any(mine.count for mine, _ in pairing.pairs):
+            return pairing
+        if pairing.shape_mismatches:
+            odd = pairing.shape_mismatches[0]
+            swap = " It is transposed: swap the original's last two axes."
+            advice = swap if odd.is_transposed else ""
+            raise InputError(
+                f"Nothing can be compared: {odd.name} is {shape_text(odd.got)}, but"
+                f" {shape_text(odd.reference)} in the original.{advice}"
+            )
+        raise InputError(
+            f"The two have no tensor name in common: one has {got.tensors[0].name}, and the"
+            f" other {original.tensors[0].name}. Name one tensor of each, as FILE:NAME."
+        )
+    mine, theirs = only_tensor(got), only_tensor(original)
+    if not fits(mine, theirs.shape, theirs.has_shape):
+        raise InputError(f"Shapes do not match: {describe(mine)}, but {describe(theirs)}.")
+    return Pairing([(mine, theirs)], [], [], [])
+
+
+def _without_padding(got: Source, original: Source) -> Source:
+    """Crops each padded weight to its original's shape, if only zeros are cut off."""
+    shapes = {tensor.name: tensor.shape for tensor in original.tensors}
+
+    def unpadded(weight: Tensor) -> Tensor:
+        shape = shapes.get(weight.name, original.tensors[0].shape if len(shapes) == 1 else ())
+        multiple = weight.quantised.padded_to if weight.quantised else 1
+        # A bias may have told the number of rows already.
+        is_padded = padded_shape(shape, multiple) == padded_shape(weight.shape, multiple)
+        if shape == weight.shape or not is_padded or any(map(gt, shape, weight.shape)):
+            return weight
+        part = cropped(weight, shape)
+        held, kept = (sum(how_many(chunk != 0) for chunk in t.chunks()) for t in (weight, part))
+        return part if held == kept else weight
+
+    return replace(got, tensors=list(map(unpadded, got.tensors)))
+
+
+def adds_a_bias(got: Source, pairing: Pairing) -> bool:
+    """Whether a layer of the original has gained a bias, which changes what it computes."""
+    layers = {mine.name.removesuffix("weight") for mine, _ in pairing.pairs}
+    added = {f"{layer}bias" for layer in layers}.intersection(pairing.only_in_got)
+    biases = (tensor for tensor in got.tensors if tensor.name in added)
+    return any(bias.refusal or any(part.any() for part in bias.chunks()) for bias in biases)
