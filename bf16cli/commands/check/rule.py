@@ -168,7 +168,7 @@ class Deliberation:
             placed = failing.places, pattern_of(failing.places)
         elif found and not self.outside:
             # The mistake may show in many more elements than the allowance refuses.
-            placed = self._place(self.blamed | (self.sample.differs & found.shows & found.fits))
+            placed = self._place(self.blamed | (self.sample.differs & found.affected & found.fits))
         else:
             placed = self.placed
         instead = found.where if found else None

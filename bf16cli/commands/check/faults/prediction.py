@@ -1,7 +1,8 @@
-"""What a suspect is given, and what it answers."""
+"""What a fault model says of the output, and the three usual ways to say it."""
 
 import numpy as np
 
+from bf16cli.commands.check.faults import thresholds
 from bf16cli.commands.check.sample import Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
@@ -9,69 +10,69 @@ from bf16cli.formats.encoding import same_values
 from bf16cli.reference.base import ReferenceSample
 from bf16cli.stats.sums import how_many
 
-# A gross error is accounted for when at most this share of it remains. The rest is the kernel's
-# own rounding, which a replay need not know.
-REMAINDER = 1 / 8
-
 
 @fast_dataclass
 class Prediction:
-    """Each array has a bool for each element of the sample."""
+    """One variant of a fault, compared with the output. Each array is a mask of the sample."""
 
+    # What is wrong with the kernel, and what to change.
     message: str
-    # The output is as predicted, to the bit.
-    exact: Array
-    # It is as predicted, or nearly so.
+    # Where the output equals the prediction. That means bit for bit, except under the noise of a
+    # matmul or an attention, where it means that the prediction accounts for the error.
+    matches: Array
+    # Where the output equals the prediction or lies near it.
     fits: Array
-    # The mistake would change the result.
-    shows: Array
-    # Whether a value was fitted to the output. That matches much by chance.
+    # Where the fault would change the result.
+    affected: Array
+    # Whether a value was fitted to the output. Such a prediction matches more by chance.
     is_fitted: bool = False
-    # Whether it predicts only the mean error, and so yields to any mistake that predicts values.
+    # Whether it predicts only the mean error. Any prediction of the values themselves replaces it.
     is_on_average: bool = False
-    # How many results are right where the mistake would put them far off.
-    refutations: int = 0
-    # The framework whose usual behaviour this is.
+    # The number of results that are right although the fault would put them far off.
+    counterexamples: int = 0
+    # The framework that usually behaves in this way.
     usual_in: str | None = None
-    # What the output is, if that places the failures better than their indexes.
+    # A description of the whole output, if that says more than the indexes of its failures.
     where: str | None = None
-    # It fits so much better than the reference that the output is wrong, whatever is allowed.
+    # Whether the model has found the match decisive by a test of its own.
     is_decisive: bool = False
 
 
-def error_of(sample: Sample[ReferenceSample]) -> Array:
-    """The error to be explained. It is capped, so that its REMAINDER is no more than noise."""
-    error: Array = np.minimum(
-        np.abs(sample.got - sample.exact), sample.reference_sample.noise / REMAINDER
+def predict_values(
+    sample: Sample[ReferenceSample], values: Array, message: str, without_fault: Array | None = None
+) -> Prediction:
+    """Predicts that the output holds `values`.
+
+    `without_fault` is what the same kernel would otherwise give, if not the expected values.
+    """
+    matches = same_values(values, sample.got)
+    affected = ~same_values(values, sample.expected if without_fault is None else without_fault)
+    is_near = sample.far & nearly_equal(sample.got, values, error_to_explain(sample))
+    is_counterexample = affected & sample.is_distinct & ~sample.differs & sample.is_far(values)
+    return Prediction(
+        message, matches, matches | is_near, affected, counterexamples=how_many(is_counterexample)
     )
+
+
+def predict_range(fits: Array, affected: Array, message: str) -> Prediction:
+    """For a fault that gives each result a range of values. `fits` is where the output is in it."""
+    return Prediction(message, np.zeros_like(fits), fits, affected)
+
+
+def predict_positions(is_wrong: Array, message: str) -> Prediction:
+    """For a fault that says which elements are wrong, but not what they hold."""
+    return predict_range(is_wrong, np.zeros_like(is_wrong), message)
+
+
+def error_to_explain(sample: Sample[ReferenceSample]) -> Array:
+    """Each element's error, capped so that the residual allowed of it is no more than noise."""
+    cap = sample.reference_sample.noise / thresholds.MAX_RESIDUAL
+    error: Array = np.minimum(np.abs(sample.got - sample.exact), cap)
     return error
 
 
 def nearly_equal(first: Array, second: Array, error: Array) -> Array:
-    """Whether they differ by little, beside both the error to be explained and their own size."""
-    near: Array = np.abs(first - second) <= REMAINDER * np.minimum(np.abs(error), np.abs(second))
-    return near & np.isfinite(second)
-
-
-def predicting(
-    sample: Sample[ReferenceSample], values: Array, message: str, otherwise: Array | None = None
-) -> Prediction:
-    """That the output holds `values`.
-
-    `otherwise` is what the same kernel gives without the mistake, if not the expected values.
-    """
-    exact = same_values(values, sample.got)
-    shows = ~same_values(values, sample.expected if otherwise is None else otherwise)
-    nearly = sample.far & nearly_equal(sample.got, values, error_of(sample))
-    refutations = how_many(shows & sample.is_distinct & ~sample.differs & sample.is_far(values))
-    return Prediction(message, exact, exact | nearly, shows, refutations=refutations)
-
-
-def loosely(fits: Array, shows: Array, message: str) -> Prediction:
-    """For a mistake that gives a range of values, and none to the bit."""
-    return Prediction(message, np.zeros_like(fits), fits, shows)
-
-
-def marking(marked: Array, message: str) -> Prediction:
-    """For a mistake that says which elements are wrong, but not what they hold."""
-    return loosely(marked, np.zeros_like(marked), message)
+    """Where their difference is small beside both the error to explain and their own size."""
+    tolerance = thresholds.MAX_RESIDUAL * np.minimum(np.abs(error), np.abs(second))
+    is_near: Array = np.abs(first - second) <= tolerance
+    return is_near & np.isfinite(second)

@@ -1,4 +1,4 @@
-"""The mistakes of matmul kernels. Each lists its variants, of which the best is weighed."""
+"""The faults of matmul kernels. Each lists its variants, and `best_variant` chooses one."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from bf16cli.commands.check.faults.contraction.replays import Variant, best_of
-from bf16cli.commands.check.faults.formula.steps import SHORT_FORMATS
+from bf16cli.commands.check.faults import thresholds
+from bf16cli.commands.check.faults.contraction.search import Variant, best_variant
+from bf16cli.commands.check.faults.generic.casts import short_formats
 from bf16cli.commands.check.faults.model import Observation
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, TF32, Format
@@ -18,11 +19,10 @@ from bf16cli.text import counted
 
 _Variants = Iterator[Variant[Terms]]
 
+# The numbers of terms that kernels add in one pass of their K loop.
 _TILES = (8, 16, 32, 64, 128, 256)
 # A replay of a running sum is a loop in Python, so one with more additions is not tried.
-_MOST_ADDITIONS = 1 << 14
-# A narrow accumulator makes at least this share of the results differ.
-_WIDESPREAD = 0.02
+_MAX_ADDITIONS = 1 << 14
 
 
 def _with_bias(times: int, terms: Terms) -> Array:
@@ -30,19 +30,19 @@ def _with_bias(times: int, terms: Terms) -> Array:
     return total
 
 
-@best_of
+@best_variant
 def bias_missing(observed: Observation[MatmulSample]) -> _Variants:
     if observed.reference_sample.contraction.has_bias:
         yield partial(_with_bias, 0), "The bias is not added."
 
 
-@best_of
+@best_variant
 def bias_twice(observed: Observation[MatmulSample]) -> _Variants:
     if observed.reference_sample.contraction.has_bias:
         yield partial(_with_bias, 2), "The bias is added twice. With split-K, add it in one part."
 
 
-@best_of
+@best_variant
 def transposed_b(observed: Observation[MatmulSample]) -> _Variants:
     matmul = observed.reference_sample.contraction
     if observed.fails_by_distance and min(matmul.depth, matmul.width) > 1:
@@ -53,12 +53,12 @@ def transposed_b(observed: Observation[MatmulSample]) -> _Variants:
 
 
 def _with_terms(part: slice, sign: int, terms: Terms) -> Array:
-    """With some terms added once more, or taken out."""
+    """The result with some terms added once more (sign 1), or left out (sign -1)."""
     total: Array = _with_bias(1, terms) + sign * terms.products[:, part].sum(axis=1)
     return total
 
 
-@best_of
+@best_variant
 def dropped_k_tail(observed: Observation[MatmulSample]) -> _Variants:
     depth = observed.reference_sample.contraction.depth
     counts = {*range(1, 129), *(depth % tile or tile for tile in (256, 512))}
@@ -69,7 +69,7 @@ def dropped_k_tail(observed: Observation[MatmulSample]) -> _Variants:
         yield partial(_with_terms, slice(-count, None), -1), message
 
 
-@best_of
+@best_variant
 def stale_k_tail(observed: Observation[MatmulSample]) -> _Variants:
     depth = observed.reference_sample.contraction.depth
     for tile in (tile for tile in _TILES if tile < depth and depth % tile):
@@ -97,12 +97,20 @@ def _narrow_inputs(fmt: Format, observed: Observation[MatmulSample]) -> _Variant
             yield partial(_from_cast_inputs, fmt, mode), message
 
 
-tf32_inputs = best_of(partial(_narrow_inputs, TF32))
-bf16_inputs = best_of(partial(_narrow_inputs, BF16))
+@best_variant
+def tf32_inputs(observed: Observation[MatmulSample]) -> _Variants:
+    return _narrow_inputs(TF32, observed)
 
 
-def _from_rounded_parts(fmt: Format, step: int, terms: Terms) -> Array:
-    total: Array = round_array(terms.sums_of(step), fmt).sum(axis=0, dtype=np.float64) + terms.bias
+@best_variant
+def bf16_inputs(observed: Observation[MatmulSample]) -> _Variants:
+    return _narrow_inputs(BF16, observed)
+
+
+def _from_rounded_parts(fmt: Format, length: int, terms: Terms) -> Array:
+    total: Array = (
+        round_array(terms.sums_of(length), fmt).sum(axis=0, dtype=np.float64) + terms.bias
+    )
     return total
 
 
@@ -116,29 +124,31 @@ def _part_lengths(depth: int) -> list[int]:
     return sorted((n for n in {*splits, *_TILES, 512, 1024} if 1 < n < depth), reverse=True)
 
 
-@best_of
+@best_variant
 def split_k_rounded(observed: Observation[MatmulSample]) -> _Variants:
     depth = observed.reference_sample.contraction.depth
-    for step in _part_lengths(depth):
-        parts = math.ceil(depth / step)
+    for length in _part_lengths(depth):
+        parts = math.ceil(depth / length)
         for fmt in (BF16, F16):
             message = (
                 f"Each sum is split into {parts} parts, which are rounded to {fmt.name} before they"
                 " are added. Keep the parts in f32."
             )
-            yield partial(_from_rounded_parts, fmt, step), message
+            yield partial(_from_rounded_parts, fmt, length), message
 
 
-def _narrow_sums(fmt: Format, width: str, steps: Iterable[int], depth: int) -> _Variants:
-    for step in (step for step in steps if 1 < depth / step <= _MOST_ADDITIONS):
-        every = f"every {step:,} terms" if step > 1 else "every term"
+def _narrow_sums(fmt: Format, width: str, lengths: Iterable[int], depth: int) -> _Variants:
+    for length in (length for length in lengths if 1 < depth / length <= _MAX_ADDITIONS):
+        every = f"every {length:,} terms" if length > 1 else "every term"
         message = f"The sum is rounded to {width} after {every}. Accumulate in f32."
-        yield partial(accumulated, fmt, step), message
+        yield partial(accumulated, fmt, length), message
 
 
 def _is_widespread(observed: Observation[MatmulSample]) -> bool:
-    """A narrow accumulator errs all over, and its replays are too slow to try in vain."""
-    return bool(observed.sample.differs[observed.sample.is_random].mean() > _WIDESPREAD)
+    """Whether results differ all over the output, as those of a narrow accumulator do."""
+    return bool(
+        observed.sample.differs[observed.sample.is_random].mean() > thresholds.MIN_DIFFERING_SHARE
+    )
 
 
 def _narrow_accumulator(fmt: Format, observed: Observation[MatmulSample]) -> _Variants:
@@ -147,17 +157,23 @@ def _narrow_accumulator(fmt: Format, observed: Observation[MatmulSample]) -> _Va
         yield from _narrow_sums(fmt, fmt.name, (*_part_lengths(depth), 4, 2, 1), depth)
 
 
-bf16_accumulator = best_of(partial(_narrow_accumulator, BF16))
-f16_accumulator = best_of(partial(_narrow_accumulator, F16))
+@best_variant
+def bf16_accumulator(observed: Observation[MatmulSample]) -> _Variants:
+    return _narrow_accumulator(BF16, observed)
 
 
-@best_of
+@best_variant
+def f16_accumulator(observed: Observation[MatmulSample]) -> _Variants:
+    return _narrow_accumulator(F16, observed)
+
+
+@best_variant
 def short_accumulator(observed: Observation[MatmulSample]) -> _Variants:
     depth = observed.reference_sample.contraction.depth
     if not _is_widespread(observed):
         return
     if observed.fails_by_distance:
-        for fmt in SHORT_FORMATS:
+        for fmt in short_formats():
             yield from _narrow_sums(fmt, f"{fmt.fraction_bits + 1} bits", (32, 16, 1), depth)
     fault = "The sum is truncated to 14 bits, as in Hopper's fp8 tensor cores."
     for group in (32, 16):

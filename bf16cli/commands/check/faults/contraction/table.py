@@ -3,7 +3,13 @@
 from functools import partial
 from typing import Any
 
-from bf16cli.commands.check.faults.contraction import attention, casts, matmul
+from bf16cli.commands.check.faults.contraction import (
+    attention_keys,
+    attention_softmax,
+    matmul,
+    scale,
+    truncation,
+)
 from bf16cli.commands.check.faults.model import FaultModel
 from bf16cli.reference.contraction import AttentionSample, ContractionSample, MatmulSample
 from bf16cli.report.ids import Id
@@ -12,8 +18,8 @@ from bf16cli.report.ids import Id
 _Model = partial(FaultModel, is_tried_within_noise=True)
 
 CONTRACTION_MODELS: tuple[FaultModel[Any], ...] = (
-    _Model(Id.TRUNCATION, casts.truncation, ContractionSample),
-    _Model(Id.SCALE_FACTOR, casts.scale_factor, ContractionSample),
+    _Model(Id.TRUNCATION, truncation.in_each_result, ContractionSample),
+    _Model(Id.SCALE_FACTOR, scale.scaled_output, ContractionSample),
     _Model(Id.BIAS_MISSING, matmul.bias_missing, MatmulSample),
     _Model(Id.BIAS_TWICE, matmul.bias_twice, MatmulSample),
     _Model(Id.TRANSPOSED_B, matmul.transposed_b, MatmulSample),
@@ -25,15 +31,18 @@ CONTRACTION_MODELS: tuple[FaultModel[Any], ...] = (
     _Model(Id.BF16_ACCUMULATOR, matmul.bf16_accumulator, MatmulSample),
     _Model(Id.F16_ACCUMULATOR, matmul.f16_accumulator, MatmulSample),
     _Model(Id.SHORT_ACCUMULATOR, matmul.short_accumulator, MatmulSample),
-    _Model(Id.TRUNCATION, attention.truncation, AttentionSample),
-    _Model(Id.GQA_MAPPING, attention.gqa_mapping, AttentionSample),
-    _Model(Id.CAUSAL_OFF_BY_ONE, attention.causal_off_by_one, AttentionSample),
-    _Model(Id.WRONG_MASK, attention.wrong_mask, AttentionSample),
-    _Model(Id.DROPPED_KEY_BLOCK, attention.dropped_key_block, AttentionSample),
-    _Model(Id.MISSING_RESCALE, attention.missing_rescale, AttentionSample),
-    _Model(Id.SCORES_ROUNDED, attention.scores_rounded, AttentionSample),
-    _Model(Id.BF16_ACCUMULATOR, attention.bf16_accumulator, AttentionSample),
-    _Model(Id.F16_ACCUMULATOR, attention.f16_accumulator, AttentionSample),
-    _Model(Id.WRONG_PARAMETER, attention.wrong_parameter, AttentionSample),
-    _Model(Id.SPECIAL_VALUES, attention.special_values, AttentionSample, can_be_decisive=False),
+    _Model(Id.SCALE_FACTOR, scale.scaled_product, MatmulSample),
+    _Model(Id.TRUNCATION, truncation.in_attention, AttentionSample),
+    _Model(Id.GQA_MAPPING, attention_keys.gqa_mapping, AttentionSample),
+    _Model(Id.CAUSAL_OFF_BY_ONE, attention_keys.causal_off_by_one, AttentionSample),
+    _Model(Id.WRONG_MASK, attention_keys.wrong_mask, AttentionSample),
+    _Model(Id.DROPPED_KEY_BLOCK, attention_keys.dropped_key_block, AttentionSample),
+    _Model(Id.MISSING_RESCALE, attention_softmax.missing_rescale, AttentionSample),
+    _Model(Id.SCORES_ROUNDED, attention_softmax.scores_rounded, AttentionSample),
+    _Model(Id.BF16_ACCUMULATOR, attention_softmax.bf16_accumulator, AttentionSample),
+    _Model(Id.F16_ACCUMULATOR, attention_softmax.f16_accumulator, AttentionSample),
+    _Model(Id.WRONG_PARAMETER, scale.scaled_scores, AttentionSample),
+    _Model(
+        Id.SPECIAL_VALUES, attention_keys.fully_masked_rows, AttentionSample, can_be_decisive=False
+    ),
 )

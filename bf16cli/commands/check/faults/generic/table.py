@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bf16cli.commands.check.faults.generic import casts, layouts, unpredicted
+from bf16cli.commands.check.faults.generic import casts, layout, positions, scale
 from bf16cli.commands.check.faults.model import FaultModel
 from bf16cli.reference.base import ReferenceSample
 from bf16cli.report.ids import Id
@@ -16,14 +16,14 @@ GENERIC_MODELS: tuple[FaultModel[Any], ...] = (
     FaultModel(Id.ROUND_UP, casts.round_up, ReferenceSample),
     FaultModel(Id.FLUSH_TO_ZERO, casts.flush_to_zero, ReferenceSample, can_be_decisive=False),
     FaultModel(Id.SATURATION, casts.saturation, ReferenceSample),
-    FaultModel(Id.LAYOUT, layouts.layout, ReferenceSample),
-    FaultModel(Id.SCALE_FACTOR, casts.scale_factor, ReferenceSample),
+    FaultModel(Id.LAYOUT, layout.layout, ReferenceSample),
+    FaultModel(Id.SCALE_FACTOR, scale.scale_factor, ReferenceSample),
     FaultModel(
         Id.SPECIAL_VALUES,
-        unpredicted.special_values,
+        positions.special_values,
         ReferenceSample,
         can_be_decisive=False,
         is_fallback=True,
     ),
-    FaultModel(Id.REGION, unpredicted.region, ReferenceSample, can_be_decisive=False),
+    FaultModel(Id.REGION, positions.region, ReferenceSample, can_be_decisive=False),
 )

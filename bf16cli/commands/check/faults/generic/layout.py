@@ -1,4 +1,4 @@
-"""The mistake of storing the right values in the wrong order, or as the wrong bits."""
+"""The fault of storing the right values in the wrong order, or as the bits of another format."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,12 +8,13 @@ from itertools import combinations, permutations
 
 import numpy as np
 
+from bf16cli.commands.check.faults import thresholds
 from bf16cli.commands.check.faults.model import Observation
 from bf16cli.commands.check.faults.prediction import (
     Prediction,
-    error_of,
+    error_to_explain,
     nearly_equal,
-    predicting,
+    predict_values,
 )
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import FLOAT_FORMATS, FloatFormat
@@ -22,14 +23,15 @@ from bf16cli.reference.base import ReferenceSample
 from bf16cli.stats.sums import how_many
 from bf16cli.text import counted
 
-# From a flat index to the one at which its value is found instead.
+# Maps an element's flat index to the index at which a faulty kernel stores its value.
 _Move = Callable[[Array], Array]
 _Shape = tuple[int, ...]
 
-# This many elements tell whether a move is worth trying on all.
-_TRIED_FIRST = 32
+# Each move is screened on about this many errors, before it is tried on the whole sample.
+_SCREENED = 32
 _SHIFTS = (*range(1, 17), 32, 64, 128, 256)
-_MOST_AXES = 5
+# Only the last few axes are swapped.
+_MAX_AXES = 5
 
 
 def _transposed(source: _Shape, target: _Shape, axes: list[int], flat: Array) -> Array:
@@ -38,7 +40,7 @@ def _transposed(source: _Shape, target: _Shape, axes: list[int], flat: Array) ->
 
 
 def _transposes(shape: _Shape) -> Iterator[tuple[str, _Move]]:
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1][-_MOST_AXES:]
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1][-_MAX_AXES:]
     for first, second in combinations(long_axes, 2):
         axes = list(range(len(shape)))
         axes[first], axes[second] = second, first
@@ -49,6 +51,7 @@ def _transposes(shape: _Shape) -> Iterator[tuple[str, _Move]]:
 
 
 def _moves(shape: _Shape) -> Iterator[tuple[str, _Move]]:
+    """The ways in which kernels misplace their results, each with its description."""
     count, width, has_rows = math.prod(shape), shape[-1], len(shape) > 1
 
     def in_rows(move: _Move) -> _Move:
@@ -76,19 +79,23 @@ def _as_layout(prediction: Prediction, text: str, advice: str) -> Prediction:
     return replace(prediction, message=message, where=f"the expected output, {text}")
 
 
-def _moved(observed: Observation[ReferenceSample], gross: Array) -> Iterator[Prediction]:
+def _moved(observed: Observation[ReferenceSample], far: Array) -> Iterator[Prediction]:
+    """Looks for the expected values at other indexes. `far` indexes the large errors."""
     sample, order = observed.sample, observed.sample.reference.order
     flat = order.flat(sample.reference_sample.positions)
-    few, error = gross[:: 1 + gross.size // _TRIED_FIRST], error_of(sample)
+    few, error = far[:: 1 + far.size // _SCREENED], error_to_explain(sample)
     for text, move in _moves(order.shape):
         found = sample.output.take(move(flat[few]) % order.count)
-        if nearly_equal(found, sample.exact[few], error[few]).mean() < 0.5:
+        if (
+            nearly_equal(found, sample.exact[few], error[few]).mean()
+            < thresholds.MIN_SCREENED_SHARE
+        ):
             continue
         found = sample.output.take(move(flat) % order.count).astype(np.float32)
-        exact = same_values(found, sample.expected)
-        is_mended = sample.far & ~sample.is_far(found)
-        fits = exact | is_mended | nearly_equal(found, sample.exact, error)
-        prediction = Prediction("", exact, fits, shows=~same_values(found, sample.got))
+        matches = same_values(found, sample.expected)
+        is_repaired = sample.far & ~sample.is_far(found)
+        fits = matches | is_repaired | nearly_equal(found, sample.exact, error)
+        prediction = Prediction("", matches, fits, affected=~same_values(found, sample.got))
         yield _as_layout(prediction, text, "Check the strides and offsets of loads and stores.")
 
 
@@ -102,10 +109,11 @@ def _misreading_effect(written: FloatFormat, read: FloatFormat) -> str:
 
 
 def _misread(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
+    """Tries the other byte order, and each pair of formats that have the same width."""
     sample, fmt = observed.sample, observed.sample.fmt
     if fmt.width in (16, 32):
         swapped = from_bits(to_bits(sample.expected, fmt).byteswap(), fmt)
-        prediction = predicting(sample, swapped, "")
+        prediction = predict_values(sample, swapped, "")
         yield _as_layout(prediction, "with their bytes swapped", "Check the byte order.")
     in_use = {fmt, *(tensor.narrow_format for tensor in sample.reference.tensors)}
     advice = "Use one format on both sides, or convert the values."
@@ -117,17 +125,17 @@ def _misread(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
                 f" {_misreading_effect(written, read)}. {advice}"
             )
             where = f"the same bits, read as {read.name} instead of {written.name}"
-            yield replace(predicting(sample, values, message), where=where)
+            yield replace(predict_values(sample, values, message), where=where)
 
 
 def layout(observed: Observation[ReferenceSample]) -> Iterator[Prediction]:
-    blamed = observed.to_explain & observed.sample.is_distinct
-    gross = np.flatnonzero(blamed & observed.sample.far)
-    # On smooth data, a shift could pass for an error of one step.
-    if 2 * gross.size <= how_many(blamed):
+    """The values are right, but they are in other places, or their bits are misread."""
+    errors = observed.to_explain & observed.sample.is_distinct
+    far = np.flatnonzero(errors & observed.sample.far)
+    if far.size <= thresholds.MIN_FAR_SHARE * how_many(errors):
         return
-    if gross.size > 1:
-        yield from _moved(observed, gross)
-    # Zero has the same bits in every format, so zeros say nothing of one.
-    if observed.sample.got[gross].any():
+    if far.size > 1:
+        yield from _moved(observed, far)
+    # Zero has the same bits in every format, so zeros are no evidence of misread bits.
+    if observed.sample.got[far].any():
         yield from _misread(observed)

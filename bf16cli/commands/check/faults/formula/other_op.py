@@ -1,12 +1,12 @@
-"""The mistake of computing a similar op, or the right one on other inputs."""
+"""The fault of computing a similar op, or the right one on other inputs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from bf16cli.commands.check.faults.formula.steps import closely
+from bf16cli.commands.check.faults.formula.replay import replay, replay_closely
 from bf16cli.commands.check.faults.model import Observation
-from bf16cli.commands.check.faults.prediction import Prediction, loosely, predicting
+from bf16cli.commands.check.faults.prediction import Prediction, predict_range, predict_values
 from bf16cli.errors import InputError
 from bf16cli.ops import bounds, catalogue
 from bf16cli.ops.call import Call, bind
@@ -17,8 +17,8 @@ from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.reference.formula.error_bound import bounded
 from bf16cli.reference.formula.reference import FormulaSample
 
-# Each pair of inputs takes a replay.
-_MOST_SWAPPED = 4
+# Only the first few inputs are swapped, since each pair takes a replay.
+_MAX_SWAPPED = 4
 
 
 def _names_like(op: Op) -> list[str]:
@@ -27,6 +27,7 @@ def _names_like(op: Op) -> list[str]:
 
 
 def _calls_like(bound_call: BoundCall) -> Iterator[tuple[str, Call]]:
+    """The ops that are often confused with this one, each called on the same inputs."""
     call = bound_call.call
     for like in _names_like(call.op):
         try:
@@ -47,7 +48,7 @@ def _in_place_of_the_op(observed: Observation[FormulaSample]) -> Iterator[Predic
         message = (
             f"The kernel computes {like}, not {call.op.name}. Check it as {like}, or change it."
         )
-        # The norms mean the same by eps, but two activations do not by alpha.
+        # Every norm's eps means the same, so it carries over. An activation's alpha does not.
         given = call.variant.parameters if call.op.reduces else {}
         parameters = tuple((key, given.get(key, own)) for key, own in other.parameters.items())
         fused = replace(bound_call.fused, root=other.formula.root, parameters=parameters)
@@ -56,20 +57,22 @@ def _in_place_of_the_op(observed: Observation[FormulaSample]) -> Iterator[Predic
         )
         in_f32 = (replace(fused, root=other.node(form)) for form in other.forms.in_f32)
         for evaluation in (fused, ideal, *in_f32):
-            yield closely(observed, evaluation, message)
+            yield replay_closely(observed, evaluation, message)
         if not sample.far.any():
             continue
-        # A framework's kernel for the other op rounds its steps.
+        # A framework's kernel for the other op rounds each of its operations.
         for form in other.forms.narrow_by_system:
             evaluation = replace(fused, root=other.node(form))
-            yield closely(observed, evaluation.under(compute=Compute.STEPWISE), message)
-            reached = sample.reference_sample.run(bounded(evaluation, RoundingModel.STEPS))
-            fits, shows = bounds.holds(reached, sample.got), ~bounds.holds(reached, sample.expected)
-            if shows.any():
-                yield replace(loosely(fits, shows, message), is_fitted=True)
+            yield replay_closely(observed, evaluation.under(compute=Compute.STEPWISE), message)
+            interval = sample.reference_sample.run(bounded(evaluation, RoundingModel.STEPS))
+            fits = bounds.holds(interval, sample.got)
+            affected = ~bounds.holds(interval, sample.expected)
+            if affected.any():
+                yield replace(predict_range(fits, affected, message), is_fitted=True)
 
 
 def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
+    """The same for one operation inside a formula."""
     op = catalogue.find(node.function, len(node.args)) if node.args else None
     if op is None:
         return
@@ -91,13 +94,13 @@ def _inside_the_formula(observed: Observation[FormulaSample]) -> Iterator[Predic
             for compute in Compute:
                 meant = reference_sample.bound_call.evaluation(compute).under(wide_factors=True)
                 values = reference_sample.run(replace(meant, root=root))
-                yield predicting(sample, values, message, reference_sample.run(meant))
+                yield predict_values(sample, values, message, reference_sample.run(meant))
 
 
 def _other_inputs(call: Call) -> Iterator[tuple[dict[Node, Node], str]]:
-    """What a kernel may have in place of some inputs, and how to say so."""
+    """What a kernel may use in place of some inputs, each with its message."""
     data = [name(i.name) for i in call.inputs if i.role in (Role.DATA, Role.TARGET) and i.is_cast]
-    for a, b in combinations(data[:_MOST_SWAPPED], 2):
+    for a, b in combinations(data[:_MAX_SWAPPED], 2):
         yield {a: b, b: a}, f"The kernel has {a.text} and {b.text} the other way round."
     if WEIGHT in call.inputs:
         weight = name(WEIGHT.name)
@@ -110,12 +113,13 @@ def _on_other_inputs(observed: Observation[FormulaSample]) -> Iterator[Predictio
     fused = observed.reference_sample.bound_call.fused
     for others, message in _other_inputs(observed.reference_sample.bound_call.call):
         evaluation = replace(fused, root=substitute(fused.root, others))
-        prediction = predicting(observed.sample, observed.reference_sample.run(evaluation), message)
-        if (prediction.shows & observed.sample.far).any():
+        prediction = replay(observed, evaluation, message)
+        if (prediction.affected & observed.sample.far).any():
             yield prediction
 
 
 def other_op(observed: Observation[FormulaSample]) -> Iterator[Prediction]:
+    """The kernel computes a similar op, has one inside its formula, or mixes up its inputs."""
     yield from _in_place_of_the_op(observed)
     if observed.sample.far.any():
         yield from _on_other_inputs(observed)
