@@ -14,8 +14,8 @@ import torch
 import transformers as hf
 
 import bf16cli
-from bf16cli.commands.trace import budget
-from bf16cli.commands.trace.runs import Run
+from bf16cli.commands.trace.measurement import memory
+from bf16cli.dispatch.runs import NarrowRun
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from commands.trace import planted
@@ -87,14 +87,14 @@ def timed_trace(model, inputs, dtype):
     Those are timed where they run, since a processor without bf16 arithmetic makes them so slow
     that the noise of a separate timing would hide the rest.
     """
-    compute, kernels = Run.compute, []
+    compute, kernels = NarrowRun.compute, []
 
     def timed_compute(*args):
         result, seconds = timed(compute, *args)
         kernels.append(seconds)
         return result
 
-    with mock.patch.object(Run, "compute", timed_compute):
+    with mock.patch.object(NarrowRun, "compute", timed_compute):
         report, whole = timed(bf16cli.trace, model, (), inputs, dtype=dtype)
     return report, whole, sum(kernels)
 
@@ -111,17 +111,17 @@ def measure(name):
     forward = min(timed(model, **inputs)[1] for _ in range(5))
 
     before = peak_megabytes()
-    with mock.patch.object(budget, "tape_bytes", wraps=budget.tape_bytes) as estimate:
+    with mock.patch.object(memory, "tape_bytes", wraps=memory.tape_bytes) as estimate:
         report, *first = timed_trace(model, inputs, dtype)
-    memory = peak_megabytes() - before
-    foreseen = budget.tape_bytes(*estimate.call_args.args) / 1e6
+    used = peak_megabytes() - before
+    foreseen = memory.tape_bytes(*estimate.call_args.args) / 1e6
     copy = sum(weight.numel() * 2 for weight in model.parameters()) / 1e6
 
     _, *second = timed_trace(model, inputs, dtype)
     cost = min(whole - narrow for whole, narrow in (first, second))
     print(
         f"{report}\n\n{name}: {cost:.2f} s beside the narrow calls, which is {cost / forward:.1f}"
-        f" f32 passes of {forward:.4f} s; {memory:,.0f} MB more memory, where {copy:,.0f} MB is the"
+        f" f32 passes of {forward:.4f} s; {used:,.0f} MB more memory, where {copy:,.0f} MB is the"
         f" narrow copy and {foreseen:,.0f} MB was foreseen\n"
     )
 

@@ -20,9 +20,8 @@ GATE_FAILED = 1
 
 
 class Terminal(Reporter):
-    def __init__(self, has_bar: bool, says_notes: bool = True) -> None:
+    def __init__(self, has_bar: bool) -> None:
         super().__init__()
-        self._says_notes = says_notes
         self._bar: DelayedBar | None = None
         if has_bar:
             from bf16cli.report import progress
@@ -30,7 +29,7 @@ class Terminal(Reporter):
             self._bar = progress.DelayedBar()
 
     def note(self, message: str) -> None:
-        if self._says_notes and message not in self.notes:
+        if message not in self.notes:
             print(f"Note: {printable(as_flags(message))}", file=sys.stderr)
         super().note(message)
 

@@ -28,7 +28,7 @@ def trace(
       bf16 trace --dtype f16 --plot shares.png infer.py
       bf16 trace --max-error kl=1e-3 --json generate.py
     """
-    from bf16cli.cli.script_launch import trace_script
+    from bf16cli.commands.trace.script.launch import trace_script
 
     # The script shares the terminal, so only its own process knows when a bar would do no harm.
     answer(trace_script, words, options, as_json, has_bar=False)

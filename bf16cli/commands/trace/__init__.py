@@ -1,13 +1,18 @@
-"""Attributes the error at a model's output to its ops. Only this package runs PyTorch.
+"""`trace`: which op of a PyTorch model is to blame for the error at its output.
 
-`explain.py` goes through the steps. The words that the package uses:
+`run.py` has the main flow for one call of a model. Its stages are the subfolders:
 
-- narrow: bf16 or f16. Wide is f32.
+- `measurement/` runs the call in f32 and in the narrow format, and compares the outputs.
+- `recording/` runs it with shadows (see `bf16cli.dispatch`), and keeps a tape of each op's error.
+- `attribution/` shares the output's error out among the ops, and finds the cause and a remedy.
+- `script/` runs a user's script, and applies that flow to each of its model calls.
+
+The terms that the package uses:
+
 - site: something that can be blamed, which is one call of an op or the cast of one tensor.
-- shadow: the value that a tensor of the narrow run would have in f32.
-- own error: an op's result, less what the op gives in f32 on the same arguments.
-- drift: the relative error of a result against its shadow, with all earlier errors in it.
-- slope: the share of the output's error that a change of 1 in an element would have.
+- local error: an op's result, less what the op gives in f32 on the same arguments.
+- accumulated error: the relative error of a result against its shadow. It includes earlier errors.
+- gradient: how much of the output's error a change of 1 in an element would account for.
 - share: a site's part of the output's error. The shares should add up to 1.
-- harm: a module's part of the output's error, counted in roundings of the output.
+- error in roundings: an error as a multiple of what one rounding of the output would cause.
 """

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack
 
 from bf16cli.commands.trace.options import TraceKeywords, TraceSettings
 from bf16cli.commands.trace.plot import share_figure
-from bf16cli.commands.trace.record import ErrorGate, TraceRecord
+from bf16cli.commands.trace.record import MaxErrorResult, TraceRecord
 from bf16cli.commands.trace.screen import show_trace
 from bf16cli.errors import InputError
 from bf16cli.random_state import random_state_kept
@@ -35,7 +35,7 @@ class TraceReport(Report, TraceRecord):
 def report_on(
     find: Callable[[_Settings, Reporter], TraceRecord], session: Session[_Settings]
 ) -> TraceReport:
-    """Checks the options, has `find` make the trace, and then applies the gate and plots."""
+    """Checks the options, has `find` make the trace, and then applies `max_error` and plots."""
     if find_spec("torch") is None:
         raise InputError("trace needs the torch extra. Install it with: pip install torch")
     session.plot_destination()
@@ -46,7 +46,7 @@ def report_on(
             passed = all(limits.allows(error.limit_name, error.value) for error in record.worst)
         else:
             passed = False
-        record = replace(record, gate=ErrorGate(limits.given, passed))
+        record = replace(record, gate=MaxErrorResult(limits.given, passed))
     session.save_plot(lambda: share_figure(record))
     return TraceReport.of(record, notes=session.reporter.notes, _top=session.top)
 
@@ -69,11 +69,11 @@ def trace(
     arguments = args if type(args) in (tuple, list) else (args,)
 
     def find(settings: TraceSettings, reporter: Reporter) -> TraceRecord:
-        from bf16cli.commands.trace.explain import explain
-        from bf16cli.commands.trace.traced_call import Subject
+        from bf16cli.commands.trace.measurement.traced_call import TracedCall
+        from bf16cli.commands.trace.run import explain
 
         dtype = settings.dtype.name if settings.dtype else None
-        return explain(Subject(model, arguments, kwargs or {}), dtype, settings.metric, reporter)
+        return explain(TracedCall(model, arguments, kwargs or {}), dtype, settings.metric, reporter)
 
     with random_state_kept(), open_session(TraceSettings.parse(options)) as session:
         return report_on(find, session)

@@ -1,50 +1,74 @@
-"""The findings that blame nobody: what else a reader of a trace must know."""
+"""The findings that are not causes. `attribution/causes.py` has those that are."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from bf16cli.commands.trace.naming import module_text, site_text
-from bf16cli.commands.trace.tape import Site
+from bf16cli.commands.trace.sites import Site
+from bf16cli.dispatch.values import NARROW
+from bf16cli.errors import InputError
 from bf16cli.formats.printing import rough
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.text import counted, listed
 
 
+class SharesFlaw(NamedTuple):
+    """Why the shares do not explain the error: they cancel, or their total is far from 1."""
+
+    total: float
+    do_cancel: bool
+
+
+def fails_in_format(failure: InputError) -> Finding:
+    message, *details = failure.args
+    return Finding(Id.FAILS_IN_FORMAT, 1, f"{message} {': '.join(details)}")
+
+
+def not_shared_out(refusal: InputError) -> Finding:
+    """For a script's call that was measured, but could not be recorded."""
+    return Finding(Id.UNEXPLAINED, 1, " ".join(refusal.args))
+
+
 def not_finite(site: Site, count: int) -> Finding:
     return Finding(
-        "not-finite",
+        Id.NOT_FINITE,
         count,
         f"The output has {counted(count, 'NaN or inf', 'NaNs or infs')} where f32 has none."
         f" That begins at {site_text(site)}.",
     )
 
 
-def not_finite_in_both(spoiled: str | None) -> Finding:
-    """`spoiled` names a tensor that came with a NaN or inf, perhaps from narrow arithmetic."""
+def not_finite_in_both(earlier: str | None) -> Finding:
+    """`earlier` names a tensor that came with a NaN or inf, perhaps from narrow arithmetic."""
     message = "The output has NaN or inf in f32 too, on the same weights and inputs."
-    if spoiled:
+    if earlier:
         message += (
-            f" There was one in {spoiled} before the call. A cast, an optimizer's step or other"
+            f" There was one in {earlier} before the call. A cast, an optimizer's step or other"
             " narrow arithmetic may have made it, and that was not examined."
         )
-    return Finding("not-finite", 1, message)
+    return Finding(Id.NOT_FINITE, 1, message)
 
 
-def unmeasured(names: Sequence[str]) -> list[Finding]:
+def unreadable_outputs(names: Sequence[str]) -> list[Finding]:
     message = (
         f"The values of {listed(names, 3)} cannot be read, so they were not measured. Return plain"
         " tensors, arrays or numbers."
     )
-    return [Finding("not-examined", len(names), message)] if names else []
+    return [Finding(Id.NOT_EXAMINED, len(names), message)] if names else []
 
 
-def shared_state(holders: Sequence[str]) -> list[Finding]:
-    """`holders` says what each one is that a run used and that could not be put back."""
+def unrestorable_state(holders: Sequence[str]) -> list[Finding]:
+    """`holders` describes each thing that a run used and that could not be restored."""
     message = (
-        f"The model keeps state that trace cannot put back: {listed(holders, 3)}. Trace's extra"
+        f"The model keeps state that trace cannot restore: {listed(holders, 3)}. Trace's extra"
         " runs changed it, so the error may be wrong, and so may the model's later results. Keep"
         " that state in a list, a dict or an attribute of the model."
     )
-    return [Finding("not-examined", len(holders), message)] if holders else []
+    return [Finding(Id.NOT_EXAMINED, len(holders), message)] if holders else []
 
 
 def masks(counts: Mapping[str, int]) -> list[Finding]:
@@ -54,7 +78,7 @@ def masks(counts: Mapping[str, int]) -> list[Finding]:
         f"The error of {listed(list(counts), 2)} leaves out {counted(total, 'value')} far larger"
         " than the rest, as a mask's are. With them the relative error would be smaller."
     )
-    return [Finding("mask", total, message)] if total else []
+    return [Finding(Id.MASK, total, message)] if total else []
 
 
 def gaps(sites: Iterable[Site]) -> list[Finding]:
@@ -63,12 +87,12 @@ def gaps(sites: Iterable[Site]) -> list[Finding]:
     message = (
         f"Gap: {places} cannot be replayed or differentiated in f32. Shares before it are rough."
     )
-    return [Finding("gap", len(found), message)] if found else []
+    return [Finding(Id.GAP, len(found), message)] if found else []
 
 
 def other_draws(site: Site) -> Finding:
     return Finding(
-        "unexplained",
+        Id.UNEXPLAINED,
         1,
         f"The random draws of {site_text(site)} depend on its arguments, so the f32 run drew other"
         " numbers, and the error includes that chance. Trace with that op off, as in eval().",
@@ -81,11 +105,24 @@ def own_casts(sites: Sequence[Site]) -> list[Finding]:
         f"The model names a narrow format itself, at {places}. The f32 run has f32 there too, so"
         " the error counts that rounding, and is not against what model(x) gives in f32."
     )
-    return [Finding("own-cast", len(sites), message)] if sites else []
+    return [Finding(Id.OWN_CAST, len(sites), message)] if sites else []
 
 
-def saturated_outputs(counts: Mapping[str, int], format_name: str) -> list[Finding]:
-    """`counts` says how many values of each output are saturated."""
+def _count_saturated(values: Tensor, reference: Tensor, dtype: Any) -> int:
+    """How many probabilities are exactly 0 or 1 only in `dtype`. Other outputs have none."""
+    if values.shape != reference.shape or reference.min() < 0 or reference.max() > 1:
+        return 0
+    ones = (values == 1) & (reference < 1)
+    # Only an underflow counts. A ReLU gives 0 for larger values too, by an ordinary rounding.
+    zeros = (values == 0) & (reference > 0) & (reference < torch.finfo(dtype).tiny)
+    return int((ones | zeros).sum())
+
+
+def saturated_outputs(
+    got: Mapping[str, Tensor], reference: Mapping[str, Tensor], dtype: Any
+) -> list[Finding]:
+    counts = {n: _count_saturated(got[n], reference[n], dtype) for n in got if n in reference}
+    format_name = NARROW[dtype]
     total, names = sum(counts.values()), [name for name in counts if counts[name]]
     message = (
         f"In {listed(names, 2)}, {format_name} gives exactly 0 or 1 for {counted(total, 'value')}"
@@ -93,43 +130,45 @@ def saturated_outputs(counts: Mapping[str, int], format_name: str) -> list[Findi
         " can be far off. Give the loss the logits, as BCEWithLogitsLoss and CrossEntropyLoss"
         " take them."
     )
-    return [Finding("saturated-output", total, message)] if total else []
+    return [Finding(Id.SATURATED_OUTPUT, total, message)] if total else []
 
 
 def near_zero(site: Site, gain: float) -> Finding:
     return Finding(
-        "near-zero",
+        Id.NEAR_ZERO,
         1,
         f"The terms of {site_text(site)} add up to nearly 0, which makes the relative error"
         f" {rough(gain)} times larger. Trace a larger batch, or the values before that sum.",
     )
 
 
-def unexplained(flaw: str, diverging: str | None, has_culprit: bool) -> Finding:
-    """`flaw` says what is wrong with the shares, and `diverging` in which module that begins."""
-    message = f"The shares {flaw}, so they do not explain this error."
+def unexplained(flaw: SharesFlaw, diverging: str | None, has_culprit: bool) -> Finding:
+    """`diverging` is the module in which the shadows begin to leave the real f32 run."""
+    problem = "cancel each other" if flaw.do_cancel else f"add up to {flaw.total:z.0%}"
+    message = f"The shares {problem}, so they do not explain this error."
     if has_culprit:
-        message = f"The shares {flaw}, so the blame rests on a direct test of the module."
+        message = f"The shares {problem}, so the blame rests on a direct test of the module."
     if diverging is not None:
         message += (
             f" The model computes something else in f32, from {module_text(diverging)} on: look"
             " there for code that depends on the dtype, or that takes values out of PyTorch."
         )
-    return Finding("unexplained", 1, message)
+    return Finding(Id.UNEXPLAINED, 1, message)
 
 
-def uncounted_casts(count: int, buffers: Sequence[str], format_name: str) -> Finding:
+def cast_not_counted(count: int, buffers: Sequence[str], format_name: str) -> Finding:
     message = (
         f"The cast of the weights is not counted: they came in {format_name}, so the f32 run has"
         " the same values. Load the model in f32 to count it."
     )
     if buffers:
         message += f" That goes for its buffers too: {listed(buffers, 2)}."
-    return Finding("cast-not-counted", count, message)
+    return Finding(Id.CAST_NOT_COUNTED, count, message)
 
 
-def varying(names: list[str]) -> list[Finding]:
-    message = "{} differs from one f32 run to the next, as a timing does, so it is not measured."
-    return (
-        [Finding("varying-output", len(names), message.format(listed(names, 2)))] if names else []
+def varying_outputs(names: Sequence[str]) -> list[Finding]:
+    message = (
+        f"{listed(names, 2)} differs from one f32 run to the next, as a timing does, so it is not"
+        " measured."
     )
+    return [Finding(Id.VARYING_OUTPUT, len(names), message)] if names else []

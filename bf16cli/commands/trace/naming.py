@@ -2,7 +2,7 @@
 
 import os
 
-from bf16cli.commands.trace.tape import Site
+from bf16cli.commands.trace.sites import Site
 
 
 def module_text(name: str) -> str:
@@ -12,7 +12,7 @@ def module_text(name: str) -> str:
 
 
 def site_text(site: Site, beside: Site | None = None) -> str:
-    """The module is left out where the sentence has named it for `beside`."""
+    """`beside` is a site that the sentence has named already. Its module is not repeated."""
     if site.tensor:
         return f"the cast of {site.tensor}"
     op = "cast" if site.op == "to_copy" else site.op

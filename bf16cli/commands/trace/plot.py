@@ -10,8 +10,8 @@ from bf16cli.text import printable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FINE, _GUILTY, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
-# As many names fit along the axis, and as many characters of each.
+_MODULE_COLOUR, _CULPRIT_COLOUR, _SUM_COLOUR = "#2a6fbb", "#d1452b", "#555555"
+# How many names fit along the axis, and how many characters of each.
 _NAMES, _NAME_LENGTH = 54, 44
 
 
@@ -22,7 +22,7 @@ def share_figure(record: TraceRecord) -> "Figure":
     by_name = {module.name: module.share for module in record.modules}
     names, places = record.order, range(len(record.order))
     shares = [by_name[name] for name in names]
-    guilty = record.culprit.module if record.culprit else None
+    culprit = record.culprit.module if record.culprit else None
     figure = Figure((11, 6.2), 130, layout="constrained")
     axes = figure.add_subplot()
     summary = f"{record.model} in {record.dtype} · error {error_text(record, record.error.value)}"
@@ -30,13 +30,13 @@ def share_figure(record: TraceRecord) -> "Figure":
         summary += f" · {error_text(record, record.remedy.error_after)} with the remedy"
     figure.suptitle(f"{printable(verdict(record))}\n{printable(summary)}", parse_math=False)
 
-    colours = [_GUILTY if name == guilty else _FINE for name in names]
+    colours = [_CULPRIT_COLOUR if name == culprit else _MODULE_COLOUR for name in names]
     # The edge keeps a bar visible among hundreds.
     axes.bar(places, shares, color=colours, edgecolor=colours, linewidth=0.8)
-    axes.step(places, list(accumulate(shares)), where="mid", color=_GUIDE, label="sum so far")
-    # The largest shares are named first, and then whichever others have room.
+    axes.step(places, list(accumulate(shares)), where="mid", color=_SUM_COLOUR, label="sum so far")
+    # The largest shares are named first, and then whichever others still fit.
     ticks: list[int] = []
-    for place in sorted(places, key=lambda place: (names[place] != guilty, -shares[place])):
+    for place in sorted(places, key=lambda place: (names[place] != culprit, -shares[place])):
         if all(abs(place - other) >= len(names) / _NAMES for other in ticks):
             ticks.append(place)
     labels = [printable(module_label(record, names[place]))[-_NAME_LENGTH:] for place in ticks]

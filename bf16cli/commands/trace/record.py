@@ -6,9 +6,10 @@ from dataclasses import field
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible, Unlisted
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 
-# The metric of an output of integers, booleans or strings: the part of its values that differ.
+# The metric of an output of integers, booleans or strings: the fraction of its values that differ.
 MISMATCH = "mismatch"
 
 
@@ -107,6 +108,8 @@ class Culprit:
     line: int | None
     message: str
     text: str
+    # The id of the finding whose message this is.
+    cause: Unlisted[str]
 
 
 @fast_dataclass
@@ -122,7 +125,7 @@ class Remedy:
 
 
 @fast_dataclass
-class ErrorGate:
+class MaxErrorResult:
     # One limit for every metric, or one for each that is named.
     max_error: float | dict[str, float]
     passed: bool
@@ -138,7 +141,7 @@ class TraceRecord:
     ops: int
     error: OutputError
     outputs: list[NamedError]
-    # The outputs that are caches for a later call, which are only watched for NaN and inf.
+    # The outputs that are caches for a later call, which are only checked for NaN and inf.
     caches: list[str] = field(default_factory=list)
     explained: float = 0.0
     culprit: Culprit | None = None
@@ -151,10 +154,10 @@ class TraceRecord:
     call: Omissible[ScriptCall] = None
     calls: Calls = field(default_factory=lambda: Calls(count=1, examined=1))
     # The largest error in each metric, over all the calls that were examined. A mismatch is
-    # pooled over them, and its `call` is the one in which the largest part differs.
+    # pooled over them, and its `call` is the one in which the largest fraction differs.
     worst: list[CallError]
     not_finite: NotFinite | None
-    gate: Omissible[ErrorGate] = None
+    gate: Omissible[MaxErrorResult] = None
     # The name of each module's class, under the module's name.
     classes: Unlisted[Mapping[str, str]] = field(default_factory=dict)
     # The modules' names in the order of their first op.
@@ -167,16 +170,16 @@ class TraceRecord:
     @property
     def is_complete(self) -> bool:
         """Whether all that was asked about was examined."""
-        return all(finding.id != "not-examined" for finding in self.findings)
+        return all(finding.id != Id.NOT_EXAMINED for finding in self.findings)
 
     @property
     def fails_in_format(self) -> bool:
         """Whether a call raises an error in the narrow format, and none in f32."""
-        return any(finding.id == "fails-in-format" for finding in self.findings)
+        return any(finding.id == Id.FAILS_IN_FORMAT for finding in self.findings)
 
     @property
     def has_fault(self) -> bool:
-        """Whether the trace fails, whatever the gate is."""
+        """Whether the trace fails, whatever `max_error` is."""
         return self.has_not_finite_fault or self.fails_in_format
 
     @property
@@ -187,4 +190,4 @@ class TraceRecord:
     def is_explained(self) -> bool:
         if math.isinf(self.error.value) and not self.culprit:
             return False
-        return all(finding.id != "unexplained" for finding in self.findings)
+        return all(finding.id != Id.UNEXPLAINED for finding in self.findings)

@@ -10,13 +10,14 @@ from rich.text import Text
 
 from bf16cli.commands.trace.record import (
     MISMATCH,
-    ErrorGate,
+    MaxErrorResult,
     NotFinite,
     Remedy,
     ScriptCall,
     TraceRecord,
 )
 from bf16cli.formats.printing import rough
+from bf16cli.report.ids import Id
 from bf16cli.report.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, styled
 from bf16cli.text import counted, joined, listed, printable
 
@@ -29,7 +30,7 @@ _SCRIPT_SCOPE = (
     "Only forward calls of models were examined: not the code between them, a loss outside them,"
     " the backward pass or the optimizer."
 )
-_NO_CARRY = " Each call got the script's own inputs, so errors did not carry over."
+_ERRORS_DO_NOT_CARRY = " Each call got the script's own inputs, so errors did not carry over."
 # A smaller share is not worth a row.
 _LEAST_SHARE = 0.005
 # What stands before a row's name: the indent, the share and its bar.
@@ -64,7 +65,7 @@ def error_text(record: TraceRecord, value: float, metric: str | None = None) -> 
 
 
 def _saturates(record: TraceRecord) -> bool:
-    return any(finding.id == "saturated-output" for finding in record.findings)
+    return any(finding.id == Id.SATURATED_OUTPUT for finding in record.findings)
 
 
 def _mismatched(record: TraceRecord) -> str | None:
@@ -123,7 +124,7 @@ def _clipped(text: str, width: int) -> str:
 
 
 def _folded(names: Sequence[str], which: int) -> str:
-    """Folds the first, second or third number of each name, by `which`."""
+    """Joins the names that differ only in one number: their first, second or third, by `which`."""
     layers: dict[tuple[str, str], list[str]] = {}
     for name in names:
         # Text and numbers alternate.
@@ -162,16 +163,16 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
     )
 
 
-def _limits(record: TraceRecord, gate: ErrorGate) -> dict[str, float]:
-    if isinstance(gate.max_error, dict):
-        return gate.max_error
-    return {error.limit_name: gate.max_error for error in record.worst}
+def _limits(record: TraceRecord, result: MaxErrorResult) -> dict[str, float]:
+    if isinstance(result.max_error, dict):
+        return result.max_error
+    return {error.limit_name: result.max_error for error in record.worst}
 
 
-def _gate_text(record: TraceRecord, gate: ErrorGate) -> Cell:
-    limits = _limits(record, gate)
+def _max_error_text(record: TraceRecord, result: MaxErrorResult) -> Cell:
+    limits = _limits(record, result)
     sizes = joined([error_text(record, limit, metric) for metric, limit in limits.items()])
-    if gate.passed:
+    if result.passed:
         return styled(f"PASS: within the limit of {sizes}", GOOD)
     if record.has_not_finite_fault:
         return styled("FAIL: an output has NaN or inf", BAD)
@@ -195,8 +196,8 @@ def _other_errors(record: TraceRecord) -> Iterator[str]:
         is_shown = (error.call, error.name) == (shown, record.output)
         has_no_limit = record.gate and error.limit_name not in _limits(record, record.gate)
         is_new_nan = math.isinf(error.value) and record.has_not_finite_fault
-        is_told = is_shown or (is_new_nan and math.isinf(record.error.value))
-        if has_no_limit or not is_told:
+        is_in_summary = is_shown or (is_new_nan and math.isinf(record.error.value))
+        if has_no_limit or not is_in_summary:
             size = error_text(record, error.value, error.metric)
             if error.metric == MISMATCH:
                 size = f"{size} of its values different from f32's"
@@ -219,7 +220,10 @@ def _calls_text(record: TraceRecord, call: ScriptCall) -> str:
         )
         return text + f" The others were not cast to {record.dtype}." * is_copy
     done = f"All {count:,}" if examined == count else f"{examined:,} of {count:,}"
-    return f"{done} examined. This report explains call {call.number:,}." + _NO_CARRY * is_copy
+    return (
+        f"{done} examined. This report explains call {call.number:,}."
+        + _ERRORS_DO_NOT_CARRY * is_copy
+    )
 
 
 def _not_finite_text(found: NotFinite) -> str:
@@ -241,7 +245,7 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         rows = [("error", f"There is no output in {record.dtype} to compare with f32.")]
     rows += [("", text) for text in _other_errors(record)]
     if record.gate:
-        rows.append(("gate", _gate_text(record, record.gate)))
+        rows.append(("gate", _max_error_text(record, record.gate)))
     if culprit:
         op = "cast" if culprit.op == "to_copy" else culprit.op
         rows.append(("where", f"{_place(culprit.file, culprit.line)}, {op}"))
@@ -270,17 +274,17 @@ def _shares(screen: Screen, title: str, rows: Sequence[tuple[float, str, str]], 
         return
     screen.gap()
     screen.line(faint(title))
-    room = screen.width - _LEAD
+    name_width = screen.width - _LEAD
     for share, name, detail in shown:
         name = printable(name)
-        name = name if len(name) <= room else "..." + name[3 - room :]
-        rest = room - len(name) - 2
+        name = name if len(name) <= name_width else "..." + name[3 - name_width :]
+        rest = name_width - len(name) - 2
         ending = faint("  " + _clipped(detail, rest)) if rest >= _LEAST_DETAIL else Text()
         screen.line(f"{share:4.0%}  ", bar(min(share, 1)), "  ", name, ending)
 
 
 def _other_modules(screen: Screen, rows: Sequence[tuple[float, str, str]], top: int) -> None:
-    """The row that makes those above it add up. Shares that offset others make it negative."""
+    """One row for all modules that have none. It is negative if their errors offset others."""
     shown = sum(row[0] >= _LEAST_SHARE for row in rows[:top])
     rest = sum(row[0] for row in rows[shown:])
     if shown and abs(rest) >= _LEAST_SHARE:
@@ -300,8 +304,9 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()
     screen.facts(_summary(record, screen.width - len("  remedy  ")))
-    told = record.culprit.message if record.culprit else None
-    screen.findings([finding for finding in record.findings if finding.message != told])
+    # The summary has given the culprit's cause already.
+    cause = record.culprit.cause if record.culprit else None
+    screen.findings([finding for finding in record.findings if finding.id != cause])
     modules = [(row.share, module_label(record, row.name), "") for row in record.modules]
     _shares(screen, f"Shares by module (they add up to {record.explained:.0%})", modules, top)
     _other_modules(screen, modules, top)

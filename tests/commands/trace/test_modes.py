@@ -21,9 +21,9 @@ from bf16cli.reporter import Reporter
 torch = pytest.importorskip("torch")
 from commands.trace import planted, zoo  # noqa: E402
 
-from bf16cli.commands.trace import budget  # noqa: E402
-from bf16cli.commands.trace.survey import Survey  # noqa: E402
-from bf16cli.commands.trace.traced_call import Subject  # noqa: E402
+from bf16cli.commands.trace.measurement import memory  # noqa: E402
+from bf16cli.commands.trace.measurement.traced_call import TracedCall  # noqa: E402
+from bf16cli.commands.trace.script.survey import Survey  # noqa: E402
 
 nn = torch.nn
 pytestmark = pytest.mark.usefixtures("torch")
@@ -260,13 +260,13 @@ def test_f32_is_true_f32_and_no_setting_of_the_process_changes():
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_copy_of_the_weights_is_freed_without_the_garbage_collector(monkeypatch, fails):
     """Or a long script would hold a copy for each of many calls."""
-    copies, cast = [], Subject.cast
+    copies, cast = [], TracedCall.cast
 
-    def noting(subject, dtype):
-        cast(subject, dtype)
-        copies.extend(weakref.ref(value.untyped_storage()) for value in subject.narrow.values())
+    def noting(traced, dtype):
+        cast(traced, dtype)
+        copies.extend(weakref.ref(value.untyped_storage()) for value in traced.narrow.values())
 
-    monkeypatch.setattr(Subject, "cast", noting)
+    monkeypatch.setattr(TracedCall, "cast", noting)
     model = nn.Sequential(nn.Linear(8, 8), zoo.Apply(lambda x: x @ torch.ones(8) if fails else x))
     survey = Survey(None, None, lambda *_: True, lambda: nullcontext(Reporter()))
     gc.disable()
@@ -395,7 +395,7 @@ def test_sparse_and_float8_tensors(layer, is_gap):
 
 
 def test_our_own_failure_is_not_the_models(monkeypatch):
-    monkeypatch.setattr("bf16cli.commands.trace.recorder.Recorder.returned", None)
+    monkeypatch.setattr("bf16cli.commands.trace.recording.recorder.Recorder.on_module_return", None)
     with pytest.raises(bf16cli.InputError, match="no fault of the model"):
         bf16cli.trace(nn.Linear(3, 3), torch.ones(3))
 
@@ -493,13 +493,13 @@ def test_a_compiled_model_is_traced_uncompiled():
     ("free", "advice"), [(1e3, "fewer layers"), (3e6, r"\(8, 3, 32, 32\)\. Shorten .* to 1/\d+")]
 )
 def test_it_refuses_before_memory_runs_out(monkeypatch, free, advice):
-    assert budget.free_bytes(torch.device("cpu")) > 1e8
-    monkeypatch.setattr(budget, "free_bytes", lambda device: free)
+    assert memory.free_bytes(torch.device("cpu")) > 1e8
+    monkeypatch.setattr(memory, "free_bytes", lambda device: free)
     with pytest.raises(bf16cli.InputError, match=advice):
         bf16cli.trace(*zoo.case("convnet")[:2])
 
 
-def test_progress_goes_to_the_host_and_nothing_is_printed(capsys):
+def test_progress_goes_to_the_reporter_and_nothing_is_printed(capsys):
     reporter, told = Reporter(), []
     reporter.progress = lambda *update: told.append(update)
     bf16cli.trace(*zoo.case("convnet")[:2], reporter=reporter)

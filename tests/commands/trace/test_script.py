@@ -108,8 +108,8 @@ model, x = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)), torch.randn(16, 3
 # The outer call waits for a model that is not among its submodules.
 IN_ANOTHER_THREAD = """
 from concurrent.futures import ThreadPoolExecutor
-from bf16cli.commands.trace import hooks as watching
-watching._PATIENCE = 0.01
+from bf16cli.commands.trace.script import hooks
+hooks._WAIT_SECONDS = 0.01
 class Outer(nn.Module):
     def forward(self, y): return y + 0 * ThreadPoolExecutor().submit(model, x).result().to(y.dtype)
 Outer()(x / 1024)
@@ -253,7 +253,8 @@ def test_a_call_that_raises_only_in_the_format_fails(run, before):
 def test_a_call_too_large_to_explain_is_still_measured(run):
     source = (
         SMALL,
-        "from bf16cli.commands.trace import budget; budget._PER_OP = 1e15; model(x * 1e5)",
+        "from bf16cli.commands.trace import thresholds; thresholds.BYTES_PER_OP = 1e15;"
+        " model(x * 1e5)",
     )
     status, report = reported(run(source, "--json", "--dtype", "f16"))
     assert (status, report["findings"][0]["id"], report["modules"]) == (1, "unexplained", [])
@@ -322,7 +323,11 @@ def test_other_commands_do_not_load_what_runs_a_script():
     code = "import sys, bf16cli.cli.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "bf16cli.cli.trace" in loaded
-    assert not {"pickle", "bf16cli.cli.script", "bf16cli.commands.trace.record"} & set(loaded)
+    assert not {
+        "pickle",
+        "bf16cli.commands.trace.script.process",
+        "bf16cli.commands.trace.record",
+    } & set(loaded)
 
 
 @pytest.mark.parametrize(

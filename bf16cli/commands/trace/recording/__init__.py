@@ -1,0 +1,1 @@
+"""Records the error that each op of a narrow run makes."""

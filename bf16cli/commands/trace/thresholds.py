@@ -1,0 +1,168 @@
+"""Every number that decides what `trace` measures, blames or advises.
+
+A judgement was fitted to the small models of the tests, on which `benchmarks/trace_score.py` scores
+the whole set. `bf16cli/dispatch/thresholds.py` has the two numbers that decide what a shadow is.
+"""
+
+# Which output is measured, and how
+
+# An output with fewer values has a relative error that is mostly chance. The L2 error of n values
+# varies by about 1/sqrt(2n) of itself, which is 18% at 16 values.
+FEW_VALUES: int = 16
+# From this many values on, chance hardly matters: by the same formula it is 2%.
+MANY_VALUES: int = 1000
+# Another output is explained in place of the first if its error is over this many times larger.
+# A judgement: outputs of one correct model often differ by a factor of 2.
+OTHER_OUTPUT_FACTOR: float = 4
+# A logit this far below the largest of its row is masked. A judgement: exp(-104) is already 0 in
+# f32, and the usual masks for logits are -1e4 or lower.
+MASKED_LOGIT_DISTANCE: float = 1e3
+# Logits that share an offset are taken to have at least this standard deviation, when their KL is
+# converted to a relative error. A judgement: a change of 1 changes a probability by a factor of e.
+MIN_LOGIT_DEVIATION: float = 1.0
+# A Python float that differs by more than this fraction between f32 runs is not a result. It is
+# about 100 times f32's epsilon, which allows for sums that are taken in another order.
+VARYING_FLOAT_TOLERANCE: float = 1e-5
+# How many more f32 runs look for such a float. A judgement: two timings may agree by chance.
+VARYING_FLOAT_RERUNS: int = 2
+
+# Masks, whose large values would hide all other error
+
+# The smallest size of a mask's value. Masks in use run from Swin's -100 to f32's lowest number.
+MIN_MASK_SIZE: float = 100
+# Masked values lie within this factor of the largest, which allows three masks to be added up.
+MASK_SIZE_RANGE: float = 4
+# No unmasked value may come within this factor of the largest. About a third of normal values lie
+# between 1/16 and 1/4 of their largest, so 64 of them leave that range empty once in 1e11 times.
+MASK_SEPARATION: float = 16
+MIN_VALUES_FOR_MASK_SEPARATION: int = 64
+# The factor for fewer values. Of two normal values, one is this much smaller once in 200 times.
+MASK_SEPARATION_ON_FEW: float = 256
+
+# Memory
+
+# A trace's peak memory is estimated as so many bytes for each byte that the ops of an f32 run
+# return, and so many for each op. Both are a little over the most that
+# `benchmarks/trace_models.py` measures.
+BYTES_PER_RESULT_BYTE: int = 4
+BYTES_PER_OP: int = 20_000
+
+# Recording
+
+# How many elements of each result are kept for finding causes. A fraction or a bias that is
+# estimated from n elements is off by about 1/sqrt(n), which is 3% here.
+SAMPLE_SIZE: int = 1024
+# Past this accumulated error, a secant is used in place of the derivative. A judgement: the
+# midpoint derivative is off by about the square of the error, times the op's curvature.
+MAX_ERROR_FOR_DERIVATIVE: float = 0.05
+# A discontinuous op's result has jumped where it moved over this many times as far as its argument.
+# Between their jumps, ops such as floor and remainder have a derivative of 0 or 1.
+JUMP_FACTOR: float = 2
+# A module's shadow has left the real f32 run if their relative L2 distance is over this. It is
+# about 1,000 times f32's epsilon, which allows for other orders of summation in many layers.
+MIN_DIVERGENCE: float = 1e-4
+# The divergence begins at the first module that has over this fraction of the largest. A judgement.
+DIVERGENCE_ONSET: float = 0.1
+
+# Who is to blame
+
+# The relative L2 error of one rounding, in units of the format's epsilon. An error that is uniform
+# over a step has an rms of 1/sqrt(12) steps, and dividing by mantissas from 1 to 2 makes that 0.21.
+ROUNDING_PER_EPSILON: float = 0.21
+# A module is blamed only if its error is worth this many roundings of the output. A judgement: a
+# correct module is seldom worth more than 3.
+MIN_ROUNDINGS: float = 4
+# The same for a module with a defect, such as an overflow, which would do more damage on other
+# inputs. A judgement: it must still exceed the output's own rounding.
+MIN_ROUNDINGS_WITH_DEFECT: float = 1.5
+# From this many roundings on, an error is a fault even if no remedy lowers it, and an argument is
+# too far off for a flipped decision to take the blame. A judgement: 4 times MIN_ROUNDINGS.
+GROSS_ROUNDINGS: float = 16
+# The least share for which a module is blamed: with only a rounding, with a cause, with a defect.
+# With a cause less is needed, because a cancellation also enlarges the shares of the ops before
+# it. These are judgements.
+MIN_SHARE: float = 0.4
+MIN_SHARE_WITH_CAUSE: float = 0.2
+MIN_SHARE_WITH_DEFECT: float = 0.1
+# n ordinary roundings add up to about sqrt(n). An op in a loop must have this many times that
+# error. A judgement, which keeps the tests' recurrent models from being blamed.
+LOOP_MARGIN: float = 1.5
+# Layers that run the same code are judged together if each has this fraction of the worst one's
+# share. A judgement: a quarter of the share is half of the L2 error.
+SIMILAR_LAYER_FRACTION: float = 0.25
+# The least share for which another module is kept in f32 along with the culprit, and the same for
+# one that runs the culprit's code and so has its fault. These are judgements.
+MIN_CONTRIBUTOR_SHARE: float = 0.15
+MIN_SAME_CODE_SHARE: float = 0.01
+# A plain rounding under GROSS_ROUNDINGS is a fault only if a remedy leaves at most this fraction of
+# the error. A judgement: in a deep model, the output is sensitive to every early rounding.
+MAX_ERROR_LEFT_BY_PLAIN_ROUNDING: float = 0.5
+
+# Whether the shares can be trusted
+
+# The shares explain the error if their sum is within this of 1. A judgement: in the tests' models
+# that can be explained it is within 0.05.
+SHARE_SUM_TOLERANCE: float = 0.3
+# A module with a share under this offsets so much that the others mean nothing. A judgement, which
+# is fixed by a remainder whose two arguments both have an error.
+MOST_NEGATIVE_SHARE: float = -0.6
+# A random op that multiplies the accumulated error by more than this has drawn other numbers in
+# f32. Its own rounding could multiply that error by only sqrt(2).
+REDRAW_GAIN: float = 2
+# A final sum that multiplies the accumulated error by this much has landed near 0. The same holds.
+NEAR_ZERO_GAIN: float = 2
+# An output of n dot products may be small by chance, so its error is divided by 1 + this / n. A
+# judgement: a normal value is under a tenth of its standard deviation 8% of the time.
+SMALL_OUTPUT_FACTOR: float = 10
+# Flipped decisions and overflows that are not the culprit are reported from this share on. A
+# judgement: 2% of the squared error is 1% of the L2 error.
+MIN_REPORTED_SHARE: float = 0.02
+
+# Causes
+
+# Bias is the mean error over the mean size of the errors. It is 1 for truncation. For rounding to
+# nearest, n errors give a standard deviation of 1.15/sqrt(n), which is 0.14 for 64.
+MIN_BIAS: float = 0.9
+MIN_BIAS_SAMPLES: int = 64
+# Underflow is the cause where this fraction of a tensor's values underflow. A judgement: most
+# tensors have a few tiny values.
+MIN_UNDERFLOW_FRACTION: float = 0.25
+# A running sum needs this many additions in a row. Their roundings add up to sqrt(16), which is
+# MIN_ROUNDINGS.
+MIN_RUNNING_SUM_LENGTH: int = 16
+# An op amplifies a rounding if it multiplies the accumulated error by this much. That makes one
+# rounding worth MIN_ROUNDINGS.
+AMPLIFYING_GAIN: float = 4
+# How many ops after a rounding are searched for one that amplifies it. A judgement: in a one-pass
+# variance, the subtraction comes 2 ops after the square.
+MAX_OPS_TO_AMPLIFIER: int = 4
+
+# Remedies. Fractions of the error are on the scale of the shares: squared L2, or KL.
+
+# Any change rounds the rest of the run afresh, which alone can remove about a fifth of the error.
+# So a remedy may leave at most this fraction, and less under MANY_VALUES, where chance is larger.
+MAX_LEFT_BY_REMEDY: float = 0.78
+MAX_LEFT_BY_REMEDY_ON_FEW: float = 0.5
+# Once no more than this is left, no larger set of modules is tried. A judgement.
+GOOD_REMEDY_LEFT: float = 0.05
+# A larger set must leave this many times less than a smaller one that works. A judgement.
+LARGER_REMEDY_FACTOR: float = 3
+# How many levels are tried: the blamed modules, their parents, and so on. A judgement: each level
+# costs a run, and three reach from a layer through its sublayer to its block.
+REMEDY_LEVELS: int = 3
+# Parents are tried only if the blamed modules hold this share. A judgement: with less, keeping a
+# parent would mostly remove ordinary rounding.
+MIN_SHARE_TO_TRY_PARENTS: float = 0.5
+# To keep a larger fraction of the ops than this is to keep the whole model. A judgement.
+MAX_KEPT_FRACTION: float = 0.9
+# An input is left in f32 if its cast has this share, and is worth MIN_ROUNDINGS. A judgement.
+MIN_INPUT_SHARE: float = 0.01
+
+# The calls of a script
+
+# Each call that is the worst so far is explained, up to this many times. Of n calls whose errors
+# vary by chance, about ln(n) + 0.6 are the worst so far, which is 7.5 of 1,000.
+FREE_EXPLANATIONS: int = 8
+# After those, a call must be this many times worse, or a growing error would have every call
+# explained. This allows 10 more explanations for each factor of 10.
+WORSE_CALL_FACTOR: float = 1.25

@@ -1,0 +1,90 @@
+"""Small functions on tensors: their formats, their layouts, and the trees that hold them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from bf16cli.dispatch.private import has_own_kernels
+
+NARROW = {torch.bfloat16: "bf16", torch.float16: "f16"}
+# For each wide format, the dtypes that are widened and what they become.
+WIDENED_DTYPES = {
+    torch.float32: dict.fromkeys(NARROW, torch.float32),
+    torch.float64: {
+        **dict.fromkeys((*NARROW, torch.float32), torch.float64),
+        torch.complex64: torch.complex128,
+    },
+}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its elements lie in one storage: it is not sparse, nested or a wrapper."""
+    is_ordinary = not has_own_kernels(type(tensor)) and not tensor.is_nested
+    return bool(is_ordinary and tensor.layout is torch.strided and not tensor.is_meta)
+
+
+def has_nan_or_inf(tensor: Tensor) -> bool:
+    """Whether it has a NaN or +inf. -inf does not count, because masks are made of it."""
+    return bool(tensor.numel()) and not tensor.max() < math.inf
+
+
+def is_float8(tensor: Tensor) -> bool:
+    """PyTorch can cast 8-bit floats, but has hardly any arithmetic for them."""
+    return bool(tensor.is_floating_point() and tensor.itemsize == 1)
+
+
+def widened(value: Any, dtype: Any = torch.float32) -> Any:
+    """A tensor or a dtype in the wide format `dtype`, if it is narrower. Anything else as it is."""
+    wider = WIDENED_DTYPES[dtype]
+    if isinstance(value, Tensor):
+        return value.to(dtype=wider[value.dtype]) if value.dtype in wider else value
+    return wider.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def all_widened(tree: Any, dtype: Any) -> Any:
+    return mapped(lambda leaf: widened(leaf, dtype), tree)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def finite_part(tensor: Tensor) -> Tensor:
+    """The tensor with 0 in place of each NaN and inf."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with `change` applied to each leaf."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([mapped(change, item) for item in value])
+    if kind is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(mapped(change, item) for item in value)
+    return change(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def distance(values: Tensor, reference: Tensor) -> float:
+    """The relative L2 error, over the elements that are finite in both."""
+    error, size = float(torch.dist(values, reference)), float(vector_norm(reference))
+    if not error + size < float("inf"):
+        values, reference = values.double(), reference.double()
+        error = float(finite_part(values - reference).norm())
+        size = float(finite_part(reference).norm())
+    return error / size if size else float(error > 0)
