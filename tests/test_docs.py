@@ -9,7 +9,7 @@ from support import EXAMPLES, ROOT
 
 from bf16cli.cli.app import build
 from bf16cli.commands.check.faults.table import CAUSE_ORDER
-from bf16cli.commands.check.findings import HABITS
+from bf16cli.commands.check.findings import FRAMEWORK_BEHAVIOURS
 from bf16cli.commands.op.findings import WATCHES
 from bf16cli.commands.scan.findings import FINDINGS
 
@@ -60,7 +60,7 @@ def test_every_finding_and_cause_is_in_the_manual():
     sources = "".join(path.read_text() for path in (ROOT / "bf16cli").rglob("*.py"))
     ids = set(re.findall(r'(?:Finding|Cause)\(\s*"([\w-]+)"', sources))
     ids |= {watch.id for watch in WATCHES} | {*FINDINGS}
-    ids |= {*CAUSE_ORDER} | {entry.id for entry in HABITS.values()}
+    ids |= {*CAUSE_ORDER} | {entry.id for entry in FRAMEWORK_BEHAVIOURS.values()}
     assert len(ids) > 20
     assert [name for name in sorted(ids) if f"`{name}`" not in MANUAL] == []
 

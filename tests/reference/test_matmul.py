@@ -100,7 +100,7 @@ def test_one_step_beyond_the_allowance_fails():
     got.view(np.uint16).flat[np.abs(C).argmax()] += 1
     report = bf16cli.check("matmul", A, B, got=got)
     assert (report.verdict, report.failures, report.max_steps) == ("fail", 1, 1)
-    assert "further off than a sound kernel's" in " ".join(str(report).split())
+    assert "further off than a correct kernel's" in " ".join(str(report).split())
     assert bf16cli.check("matmul", A, B, got=got, max_ulp=2).passed
 
 

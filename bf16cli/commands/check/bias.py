@@ -1,137 +1,199 @@
-"""A mean error that chance cannot explain, among errors that each lie inside the allowance."""
+"""Tests whether the errors go one way, by more than chance explains.
+
+`one_sided_bias` counts the errors that lie outside the error bound. `mean_bias` averages those
+inside it, of the whole output and of each row.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.record import Direction
+from bf16cli.commands.check.rms_ratio import errors_beside_baseline
 from bf16cli.commands.check.sample import Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.reference.base import FEW_RESULTS, ErrorClass, ReferenceSample
-from bf16cli.stats.sums import how_many, norm
-
-# A mean is this many standard errors off by chance once in 15,000 outputs.
-_SIGMAS = 4
-# Beyond this many units an error is judged by itself, and must not decide the mean too.
-_CLIPPED = 4
-# The roundings that a row shares move all of it by up to about one step. Over many rows that
-# averages out, as one over the root of their count.
-_SHARED_STEPS = 1
-# Fewer rows tell little of how their mean errors vary.
-_FEWEST_ROWS = 8
-# A kernel may have this many times the bias of the frameworks' own, since it rounds other steps.
-_TIMES_THE_FRAMEWORKS = 1.5
-# Where the frameworks err by more than a step, a unit is this many times the excess. Roundings that
-# a whole output shares can be a third of such noise, as in JAX's gradient of cross_entropy.
-_TIMES_THE_NOISE = 3
-# A step is taken as no finer than this share of a value. Sound f32 sums and functions have biases
-# of a few ULP, and a tenth of this is 3e-6.
-_FINEST_STEP = 2.0**-15
-# A row stands out if its mean error is this many times the median row's. Of 1,000 normal values the
-# largest is about 5 times their median size.
-_TIMES_THE_MEDIAN = 12
+from bf16cli.stats.sums import how_many, norm, ratio
 
 
 @fast_dataclass
 class Bias:
-    # As in "toward zero".
-    direction: str
-    # Of the errors, those that go that way.
+    direction: Direction
+    # The share of the errors that go that way.
     share: float
-    # The sampled elements whose mean error it is, where it is not those outside the allowance.
+    # A mask of the sampled elements that have it. None means those outside the error bound.
     among: Array | None = None
     is_in_some_rows: bool = False
 
 
-def directions(exact: Array) -> list[tuple[str, Array]]:
-    """The two ways that a factor moves the values, and then the two of an offset."""
+def directions(exact: Array) -> list[tuple[Direction, Array]]:
+    """Each direction, with the sign that an error in that direction has at each reference."""
     outward, up = np.sign(exact), np.ones_like(exact)
-    return [("toward zero", -outward), ("away from zero", outward), ("down", -up), ("up", up)]
+    return [
+        (Direction.TOWARD_ZERO, -outward),
+        (Direction.AWAY_FROM_ZERO, outward),
+        (Direction.DOWN, -up),
+        (Direction.UP, up),
+    ]
 
 
-class _Errors:
-    """The errors of a fair sample, each in units of what a sound kernel errs there."""
+def _clearest(biases: Iterable[Bias]) -> Bias | None:
+    return max(biases, key=lambda bias: bias.share, default=None)
 
-    def __init__(self, sample: Sample[ReferenceSample], sound: list[Array]) -> None:
-        """`sound` holds the results of kernels that are known to be right."""
-        error_classes, self._sample = sample.error_classes, sample
-        self.at = sample.is_random & sample.is_distinct & (error_classes < ErrorClass.OUTSIDE)
-        self.at &= np.isfinite(sample.got + sample.expected + sample.exact)
-        self.exact, self._expected = sample.exact[self.at], sample.expected[self.at]
-        # What a kink, f32's range or a flush does is no rounding, and has a direction of its own.
-        self._counts = (
-            (error_classes < ErrorClass.CONVENTION) | (error_classes > ErrorClass.FLUSHED)
-        )[self.at]
-        units = sample.reference_sample.bias_units(sample.fmt)[self.at]
-        step = spacing(self.exact, sample.fmt)
-        for values in sound:
-            noise = np.abs(values[self.at] - self.exact) - step
-            units = np.fmax(units, _TIMES_THE_NOISE * noise)
-        # Where the noise is many steps, an element says little of a bias of half a step.
+
+def one_sided_bias(sample: Sample[ReferenceSample], accepted: ErrorClass) -> Bias | None:
+    """The way that the errors of a worse class than `accepted` go, if they go one way."""
+    if (baseline := sample.reference_sample.baseline) is not None:
+        return _clearest(_biases_beyond_baseline(sample, baseline))
+    # Without the op, nothing says that rounded intermediate results would move the output one way.
+    accepted = accepted if sample.reference.knows_the_op else ErrorClass.FLUSHED
+    if not sample.has_enough_errors_above(accepted):
+        return None
+    return _clearest(_one_sided_biases(sample, accepted))
+
+
+def _one_sided_biases(sample: Sample[ReferenceSample], accepted: ErrorClass) -> Iterator[Bias]:
+    usable = sample.is_distinct & np.isfinite(sample.got) & np.isfinite(sample.expected)
+    outside = usable & (sample.error_classes > accepted)
+    if how_many(outside) < thresholds.MIN_SAMPLES:
+        return
+    # An error bound may cover one side only, so the errors that it covers must go that way too.
+    beyond_f32 = usable & (sample.error_classes > ErrorClass.FLUSHED)
+    least_surplus = thresholds.SIGMAS * math.sqrt(how_many(beyond_f32))
+    # A part that was left at zero must not give the rest a bias.
+    is_unwritten = (sample.error_classes >= ErrorClass.OUTSIDE) & (sample.got == 0)
+    averaged = usable & sample.is_random & sample.is_rounding_error & ~is_unwritten
+    count = max(1, how_many(averaged))
+    standard_error = thresholds.ERROR_DEVIATION_STEPS / math.sqrt(count)
+    steps = ((sample.got - sample.exact) / spacing(sample.exact, sample.fmt)).clip(-1, 1)
+    upward = np.sign(sample.got - sample.expected)
+    for direction, signs in directions(sample.exact):
+        along = upward * signs
+        share = how_many(along[outside] > 0) / how_many(outside)
+        mean = float((steps * signs)[averaged].sum()) / count
+        is_large = mean > thresholds.MIN_BIAS_STEPS + thresholds.SIGMAS * standard_error
+        least_share = thresholds.MAJORITY_SHARE if is_large else thresholds.ONE_SIDED_SHARE
+        is_significant = float(along[beyond_f32].sum()) >= least_surplus
+        if share >= least_share and is_significant and not _fits_stochastic_rounding(sample, signs):
+            yield Bias(direction, share)
+
+
+def _fits_stochastic_rounding(sample: Sample[ReferenceSample], signs: Array) -> bool:
+    """Whether stochastic rounding would err so, as where all references lie just under a value."""
+    usable = sample.is_random & np.isfinite(sample.got - sample.expected)
+    # It leaves the expected value with a chance equal to the reference's distance from that.
+    chances = ((sample.exact - sample.expected) * signs / spacing(sample.exact, sample.fmt))[usable]
+    along, against = float(chances.clip(0).sum()), -float(chances.clip(max=0).sum())
+    most_mismatches = along + against + thresholds.SIGMAS * math.sqrt(along)
+    is_one_sided = along > thresholds.STOCHASTIC_ODDS * against
+    return is_one_sided and how_many(usable & sample.differs) <= most_mismatches
+
+
+def _biases_beyond_baseline(sample: Sample[ReferenceSample], baseline: Array) -> Iterator[Bias]:
+    """A mean error that exceeds the baseline's by the baseline's whole rms error.
+
+    Truncation's does so by 1.7 times: half a step, where rounding has an rms of 0.29.
+    """
+    exact, errors, trusted = errors_beside_baseline(sample, baseline)
+    for direction, signs in directions(exact):
+        if errors @ signs - abs(trusted @ signs) > exact.size + thresholds.SIGMAS * norm(errors):
+            share = float((errors * signs > 0).mean())
+            if share > thresholds.SHARE_BESIDE_BASELINE:
+                yield Bias(direction, share)
+
+
+def mean_bias(sample: Sample[ReferenceSample]) -> Bias | None:
+    """The way that the errors go on average, if no correct kernel's do so as much."""
+    most_bias, differing = sample.reference.most_bias, sample.differs[sample.is_random].mean()
+    # Errors of one step move the mean by their share, or by twice that at a power of two.
+    if most_bias == math.inf or (2 * differing < most_bias and not sample.far.any()):
+        return None
+    # To replay the frameworks takes time, and can only excuse a bias.
+    if not any(_mean_biases(sample, [])):
+        return None
+    return _clearest(_mean_biases(sample, list(sample.reference_sample.biased_framework_results())))
+
+
+def _mean_biases(sample: Sample[ReferenceSample], frameworks: list[Array]) -> Iterator[Bias]:
+    """`frameworks` holds the results of kernels that are known to be correct."""
+    scale = _ErrorScale(sample, frameworks)
+    if scale.weights.size < FEW_RESULTS:
+        return
+    errors = scale.errors_of(sample.got)
+    correct = [scale.errors_of(values) for values in (sample.exact, *frameworks)]
+    for direction, signs in directions(sample.exact[scale.mask]):
+        along = errors * signs
+        their_bias = max(abs(scale.mean(theirs * signs)) for theirs in correct)
+        allowed = thresholds.MAX_FRAMEWORK_BIAS_RATIO * their_bias + sample.reference.most_bias
+        if scale.mean(along) > allowed + scale.mean_by_chance(along):
+            yield Bias(direction, ratio(how_many(along > 0), how_many(along)), sample.differs)
+        # A row may share an offset for many reasons, such as its rounded mean. A factor has few.
+        elif direction.is_by_a_factor and (outlying := scale.in_outlying_rows(along)).any():
+            rows = sample.reference_sample.rows
+            among = sample.differs & np.isin(rows, rows[scale.mask][outlying])
+            yield Bias(direction, 0, among, is_in_some_rows=True)
+
+
+class _ErrorScale:
+    """Measures errors in units of what a correct kernel errs at each element, and averages them."""
+
+    def __init__(self, sample: Sample[ReferenceSample], frameworks: list[Array]) -> None:
+        # The elements that are averaged: a fair sample, without those that fail by distance.
+        mask = sample.is_random & sample.is_distinct & (sample.error_classes < ErrorClass.OUTSIDE)
+        mask &= np.isfinite(sample.got + sample.expected + sample.exact)
+        self.mask, self._expected, exact = mask, sample.expected[mask], sample.exact[mask]
+        is_as_baseline = sample.error_classes == ErrorClass.AS_BASELINE
+        # The other errors count as 0.
+        self._counts = (sample.is_rounding_error | is_as_baseline)[mask]
+        step = spacing(exact, sample.fmt)
+        units = sample.reference_sample.bias_units(sample.fmt)[mask]
+        for values in frameworks:
+            noise = np.abs(values[mask] - exact) - step
+            units = np.fmax(units, thresholds.UNITS_PER_FRAMEWORK_NOISE * noise)
+        # Where the noise is many steps, an element says little about a bias of half a step.
         self.weights = step / units
-        self._units = units * max(1, _FINEST_STEP / sample.fmt.epsilon)
-        self.rows = np.unique(sample.reference_sample.rows[self.at], return_inverse=True)[1]
+        self._units = units * max(1, thresholds.FINEST_STEP / sample.fmt.epsilon)
+        self._rows = np.unique(sample.reference_sample.rows[mask], return_inverse=True)[1]
+        self._row_weights = self._sum_by_row(self.weights)
 
-    def of(self, values: Array) -> Array:
-        errors = np.nan_to_num((values[self.at] - self._expected) / self._units)
-        clipped: Array = errors.clip(-_CLIPPED, _CLIPPED) * self._counts
+    def _sum_by_row(self, values: Array) -> Array:
+        return np.bincount(self._rows, values)
+
+    def errors_of(self, values: Array) -> Array:
+        errors = np.nan_to_num((values[self.mask] - self._expected) / self._units)
+        most = thresholds.MEAN_CLIP_UNITS
+        clipped: Array = errors.clip(-most, most) * self._counts
         return clipped
 
     def mean(self, errors: Array) -> float:
         return float(errors @ self.weights / self.weights.sum())
 
-    def by_chance(self, errors: Array) -> float:
-        """How far the mean of a sound kernel's errors may lie from 0."""
+    def mean_by_chance(self, errors: Array) -> float:
+        """How far from 0 the mean of a correct kernel's errors may lie.
+
+        The elements of a row share some roundings, so their errors are not independent.
+        """
         total, deviations = self.weights.sum(), (errors - self.mean(errors)) * self.weights
-        row_weights = np.bincount(self.rows, self.weights)
-        spread = _SIGMAS * norm(deviations)
-        if row_weights.sum() ** 2 < _FEWEST_ROWS * norm(row_weights) ** 2:
-            return float((spread + _SHARED_STEPS * norm(row_weights)) / total)
-        return float(max(spread, _SIGMAS * norm(np.bincount(self.rows, deviations))) / total)
+        of_elements = thresholds.MEAN_SIGMAS * norm(deviations)
+        if self._row_weights.sum() ** 2 < thresholds.MIN_ROWS * norm(self._row_weights) ** 2:
+            # So few rows cannot show how much their means vary, so assume the most.
+            of_rows = thresholds.SHARED_ROW_STEPS * norm(self._row_weights)
+            return float((of_elements + of_rows) / total)
+        of_rows = thresholds.MEAN_SIGMAS * norm(self._sum_by_row(deviations))
+        return float(max(of_elements, of_rows) / total)
 
-    def outlying_rows(self, errors: Array) -> Array:
-        """Which elements lie in the rows whose mean error is far above the other rows'."""
-        row_weights = np.bincount(self.rows, self.weights)
-        means = np.bincount(self.rows, errors * self.weights) / row_weights
-        deviations = np.square((errors - means[self.rows]) * self.weights)
-        doubt = _SIGMAS * np.sqrt(np.bincount(self.rows, deviations)) / row_weights
-        limit = max(_SHARED_STEPS, _TIMES_THE_MEDIAN * float(np.median(np.abs(means))))
-        is_long = row_weights >= _FEWEST_ROWS
-        is_outlying = is_long & (means - doubt > limit)
-        # One row of a gradient may cancel far more than the others.
-        is_sure = row_weights.size >= _FEWEST_ROWS and how_many(is_outlying) > 1
-        outlying: Array = is_outlying[self.rows] & is_sure
-        return outlying
-
-
-def _leans(sample: Sample[ReferenceSample], sound: list[Array]) -> Iterator[Bias]:
-    errors = _Errors(sample, sound)
-    if errors.weights.size < FEW_RESULTS:
-        return
-    own, others = errors.of(sample.got), [errors.of(values) for values in (sample.exact, *sound)]
-    for number, (direction, signs) in enumerate(directions(errors.exact)):
-        along = own * signs
-        usual = _TIMES_THE_FRAMEWORKS * max(abs(errors.mean(other * signs)) for other in others)
-        share = how_many(along > 0) / max(1, how_many(along))
-        if errors.mean(along) > usual + sample.reference.most_bias + errors.by_chance(along):
-            yield Bias(direction, share, sample.differs)
-        # A row may share an offset for many reasons, such as its rounded mean. A factor has few.
-        elif number < 2 and (is_outlying := errors.outlying_rows(along)).any():
-            rows = sample.reference_sample.rows
-            yield Bias(
-                direction, 0, sample.differs & np.isin(rows, rows[errors.at][is_outlying]), True
-            )
-
-
-def mean_lean(sample: Sample[ReferenceSample]) -> Bias | None:
-    """The way that the errors go on average, if no sound kernel's do so as much."""
-    most_bias, differing = sample.reference.most_bias, sample.differs[sample.is_random].mean()
-    # Errors of one step move the mean by no more than their share.
-    if most_bias == math.inf or (2 * differing < most_bias and not sample.far.any()):
-        return None
-    # To replay the frameworks takes time, and can only excuse a bias.
-    if not any(_leans(sample, [])):
-        return None
-    leans = _leans(sample, list(sample.reference_sample.biased_framework_results()))
-    return max(leans, key=lambda lean: lean.share, default=None)
+    def in_outlying_rows(self, errors: Array) -> Array:
+        """A mask of the elements in rows whose mean error is far above that of the other rows."""
+        weights = self._row_weights
+        means = self._sum_by_row(errors * self.weights) / weights
+        squares = np.square((errors - means[self._rows]) * self.weights)
+        by_chance = thresholds.MEAN_SIGMAS * np.sqrt(self._sum_by_row(squares)) / weights
+        typical = float(np.median(np.abs(means)))
+        limit = max(thresholds.SHARED_ROW_STEPS, thresholds.OUTLYING_ROW_RATIO * typical)
+        is_outlying = (weights >= thresholds.MIN_ROW_LENGTH) & (means - by_chance > limit)
+        is_enough = how_many(is_outlying) >= thresholds.MIN_OUTLYING_ROWS
+        mask: Array = is_outlying[self._rows] & (is_enough and weights.size >= thresholds.MIN_ROWS)
+        return mask

@@ -2,7 +2,6 @@
 
 from dataclasses import field
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible, Unlisted
@@ -19,9 +18,6 @@ from bf16cli.report.records import (
     Where,
 )
 
-if TYPE_CHECKING:
-    pass
-
 # From the best to the worst.
 VERDICTS = ("exact", "close", "usual", "fail")
 
@@ -29,22 +25,42 @@ VERDICTS = ("exact", "close", "usual", "fail")
 class Reason(StrEnum):
     """Why an output fails."""
 
-    # Some elements are outside the allowance, or the tolerance.
+    # Some elements are outside the error bound, or the tolerance.
     DISTANCE = "distance"
+    # The errors go one way.
     BIAS = "bias"
+    # The rms error is too large.
     SPREAD = "spread"
+    # A fault model predicts the output bit for bit.
     KNOWN_MISTAKE = "known-mistake"
+    # It would be `usual`, and the user does not accept that.
     STRICT = "strict"
     MAX_ERROR = "max-error"
     # Of checkpoints: in their names, their shapes, or what must be equal.
     UNEQUAL = "unequal"
 
 
+class Direction(StrEnum):
+    """The way that a bias goes."""
+
+    TOWARD_ZERO = "toward zero"
+    AWAY_FROM_ZERO = "away from zero"
+    DOWN = "down"
+    UP = "up"
+
+    @property
+    def is_by_a_factor(self) -> bool:
+        """Whether a wrong factor moves values this way. A wrong offset moves them down or up."""
+        return self in (Direction.TOWARD_ZERO, Direction.AWAY_FROM_ZERO)
+
+
 @fast_dataclass
 class Cause:
     id: str
+    # The share of the mismatches that it accounts for.
     explained: float
     message: str
+    # The frameworks whose own kernels do this.
     usual_in: str | None = None
 
 
@@ -56,7 +72,10 @@ class MixedTolerance:
 
 @fast_dataclass
 class PassesWith:
-    """Each passes by itself. None is offered for a faulty output, or a NaN or inf on one side."""
+    """Tolerances that the output meets, each by itself.
+
+    None is offered for a faulty output, or for one with a NaN or inf on one side only.
+    """
 
     max_ulp: float | None = None
     atol: float | None = None
@@ -68,12 +87,14 @@ class EffectiveBits:
     """The width of the left-to-right accumulator that would be as wrong."""
 
     value: float
-    # The output's own rounding hides a smaller error, or the sums are as good as f32's.
+    # Whether it may be wider: the output's rounding hides a smaller error, or it equals f32.
     is_lower_bound: bool
 
 
 @fast_dataclass
 class Divergence:
+    """The KL divergence over the rows of logits, in nats."""
+
     mean: float
     max: float
 
@@ -91,18 +112,23 @@ class Logits:
     top1_flips: int
     flips_at_ties: int
     ties: int
-    # Of the probabilities of the reference's top token.
+    # The probability of the reference's top token in the output, over that in the reference.
     ratio: Range
 
 
 @fast_dataclass(kw_only=True)
 class Figures(Errors):
+    """What is measured of an output, whatever its verdict."""
+
     mismatches: int
     toward_zero: int
     away_from_zero: int
+    # Elements that are more than one step off, but within the noise of f32 arithmetic.
     forgiven: int
     max_steps: int
+    # The L2 error over that of correct rounding, which is the least possible.
     floor_ratio: float | None
+    # The name of the input by whose values `regions` places the failures.
     axis: str
     # Elements with an input that is not finite, where the output is not the expected one.
     apart: list[ElementError]
@@ -114,6 +140,8 @@ class Figures(Errors):
 
 @fast_dataclass(kw_only=True)
 class Judgement(Figures):
+    """The verdict on an output, with its reason, its place and its cause."""
+
     verdict: str
     reason: Reason | None = None
     # The answer in a sentence, where the figures do not give it.
@@ -126,8 +154,7 @@ class Judgement(Figures):
     limited_l2: Unlisted[float | None] = None
     failures: int = 0
     one_sided: bool = False
-    # The way that a bias goes.
-    direction_of_bias: Unlisted[str | None] = None
+    direction_of_bias: Unlisted[Direction | None] = None
     passes_with: PassesWith
     cause: Cause | None = None
     where: Where | None = None

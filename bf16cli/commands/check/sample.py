@@ -1,10 +1,12 @@
-"""A part of the output that is small enough to weigh, and to try every suspect on."""
+"""A sample of the output that is small enough for statistical tests and for every fault model."""
 
 from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.elements import JudgedOutput
 from bf16cli.commands.check.statistics import VerdictStats
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array, spacing
@@ -18,12 +20,11 @@ from bf16cli.tensors.tensor import Tensor
 
 AnyReferenceSample = TypeVar("AnyReferenceSample", bound=ReferenceSample, covariant=True)
 
-# The noise of f32 takes a result only just past half a ULP, unless a sum cancels.
-CLEAR_MISS = 0.5 + 2.0**-7
-
 
 @fast_dataclass
 class Sample(Generic[AnyReferenceSample]):
+    """Each array, and each mask that a property gives, has one entry for each sampled element."""
+
     reference: Reference
     reference_sample: AnyReferenceSample
     # The whole output, in its own order of axes.
@@ -47,64 +48,88 @@ class Sample(Generic[AnyReferenceSample]):
 
     @cached_property
     def far(self) -> Array:
+        """A mask of the elements that are more than one step from their expected value."""
         return self.is_far(self.got)
 
     @cached_property
     def error_classes(self) -> Array:
-        error_classes, at = (
-            np.full(self.got.size, ErrorClass.EXPECTED),
-            np.flatnonzero(self.differs),
-        )
-        if at.size:
-            error_classes[at] = self.reference.at(
-                self.reference_sample.positions[at]
-            ).error_classes(self.got[at])
+        error_classes = np.full(self.got.size, ErrorClass.EXPECTED)
+        if (at := np.flatnonzero(self.differs)).size:
+            differing = self.reference.at(self.reference_sample.positions[at])
+            error_classes[at] = differing.error_classes(self.got[at])
         return error_classes
+
+    @property
+    def is_rounding_error(self) -> Array:
+        """A mask that leaves out the errors that have another known source than rounding.
+
+        A kink, an overflow in f32 or a flush to zero has a size and a direction of its own.
+        """
+        classes = self.error_classes
+        return np.logical_or(classes <= ErrorClass.NOISE, classes > ErrorClass.FLUSHED)
 
     @cached_property
     def is_distinct(self) -> Array:
-        """The first right and the first wrong answer to each problem."""
-        witnesses = np.zeros(self.got.size, bool)
-        for at in (np.flatnonzero(self.differs), np.flatnonzero(~self.differs)):
-            first = np.unique(
-                self.reference_sample.identities[at], return_index=True, equal_nan=False
-            )[1]
-            witnesses[at[first]] = True
-        return witnesses
+        """A mask of the independent samples.
 
-    def are_clear_misses(self, marked: Array) -> bool:
-        """Whether those elements are nearly the same as the ones over CLEAR_MISS ULP off."""
-        misses = np.abs(self.got - self.exact) > CLEAR_MISS * spacing(self.exact, self.fmt)
-        misses &= self.differs
-        return how_many(misses & marked) >= 0.9 * how_many(misses | marked)
+        Elements with the same inputs and reference err alike, so only the first match and the first
+        mismatch of each such group count in statistics.
+        """
+        mask = np.zeros(self.got.size, bool)
+        for at in (np.flatnonzero(self.differs), np.flatnonzero(~self.differs)):
+            identities = self.reference_sample.identities[at]
+            mask[at[np.unique(identities, return_index=True, equal_nan=False)[1]]] = True
+        return mask
+
+    def has_enough_errors_above(self, error_class: ErrorClass) -> bool:
+        """Whether enough errors are of a worse class to show a trend, or to prove a mistake."""
+        share = int(thresholds.SMALL_OUTPUT_SHARE * self.got.size)
+        needed = min(thresholds.MIN_SAMPLES, max(thresholds.SMALL_OUTPUT_SAMPLES, share))
+        return how_many(self.error_classes > error_class) >= needed
+
+    def are_clear_misses(self, mask: Array) -> bool:
+        """Whether those elements are nearly the same as the ones that clearly are misrounded."""
+        limit = thresholds.CLEAR_MISS_ULP * spacing(self.exact, self.fmt)
+        misses = self.differs & (np.abs(self.got - self.exact) > limit)
+        return how_many(misses & mask) >= thresholds.NEARLY_ALL * how_many(misses | mask)
 
     def is_far(self, values: Array) -> Array:
         return is_far(values, self.expected, self.fmt)
 
     def stored(self, values: Array, rounding: Rounding | None = None) -> Array:
+        """The values as a kernel would store them in the output's format."""
         return round_array(values, self.fmt, rounding or self.reference.repeatable_rounding)
 
 
-def positions_in(stretches: Array, reference: Reference) -> Array:
-    """The last stretch may be short."""
-    positions: Array = (
-        stretches[:, None] * reference.run_length + np.arange(reference.run_length)
-    ).ravel()
+def draw_sample(output: JudgedOutput, stats: VerdictStats) -> Sample[ReferenceSample]:
+    reference = output.reference
+    positions, is_random = _sample_positions(reference, stats)
+    reference_sample = reference.at(positions)
+    expected = reference_sample.expected(reference)
+    got = output.values_at(positions, expected)
+    return Sample(reference, reference_sample, output.tensor, got, expected, is_random)
+
+
+def _sample_positions(reference: Reference, stats: VerdictStats) -> tuple[Array, Array]:
+    """The positions to sample, and a mask of those that were drawn at random.
+
+    A small output is taken whole. Of a large one, runs of neighbours are drawn: a third at random,
+    a third that hold a mismatch, and a third that hold an error of the worst class.
+    """
+    count, run_length = reference.order.count, reference.run_length
+    run_count = -(-count // run_length)
+    if run_count <= reference.most_sampled_runs:
+        return np.arange(count), np.ones(count, bool)
+    random = drawn(stats.differing.limit, run_count)
+    worst = [stats.far[max(stats.far)].runs.draw()] if stats.far else []
+    runs = distinct(random, stats.differing.draw(), *worst)
+    positions = positions_in(runs, reference)
+    is_random = random.take(np.searchsorted(random, runs), mode="clip") == runs
+    return positions, np.repeat(is_random, run_length)[: positions.size]
+
+
+def positions_in(runs: Array, reference: Reference) -> Array:
+    """The positions of the elements in the runs with those numbers. The last run may be short."""
+    positions = (runs[:, None] * reference.run_length + np.arange(reference.run_length)).ravel()
     inside: Array = positions[positions < reference.order.count]
     return inside
-
-
-def sample_positions(reference: Reference, stats: VerdictStats) -> tuple[Array, Array]:
-    """All, if they are few. Else a third at random, a third that differ, and a third far off."""
-    count, run_length = reference.order.count, reference.run_length
-    stretches = -(-count // run_length)
-    if stretches <= reference.most_sampled_runs:
-        return np.arange(count), np.ones(count, bool)
-    fair = drawn(reference.most_sampled_runs // 3, stretches)
-    off = [stats.differing, *([stats.far[max(stats.far)].stretches] if stats.far else [])]
-    chosen = distinct(fair, *(some.settle() for some in off))
-    positions = positions_in(chosen, reference)
-    is_random = np.repeat(
-        fair.take(np.searchsorted(fair, chosen), mode="clip") == chosen, run_length
-    )
-    return positions, is_random[: positions.size]

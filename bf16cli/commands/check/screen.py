@@ -3,121 +3,171 @@
 import math
 from collections.abc import Sequence
 
-from bf16cli.commands.check.record import CheckRecord, Judgement, Logits, Reason
+from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.record import CheckRecord, Direction, Judgement, Logits, Reason
 from bf16cli.formats.printing import brief, rough
 from bf16cli.report.error_lines import counts_line, gate_message, input_columns, modes, op_name, way
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Region, Subject
 from bf16cli.report.screen import BAD, GOOD, NOTICE, Cell, Column, Screen, faint, styled
 from bf16cli.report.step_table import show_steps
 from bf16cli.text import counted, index_text, percent
 
-# An atol above this share of the values' rms would let small values be anything.
-_LOOSEST = 1 / 32
-# From this ULP error on, a result is just near zero, and its absolute error says more.
-MOST_ULP = 100
-# Fewer results cannot show a bias of half a step.
-_ENOUGH_FOR_A_BIAS = 32
-# From this share of failures on, the fault is everywhere.
-_EVERYWHERE = 0.9
 _BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
 
 
-def _failures(j: Judgement, count: int) -> str:
-    if j.failures <= j.nonfinite_mismatches:
+def _failures(judgement: Judgement, count: int) -> str:
+    if judgement.failures <= judgement.nonfinite_mismatches:
         what = "NaN or inf on one side only"
     else:
-        also = ", or NaN or inf on one side" if j.nonfinite_mismatches else ""
-        worst = max((e.ulp_error for e in j.worst if math.isfinite(e.ulp_error)), default=0)
-        largest = max((e.abs_error for e in j.largest if math.isfinite(e.abs_error)), default=0)
-        most = f"{rough(worst)} ULP" if worst < MOST_ULP or not largest else rough(largest)
-        rival = "a few roundings explain" if j.is_comparison else "a sound kernel's"
-        rival = "the baseline's errors explain" if j.has_baseline else rival
-        what = f"further off than {rival}" + (f" (by up to {most}{also})" if worst else also)
-    if count == 1 and j.worst:
-        got, expected = j.worst[0].result, j.worst[0].expected
+        also = ", or NaN or inf on one side" if judgement.nonfinite_mismatches else ""
+        worst = max((e.ulp_error for e in judgement.worst if math.isfinite(e.ulp_error)), default=0)
+        largest = max(
+            (e.abs_error for e in judgement.largest if math.isfinite(e.abs_error)), default=0
+        )
+        most = (
+            f"{rough(worst)} ULP"
+            if worst < thresholds.MAX_SHOWN_ULP or not largest
+            else rough(largest)
+        )
+        limit = "a few roundings explain" if judgement.is_comparison else "a correct kernel's"
+        limit = "the baseline's errors explain" if judgement.has_baseline else limit
+        what = f"further off than {limit}" + (f" (by up to {most}{also})" if worst else also)
+    if count == 1 and judgement.worst:
+        got, expected = judgement.worst[0].result, judgement.worst[0].expected
         digits = _digits_that_differ(got, expected, 5)
         return f"It is {got:.{digits}g}, and should be {expected:.{digits}g}."
-    return f"{j.failures:,} of {count:,} {'is' if j.failures == 1 else 'are'} {what}."
+    return (
+        f"{judgement.failures:,} of {count:,} {'is' if judgement.failures == 1 else 'are'} {what}."
+    )
 
 
-def _summary(j: Judgement, count: int) -> str:
-    differ = f"{j.mismatches:,} of {count:,} {'differs' if j.mismatches == 1 else 'differ'}"
-    moved = {"toward zero": j.toward_zero, "away from zero": j.away_from_zero}
-    is_all = moved.get(j.direction_of_bias or "") == j.mismatches
-    bias = f"{differ}, {'all' if is_all else 'mostly'} {j.direction_of_bias}."
-    usual_in = j.cause.usual_in if j.cause and j.cause.usual_in else "the frameworks"
-    usual = f"{differ}, but only as in the kernels of {usual_in}."
-    usual = f"{differ}, by no more than a few roundings explain." if j.is_comparison else usual
-    spread = "Each error is small, but they are too many to be rounding."
-    if j.has_baseline:
-        usual, spread = (
-            f"{differ}, but it is about as accurate as the baseline.",
-            "Its rms error is over twice the baseline's.",
-        )
-    gate = gate_message(j.gate, count) if j.gate else ""
-    if j.headline:
-        return f"{j.headline} {gate}".strip()
-    if j.reason is Reason.DISTANCE:
-        is_local = j.cause and j.cause.id == "region"
-        is_mostly_bias = j.one_sided and j.mismatches > 2 * j.failures and not is_local
-        failures = _failures(j, count)
-        return gate or (f"{bias} {failures}" if is_mostly_bias else failures)
-    sentences = {
-        Reason.BIAS: f"{bias} Chance does not explain such a bias, and it adds up.",
-        Reason.SPREAD: f"{differ}. {spread}",
-        Reason.KNOWN_MISTAKE: f"{differ}, exactly as a known mistake predicts.",
-        Reason.STRICT: f"{usual} That passes without `strict`.",
+def _differ(judgement: Judgement, count: int) -> str:
+    mismatches = judgement.mismatches
+    return f"{mismatches:,} of {count:,} {'differs' if mismatches == 1 else 'differ'}"
+
+
+def _bias(judgement: Judgement, count: int) -> str:
+    direction = judgement.direction_of_bias
+    counts: dict[Direction | None, int] = {
+        Direction.TOWARD_ZERO: judgement.toward_zero,
+        Direction.AWAY_FROM_ZERO: judgement.away_from_zero,
     }
-    if j.reason:
-        return sentences[j.reason]
-    if gate or j.verdict == "usual":
-        return gate or usual
-    if j.verdict == "exact":
+    share = "all" if counts.get(direction) == judgement.mismatches else "mostly"
+    return f"{_differ(judgement, count)}, {share} {direction}."
+
+
+def _usual(judgement: Judgement, count: int) -> str:
+    differ, cause = _differ(judgement, count), judgement.cause
+    if judgement.has_baseline:
+        return f"{differ}, but it is about as accurate as the baseline."
+    if judgement.is_comparison:
+        return f"{differ}, by no more than a few roundings explain."
+    usual_in = cause.usual_in if cause and cause.usual_in else "the frameworks"
+    return f"{differ}, but only as in the kernels of {usual_in}."
+
+
+def _too_far(judgement: Judgement, count: int) -> str:
+    """Speaks of a bias first, if the elements that fail by distance are only its worst."""
+    is_local = judgement.cause and judgement.cause.id == Id.REGION
+    are_few = judgement.failures < thresholds.MAX_FAILURES_IN_BIAS * judgement.mismatches
+    if judgement.one_sided and are_few and not is_local:
+        return f"{_bias(judgement, count)} {_failures(judgement, count)}"
+    return _failures(judgement, count)
+
+
+def _why_it_fails(judgement: Judgement, count: int) -> str:
+    differ = _differ(judgement, count)
+    match judgement.reason:
+        case Reason.DISTANCE:
+            return _against_tolerance(judgement, count) or _too_far(judgement, count)
+        case Reason.BIAS:
+            return f"{_bias(judgement, count)} Chance does not explain such a bias, and it adds up."
+        case Reason.SPREAD if judgement.has_baseline:
+            return f"{differ}. Its rms error is over twice the baseline's."
+        case Reason.SPREAD:
+            return f"{differ}. Each error is small, but they are too many to be rounding."
+        case Reason.KNOWN_MISTAKE:
+            return f"{differ}, exactly as a known mistake predicts."
+        case Reason.STRICT:
+            return f"{_usual(judgement, count)} That passes without `strict`."
+    raise AssertionError(f"A record that fails for the reason {judgement.reason} needs a headline.")
+
+
+def _why_it_passes(judgement: Judgement, count: int) -> str:
+    differ = _differ(judgement, count)
+    if judgement.gate:
+        return _against_tolerance(judgement, count)
+    if judgement.verdict == "usual":
+        return _usual(judgement, count)
+    if judgement.verdict == "exact":
         subject = "Every element has" if count > 1 else "It has"
         return f"{subject} the expected value." if count else "It is empty, as it should be."
-    if j.forgiven:
-        return f"{differ}, by no more than one step or a sound kernel's noise."
-    if count < _ENOUGH_FOR_A_BIAS:
+    if judgement.forgiven:
+        return f"{differ}, by no more than one step or a correct kernel's noise."
+    if count < thresholds.MIN_RESULTS_FOR_BIAS:
         return f"{differ} by one step. So few values cannot show a bias: test with more."
     return f"{differ} by one step, with no sign of a bias."
 
 
-def _guessed_format(j: Judgement) -> str:
-    if not j.stored_as:
+def _against_tolerance(judgement: Judgement, count: int) -> str:
+    return gate_message(judgement.gate, count) if judgement.gate else ""
+
+
+def _summary(judgement: Judgement, count: int) -> str:
+    """The sentence beside the verdict."""
+    if judgement.headline:
+        return f"{judgement.headline} {_against_tolerance(judgement, count)}".strip()
+    return (_why_it_fails if judgement.reason else _why_it_passes)(judgement, count)
+
+
+def _guessed_format(judgement: Judgement) -> str:
+    if not judgement.stored_as:
         return ""
-    if j.stored_as == "text":
+    if judgement.stored_as == "text":
         return " The output is judged as bf16."
-    return f" The {j.stored_as} values are all bf16 values, so are judged as bf16."
+    return f" The {judgement.stored_as} values are all bf16 values, so are judged as bf16."
 
 
-def _cause(j: Judgement) -> str | None:
-    cause = j.cause
+def _cause(judgement: Judgement) -> str | None:
+    cause = judgement.cause
     # A cause that is a finding too has been shown, unless the two say different things.
-    shown = {finding.id for finding in j.findings} - {"overflow", "cast-inputs"}
+    shown = {finding.id for finding in judgement.findings} - {Id.OVERFLOW, Id.CAST_INPUTS}
     if cause is None or cause.id in shown:
         return None
-    if cause.id == "unexplained":
-        # A sound output gets a tolerance that it passes, even if it fails the one that was given.
-        is_sound = j.passes_with.mixed is not None
-        if j.verdict == "close" and j.is_comparison and not j.gate:
+    if cause.id == Id.UNEXPLAINED:
+        # A correct output gets a tolerance that it passes, even if it fails the one that was given.
+        is_correct = judgement.passes_with.mixed is not None
+        if judgement.verdict == "close" and judgement.is_comparison and not judgement.gate:
             return (
                 "Two tensors cannot tell these errors from a small bug. `bf16 check` can, from the"
                 " op and its inputs."
             )
-        return None if is_sound or j.verdict != "fail" else f"unexplained. {cause.message}"
-    if cause.id == "f32-formula" and j.verdict == "close":
-        # The noise of a sound kernel is no mistake that needs a name.
+        return (
+            None if is_correct or judgement.verdict != "fail" else f"unexplained. {cause.message}"
+        )
+    if cause.id == Id.F32_FORMULA and judgement.verdict == "close":
+        # The noise of a correct kernel is no mistake that needs a name.
         return cause.message
-    share = f", which explains {percent(cause.explained)} of the mismatches"
-    return f"{cause.id}{share if j.mismatches > 1 and not j.headline else ''}. {cause.message}"
+    if judgement.mismatches <= 1 or judgement.headline:
+        return f"{cause.id}. {cause.message}"
+    share = percent(cause.explained)
+    return f"{cause.id}, which explains {share} of the mismatches. {cause.message}"
 
 
-def _tolerance(j: Judgement) -> list[tuple[str, Cell]]:
+def _offered_tolerance(judgement: Judgement) -> list[tuple[str, Cell]]:
     """A tolerance that the output passes, unless it is so loose that garbage would pass too."""
-    mixed, typical = j.passes_with.mixed, j.abs_error.rms / (j.rel_error.l2 or math.inf)
-    if not mixed or not (j.mismatches or j.reason) or mixed.atol > _LOOSEST * typical:
+    mixed, typical = (
+        judgement.passes_with.mixed,
+        judgement.abs_error.rms / (judgement.rel_error.l2 or math.inf),
+    )
+    if (
+        not mixed
+        or not (judgement.mismatches or judgement.reason)
+        or mixed.atol > thresholds.MAX_OFFERED_ATOL * typical
+    ):
         return []
-    if j.has_cast_inputs:
+    if judgement.has_cast_inputs:
         # It would not hold against the user's own reference.
         return []
     limits = f"rtol={mixed.rtol:g}, atol={mixed.atol:g}"
@@ -144,11 +194,13 @@ def _region(region: Region, axis: str) -> str:
     return f"{where}: {counted(region.count, 'element')}{size};{instance}"
 
 
-def _goes_by_value(j: Judgement, count: int) -> bool:
+def _goes_by_value(judgement: Judgement, count: int) -> bool:
     """Ranges of values say nothing of a fault that goes by index, or that is everywhere."""
-    if (j.cause and j.cause.id in ("region", "layout")) or j.failures > _EVERYWHERE * count:
+    if (
+        judgement.cause and judgement.cause.id in (Id.REGION, Id.LAYOUT)
+    ) or judgement.failures > thresholds.NEARLY_ALL * count:
         return False
-    return j.axis != "reference" or len(j.regions) == 1
+    return judgement.axis != "reference" or len(judgement.regions) == 1
 
 
 def _top_tokens(logits: Logits) -> str:
@@ -189,54 +241,63 @@ def _labelled(label: str, texts: Sequence[str]) -> list[tuple[str, Cell]]:
     return [("" if number else label, text) for number, text in enumerate(texts)]
 
 
-def _error_lines(j: Judgement, count: int) -> list[str]:
-    if not j.measured:
-        return [counts_line(j)] if j.nonfinite_mismatches else []
-    largest = f"max absolute {rough(j.abs_error.max)}"
-    if j.ulp_error.max < MOST_ULP:
-        largest += f", max ULP {rough(j.ulp_error.max)}"
-    if j.floor_ratio is not None:
-        largest = f"{rough(j.floor_ratio)} times the floor; {largest}"
-    if j.measured < count and j.nonfinite_mismatches:
+def _error_lines(judgement: Judgement, count: int) -> list[str]:
+    if not judgement.measured:
+        return [counts_line(judgement)] if judgement.nonfinite_mismatches else []
+    largest = f"max absolute {rough(judgement.abs_error.max)}"
+    if judgement.ulp_error.max < thresholds.MAX_SHOWN_ULP:
+        largest += f", max ULP {rough(judgement.ulp_error.max)}"
+    if judgement.floor_ratio is not None:
+        largest = f"{rough(judgement.floor_ratio)} times the rounding error; {largest}"
+    if judgement.measured < count and judgement.nonfinite_mismatches:
         largest += " where finite"
-    return [largest, counts_line(j)]
+    return [largest, counts_line(judgement)]
 
 
-def show_judgement(screen: Screen, j: Judgement, count: int, summary: str | None = None) -> None:
+def show_judgement(
+    screen: Screen, judgement: Judgement, count: int, summary: str | None = None
+) -> None:
     """`summary` replaces the verdict's own sentence."""
-    gate = f" {gate_message(j.gate, count)}" if j.gate else ""
-    badge = styled(j.verdict.upper() + "  ", _BADGE_STYLES.get(j.verdict, GOOD))
-    answer = (summary + gate).strip() if summary else _summary(j, count)
-    if j.has_cast_inputs and not j.headline:
+    badge = styled(judgement.verdict.upper() + "  ", _BADGE_STYLES.get(judgement.verdict, GOOD))
+    if summary:
+        answer = f"{summary} {_against_tolerance(judgement, count)}".strip()
+    else:
+        answer = _summary(judgement, count)
+    if judgement.has_cast_inputs and not judgement.headline:
         answer += " That is for the inputs as cast."
-    screen.paragraph(answer + _guessed_format(j), badge)
-    if isinstance(j, CheckRecord):
-        _show_measures(screen, j)
-    screen.findings(j.findings)
-    cause = _cause(j)
-    whose = f"in {j.failing_tensor}, " if j.failing_tensor else ""
+    screen.paragraph(answer + _guessed_format(judgement), badge)
+    if isinstance(judgement, CheckRecord):
+        _show_measures(screen, judgement)
+    screen.findings(judgement.findings)
+    cause = _cause(judgement)
+    whose = f"in {judgement.failing_tensor}, " if judgement.failing_tensor else ""
     facts: list[tuple[str, Cell]] = []
-    facts += [("where", whose + j.where.message)] if j.where and count > 1 else []
+    facts += [("where", whose + judgement.where.message)] if judgement.where and count > 1 else []
     facts += [("cause", cause)] if cause else []
-    if count > 1 and _goes_by_value(j, count):
-        facts += _labelled("values", [_region(region, j.axis) for region in j.regions])
-        if j.axis != "reference":
-            facts += [("wrong sign", _region(region, j.axis)) for region in j.wrong_sign[:1]]
-    lines = _error_lines(j, count)
-    if lines and j.format_of_figures:
-        lines[0] = f"of the {j.format_of_figures} tensors: {lines[0]}"
+    if count > 1 and _goes_by_value(judgement, count):
+        facts += _labelled(
+            "values", [_region(region, judgement.axis) for region in judgement.regions]
+        )
+        if judgement.axis != "reference":
+            facts += [
+                ("wrong sign", _region(region, judgement.axis))
+                for region in judgement.wrong_sign[:1]
+            ]
+    lines = _error_lines(judgement, count)
+    if lines and judgement.format_of_figures:
+        lines[0] = f"of the {judgement.format_of_figures} tensors: {lines[0]}"
     facts += _labelled("error", lines)
-    if bits := j.effective_bits:
+    if bits := judgement.effective_bits:
         least = "at least " if bits.is_lower_bound else ""
         facts.append(("sums", f"{least}{bits.value:g} effective bits (bf16 has 8, f32 24)"))
-    screen.facts([*facts, *_tolerance(j)])
+    screen.facts([*facts, *_offered_tolerance(judgement)])
     screen.gap()
 
 
 def _show_worst(screen: Screen, report: CheckRecord) -> None:
-    fails_gate = report.gate and not report.gate.passed
-    worst = [e for e in report.worst if e.bits != e.expected_bits or fails_gate]
-    if report.largest and any(MOST_ULP <= e.ulp_error < math.inf for e in worst):
+    fails_tolerance = report.gate and not report.gate.passed
+    worst = [e for e in report.worst if e.bits != e.expected_bits or fails_tolerance]
+    if report.largest and any(thresholds.MAX_SHOWN_ULP <= e.ulp_error < math.inf for e in worst):
         worst = report.largest
     if not worst:
         return

@@ -9,7 +9,110 @@ A step is the gap between two neighbouring values of the output's format: one UL
 # once in 25,000 outputs: 2 * 21 / 2**20.
 MIN_SAMPLES: int = 20
 
-# --- Where the failures lie (locate.py, value_classes.py) ---
+# To look for a mistake in a small output, fewer errors will do: this share of the elements, and at
+# least this many. Both are judgements. They let 16 values show truncation, which moves half.
+SMALL_OUTPUT_SHARE: float = 1 / 8
+SMALL_OUTPUT_SAMPLES: int = 4
+# The standard deviations that rule out chance, where another test must agree too. A normal value
+# exceeds 3 of them once in 740 times.
+SIGMAS: float = 3
+
+# --- A bias among the errors outside the error bound (bias.py) ---
+
+# The share of the errors that must go one way: the 19 of 20 of MIN_SAMPLES.
+ONE_SIDED_SHARE: float = 0.95
+# A mean error of this many steps is a bias, whatever noise hides it. A judgement: it is a fifth of
+# truncation's 0.5.
+MIN_BIAS_STEPS: float = 0.1
+# With such a mean, only this share must go its way. A judgement: a clear majority, so that the
+# errors outside the bound are part of that bias.
+MAJORITY_SHARE: float = 0.6
+# The standard deviation that is assumed for one error, in steps. It is the largest that a choice
+# between the two nearest values can have.
+ERROR_DEVIATION_STEPS: float = 0.5
+# Stochastic rounding excuses a one-sided error if it would itself go that way with these odds. A
+# judgement: evenly spread references give odds of 1, and those that lie just under a value, as a
+# saturating tanh's do, give far more.
+STOCHASTIC_ODDS: float = 4
+# Beside a baseline, the share of all errors that must go one way. A judgement: halfway between
+# the half of rounding to nearest and the whole of truncation.
+SHARE_BESIDE_BASELINE: float = 0.75
+
+# --- A bias in the mean of the errors inside the error bound (bias.py) ---
+# A unit is what a correct kernel errs at an element, and at least one step.
+
+# The standard errors that rule out chance. A mean is so far off once in 15,000 outputs.
+MEAN_SIGMAS: float = 4
+# Errors are clipped to this many units, so that a few large ones cannot decide the mean. A
+# judgement: larger errors are left to the test of distance.
+MEAN_CLIP_UNITS: float = 4
+# A kernel may have this many times the bias of the frameworks' own. A judgement: it may round other
+# intermediate results than they do.
+MAX_FRAMEWORK_BIAS_RATIO: float = 1.5
+# Where the frameworks err by more than a step, a unit is this many times the excess. Roundings that
+# a whole output shares can be a third of such noise, as in JAX's gradient of cross_entropy.
+UNITS_PER_FRAMEWORK_NOISE: float = 3
+# A step counts as no finer than this share of a value. Correct f32 sums and functions have biases
+# of a few ULP, and a tenth of this is 3e-6, or 26 epsilons of f32.
+FINEST_STEP: float = 2.0**-15
+# The roundings that a row shares, such as those of a softmax's sum and of its reciprocal, move the
+# whole row by up to half a step each.
+SHARED_ROW_STEPS: float = 1
+# The rows that can show how the means of rows vary, and the elements that give one row a mean. Both
+# are judgements: a standard deviation from 8 values is still uncertain by 27%, or 1 / sqrt(2 * 7).
+MIN_ROWS: int = 8
+MIN_ROW_LENGTH: int = 8
+# A row stands out if its mean error is this many times the median row's. Of 1,000 normal values the
+# largest is about 5 times their median size, and the rest is a margin for longer tails.
+OUTLYING_ROW_RATIO: float = 12
+# One row that stands out is no bias, since one row of a gradient may cancel far more than the rest.
+MIN_OUTLYING_ROWS: int = 2
+
+# --- The rms error (rms_ratio.py) ---
+
+# The rms error over that of rounding to nearest. Stochastic rounding gives 1.41, flash attention
+# up to 1.75, tanh.approx in f16 up to 2.24, and a lowest bit that is random 2.65.
+MAX_RMS_RATIO: float = 2.4
+# Errors are clipped to this many units. An element that is two steps off is judged by its distance,
+# and must not decide the rms too.
+RMS_CLIP_UNITS: float = 2
+# The rms error over the baseline's. FlashAttention's tests allow that factor in the largest error.
+MAX_BASELINE_RATIO: float = 2
+
+# --- Whether rounded intermediate results show (visible_rounding.py) ---
+
+# Such rounding moves at least a tenth of the elements that it can move. Of 64 elements, none then
+# moves in about 1 of 1,000 outputs: 0.9**64. With fewer, the rounding is assumed.
+MIN_MOVABLE: int = 64
+# The share of those elements that must have moved. A judgement: a twentieth of that tenth.
+MIN_MOVED_SHARE: float = 0.005
+# If fewer results than this make up the norm, they cannot show noise. It is what 16 normal values
+# give, whose fourth moment is 3, and 16 results are the fewest that can.
+MIN_DOMINANT_RESULTS: float = 16 / 3
+# Such few results may always err by this many steps: half a step of rounding, and one step more.
+# That matters for subnormal results, whose step is more than an epsilon of their size.
+MAX_STEPS_OF_FEW: float = 1.5
+# The share of a larger error that the replay of a framework's formula may leave unexplained. A
+# judgement: libraries differ in the last bit of exp and log, so a replay is not exact.
+MAX_UNREPLAYED_SHARE: float = 1 / 8
+
+# --- The cause, where no fault model fits (assess.py, cause.py, findings.py) ---
+
+# If f32 noise accounts for this share of the mismatches, it is their cause. A judgement: it is the
+# share that a fault model must explain too.
+MOSTLY_NOISE: float = 0.75
+# A framework's behaviour is not named for small errors if more than this share of them lie outside
+# what it can cause. A judgement: the 1 in 20 that a one-sided bias may leave over too.
+MAX_SHARE_OUTSIDE_BEHAVIOUR: float = 0.05
+# Rows are noisy if this share of their elements differ. One rounding before the last makes about a
+# quarter of the results differ, since its mean error is a quarter of a step.
+MIN_NOISY_SHARE: float = 0.2
+# If more than this share of an output fails for no known cause, a hint suggests that the wrong
+# thing was checked. A judgement: it means most of the output.
+HINT_SHARE: float = 0.5
+
+# --- Where the failures lie (locate.py, index_patterns.py, value_classes.py) ---
+
 
 # The share of a pattern's or a value class's elements that must fail. Half of them may pass by
 # luck: the zeros of a ReLU in a tile that was never written, or the ties under a wrong rule.
@@ -33,3 +136,24 @@ MAX_NARROWER_SHARE: float = 0.55
 # From this share on, a part counts as the whole. A judgement: of wrong results, a few are right by
 # luck, and "elements 2 to 997" of 1,000 would point at bounds that are not at fault.
 NEARLY_ALL: float = 0.9
+# A pattern is preferred to a class of values if it has under this share of the class's elements.
+# A judgement: a tile that lies in the positive half of the inputs is a tile.
+MAX_SHARE_OF_CLASS: float = 0.5
+# A result is clearly not the nearest value beyond this ULP error. Unless a sum cancels, f32 noise
+# takes it only just past a half: the margin is 512 ULP of f32 for bf16, and 64 for f16.
+CLEAR_MISS_ULP: float = 0.5 + 2.0**-7
+
+# --- What the screen says (screen.py) ---
+
+# No tolerance is offered whose atol is over this share of the values' rms. A judgement: of normal
+# values, 2.5% are smaller than that, and could then be anything.
+MAX_OFFERED_ATOL: float = 1 / 32
+# From this ULP error on, the absolute error is shown instead. A judgement: bf16 has 128 steps
+# between powers of two, so such a result has no right digit, and usually just lies near zero.
+MAX_SHOWN_ULP: float = 100
+# A pass of fewer results comes with a warning that they cannot show a bias. A judgement: truncation
+# moves half of the results, so about here it begins to give the 20 errors of MIN_SAMPLES.
+MIN_RESULTS_FOR_BIAS: int = 32
+# A bias is mentioned before the elements that fail by distance if they are under this share of the
+# mismatches. A judgement: most of the mismatches are then the bias.
+MAX_FAILURES_IN_BIAS: float = 0.5

@@ -1,59 +1,69 @@
-"""Places failures by the class of their value, which a fault may follow instead of the index."""
+"""Finds the class of values that failures fill, since a fault may go by value and not by index."""
+
+from enum import IntEnum
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import E4M3, F16, Format
 from bf16cli.stats.sums import how_many
 
-# Narrowest first. `{values}` stands for the inputs, or for the references.
-VALUE_CLASSES = (
-    "the {values} that are zero",
-    "the subnormal {values}",
-    "the subnormal results",
-    "the {values} that are subnormal in f16",
-    "the {values} that are subnormal in e4m3",
-    "the ties, whose reference lies halfway between two values",
-    "the huge {values}, whose double overflows",
-    "the huge {values}, whose square overflows",
-    "the huge {values}, which overflow f16",
-    "the negative {values}",
-    "the positive {values}",
-)
-# The share of a class that must fail. Half of all ties go the right way under any rule.
-_LEAST_FAILING = 0.3
-# If the failures went by something else, this many would lie outside the class. Then none does once
-# in 20,000 outputs.
-_MISSED_OUTSIDE = 10
+
+class ValueClass(IntEnum):
+    """Narrowest first. Each is a class of inputs, unless it speaks of results."""
+
+    ZERO = 0
+    SUBNORMAL = 1
+    SUBNORMAL_RESULT = 2
+    SUBNORMAL_IN_F16 = 3
+    SUBNORMAL_IN_E4M3 = 4
+    TIED_RESULT = 5
+    DOUBLE_OVERFLOWS = 6
+    SQUARE_OVERFLOWS = 7
+    OVERFLOWS_F16 = 8
+    NEGATIVE = 9
+    POSITIVE = 10
 
 
-def classes_of(values: Array, reference: Array, fmt: Format) -> Array:
-    """A row of bools for each of VALUE_CLASSES."""
+def members_of_classes(values: Array, reference: Array, fmt: Format) -> Array:
+    """One mask of the elements for each `ValueClass`, in that order."""
     size, result = np.abs(values), np.abs(reference)
-    is_tie = 2 * np.abs(reference - round_array(reference, fmt)) == spacing(reference, fmt)
-    members = (
-        values == 0,
-        (size > 0) & (size < fmt.min_normal),
-        (result > 0) & (result < fmt.min_normal),
-        *((size > 0) & (size < narrow.min_normal) for narrow in (F16, E4M3)),
-        is_tie,
-        *(
-            np.isfinite(size) & (size > most)
-            for most in (fmt.max_value / 2, fmt.max_value**0.5, F16.max_value)
-        ),
-        values < 0,
-        values > 0,
-    )
-    return np.stack(np.broadcast_arrays(*members))
+    is_nonzero, is_finite = size > 0, np.isfinite(size)
+    rounding_error = np.abs(reference - round_array(reference, fmt))
+    masks = {
+        ValueClass.ZERO: values == 0,
+        ValueClass.SUBNORMAL: is_nonzero & (size < fmt.min_normal),
+        ValueClass.SUBNORMAL_RESULT: (result > 0) & (result < fmt.min_normal),
+        ValueClass.SUBNORMAL_IN_F16: is_nonzero & (size < F16.min_normal),
+        ValueClass.SUBNORMAL_IN_E4M3: is_nonzero & (size < E4M3.min_normal),
+        ValueClass.TIED_RESULT: 2 * rounding_error == spacing(reference, fmt),
+        ValueClass.DOUBLE_OVERFLOWS: is_finite & (size > fmt.max_value / 2),
+        ValueClass.SQUARE_OVERFLOWS: is_finite & (size > fmt.max_value**0.5),
+        ValueClass.OVERFLOWS_F16: is_finite & (size > F16.max_value),
+        ValueClass.NEGATIVE: values < 0,
+        ValueClass.POSITIVE: values > 0,
+    }
+    return np.stack(np.broadcast_arrays(*(masks[value_class] for value_class in ValueClass)))
 
 
-def failing_class(members: Array, fails: Array, is_far: Array, holds_all: Array) -> int | None:
-    """The class that the failures of a sample fill, of those that hold all of the output's."""
-    for number in np.flatnonzero(holds_all).tolist():
-        inside, count = how_many(members[number]), how_many(fails)
-        is_sure = count * np.log(fails.size / max(1, inside)) >= _MISSED_OUTSIDE
-        # The others may be as wrong, and pass only because they are small.
-        is_rest_right = how_many(is_far & ~members[number]) < _LEAST_FAILING * (fails.size - inside)
-        if count >= _LEAST_FAILING * inside and is_sure and is_rest_right:
-            return int(number)
+def failing_class(
+    members: Array, fails: Array, is_far: Array, holds_all: Array
+) -> ValueClass | None:
+    """The narrowest class that the failures of a sample fill.
+
+    `holds_all` says for each class whether it holds every failure of the whole output.
+    """
+    failures, least_share = how_many(fails), thresholds.MIN_FAILING_SHARE
+    for value_class in map(ValueClass, np.flatnonzero(holds_all).tolist()):
+        inside = how_many(members[value_class])
+        # Minus the log of the chance that unrelated failures would all lie inside the class.
+        surprise = failures * np.log(fails.size / max(1, inside))
+        # The other elements may be as wrong, and pass only because they are small.
+        is_rest_right = how_many(is_far & ~members[value_class]) < least_share * (
+            fails.size - inside
+        )
+        is_filled = failures >= least_share * inside
+        if is_filled and surprise >= thresholds.MIN_EXPECTED_OUTSIDE and is_rest_right:
+            return value_class
     return None

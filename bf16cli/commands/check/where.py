@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.locate import AxisPattern, AxisRole, IndexPattern
+from bf16cli.commands.check.index_patterns import AxisPattern, AxisRole, IndexPattern
+from bf16cli.commands.check.locate import Location
+from bf16cli.commands.check.value_classes import ValueClass
 from bf16cli.formats.printing import brief
 from bf16cli.report.records import FailureMap, Where
 from bf16cli.stats.locations import Places
@@ -16,20 +18,38 @@ _NOUNS = {
     AxisRole.ROWS: ("row", "rows"),
     AxisRole.OUTER: ("index", "indexes"),
 }
+# `{values}` stands for the inputs, or for the references.
+_VALUE_CLASSES = {
+    ValueClass.ZERO: "the {values} that are zero",
+    ValueClass.SUBNORMAL: "the subnormal {values}",
+    ValueClass.SUBNORMAL_RESULT: "the subnormal results",
+    ValueClass.SUBNORMAL_IN_F16: "the {values} that are subnormal in f16",
+    ValueClass.SUBNORMAL_IN_E4M3: "the {values} that are subnormal in e4m3",
+    ValueClass.TIED_RESULT: "the ties, whose reference lies halfway between two values",
+    ValueClass.DOUBLE_OVERFLOWS: "the huge {values}, whose double overflows",
+    ValueClass.SQUARE_OVERFLOWS: "the huge {values}, whose square overflows",
+    ValueClass.OVERFLOWS_F16: "the huge {values}, which overflow f16",
+    ValueClass.NEGATIVE: "the negative {values}",
+    ValueClass.POSITIVE: "the positive {values}",
+}
 
 
-def where_of(places: Places, pattern: IndexPattern | None, instead: str | None = None) -> Where:
-    """`instead` describes the failures better than their indexes can."""
+def where_of(location: Location, input_name: str, description: str | None = None) -> Where:
+    """`description` comes from a fault model, and says more than the location can."""
+    places, pattern = location.places, location.pattern
     rank = len(places.shape)
     axes = [places.axes[number if rank > 1 else -1] for number in range(rank)]
     box = [(axis.low, axis.high) for axis in axes]
     grid = None if places.grid is None else FailureMap(places.grid, places.shape)
-    if instead:
-        return Where(box, instead, grid)
-    text = _pattern_text(pattern) if pattern else _unpatterned_text(places, box)
-    return Where(
-        box, text + _contents(places), grid, is_by_rows=bool(pattern and pattern.is_by_rows)
-    )
+    if description:
+        return Where(box, description, grid)
+    if location.value_class is not None:
+        values = "references" if input_name == "reference" else f"values of {input_name}"
+        text = _VALUE_CLASSES[location.value_class].format(values=values)
+        return Where(box, f"only at {text}", grid)
+    if pattern:
+        return Where(box, _pattern_text(pattern) + _contents(places), grid, pattern.is_by_rows)
+    return Where(box, _unpatterned_text(places, box) + _contents(places), grid)
 
 
 def _unpatterned_text(places: Places, box: list[tuple[int, int]]) -> str:

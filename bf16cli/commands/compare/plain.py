@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
+from bf16cli.commands.check.elements import JudgedOutput
 from bf16cli.commands.check.findings import right_overflows
+from bf16cli.commands.check.measure import measure
 from bf16cli.commands.check.output_format import format_of_output, stored_as
 from bf16cli.commands.check.record import Figures, Judgement, PassesWith
-from bf16cli.commands.check.run import Judge, refuse_if_nothing_is_judged
+from bf16cli.commands.check.run import judge_measured, refuse_if_nothing_is_judged
 from bf16cli.commands.check.statistics import FigureStats
 from bf16cli.commands.check.whole_error import limited_error
 from bf16cli.commands.compare.checkpoints import CheckpointJudge, MeasuredRow, severity
@@ -57,9 +59,9 @@ class PlainJudge(CheckpointJudge):
         reference = reference_for(got, tensor, self._baselines.get(got.name), fmt, session.rounding)
         # These workers report no progress, since that is counted in tensors.
         workers = Workers(session.workers.count)
-        judge = Judge(reference, got, report_options)
-        stats = judge.stats(workers)
-        judgement = judge.judgement(stats, workers)
+        output = JudgedOutput(reference, got, report_options)
+        stats = measure(output, workers)
+        judgement = judge_measured(output, stats, workers)
         row = TensorVerdict(
             name=got.name,
             dtype=fmt.name,

@@ -1,7 +1,8 @@
 """The report of `compare` on two checkpoints."""
 
+from bf16cli.commands.check import thresholds as check_thresholds
 from bf16cli.commands.check.record import VERDICTS, Reason
-from bf16cli.commands.check.screen import MOST_ULP, show_judgement
+from bf16cli.commands.check.screen import show_judgement
 from bf16cli.commands.compare.record import CheckpointRecord, TensorVerdict
 from bf16cli.formats.printing import rough
 from bf16cli.report.error_lines import gate_message, l2_text
@@ -30,7 +31,13 @@ def _figure(value: float | None) -> str:
 
 
 def _steps(most: int | None) -> str:
-    return "" if most is None else str(most) if most <= MOST_ULP else f">{MOST_ULP}"
+    return (
+        ""
+        if most is None
+        else str(most)
+        if most <= check_thresholds.MAX_SHOWN_ULP
+        else f">{check_thresholds.MAX_SHOWN_ULP}"
+    )
 
 
 def _marked(text: str, row: TensorVerdict) -> Cell:

@@ -5,7 +5,7 @@ from dataclasses import field
 from typing import Any, Generic, TypeVar
 
 from bf16cli.commands.check.faults.prediction import Prediction
-from bf16cli.commands.check.locate import IndexPattern
+from bf16cli.commands.check.index_patterns import IndexPattern
 from bf16cli.commands.check.sample import AnyReferenceSample, Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array

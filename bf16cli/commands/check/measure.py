@@ -1,0 +1,128 @@
+"""The passes over every element of an output, in constant memory and on several workers."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial, reduce
+
+import numpy as np
+
+from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.elements import JudgedOutput, Part, pooled
+from bf16cli.commands.check.statistics import DrawnRuns, Failures, FigureStats, VerdictStats
+from bf16cli.formats.arrays import Array
+from bf16cli.formats.encoding import is_far, steps_between
+from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch
+from bf16cli.stats.deviation import Deviation, nonfinite_inputs
+from bf16cli.stats.locations import Places
+from bf16cli.stats.mergeable import added
+from bf16cli.stats.positions import distinct, positions_at
+from bf16cli.stats.sums import how_many, is_long
+from bf16cli.stats.workers import Workers
+from bf16cli.tensors.tensor import Span
+
+
+def measure(output: JudgedOutput, workers: Workers) -> VerdictStats:
+    """Adds up the errors of all elements, and classifies those that are more than a step off."""
+    measure_span = partial(_measure_span, output)
+    return workers.reading(output.tensors).gather("judging", measure_span, output.reference.tasks())
+
+
+def _measure_span(output: JudgedOutput, span: Span) -> VerdictStats:
+    """Each stage passes on only the elements that need the next, which costs more."""
+    reference = output.reference
+    figures = FigureStats.empty(reference.fmt, output.report_options)
+    stats = VerdictStats(figures, DrawnRuns.empty(reference))
+    not_plainly_right = pooled(_sift(output, figures, span))
+    to_classify: Iterable[Part] = (_add_errors(output, stats, part) for part in not_plainly_right)
+    if reference.can_classify_later:
+        to_classify = _in_portions(reference, to_classify)
+    for part in to_classify:
+        if part.got.size:
+            _classify(output, stats, part)
+    stats.differing.draw()
+    return stats
+
+
+def _sift(output: JudgedOutput, figures: FigureStats, span: Span) -> Iterator[Part]:
+    """Adds the elements that are plainly right to the figures, in bulk, and yields the others."""
+    can_sift = output.reference.can_classify_later and not output.tensor.uncertainty
+    for batch in output.reference.batches(span):
+        got = output.values_for(batch)
+        if (mask := nonfinite_inputs(batch.rounded.values(), got.size)) is not None:
+            figures.add_nonfinite_inputs(output.part(batch, got, np.flatnonzero(mask)))
+        is_sifted = can_sift and figures.is_worth_sifting and is_long(got)
+        places = figures.sift(got, batch.reference, batch.expected) if is_sifted else None
+        if places is None or places.size:
+            yield output.part(batch, got, places)
+
+
+def _add_errors(output: JudgedOutput, stats: VerdictStats, part: Part) -> Part:
+    """Adds the elements' errors to the stats, and returns the elements that must be classified."""
+    reference, figures = output.reference, stats.figures
+    d = part.deviation(reference.fmt)
+    differing = np.flatnonzero(d.differs)
+    figures.add(part, d, differing)
+    if figures.tolerance and (places := figures.tolerance.add(d, may_overflow=True)).size:
+        failures = Failures.of(part.at(places), reference, output.report_options)
+        stats.beyond_tolerance = added(stats.beyond_tolerance, failures)
+    for places in (differing, d.unbounded):
+        stats.differing.add(positions_at(part.positions, places), reference.run_length)
+    far = _count_steps(reference, d, figures)
+    return part.at(distinct(differing, d.unbounded) if reference.holds_each_step else far)
+
+
+def _count_steps(reference: Reference, d: Deviation, figures: FigureStats) -> Array:
+    """Updates `max_steps`, and returns the places over a step off, or NaN or inf on one side."""
+    # With a smaller ULP error than this, no element can be two steps from its expected value.
+    near = 1.0 if reference.rounding.is_nearest else 0.5
+    if not d.mismatches or d.max_ulp < near:
+        return d.unbounded
+    candidates = np.flatnonzero(d.differs & (d.ulp >= near))
+    steps = steps_between(d.got[candidates], d.expected[candidates], d.fmt)
+    figures.max_steps = max(figures.max_steps, int(steps.max(initial=0)))
+    return distinct(candidates[steps > 1], d.unbounded)
+
+
+def _in_portions(reference: Reference, parts: Iterable[Part]) -> Iterator[Part]:
+    """To classify an element may take its whole row, so only a few runs are taken at a time."""
+    most = reference.most_classified_runs
+    for part in pooled(parts):
+        run_starts = np.flatnonzero(np.diff(part.each_position // reference.run_length)) + 1
+        yield from map(part.at, np.split(np.arange(part.got.size), run_starts[most - 1 :: most]))
+
+
+def _classify(output: JudgedOutput, stats: VerdictStats, part: Part) -> None:
+    """Holds each element to its error bound, and adds it to the failures of its class."""
+    reference = output.reference
+    error_classes = reference.at(part.each_position).error_classes(part.got)
+    if reference.holds_each_step:
+        # Errors of one step were classified too, but only those outside the bound count here.
+        is_near = ~is_far(part.got, part.expected, reference.fmt)
+        error_classes = np.where(
+            is_near & (error_classes != ErrorClass.OUTSIDE), ErrorClass.EXPECTED, error_classes
+        )
+    stats.figures.forgiven += how_many(error_classes == ErrorClass.NOISE)
+    for error_class in map(ErrorClass, np.flatnonzero(np.bincount(error_classes)).tolist()):
+        if error_class > ErrorClass.NOISE:
+            members = part.at(np.flatnonzero(error_classes == error_class))
+            failures = Failures.of(members, reference, output.report_options)
+            stats.far[error_class] = added(stats.far.get(error_class), failures)
+
+
+def locate_clear_misses(output: JudgedOutput, workers: Workers) -> Places | None:
+    """A second pass, which finds the results that are clearly not the nearest value."""
+    reference, order = output.reference, output.reference.order
+
+    def merged(parts: Iterable[Places | None]) -> Places | None:
+        found: Places | None = reduce(added, parts, None)
+        return found
+
+    def of_batch(batch: ReferenceBatch) -> Places | None:
+        d = output.part(batch, output.values_for(batch)).deviation(reference.fmt)
+        places = np.flatnonzero(d.differs & (d.ulp > thresholds.CLEAR_MISS_ULP))
+        flat, has_grid = order.flat(batch.start + places), output.report_options.is_plotted
+        return Places.of(flat, d.got[places], order.shape, has_grid) if places.size else None
+
+    def of_span(span: Span) -> Places | None:
+        return merged(map(of_batch, reference.batches(span)))
+
+    return merged(workers.reading(output.tensors).map("placing", of_span, reference.tasks()))
