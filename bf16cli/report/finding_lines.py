@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.report.screen import BAD, Screen
 from bf16cli.text import listed
@@ -11,10 +12,10 @@ from bf16cli.text import listed
 def lead_with_bad_scales(screen: Screen, findings: Sequence[Finding]) -> list[Finding]:
     """They come first, as no figure of a ruined checkpoint means much. Returns the others."""
     for finding in findings:
-        if finding.id == "bad-scale":
+        if finding.id == Id.BAD_SCALE:
             screen.paragraph(finding.message, style=BAD)
             screen.gap()
-    return [finding for finding in findings if finding.id != "bad-scale"]
+    return [finding for finding in findings if finding.id != Id.BAD_SCALE]
 
 
 def merged_findings(by_format: Mapping[str, Sequence[Finding]]) -> list[Finding]:

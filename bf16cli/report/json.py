@@ -7,7 +7,7 @@ from typing import Any
 
 
 def _is_listed(record: Any, field: Field[Any]) -> bool:
-    """A field's annotation can keep it out of the JSON: see records/fields.py."""
+    """A field's annotation can keep it out of the JSON: see fields.py."""
     (mark,) = getattr(field.type, "__metadata__", [None])
     if mark is None:
         return True

@@ -20,7 +20,7 @@ from bf16cli.stats.sums import how_many, largest, norm, ratio, total
 
 HISTOGRAM_EDGES = (0.0, 0.5, 1.0, 4.0, 16.0, 64.0, 256.0)
 
-# Where under this share of the elements matter, picking them out beats a pass over all.
+# If under this share of the elements matter, picking them out is faster than a pass over all.
 _SPARSE = 1 / 32
 
 Indexer = Callable[[int], tuple[int, ...]]
@@ -89,7 +89,7 @@ class Worst(Stats):
             errors = errors.copy()
             errors[d.unbounded] = np.inf
         if bar < 0 and errors.size > 64 * self.limit:
-            # The least of some blocks' maxima is a quick bound on the errors that matter.
+            # The worst n errors are all at least as large as the least of n blocks' maxima.
             usable = errors[: errors.size - errors.size % self.limit]
             places = np.flatnonzero(errors >= usable.reshape(self.limit, -1).max(axis=1).min())
         else:

@@ -9,7 +9,7 @@ from bf16cli.formats.arrays import Array
 from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.positions import distinct
 
-# Vector widths and tile sizes divide it: the powers of two up to 256, times 3 and 5.
+# A multiple of the usual vector widths and tile sizes: the powers of two up to 256, times 3 and 5.
 COMMON_PERIOD = 3840
 _MOST_LISTED = 4096
 MAP_SIDE = 256

@@ -7,7 +7,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.rounding import uniform_draw
 
-# Where some elements lie: the position of each, or of the first of a run.
+# Some elements: the position of each, or the first position of a consecutive run.
 Positions = Array | int
 NO_POSITIONS: Array = np.empty(0, np.intp)
 

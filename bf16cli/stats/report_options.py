@@ -13,7 +13,7 @@ class ReportOptions:
     top: int = 5
     tolerance: Tolerance | None = None
     is_plotted: bool = False
-    # Whether what the frameworks' own kernels lose is a fault too.
+    # Whether known framework behaviour counts as a fault too.
     is_strict: bool = False
     has_max_error: bool = False
     # The ids of the causes that the user accepts.

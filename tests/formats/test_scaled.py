@@ -90,7 +90,7 @@ def block_by_block(x, name):
 @pytest.mark.parametrize("shape", [(), (700,), (131, 3), (2, 130, 33), (3, 600)])
 def test_ragged_blocks_in_any_pieces_equal_the_definition(monkeypatch, name, shape):
     monkeypatch.setattr(tiling, "CHUNK", 256)
-    monkeypatch.setattr("bf16cli.commands.scan.run.TASK", 1000)
+    monkeypatch.setattr("bf16cli.commands.scan.measure.TASK", 1000)
     count = int(np.prod(shape))
     x = (normal(count) * np.exp(2 * normal(count, 1))).reshape(shape)
     expected, clipped_blocks = block_by_block(x, name)

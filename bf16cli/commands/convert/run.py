@@ -1,21 +1,43 @@
-"""`convert`: the source as it is after the cast, read lazily."""
+"""The main flow of `convert`: scan the input, refuse a cast that loses data, and write."""
 
 from dataclasses import replace
 
+from bf16cli.commands.convert import refusals
+from bf16cli.commands.convert.destination import destination_for
+from bf16cli.commands.convert.options import ConvertSettings
+from bf16cli.commands.convert.record import ConversionRecord
 from bf16cli.commands.scan.cast import Cast
-from bf16cli.commands.scan.record import Effect, ScanRecord
-from bf16cli.commands.scan.run import is_data
-from bf16cli.errors import InputError
+from bf16cli.commands.scan.run import run_scan
+from bf16cli.commands.scan.selection import is_data
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.encoding import to_bits
-from bf16cli.formats.printing import brief
-from bf16cli.formats.scaled import AnyFormat, ScaledFormat
-from bf16cli.stats.bad_scales import may_only_be_dead
+from bf16cli.session import Session
 from bf16cli.tensors.tensor import Source, Tensor, element_of
-from bf16cli.text import counted
 
 
-def is_converted(tensor: Tensor, source: Source) -> bool:
+def run_convert(whole: Source, output: str, session: Session[ConvertSettings]) -> ConversionRecord:
+    destination = destination_for(whole, output, session)
+    kept, cast = destination.kept, Cast(session.formats[0], session.rounding)
+    refusals.refuse_unreadable(kept)
+    record = run_scan([kept], cast, None, session.workers, _is_converted)
+    if session.settings.overflow != "allow":
+        refusals.refuse_bad_or_missing_scales(record, whole)
+    if session.settings.overflow == "refuse":
+        refusals.refuse_overflow(record, cast.fmt)
+    destination.write(_converted(kept, cast))
+    left_out = [entry for entry in whole.metadata if entry not in kept.metadata]
+    left_out += [str(file) for file in whole.other_files if file not in kept.other_files]
+    return ConversionRecord(
+        **vars(record),
+        output=destination.name,
+        metadata=list(kept.metadata),
+        left_out=[*left_out, *whole.left_out],
+        copied=list(map(str, kept.other_files)),
+        dequantised=sum(bool(tensor.quantised) for tensor in kept.tensors),
+    )
+
+
+def _is_converted(tensor: Tensor, source: Source) -> bool:
     """A whole number without axes is a counter, such as Adam's step, and is copied as it is."""
     if not is_data(tensor, source):
         return False
@@ -24,55 +46,8 @@ def is_converted(tensor: Tensor, source: Source) -> bool:
     return not tensor.values(0, 1).item().is_integer()
 
 
-def refuse_unreadable(source: Source) -> None:
-    for tensor in source.tensors:
-        if tensor.refusal:
-            raise InputError(f"{tensor.refusal} Nothing was written, as it would be lost.")
-
-
-def refuse_finding(record: ScanRecord, finding_id: str) -> None:
-    for finding in record.findings:
-        if finding.id == finding_id:
-            raise InputError(
-                f'{finding.message} Nothing was written; `overflow="allow"` writes it.'
-            )
-
-
-def refuse_bad_or_missing_scales(record: ScanRecord, source: Source) -> None:
-    found = {finding.id for finding in record.findings}
-    if "bad-scale" in found and not may_only_be_dead(source.tensors):
-        refuse_finding(record, "bad-scale")
-    # An activation that was saturated reaches the end of its format too.
-    narrow = (t.name for t in source.tensors if t.element.width == 8 and t.element.is_float)
-    if source.is_checkpoint and any(name.endswith(("weight", "proj")) for name in narrow):
-        refuse_finding(record, "missing-scale")
-
-
-def _out_of_range(effect: Effect) -> int:
-    return effect.overflow + effect.inf_to_nan + effect.clipped
-
-
-def refuse_overflow(record: ScanRecord, fmt: AnyFormat) -> None:
-    # In these formats, NaN has other causes than a large value, and the finding names them.
-    if isinstance(fmt, ScaledFormat) or not fmt.has_zero:
-        refuse_finding(record, "overflow")
-    count = _out_of_range(record.total)
-    # A scaled format clips by design.
-    if not count or isinstance(fmt, ScaledFormat):
-        return
-    worst = max(record.tensors, key=_out_of_range)
-    size = max(abs(worst.min or 0), abs(worst.max or 0))
-    is_clipped = record.total.clipped == count
-    fate = "overflow and be clipped" if is_clipped else f"overflow to {fmt.overflow_name}"
-    raise InputError(
-        f"{counted(count, 'value')} would {fate}: {worst.name} reaches"
-        f" {brief(size) if size > fmt.max_value else 'inf'}, and {fmt.name} ends at"
-        f" {brief(fmt.max_value)}. Nothing was written."
-        ' Add `overflow="saturate"` or `overflow="allow"`.'
-    )
-
-
-def converted(source: Source, cast: Cast) -> Source:
+def _converted(source: Source, cast: Cast) -> Source:
+    """The source after the cast. Its values are cast only as the writer reads them."""
     cast = replace(cast, by_name=source.is_checkpoint)
 
     def convert(tensor: Tensor) -> Tensor:
@@ -86,5 +61,5 @@ def converted(source: Source, cast: Cast) -> Source:
         name = tensor.name if is_named else "tensor"
         return replace(tensor, name=name, element=element_of(fmt), read=read)
 
-    tensors = [convert(t) if is_converted(t, source) else t for t in source.tensors]
+    tensors = [convert(t) if _is_converted(t, source) else t for t in source.tensors]
     return replace(source, tensors=tensors)

@@ -1,13 +1,20 @@
 """The report of `convert`."""
 
-from bf16cli.commands.scan.record import ConversionRecord
+from bf16cli.commands.convert.record import ConversionRecord
 from bf16cli.commands.scan.screen import cast_summary, lead_with_warnings, tensor_count
 from bf16cli.report.error_lines import modes
+from bf16cli.report.ids import Id
 from bf16cli.report.screen import Screen
 from bf16cli.text import counted, listed
 
 # These say that the file may not hold what was meant. The summary covers the other findings.
-_SHOWN_FINDINGS = ("bad-scale", "missing-scale", "flattered", "integers-collide", "whole-numbers")
+_SHOWN_FINDINGS = (
+    Id.BAD_SCALE,
+    Id.MISSING_SCALE,
+    Id.FLATTERED,
+    Id.INTEGERS_COLLIDE,
+    Id.WHOLE_NUMBERS,
+)
 
 
 def show_conversion(screen: Screen, report: ConversionRecord) -> None:

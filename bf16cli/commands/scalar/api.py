@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # From this many values at once, NumPy saves more time than it takes to load.
 _BULK = 2000
-# Decoded lines are cached. This holds every 16-bit pattern, in four spellings.
+# Decoded lines are cached. The cache can hold every 16-bit pattern, written in four ways.
 _CACHED_LINES = 1 << 18
 
 Record = TypeVar("Record", Decoded, Encoded, Rounded, "Scaled")
@@ -129,12 +129,12 @@ def _pattern(
 
 
 class Encoder:
-    """Takes values in groups, as stdin gives them. Stochastic draws do not depend on the groups."""
+    """Takes values in batches, as stdin gives them. Stochastic rounding ignores the batching."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         settings = EncodeSettings.parse(options)
         (chosen,) = settings.formats
-        # Values that share scales must come in one group.
+        # Values that share scales must come in one batch.
         self.scaled = chosen if isinstance(chosen, ScaledFormat) else None
         self.fmt = self.scaled.element if self.scaled else cast(FloatFormat, chosen)
         self.bits_of = settings.from_bits
@@ -188,7 +188,7 @@ class Encoder:
         if len(words) >= _BULK and not self.bits_of:
             from bf16cli.commands.scalar.bulk import encode_lines
 
-            # It takes only plain decimals. Any other spelling goes the slow way below.
+            # It takes only plain decimals. Anything else takes the slow path below.
             with suppress(ValueError):
                 text = encode_lines(words, fmt, rounding, self._done)
                 self._done += len(words)

@@ -92,7 +92,7 @@ def describe_number(
 def _reason(
     number: Number, value: float, fmt: FloatFormat, rounding: Rounding
 ) -> tuple[str, Fraction | None]:
-    """Why `number` became `value`, and the part that was dropped, as a share of one step."""
+    """Why `number` became `value`, and the part that was dropped, as a share of one ULP."""
     if not isinstance(number.size, Fraction):
         return "nan" if number.is_nan else "infinity", None
     kept, rest = split(number.size, fmt)

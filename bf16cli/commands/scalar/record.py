@@ -24,7 +24,7 @@ class Encoded(Decoded):
     rel_error: float | None
     ulp_error: float | None
     direction: str
-    # In this mode, but through f32; and rounded once. One of the two is `bits`.
+    # The bits if the number goes through f32 first, and if it is rounded once. One is `bits`.
     via_f32_bits: str
     once_bits: str
     truncated: float
@@ -55,8 +55,9 @@ class Rounded:
     once_bits: str
     # exact, below-half, above-half, tie, overflow, below-range, flushed, infinity or nan.
     reason: str
-    # The dropped part, as a share of one step; and the input less its f32 value.
+    # The part that rounding drops, as a share of one ULP.
     dropped: float | None
+    # The input less its f32 value.
     f32_loss: float | None
     modes: dict[str, Pattern]
     below: Pattern | None

@@ -36,7 +36,7 @@ def _why(record: Rounded, fmt: FloatFormat, mode: Mode) -> str:
     if record.reason in fixed:
         return fixed[record.reason]
     share = record.dropped or 0
-    # Near a tie or a whole step, four digits would hide which side the value is on.
+    # Near a tie or a whole ULP, four digits would hide which side the value is on.
     digits = 4 if abs(share - round(2 * share) / 2) > 0.001 or share < 0.25 else 12
     dropped = f"The dropped part is {brief(share, digits)} of a step"
     if mode in _MODE_RULES:
@@ -92,7 +92,7 @@ def show_rounding(screen: Screen, record: Rounded, fmt: FloatFormat) -> None:
     ]
     if record.bias and record.sum:
         rows = _bias_steps(record, record.bias, record.sum)
-    # The bias shows the way via f32, which need not end at the result.
+    # The bias is added to the f32 bits, so its sum can differ from the result of one rounding.
     if len(rows) == 1 or rows[-1][2] != record.bits:
         rows.append(
             ("result", bit_fields(int(record.bits, 16), fmt), record.bits, brief(record.value, 9))

@@ -10,7 +10,7 @@ from bf16cli.formats.elements import TF32, FloatFormat
 from bf16cli.formats.printing import brief, exact, rough
 from bf16cli.report.screen import FAINT, Cell, Screen
 
-# Up to this many operands each get a card; more share one table.
+# Up to this many operands each get a full description. More share one table.
 _MOST_CARDS = 3
 # A longer exact value gets a line of its own.
 _TITLE_DIGITS = 29
@@ -49,7 +49,7 @@ def _card(screen: Screen, record: Decoded, fmt: FloatFormat) -> None:
         screen.title(f"{record.bits} = {short}", fmt.name)
     fields = bit_fields(int(record.bits, 16), fmt)
     if fmt.width <= TF32.width:
-        # Wider bits leave no room for this.
+        # In a wider format, the table has no space for this.
         legend = f"   sign {record.sign}, exponent {record.exponent}, fraction {record.fraction}"
         fields.append(legend, FAINT)
     rows: list[tuple[str, Cell] | None] = [

@@ -1,1 +1,1 @@
-"""`scan` and `convert`: what a cast does to stored tensors."""
+"""`scan`: what a cast would do to stored tensors. Start reading at run.py."""

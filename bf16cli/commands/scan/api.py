@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from bf16cli.commands.scan import run as scanning
 from bf16cli.commands.scan.cast import Cast
 from bf16cli.commands.scan.options import CastKeywords, CastSettings, ScanKeywords, ScanSettings
 from bf16cli.commands.scan.record import ScanRecord
+from bf16cli.commands.scan.run import run_scan
 from bf16cli.errors import InputError
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.scalar import keep_side
@@ -74,8 +74,9 @@ def scan(*inputs: Data, **options: Unpack[ScanKeywords]) -> ScanReport | ScanRep
     >>> scan({"weight": [70000.0, 1.0]}, dtype="f16").total.overflow
     1
     """
-    is_paired = options.get("update") is not None and _step(options.get("update")) is None
-    with open_session(ScanSettings.parse(options), skips_missing=not is_paired) as session:
+    # A table's missing cells are skipped, unless its values must line up with a tensor of steps.
+    has_steps = options.get("update") is not None and _step(options.get("update")) is None
+    with open_session(ScanSettings.parse(options), skips_missing=not has_steps) as session:
         if not inputs:
             raise InputError("scan needs an input.")
         names = ["input"] if len(inputs) == 1 else [f"input {n}" for n in range(len(inputs))]
@@ -95,7 +96,7 @@ def scan(*inputs: Data, **options: Unpack[ScanKeywords]) -> ScanReport | ScanRep
             update = _update(session.settings.update, open_source)
             # A bad path should fail before the work.
             session.plot_destination()
-            record = scanning.scan(sources, Cast(fmt, session.rounding), update, session.workers)
+            record = run_scan(sources, Cast(fmt, session.rounding), update, session.workers)
             reports[fmt.name] = ScanReport.of(record, **extras)
         if session.settings.plot is not None:
             from bf16cli.commands.scan.plot import scan_figure

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bf16cli.commands.scan.cast_stats import Census, is_stuck
+from bf16cli.commands.scan.cast_stats import CastStats, is_stuck
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32
+from bf16cli.stats import thresholds
 from bf16cli.stats.mergeable import merged_by
 from bf16cli.stats.sums import how_many, norm
 from bf16cli.tensors.tensor import Span
@@ -21,9 +22,7 @@ if TYPE_CHECKING:
 
 # `norm` is quick on a multiple of this many values.
 _ROUND_SIZE = 1024
-# An outlier is over this many times the median magnitude: 11 standard deviations of normal data.
-_OUTLIER_FACTOR = 16
-# That median is taken from about this many of a piece's values.
+# The median magnitude, which tells the outliers, is estimated from about this many values.
 _MEDIAN_SAMPLE = 500
 
 
@@ -38,31 +37,32 @@ def _outlier_limit(sizes: Array) -> float:
     # An odd stride does not keep meeting the same few columns.
     sample = np.sort(flat[:: flat.size // _MEDIAN_SAMPLE | 1])
     sample = sample[sample > 0]
-    return _OUTLIER_FACTOR * float(sample[sample.size // 2]) if sample.size else math.inf
+    median = float(sample[sample.size // 2]) if sample.size else math.inf
+    return thresholds.OUTLIER_FACTOR * median
 
 
-def _per_strip(marked: Array) -> Array:
-    counts: Array = marked.view(np.uint8).sum(axis=0, dtype=np.min_scalar_type(len(marked)))
+def _per_strip(flags: Array) -> Array:
+    counts: Array = flags.view(np.uint8).sum(axis=0, dtype=np.min_scalar_type(len(flags)))
     return counts
 
 
 @dataclass
-class BlockCensus(Census):
+class BlockCastStats(CastStats):
     blocks: int = 0
     bits: int = 0
     clipped_blocks: int = 0
-    # Clipped blocks of several strips, by number, so that each is counted once.
+    # The numbers of the clipped blocks that span several strips, so that each is counted once.
     shared_blocks: set[int] = field(default_factory=set, metadata={"merge": set.union})
     # The L2 norm of the clipped values' errors.
     clipping_error: float = merged_by(math.hypot, 0.0)
-    # The values that become zero in strips where most do, and the largest value in those blocks.
+    # How many values become zero in strips that are mostly zeroed, and those blocks' largest value.
     crushed: int = 0
     outlier: float = merged_by(max, 0.0)
-    # As `error` and `signal`, without the outliers that make up most of a piece's norm.
+    # Like `error` and `signal`, but without the outliers of the pieces that they dominate.
     ordinary_error: float = merged_by(math.hypot, 0.0)
     ordinary_signal: float = merged_by(math.hypot, 0.0)
 
-    def completed(self, scaling: "Scaling") -> "BlockCensus":
+    def completed(self, scaling: "Scaling") -> "BlockCastStats":
         """Adds the figures of the tensor as a whole. Call it once all parts are merged."""
         self.blocks = scaling.tiling.blocks
         self.bits = scaling.fmt.bits(self.count, self.blocks)
@@ -77,7 +77,8 @@ class BlockCensus(Census):
         low, high, signal = float(values.min()), float(values.max()), _norm(strips)
         self.add_finite(low, high, error, signal)
         peaks = max(-low, high) if maxima is None else norm(maxima)
-        # Few pieces have half of their squared norm in their peaks, so few pay for this.
+        # Outliers are sought only if the largest values make up half of the squared norm. That is
+        # rare, so most pieces are spared the cost.
         if math.sqrt(2) * peaks > signal:
             sizes = np.abs(strips)
             is_outlier = sizes > _outlier_limit(sizes)
@@ -109,39 +110,39 @@ class BlockCensus(Census):
             self.outlier = max(self.outlier, float(maxima[is_crushed].max()))
 
 
-def take_block_census(
-    scaling: "Scaling", span: Span, surveyed: Array, step: float | None
-) -> BlockCensus:
-    """`surveyed` holds the maxima from the scaling's first pass, and `step` is an update's size."""
-    census, tiling = BlockCensus(F32, span[1] - span[0]), scaling.tiling
+def block_cast_stats(
+    scaling: "Scaling", span: Span, first_pass: Array, step: float | None
+) -> BlockCastStats:
+    """`first_pass` holds the maxima that were found in advance. `step` is an update's size."""
+    stats, tiling = BlockCastStats(F32, span[1] - span[0]), scaling.tiling
     for piece in tiling.pieces(*span):
         values = scaling.tensor.values(*piece)
         strips = tiling.strips(values)
-        maxima, cast = scaling.cast(strips, piece, surveyed)
+        maxima, cast = scaling.cast(strips, piece, first_pass)
         errors = cast.values - strips
         is_clipped = np.abs(cast.quotients) > scaling.fmt.clipping_point
         if math.isfinite(error := _norm(errors)):
-            census.add_piece(
+            stats.add_piece(
                 values, strips, errors, error, maxima if tiling.strips_are_blocks else None
             )
         else:
             errors[~np.isfinite(errors)] = 0
             is_clipped &= np.isfinite(cast.values)
-            census.add_nonfinite(values, tiling.joined(cast.values, piece), errors)
+            stats.add_nonfinite(values, tiling.joined(cast.values, piece), errors)
         if clipped := how_many(is_clipped):
-            census.clipped += clipped
+            stats.clipped += clipped
             errors *= is_clipped
-            census.clipping_error = math.hypot(census.clipping_error, _norm(errors))
+            stats.clipping_error = math.hypot(stats.clipping_error, _norm(errors))
             clips = _per_strip(is_clipped) > 0
             if tiling.strips_are_blocks:
-                census.clipped_blocks += how_many(clips)
+                stats.clipped_blocks += how_many(clips)
             else:
-                census.shared_blocks.update(tiling.block_numbers(piece)[clips].tolist())
-        census.add_zeros(strips, cast.values, maxima)
+                stats.shared_blocks.update(tiling.block_numbers(piece)[clips].tolist())
+        stats.add_zeros(strips, cast.values, maxima)
         # Only a tensor of integers pays for this test beyond its first piece.
-        census.has_fractions = census.has_fractions or bool((values != np.rint(values)).any())
+        stats.has_fractions = stats.has_fractions or bool((values != np.rint(values)).any())
         if step is not None:
             steps = step / np.nan_to_num(cast.scales.astype(np.float64), nan=1)
             stuck = is_stuck(cast.elements, scaling.fmt.element, steps) & np.isfinite(cast.values)
-            census.stuck += how_many(tiling.joined(stuck, piece))
-    return census
+            stats.stuck += how_many(tiling.joined(stuck, piece))
+    return stats

@@ -1,4 +1,4 @@
-"""A cast, to any format."""
+"""The cast of a tensor to a format, with or without scales."""
 
 import zlib
 from typing import TYPE_CHECKING
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 class Cast:
     fmt: AnyFormat
     rounding: Rounding
-    # In a checkpoint each tensor takes stochastic draws of its own.
+    # Whether stochastic rounding is seeded by the tensor's name too, as it is in a checkpoint.
     by_name: bool = False
-    # A second cast of the same tensor takes another turn, and so other draws.
-    turn: int = 0
+    # Added to that seed, so that a second cast of the same tensor gets other random numbers.
+    seed_offset: int = 0
 
     @property
     def result_format(self) -> Format:
@@ -30,7 +30,7 @@ class Cast:
 
     def _stream(self, tensor: Tensor) -> int:
         name_hash = zlib.crc32(tensor.name.encode(errors="replace")) if self.by_name else 0
-        return self.turn + name_hash
+        return self.seed_offset + name_hash
 
     def scaling(self, tensor: Tensor) -> "Scaling | None":
         if not isinstance(self.fmt, ScaledFormat):

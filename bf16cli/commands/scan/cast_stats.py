@@ -17,7 +17,7 @@ from bf16cli.tensors.tensor import LONG_CHUNK, Span, Tensor, spans
 
 
 @dataclass
-class Census(Stats):
+class CastStats(Stats):
     fmt: Format = merged_by(first)
     count: int = 0
     low: float = merged_by(min, math.inf)
@@ -34,18 +34,20 @@ class Census(Stats):
     inf_to_nan: int = 0
     clips_infinity: bool = merged_by(max, False)
     has_fractions: bool = merged_by(max, False)
-    # The values that leave the range, by their power of two; without patterns, the results too.
+    # Counts by power of two, of the values that overflow, are clipped or become zero. In a format
+    # that has too many bit patterns to count, it also has the results.
     exponents: dict[int, int] = field(default_factory=dict)
-    # Counted here only without patterns.
+    # These two are counted only in such a format. Otherwise they follow from `patterns`.
     subnormal: int = 0
     stuck: int = 0
-    # How often each pattern of the format results, unless it has too many to count.
+    # How often each bit pattern is the result. It is empty if the format has too many.
     patterns: Array = field(init=False, metadata={"merge": operator.iadd})
 
     def __post_init__(self) -> None:
         self.patterns = np.zeros(1 << self.fmt.width if self.fmt.has_table else 0, np.int64)
 
-    def _place(self, values: Array, weights: Array | None, which: Array) -> int:
+    def _count_exponents(self, values: Array, weights: Array | None, which: Array) -> int:
+        """Adds the selected values to `exponents`, and returns how many they are."""
         counts = np.ones(how_many(which), np.int64) if weights is None else weights[which]
         is_finite = np.isfinite(values[which])
         for exponent, count in by_exponent(values[which][is_finite], counts[is_finite]).items():
@@ -61,15 +63,15 @@ class Census(Stats):
         if math.isfinite(error) and max(-low, high) <= self.fmt.max_value:
             self.add_finite(low, high, error, norm(values))
         else:
-            self._add_slowly(values, rounded, rounding, weights)
+            self._add_with_special_values(values, rounded, rounding, weights)
         if (zeros := rounded == 0).any() and (vanished := zeros & (values != 0)).any():
-            self.underflow += self._place(values, weights, vanished)
+            self.underflow += self._count_exponents(values, weights, vanished)
         self.has_fractions = self.has_fractions or bool(
             (np.abs(values - np.rint(values)) > 0).any()
         )
 
     def add_results(self, rounded: Array, step: float | None, weights: Array | None = None) -> None:
-        """Counts their patterns, or if the format has too many, what those would tell."""
+        """Counts the results' bit patterns. If there are too many, counts the figures."""
         if size := self.patterns.size:
             indexes = table_index(rounded, self.fmt)
             # A checkpoint can have thousands of tensors that are far smaller than the table.
@@ -80,7 +82,7 @@ class Census(Stats):
             return
         counts = np.broadcast_to(1, rounded.size) if weights is None else weights
         if self.fmt is not F32:
-            self._place(rounded, weights, rounded != 0)
+            self._count_exponents(rounded, weights, rounded != 0)
             self.subnormal += int(counts[is_subnormal(rounded, self.fmt)].sum())
         if step is not None:
             self.stuck += int(counts[is_stuck(rounded, self.fmt, step)].sum())
@@ -89,7 +91,7 @@ class Census(Stats):
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.error, self.signal = math.hypot(self.error, error), math.hypot(self.signal, signal)
 
-    def _add_slowly(
+    def _add_with_special_values(
         self, values: Array, rounded: Array, rounding: Rounding, weights: Array | None
     ) -> None:
         counts = np.ones(values.size, np.int64) if weights is None else weights
@@ -107,10 +109,10 @@ class Census(Stats):
         self.inf_to_nan += int(counts[np.isinf(values) & np.isnan(rounded)].sum())
         overflows = finite & ~kept
         clipped = np.isfinite(rounded) & is_beyond_range(values, self.fmt, rounding)
-        self.overflow += self._place(values, weights, overflows & (values != 0))
-        # A format without a zero makes NaN of it.
+        self.overflow += self._count_exponents(values, weights, overflows & (values != 0))
+        # A format that has no zero, such as e8m0, turns a zero into NaN.
         self.overflow += int(counts[overflows & (values == 0)].sum())
-        self.clipped += self._place(values, weights, clipped)
+        self.clipped += self._count_exponents(values, weights, clipped)
         self.clips_infinity |= bool((clipped & ~finite).any())
 
 
@@ -137,21 +139,21 @@ def is_stuck(values: Array, fmt: Format, step: float | Array) -> Array:
 
 def _pattern_counts(tensor: Tensor, span: Span, width: int) -> Array:
     counts = np.zeros(1 << width, np.int64)
-    # Each call passes over all the bins too, so it is given many elements.
+    # Each call of bincount also passes over all its bins, so it is given a long chunk.
     for part in spans(*span, 2 * LONG_CHUNK):
         counts += np.bincount(tensor.read(*part).astype(np.intp), minlength=counts.size)
     return counts
 
 
-def take_census(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> Census:
-    census, stored = Census(cast.result_format, span[1] - span[0]), tensor.narrow_format
+def cast_stats(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> CastStats:
+    stats, stored = CastStats(cast.result_format, span[1] - span[0]), tensor.narrow_format
 
     def add(values: Array, start: int, weights: Array | None = None) -> None:
         rounded = cast.apply(tensor, values, start)
-        census.add(values, rounded, cast.rounding, weights)
-        census.add_results(rounded, step, weights)
+        stats.add(values, rounded, cast.rounding, weights)
+        stats.add_results(rounded, step, weights)
 
-    if stored and stored.has_table and census.count and not cast.rounding.is_random:
+    if stored and stored.has_table and stats.count and not cast.rounding.is_random:
         # One count of the stored patterns gives every statistic exactly.
         counts = _pattern_counts(tensor, span, stored.width)
         present = np.flatnonzero(counts != 0)
@@ -159,4 +161,4 @@ def take_census(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> C
     else:
         for start, stop in spans(*span, LONG_CHUNK):
             add(tensor.values(start, stop), start)
-    return census
+    return stats

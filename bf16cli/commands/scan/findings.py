@@ -1,56 +1,46 @@
-"""What `scan` notices by itself. Each finding is one function, and they are shown in this order."""
+"""The findings of `scan`. Each has one detector, and one whose count is 0 is dropped."""
 
 from collections.abc import Callable, Sequence
 
-from bf16cli.commands.scan.record import Effect, TensorScan
+from bf16cli.commands.scan import thresholds
+from bf16cli.commands.scan.record import Effect, TensorCause, TensorScan
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import BF16, F32, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.stats.already_rounded import WhyWhole
 from bf16cli.text import counted, listed, percent, shape_text
 
-# A few subnormal values lie in the tail of any healthy tensor.
-_SUBNORMAL_SHARE = 0.01
-# Normal data has no block in which most values become zero.
-_CRUSHED_SHARE = 0.01
-# Up to 14% of normal data becomes zero (mxfp4 under ceil).
-_ZERO_SHARE = 0.25
-# On normal data, clipping makes up to a fifth of the squared error (mxfp8 under floor).
-_CLIPPING_SHARE = 0.4
-# If clipping makes less of the squared error than this, another scale rule cannot gain more.
-_WORTH_ANOTHER_RULE = 0.01
-# Scales cost at most half a bit a value where blocks are full, so this much means short blocks.
-_SCALE_BITS = 1
-# An update that arrives this well is as good as a bf16 gradient.
-_UPDATE_ERROR = 0.01
 
-# How many values a finding concerns, and its message. A count of 0 means no finding.
-Found = tuple[int, str]
-_NOTHING = 0, ""
-
-
-def cause_of(effect: Effect) -> str | None:
-    """What harms a tensor beyond plain rounding."""
+def cause_of(effect: Effect) -> TensorCause | None:
     if effect.overflow or effect.inf_to_nan:
         return "overflow"
-    if (effect.crushed or 0) > _CRUSHED_SHARE * effect.count:
+    if (effect.crushed or 0) > thresholds.MAX_CRUSHED_SHARE * effect.count:
         return "outliers"
-    if effect.underflow > _ZERO_SHARE * effect.count:
+    if effect.underflow > thresholds.MAX_ZERO_SHARE * effect.count:
         return "underflow"
     if effect.blocks:
-        return "clipping" if (effect.clipping_share or 0) > _CLIPPING_SHARE else None
+        return "clipping" if (effect.clipping_share or 0) > thresholds.MAX_CLIPPING_SHARE else None
     return "clipping" if effect.clipped else None
 
 
 @fast_dataclass
-class Scanned:
+class WholeNumbers:
+    """A tensor that holds only whole numbers, some of which the cast changes."""
+
+    row: TensorScan
+    why: WhyWhole
+    # The format that may have made them whole.
+    rounded_to: Format | None
+
+
+@fast_dataclass
+class ScanResults:
     rows: Sequence[TensorScan]
     total: Effect
-    # The tensors that hold only whole numbers, some of which change. Each has the cause of that,
-    # and the format that may have made them whole.
-    whole: Sequence[tuple[TensorScan, WhyWhole, Format | None]]
+    whole: Sequence[WholeNumbers]
     # The size of a step, or the name of a tensor of steps.
     update: float | str | None
     # Whether some values lie below the normal numbers of bf16.
@@ -69,32 +59,38 @@ class Scanned:
         return count, f"{counted(count, 'value')} {verb.format(s='s' if count == 1 else '')}{where}"
 
 
-Finder = Callable[[Scanned, AnyFormat], Found]
-FINDINGS: dict[str, Finder] = {}
-
-
-def _finding(finding_id: str) -> Callable[[Finder], Finder]:
-    return lambda finder: FINDINGS.setdefault(finding_id, finder)
-
-
-def findings_of(seen: Scanned, fmt: AnyFormat) -> list[Finding]:
-    if not seen.total.count:
+def findings_of(results: ScanResults, fmt: AnyFormat) -> list[Finding]:
+    if not results.total.count:
         return []
-    found = (Finding(finding_id, *find(seen, fmt)) for finding_id, find in FINDINGS.items())
-    return [finding for finding in found if finding.count]
+    detectors = (
+        missing_scale,
+        overflow,
+        outliers,
+        flattered,
+        clipped,
+        nonfinite_input,
+        underflow,
+        short_blocks,
+        subnormal,
+        integers_collide,
+        whole_numbers,
+        lost_update,
+    )
+    found = (detect(results, fmt) for detect in detectors)
+    return [finding for finding in found if finding and finding.count]
 
 
-def _or_bf16(seen: Scanned, fmt: Format) -> str:
-    """It helps only where the format has a smaller range than bf16, and the values fit in that."""
-    fits = _largest(seen.total) <= BF16.max_value and not seen.has_tiny_values
+def _or_bf16(results: ScanResults, fmt: Format) -> str:
+    """Advises bf16, if its range is larger than the format's and holds all the values."""
+    fits = _largest(results.total) <= BF16.max_value and not results.has_tiny_values
     return ", or use bf16" if fits and fmt.max_value < BF16.max_value / 2 else ""
 
 
-def _range_ends(seen: Scanned, fmt: Format) -> str:
+def _range_ends(results: ScanResults, fmt: Format) -> str:
     ends = f"{fmt.name} ends at {brief(fmt.max_value)}."
-    if BF16.max_value < _largest(seen.total) <= F32.max_value:
+    if BF16.max_value < _largest(results.total) <= F32.max_value:
         return f"{ends} Keep f32, or scale the data down. A mask should use the end of {fmt.name}."
-    return f"{ends} Scale the data down{_or_bf16(seen, fmt)}."
+    return f"{ends} Scale the data down{_or_bf16(results, fmt)}."
 
 
 def _finer_format(fmt: ScaledFormat) -> str:
@@ -122,180 +118,205 @@ def _ends_at_fp8_limit(row: TensorScan) -> bool:
     return isinstance(fmt, FloatFormat) and fmt.width == 8 and _largest(row) == fmt.max_value
 
 
-@_finding("missing-scale")
-def _missing_scale(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [row for row in seen.rows if len(row.shape) > 1 and _ends_at_fp8_limit(row)]
+def missing_scale(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    rows = [row for row in results.rows if len(row.shape) > 1 and _ends_at_fp8_limit(row)]
     if not rows:
-        return _NOTHING
-    return sum(row.count for row in rows), (
+        return None
+    return Finding(
+        Id.MISSING_SCALE,
+        sum(row.count for row in rows),
         f"{rows[0].name} reaches exactly {brief(_largest(rows[0]))}, the end of {rows[0].dtype}, as"
         f" values do that were divided by a scale.{_likewise(rows)} No scale was applied, so these"
-        " may not be the weights. If there is one, give the folder that holds it."
+        " may not be the weights. If there is one, give the folder that holds it.",
     )
 
 
-@_finding("overflow")
-def _overflow(seen: Scanned, fmt: AnyFormat) -> Found:
+def overflow(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     if isinstance(fmt, ScaledFormat):
-        count, which = seen.values_that("become{s} NaN or inf", lambda e: e.overflow + e.inf_to_nan)
-        if seen.total.nan or seen.total.inf:
+        count, which = results.values_that(
+            "become{s} NaN or inf", lambda e: e.overflow + e.inf_to_nan
+        )
+        if results.total.nan or results.total.inf:
             why = "a NaN or an infinity spoils all that shares its scale. Remove it before the cast"
         else:
             why = (
                 'the cast passes the end of f32. Scale the data down, or add `overflow="saturate"`'
             )
-        return count, f"{which}: {why}."
+        return Finding(Id.OVERFLOW, count, f"{which}: {why}.")
     if not fmt.has_zero:
-        count, which = seen.values_that("become{s} NaN", lambda effect: effect.overflow)
+        count, which = results.values_that("become{s} NaN", lambda effect: effect.overflow)
         why = f"{fmt.name} holds only positive values, up to {brief(fmt.max_value)}"
-        return count, f"{which}: {why}."
+        return Finding(Id.OVERFLOW, count, f"{which}: {why}.")
     verb = "overflow{s} to " + fmt.overflow_name
-    count, which = seen.values_that(verb, lambda effect: effect.overflow)
-    return count, f"{which}: {_range_ends(seen, fmt)}"
+    count, which = results.values_that(verb, lambda effect: effect.overflow)
+    return Finding(Id.OVERFLOW, count, f"{which}: {_range_ends(results, fmt)}")
 
 
-@_finding("outliers")
-def _outliers(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [row for row in seen.rows if row.cause == "outliers"]
+def outliers(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    rows = [row for row in results.rows if row.cause == "outliers"]
     if not rows or not isinstance(fmt, ScaledFormat):
-        return _NOTHING
+        return None
     worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2 or 0))
-    where = f" of {worst.name}" if seen.has_several else ""
-    return sum(row.crushed or 0 for row in rows), (
-        f"Outliers of up to {rough(worst.outlier or 0)} set their blocks' scales, and crush"
+    where = f" of {worst.name}" if results.has_several else ""
+    return Finding(
+        Id.OUTLIERS,
+        sum(row.crushed or 0 for row in rows),
+        f"Outliers of up to {rough(worst.outlier or 0)} set their blocks' scales, and turn"
         f" {percent((worst.crushed or 0) / worst.count)} of the values{where} to zero."
-        f"{_likewise(rows)} Rotate or smooth the outliers away, {_finer_format(fmt)}."
+        f"{_likewise(rows)} Rotate or smooth the outliers away, {_finer_format(fmt)}.",
     )
 
 
-@_finding("flattered")
-def _flattered(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [row for row in seen.rows if row.rel_l2_ordinary]
+def flattered(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    rows = [row for row in results.rows if row.rel_l2_ordinary]
     if not rows:
-        return _NOTHING
+        return None
     worst = max(rows, key=lambda row: (len(row.shape) > 1, row.rel_l2_ordinary or 0))
-    where = f" of {worst.name}" if seen.has_several else ""
-    return sum(row.count for row in rows), (
+    where = f" of {worst.name}" if results.has_several else ""
+    return Finding(
+        Id.FLATTERED,
+        sum(row.count for row in rows),
         f"A few outliers dominate the norm{where}, so its relative L2 error of"
-        f" {rough(worst.rel_l2 or 0)} flatters this format: on the other values it is"
-        f" {rough(worst.rel_l2_ordinary or 0)}.{_likewise(rows)}"
+        f" {rough(worst.rel_l2 or 0)} looks too good: on the other values it is"
+        f" {rough(worst.rel_l2_ordinary or 0)}.{_likewise(rows)}",
     )
 
 
-@_finding("clipped")
-def _clipped(seen: Scanned, fmt: AnyFormat) -> Found:
+def clipped(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     if isinstance(fmt, Format):
-        count, which = seen.values_that("get{s} clipped", lambda effect: effect.clipped)
-        return count, f"{which}: {_range_ends(seen, fmt)}"
-    total, share = seen.total, seen.total.clipping_share or 0
-    if share < (_WORTH_ANOTHER_RULE if fmt.is_mx else _CLIPPING_SHARE):
-        return _NOTHING
+        count, which = results.values_that("get{s} clipped", lambda effect: effect.clipped)
+        return Finding(Id.CLIPPED, count, f"{which}: {_range_ends(results, fmt)}")
+    total, share = results.total, results.total.clipping_share or 0
+    if share < (thresholds.MIN_MX_CLIPPING_SHARE if fmt.is_mx else thresholds.MAX_CLIPPING_SHARE):
+        return None
     # With 4 bits, a scale that never clips costs the small values more than it saves.
     advice = {
         Rule.FLOOR: ' `scale_rule="even"` clips less, and `scale_rule="rceil"` never does.',
         Rule.EVEN: ' `scale_rule="rceil"` never clips, but is coarser for the rest.',
     }.get(fmt.rule, "")
-    return total.clipped, (
+    return Finding(
+        Id.CLIPPED,
+        total.clipped,
         f"{total.clipped_blocks:,} of {counted(total.blocks or 0, 'block')} clip their largest"
-        f" values, which makes {percent(share)} of the squared error.{advice}"
+        f" values, which makes {percent(share)} of the squared error.{advice}",
     )
 
 
-@_finding("nonfinite-input")
-def _nonfinite_input(seen: Scanned, fmt: AnyFormat) -> Found:
-    nan, inf = seen.total.nan, seen.total.inf
-    return nan + inf, (
+def nonfinite_input(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    nan, inf = results.total.nan, results.total.inf
+    return Finding(
+        Id.NONFINITE_INPUT,
+        nan + inf,
         f"The input already holds {nan:,} NaN and {inf:,} inf."
-        " Unless that is a mask, the fault lies before the cast."
+        " Unless that is a mask, the fault lies before the cast.",
     )
 
 
-@_finding("underflow")
-def _underflow(seen: Scanned, fmt: AnyFormat) -> Found:
+def underflow(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     if isinstance(fmt, Format):
-        count, which = seen.values_that("underflow{s} to zero", lambda effect: effect.underflow)
-        return count, f"{which}. If that matters, scale the data up{_or_bf16(seen, fmt)}."
-    rows = [row for row in seen.rows if row.cause == "underflow"]
-    where = f" of {listed([row.name for row in rows], 2)}" if seen.has_several else ""
-    return sum(row.underflow for row in rows), (
-        f"Over {percent(_ZERO_SHARE)} of the values{where} become zero, as they lie far below their"
-        f" blocks' largest, which reach {rough(max(map(_largest, rows), default=0))}."
-        f" Clamp or smooth those, {_finer_format(fmt)}."
+        count, which = results.values_that("underflow{s} to zero", lambda effect: effect.underflow)
+        return Finding(
+            Id.UNDERFLOW,
+            count,
+            f"{which}. If that matters, scale the data up{_or_bf16(results, fmt)}.",
+        )
+    rows = [row for row in results.rows if row.cause == "underflow"]
+    where = f" of {listed([row.name for row in rows], 2)}" if results.has_several else ""
+    return Finding(
+        Id.UNDERFLOW,
+        sum(row.underflow for row in rows),
+        f"Over {percent(thresholds.MAX_ZERO_SHARE)} of the values{where} become zero, as they lie"
+        " far below their blocks' largest, which reach"
+        f" {rough(max(map(_largest, rows), default=0))}. Clamp or smooth those, {_finer_format(fmt)}.",
     )
 
 
-@_finding("short-blocks")
-def _short_blocks(seen: Scanned, fmt: AnyFormat) -> Found:
+def short_blocks(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     if not isinstance(fmt, ScaledFormat) or fmt.block == PER_TENSOR:
-        return _NOTHING
-    limit = fmt.element.width + _SCALE_BITS
-    rows = [row for row in seen.rows if len(row.shape) > 2 and (row.bits_per_weight or 0) > limit]
+        return None
+    limit = fmt.element.width + thresholds.MAX_SCALE_BITS
+    rows = [
+        row for row in results.rows if len(row.shape) > 2 and (row.bits_per_weight or 0) > limit
+    ]
     if not rows:
-        return _NOTHING
+        return None
     worst = max(rows, key=lambda row: row.count * ((row.bits_per_weight or 0) - limit))
-    return sum(row.count for row in rows), (
+    return Finding(
+        Id.SHORT_BLOCKS,
+        sum(row.count for row in rows),
         f"{worst.name} {shape_text(worst.shape)} takes {worst.bits_per_weight:.3g} bits a value, as"
         f" blocks lie along the last axes and so hold only {worst.count // (worst.blocks or 1)}."
-        f"{_likewise(rows)} That also flatters the error."
-        " Reshape a convolution's weight to (outputs, -1)."
+        f"{_likewise(rows)} That also makes the error look too good."
+        " Reshape a convolution's weight to (outputs, -1).",
     )
 
 
-@_finding("subnormal")
-def _subnormal(seen: Scanned, fmt: AnyFormat) -> Found:
-    if isinstance(fmt, ScaledFormat) or seen.total.subnormal < _SUBNORMAL_SHARE * seen.total.count:
-        return _NOTHING
-    count, which = seen.values_that("become{s} subnormal", lambda effect: effect.subnormal)
-    return count, (
+def subnormal(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    if (
+        isinstance(fmt, ScaledFormat)
+        or results.total.subnormal < thresholds.MIN_SUBNORMAL_SHARE * results.total.count
+    ):
+        return None
+    count, which = results.values_that("become{s} subnormal", lambda effect: effect.subnormal)
+    return Finding(
+        Id.SUBNORMAL,
+        count,
         f"{which}. Those keep fewer digits, and some hardware flushes them."
-        f" Scale the data up{_or_bf16(seen, fmt)}."
+        f" Scale the data up{_or_bf16(results, fmt)}.",
     )
 
 
-@_finding("integers-collide")
-def _integers_collide(seen: Scanned, fmt: AnyFormat) -> Found:
-    rows = [row for row, cause, _ in seen.whole if cause is WhyWhole.INTEGERS]
+def integers_collide(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    rows = [whole.row for whole in results.whole if whole.why is WhyWhole.INTEGERS]
     names = listed([row.name for row in rows], 3)
-    which = f"The values of {names}" if seen.has_several else "These"
-    harm = f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
+    which = f"The values of {names}" if results.has_several else "These"
+    loss = f"skips some above {2 / fmt.epsilon:,.0f}" if isinstance(fmt, Format) else "changes some"
     left = rows[0].distinct_after if len(rows) == 1 and rows[0].count > 1 else None
     lead = (
         f"Only {counted(left, 'distinct value is', 'distinct values are')} left. " if left else ""
     )
     fits_f32 = fmt is not F32 and max(map(_largest, rows), default=0) <= 2 / F32.epsilon
-    return sum(row.count for row in rows), (
-        f"{lead}{which} are integers, and {fmt.name} {harm}."
-        f" Keep positions and counts in an integer type{' or f32' if fits_f32 else ''}."
+    return Finding(
+        Id.INTEGERS_COLLIDE,
+        sum(row.count for row in rows),
+        f"{lead}{which} are integers, and {fmt.name} {loss}."
+        f" Keep positions and counts in an integer type{' or f32' if fits_f32 else ''}.",
     )
 
 
-@_finding("whole-numbers")
-def _whole_numbers(seen: Scanned, fmt: AnyFormat) -> Found:
-    found = [(row, half) for row, cause, half in seen.whole if cause is WhyWhole.UNKNOWN and half]
+def whole_numbers(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    found = [
+        (w.row, w.rounded_to) for w in results.whole if w.why is WhyWhole.UNKNOWN and w.rounded_to
+    ]
     if not found:
-        return _NOTHING
+        return None
     rows, half = [row for row, _ in found], found[0][1].name
-    which = f"The values of {rows[0].name}" if seen.has_several else "These"
-    return sum(row.count for row in rows), (
+    which = f"The values of {rows[0].name}" if results.has_several else "These"
+    return Finding(
+        Id.WHOLE_NUMBERS,
+        sum(row.count for row in rows),
         f"{which} are whole numbers, and {fmt.name} changes some.{_likewise(rows)} The values"
         f" cannot tell whether they are integers, or were rounded to {half} before they were"
-        " saved. If they are positions or counts, keep them in an integer type."
+        " saved. If they are positions or counts, keep them in an integer type.",
     )
 
 
-@_finding("lost-update")
-def _lost_update(seen: Scanned, fmt: AnyFormat) -> Found:
-    stuck, error = seen.total.stuck or 0, seen.total.update_error
-    if not seen.update or (error is not None and error < _UPDATE_ERROR):
-        return _NOTHING
+def lost_update(results: ScanResults, fmt: AnyFormat) -> Finding | None:
+    stuck, error = results.total.stuck or 0, results.total.update_error
+    if not results.update or (error is not None and error < thresholds.MIN_UPDATE_ERROR):
+        return None
     if error is None:
-        return stuck, (
-            f"A step of {brief(float(seen.update))} cannot move"
-            f" {percent(stuck / seen.total.count)} of the values ({stuck:,})."
-            " Keep master weights in f32, or round stochastically."
+        return Finding(
+            Id.LOST_UPDATE,
+            stuck,
+            f"A step of {brief(float(results.update))} cannot move"
+            f" {percent(stuck / results.total.count)} of the values ({stuck:,})."
+            " Keep master weights in f32, or round stochastically.",
         )
-    return max(stuck, 1), (
+    return Finding(
+        Id.LOST_UPDATE,
+        max(stuck, 1),
         f"The update is {percent(error)} wrong in {fmt.name}, and"
         f" {counted(stuck, 'step changes', 'steps change')} nothing. Add it to f32 weights, or keep"
-        " an adapter apart from its base."
+        " an adapter apart from its base.",
     )

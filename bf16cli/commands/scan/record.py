@@ -1,16 +1,23 @@
 """What `scan` returns."""
 
+from typing import Literal
+
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible
 from bf16cli.report.records import Finding
 
+# What harms a tensor beyond plain rounding.
+TensorCause = Literal["overflow", "outliers", "underflow", "clipping"]
+
 
 @fast_dataclass(kw_only=True)
 class Effect:
+    """What the cast does to one tensor, or to all. docs/scan.md describes each key."""
+
     count: int
     min: float | None = None
     max: float | None = None
-    # Infinite if a value overflows; the second is of the values that stay finite.
+    # The first is infinite if a value overflows. The second covers the values that stay finite.
     rel_l2: float | None = None
     rel_l2_finite: float | None = None
     overflow: int = 0
@@ -26,18 +33,18 @@ class Effect:
     stuck: Omissible[int] = None
     # How many steps of a tensor of steps are not zero.
     steps: Omissible[int] = None
-    # The relative L2 error of a tensor of steps, as they arrive.
+    # The relative L2 error of the weights' change, against the tensor of steps.
     update_error: Omissible[float] = None
-    # With the scales.
+    # It includes the scales.
     bits_per_weight: float | None = None
     blocks: Omissible[int] = None
     clipped_blocks: int = 0
     # The share of the squared error that comes from clipped values.
     clipping_share: Omissible[float] = None
-    # The values that become zero where most of a block's do, and the largest in such a block.
+    # How many values become zero in blocks that are mostly zeroed, and those blocks' largest value.
     crushed: Omissible[int] = None
     outlier: Omissible[float] = None
-    # The error of the other values, if outliers make `rel_l2` far smaller than that.
+    # The error without the outliers, if they make `rel_l2` far smaller.
     rel_l2_ordinary: Omissible[float] = None
 
 
@@ -47,8 +54,7 @@ class TensorScan(Effect):
     dtype: str
     shape: tuple[int, ...]
     skipped: bool = False
-    # What harms it beyond plain rounding, if anything does.
-    cause: str | None = None
+    cause: TensorCause | None = None
 
 
 @fast_dataclass(kw_only=True)
@@ -75,15 +81,3 @@ class ScanRecord:
     scale_rule: Omissible[str] = None
     # What the scanned tensors take as they are stored.
     stored_bytes: int
-
-
-@fast_dataclass(kw_only=True)
-class ConversionRecord(ScanRecord):
-    output: str
-    # The names of what is no tensor, such as an epoch: in the output's metadata, or left out.
-    metadata: list[str]
-    left_out: list[str]
-    # The files without weights that went from the input's folder to the output's.
-    copied: list[str]
-    # How many tensors had scales applied.
-    dequantised: int

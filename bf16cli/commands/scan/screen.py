@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 from rich.text import Text
 
 from bf16cli.commands.scan.ranking import (
-    error_text,
     leaves_out_vectors,
     median_error,
-    ranked_tensors,
+    worst_first,
 )
 from bf16cli.commands.scan.record import Effect, ExponentCount, ScanRecord, TensorScan
 from bf16cli.formats.elements import FloatFormat, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.report.error_lines import modes
 from bf16cli.report.finding_lines import lead_with_bad_scales
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.report.screen import BAD, FAINT, GOOD, Cell, Column, Screen, spark, styled
 from bf16cli.text import counted, listed, percent, shape_text
 
-# The room for the histogram and, beside it, the format's name.
+# The columns that the histogram and the format's name take together.
 _HISTOGRAM_WIDTH = 68
 # A column for each of these counts that is not zero in total: its field, title and style.
 _COUNTS = (
@@ -33,8 +33,8 @@ _COUNTS = (
     ("stuck", "stuck", ""),
     ("distinct_after", "distinct", ""),
 )
-# These findings tell of harm that a small error would seem to deny.
-_WARNINGS = ("missing-scale", "nonfinite-input", "integers-collide", "whole-numbers")
+# These findings go before the summary, since a small error there would seem to deny them.
+_WARNINGS = (Id.MISSING_SCALE, Id.NONFINITE_INPUT, Id.INTEGERS_COLLIDE, Id.WHOLE_NUMBERS)
 
 
 def lead_with_warnings(
@@ -48,6 +48,10 @@ def lead_with_warnings(
     if warnings := [finding for finding in findings if finding.id in _WARNINGS]:
         screen.findings(warnings)
     return [finding for finding in findings if finding.id not in _WARNINGS]
+
+
+def error_text(effect: Effect) -> str:
+    return "exact" if effect.exact else rough(effect.rel_l2 or 0)
 
 
 def tensor_count(report: ScanRecord) -> str:
@@ -69,12 +73,12 @@ def cast_summary(report: ScanRecord) -> tuple[str, str]:
             f" value. {percent(total.underflow / total.count)} of the values become zero, and"
             f" {total.clipped_blocks:,} of {counted(total.blocks, 'block')} clip."
         ), "bold"
-    fates = (
+    outcomes = (
         (total.overflow, "overflows", "overflow"),
         (total.inf_to_nan, "inf becomes NaN", "infs become NaN"),
         (total.clipped, "is clipped", "are clipped"),
     )
-    lost = ", ".join(counted(count, one, several) for count, one, several in fates if count)
+    lost = ", ".join(counted(count, one, several) for count, one, several in outcomes if count)
     zeros = "none becomes zero"
     if total.underflow:
         zeros = counted(total.underflow, "becomes zero", "become zero")
@@ -97,7 +101,7 @@ def _update_summary(report: ScanRecord) -> str:
 
 
 def _show_answer(screen: Screen, report: ScanRecord) -> None:
-    """An update, if one is given, is the question."""
+    """If an update is given, the answer about it comes first."""
     total = report.total
     summary, style = cast_summary(report)
     if total.blocks and total.tensors > 1 and not total.exact and total.update_error is None:
@@ -105,8 +109,8 @@ def _show_answer(screen: Screen, report: ScanRecord) -> None:
     is_stored_so = all(row.dtype == report.dtype for row in report.tensors if not row.skipped)
     if total.tensors > 1 and is_stored_so and not report.update and report.dtype != "f32":
         summary += (
-            " It is stored so, and what that rounding lost cannot be seen here. To see whether a"
-            " training step can still move these values, give its size as `update`."
+            " It is stored in that format, so what the rounding lost cannot be seen here. To see"
+            " whether a training step can still move these values, give its size as `update`."
         )
         style = "bold"
     if update := _update_summary(report):
@@ -124,17 +128,8 @@ def _range(effect: Effect) -> str:
     return f"{rough(effect.min)} to {rough(effect.max)}"
 
 
-def _worst_first(report: ScanRecord) -> list[TensorScan]:
-    scanned = [row for row in report.tensors if not row.skipped]
-    if report.total.blocks:
-        # A cause ranks above the error: an outlier is most of the norm, and so hides its harm.
-        ranked = {row.name for row in ranked_tensors(report)}
-        scanned.sort(key=lambda row: (row.name not in ranked, not row.cause))
-    return sorted(scanned, key=lambda row: row.update_error is None)
-
-
 def _show_tensors(screen: Screen, report: ScanRecord, top: int) -> None:
-    total, scanned = report.total, _worst_first(report)
+    total, scanned = report.total, worst_first(report)
     names: list[Cell] = [_name(row) for row in scanned[:top]]
     causes = [row.cause or "" for row in scanned[:top]]
     effects: list[Effect] = [*scanned[:top]]

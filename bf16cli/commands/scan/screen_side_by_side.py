@@ -4,15 +4,16 @@ import math
 from collections.abc import Mapping
 
 from bf16cli.commands.scan.ranking import (
-    error_text,
+    error_without_outliers,
+    far_above_median,
     headline_error,
     leaves_out_vectors,
     median_error,
     ranked_tensors,
-    unflattered_error,
+    worst_in_any_format,
 )
 from bf16cli.commands.scan.record import Effect, ScanRecord, TensorScan
-from bf16cli.commands.scan.screen import lead_with_warnings, tensor_count
+from bf16cli.commands.scan.screen import error_text, lead_with_warnings, tensor_count
 from bf16cli.formats.printing import brief, rough
 from bf16cli.report.error_lines import modes
 from bf16cli.report.finding_lines import merged_findings
@@ -20,13 +21,8 @@ from bf16cli.report.screen import BAD, FAINT, Column, Screen, styled
 from bf16cli.text import counted, joined, listed, percent
 
 Scans = Mapping[str, ScanRecord]
-# The headline gives the worst tensor's error too if it is this many times the median. In a trained
-# model, the matrices without a cause differ by about a tenth.
-_FAR_WORSE = 2
-# But not if it is less than bf16 can cost a single value, which is half its epsilon.
-_WORTH_A_WARNING = 2**-8
-# Beside more formats than this, a cause has room for one word.
-_ROOMY = 3
+# With more formats than this, the table has space for only one word of a cause.
+_MOST_FORMATS_WITH_DETAILS = 3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
@@ -40,7 +36,7 @@ def _bits(total: Effect) -> float:
 
 
 def _share(total: Effect, field: str) -> str:
-    """Of the values; or, for those that a tensor of steps does not move, of its steps."""
+    """A count as a share of the values. With a tensor of steps, `stuck` is a share of those."""
     out_of = total.steps if field == "stuck" and total.steps else total.count
     return percent((getattr(total, field) or 0) / out_of)
 
@@ -60,20 +56,14 @@ def _cost(error: float, report: ScanRecord) -> str:
     return f"{rough(error)} in {report.dtype}"
 
 
-def _caveat(reports: list[ScanRecord]) -> str:
+def _worst_errors(reports: list[ScanRecord]) -> str:
     """Gives the errors that are far above their format's median."""
-    costs, is_flattered = [], False
-    for report in reports:
-        worst = max(ranked_tensors(report), key=unflattered_error)
-        if (error := unflattered_error(worst)) > max(
-            _FAR_WORSE * median_error(report), _WORTH_A_WARNING
-        ):
-            costs.append(_cost(error, report))
-            is_flattered |= bool(worst.rel_l2_ordinary)
+    worst = [(row, report) for report in reports if (row := far_above_median(report))]
+    costs = [_cost(error_without_outliers(row), report) for row, report in worst]
     if not costs:
         return ""
     whose = "the worst tensor's" if reports[0].total.tensors > 1 else "it"
-    aside = " without a few outliers," if is_flattered else ""
+    aside = " without a few outliers," if any(row.rel_l2_ordinary for row, _ in worst) else ""
     return f"But{aside} {whose} is {joined(costs)}."
 
 
@@ -85,8 +75,8 @@ def _cast_summary(reports: Scans) -> str:
         costs = [_cost(median_error(report), report) for report in lossy]
         whose = "The median tensor's" if lossy[0].total.tensors > 1 else "The"
         sentences.append(f"{whose} relative L2 error is {joined(costs)}.")
-    if caveat := _caveat(lossy):
-        sentences.append(caveat)
+    if worst := _worst_errors(lossy):
+        sentences.append(worst)
     if exact := [name for name, report in finite.items() if report.total.exact]:
         sentences.append(f"No value changes in {joined(exact)}.")
     if overflowing := [name for name in reports if name not in finite]:
@@ -118,37 +108,25 @@ def _show_costs(screen: Screen, reports: Scans) -> None:
     screen.columns(columns)
 
 
-def _cause_text(row: TensorScan) -> str:
-    return {
+def _cause_text(row: TensorScan, fmt_name: str, has_details: bool) -> str:
+    if not row.cause:
+        return ""
+    details = {
         "overflow": f"{row.overflow + row.inf_to_nan:,} to NaN or inf",
         "outliers": f"outliers zero {percent((row.crushed or 0) / row.count)}",
         "underflow": f"{percent(row.underflow / row.count)} to zero",
         "clipping": "clipping",
-    }[row.cause or ""]
-
-
-def _sufferers(reports: Scans) -> dict[str, str]:
-    """The tensors' names, each with its cause if it has one.
-
-    Those with a cause come first. Then come each format's worst, its second worst, and so on.
-    """
-    entries = []
-    for name, report in reports.items():
-        rows = sorted(ranked_tensors(report), key=lambda row: (not row.cause, -headline_error(row)))
-        for place, row in enumerate(rows):
-            why = row.cause and (_cause_text(row) if len(reports) <= _ROOMY else row.cause)
-            cause = f"{why} ({name})" if why else ""
-            entries.append(((not cause, place, -headline_error(row)), row.name, cause))
-    causes: dict[str, str] = {}
-    for _, tensor, cause in sorted(entries, key=lambda entry: entry[0]):
-        causes.setdefault(tensor, cause)
-    return causes
+    }
+    return f"{details[row.cause] if has_details else row.cause} ({fmt_name})"
 
 
 def _show_worst(screen: Screen, reports: Scans, top: int) -> None:
     has_update = any(report.total.update_error is not None for report in reports.values())
     lossy = {name: r for name, r in reports.items() if has_update or not r.total.exact}
-    causes = _sufferers(lossy)
+    has_details = len(lossy) <= _MOST_FORMATS_WITH_DETAILS
+    causes = {
+        row.name: _cause_text(row, name, has_details) for row, name in worst_in_any_format(lossy)
+    }
     tensors, has_causes = list(causes)[:top], any(causes.values())
     columns: list[Column] = [("suffers most", tensors)]
     for name, report in lossy.items():

@@ -18,11 +18,11 @@ from bf16cli.text import listed
 
 
 @dataclass
-class Arrival(Stats):
+class UpdateStats(Stats):
     # The steps that are not zero, and those of them that change nothing.
     steps: int = 0
     stuck: int = 0
-    # L2 norms: of the difference between what arrives and the steps, and of the steps.
+    # L2 norms: of the weights' change less the steps, and of the steps.
     error: float = merged_by(math.hypot, 0.0)
     signal: float = merged_by(math.hypot, 0.0)
 
@@ -39,9 +39,9 @@ def paired_steps(weights: Sequence[Tensor], steps: Source) -> list[Tensor | None
     else:
         by_name = {step.name: step for step in steps.tensors if not step.element.is_integer}
         names = {weight.name for weight in weights}
-        if strays := [name for name in by_name if name not in names and len(weights) > 1]:
+        if unknown := [name for name in by_name if name not in names and len(weights) > 1]:
             raise InputError(
-                f"`update` holds {listed(strays, 2)}, which the input lacks. Give each step under"
+                f"`update` holds {listed(unknown, 2)}, which the input lacks. Give each step under"
                 " its weight's name; a LoRA's step is the product of B and A, times its scaling."
             )
         found = [by_name.get(weight.name) for weight in weights]
@@ -74,10 +74,10 @@ class Update:
 
         is_forkable = before.is_forkable and steps.is_forkable
         sums = replace(before, element=ELEMENTS["f64"], read=read, is_forkable=is_forkable)
-        return cls(before, steps, replace(cast, turn=1).result(sums))
+        return cls(before, steps, replace(cast, seed_offset=1).result(sums))
 
-    def arrival(self, span: Span) -> Arrival:
-        arrival = Arrival()
+    def stats(self, span: Span) -> UpdateStats:
+        total = UpdateStats()
         for part in spans(*span):
             before, after, steps = (t.values(*part) for t in (self.before, self.after, self.steps))
             # A weight that is already NaN or inf takes no step.
@@ -85,11 +85,11 @@ class Update:
             missed = np.where(is_finite, after.astype(np.float64) - before - steps, 0)
             error = norm(missed)
             is_step = (steps != 0) & is_finite
-            arrived = Arrival(
+            found = UpdateStats(
                 steps=how_many(is_step),
                 stuck=how_many((after == before) & is_step),
                 error=math.inf if math.isnan(error) else error,
                 signal=norm(steps * is_finite),
             )
-            arrival.merge(arrived)
-        return arrival
+            total.merge(found)
+        return total
