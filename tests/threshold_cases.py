@@ -17,6 +17,11 @@ class Case:
     moved: tuple
 
 
+def on_either_side(name, answer, expected, moved):
+    """A case from inputs just under and just over the threshold, with their `expected` answers."""
+    return Case(name, lambda: {given: answer(given) for given in expected}, expected, moved)
+
+
 def threshold_tests(thresholds, cases):
     """Two tests to assign in a test module: one of each case, and one that none is missing."""
 

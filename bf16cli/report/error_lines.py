@@ -53,7 +53,7 @@ def counts_line(errors: Errors) -> str:
     }
     parts = [
         f"relative L2 {l2_text(errors)}",
-        f"bias {errors.ulp_error.bias:+z.2f} steps",
+        f"bias {errors.ulp_error.bias:+z.2f} ULP",
     ]
     return " · ".join(parts + [counted(count, *names) for names, count in counts.items() if count])
 

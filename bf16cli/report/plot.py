@@ -99,7 +99,7 @@ def error_figure(
         _draw_map(figure.add_subplot(grid[0, 1]), failures, where.message, matrix)
     summary = (
         f"max {rough(errors.ulp_error.max)} ULP · max absolute {rough(errors.abs_error.max)}"
-        f" · relative L2 {rough(errors.rel_error.l2)} · bias {errors.ulp_error.bias:+z.2f} steps"
+        f" · relative L2 {rough(errors.rel_error.l2)} · bias {errors.ulp_error.bias:+z.2f} ULP"
     )
     figure.suptitle(f"{printable(title)}\n{summary}", parse_math=False)
 

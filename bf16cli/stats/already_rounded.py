@@ -16,7 +16,7 @@ from bf16cli.text import listed
 
 # The formats that a run commonly rounds to before its results are widened and saved.
 HALF_FORMATS = (BF16, F16)
-# This many values are enough to show a grid, and few enough to cost nothing beside the tensor's own pass.
+# This many values show a grid, and cost nothing beside the pass over the whole tensor.
 _SAMPLE = 1 << 12
 
 

@@ -9,6 +9,12 @@ tests/stats/test_thresholds.py holds each to a case whose answer changes if it m
 # correct bits. Rounding to e5m2, the coarsest 8-bit float, costs at most half as much.
 DAMAGED_ERROR: float = 0.25
 
+# The ranges of the input in which a kernel fails (value_ranges.py)
+
+# Failures more than this many binades apart are reported as different ranges. A judgement: it is
+# the least whole number that keeps together failures which skip one whole binade.
+REGION_GAP_BINADES: float = 2
+
 # The typical size of a row's values (typical_size.py)
 
 # A value over this many times the median magnitude is a mask or an outlier. The median magnitude of

@@ -8,13 +8,12 @@ from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import all_values, ordinals
 from bf16cli.report.records import Region, RegionExample
+from bf16cli.stats import thresholds
 from bf16cli.stats.deviation import Deviation
 from bf16cli.stats.mergeable import Stats
 from bf16cli.stats.profile import position_format, position_keys
 
 MAX_REGIONS = 4
-# Failures more than this many binades apart lie in different regions.
-_GAP_BINADES = 2
 
 
 class RegionStats(Stats):
@@ -34,13 +33,13 @@ class RegionStats(Stats):
         errors = [np.where(is_unbounded, np.inf, error[failures]) for error in (d.absolute, d.ulp)]
         sides = d.reference[failures], d.got[failures]
         facts = np.array([np.ones(failures.size), *errors, *sides])
-        self._absorb(position_keys(axis[failures], self.fmt), facts)
+        self._combine(position_keys(axis[failures], self.fmt), facts)
 
     def merge(self, later: Self) -> Self:
-        self._absorb(later.keys, later.facts)
+        self._combine(later.keys, later.facts)
         return self
 
-    def _absorb(self, keys: Array, facts: Array) -> None:
+    def _combine(self, keys: Array, facts: Array) -> None:
         if not keys.size:
             return
         keys, facts = np.concatenate([self.keys, keys]), np.concatenate([self.facts, facts], axis=1)
@@ -59,9 +58,11 @@ class RegionStats(Stats):
         inputs, facts = all_values(fine)[self.keys[order]], self.facts[:, order]
         gaps = np.diff(ordinals(inputs, fine)).astype(np.float64)
         # Where a NaN or an infinity sets in, another fault begins.
-        gaps[np.diff(np.isinf(facts[1]))] += _GAP_BINADES / fine.epsilon
+        gaps[np.diff(np.isinf(facts[1]))] += thresholds.REGION_GAP_BINADES / fine.epsilon
         widest = np.argsort(-np.abs(gaps), kind="stable")[: MAX_REGIONS - 1]
-        cuts = np.sort(widest[np.abs(gaps[widest]) > _GAP_BINADES / fine.epsilon]) + 1
+        cuts = (
+            np.sort(widest[np.abs(gaps[widest]) > thresholds.REGION_GAP_BINADES / fine.epsilon]) + 1
+        )
         found = []
         for places in np.split(np.arange(inputs.size), cuts):
             counts, absolute, ulp, reference, result = facts[:, places]

@@ -30,14 +30,9 @@ def _figure(value: float | None) -> str:
     return "" if value is None else rough(value)
 
 
-def _steps(most: int | None) -> str:
-    return (
-        ""
-        if most is None
-        else str(most)
-        if most <= check_thresholds.MAX_SHOWN_ULP
-        else f">{check_thresholds.MAX_SHOWN_ULP}"
-    )
+def _most_ulp(most: int | None) -> str:
+    limit = check_thresholds.MAX_SHOWN_ULP
+    return "" if most is None else str(most) if most <= limit else f">{limit}"
 
 
 def _marked(text: str, row: TensorVerdict) -> Cell:
@@ -128,16 +123,14 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
             row.name,
             _marked(row.verdict, row),
             f"{row.mismatches:,}",
-            _steps(row.max_steps),
+            _most_ulp(row.max_steps),
             row.dtype if row.rel_l2 is None else rough(row.rel_l2),
             "" if row.bias is None else f"{row.bias:+z.2f}",
             row.cause.id if row.cause else "",
         )
         for row in tensors[:top]
     ]
-    screen.table(
-        ("tensor", "verdict", "differ", "steps", "rel L2", "bias", "cause"), rows, "llrrrrl"
-    )
+    screen.table(("tensor", "verdict", "differ", "ULP", "rel L2", "bias", "cause"), rows, "llrrrrl")
 
 
 def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None:

@@ -38,14 +38,14 @@ def _why(record: Rounded, fmt: FloatFormat, mode: Mode) -> str:
     share = record.dropped or 0
     # Near a tie or a whole ULP, four digits would hide which side the value is on.
     digits = 4 if abs(share - round(2 * share) / 2) > 0.001 or share < 0.25 else 12
-    dropped = f"The dropped part is {brief(share, digits)} of a step"
+    dropped = f"The dropped part is {brief(share, digits)} of a ULP"
     if mode in _MODE_RULES:
         return f"{dropped}, and {_MODE_RULES[mode]}."
     if record.reason == "tie":
         target = "to the even neighbour" if mode is Mode.NEAREST_EVEN else "away from zero"
         if mode is Mode.NEAREST_EVEN and not fmt.fraction_bits and record.value:
             target = "away from zero, as there is no fraction bit to make even"
-        return f"The dropped part is exactly half a step: a tie, which goes {target}."
+        return f"The dropped part is exactly half a ULP: a tie, which goes {target}."
     side, effect = ("below", "stay") if record.reason == "below-half" else ("above", "go up by one")
     return f"{dropped}, {side} half, so the kept bits {effect}."
 

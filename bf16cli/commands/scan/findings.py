@@ -225,9 +225,10 @@ def underflow(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     return Finding(
         Id.UNDERFLOW,
         sum(row.underflow for row in rows),
-        f"Over {percent(thresholds.MAX_ZERO_SHARE)} of the values{where} become zero, as they lie"
-        " far below their blocks' largest, which reach"
-        f" {rough(max(map(_largest, rows), default=0))}. Clamp or smooth those, {_finer_format(fmt)}.",
+        f"Over {percent(thresholds.MAX_ZERO_SHARE)} of the values{where} become zero, as they"
+        " lie far below their blocks' largest, which reach"
+        f" {rough(max(map(_largest, rows), default=0))}."
+        f" Clamp or smooth those, {_finer_format(fmt)}.",
     )
 
 
