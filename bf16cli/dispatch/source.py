@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-import bf16cli
-
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_OUR_FOLDER = os.path.dirname(bf16cli.__file__) + os.sep
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # Hooks such as spectral_norm live here. They run outside their module's forward.
 _TORCH_HOOKS_FOLDER = os.path.join(_TORCH_FOLDER, "nn", "utils", "")

@@ -1,27 +1,46 @@
-"""A plain run loads none of what only scaled formats, lists of formats and plots need."""
+"""A plain run loads only its own command, and nothing that only some of its options need."""
 
 import subprocess
 import sys
 
 import pytest
-from support import COMMAND, EXAMPLES
+from support import COMMAND, EXAMPLES, ROOT
 
-OPTIONAL = ("tensors.scaling", "_side_by_side", "plot", "compare.screen", "convert.api")
+# The endings of the modules for scaled formats, lists of formats, plots, and the list of findings.
+OPTIONAL = ("tensors.scaling", "_side_by_side", ".plot", "commands.findings")
 
 
-@pytest.mark.parametrize(
-    ("command", "of_others"),
-    [
-        ("encode 3 --table", ("report.records",)),
-        ("scan tiny.safetensors", ("check.record", "op.record")),
-        ("op gelu gelu_in.npy", ("check.record", "scan.record")),
-        ("compare mm_out.npy mm_ref.npy", ("scan.record",)),
-    ],
-)
-def test_a_plain_run_loads_nothing_optional(command, of_others):
+def modules_loaded_by(command):
     operands = [EXAMPLES / word if "." in word else word for word in command.split()]
     words = [sys.executable, "-X", "importtime", *COMMAND[1:], *operands]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
-    ours = [line.split()[-1] for line in done.stderr.splitlines() if " bf16cli." in line]
-    assert "bf16cli.report.screen" in ours
-    assert [name for name in ours if name.endswith((*OPTIONAL, *of_others))] == []
+    return [line.split()[-1] for line in done.stderr.splitlines() if line.startswith("import time")]
+
+
+@pytest.mark.parametrize(
+    ("command", "needed"),
+    [
+        ("encode 3 --table", {"scalar"}),
+        ("scan tiny.safetensors", {"scan"}),
+        ("op gelu gelu_in.npy", {"op"}),
+        ("compare mm_out.npy mm_ref.npy", {"compare", "check"}),
+    ],
+)
+def test_a_plain_run_loads_nothing_optional(command, needed):
+    ours = [name for name in modules_loaded_by(command) if name.startswith("bf16cli.")]
+    assert [name for name in ours if name.endswith(OPTIONAL)] == []
+    # The command line declares the options of several commands in one module.
+    inner = [name.split(".")[2:] for name in ours if name.startswith("bf16cli.commands.")]
+    assert {parts[0] for parts in inner if parts[1:] not in ([], ["options"])} == needed
+
+
+@pytest.mark.parametrize("command", ["encode 3 --table", "--help"])
+def test_the_quick_commands_load_no_numpy(command):
+    loaded = modules_loaded_by(command)
+    assert "bf16cli" in loaded and "numpy" not in loaded
+
+
+@pytest.mark.parametrize("ending", OPTIONAL)
+def test_the_optional_modules_exist(ending):
+    names = (".".join(path.with_suffix("").parts) for path in (ROOT / "bf16cli").rglob("*.py"))
+    assert any(name.endswith(ending) for name in names)
