@@ -5,13 +5,10 @@ from html import unescape
 
 import pytest
 import transcripts
-from support import EXAMPLES, ROOT
+from support import EXAMPLES
 
 from bf16cli.cli.app import build
-from bf16cli.commands.check.faults.table import CAUSE_ORDER
-from bf16cli.commands.check.findings import FRAMEWORK_BEHAVIOURS
-from bf16cli.commands.op.findings import WATCHES
-from bf16cli.commands.scan.findings import FINDINGS
+from bf16cli.report.ids import Id
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="the examples are for bash")
 HINT = "run: python tests/transcripts.py"
@@ -57,12 +54,7 @@ def test_every_option_is_in_the_manual():
 
 
 def test_every_finding_and_cause_is_in_the_manual():
-    sources = "".join(path.read_text() for path in (ROOT / "bf16cli").rglob("*.py"))
-    ids = set(re.findall(r'(?:Finding|Cause)\(\s*"([\w-]+)"', sources))
-    ids |= {watch.id for watch in WATCHES} | {*FINDINGS}
-    ids |= {*CAUSE_ORDER} | {entry.id for entry in FRAMEWORK_BEHAVIOURS.values()}
-    assert len(ids) > 20
-    assert [name for name in sorted(ids) if f"`{name}`" not in MANUAL] == []
+    assert [each for each in Id if f"`{each}`" not in MANUAL] == []
 
 
 @pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
