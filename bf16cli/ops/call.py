@@ -207,7 +207,7 @@ def _settle_parameters(op: Op, variant: Variant) -> dict[str, float]:
     return values
 
 
-def bind(op_name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
+def call_of_op(op_name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
     op = catalogue.lookup(op_name, input_count)
     op = op.twin if variant.is_twin and op.twin else op
     if not variant.backward and (variant.from_output or GRADIENT.keyword in variant.keywords):
@@ -226,7 +226,7 @@ def bind(op_name: str, input_count: int, fmt: Format, variant: Variant) -> Call:
     return Call(op, variant, forms, inputs, _settle_parameters(op, variant), reduction)
 
 
-def bind_formula(text: str, names: Iterable[str]) -> Call:
+def call_of_formula(text: str, names: Iterable[str]) -> Call:
     """A formula is an op without a name. Its inputs are those of `names` that it uses."""
     known = list(names)
     parsed = parse(text, frozenset(known))

@@ -9,32 +9,34 @@ _X = name("x")
 
 
 @fast_dataclass
-class Trap:
+class UnstableForm:
+    # The ways to write it, in `x`.
     patterns: tuple[str, ...]
-    cure: str
+    # The same function, written so that it keeps its digits.
+    rewrite: str
 
 
 # Longer patterns come first, because the first that matches wins.
-TRAPS = (
-    Trap(("log(1 + exp(x))", "log(exp(x) + 1)", "log1p(exp(x))"), "softplus(x)"),
-    Trap(("log(1 - sigmoid(x))", "log1p(-sigmoid(x))"), "log_sigmoid(-x)"),
-    Trap(("log(sigmoid(x))", "log(1/(1 + exp(-x)))"), "log_sigmoid(x)"),
-    Trap(("1 - sigmoid(x)", "1 - 1/(1 + exp(-x))"), "sigmoid(-x)"),
-    Trap(("sigmoid(x) - 1",), "-sigmoid(-x)"),
-    Trap(("exp(x)/(1 + exp(x))", "exp(x)/(exp(x) + 1)"), "sigmoid(x)"),
-    Trap(("log(1 + x)", "log(x + 1)"), "log1p(x)"),
-    Trap(("log(1 - x)",), "log1p(-x)"),
-    Trap(("exp(x) - 1", "-1 + exp(x)"), "expm1(x)"),
-    Trap(("1 - exp(x)",), "-expm1(x)"),
-    Trap(("1 + erf(x)", "erf(x) + 1"), "erfc(-x)"),
-    Trap(("1 - erf(x)",), "erfc(x)"),
-    Trap(("1 + tanh(x)", "tanh(x) + 1"), "2*sigmoid(2*x)"),
-    Trap(("1 - tanh(x)",), "2*sigmoid(-2*x)"),
-    Trap(("1 - tanh(x)**2", "1 - tanh(x)*tanh(x)"), "4*sigmoid(2*x)*sigmoid(-2*x)"),
-    Trap(("1 - cos(x)",), "2*square(sin(x/2))"),
-    Trap(("log(softmax(x))", "log(exp(x)/sum(exp(x)))"), "log_softmax(x)"),
-    Trap(("log(sum(exp(x)))",), "logsumexp(x)"),
-    Trap(("exp(x)/sum(exp(x))",), "softmax(x)"),
+UNSTABLE_FORMS = (
+    UnstableForm(("log(1 + exp(x))", "log(exp(x) + 1)", "log1p(exp(x))"), "softplus(x)"),
+    UnstableForm(("log(1 - sigmoid(x))", "log1p(-sigmoid(x))"), "log_sigmoid(-x)"),
+    UnstableForm(("log(sigmoid(x))", "log(1/(1 + exp(-x)))"), "log_sigmoid(x)"),
+    UnstableForm(("1 - sigmoid(x)", "1 - 1/(1 + exp(-x))"), "sigmoid(-x)"),
+    UnstableForm(("sigmoid(x) - 1",), "-sigmoid(-x)"),
+    UnstableForm(("exp(x)/(1 + exp(x))", "exp(x)/(exp(x) + 1)"), "sigmoid(x)"),
+    UnstableForm(("log(1 + x)", "log(x + 1)"), "log1p(x)"),
+    UnstableForm(("log(1 - x)",), "log1p(-x)"),
+    UnstableForm(("exp(x) - 1", "-1 + exp(x)"), "expm1(x)"),
+    UnstableForm(("1 - exp(x)",), "-expm1(x)"),
+    UnstableForm(("1 + erf(x)", "erf(x) + 1"), "erfc(-x)"),
+    UnstableForm(("1 - erf(x)",), "erfc(x)"),
+    UnstableForm(("1 + tanh(x)", "tanh(x) + 1"), "2*sigmoid(2*x)"),
+    UnstableForm(("1 - tanh(x)",), "2*sigmoid(-2*x)"),
+    UnstableForm(("1 - tanh(x)**2", "1 - tanh(x)*tanh(x)"), "4*sigmoid(2*x)*sigmoid(-2*x)"),
+    UnstableForm(("1 - cos(x)",), "2*square(sin(x/2))"),
+    UnstableForm(("log(softmax(x))", "log(exp(x)/sum(exp(x)))"), "log_softmax(x)"),
+    UnstableForm(("log(sum(exp(x)))",), "logsumexp(x)"),
+    UnstableForm(("exp(x)/sum(exp(x))",), "softmax(x)"),
 )
 
 
@@ -50,26 +52,27 @@ def _matches(pattern: Node, node: Node, bound: dict[Node, Node]) -> bool:
     return all(_matches(*pair, bound) for pair in zip(pattern.args, node.args, strict=True))
 
 
-def find_trap(node: Node) -> tuple[str, Node] | None:
-    """The cure for the trap at this node, and what its `x` stands for."""
-    for trap in TRAPS:
-        for pattern in trap.patterns:
+def find_rewrite(node: Node) -> tuple[str, Node] | None:
+    """If the node is an unstable form, its rewrite and what `x` stands for in that."""
+    for form in UNSTABLE_FORMS:
+        for pattern in form.patterns:
             bound: dict[Node, Node] = {}
             if _matches(parse(pattern).root, node, bound):
-                return trap.cure, bound[_X]
+                return form.rewrite, bound[_X]
     return None
 
 
-def cured(cure: str, argument: Node) -> Node:
-    return substitute(parse(cure).root, {_X: argument})
+def rewritten_with(rewrite: str, argument: Node) -> Node:
+    return substitute(parse(rewrite).root, {_X: argument})
 
 
 def accurate_nodes(root: Node) -> dict[Node, Node]:
-    """For each node, the same value with every known trap in its accurate form."""
+    """For each node, the same value with every unstable form rewritten."""
     accurate: dict[Node, Node] = {}
     for node in walk(root):
-        if trap := find_trap(node):
-            accurate[node] = cured(trap[0], accurate[trap[1]])
+        if found := find_rewrite(node):
+            rewrite, argument = found
+            accurate[node] = rewritten_with(rewrite, accurate[argument])
         elif node.is_leaf:
             accurate[node] = node
         else:

@@ -158,9 +158,6 @@ class Attention(Contraction[QueryBlock]):
     def summed_axes(self) -> dict[str, int]:
         return {"q": -1, "k": -1, "v": -2}
 
-    def on(self, given: Mapping[str, Tensor]) -> "Attention":
-        return bind_attention(given, self.scale, self.is_causal)
-
     def query_block(
         self, block: Array, kind: DTypeLike = np.float64, skips: bool = False
     ) -> QueryBlock:

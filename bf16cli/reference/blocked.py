@@ -93,10 +93,6 @@ class Contraction(ABC, Generic[Piece]):
         """The inputs that are multiplied, and the axis of each along which products are summed."""
 
     @abstractmethod
-    def on(self, given: Mapping[str, Tensor]) -> "Contraction[Piece]":
-        """The same op on other inputs."""
-
-    @abstractmethod
     def exact(self, block: Array) -> Array: ...
 
     @abstractmethod
@@ -138,20 +134,17 @@ class Contraction(ABC, Generic[Piece]):
             is_partly_rounded=method.compute is Compute.STEPWISE,
         )
 
-    def changed_by(self, fmt: Format) -> list[str]:
-        """The wide inputs that a cast would change. A narrow one keeps its own format."""
-        return [
-            name
-            for name, tensor in self.given.items()
-            if tensor.element.is_float and not tensor.narrow_format and not tensor.is_exact_in(fmt)
-        ]
-
     def casting(self, names: Iterable[str], fmt: Format) -> Self:
         return replace(self, casts=dict.fromkeys(names, fmt))
 
+    @property
+    def data(self) -> dict[str, Tensor]:
+        """The inputs without the mask, which is exact by nature and may well hold -inf."""
+        return {name: tensor for name, tensor in self.given.items() if name != "mask"}
+
     def nonfinite_inputs(self) -> int:
-        data = (tensor for name, tensor in self.given.items() if name != "mask")
-        return sum(int((~np.isfinite(part)).sum()) for tensor in data for part in tensor.chunks())
+        chunks = (chunk for tensor in self.data.values() for chunk in tensor.chunks())
+        return sum(int((~np.isfinite(chunk)).sum()) for chunk in chunks)
 
     def cast(self, name: str, values: Array) -> Array:
         return round_array(values, self.casts[name]) if name in self.casts else values

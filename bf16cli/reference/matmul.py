@@ -120,9 +120,6 @@ class Matmul(Contraction[Terms]):
     def summed_axes(self) -> dict[str, int]:
         return {"a": -1, "b": -1 if self.transposes_b else -2}
 
-    def on(self, given: Mapping[str, Tensor]) -> "Matmul":
-        return bind_matmul(given, self.transposes_b)
-
     def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
         """Some columns of the result, and the parts of A and B that give one step of their sums."""
         a = self.rows("a", block)

@@ -32,7 +32,7 @@ class CheckReport(Report, CheckRecord):
 
 
 def open_output(got: Data, session: Session[Settings]) -> Source:
-    """Its format is the one to judge in, unless that is given."""
+    """Opens the output to judge. Unless `dtype` is given, its format becomes the session's."""
     session.inputs.options = replace(session.inputs.options, is_judged=True, may_be_empty=True)
     source = session.source("got", got)
     session.inputs.options = replace(session.inputs.options, is_judged=False)
@@ -63,13 +63,11 @@ def judge_op(
     name: str, inputs: Sequence[Data], got: Data, options: CheckKeywords, wants_equal_shapes: bool
 ) -> CheckReport:
     # The ops take a while to load, and `compare` needs none.
-    from bf16cli.commands.check.bind_and_check import run_check
+    from bf16cli.commands.check.front_end import run_check
 
     with open_session(settings := CheckSettings.parse(options)) as session:
-        judged, is_named = (
-            only_tensor(open_output(got, session)),
-            session.settings.dtype is not None,
-        )
+        judged = only_tensor(open_output(got, session))
+        is_named = settings.dtype is not None
         # Only an output without elements can come of an input without any.
         session.inputs.options = replace(session.inputs.options, may_be_empty=not judged.count)
         if judged.count and not is_named:

@@ -5,8 +5,8 @@ import numpy as np
 from bf16cli.commands.check.faults.fit import excess
 from bf16cli.commands.check.record import EffectiveBits
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.reference.contraction import ContractionSample
-from bf16cli.reference.matmul import Matmul, Terms
+from bf16cli.formats.elements import Format
+from bf16cli.reference.computation import SumsOfProducts
 
 # The rms of a rounding error, in units of 2^-bits times the value, over a binade.
 _RMS_ERROR = 0.42
@@ -15,15 +15,11 @@ _TELLING = 10
 _F32_BITS = 24
 
 
-def effective_bits(
-    matmul: Matmul, drawn: ContractionSample[Terms], got: Array
-) -> EffectiveBits | None:
-    fmt, exact = drawn.reference.fmt, drawn.exact
-    (norms,) = matmul.gathered(lambda block: [matmul.norms(block)], drawn.positions)
+def effective_bits(sample: SumsOfProducts, got: Array, fmt: Format) -> EffectiveBits | None:
+    exact = sample.exact
     # The error of a one-bit accumulator. Each addition errs in proportion to its partial sum, and
     # those rise in a line to the result, around which they wander by the norm of the terms.
-    product = exact - matmul.bias_at(drawn.positions)
-    unit = _RMS_ERROR * np.sqrt(matmul.depth * (product**2 / 3 + norms**2 / 6))
+    unit = _RMS_ERROR * np.sqrt(sample.term_count * (sample.sums**2 / 3 + sample.norms**2 / 6))
     usable = np.isfinite(unit + got + round_array(exact, fmt)) & (unit > 0)
     if usable.sum() < 3 * _TELLING:
         return None

@@ -157,3 +157,29 @@ MIN_RESULTS_FOR_BIAS: int = 32
 # A bias is mentioned before the elements that fail by distance if they are under this share of the
 # mismatches. A judgement: most of the mismatches are then the bias.
 MAX_FAILURES_IN_BIAS: float = 0.5
+
+# --- What the kernel was asked to compute (guesses.py, input_casts.py, rounded_constants.py) ---
+
+# A guess replaces the usual one only if it leaves less than this share of the misfit. A judgement:
+# the right guess leaves next to none, and a small gain of a wrong one must not count.
+CLEARLY_BETTER_MISFIT: float = 0.8
+# A cast or a rounded constant fails if it makes a relative L2 error of more than this many
+# epsilons. A cast alone makes about a quarter of one, so the op has then magnified it 30 times.
+GROSS_ERROR_EPSILONS: float = 8
+# A failing output says nothing of a cast of its inputs once its own error is this share of a gross
+# one. That is 16 times a cast's error, and errors add as squares, so the cast would add 0.2%.
+CAST_HIDING_SHARE: float = 0.5
+# Rounded constants are named as the cause if at most this share of the error remains beside
+# theirs. It is what one epsilon of the kernel's own is of a gross error.
+MAX_SHARE_BESIDE_CONSTANTS: float = 1 / 8
+
+# --- Remarks beside the verdict (remarks.py) ---
+
+# A pass is called weak if the error bound is more than this share of a typical result, since such a
+# bound can hide a lost tile. Normal data has 1% at K = 16,384.
+WEAK_BOUND_SHARE: float = 1 / 16
+# Unexplained errors are taken for an accumulator's if more than this share of the results differ,
+# and the relative L2 error is under the second figure. Both are judgements: an accumulator touches
+# all results, and a misplaced tile makes errors as large as the results.
+MIN_ACCUMULATOR_MISMATCHES: float = 0.1
+MAX_ACCUMULATOR_ERROR: float = 0.1

@@ -5,14 +5,14 @@ from dataclasses import replace
 from bf16cli.commands.op.findings.formulas import findings_of_formula
 from bf16cli.commands.op.record import OpRecord, ScalarResults
 from bf16cli.commands.op.steps import follow_steps
-from bf16cli.reference.formula.bound_call import BoundCall
+from bf16cli.reference.computation import Computation
 from bf16cli.stats.workers import Workers
 
 
-def with_steps(bound_call: BoundCall, record: OpRecord, workers: Workers) -> OpRecord:
-    followed = follow_steps(bound_call, workers)
+def with_steps(computation: Computation, record: OpRecord, workers: Workers) -> OpRecord:
+    followed, bound_call = follow_steps(computation, workers), computation.bound_call
     record = replace(record, **vars(followed))
-    if not bound_call.call.is_formula:
+    if not bound_call or not bound_call.call.is_formula:
         return record
     findings = findings_of_formula(followed, record.findings, bound_call, workers)
     results = None

@@ -1,29 +1,28 @@
-"""What happened at one step of a formula: the error that it adds, and the marks that it earns."""
+"""What happened at one step of a formula: the error that it adds, and the flags that it gets."""
 
 from functools import cached_property
 
 import numpy as np
 
+from bf16cli.commands.op import thresholds
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.ops.parser import ROW_CALLS
 from bf16cli.ops.primitives import PRIMITIVES
+from bf16cli.report.ids import Id
 
-# A step that is off by this many epsilons has lost digits that rounding alone would have kept.
-LOST_EPSILONS = 8
-# A difference this small beside its inexact operands has few digits left even in f64.
-CANCELS_IN_F64 = 2.0**-40
-MARKS = (
-    "absorption",
-    "cancellation",
-    "overflow",
-    "underflow",
-    "infinity",
+# The flags, in the order of a report. Each but "nan" leads to a finding with the same id.
+FLAGS = (
+    Id.ABSORPTION,
+    Id.CANCELLATION,
+    Id.OVERFLOW,
+    Id.UNDERFLOW,
+    Id.INFINITY,
     "nan",
-    "f64-cancellation",
-    "f64-overflow",
+    Id.F64_CANCELLATION,
+    Id.F64_OVERFLOW,
 )
 
 _SUMS = ("add", "sub")
@@ -38,9 +37,10 @@ def _fits_f32(values: Array) -> Array:
 @fast_dataclass
 class StepValues:
     function: str
-    # In the format; in the reference; and the function in f64 on the format's operands.
+    # The step's value in the format, and in the reference.
     value: Array
     reference: Array
+    # Its function in f64 on the operands that the format gave it, so without its own rounding.
     exact: Array
     operands: list["StepValues"]
 
@@ -66,6 +66,7 @@ class StepValues:
 
     @cached_property
     def added(self) -> Array:
+        """The error of this step's own rounding."""
         return np.where(same_values(self.value, self.exact), 0, self.value - self.exact)
 
     def _any_operand(self, tests: list[Array]) -> Array:
@@ -78,6 +79,7 @@ class StepValues:
 
     @cached_property
     def is_inexact_in_f64(self) -> Array:
+        """Where the reference may have been rounded, in this step or in an earlier one."""
         result, args = self.reference, [operand.reference for operand in self.operands]
         own: Array | bool
         if not args:
@@ -95,33 +97,37 @@ class StepValues:
         return self.has_inexact_operand | own
 
     def cancels_in_f64(self) -> Array:
-        size = CANCELS_IN_F64 * np.abs(self.operands[0].reference) if self.function in _SUMS else 0
+        first = np.abs(self.operands[0].reference) if self.function in _SUMS else 0
+        size = thresholds.CANCELS_IN_F64 * first
         cancels: Array = self.has_inexact_operand & (np.abs(self.reference) < size)
         return cancels
 
-    def marks(self, fmt: Format, inherited_error: Array) -> dict[str, Array]:
+    def flags(self, fmt: Format, inherited_error: Array) -> dict[str, Array]:
+        """A mask for each flag. `inherited_error` is the relative error from the operands."""
         value, exact, args = self.value, self.exact, [operand.value for operand in self.operands]
         was_finite = ~self._any_operand([~np.isfinite(arg) for arg in args])
         was_nan = self._any_operand([np.isnan(arg) for arg in args])
-        marks = {
-            "overflow": ~np.isfinite(value) & np.isfinite(exact),
-            "underflow": (value == 0) & (np.abs(exact) > 0),
-            "infinity": np.isinf(exact) & was_finite & np.isfinite(self.reference),
+        flags: dict[str, Array] = {
+            Id.OVERFLOW: ~np.isfinite(value) & np.isfinite(exact),
+            Id.UNDERFLOW: (value == 0) & (np.abs(exact) > 0),
+            Id.INFINITY: np.isinf(exact) & was_finite & np.isfinite(self.reference),
             "nan": np.isnan(exact) & ~was_nan & ~np.isnan(self.reference),
         }
         if self.function in (*_SUMS, "mul", "square", "exp", "expm1"):
             lost = self._any_operand([~np.isfinite(o.reference) for o in self.operands])
-            marks["f64-overflow"] = np.isinf(self.reference) & ~lost
+            flags[Id.F64_OVERFLOW] = np.isinf(self.reference) & ~lost
         if self.function == "f32":
             # A zero that f32's range does not explain comes from a step inside.
-            marks["underflow"] &= np.abs(exact) < F32.min_normal
+            flags[Id.UNDERFLOW] &= np.abs(exact) < F32.min_normal
         if self.function in ROW_CALLS:
             # Another element of the row may have brought these.
-            del marks["infinity"], marks["nan"]
+            del flags[Id.INFINITY], flags["nan"]
         if self.function in (*_SUMS, "mul", "div"):
             is_operand = self._any_operand([np.abs(value) == np.abs(arg) for arg in args])
-            marks["absorption"] = is_operand & (value != exact) & np.isfinite(value)
+            flags[Id.ABSORPTION] = is_operand & (value != exact) & np.isfinite(value)
         if self.function in _SUMS:
-            is_lost = self.error > np.maximum(LOST_EPSILONS * fmt.epsilon, 2 * inherited_error)
-            marks["cancellation"] = is_lost & (np.abs(value) < np.abs(args[0]) / 2)
-        return marks
+            factor = thresholds.CANCELLATION_FACTOR
+            limit = thresholds.CANCELLED_STEP_EPSILONS * fmt.epsilon
+            is_lost = self.error > np.maximum(limit, factor * inherited_error)
+            flags[Id.CANCELLATION] = is_lost & (np.abs(value) < np.abs(args[0]) / factor)
+        return flags

@@ -1,6 +1,5 @@
 """`op` in a scaled format: the data is cast to it, and the arithmetic and the result are f32."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from bf16cli.commands.op.record import Budget, OpRecord, Reduced
@@ -8,11 +7,10 @@ from bf16cli.commands.op.run import run_op
 from bf16cli.formats.elements import F32
 from bf16cli.formats.rounding import NEAREST, Rounding
 from bf16cli.formats.scaled import ScaledFormat
-from bf16cli.ops.call import Call
-from bf16cli.ops.op import Compute, Role
-from bf16cli.reference.formula.bound_call import bind_tensors
-from bf16cli.reference.method import Method
+from bf16cli.ops.op import Compute
+from bf16cli.reference.computation import Computation
 from bf16cli.reference.results import Results
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.stats.distance import Distance
 from bf16cli.stats.report_options import ReportOptions
@@ -24,22 +22,11 @@ from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.tensors.views import transposed
 from bf16cli.text import joined
 
-# Computes in f32, and gives the record and the results.
-Run = Callable[[Mapping[str, Tensor], Method], tuple[OpRecord, Tensor]]
 
-
-def running(call: Call, workers: Workers) -> Run:
-    def run(tensors: Mapping[str, Tensor], method: Method) -> tuple[OpRecord, Tensor]:
-        bound_call = bind_tensors(call, tensors, method)
-        results = Results(F32, bound_call.loop.order)
-        return run_op(bound_call, ReportOptions(), workers, results), results.tensor()
-
-    return run
-
-
-def data_axes(call: Call) -> dict[str, int]:
-    """The inputs to cast, each with the axis along which its blocks lie."""
-    return {i.name: -1 for i in call.inputs if i.role is Role.DATA and i.is_cast}
+def _run_in_f32(computation: Computation, workers: Workers) -> tuple[OpRecord, Tensor]:
+    results = Results(F32, computation.order)
+    record = run_op(computation, ReportOptions(), workers, results, has_alternatives=False)
+    return record, results.tensor()
 
 
 def _cast(tensor: Tensor, axis: int, fmt: ScaledFormat, rounding: Rounding) -> Tensor:
@@ -64,24 +51,21 @@ def _distance(
 
 
 def run_scaled_op(
-    run: Run,
-    tensors: Mapping[str, Tensor],
-    axes: Mapping[str, int],
-    method: Method,
-    fmt: ScaledFormat,
-    report_options: ReportOptions,
-    workers: Workers,
+    computation: Computation, fmt: ScaledFormat, report_options: ReportOptions, workers: Workers
 ) -> tuple[OpRecord, Tensor]:
-    """`axes` names the inputs to cast, and the axis along which the blocks of each lie.
+    """The record and the results of an f32 computation whose data is cast to `fmt`.
 
-    The engine's batches can cut through a block, so it cannot do this cast itself. The op runs
+    An emulation's batches can cut through a block, so it cannot do this cast itself. The op runs
     twice, on the inputs as given and as cast, and the two results are compared.
     """
-    rounding = method.rounding.for_inputs()
-    cast = {name: _cast(tensors[name], axis, fmt, rounding) for name, axis in axes.items()}
+    method, inputs = computation.method, computation.inputs
     exactly = replace(method, rounding=NEAREST, compute=Compute.IDEAL, accumulator=None)
-    uncast, reference = run(tensors, exactly)
-    record, got = run({**tensors, **cast}, method)
+    uncast, reference = _run_in_f32(computation.with_method(exactly), workers)
+    cast = {
+        name: _cast(inputs[name], axis, fmt, method.rounding.for_inputs())
+        for name, axis in computation.block_axes.items()
+    }
+    record, got = _run_in_f32(computation.with_inputs(cast), workers)
     distance = _distance(got, reference, report_options, workers)
     errors = distance.errors.record(F32, Order.plain(got.shape).index)
     # The second run measured the error of its own f32 arithmetic. The rest is the cast's.
@@ -104,7 +88,7 @@ def run_scaled_op(
         dtype=fmt.name,
         system=None,
         budget=budget,
-        findings=[Finding("scaled-inputs", sum(t.count for t in cast.values()), message)],
+        findings=[Finding(Id.SCALED_INPUTS, sum(t.count for t in cast.values()), message)],
         reduced=reduced,
         gate=distance.tolerance.record() if distance.tolerance else None,
         elements=None,

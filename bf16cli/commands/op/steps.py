@@ -7,7 +7,8 @@ from itertools import filterfalse
 
 import numpy as np
 
-from bf16cli.commands.op.flags import MARKS, StepValues
+from bf16cli.commands.op import thresholds
+from bf16cli.commands.op.flags import FLAGS, StepValues
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32, Format
@@ -16,17 +17,16 @@ from bf16cli.ops.expression import Formula, Node, apply, name, walk
 from bf16cli.ops.op import Compute
 from bf16cli.ops.parser import ROW_CALLS, parse
 from bf16cli.ops.program import Program
-from bf16cli.ops.unstable_forms import accurate_nodes, cured, find_trap
+from bf16cli.ops.unstable_forms import accurate_nodes, find_rewrite, rewritten_with
+from bf16cli.reference.computation import Computation
 from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.reference.formula.loop import Batch, Ending
+from bf16cli.report.ids import Id
 from bf16cli.report.records import FormulaStep, Steps
 from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.sums import how_many, ratio
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.tensor import Span
-
-# Keeps one hopeless element from deciding the blame alone.
-_MAX_WEIGHT = 4096
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
@@ -39,6 +39,7 @@ def _operands(node: Node) -> tuple[Node, ...]:
 
 
 def _in_order(node: Node, seen: dict[Node, None]) -> dict[Node, None]:
+    """The steps up to this one, each after its operands."""
     if node not in seen:
         for operand in _operands(node):
             _in_order(operand, seen)
@@ -63,9 +64,12 @@ class _Blame(Stats):
 
 @dataclass
 class _Row(Stats):
+    """The statistics of one step, which make one row of the table."""
+
+    # The number of elements for which the step counts.
     live: int = 0
     rel_total: float = 0.0
-    marks: dict[str, int] = field(default_factory=dict)
+    flags: dict[str, int] = field(default_factory=dict)
     blame: _Blame = field(default_factory=_Blame)
     max_added: float = merged_by(max, 0.0)
     max_ulp: float = merged_by(max, 0.0)
@@ -75,7 +79,7 @@ class _Row(Stats):
 
     @classmethod
     def of(
-        cls, step: StepValues, live: Array, marks: Mapping[str, Array], blame: _Blame, fmt: Format
+        cls, step: StepValues, live: Array, flags: Mapping[str, Array], blame: _Blame, fmt: Format
     ) -> "_Row":
         def most(sizes: Array) -> float:
             return float(np.max(sizes, initial=0, where=live & np.isfinite(sizes)))
@@ -84,7 +88,7 @@ class _Row(Stats):
         return cls(
             how_many(live),
             float(step.error[live].sum()),
-            {mark: how_many(found & live) for mark, found in marks.items()},
+            {flag: how_many(found & live) for flag, found in flags.items()},
             blame,
             most(added),
             most(added / spacing(np.where(step.exact == 0, step.value, step.exact), fmt)),
@@ -100,6 +104,8 @@ class _Rows(Stats):
 
 
 class _Follower:
+    """Computes every step of a formula, in the format and in the reference."""
+
     def __init__(self, bound_call: BoundCall) -> None:
         self.bound_call, root = bound_call, bound_call.call.formula.root
         is_fused = bound_call.method.compute is Compute.FUSED
@@ -136,10 +142,10 @@ class _Follower:
             else bound_call.loop
         )
         self.plan = loop.plan(evaluations)
-        # The steps that the reference computes as written, with no trap's cure in their place.
+        # The steps that the reference computes as they are written, and not by a rewrite.
         in_reference = set(walk(accurate[root]))
-        self.uncured = {
-            n for n in self.nodes if accurate.get(n) in in_reference and not find_trap(n)
+        self.as_written = {
+            n for n in self.nodes if accurate.get(n) in in_reference and not find_rewrite(n)
         }
 
     def _values(self, batch: Batch) -> dict[Node, StepValues]:
@@ -160,7 +166,7 @@ class _Follower:
         return steps
 
     def _live(self, steps: Mapping[Node, StepValues]) -> dict[Node, Array]:
-        """The elements for which each step counts: `where` and a factor of 0 mute some."""
+        """The elements for which each step counts: not those that `where` or a 0 factor drops."""
         live = {self.root: np.ones(steps[self.root].value.shape, bool)}
         for node in reversed(self.nodes):
             step = steps[node]
@@ -187,17 +193,18 @@ class _Follower:
         fmt, steps = self.bound_call.fmt, self._values(batch)
         live, surviving, final = self._live(steps), self._surviving(steps), steps[self.root]
         miss = np.where(final.error > 0, np.abs(final.value - final.reference), 0)
-        by_ulp = np.where(miss == 0, 0, np.fmin(miss / spacing(final.reference, fmt), _MAX_WEIGHT))
+        ulp_errors = np.fmin(miss / spacing(final.reference, fmt), thresholds.MAX_BLAMED_ULP)
+        by_ulp = np.where(miss == 0, 0, ulp_errors)
         by_size = np.where(np.isfinite(miss), miss, 0)
         for node, step in steps.items():
             operands = zip(_operands(node), step.passed_on, strict=True)
             errors = [steps[operand].error * live[operand] * share for operand, share in operands]
             inherited = np.max([np.zeros(miss.shape), *errors], axis=0)
-            marks = step.marks(fmt, inherited)
-            marks["f64-cancellation"] = step.cancels_in_f64() & (node in self.uncured)
+            flags = step.flags(fmt, inherited)
+            flags[Id.F64_CANCELLATION] = step.cancels_in_f64() & (node in self.as_written)
             growth = (step.error - inherited).clip(0) * live[node] * surviving[node]
             blame = _Blame(float((by_ulp * growth).sum()), float((by_size * growth).sum()))
-            rows[self.nodes.index(node)] = _Row.of(step, live[node], marks, blame, fmt)
+            rows[self.nodes.index(node)] = _Row.of(step, live[node], flags, blame, fmt)
         return _Rows(rows)
 
     def step(
@@ -206,7 +213,7 @@ class _Follower:
         formula = self.bound_call.call.formula
         is_scalar = self.bound_call.loop.count == 1
         reference, result, added = row.first or (0.0, 0.0, 0.0)
-        trap = find_trap(node)
+        rewrite = find_rewrite(node)
         is_last_rounding = node is self.root and node is not formula.root
         last_rounding = f"round to {self.bound_call.fmt.name}" if is_last_rounding else ""
         numbered = replace(formula, labels={**numbers, **formula.labels})
@@ -223,36 +230,36 @@ class _Follower:
             rel_error_max=row.max_rel,
             rel_error_mean=ratio(row.rel_total, row.live),
             blame=ratio(sum(shares), len(shares)),
-            marks={mark: row.marks[mark] for mark in MARKS if row.marks.get(mark)},
-            cure=_spell_cure(formula, *trap) if trap else None,
+            marks={str(flag): row.flags[flag] for flag in FLAGS if row.flags.get(flag)},
+            cure=_spell_rewrite(formula, *rewrite) if rewrite else None,
         )
 
 
-def _spell_cure(formula: Formula, cure: str, argument: Node) -> str:
-    node = cured(cure, argument)
-    # A cure's parameters keep their defaults.
-    unwritten = {node: parse(cure).unwritten.get(parse(cure).root, 0)}
+def _spell_rewrite(formula: Formula, rewrite: str, argument: Node) -> str:
+    node, parsed = rewritten_with(rewrite, argument), parse(rewrite)
+    # A rewrite's parameters keep their defaults, so they are not written out.
+    unwritten = {node: parsed.unwritten.get(parsed.root, 0)}
     return replace(formula, unwritten={**formula.unwritten, **unwritten}).spell(node)
 
 
-def follow_steps(bound_call: BoundCall, workers: Workers) -> Steps:
-    if bound_call.rows and not bound_call.call.is_formula:
+def follow_steps(computation: Computation, workers: Workers) -> Steps:
+    bound_call = computation.bound_call
+    if not bound_call or (bound_call.rows and not bound_call.call.is_formula):
         raise InputError(
-            f"`steps` follows a formula, and {bound_call.call.op.name} is a reduction."
-            " Write it out."
+            f"`steps` follows a formula, and {computation.op.name} is a reduction. Write it out."
         )
     follower = _Follower(bound_call)
 
     def work(span: Span) -> _Rows:
         return reduce(Stats.merge, map(follower.rows, follower.plan.batches(span)))
 
-    tally = workers.reading(bound_call.loop.tensors.values()).gather(
+    stats = workers.reading(bound_call.loop.tensors.values()).gather(
         "steps", work, bound_call.loop.tasks()
     )
-    rows = {node: tally.rows[place] for place, node in enumerate(follower.nodes)}
+    rows = {node: stats.rows[place] for place, node in enumerate(follower.nodes)}
     totals = reduce(Stats.merge, (row.blame for row in rows.values()), _Blame())
 
-    # A step that `where` never chooses is left out, but one that a factor of 0 mutes is not.
+    # A step that `where` never chooses is left out, but one that is multiplied by 0 is shown.
     has_branches = any(node.function == "where" for node in rows)
 
     def is_operand(node: Node) -> bool:

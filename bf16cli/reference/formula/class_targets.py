@@ -10,7 +10,7 @@ from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.printing import brief
-from bf16cli.ops.call import Call, Divisor, bind
+from bf16cli.ops.call import Call, Divisor, call_of_op
 from bf16cli.ops.cascade import cascade
 from bf16cli.reference.formula.bound_call import axis_of
 from bf16cli.reference.method import Method
@@ -136,7 +136,7 @@ def _cross_entropy(
     else:
         needs = f"probabilities need shape {shape_text(shape)}, and class indexes"
         indexes = classes.of_each_row(target, needs)
-        call = bind(call.op.name, 2, method.fmt, replace(call.variant, is_twin=True))
+        call = call_of_op(call.op.name, 2, method.fmt, replace(call.variant, is_twin=True))
         divisor, tensors["t"] = classes.divisor(indexes, weight, method), classes.one_hot(indexes)
     is_mean = call.variant.reduction in (None, "mean")
     return replace(call, divisor=divisor if is_mean else _plain(1)), tensors

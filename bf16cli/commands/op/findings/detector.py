@@ -1,4 +1,4 @@
-"""What a finding of `op` is made of: what it looks at, and what it counts."""
+"""The base class of the detectors, and the data that they are given."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
 from bf16cli.ops.accumulators import Stall
 from bf16cli.reference.formula.bound_call import BoundCall
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Errors, Finding
 from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.sums import how_many, ratio
@@ -24,16 +25,18 @@ class Elements:
 
     result: Array
     reference: Array
-    # The accurate form on the cast inputs.
+    # The right answer for the inputs as cast.
     exact: Array
     # The gradient as taken from the stored forward result, or else the result again.
     from_output: Array
+    # The absolute error.
     absolute: Array
+    # The inputs as given, and as cast.
     inputs: Sequence[Array]
     rounded: Sequence[Array]
-    # A selection has neither of these. The exact sums of each element's row, by their names:
+    # `at` drops the last two fields. The size of the sums in each element's row, by their labels.
     sums: Mapping[str, Array] = field(default_factory=dict)
-    # Which elements have a finite input that the cast makes infinite or NaN, if any has:
+    # Which elements have a finite input that the cast makes infinite or NaN. None if none has.
     has_overflowed_input: Array | None = None
 
     def _columns(self) -> list[Array]:
@@ -53,11 +56,10 @@ class Elements:
         return self._with_columns(map(np.concatenate, zip(*parts, strict=True)))
 
 
-@fast_dataclass
+@fast_dataclass(kw_only=True)
 class Outcome:
-    """The run as a whole."""
+    """The totals of a run, once all its batches are measured."""
 
-    bound_call: BoundCall
     errors: Errors
     budget: Budget
     reduced: Reduced | None
@@ -66,11 +68,9 @@ class Outcome:
     alternatives: Mapping[str, Alternative]
     stall: Stall | None
     stalled_rows: int
-    # The findings that come before the one that is being worded.
-    earlier: list[Finding]
 
     @property
-    def change(self) -> float:
+    def reduced_error(self) -> float:
         """How far a reduced result is off, as a share of its reference."""
         total = self.reduced
         return ratio(abs(total.result - total.reference), abs(total.reference)) if total else 0
@@ -78,59 +78,70 @@ class Outcome:
 
 @fast_dataclass
 class Instance:
+    """One element that a message gives as its example."""
+
     inputs: tuple[float, ...]
     result: float
     reference: float
 
 
 @dataclass
-class Watch(Stats):
-    """One finding. Workers count the elements that match; it is worded once, from the total."""
+class Detector(Stats):
+    """Looks for one finding.
 
-    id: ClassVar[str]
-    # It looks at the damaged elements alone, which are few, or else at all.
-    needs_damage: ClassVar[bool] = True
-    # Every op has it, or else only those that ask for it by its id.
+    Most detectors define `matches`, by which the workers count elements, and `message`, which words
+    the finding once from the total. One that needs only the totals defines `findings` alone.
+    """
+
+    id: ClassVar[Id]
+    # Whether it is shown only the results that have lost most of their digits, which is quicker.
+    sees_only_damaged: ClassVar[bool] = True
+    # Whether every op has it. If not, an op asks for it in its `findings`.
     is_general: ClassVar[bool] = False
     # The ids of later findings that would only repeat it, or mislead.
-    explains: ClassVar[tuple[str, ...]] = ()
+    explains: ClassVar[tuple[Id, ...]] = ()
 
     count: int = 0
     instance: Instance | None = merged_by(first, None)
 
-    def matches(self, seen: Elements, bound_call: BoundCall) -> Array | None:
+    def matches(self, elements: Elements, bound_call: BoundCall) -> Array | None:
+        """A mask of the elements to count. None counts none."""
         return None
 
-    def add(self, seen: Elements, bound_call: BoundCall) -> None:
-        found = self.matches(seen, bound_call)
+    def add(self, elements: Elements, bound_call: BoundCall) -> None:
+        found = self.matches(elements, bound_call)
         if found is not None and (count := how_many(found)):
             self.count += count
-            one = seen.at(np.argmax(found, keepdims=True))
+            one = elements.at(np.argmax(found, keepdims=True))
             inputs = tuple(values.item() for values in one.inputs)
             self.instance = self.instance or Instance(
                 inputs, one.result.item(), one.reference.item()
             )
 
     def min_share(self, bound_call: BoundCall) -> float:
+        """The share of the results that must match before the finding is reported."""
         return 0
 
-    def message(self, run: Outcome) -> str:
+    def message(self, outcome: Outcome, bound_call: BoundCall) -> str:
         raise NotImplementedError
 
-    def findings(self, run: Outcome) -> Iterator[Finding]:
-        if self.count >= max(1, self.min_share(run.bound_call) * run.bound_call.loop.result_count):
-            yield Finding(self.id, self.count, self.message(run))
+    def findings(
+        self, outcome: Outcome, bound_call: BoundCall, earlier: list[Finding]
+    ) -> Iterator[Finding]:
+        """`earlier` holds the findings of the detectors that come before this one."""
+        if self.count >= max(1, self.min_share(bound_call) * bound_call.loop.result_count):
+            yield Finding(self.id, self.count, self.message(outcome, bound_call))
 
-    def explained(self, findings: list[Finding]) -> tuple[str, ...]:
+    def explained(self, findings: list[Finding]) -> tuple[Id, ...]:
         return self.explains if findings else ()
 
     def results(self, verb: str, noun: str = "result") -> str:
         """As in '1 result overflows' and '2 results overflow'."""
         return counted(self.count, f"{noun} {verb}s", f"{noun}s {verb}")
 
-    def example(self, run: Outcome) -> str:
+    def example(self, bound_call: BoundCall) -> str:
         assert self.instance
-        named = zip(run.bound_call.loop.tensors, self.instance.inputs[:3], strict=False)
+        named = zip(bound_call.loop.tensors, self.instance.inputs[:3], strict=False)
         inputs = ", ".join(f"{name} = {brief(value)}" for name, value in named)
         result, reference = brief(self.instance.result), brief(self.instance.reference)
         instead = f", not {reference}" if reference != result else ""

@@ -9,7 +9,7 @@ from bf16cli.commands.check.faults.model import Observation
 from bf16cli.commands.check.faults.prediction import Prediction, predict_range, predict_values
 from bf16cli.errors import InputError
 from bf16cli.ops import bounds, catalogue
-from bf16cli.ops.call import Call, bind
+from bf16cli.ops.call import Call, call_of_op
 from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
 from bf16cli.ops.op import WEIGHT, Compute, Op, Role
@@ -32,7 +32,7 @@ def _calls_like(bound_call: BoundCall) -> Iterator[tuple[str, Call]]:
     for like in _names_like(call.op):
         try:
             variant = replace(call.variant, parameters={})
-            other = bind(like, len(call.op.inputs), bound_call.fmt, variant)
+            other = call_of_op(like, len(call.op.inputs), bound_call.fmt, variant)
         except InputError:
             continue
         # An alias stands for the same op with other parameters, unless the user chose those.

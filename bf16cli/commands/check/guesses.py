@@ -1,0 +1,102 @@
+"""Works out what a kernel was asked to compute, where the call leaves that open.
+
+A call does not say which wide inputs the kernel casts to its output's format, nor whose defaults it
+uses. Each possibility is a guess. Guesses are compared on a small sample, which is quick, and only
+the best are judged in full.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.faults.fit import misfit_in_steps
+from bf16cli.commands.check.record import CheckRecord, Reason
+from bf16cli.commands.check.run import judge
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats.arrays import Array
+from bf16cli.reference.computation import Computation
+from bf16cli.stats.report_options import ReportOptions
+from bf16cli.stats.workers import Workers
+from bf16cli.tensors.tensor import Tensor
+
+
+@fast_dataclass
+class Guess:
+    """One guess at what the kernel computes, beside the kernel's output."""
+
+    computation: Computation
+    got: Tensor
+    report_options: ReportOptions
+    workers: Workers
+
+    @cached_property
+    def record(self) -> CheckRecord:
+        """The verdict on the whole output, were this guess right."""
+        return judge(self.computation.reference, self.got, self.report_options, self.workers)
+
+    @cached_property
+    def sample(self) -> tuple[Array, Array]:
+        """Some positions, and the output's values there."""
+        positions = self.computation.sample_positions()
+        values = self.computation.order.applied(self.got).take(positions)
+        return positions, values.astype(np.float32)
+
+    def misfit_of(self, computation: Computation) -> float:
+        """How badly a computation's exact results fit the sample."""
+        positions, values = self.sample
+        return misfit_in_steps(values, computation.exact_at(positions), computation.fmt)
+
+    def is_clearly_worse_than(self, other: Computation) -> bool:
+        limit = thresholds.CLEARLY_BETTER_MISFIT * self.misfit_of(self.computation)
+        return self.misfit_of(other) < limit
+
+    def instead(self, computation: Computation) -> "Guess":
+        return self if computation is self.computation else replace(self, computation=computation)
+
+
+def has_no_fault(record: CheckRecord) -> bool:
+    """Whether the output passes, or fails only because `strict` was asked for."""
+    return record.reason in (None, Reason.STRICT)
+
+
+def is_explained(record: CheckRecord) -> bool:
+    """Whether the output passes, or fails for a cause that is known."""
+    return record.verdict != "fail" or bool(record.cause and record.cause.explained)
+
+
+def best_guess(asked: Guess) -> Guess:
+    return _with_best_defaults(_with_best_casts(asked))
+
+
+def _with_best_casts(asked: Guess) -> Guess:
+    """Each wide input may be cast to the output's format, or be used as it is."""
+    choices = asked.computation.cast_choices()
+    first = asked.instead(asked.computation.with_uncast(choices.first))
+    if not choices.others:
+        return first
+    if choices.is_first_usual and not first.record.mismatches and not first.record.reason:
+        return first
+    margin = thresholds.CLEARLY_BETTER_MISFIT if choices.is_first_usual else 1
+    best, least = first, first.misfit_of(first.computation)
+    for other in map(first.computation.with_uncast, choices.others):
+        if least and (misfit := first.misfit_of(other)) < margin * least:
+            best, least = first.instead(other), misfit
+    # A faulty cast of the inputs can look more like no cast than like the right one. So a known
+    # fault under the usual casts is not given up for an unknown one under others.
+    has_known_fault = (
+        choices.is_first_usual and first.record.verdict == "fail" and is_explained(first.record)
+    )
+    return first if has_known_fault and not is_explained(best.record) else best
+
+
+def _with_best_defaults(guess: Guess) -> Guess:
+    """A parameter that the user left out may have PyTorch's default, and not ours."""
+    computation = guess.computation.with_pytorch_defaults()
+    if not computation or not guess.record.mismatches:
+        return guess
+    if not guess.is_clearly_worse_than(computation):
+        return guess
+    other = guess.instead(computation)
+    return other if has_no_fault(other.record) or not is_explained(guess.record) else guess
