@@ -41,7 +41,7 @@ def _held(judge: Callable[[], _Report], msg: _Message) -> _Report:
 def assert_correct(
     name: str, /, *inputs: Data, got: Data, msg: _Message = None, **options: Unpack[CheckKeywords]
 ) -> CheckReport:
-    """Asserts that `got` is what a sound kernel for this op gives on `inputs`, in shape too.
+    """Asserts that `got` is what a correct kernel for this op gives on `inputs`, in shape too.
 
     It takes what `bf16cli.check` takes, a formula with a mapping too, and returns its report.
     `msg` is a line to put before a failure's message, or a function that rewrites the message.

@@ -80,7 +80,7 @@ def _bf16(
 ) -> None:
     """Inspect bfloat16 numerics: how wrong a number is, why, and what to do.
 
-    Exit status: 0 done or within tolerance, 1 a gate failed, 2 bad usage or input.
+    Exit status: 0 done or within tolerance, 1 a check failed, 2 bad usage or input.
 
     Examples:
       bf16 encode 3.14

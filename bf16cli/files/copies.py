@@ -47,7 +47,7 @@ def _is_same_but_for_a_cast(mine: Tensor, theirs: Tensor) -> bool:
         return False
     share = least = 0.0
     if mine.element != theirs.element and mine.element.is_float and theirs.element.is_float:
-        # One cast moves a value by at most half a step of the coarser type.
+        # One cast moves a value by at most half a ULP of the coarser type.
         formats = [tensor.narrow_format or F32 for tensor in (mine, theirs)]
         share = sum(fmt.epsilon for fmt in formats) / 2
         least = max(fmt.min_positive for fmt in formats)

@@ -124,7 +124,7 @@ def hex_lines(words: Array, fmt: Format, prefix: bytes = b"") -> bytes:
 
 
 def is_far(values: Array, expected: Array, fmt: Format) -> Array:
-    """More than one step from the expected value, or NaN or inf on one side."""
+    """More than one ULP from the expected value, or NaN or inf on one side."""
     is_near = np.isfinite(values) & np.isfinite(expected)
     is_near &= steps_between(values, expected, fmt) <= 1
     far: Array = ~is_near & ~same_values(values, expected)

@@ -41,7 +41,7 @@ class Rounding:
 
 NEAREST = Rounding()
 
-# Whether to round away from zero. `rest` is the dropped part, in [0, 1) of one step, `odd` is of
+# Whether to round away from zero. `rest` is the dropped part, in [0, 1) of one ULP, `odd` is of
 # the kept part, and `draw` is uniform in [0, 1). The operators are those that arrays have too.
 STEPS_AWAY: dict[Mode, Callable[[Any, Any, Any, Any], Any]] = {
     Mode.NEAREST_EVEN: lambda rest, odd, negative, draw: (rest > 0.5) | ((rest == 0.5) & odd),
@@ -55,7 +55,7 @@ STEPS_AWAY: dict[Mode, Callable[[Any, Any, Any, Any], Any]] = {
 
 def overflows_outward(rounding: Rounding, negative: Any, is_infinite: Any = False) -> Any:
     """Whether a value past the range becomes inf or NaN, and not the largest finite value."""
-    # It does if the mode would round most of a step away from zero.
+    # It does if the mode would round most of a ULP away from zero.
     is_outward = STEPS_AWAY[rounding.mode](0.75, False, negative, 0.0) | is_infinite
     return is_outward & (not rounding.saturate)
 

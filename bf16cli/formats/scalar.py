@@ -40,7 +40,7 @@ def nearest_float(value: Fraction | float) -> float:
 
 
 def split(size: Fraction, fmt: FloatFormat) -> tuple[int, Fraction]:
-    """The pattern at or below `size`, and the part that this drops, as a share of one step.
+    """The pattern at or below `size`, and the part that this drops, as a share of one ULP.
 
     The pattern is past `max_bits` where `size` is too large for the format.
     """

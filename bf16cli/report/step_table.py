@@ -10,11 +10,11 @@ _LONG = 28
 
 
 def _marks(step: FormulaStep, count: int) -> str:
-    """All marks of a single element; of several, the most common one with its share."""
-    shown = sorted(step.marks.items(), key=lambda mark: -mark[1])
+    """All flags of a single element; of several, the most common one with its share."""
+    shown = sorted(step.marks.items(), key=lambda flag: -flag[1])
     if count == 1:
-        return ", ".join(mark for mark, _ in shown)
-    return ", ".join(f"{mark} {percent(found / count)}" for mark, found in shown[:1])
+        return ", ".join(flag for flag, _ in shown)
+    return ", ".join(f"{flag} {percent(found / count)}" for flag, found in shown[:1])
 
 
 def show_steps(screen: Screen, followed: Steps, subject: Subject) -> None:
@@ -39,6 +39,6 @@ def show_steps(screen: Screen, followed: Steps, subject: Subject) -> None:
     header = ("f32", computed, "adds") if is_scalar else ("adds ULP", "mean rel", "max rel")
     screen.table(("step", *header, ""), rows, "lrrrl")
     screen.gap()
-    cures = [("cure", f"{step.expression} → {step.cure}") for step in steps if step.cure]
-    if followed.blame or cures:
-        screen.facts([("most to blame", followed.blame) if followed.blame else None, *cures])
+    rewrites = [("rewrite", f"{step.expression} → {step.cure}") for step in steps if step.cure]
+    if followed.blame or rewrites:
+        screen.facts([("most to blame", followed.blame) if followed.blame else None, *rewrites])

@@ -15,7 +15,7 @@ TILE_ELEMENTS = 1 << 21
 
 
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
-    """Cuts a stretch of a C-order array into a few boxes, each whole along its later axes."""
+    """Cuts a range of a C-order array into a few boxes, each whole along its later axes."""
     while start < stop:
         index = [int(n) for n in np.unravel_index(start, shape)]
         axis, inner = len(shape) - 1, 1
