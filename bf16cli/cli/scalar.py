@@ -87,7 +87,7 @@ def explain_rounding(
     as_json: AsJson = False,
     **options: Unpack[EncodeKeywords],
 ) -> None:
-    """Why did it round that way? The bias, step by step.
+    """Why did it round that way? It shows the bits at each step.
 
     Examples:
       bf16 round 3.14

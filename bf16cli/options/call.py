@@ -23,7 +23,9 @@ _Compute = Literal["fused", "stepwise", "ideal"]
 
 
 class ResultKeywords(ReadingKeywords, RoundingKeywords, ReportKeywords, total=False):
-    compute: Annotated[_Compute, About("Round the f32 result, every step, or the exact value.")]
+    compute: Annotated[
+        _Compute, About("What is rounded: the f32 result, every step, or the exact value.")
+    ]
     out: Annotated[FilePath, About("Write the results, element by element.", "OUTPUT")]
 
 
@@ -41,7 +43,7 @@ class CallKeywords(ResultKeywords, ContractionKeywords, total=False):
         int, About(f"The class index that adds no loss. Default: {IGNORED_INDEX}.")
     ]
     log_target: Annotated[bool, About("The target of kl_div holds log-probabilities.")]
-    bias: Annotated[Data, data_option("What a layer_norm or a matmul adds.")]
+    bias: Annotated[Data, data_option("The bias of a layer_norm or a matmul.")]
     weight: Annotated[Data, data_option("The weight of a loss or a norm.")]
     pos_weight: Annotated[Data, data_option("The weight of positive targets.")]
     axis: Annotated[int, About("The axis of a reduction.")]

@@ -95,7 +95,7 @@ class ReadingKeywords(TypedDict, total=False):
 
 
 class ReportKeywords(TypedDict, total=False):
-    max_ulp: Annotated[float, About("Fail if an element is off by more ULP.", low=0)]
+    max_ulp: Annotated[float, About("Fail if an element is off by more than X ULP.", low=0)]
     rtol: Annotated[float, About("Fail unless |y - r| <= atol + rtol*|r|.", low=0)]
     atol: Annotated[float, About("The absolute part of that tolerance.", low=0)]
     top: Top

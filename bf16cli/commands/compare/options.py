@@ -36,7 +36,7 @@ class CompareKeywords(ReadingKeywords, RoundingKeywords, ReportKeywords, total=F
         ),
     ]
     baseline: Annotated[
-        Data, data_option("A trusted narrow result. Pass what is about as accurate.")
+        Data, data_option("A result that you trust. GOT passes if it is about as accurate.")
     ]
     logits: Annotated[
         bool, About("Add the KL divergence, top-1 flips and ties over the last axis.")

@@ -28,7 +28,7 @@ class ScanKeywords(CastKeywords, total=False):
     dtype: Annotated[Dtype, dtype_option(CAST_FORMATS, takes_list=True)]
     update: Annotated[
         Data,
-        About("A step's size, or a tensor or checkpoint of steps: how much arrives?", "X|INPUT"),
+        About("Test how much of an update survives: a step's size, or a file of steps.", "X|INPUT"),
     ]
     top: Top
     plot: Annotated[FilePath, About("Draw each tensor's error to a .png or .svg.", "FILE")]
