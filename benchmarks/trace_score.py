@@ -30,5 +30,5 @@ for group in sys.argv[1:] or GROUPS:
             torch.manual_seed(seed)
             report = bf16cli.trace(case.model, case.inputs, dtype=case.format)
             count += 1
-            misses[name] += not zoo.names_rightly(report, case.guilty)
+            misses[name] += not zoo.names_rightly(report, case.culprit)
     print(f"{group}: {count - misses.total()} of {count}; missed {dict(+misses)}")

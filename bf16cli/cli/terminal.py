@@ -16,7 +16,8 @@ from bf16cli.text import printable
 if TYPE_CHECKING:
     from bf16cli.report.progress import DelayedBar
 
-GATE_FAILED = 1
+# The exit status when a report does not pass.
+NOT_PASSED = 1
 
 
 class Terminal(Reporter):
@@ -93,4 +94,4 @@ def answer(
         report = function(*operands, **options, reporter=terminal)
     show(report, as_json, sys.stderr if _is_stdio(output) else sys.stdout)
     if not report.passed:
-        raise typer.Exit(GATE_FAILED)
+        raise typer.Exit(NOT_PASSED)

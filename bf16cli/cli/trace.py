@@ -30,5 +30,5 @@ def trace(
     """
     from bf16cli.commands.trace.script.launch import trace_script
 
-    # The script shares the terminal, so only its own process knows when a bar would do no harm.
+    # The script shares the terminal, so only its own process knows when a bar can be drawn.
     answer(trace_script, words, options, as_json, has_bar=False)

@@ -107,8 +107,8 @@ class Snapshot:
 
     `state` lists the tensors that the callable holds, and `inputs` those of the arguments. Both get
     stand-ins during a run. `others` lists the tensors that only code reaches, as through a closure.
-    They stay in place, so a backward pass would add to their `grad`. The values of tensors are not
-    saved here: `Run.protect` copies those that are written to.
+    They stay in place, and their gradients are among them. The values of tensors are not saved
+    here: `Run.protect` copies those that are written to.
     """
 
     def __init__(self, function: Callable[..., Any], arguments: list[Any]) -> None:
@@ -132,6 +132,10 @@ class Snapshot:
             code = self._code.pop()
             reached = self._attributes(code) if isinstance(code, type) else self._variables(code)
             self.others += self._walk(reached, is_owned=False)
+        # A backward pass inside the call sets their gradients, or adds to them.
+        for leaf in [tensor for tensor in self.others if tensor.requires_grad and tensor.is_leaf]:
+            self._restorers.append(partial(setattr, leaf, "grad", leaf.grad))
+            self.others += self._walk([leaf.grad], is_owned=False)
         # The containers in which something gets a stand-in.
         self._holders = [
             (container, items)

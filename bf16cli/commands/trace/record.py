@@ -157,6 +157,7 @@ class TraceRecord:
     # pooled over them, and its `call` is the one in which the largest fraction differs.
     worst: list[CallError]
     not_finite: NotFinite | None
+    # Only with `max_error`.
     gate: Omissible[MaxErrorResult] = None
     # The name of each module's class, under the module's name.
     classes: Unlisted[Mapping[str, str]] = field(default_factory=dict)

@@ -22,15 +22,18 @@ def explain(
 ) -> TraceRecord:
     """The errors of the outputs, and who is to blame for the worst."""
     with shadowing_switches(traced.device.type):
+        # Run it in f32 and then in the narrow format, recording the error that each op makes.
         reference = run_reference(traced, reporter, follows_modules=True)
         dtype = traced.choose_format(format_name, reference.autocast.dtype)
         memory.check_tape(traced, reference.op_count, reference.result_bytes)
         tape, narrow = record_tape(traced, reference, dtype, reporter)
         record, target = compare_runs(traced, reference, narrow, dtype, metric)
 
+        # Carry those errors to the output, which gives each op its share.
         values, error = narrow.floats[target.name], record.error.value
         assign_shares(tape, target, values, error, reporter)
 
+        # Decide whether a large share is a fault, and test remedies with real runs.
         reporter.progress("trying remedies", 0, None)
         attribution = Attribution(traced, tape, target, error)
         attribution.find_culprit()

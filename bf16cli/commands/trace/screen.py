@@ -245,7 +245,7 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         rows = [("error", f"There is no output in {record.dtype} to compare with f32.")]
     rows += [("", text) for text in _other_errors(record)]
     if record.gate:
-        rows.append(("gate", _max_error_text(record, record.gate)))
+        rows.append(("limit", _max_error_text(record, record.gate)))
     if culprit:
         op = "cast" if culprit.op == "to_copy" else culprit.op
         rows.append(("where", f"{_place(culprit.file, culprit.line)}, {op}"))
@@ -261,7 +261,7 @@ def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
         if record.not_finite:
             rows.append(("", _not_finite_text(record.not_finite)))
     if record.caches:
-        rows.append(("cache", f"Only watched for NaN and inf: {listed(record.caches, 2)}."))
+        rows.append(("cache", f"Only checked for NaN and inf: {listed(record.caches, 2)}."))
     if not culprit:
         rows.append(("scope", _SCRIPT_SCOPE if record.call else _SCOPE))
     return rows

@@ -1,7 +1,11 @@
 """Every number that decides what `trace` measures, blames or advises.
 
-A judgement was fitted to the small models of the tests, on which `benchmarks/trace_score.py` scores
-the whole set. `bf16cli/dispatch/thresholds.py` has the two numbers that decide what a shadow is.
+"The test models" are the 67 of `tests/commands/trace/planted.py` and `zoo.py` on three seeds, which
+makes 201. `benchmarks/trace_thresholds.py` counts those whose answer changes when a number is
+halved or doubled. The numbers were chosen with these models in view, so other models may come
+closer to them. A number that is called a judgement has only the reason beside it.
+
+`bf16cli/dispatch/thresholds.py` has the two numbers that decide what a shadow is.
 """
 
 # Which output is measured, and how
@@ -12,10 +16,11 @@ FEW_VALUES: int = 16
 # From this many values on, chance hardly matters: by the same formula it is 2%.
 MANY_VALUES: int = 1000
 # Another output is explained in place of the first if its error is over this many times larger.
-# A judgement: outputs of one correct model often differ by a factor of 2.
+# Error grows with depth without any fault: in the clean transformer of the tests, the final scores
+# are 2.3 times as far off as the first block's output, and 4.3 times as far as the embedding.
 OTHER_OUTPUT_FACTOR: float = 4
-# A logit this far below the largest of its row is masked. A judgement: exp(-104) is already 0 in
-# f32, and the usual masks for logits are -1e4 or lower.
+# A logit this far below the largest of its row is masked. It lies between 104, past which exp()
+# gives 0 in f32, and BERT's mask of -10,000.
 MASKED_LOGIT_DISTANCE: float = 1e3
 # Logits that share an offset are taken to have at least this standard deviation, when their KL is
 # converted to a relative error. A judgement: a change of 1 changes a probability by a factor of e.
@@ -23,7 +28,8 @@ MIN_LOGIT_DEVIATION: float = 1.0
 # A Python float that differs by more than this fraction between f32 runs is not a result. It is
 # about 100 times f32's epsilon, which allows for sums that are taken in another order.
 VARYING_FLOAT_TOLERANCE: float = 1e-5
-# How many more f32 runs look for such a float. A judgement: two timings may agree by chance.
+# How many more f32 runs look for such a float. Each costs a run, but only for a model that returns
+# a Python float. A judgement: two timings may agree by chance, and three hardly will.
 VARYING_FLOAT_RERUNS: int = 2
 
 # Masks, whose large values would hide all other error
@@ -35,16 +41,21 @@ MASK_SIZE_RANGE: float = 4
 # No unmasked value may come within this factor of the largest. About a third of normal values lie
 # between 1/16 and 1/4 of their largest, so 64 of them leave that range empty once in 1e11 times.
 MASK_SEPARATION: float = 16
+# From this many values on, that factor applies.
 MIN_VALUES_FOR_MASK_SEPARATION: int = 64
-# The factor for fewer values. Of two normal values, one is this much smaller once in 200 times.
+# The factor for fewer values. Of two normal values, one is this much smaller than the other with a
+# probability of 4 / (256 pi), which is once in 200 times.
 MASK_SEPARATION_ON_FEW: float = 256
 
 # Memory
 
 # A trace's peak memory is estimated as so many bytes for each byte that the ops of an f32 run
-# return, and so many for each op. Both are a little over the most that
-# `benchmarks/trace_models.py` measures.
+# return, and so many for each op. A result is kept as its local error and its midpoint, and for a
+# time as its shadow and its gradient. `benchmarks/trace_models.py` prints the estimate beside the
+# peak: for all-MiniLM-L6-v2 they are 91 MB and 96 MB, apart from the copy of the weights.
 BYTES_PER_RESULT_BYTE: int = 4
+# An op's site keeps two samples of SAMPLE_SIZE f32 values, which is 8 kB. The rest is for its
+# Python objects and its small tensors.
 BYTES_PER_OP: int = 20_000
 
 # Recording
@@ -52,16 +63,19 @@ BYTES_PER_OP: int = 20_000
 # How many elements of each result are kept for finding causes. A fraction or a bias that is
 # estimated from n elements is off by about 1/sqrt(n), which is 3% here.
 SAMPLE_SIZE: int = 1024
-# Past this accumulated error, a secant is used in place of the derivative. A judgement: the
-# midpoint derivative is off by about the square of the error, times the op's curvature.
+# Past this accumulated error, a secant is used in place of the derivative, at the cost of more
+# memory. The midpoint derivative is off by d*d/24 times the third derivative, where d is the error.
+# That is 1e-4 here for an op such as sin, which leaves a margin for far steeper ones.
 MAX_ERROR_FOR_DERIVATIVE: float = 0.05
 # A discontinuous op's result has jumped where it moved over this many times as far as its argument.
 # Between their jumps, ops such as floor and remainder have a derivative of 0 or 1.
 JUMP_FACTOR: float = 2
 # A module's shadow has left the real f32 run if their relative L2 distance is over this. It is
-# about 1,000 times f32's epsilon, which allows for other orders of summation in many layers.
+# about 1,000 times f32's epsilon, which allows for other orders of summation in many layers. On a
+# CPU, the clean test models stay within 3e-8.
 MIN_DIVERGENCE: float = 1e-4
-# The divergence begins at the first module that has over this fraction of the largest. A judgement.
+# The divergence begins at the first module that has over this fraction of the largest distance.
+# Shares go as the square, so an earlier and smaller one would account for under 1% of it.
 DIVERGENCE_ONSET: float = 0.1
 
 # Who is to blame
@@ -69,53 +83,66 @@ DIVERGENCE_ONSET: float = 0.1
 # The relative L2 error of one rounding, in units of the format's epsilon. An error that is uniform
 # over a step has an rms of 1/sqrt(12) steps, and dividing by mantissas from 1 to 2 makes that 0.21.
 ROUNDING_PER_EPSILON: float = 0.21
-# A module is blamed only if its error is worth this many roundings of the output. A judgement: a
-# correct module is seldom worth more than 3.
+# A module is blamed only if its error is worth this many roundings of the output. No module of a
+# clean test model is worth over 3.4, except in one deep convolutional model, where none has
+# MIN_SHARE. The faults that are not defects are worth 6.7 or more.
 MIN_ROUNDINGS: float = 4
 # The same for a module with a defect, such as an overflow, which would do more damage on other
-# inputs. A judgement: it must still exceed the output's own rounding.
+# inputs. It lies between the output's own rounding, which is 1, and the smallest defect of the test
+# models, which is worth 2.5.
 MIN_ROUNDINGS_WITH_DEFECT: float = 1.5
 # From this many roundings on, an error is a fault even if no remedy lowers it, and an argument is
-# too far off for a flipped decision to take the blame. A judgement: 4 times MIN_ROUNDINGS.
+# too far off for a flipped decision to take the blame. In the test models, a clean module is worth
+# at most 9.7, and a fault that has no cause at least 56.
 GROSS_ROUNDINGS: float = 16
-# The least share for which a module is blamed: with only a rounding, with a cause, with a defect.
-# With a cause less is needed, because a cancellation also enlarges the shares of the ops before
-# it. These are judgements.
+# The least share for which a module is blamed if only a rounding is found there. Of the test
+# models' modules that are worth MIN_ROUNDINGS, the clean ones have at most 0.26, and the faulty
+# ones at least 0.55.
 MIN_SHARE: float = 0.4
+# With a cause less is needed, because a cancellation also enlarges the shares of the ops before it.
+# This and the next are each under half of the smallest such share in the test models, which is 0.47
+# with a cause and 0.27 with a defect.
 MIN_SHARE_WITH_CAUSE: float = 0.2
 MIN_SHARE_WITH_DEFECT: float = 0.1
-# n ordinary roundings add up to about sqrt(n). An op in a loop must have this many times that
-# error. A judgement, which keeps the tests' recurrent models from being blamed.
+# n ordinary roundings add up to about sqrt(n), so an op in a loop must have this many times that
+# error. The margin is for errors that are not independent. At 1, a loop of 12 correct divisions is
+# blamed. At 1.5 it is not, but a loop of 20 by the same three constants is.
 LOOP_MARGIN: float = 1.5
 # Layers that run the same code are judged together if each has this fraction of the worst one's
-# share. A judgement: a quarter of the share is half of the L2 error.
+# share. A quarter of the share is half of the L2 error. Halved or doubled, it changes the answer of
+# no test model.
 SIMILAR_LAYER_FRACTION: float = 0.25
-# The least share for which another module is kept in f32 along with the culprit, and the same for
-# one that runs the culprit's code and so has its fault. These are judgements.
+# The least share for which another module is kept in f32 along with the culprit. Removing it lowers
+# the L2 error by 8%. Halved, it changes the answer of no test model, and doubled, of one.
 MIN_CONTRIBUTOR_SHARE: float = 0.15
+# The same for a module that runs the culprit's code, and so has its fault. Such a module has a
+# tenth of the whole L2 error, which would show once the culprit is fixed.
 MIN_SAME_CODE_SHARE: float = 0.01
 # A plain rounding under GROSS_ROUNDINGS is a fault only if a remedy leaves at most this fraction of
-# the error. A judgement: in a deep model, the output is sensitive to every early rounding.
+# the error, because a deep model's output is sensitive to every early rounding. To halve an L2
+# error takes a share of 0.75, and no clean test module of MIN_ROUNDINGS has over 0.26.
 MAX_ERROR_LEFT_BY_PLAIN_ROUNDING: float = 0.5
 
 # Whether the shares can be trusted
 
-# The shares explain the error if their sum is within this of 1. A judgement: in the tests' models
-# that can be explained it is within 0.05.
+# The shares explain the error if their sum is within this of 1. In the clean test models it is
+# within 0.03. Halved or doubled, it changes the answer of no test model.
 SHARE_SUM_TOLERANCE: float = 0.3
-# A module with a share under this offsets so much that the others mean nothing. A judgement, which
-# is fixed by a remainder whose two arguments both have an error.
+# A module with a share under this offsets so much that the others mean nothing. It is the share of
+# a module that takes back 3/8 of another's error. In the clean test models no share is under -0.05.
 MOST_NEGATIVE_SHARE: float = -0.6
 # A random op that multiplies the accumulated error by more than this has drawn other numbers in
 # f32. Its own rounding could multiply that error by only sqrt(2).
 REDRAW_GAIN: float = 2
-# A final sum that multiplies the accumulated error by this much has landed near 0. The same holds.
+# A final sum that multiplies the accumulated error by this much has landed near 0. Its own rounding
+# could multiply that error by only sqrt(2). Halved, it changes the answers of 4 clean test models.
 NEAR_ZERO_GAIN: float = 2
-# An output of n dot products may be small by chance, so its error is divided by 1 + this / n. A
-# judgement: a normal value is under a tenth of its standard deviation 8% of the time.
+# An output of n dot products may be small by chance, so its error is divided by 1 + this / n. One
+# normal value is under a tenth of its standard deviation 8% of the time, and among 100 values the
+# correction is only 10%.
 SMALL_OUTPUT_FACTOR: float = 10
-# Flipped decisions and overflows that are not the culprit are reported from this share on. A
-# judgement: 2% of the squared error is 1% of the L2 error.
+# Flipped decisions and overflows that are not the culprit are reported from this share on. Removing
+# 2% of the squared error lowers the L2 error by 1%, which shows in the screen's third digit.
 MIN_REPORTED_SHARE: float = 0.02
 
 # Causes
@@ -123,9 +150,11 @@ MIN_REPORTED_SHARE: float = 0.02
 # Bias is the mean error over the mean size of the errors. It is 1 for truncation. For rounding to
 # nearest, n errors give a standard deviation of 1.15/sqrt(n), which is 0.14 for 64.
 MIN_BIAS: float = 0.9
+# So MIN_BIAS is 6 standard deviations from 0 once there are this many errors.
 MIN_BIAS_SAMPLES: int = 64
-# Underflow is the cause where this fraction of a tensor's values underflow. A judgement: most
-# tensors have a few tiny values.
+# Underflow is the cause where this fraction of a tensor's values underflow, since most tensors have
+# a few tiny values. Halved, it changes the answer of no test model, and doubled, of 2 with an
+# underflow.
 MIN_UNDERFLOW_FRACTION: float = 0.25
 # A running sum needs this many additions in a row. Their roundings add up to sqrt(16), which is
 # MIN_ROUNDINGS.
@@ -133,29 +162,38 @@ MIN_RUNNING_SUM_LENGTH: int = 16
 # An op amplifies a rounding if it multiplies the accumulated error by this much. That makes one
 # rounding worth MIN_ROUNDINGS.
 AMPLIFYING_GAIN: float = 4
-# How many ops after a rounding are searched for one that amplifies it. A judgement: in a one-pass
-# variance, the subtraction comes 2 ops after the square.
+# How many ops after a rounding are searched for one that amplifies it. In a one-pass variance, the
+# subtraction comes 2 ops after the square. Doubled, it changes the answers of 3 test models with
+# such a variance.
 MAX_OPS_TO_AMPLIFIER: int = 4
 
 # Remedies. Fractions of the error are on the scale of the shares: squared L2, or KL.
 
 # Any change rounds the rest of the run afresh, which alone can remove about a fifth of the error.
-# So a remedy may leave at most this fraction, and less under MANY_VALUES, where chance is larger.
+# So a remedy may leave at most this fraction. Halved, it changes the answers of 6 test models, and
+# doubled, of 9.
 MAX_LEFT_BY_REMEDY: float = 0.78
+# The same under MANY_VALUES, where chance is larger: the squared error of 16 values varies by 35%
+# of itself. Halved, it changes the answer of one test model, and doubled, of 2.
 MAX_LEFT_BY_REMEDY_ON_FEW: float = 0.5
-# Once no more than this is left, no larger set of modules is tried. A judgement.
+# Once no more than this is left, no larger set of modules is tried. The L2 error is then under a
+# quarter of what it was, so an error of GROSS_ROUNDINGS has fallen below MIN_ROUNDINGS.
 GOOD_REMEDY_LEFT: float = 0.05
-# A larger set must leave this many times less than a smaller one that works. A judgement.
+# A larger set must leave this many times less than a smaller one that works. Keeping more in f32
+# always removes some ordinary rounding, so it must nearly halve the L2 error again. Halved or
+# doubled, it changes the answer of no test model.
 LARGER_REMEDY_FACTOR: float = 3
-# How many levels are tried: the blamed modules, their parents, and so on. A judgement: each level
-# costs a run, and three reach from a layer through its sublayer to its block.
+# How many levels are tried: the blamed modules, their parents, and so on. Each level costs a run,
+# and in a transformer three reach from a layer through its sublayer to its block.
 REMEDY_LEVELS: int = 3
-# Parents are tried only if the blamed modules hold this share. A judgement: with less, keeping a
-# parent would mostly remove ordinary rounding.
+# Parents are tried only if the blamed modules hold this share. With under half, keeping a parent
+# could remove more ordinary rounding than fault. Halved, it changes the answer of one test model.
 MIN_SHARE_TO_TRY_PARENTS: float = 0.5
-# To keep a larger fraction of the ops than this is to keep the whole model. A judgement.
+# To keep a larger fraction of the ops than this is to keep the whole model. Without this limit, the
+# answers of 2 test models change, each of which has a fault in every layer.
 MAX_KEPT_FRACTION: float = 0.9
-# An input is left in f32 if its cast has this share, and is worth MIN_ROUNDINGS. A judgement.
+# An input is left in f32 if its cast is worth MIN_ROUNDINGS and has this share. As with
+# MIN_SAME_CODE_SHARE, that is a tenth of the whole L2 error.
 MIN_INPUT_SHARE: float = 0.01
 
 # The calls of a script

@@ -1,7 +1,7 @@
 """Small seeded transformers with one planted numerical fault each. Pure torch, no downloads.
 
-cases() -> {name: Case(model, inputs, format, guilty)}. The model is in f32: cast a copy with
-.to(case.format). `guilty` is a name from named_modules(), or None for a clean case.
+cases() -> {name: Case(model, inputs, format, culprit)}. The model is in f32: cast a copy with
+.to(case.format). `culprit` is a name from named_modules(), or None for a clean case.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Case(NamedTuple):
     model: nn.Module
     inputs: tuple
     format: torch.dtype
-    guilty: str | None
+    culprit: str | None
 
 
 class OnePassNorm(nn.LayerNorm):
@@ -140,31 +140,31 @@ class Tiny(nn.Module):
 def _build(name, seed):
     torch.manual_seed(seed)
     model, ids = Tiny().eval(), torch.randint(VOCAB, (1, LENGTH))
-    block, guilty = model.blocks[1], None
+    block, culprit = model.blocks[1], None
     if name.startswith("layernorm"):
         offset = 6 if name == "layernorm_variance" else 12  # at 12 some variances collapse to 0
-        block.norm2, guilty = OnePassNorm(D), "blocks.1.norm2"
-        block.attn.out.bias.data += offset  # a common offset, which a sound norm removes
+        block.norm2, culprit = OnePassNorm(D), "blocks.1.norm2"
+        block.attn.out.bias.data += offset  # a common offset, which a correct norm removes
         block.ffn.down.bias.data -= offset
         for bias in (block.attn.out.bias, block.ffn.down.bias):  # or their cast is a second fault
             bias.data = bias.data.bfloat16().float()
     elif name in ("rope_positions", "rope_buffer"):
-        block.attn.rope, guilty = Rope(name[5:]), "blocks.1.attn.rope"
+        block.attn.rope, culprit = Rope(name[5:]), "blocks.1.attn.rope"
     elif name == "running_sum":
-        block.pool, guilty = RunningMean(narrow=True), "blocks.1.pool"
+        block.pool, culprit = RunningMean(narrow=True), "blocks.1.pool"
     elif name == "f16_overflow":
         for layer in (block.ffn.gate, block.ffn.up):
             layer.weight.data *= 256
-        block.ffn.scale, guilty = 2.0**-16, "blocks.1.ffn"
+        block.ffn.scale, culprit = 2.0**-16, "blocks.1.ffn"
     elif name == "truncating_cast":
-        block.cast, guilty = Cast(truncate=True), "blocks.1.cast"
+        block.cast, culprit = Cast(truncate=True), "blocks.1.cast"
     elif name == "decoy":  # a worse own error in block 0, on a branch that hardly counts
         first = model.blocks[0]
         first.attn.rope = Rope("positions")
         first.attn.out.weight.data *= 1e-3
-        block.pool, guilty = RunningMean(narrow=True), "blocks.1.pool"
+        block.pool, culprit = RunningMean(narrow=True), "blocks.1.pool"
     return Case(
-        model, (ids,), torch.float16 if "f16" in name.split("_") else torch.bfloat16, guilty
+        model, (ids,), torch.float16 if "f16" in name.split("_") else torch.bfloat16, culprit
     )
 
 

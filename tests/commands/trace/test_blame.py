@@ -69,8 +69,8 @@ def assert_true_to_real_runs(report, case):
     narrow = copy.deepcopy(case.model).to(case.format)
     assert report.error.value == pytest.approx(real_error(narrow, case), rel=1e-3)
     if report.remedy:
-        mended = cast_but_for(case.model, report.remedy, case.format)
-        assert report.remedy.error_after == pytest.approx(real_error(mended, case), rel=1e-3)
+        fixed = cast_but_for(case.model, report.remedy, case.format)
+        assert report.remedy.error_after == pytest.approx(real_error(fixed, case), rel=1e-3)
         assert report.remedy.error_after < 0.9 * report.error.value
 
 
@@ -79,8 +79,8 @@ def assert_true_to_real_runs(report, case):
 def test_planted_faults(name, seed):
     case = planted.cases(seed)[name]
     report = traced(case)
-    assert (report.culprit and report.culprit.module) == case.guilty
-    assert [f.id for f in report.findings[:1]] == ([REASONS[name]] if case.guilty else [])
+    assert (report.culprit and report.culprit.module) == case.culprit
+    assert [f.id for f in report.findings[:1]] == ([REASONS[name]] if case.culprit else [])
     assert report.explained == pytest.approx(1, abs=0.05)
     assert_true_to_real_runs(report, case)
     assert max(map(len, str(report).splitlines())) <= 80
@@ -91,7 +91,7 @@ def test_planted_faults(name, seed):
 def test_faults_of_other_kinds(name):
     case = zoo.case(name)
     report = traced(case)
-    assert zoo.names_rightly(report, case.guilty)
+    assert zoo.names_rightly(report, case.culprit)
     assert report.findings[0].id == REASONS[name]
     assert report.remedy
     assert "not explain" not in " ".join(str(report).split())
@@ -100,7 +100,7 @@ def test_faults_of_other_kinds(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", zoo.CLEAN)
-def test_a_clean_model_accuses_nobody(name, dtype):
+def test_a_clean_model_blames_nobody(name, dtype):
     report = traced(zoo.case(name, 1, dtype))
     assert (report.culprit, report.remedy, report.findings) == (None, None, [])
     assert report.explained == pytest.approx(1, abs=0.05)
@@ -187,7 +187,7 @@ def test_every_output_counts(other):
     assert [(out.name, out.metric) for out in report.outputs] == [("logits", "kl"), ("boxes", "l2")]
 
 
-def test_the_gate_names_an_output_that_is_not_the_one_explained():
+def test_max_error_names_an_output_that_is_not_the_one_explained():
     model, x = zoo.Apply(lambda x: (x, (x + 2) - 2)), torch.linspace(0, 3, 99)
     first, second = bf16cli.trace(model, x).outputs
     report = bf16cli.trace(model, x, max_error=(first.value + second.value) / 2)
@@ -234,17 +234,27 @@ def test_a_deep_residual_stream_is_no_stalled_sum():
     assert report.culprit is None
 
 
-def test_a_fault_in_every_layer_is_mended_in_every_layer():
+def test_a_fault_in_every_layer_is_fixed_in_every_layer():
     report = traced(zoo.case("in_every_layer"))
     assert sorted(report.remedy.keep_f32) == [f"0.{layer}.1" for layer in range(4)]
     assert "Keep modules 0.{0..3}.1 (OnePassGroupNorm) in f32" in str(report)
+
+
+def test_a_truncating_cast_that_the_f32_run_makes_too_has_no_error_to_remedy():
+    def truncate(x):
+        return ((x.float() * 1.1).view(torch.int32) & -65536).view(torch.float32).to(x.dtype)
+
+    x = torch.linspace(-4, 4, 999).bfloat16().float()
+    report = bf16cli.trace(torch.nn.Sequential(zoo.Apply(truncate)), x)
+    assert (report.error.value, report.remedy) == (0, None)
+    assert [finding.id for finding in report.findings] == ["one-sided-rounding"]
 
 
 def test_an_overflow_is_told_in_the_format_that_overflows():
     assert "f16 ends at 65,504" in traced(zoo.case("hidden_f16_cast")).culprit.message
 
 
-def test_shares_that_cancel_accuse_nobody():
+def test_shares_that_cancel_blame_nobody():
     torch.manual_seed(0)
     report = bf16cli.trace(*zoo.mlp(zoo.Apply(lambda x: (x * 40 + 20) % (x * 0 + 1))))
     assert (report.culprit, report.findings[0].id) == (None, "unexplained")
@@ -319,8 +329,8 @@ def test_logits_are_measured_by_kl_and_a_tied_head_is_untied():
     assert (report.error.metric, report.output, report.culprit.module) == ("kl", "logits", "body.1")
     assert report.error.value == pytest.approx(kl(copy.deepcopy(model).bfloat16()), rel=1e-3)
     assert (report.remedy.keep_f32, report.remedy.untie) == (["body.1"], ["body.1.weight"])
-    mended = cast_but_for(model, report.remedy)
-    assert report.remedy.error_after == pytest.approx(kl(mended), rel=1e-2)
+    fixed = cast_but_for(model, report.remedy)
+    assert report.remedy.error_after == pytest.approx(kl(fixed), rel=1e-2)
     assert bf16cli.trace(model, ids, metric="l2").error.metric == "l2"
 
 

@@ -1,4 +1,4 @@
-"""Whatever a model returns or keeps is examined, or else no gate passes."""
+"""Whatever a model returns or keeps is examined, or else no `max_error` passes."""
 
 import functools
 import itertools
@@ -118,7 +118,7 @@ def test_a_cache_is_named_and_not_measured():
 
 
 @pytest.mark.parametrize("wrap", [lambda x: (y for y in x), lambda x: lambda: x])
-def test_values_that_are_not_computed_yet_pass_no_gate(wrap):
+def test_values_that_are_not_computed_yet_never_pass(wrap):
     report = traced(lambda x: (x * 3, wrap(x)), max_error=1)
     assert (report.passed, ids_of(report)) == (False, ["not-examined"])
 
@@ -167,7 +167,7 @@ def test_each_run_has_an_lru_cache_of_its_own(decorate):
     assert traced(function).error == report.error
 
 
-def test_a_cache_out_of_reach_passes_no_gate(monkeypatch):
+def test_a_cache_out_of_reach_never_passes(monkeypatch):
     monkeypatch.setattr(functools, "tables", {}, raising=False)
 
     def function(x):
@@ -204,7 +204,7 @@ def test_counters_are_put_back():
     ],
 )
 @pytest.mark.parametrize("is_used", [False, True])
-def test_state_that_cannot_be_put_back_passes_no_gate(make, use, is_used):
+def test_state_that_cannot_be_put_back_never_passes(make, use, is_used):
     state = make()
     report = traced(lambda x: (is_used and use(state), x)[1], max_error=1)
     assert (report.passed, report.is_complete) == (not is_used, not is_used)

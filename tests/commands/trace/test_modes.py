@@ -52,7 +52,7 @@ def test_a_forward_that_enters_inference_mode_itself():
     case = planted.cases()["layernorm_variance"]
     case.model.forward = torch.inference_mode()(case.model.forward)
     report = bf16cli.trace(case.model, case.inputs)
-    assert (report.culprit.module, ids_of(report)) == (case.guilty, ["cancellation"])
+    assert (report.culprit.module, ids_of(report)) == (case.culprit, ["cancellation"])
     assert report.explained == pytest.approx(1, abs=0.02)
 
 
@@ -74,7 +74,7 @@ def test_autocast_is_traced_as_it_is(is_inside):
 def test_a_narrow_model_is_traced_as_it_is():
     case = planted.cases()["rope_positions"]
     report = bf16cli.trace(case.model.bfloat16(), case.inputs)
-    assert (report.mode, report.dtype, report.culprit.module) == ("stored", "bf16", case.guilty)
+    assert (report.mode, report.dtype, report.culprit.module) == ("stored", "bf16", case.culprit)
     assert "cast-not-counted" in ids_of(report)
     assert report.casts == []
 
@@ -128,7 +128,7 @@ def test_a_bf16_weight_that_f16_cannot_hold_is_found():
     assert (report.passed, report.culprit.op) == (False, "weight cast")
 
 
-@pytest.mark.parametrize("gate", [None, "inf", "l2=1"])
+@pytest.mark.parametrize("limit", [None, "inf", "l2=1"])
 @pytest.mark.parametrize(
     ("function", "in_f32_too"),
     [
@@ -142,9 +142,9 @@ def test_a_bf16_weight_that_f16_cannot_hold_is_found():
         (lambda x: x.masked_fill(x > 1, -torch.inf), "no fault"),
     ],
 )
-def test_a_nan_or_inf_fails_unless_f32_has_it(function, in_f32_too, gate):
+def test_a_nan_or_inf_fails_unless_f32_has_it(function, in_f32_too, limit):
     x = torch.linspace(3, 0, 99)
-    report = bf16cli.trace(zoo.Apply(function), x, dtype="f16", max_error=gate)
+    report = bf16cli.trace(zoo.Apply(function), x, dtype="f16", max_error=limit)
     found = {"step": None, "call": 1, "in_f32_too": in_f32_too}
     assert report.to_dict()["not_finite"] == (None if in_f32_too == "no fault" else found)
     assert report.passed == bool(in_f32_too)
@@ -160,7 +160,7 @@ def test_an_inf_that_came_in_a_narrow_weight_is_not_excused():
 
 
 @pytest.mark.parametrize("function", [lambda x: [x] * x.itemsize, lambda x: (x, x.to_sparse())])
-def test_an_output_that_cannot_be_compared_fails_the_gate(function):
+def test_an_output_that_cannot_be_compared_fails_max_error(function):
     model = zoo.Apply(function)
     assert not bf16cli.trace(model, torch.ones(3), max_error=1).passed
 
@@ -207,7 +207,7 @@ def mesh():
 
 
 @pytest.mark.parametrize("kind", ["FSDP", "DTensor", "TwoTensor"])
-def test_weights_that_cannot_be_seen_are_refused_unharmed(mesh, kind):
+def test_weights_that_cannot_be_seen_are_refused_and_unchanged(mesh, kind):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
     from torch.testing._internal.two_tensor import TwoTensor
@@ -486,7 +486,7 @@ def test_hooks_keep_their_order():
 def test_a_compiled_model_is_traced_uncompiled():
     case = planted.cases()["rope_positions"]
     report = bf16cli.trace(torch.compile(case.model, backend="eager"), case.inputs)
-    assert report.culprit.module == f"_orig_mod.{case.guilty}"
+    assert report.culprit.module == f"_orig_mod.{case.culprit}"
 
 
 @pytest.mark.parametrize(
@@ -535,4 +535,4 @@ def test_the_plot(tmp_path):
     pytest.importorskip("matplotlib")
     case = planted.cases()["rope_positions"]
     bf16cli.trace(case.model, case.inputs, plot=tmp_path / "shares.svg")
-    assert f"{case.guilty} is to blame" in (tmp_path / "shares.svg").read_text()
+    assert f"{case.culprit} is to blame" in (tmp_path / "shares.svg").read_text()

@@ -88,7 +88,7 @@ def test_a_traceback_is_shown_as_it_is(run, source):
     assert traced.stderr.startswith(plain.stderr + "Error: ")
 
 
-def test_a_later_call_and_the_gate(run):
+def test_a_later_call_and_max_error(run):
     calls = "step = model.__call__; step(ids[:, :1]); step(ids); step(ids[:, :1])"
     source = MODEL, "torch.nn.MSELoss()(ids / 2, ids / 3);", calls
     traced = run(source, "--call", "2", "--max-error", "0.01")
@@ -161,7 +161,7 @@ def test_an_overflow_in_a_later_call_of_an_f32_script(run):
     assert (status, report["calls"]) == (0, {"count": 50, "examined": 1})
 
 
-def test_a_growing_error_is_gated_on_its_largest_value(run):
+def test_a_growing_error_is_judged_by_its_largest_value(run):
     source = SMALL, "for step in range(60): model[1](x + 1.02**step * 8)"
     _, report = reported(run(source, "--json"))
     (worst,) = report["worst"]
@@ -195,7 +195,7 @@ def test_a_limit_holds_the_calls_that_have_its_metric(run):
         (IN_A_CHILD.format("spawn", "print"), 1),
     ],
 )
-def test_no_gate_passes_on_what_was_not_examined(run, rest, count):
+def test_no_limit_passes_on_what_was_not_examined(run, rest, count):
     status, report = reported(run((SMALL, "model(x);", rest), "--json", "--max-error", "1"))
     assert (status, report["gate"]["passed"], report["calls"]["count"]) == (1, False, count)
     assert [finding["id"] for finding in report["findings"]] == ["not-examined"]
@@ -223,7 +223,7 @@ def test_a_method_that_stands_for_forward_is_examined(run, call, name):
     assert (status, report["model"], report["error"]["value"]) == (1, name, "inf")
 
 
-def test_a_loop_over_tokens_and_a_data_loader_pass_a_gate(run):
+def test_a_loop_over_tokens_and_a_data_loader_pass_max_error(run):
     rest = """
     coder = Coder()
     coder.generate(x, coder)
@@ -387,7 +387,7 @@ labeller = Labeller()
 """
 
 
-def test_methods_that_only_drive_calls_pass_a_gate(run):
+def test_methods_that_only_drive_calls_pass_max_error(run):
     rest = "labeller.decode(labeller.encode(x)); labeller.predict(x)"
     status, report = reported(run((SMALL, WITHOUT_FLOATS, rest), "--json", "--max-error", "0.02"))
     assert (status, report["calls"]) == (0, {"count": 2, "examined": 2})

@@ -1,4 +1,4 @@
-"""Small seeded models of many kinds: faulty ones with the guilty module, and clean ones."""
+"""Small seeded models of many kinds: faulty ones with the culprit module, and clean ones."""
 
 import math
 
@@ -404,10 +404,10 @@ CHANCY = {
 def case(name, seed=0, dtype=BF16):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        build, dtype, guilty = FAULTY.get(name) or ((CLEAN | CHANCY)[name], dtype, None)
-        return Case(*build(), dtype, guilty)
+        build, dtype, culprit = FAULTY.get(name) or ((CLEAN | CHANCY)[name], dtype, None)
+        return Case(*build(), dtype, culprit)
 
 
-def names_rightly(report, guilty):
+def names_rightly(report, culprit):
     named = report.culprit and report.culprit.module
-    return named == guilty or bool(named and guilty and named.startswith(guilty + "."))
+    return named == culprit or bool(named and culprit and named.startswith(culprit + "."))

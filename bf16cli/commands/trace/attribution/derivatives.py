@@ -69,7 +69,7 @@ def _discrete_gradients(
     """Makes the operands' errors account for exactly what they did to the results.
 
     What the derivative misses is spread along those errors: this is the midpoint discrete
-    gradient, and for an elementwise op of one argument it is the slope of the secant.
+    gradient, and for an elementwise op of one argument it is the difference quotient.
     """
     differences: list[Tensor] = [operand.difference for operand in op.operands]
     found = [

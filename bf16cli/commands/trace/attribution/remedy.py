@@ -126,6 +126,8 @@ class RemedySearch:
         `paths` lead from the blamed modules to those that amplify their roundings, and `share` is
         the blamed modules' own.
         """
+        if not self.error:
+            return None
         most_left = thresholds.MAX_LEFT_BY_REMEDY_ON_FEW
         if self.target.reference.numel() >= thresholds.MANY_VALUES:
             most_left = thresholds.MAX_LEFT_BY_REMEDY

@@ -176,10 +176,8 @@ class OpMeasurement:
             elif number == self._weight:
                 midpoint.append(shadow.values)
             else:
-                wide, operand = (
-                    shadow.values,
-                    TapeOperand(number, shadow.view, cast=self._casts[number]),
-                )
+                wide = shadow.values
+                operand = TapeOperand(number, shadow.view, cast=self._casts[number])
                 if operand.cast or needs_difference:
                     operand.difference = finite_part(self._finite_input(number) - wide)
                 operands.append(operand)

@@ -25,8 +25,8 @@ from bf16cli.dispatch.private import (
 from bf16cli.dispatch.source import first_argument, is_torch_or_bf16cli_file, is_users_file
 from bf16cli.dispatch.values import tensors_in
 
-# How long a thread waits for another's model call. One call of a model of 135M weights takes about
-# 2 s to measure and explain.
+# How long a thread waits for another's model call, before it assumes that the two wait for each
+# other. It then runs unexamined, and the report says so.
 _WAIT_SECONDS = 10
 # These methods are examined as a whole. Others may train or save, and must not be run again.
 _FORWARD_METHODS = ("encode", "decode")

@@ -170,10 +170,10 @@ def _record_of(words: list[str], settings: ScriptSettings, reporter: Reporter) -
     record = replace(record, call=call, calls=calls, is_picked=picked is not None)
     early_end = _ending(script, status) if status else None
     if record.is_picked:
-        for note in filter(
-            None, [*outcome.missed, early_end and f"{early_end} after the traced call."]
-        ):
-            reporter.note(note)
+        for message in outcome.missed:
+            reporter.note(message)
+        if early_end:
+            reporter.note(f"{early_end} after the traced call.")
         return record
     left_out = not_examined(outcome, count - calls.examined, early_end)
     return replace(record, findings=[*record.findings, *left_out])

@@ -89,12 +89,8 @@ class Survey:
         allows: Callable[[str, float], bool],
         new_reporter: Callable[[], AbstractContextManager[Reporter]],
     ) -> None:
-        self._dtype, self._metric, self._allows, self._new_reporter = (
-            dtype,
-            metric,
-            allows,
-            new_reporter,
-        )
+        self._dtype, self._metric = dtype, metric
+        self._allows, self._new_reporter = allows, new_reporter
         self._examined = self._explanations = 0
         self._worst: list[CallError] = []
         self._mismatches = _Mismatches()

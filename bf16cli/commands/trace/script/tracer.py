@@ -80,12 +80,7 @@ class ScriptTracer:
         self._refusals: dict[tuple[str, ...], list[int]] = {}
         self._missed: list[str] = []
         limits = ErrorLimits(request.max_error)
-        self._survey = Survey(
-            request.dtype,
-            request.metric,
-            limits.allows,
-            _progress_reporter,
-        )
+        self._survey = Survey(request.dtype, request.metric, limits.allows, _progress_reporter)
 
     @property
     def _is_wanted(self) -> bool:
