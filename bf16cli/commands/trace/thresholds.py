@@ -3,7 +3,8 @@
 "The test models" are the 67 of `tests/commands/trace/planted.py` and `zoo.py` on three seeds, which
 makes 201. `benchmarks/trace_thresholds.py` counts those whose answer changes when a number is
 halved or doubled. The numbers were chosen with these models in view, so other models may come
-closer to them. A number that is called a judgement has only the reason beside it.
+closer to them. "Clean" leaves out the models of `zoo.CHANCY`, whose error can be large by chance.
+A number that is called a judgement has only the reason beside it.
 
 `bf16cli/dispatch/thresholds.py` has the two numbers that decide what a shadow is.
 """
@@ -135,7 +136,7 @@ MOST_NEGATIVE_SHARE: float = -0.6
 # f32. Its own rounding could multiply that error by only sqrt(2).
 REDRAW_GAIN: float = 2
 # A final sum that multiplies the accumulated error by this much has landed near 0. Its own rounding
-# could multiply that error by only sqrt(2). Halved, it changes the answers of 4 clean test models.
+# could multiply that error by only sqrt(2). Halved, it changes the answers of 4 test models.
 NEAR_ZERO_GAIN: float = 2
 # An output of n dot products may be small by chance, so its error is divided by 1 + this / n. One
 # normal value is under a tenth of its standard deviation 8% of the time, and among 100 values the
