@@ -25,13 +25,13 @@ def make(folder: Path) -> None:
     x = 2 * rng.standard_normal(LARGE, np.float32)
     preds = 1 / (1 + np.exp(-x))
     targets = (rng.random(LARGE, np.float32) < preds).astype(np.float32)
-    # A sound kernel's output: its f32 noise puts a few elements one step off.
+    # A correct kernel's output: its f32 noise puts a few elements one step off.
     got = _bits(x * (1 + 1e-6 * rng.standard_normal(LARGE, np.float32)))
     for name, values in {"x": x, "preds": preds, "targets": targets, "got": got}.items():
         np.save(folder / f"{name}.npy", values)
         np.save(folder / f"{name}_tenth.npy", values[: LARGE // 10])
         np.save(folder / f"{name}_300.npy", values[:300])
-    # Two sound kernels' sums.
+    # Two correct kernels' sums.
     cast = x.astype(ml_dtypes.bfloat16).astype(np.float32)
     np.save(folder / "sum_bf16.npy", _bits(cast.sum(keepdims=True)))
     np.save(folder / "sum_f32.npy", x.sum(keepdims=True))

@@ -40,19 +40,19 @@ PEERS = {"assert_close": assert_close, "allclose(1e-2, 1e-2)": allclose}
 def score(trials):
     counts = Counter()
     for trial in trials:
-        counts["sound" if trial.is_sound else "faulty"] += 1
+        counts["correct" if trial.is_correct else "faulty"] += 1
         counts["bf16", trial.outcome()] += 1
         got = tensor(trial.got)
         # The peers get the best reference that there is: the correctly rounded one.
         want = tensor(trial.reference).to(got.dtype).reshape(got.shape)
         for name, passes in PEERS.items():
-            if passes(got, want) != trial.is_sound:
-                counts[name, "false alarm" if trial.is_sound else "missed"] += 1
+            if passes(got, want) != trial.is_correct:
+                counts[name, "false alarm" if trial.is_correct else "missed"] += 1
     return counts
 
 
 def show(title, counts):
-    print(f"{title}: {counts['sound']:,} sound, {counts['faulty']:,} faulty")
+    print(f"{title}: {counts['correct']:,} correct, {counts['faulty']:,} faulty")
     for name in ("bf16", *PEERS):
         alarms, misses = counts[name, "false alarm"], counts[name, "missed"]
         print(f"  {name:22}{alarms:6} false alarms{misses:6} missed")

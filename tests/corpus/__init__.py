@@ -1,3 +1,3 @@
-"""Sound and faulty kernels, made from a seed. Each module has `trials(seed)`."""
+"""Correct and faulty kernels, made from a seed. Each module has `trials(seed)`."""
 
-MODULES = ("sound", "recorded", "faulty", "baselines", "contractions", "models", "slight")
+MODULES = ("correct", "recorded", "faulty", "baselines", "contractions", "models", "slight")

@@ -60,6 +60,6 @@ def trials(seed):
                 f"with {next(iter(mistake))} wrong": (block(x, w, rounded, **mistake), False, ()),
                 **{name: (f(other, draws), False, causes) for name, (f, causes) in FAULTS.items()},
             }
-            for name, (got, is_sound, causes) in outputs.items():
+            for name, (got, is_correct, causes) in outputs.items():
                 about = f"{block.__name__} {label}: {name}"
-                yield Trial(about, (), got.to(dtype), exact, is_sound, causes, options)
+                yield Trial(about, (), got.to(dtype), exact, is_correct, causes, options)

@@ -1,4 +1,4 @@
-"""Matmul and attention kernels, sound and with one mistake each."""
+"""Matmul and attention kernels, correct and with one mistake each."""
 
 import math
 from importlib.util import find_spec
@@ -41,7 +41,7 @@ def matrices(draws, kind, rows, depth, columns):
     return a, b, draws.normal(columns) * (a @ b).abs().median() / 2
 
 
-def sound_matmuls(a, b, bias, dtype):
+def correct_matmuls(a, b, bias, dtype):
     x, w, z, terms = a.to(dtype), b.to(dtype), bias.to(dtype), products(a, b)
     yield "addmm", torch.addmm(z, x, w)
     yield "linear", F.linear(x, w.T.contiguous(), z)
@@ -146,7 +146,7 @@ class Head:
         return self.masked(raw).softmax(-1).nan_to_num() @ self.v.double()
 
 
-def sound_attentions(h):
+def correct_attentions(h):
     mask, is_causal = h.options.get("mask"), "causal" in h.options
     for backend in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
         with sdpa_kernel(backend):
@@ -208,14 +208,14 @@ def faulty_attentions(h, draws):
     yield "sliding window", h.flash(h.scores.masked_fill(old, -math.inf)), ("wrong-mask", "region")
 
 
-def _trials(label, call, options, reference, dtype, sound, faulty):
+def _trials(label, call, options, reference, dtype, correct, faulty):
     """A mistake that leaves the error as it was, on this data, is no fault of the output."""
 
     def error(values):
         return (values.to(dtype).double() - reference).nan_to_num(math.inf).norm()
 
     errors = {}
-    for name, got in sound:
+    for name, got in correct:
         errors[name] = error(got)
         yield Trial(f"{name}, {label}", call, got.to(dtype), reference, True, (), options)
     usual = errors.get("flash", errors.get("from the bias on"))
@@ -236,7 +236,7 @@ def trials(seed):
                 {"bias": bias.to(dtype), "dtype": name},
                 a.double() @ b.double() + bias,
                 dtype,
-                sound_matmuls(a, b, bias, dtype),
+                correct_matmuls(a, b, bias, dtype),
                 faulty_matmuls(a, b, bias, dtype, draws),
             )
         for kind in (draws.choice(HEADS) for _ in range(2)):
@@ -253,6 +253,6 @@ def trials(seed):
                 {**options, "dtype": name},
                 head.reference(),
                 dtype,
-                sound_attentions(head),
+                correct_attentions(head),
                 faulty_attentions(head, draws),
             )

@@ -63,8 +63,8 @@ def gradient(function, x, incoming):
     return torch.autograd.grad(function(leaf), leaf, incoming.to(x.dtype))[0]
 
 
-def trial_of(name, op, x, got, is_sound, causes=(), **options):
+def trial_of(name, op, x, got, is_correct, causes=(), **options):
     """`got` is rounded to the input's dtype, if the kernel has not done that."""
     if op in ROW_OPS:
         options["axis"] = -1
-    return Trial(name, (op, x), got.to(x.dtype), OPS[op](x.double()), is_sound, causes, options)
+    return Trial(name, (op, x), got.to(x.dtype), OPS[op](x.double()), is_correct, causes, options)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch.nn import functional as F
 
+from corpus.correct import LAYERS
 from corpus.data import DTYPES, OPS, Draws, gradient, trial_of
-from corpus.sound import LAYERS
 from corpus.trial import Trial
 
 REGION, LAYOUT, FACTOR, PARAMETER = (
@@ -180,7 +180,9 @@ def op_trials(draws, dtype, label):
             if dtype is torch.bfloat16:
                 continue
             causes = ("f16-accumulator",)
-        yield trial_of(f"{op} {label}: {name}", op, x, kernel(x.double()), False, causes)
+        # An eps outside the root acts like a tiny one. If none is given, PyTorch's is accepted.
+        stated = {"eps": 1e-5} if "misplaced-eps" in causes else {}
+        yield trial_of(f"{op} {label}: {name}", op, x, kernel(x.double()), False, causes, **stated)
     x, g = (draws.of("normal", (40, 96), dtype) for _ in range(2))
     for name, op, got, causes in [
         ("a term left out", "silu", g * x.double().sigmoid(), ()),

@@ -87,7 +87,7 @@ def truncated(wide, dtype):
 
 
 def with_common_faults(trial, wide, dtype):
-    """`wide` is a sound f32 result."""
+    """`wide` is a correct f32 result."""
     yield trial("fused", wide.to(dtype), True)
     if wide.numel() < 200:
         # One number cannot show its cause.
@@ -102,8 +102,8 @@ def with_common_faults(trial, wide, dtype):
 
 
 def trial_maker(name, call, reference, **options):
-    def trial(kind, got, is_sound, causes=()):
-        return Trial(f"{name}: {kind}", call, got, reference, is_sound, causes, options)
+    def trial(kind, got, is_correct, causes=()):
+        return Trial(f"{name}: {kind}", call, got, reference, is_correct, causes, options)
 
     return trial
 

@@ -24,7 +24,7 @@ OF_A_FACTOR = (*FACTOR, "truncation", "round-up", "round-down", "rounded-constan
 
 
 def faults_of(y, dtype, draws):
-    """`y` is a sound result in f64. Gives the name, the faulty result and its causes."""
+    """`y` is a correct result in f64. Gives the name, the faulty result and its causes."""
     eps, flat = torch.finfo(dtype).eps, y.flatten()
     gross = max(4 * eps, 2.0**-10)
     for factor in (1.02, 0.98, 1.1, -1, 0):

@@ -8,18 +8,32 @@ import pytest
 pytest.importorskip("torch")
 
 from corpus import MODULES
-from corpus.trial import outcomes
+from corpus.trial import counts, outcomes
+
+# Of each module, every nth trial is run, since only the benchmark has time for all. After n come
+# the least numbers of correct kernels that pass, of faulty ones that fail, and of causes named.
+SCORES = {
+    "correct": (1, 255, 0, 0),
+    "recorded": (1, 90, 8, 8),
+    "faulty": (1, 0, 181, 135),
+    "baselines": (1, 18, 36, 18),
+    "contractions": (3, 45, 76, 54),
+    "models": (13, 33, 24, 22),
+}
 
 
 @pytest.mark.parametrize("module", [module for module in MODULES if module != "slight"])
 def test_no_false_alarm_miss_or_wrong_cause(torch, module):
+    stride, correct, faulty, named = SCORES[module]
     trials = importlib.import_module(f"corpus.{module}").trials(seed=0)
-    # These take long, so the benchmark alone runs them all.
-    names = outcomes(islice(trials, 0, None, {"models": 13, "contractions": 3}.get(module, 1)))
+    names = outcomes(islice(trials, 0, None, stride))
     assert {
         bad: names[bad] for bad in ("false alarm", "missed", "wrong cause") if bad in names
     } == {}
-    assert len(names.get("named", [])) >= 9 * len(names.get("unnamed", []))
+    found = counts(names)
+    assert found["passed"] >= correct
+    assert found["named"] + found["unnamed"] + found["caught"] >= faulty
+    assert found["named"] >= named
 
 
 def passes_assert_close(torch, trial):
@@ -32,12 +46,12 @@ def passes_assert_close(torch, trial):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_what_only_assert_close_rejects_is_a_sound_kernels(torch, seed):
+def test_what_only_assert_close_rejects_is_a_correct_kernels(torch, seed):
     from corpus import slight
 
     trials = list(slight.trials(seed))[seed::2]
     passed = [trial for trial in trials if trial.report().passed]
     disputed = [trial for trial in passed if not passes_assert_close(torch, trial)]
-    assert [trial.name for trial in disputed if not trial.is_sound] == []
-    assert [trial.name for trial in trials if trial.is_sound] == [t.name for t in passed]
+    assert [trial.name for trial in disputed if not trial.is_correct] == []
+    assert [trial.name for trial in trials if trial.is_correct] == [t.name for t in passed]
     assert len(trials) > 400 and len(disputed) > 3

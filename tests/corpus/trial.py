@@ -15,7 +15,7 @@ class Trial:
     got: object
     # The f64 result, computed without bf16cli. The usual tolerances are applied to it.
     reference: object
-    is_sound: bool
+    is_correct: bool
     # The causes that describe a fault rightly. If there are none, any cause is a wrong one.
     causes: tuple = ()
     options: dict = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Trial:
 
     def outcome(self):
         report = self.report()
-        if self.is_sound:
+        if self.is_correct:
             return "passed" if report.passed else "false alarm"
         if report.passed:
             return "missed"

@@ -113,7 +113,6 @@ HINT_SHARE: float = 0.5
 
 # --- Where the failures lie (locate.py, index_patterns.py, value_classes.py) ---
 
-
 # The share of a pattern's or a value class's elements that must fail. Half of them may pass by
 # luck: the zeros of a ReLU in a tile that was never written, or the ties under a wrong rule.
 MIN_FAILING_SHARE: float = 0.3
@@ -142,6 +141,12 @@ MAX_SHARE_OF_CLASS: float = 0.5
 # A result is clearly not the nearest value beyond this ULP error. Unless a sum cancels, f32 noise
 # takes it only just past a half: the margin is 512 ULP of f32 for bf16, and 64 for f16.
 CLEAR_MISS_ULP: float = 0.5 + 2.0**-7
+
+# --- The effective bits of a matmul's sums (effective_bits.py) ---
+
+# With fewer mismatches, the output's own rounding hides the accumulator's, and only a lower bound
+# is given. A count of 10 varies by a third, or 1 / sqrt(10), which is 0.4 bits.
+MIN_SHOWING_MISMATCHES: int = 10
 
 # --- What the screen says (screen.py) ---
 

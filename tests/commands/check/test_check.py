@@ -1,4 +1,4 @@
-"""Kernels written in PyTorch, each with one planted mistake, and sound ones beside them."""
+"""Kernels written in PyTorch, each with one planted mistake, and correct ones beside them."""
 
 import math
 
@@ -35,9 +35,14 @@ def flushed(y):
     return np.where(np.abs(cast(y)) < 2.0**-126, np.float32(0), cast(y))
 
 
-def cause(bf16, *words, got):
+def outcome(bf16, *words, got):
+    """Whether the output passes, and the id of its cause."""
     report = bf16.json("check", *words, "--got", got, status=None)
-    return report["cause"] and report["cause"]["id"]
+    return report["verdict"] != "fail", report["cause"] and report["cause"]["id"]
+
+
+def cause(bf16, *words, got):
+    return outcome(bf16, *words, got=got)[1]
 
 
 @each_input
@@ -54,8 +59,14 @@ def test_a_faulty_store_is_named_wherever_it_changes_the_output(
     harms = np.isfinite(x) & ~np.isnan(y) & (store(y) != cast(y)) & (store(y) != ideal)
     if store is ties_away and name in ("silu", "gelu"):
         pytest.skip("their ties are those of f32's own noise, which may go either way")
-    named = cause(bf16, name, x, got=store(y))
-    assert named == mistake if harms.any() else named != mistake
+    judged = outcome(bf16, name, x, got=store(y))
+    if harms.any():
+        # The frameworks flush subnormal values too.
+        assert judged == (store is flushed, mistake)
+    else:
+        # A store that does no harm must change nothing.
+        assert judged == outcome(bf16, name, x, got=cast(y))
+        assert judged in ((True, None), (True, "f32-formula"), (True, "convention"))
 
 
 EAGER = {

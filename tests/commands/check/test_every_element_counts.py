@@ -139,6 +139,8 @@ def test_an_epsilon_that_underflows_is_not_blamed_on_large_data(bf16):
 
 
 def test_a_reference_that_overflows_is_not_called_exact(bf16):
-    ran = bf16("eval 'log(exp(x) + exp(y))' x=1000 y=999")
-    assert "exact" not in ran.words
-    assert "overflows even in f64" in ran.words
+    words = "eval 'log(exp(x) + exp(y))' x=1000 y=999"
+    report = bf16.json(words)
+    assert finding_ids(report) == ["f64-overflow", "overflow"]
+    assert report["nonfinite_mismatches"] == 1
+    assert "stepwise inf as the reference" in bf16(words).words

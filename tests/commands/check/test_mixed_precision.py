@@ -101,11 +101,11 @@ def test_a_guess_at_the_casts_hides_no_fault_of_a_gradient(torch, name, source):
     y = wide.softmax(-1) if name == "softmax" else torch.nn.functional.layer_norm(wide, [256])
     (exact,) = torch.autograd.grad(y, wide, g.float())
     truncated = (exact.view(torch.int32) & -65536).view(torch.float32)
-    sound, faulty = (
+    correct, faulty = (
         bf16cli.check(name, x, backward=True, grad=g, got=got.bfloat16())
         for got in (exact, truncated)
     )
-    assert (sound.passed, faulty.passed, faulty.cause.id) == (True, False, "truncation")
+    assert (correct.passed, faulty.passed, faulty.cause.id) == (True, False, "truncation")
 
 
 @pytest.mark.parametrize("formula", ["x*s + s", "tanh(x*s) + s"])

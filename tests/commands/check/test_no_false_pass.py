@@ -1,9 +1,11 @@
-"""A pass rests on no unstated guess, and on no allowance that is wider than rounding."""
+"""A pass rests on no unstated guess, and on no error bound that is wider than rounding."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from commands.check.outputs import stages
 from support import DTYPES, cast, every_value, normal
 
 import bf16cli
@@ -41,7 +43,8 @@ def test_only_numpy_and_text_may_hold_bf16_in_a_wider_type(bf16):
         assert (report.dtype, report.verdict) == ("bf16", "exact")
         assert "judged as bf16" in bf16("compare", got, x).words
     assert compare(cast(x, "f16"), x).dtype == "f32"
-    assert "judged as" not in bf16("compare --dtype bf16", cast(x), x).words
+    assert compare(cast(x), x).stored_as == "f32"
+    assert compare(cast(x), x, dtype="bf16").stored_as is None
 
 
 def test_a_step_count_beside_f32_tensors_is_f32():
@@ -244,13 +247,13 @@ def test_a_quantised_checkpoints_cause_may_be_allowed(cause):
     w = normal((64, 64))
     scale = np.abs(w).max(keepdims=True) / np.float32(448)
     want = {"l.weight": w, "norm.weight": np.ones(64, np.float32)}
-    sound = want | {"l.weight": (w / scale).astype(DTYPES["e4m3"]), "l.weight_scale": scale}
+    correct = want | {"l.weight": (w / scale).astype(DTYPES["e4m3"]), "l.weight_scale": scale}
     faults = {
         "beyond-the-format": {"l.weight_scale": 2 * scale},
         "unquantised-differs": {"norm.weight": np.zeros(64, np.float32)},
     }
     for name, fault in faults.items():
-        verdict = compare(sound | fault, want, allow=cause).verdict
+        verdict = compare(correct | fault, want, allow=cause).verdict
         assert verdict == ("usual" if name == cause else "fail")
 
 
@@ -320,7 +323,9 @@ def test_the_screen_lists_the_errors_that_show_the_fault():
     got[7, 9] += 3
     report = compare(got, want)
     assert report.worst[0].index[0] == 0
-    assert "[7,9]" in str(report) and "e+" not in str(report)
+    assert tuple(report.largest[0].index) == (7, 9)
+    listed = re.findall(r"^ *\[(\d+),(\d+)\] ", str(report), re.MULTILINE)
+    assert [tuple(map(int, index)) for index in listed] == [tuple(e.index) for e in report.largest]
 
 
 @pytest.mark.parametrize("mask", [-1e4, -1e9, 1e9])
@@ -404,4 +409,4 @@ def test_a_fault_that_is_everywhere_is_in_no_class():
     x = normal(2048)
     gelu = x * (1 + np.tanh(0.8 * x)) / 2
     for got, want in ((1.1 * gelu, gelu), (np.ones(64), np.zeros(64))):
-        assert "only at" not in compare(got.astype(BFLOAT16), want).where.message
+        assert stages(compare, got.astype(BFLOAT16), want).location.value_class is None

@@ -77,13 +77,13 @@ class Evidence:
             return 1.0
         # An error of one step fits if it falls on an affected element, and goes the right way.
         one_step_chance = how_many(prediction.affected) / (2 * prediction.affected.size)
-        # An error of up to n steps has 2n values to choose from.
+        # An error of up to n steps has 2n values to choose from. A predicted NaN is never chance.
         far = predicted & sample.far
         got, exact = (values[far & prediction.matches] for values in (sample.got, sample.exact))
         match_chances = spacing(exact, sample.fmt) / np.abs(got - exact) / 2
         return float(
             one_step_chance ** how_many(predicted & ~far)
-            * np.fmax(match_chances, thresholds.EXACT_MATCH_CHANCE).clip(max=1).prod()
+            * np.nan_to_num(match_chances).clip(max=1).prod()
             * thresholds.NEAR_MATCH_CHANCE ** how_many(far & ~prediction.matches)
         )
 

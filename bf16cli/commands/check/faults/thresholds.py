@@ -20,11 +20,8 @@ MAX_CHANCE: float = 0.01
 # The same for a match that fails a small output by itself. Truncation that shows in 8 of 16 values
 # just meets it: (8 / (2 * 16))**8 is 1.5e-5.
 MAX_DECISIVE_CHANCE: float = 2e-5
-# The least probability that is assumed for a large, unrelated error to equal a prediction. A
-# judgement: it is under MAX_CHANCE, so one such match names a cause.
-EXACT_MATCH_CHANCE: float = 0.005
-# The probability that is assumed for such an error to come near a prediction. A judgement: three
-# such matches name a cause (0.008), and two do not (0.04).
+# The probability that is assumed for a large, unrelated error to come near a prediction. A
+# judgement: three such matches name a cause (0.008), and two do not (0.04).
 NEAR_MATCH_CHANCE: float = 0.2
 # The errors that a fitted value must match. A judgement: it matches any one error by construction,
 # and often two or three.
