@@ -24,9 +24,9 @@ class Assessment:
 
     sample: Sample[ReferenceSample]
     stats: VerdictStats
-    # The elements that are more than one step outside their error bound.
+    # The elements that are more than one ULP outside their error bound.
     beyond_bound: Failures | None
-    # The other elements that are more than one step off, and further than f32 noise explains.
+    # The other elements that are more than one ULP off, and further than f32 noise explains.
     like_frameworks: Failures | None
     bias: Bias | None
     # Whether the rms error is too large. It is tested only if neither distance nor bias fails.
@@ -112,7 +112,7 @@ def _accepted_class(sample: Sample[ReferenceSample], stats: VerdictStats) -> Err
 def _split_failures(
     stats: VerdictStats, accepted: ErrorClass
 ) -> tuple[Failures | None, Failures | None]:
-    """Of the elements that are more than one step off, those that fail and those that do not."""
+    """Of the elements that are more than one ULP off, those that fail and those that do not."""
     failing: list[Failures] = []
     passing: list[Failures] = []
     for error_class in sorted(stats.far):
@@ -144,13 +144,13 @@ def _worst_errors(
 ) -> Array:
     """A mask of the sampled elements that fail, or else of the worst that there are.
 
-    `fail_together` says that a bias or the rms error fails, so that errors of one step count too.
+    `fail_together` says that a bias or the rms error fails, so that errors of one ULP count too.
     """
     error_classes = sample.error_classes
-    one_step_outside = error_classes == ErrorClass.ONE_STEP_OUTSIDE
-    failing = (error_classes > accepted) & ~one_step_outside
-    if fail_together and how_many(one_step_outside) > how_many(failing):
-        failing |= one_step_outside
+    one_ulp_outside = error_classes == ErrorClass.ONE_STEP_OUTSIDE
+    failing = (error_classes > accepted) & ~one_ulp_outside
+    if fail_together and how_many(one_ulp_outside) > how_many(failing):
+        failing |= one_ulp_outside
     for mask in (failing, error_classes > ErrorClass.FLUSHED, error_classes > ErrorClass.NOISE):
         if mask.any():
             return mask

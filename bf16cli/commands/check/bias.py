@@ -67,14 +67,14 @@ def _one_sided_biases(sample: Sample[ReferenceSample], accepted: ErrorClass) -> 
     is_unwritten = (sample.error_classes >= ErrorClass.OUTSIDE) & (sample.got == 0)
     averaged = usable & sample.is_random & sample.is_rounding_error & ~is_unwritten
     count = max(1, how_many(averaged))
-    standard_error = thresholds.ERROR_DEVIATION_STEPS / math.sqrt(count)
-    steps = ((sample.got - sample.exact) / spacing(sample.exact, sample.fmt)).clip(-1, 1)
+    standard_error = thresholds.ERROR_DEVIATION_ULP / math.sqrt(count)
+    ulps = ((sample.got - sample.exact) / spacing(sample.exact, sample.fmt)).clip(-1, 1)
     upward = np.sign(sample.got - sample.expected)
     for direction, signs in directions(sample.exact):
         along = upward * signs
         share = how_many(along[outside] > 0) / how_many(outside)
-        mean = float((steps * signs)[averaged].sum()) / count
-        is_large = mean > thresholds.MIN_BIAS_STEPS + thresholds.SIGMAS * standard_error
+        mean = float((ulps * signs)[averaged].sum()) / count
+        is_large = mean > thresholds.MIN_BIAS_ULP + thresholds.SIGMAS * standard_error
         least_share = thresholds.MAJORITY_SHARE if is_large else thresholds.ONE_SIDED_SHARE
         is_significant = float(along[beyond_f32].sum()) >= least_surplus
         if share >= least_share and is_significant and not _fits_stochastic_rounding(sample, signs):
@@ -95,7 +95,7 @@ def _fits_stochastic_rounding(sample: Sample[ReferenceSample], signs: Array) -> 
 def _biases_beyond_baseline(sample: Sample[ReferenceSample], baseline: Array) -> Iterator[Bias]:
     """A mean error that exceeds the baseline's by the baseline's whole rms error.
 
-    Truncation's does so by 1.7 times: half a step, where rounding has an rms of 0.29.
+    Truncation's does so by 1.7 times: half a ULP, where rounding has an rms of 0.29.
     """
     exact, errors, trusted = errors_beside_baseline(sample, baseline)
     for direction, signs in directions(exact):
@@ -108,7 +108,7 @@ def _biases_beyond_baseline(sample: Sample[ReferenceSample], baseline: Array) ->
 def mean_bias(sample: Sample[ReferenceSample]) -> Bias | None:
     """The way that the errors go on average, if no correct kernel's do so as much."""
     most_bias, differing = sample.reference.most_bias, sample.differs[sample.is_random].mean()
-    # Errors of one step move the mean by their share, or by twice that at a power of two.
+    # Errors of one ULP move the mean by their share, or by twice that at a power of two.
     if most_bias == math.inf or (2 * differing < most_bias and not sample.far.any()):
         return None
     # To replay the frameworks takes time, and can only excuse a bias.
@@ -148,14 +148,14 @@ class _ErrorScale:
         is_as_baseline = sample.error_classes == ErrorClass.AS_BASELINE
         # The other errors count as 0.
         self._counts = (sample.is_rounding_error | is_as_baseline)[mask]
-        step = spacing(exact, sample.fmt)
+        ulp = spacing(exact, sample.fmt)
         units = sample.reference_sample.bias_units(sample.fmt)[mask]
         for values in frameworks:
-            noise = np.abs(values[mask] - exact) - step
+            noise = np.abs(values[mask] - exact) - ulp
             units = np.fmax(units, thresholds.UNITS_PER_FRAMEWORK_NOISE * noise)
-        # Where the noise is many steps, an element says little about a bias of half a step.
-        self.weights = step / units
-        self._units = units * max(1, thresholds.FINEST_STEP / sample.fmt.epsilon)
+        # Where the noise is many ULP, an element says little about a bias of half a ULP.
+        self.weights = ulp / units
+        self._units = units * max(1, thresholds.FINEST_ULP / sample.fmt.epsilon)
         self._rows = np.unique(sample.reference_sample.rows[mask], return_inverse=True)[1]
         self._row_weights = self._sum_by_row(self.weights)
 
@@ -180,7 +180,7 @@ class _ErrorScale:
         of_elements = thresholds.MEAN_SIGMAS * norm(deviations)
         if self._row_weights.sum() ** 2 < thresholds.MIN_ROWS * norm(self._row_weights) ** 2:
             # So few rows cannot show how much their means vary, so assume the most.
-            of_rows = thresholds.SHARED_ROW_STEPS * norm(self._row_weights)
+            of_rows = thresholds.SHARED_ROW_ULP * norm(self._row_weights)
             return float((of_elements + of_rows) / total)
         of_rows = thresholds.MEAN_SIGMAS * norm(self._sum_by_row(deviations))
         return float(max(of_elements, of_rows) / total)
@@ -192,7 +192,7 @@ class _ErrorScale:
         squares = np.square((errors - means[self._rows]) * self.weights)
         by_chance = thresholds.MEAN_SIGMAS * np.sqrt(self._sum_by_row(squares)) / weights
         typical = float(np.median(np.abs(means)))
-        limit = max(thresholds.SHARED_ROW_STEPS, thresholds.OUTLYING_ROW_RATIO * typical)
+        limit = max(thresholds.SHARED_ROW_ULP, thresholds.OUTLYING_ROW_RATIO * typical)
         is_outlying = (weights >= thresholds.MIN_ROW_LENGTH) & (means - by_chance > limit)
         is_enough = how_many(is_outlying) >= thresholds.MIN_OUTLYING_ROWS
         mask: Array = is_outlying[self._rows] & (is_enough and weights.size >= thresholds.MIN_ROWS)

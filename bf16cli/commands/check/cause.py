@@ -80,7 +80,7 @@ def cause_of_faulty(assessment: Assessment, diagnosis: Diagnosis | None, locator
 def _noise(assessment: Assessment) -> Cause:
     return findings.f32_noise(
         assessment.noise_share,
-        spans_steps=assessment.stats.figures.forgiven > 0,
+        exceeds_one_ulp=assessment.stats.figures.forgiven > 0,
         message=assessment.sample.reference.noise_message,
     )
 

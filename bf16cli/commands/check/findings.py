@@ -62,9 +62,9 @@ CANNOT_TELL = (
 )
 
 
-def f32_noise(explained: float, spans_steps: bool, message: str = "") -> Cause:
+def f32_noise(explained: float, exceeds_one_ulp: bool, message: str = "") -> Cause:
     """The cause of errors that any f32 kernel has. `message` replaces the usual one."""
-    if spans_steps:
+    if exceeds_one_ulp:
         usual = "The errors are within what f32 arithmetic loses on this data. That is normal."
     else:
         usual = "f32 arithmetic lands across a rounding boundary. That is normal."
@@ -124,12 +124,12 @@ def far_off_text(count: int, regions: list[Region], axis: str, most: float, unbo
     finite = f"by at most {rough(most)}" if count > unbounded else ""
     lost = f"{unbounded:,} of them with NaN or inf on one side" if unbounded else ""
     off = counted(count, "result is", "results are")
-    return f"{off} more than a step off{place}: {', and '.join(filter(None, (finite, lost)))}."
+    return f"{off} more than a ULP off{place}: {', and '.join(filter(None, (finite, lost)))}."
 
 
-def one_step_off_text(count: int, direction: Direction | None) -> str:
+def one_ulp_off_text(count: int, direction: Direction | None) -> str:
     mostly = f", mostly {direction}" if direction else ""
-    return f"{counted(count, 'result is', 'results are')} one step off{mostly}."
+    return f"{counted(count, 'result is', 'results are')} one ULP off{mostly}."
 
 
 def right_overflows(count: int, fmt: Format) -> list[Finding]:

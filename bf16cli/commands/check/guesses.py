@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.faults.fit import misfit_in_steps
+from bf16cli.commands.check.faults.fit import misfit_in_ulp
 from bf16cli.commands.check.record import CheckRecord, Reason
 from bf16cli.commands.check.run import judge
 from bf16cli.fast_dataclass import fast_dataclass
@@ -46,7 +46,7 @@ class Guess:
     def misfit_of(self, computation: Computation) -> float:
         """How badly a computation's exact results fit the sample."""
         positions, values = self.sample
-        return misfit_in_steps(values, computation.exact_at(positions), computation.fmt)
+        return misfit_in_ulp(values, computation.exact_at(positions), computation.fmt)
 
     def is_clearly_worse_than(self, other: Computation) -> bool:
         limit = thresholds.CLEARLY_BETTER_MISFIT * self.misfit_of(self.computation)

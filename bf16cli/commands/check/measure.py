@@ -21,7 +21,7 @@ from bf16cli.tensors.tensor import Span
 
 
 def measure(output: JudgedOutput, workers: Workers) -> VerdictStats:
-    """Adds up the errors of all elements, and classifies those that are more than a step off."""
+    """Adds up the errors of all elements, and classifies those that are more than a ULP off."""
     measure_span = partial(_measure_span, output)
     return workers.reading(output.tensors).gather("judging", measure_span, output.reference.tasks())
 
@@ -66,20 +66,20 @@ def _add_errors(output: JudgedOutput, stats: VerdictStats, part: Part) -> Part:
         stats.beyond_tolerance = added(stats.beyond_tolerance, failures)
     for places in (differing, d.unbounded):
         stats.differing.add(positions_at(part.positions, places), reference.run_length)
-    far = _count_steps(reference, d, figures)
+    far = _find_far(reference, d, figures)
     return part.at(distinct(differing, d.unbounded) if reference.holds_each_step else far)
 
 
-def _count_steps(reference: Reference, d: Deviation, figures: FigureStats) -> Array:
-    """Updates `max_steps`, and returns the places over a step off, or NaN or inf on one side."""
-    # With a smaller ULP error than this, no element can be two steps from its expected value.
+def _find_far(reference: Reference, d: Deviation, figures: FigureStats) -> Array:
+    """Returns the places over one ULP off, or NaN or inf on one side. Updates `max_steps` too."""
+    # With a smaller ULP error than this, no element can be two ULP from its expected value.
     near = 1.0 if reference.rounding.is_nearest else 0.5
     if not d.mismatches or d.max_ulp < near:
         return d.unbounded
     candidates = np.flatnonzero(d.differs & (d.ulp >= near))
-    steps = steps_between(d.got[candidates], d.expected[candidates], d.fmt)
-    figures.max_steps = max(figures.max_steps, int(steps.max(initial=0)))
-    return distinct(candidates[steps > 1], d.unbounded)
+    ulps = steps_between(d.got[candidates], d.expected[candidates], d.fmt)
+    figures.max_steps = max(figures.max_steps, int(ulps.max(initial=0)))
+    return distinct(candidates[ulps > 1], d.unbounded)
 
 
 def _in_portions(reference: Reference, parts: Iterable[Part]) -> Iterator[Part]:
@@ -95,7 +95,7 @@ def _classify(output: JudgedOutput, stats: VerdictStats, part: Part) -> None:
     reference = output.reference
     error_classes = reference.at(part.each_position).error_classes(part.got)
     if reference.holds_each_step:
-        # Errors of one step were classified too, but only those outside the bound count here.
+        # Errors of one ULP were classified too, but only those outside the bound count here.
         is_near = ~is_far(part.got, part.expected, reference.fmt)
         error_classes = np.where(
             is_near & (error_classes != ErrorClass.OUTSIDE), ErrorClass.EXPECTED, error_classes

@@ -123,7 +123,7 @@ class Figures(Errors):
     mismatches: int
     toward_zero: int
     away_from_zero: int
-    # Elements that are more than one step off, but within the noise of f32 arithmetic.
+    # Elements that are more than one ULP off, but within the noise of f32 arithmetic.
     forgiven: int
     max_steps: int
     # The L2 error over that of correct rounding, which is the least possible.

@@ -88,7 +88,7 @@ def _framework_findings(assessment: Assessment, cause: Cause, figures: Figures) 
         loss = findings.far_off_text(count, regions, figures.axis, far.max_absolute, far.unbounded)
     elif behaviour > ErrorClass.FLUSHED:
         count, bias = figures.mismatches, one_sided_bias(sample, ErrorClass.FLUSHED)
-        loss = findings.one_step_off_text(count, bias.direction if bias else None)
+        loss = findings.one_ulp_off_text(count, bias.direction if bias else None)
     else:
         return []
     return [findings.framework_finding(behaviour, sample.fmt, cause.usual_in, loss, count)]

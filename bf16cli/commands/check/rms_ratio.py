@@ -48,5 +48,5 @@ def errors_beside_baseline(
 
 
 def _rounding_norm(sample: Sample[ReferenceSample], exact: Array, units: Array) -> float:
-    """The L2 error to expect of rounding to nearest, whose variance is a twelfth of a step's."""
+    """The L2 error to expect of rounding to nearest, whose variance is a twelfth of a ULP's."""
     return norm(spacing(exact, sample.fmt) / units) / math.sqrt(12)

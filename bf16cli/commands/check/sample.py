@@ -48,7 +48,7 @@ class Sample(Generic[AnyReferenceSample]):
 
     @cached_property
     def far(self) -> Array:
-        """A mask of the elements that are more than one step from their expected value."""
+        """A mask of the elements that are more than one ULP from their expected value."""
         return self.is_far(self.got)
 
     @cached_property

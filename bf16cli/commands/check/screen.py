@@ -104,10 +104,10 @@ def _why_it_passes(judgement: Judgement, count: int) -> str:
         subject = "Every element has" if count > 1 else "It has"
         return f"{subject} the expected value." if count else "It is empty, as it should be."
     if judgement.forgiven:
-        return f"{differ}, by no more than one step or a correct kernel's noise."
+        return f"{differ}, by no more than one ULP or a correct kernel's noise."
     if count < thresholds.MIN_RESULTS_FOR_BIAS:
-        return f"{differ} by one step. So few values cannot show a bias: test with more."
-    return f"{differ} by one step, with no sign of a bias."
+        return f"{differ} by one ULP. So few values cannot show a bias: test with more."
+    return f"{differ} by one ULP, with no sign of a bias."
 
 
 def _against_tolerance(judgement: Judgement, count: int) -> str:

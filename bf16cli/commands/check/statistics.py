@@ -45,7 +45,7 @@ class FigureStats(Stats):
     profile: ProfileStats | None
     largest: Largest
     fmt: Format = merged_by(first)
-    # Elements that are more than one step off, but within the noise of f32 arithmetic.
+    # Elements that are more than one ULP off, but within the noise of f32 arithmetic.
     forgiven: int = 0
     max_steps: int = merged_by(max, 0)
     # The L2 error of the expected values, which is that of rounding alone.
@@ -229,6 +229,6 @@ class VerdictStats(Stats):
     figures: FigureStats
     # The runs that hold a mismatch.
     differing: DrawnRuns
-    # The elements that are more than one step off and beyond f32 noise, by their error class.
+    # The elements that are more than one ULP off and beyond f32 noise, by their error class.
     far: dict[ErrorClass, Failures] = field(default_factory=dict)
     beyond_tolerance: Failures | None = None

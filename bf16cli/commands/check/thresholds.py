@@ -1,7 +1,4 @@
-"""Every number that changes a verdict, its place or its wording, with where it comes from.
-
-A step is the gap between two neighbouring values of the output's format: one ULP.
-"""
+"""Every number that changes a verdict, its place or its wording, with where it comes from."""
 
 # --- How much evidence a test needs ---
 
@@ -21,15 +18,15 @@ SIGMAS: float = 3
 
 # The share of the errors that must go one way: the 19 of 20 of MIN_SAMPLES.
 ONE_SIDED_SHARE: float = 0.95
-# A mean error of this many steps is a bias, whatever noise hides it. A judgement: it is a fifth of
+# A mean error of this many ULP is a bias, whatever noise hides it. A judgement: it is a fifth of
 # truncation's 0.5.
-MIN_BIAS_STEPS: float = 0.1
+MIN_BIAS_ULP: float = 0.1
 # With such a mean, only this share must go its way. A judgement: a clear majority, so that the
 # errors outside the bound are part of that bias.
 MAJORITY_SHARE: float = 0.6
-# The standard deviation that is assumed for one error, in steps. It is the largest that a choice
+# The standard deviation that is assumed for one error, in ULP. It is the largest that a choice
 # between the two nearest values can have.
-ERROR_DEVIATION_STEPS: float = 0.5
+ERROR_DEVIATION_ULP: float = 0.5
 # Stochastic rounding excuses a one-sided error if it would itself go that way with these odds. A
 # judgement: evenly spread references give odds of 1, and those that lie just under a value, as a
 # saturating tanh's do, give far more.
@@ -39,7 +36,7 @@ STOCHASTIC_ODDS: float = 4
 SHARE_BESIDE_BASELINE: float = 0.75
 
 # --- A bias in the mean of the errors inside the error bound (bias.py) ---
-# A unit is what a correct kernel errs at an element, and at least one step.
+# A unit is what a correct kernel errs at an element, and at least one ULP.
 
 # The standard errors that rule out chance. A mean is so far off once in 15,000 outputs.
 MEAN_SIGMAS: float = 4
@@ -49,15 +46,15 @@ MEAN_CLIP_UNITS: float = 4
 # A kernel may have this many times the bias of the frameworks' own. A judgement: it may round other
 # intermediate results than they do.
 MAX_FRAMEWORK_BIAS_RATIO: float = 1.5
-# Where the frameworks err by more than a step, a unit is this many times the excess. Roundings that
+# Where the frameworks err by more than a ULP, a unit is this many times the excess. Roundings that
 # a whole output shares can be a third of such noise, as in JAX's gradient of cross_entropy.
 UNITS_PER_FRAMEWORK_NOISE: float = 3
-# A step counts as no finer than this share of a value. Correct f32 sums and functions have biases
+# A ULP counts as no finer than this share of a value. Correct f32 sums and functions have biases
 # of a few ULP, and a tenth of this is 3e-6, or 26 epsilons of f32.
-FINEST_STEP: float = 2.0**-15
+FINEST_ULP: float = 2.0**-15
 # The roundings that a row shares, such as those of a softmax's sum and of its reciprocal, move the
-# whole row by up to half a step each.
-SHARED_ROW_STEPS: float = 1
+# whole row by up to half a ULP each.
+SHARED_ROW_ULP: float = 1
 # The rows that can show how the means of rows vary, and the elements that give one row a mean. Both
 # are judgements: a standard deviation from 8 values is still uncertain by 27%, or 1 / sqrt(2 * 7).
 MIN_ROWS: int = 8
@@ -73,7 +70,7 @@ MIN_OUTLYING_ROWS: int = 2
 # The rms error over that of rounding to nearest. Stochastic rounding gives 1.41, flash attention
 # up to 1.75, tanh.approx in f16 up to 2.24, and a lowest bit that is random 2.65.
 MAX_RMS_RATIO: float = 2.4
-# Errors are clipped to this many units. An element that is two steps off is judged by its distance,
+# Errors are clipped to this many units. An element that is two ULP off is judged by its distance,
 # and must not decide the rms too.
 RMS_CLIP_UNITS: float = 2
 # The rms error over the baseline's. FlashAttention's tests allow that factor in the largest error.
@@ -89,9 +86,9 @@ MIN_MOVED_SHARE: float = 0.005
 # If fewer results than this make up the norm, they cannot show noise. It is what 16 normal values
 # give, whose fourth moment is 3, and 16 results are the fewest that can.
 MIN_DOMINANT_RESULTS: float = 16 / 3
-# Such few results may always err by this many steps: half a step of rounding, and one step more.
-# That matters for subnormal results, whose step is more than an epsilon of their size.
-MAX_STEPS_OF_FEW: float = 1.5
+# Such few results may always err by this many ULP: half a ULP of rounding, and one ULP more.
+# That matters for subnormal results, whose ULP is more than an epsilon of their size.
+MAX_ULP_OF_FEW: float = 1.5
 # The share of a larger error that the replay of a framework's formula may leave unexplained. A
 # judgement: libraries differ in the last bit of exp and log, so a replay is not exact.
 MAX_UNREPLAYED_SHARE: float = 1 / 8
@@ -105,7 +102,7 @@ MOSTLY_NOISE: float = 0.75
 # what it can cause. A judgement: the 1 in 20 that a one-sided bias may leave over too.
 MAX_SHARE_OUTSIDE_BEHAVIOUR: float = 0.05
 # Rows are noisy if this share of their elements differ. One rounding before the last makes about a
-# quarter of the results differ, since its mean error is a quarter of a step.
+# quarter of the results differ, since its mean error is a quarter of a ULP.
 MIN_NOISY_SHARE: float = 0.2
 # If more than this share of an output fails for no known cause, a hint suggests that the wrong
 # thing was checked. A judgement: it means most of the output.
@@ -153,7 +150,7 @@ MIN_SHOWING_MISMATCHES: int = 10
 # No tolerance is offered whose atol is over this share of the values' rms. A judgement: of normal
 # values, 2.5% are smaller than that, and could then be anything.
 MAX_OFFERED_ATOL: float = 1 / 32
-# From this ULP error on, the absolute error is shown instead. A judgement: bf16 has 128 steps
+# From this ULP error on, the absolute error is shown instead. A judgement: bf16 has 128 ULP
 # between powers of two, so such a result has no right digit, and usually just lies near zero.
 MAX_SHOWN_ULP: float = 100
 # A pass of fewer results comes with a warning that they cannot show a bias. A judgement: truncation

@@ -34,13 +34,12 @@ def _is_enough(moved: int, movable: int) -> bool:
 
 
 def _count_movable(sample: Sample[ReferenceSample], mask: Array) -> int:
-    """How many of those elements rounding could move by two steps, and so would be seen to move."""
+    """How many of those elements rounding could move by two ULP, and so would be seen to move."""
     reference_sample = sample.reference.at(sample.reference_sample.positions[mask])
     expected = sample.expected[mask]
-    two_steps = 2 * spacing(expected, sample.fmt)
+    two_ulp = 2 * spacing(expected, sample.fmt)
     above, below = (
-        reference_sample.error_classes(sample.stored(expected + by))
-        for by in (two_steps, -two_steps)
+        reference_sample.error_classes(sample.stored(expected + by)) for by in (two_ulp, -two_ulp)
     )
     least = np.minimum(above, below)
     return how_many((least > ErrorClass.FLUSHED) & (least < ErrorClass.ONE_STEP_OUTSIDE))
@@ -57,11 +56,11 @@ def _errs_like_a_framework(sample: Sample[ReferenceSample]) -> bool:
     """A few results cannot show noise, so a large error must be the one that a framework makes."""
     finite = np.isfinite(sample.got + sample.exact)
     got, exact = sample.got[finite], sample.exact[finite]
-    error, step = norm(got - exact), norm(spacing(got, sample.fmt))
+    error, ulp = norm(got - exact), norm(spacing(got, sample.fmt))
     if error <= EPSILONS_OF_FEW * sample.fmt.epsilon * norm(exact):
         return True
-    if error <= thresholds.MAX_STEPS_OF_FEW * step:
+    if error <= thresholds.MAX_ULP_OF_FEW * ulp:
         return True
-    slack = max(step, thresholds.MAX_UNREPLAYED_SHARE * error)
+    slack = max(ulp, thresholds.MAX_UNREPLAYED_SHARE * error)
     replays = sample.reference_sample.framework_results()
     return any(norm(got - replay[finite]) <= slack for replay in replays)

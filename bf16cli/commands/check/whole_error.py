@@ -36,7 +36,7 @@ class L2(Stats):
 @dataclass
 class WholeError(Stats):
     plain: L2
-    # Less the one step that a result under the format's normal range is off by rounding alone.
+    # Less the one ULP that a result under the format's normal range is off by rounding alone.
     normal: L2
     # The same, without the outliers, whose size can hide any error in the rest.
     ordinary: L2

@@ -11,8 +11,8 @@ import bf16cli
 from bf16cli.commands.check import report, rule
 
 BFLOAT16 = DTYPES["bf16"]
-# One step of bf16 between 1 and 2, where all references here lie.
-STEP = 2.0**-7
+# One ULP of bf16 between 1 and 2, where all references here lie.
+ULP = 2.0**-7
 
 
 def scattered(shape, counts, seed=0):
@@ -29,24 +29,24 @@ def both_ways(shape, count, size=1, seed=0):
 
 
 def expected_values(shape):
-    return 1.25 + STEP * np.random.default_rng(1).integers(0, 64, shape)
+    return 1.25 + ULP * np.random.default_rng(1).integers(0, 64, shape)
 
 
 def references(shape, fractions=0):
-    """They lie `fractions` of a step above their expected values, and no two are equal."""
+    """They lie `fractions` of a ULP above their expected values, and no two are equal."""
     jitter = np.random.default_rng(2).uniform(-1e-4, 1e-4, shape)
-    return expected_values(shape) + STEP * (fractions + jitter)
+    return expected_values(shape) + ULP * (fractions + jitter)
 
 
-def output(steps):
-    return (expected_values(steps.shape) + STEP * steps).astype(BFLOAT16)
+def output(ulps):
+    return (expected_values(ulps.shape) + ULP * ulps).astype(BFLOAT16)
 
 
-def compared(steps, fractions=0, baseline=None, **options):
-    """The report on an output that is so many steps off. `baseline` is in steps too."""
+def compared(ulps, fractions=0, baseline=None, **options):
+    """The report on an output that is so many ULP off. `baseline` is in ULP too."""
     if baseline is not None:
         options["baseline"] = output(baseline)
-    return bf16cli.compare(output(steps), references(steps.shape, fractions), **options)
+    return bf16cli.compare(output(ulps), references(ulps.shape, fractions), **options)
 
 
 def stages(judge, *args, **options):
@@ -66,8 +66,8 @@ def stages(judge, *args, **options):
     )
 
 
-def sample_of(steps, fractions=0, baseline=None):
-    return stages(compared, steps, fractions, baseline).sample
+def sample_of(ulps, fractions=0, baseline=None):
+    return stages(compared, ulps, fractions, baseline).sample
 
 
 class TwoSidedCases:

@@ -30,7 +30,7 @@ def assert_as_without_the_bulk(judge, monkeypatch):
 
 
 def spoiled(values, dtype, rng):
-    """Some results one step off, and some anything at all."""
+    """Some results one ULP off, and some anything at all."""
     ladder = np.unique(every_value(dtype))
     got, near, wild = values.copy(), rng.choice(values.size, 300), rng.choice(values.size, 30)
     got[near] = ladder.take(

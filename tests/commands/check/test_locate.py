@@ -94,16 +94,16 @@ def test_failures_at_one_class_of_values_are_placed_there(value_class, member):
     assert location.places.count == 50
 
 
-def test_errors_of_one_step_are_placed_in_an_output_that_is_only_sampled():
+def test_errors_of_one_ulp_are_placed_in_an_output_that_is_only_sampled():
     location = stages(compared, 1.0 * mask_of((1024, 256), np.s_[:, -16:])).location
     assert location.places.count == 1024 * 16
     assert [axis.runs for axis in location.pattern.axes] == [[(0, 1023)], [(240, 255)]]
 
 
 def test_failures_of_a_tolerance_are_placed_in_place_of_those_of_the_error_bound():
-    steps = 30.0 * mask_of((40, 64), 7) + 10 * mask_of((40, 64), 20)
-    assert stages(compared, steps).location.pattern.outermost.runs == [(7, 7), (20, 20)]
-    assert stages(compared, steps, max_ulp=20).location.pattern.outermost.runs == [(7, 7)]
+    ulps = 30.0 * mask_of((40, 64), 7) + 10 * mask_of((40, 64), 20)
+    assert stages(compared, ulps).location.pattern.outermost.runs == [(7, 7), (20, 20)]
+    assert stages(compared, ulps, max_ulp=20).location.pattern.outermost.runs == [(7, 7)]
 
 
 @pytest.mark.parametrize("words", PARTS)

@@ -79,7 +79,7 @@ def test_a_tolerance_excuses_no_bias_and_does_not_undo_strict(reason):
 
 
 @pytest.mark.parametrize(
-    ("steps", "options", "verdict", "reason", "failures"),
+    ("ulps", "options", "verdict", "reason", "failures"),
     [
         (np.zeros(1000), {}, "exact", None, 0),
         (both_ways(1000, 100), {}, "close", None, 0),
@@ -94,6 +94,6 @@ def test_a_tolerance_excuses_no_bias_and_does_not_undo_strict(reason):
         (both_ways(1000, 800), {"max_ulp": 2}, "close", None, 0),
     ],
 )
-def test_real_outputs_reach_each_verdict(steps, options, verdict, reason, failures):
-    report = compared(steps, **options)
+def test_real_outputs_reach_each_verdict(ulps, options, verdict, reason, failures):
+    report = compared(ulps, **options)
     assert (report.verdict, report.reason, report.failures) == (verdict, reason, failures)

@@ -36,12 +36,12 @@ case = TwoSidedCases()
 SQUARE = (80, 80)
 
 
-def is_one_sided(steps, baseline=None):
-    return one_sided_bias(sample_of(steps, 0, baseline), ErrorClass.FLUSHED) is not None
+def is_one_sided(ulps, baseline=None):
+    return one_sided_bias(sample_of(ulps, 0, baseline), ErrorClass.FLUSHED) is not None
 
 
-def has_mean_bias(steps, fractions=0, baseline=None):
-    return mean_bias(sample_of(steps, fractions, baseline)) is not None
+def has_mean_bias(ulps, fractions=0, baseline=None):
+    return mean_bias(sample_of(ulps, fractions, baseline)) is not None
 
 
 # --- How much evidence a test needs ---
@@ -75,7 +75,7 @@ def so_many_of_100_errors_upward_are_a_bias(up):
     return compared(scattered(4000, {1: up, -1: 100 - up})).reason is Reason.BIAS
 
 
-@case("MIN_BIAS_STEPS", (0.11, 0.13), moved=(0.08, 0.12))
+@case("MIN_BIAS_ULP", (0.11, 0.13), moved=(0.08, 0.12))
 def this_mean_of_many_errors_is_a_bias(mean):
     return is_one_sided(scattered(6400, {1: 500 + int(mean * 6400), -1: 500}))
 
@@ -85,7 +85,7 @@ def with_a_large_mean_this_share_upward_is_a_bias(share):
     return is_one_sided(scattered(4000, {1: int(share * 4000), -1: int((1 - share) * 4000)}))
 
 
-@case("ERROR_DEVIATION_STEPS", (0.16, 0.19), moved=(0.35, 0.65))
+@case("ERROR_DEVIATION_ULP", (0.16, 0.19), moved=(0.35, 0.65))
 def this_mean_of_400_errors_is_a_bias(mean):
     return is_one_sided(scattered(400, {1: 60 + int(mean * 400), -1: 60}))
 
@@ -116,7 +116,7 @@ def so_many_large_errors_move_the_mean(count):
 
 
 @case("MAX_FRAMEWORK_BIAS_RATIO", (0.4, 0.45), moved=(1.3, 1.7))
-def this_mean_exceeds_a_correct_kernels_fifth_of_a_step(mean):
+def this_mean_exceeds_a_correct_kernels_fifth_of_a_ulp(mean):
     return has_mean_bias(scattered(SQUARE, {1: int(mean * 6400)}), fractions=0.2)
 
 
@@ -126,13 +126,13 @@ def so_many_errors_are_a_bias_beside_others_where_the_baseline_is_noisy(count):
     return has_mean_bias(scattered(SQUARE, {2: 2560, 1: count}), baseline=baseline)
 
 
-@case("FINEST_STEP", (22, 30), moved=(0.8 * 2.0**-15, 1.25 * 2.0**-15))
+@case("FINEST_ULP", (22, 30), moved=(0.8 * 2.0**-15, 1.25 * 2.0**-15))
 def this_offset_in_ulp_of_f32_is_a_bias(ulp):
     exact = references((32, 32))
     return bf16cli.compare((exact + ulp * 2.0**-23).astype(np.float32), exact).one_sided
 
 
-@case("SHARED_ROW_STEPS", (0.6, 0.72), moved=(0.8, 1.25))
+@case("SHARED_ROW_ULP", (0.6, 0.72), moved=(0.8, 1.25))
 def this_mean_of_four_rows_is_a_bias(mean):
     return has_mean_bias(scattered((4, 256), {1: int(mean * 1024)}))
 
@@ -142,9 +142,9 @@ def so_many_rows_show_a_mean_of_a_third(rows):
     return has_mean_bias(scattered((rows, 256), {1: 85 * rows}))
 
 
-def with_outlying_rows(steps, count=2):
-    steps[:count] = 2
-    return steps
+def with_outlying_rows(ulps, count=2):
+    ulps[:count] = 2
+    return ulps
 
 
 @case("MIN_ROW_LENGTH", (7, 8), moved=(7, 9))
@@ -157,9 +157,9 @@ def rows_of_this_length_can_stand_out(length):
 
 @case("OUTLYING_ROW_RATIO", (11, 10), moved=(11, 13))
 def two_rows_stand_out_from_rows_with_so_many_errors(count):
-    steps = np.zeros((64, 64))
-    steps[::2, :count], steps[1::2, :count] = 1, -1
-    return has_mean_bias(with_outlying_rows(steps))
+    ulps = np.zeros((64, 64))
+    ulps[::2, :count], ulps[1::2, :count] = 1, -1
+    return has_mean_bias(with_outlying_rows(ulps))
 
 
 @case("MIN_OUTLYING_ROWS", (1, 2), moved=(1, 3))
@@ -171,27 +171,27 @@ def so_many_rows_that_stand_out_are_a_bias(count):
 
 
 @case("MAX_RMS_RATIO", (0.46, 0.53), moved=(2.3, 2.5))
-def this_share_of_errors_of_one_step_is_too_many(share):
+def this_share_of_errors_of_one_ulp_is_too_many(share):
     return compared(both_ways(SQUARE, int(share * 6400))).reason is Reason.SPREAD
 
 
 @case("RMS_CLIP_UNITS", (0.11, 0.135), moved=(1.8, 2.2))
-def this_share_of_errors_of_three_steps_is_too_many(share):
+def this_share_of_errors_of_three_ulps_is_too_many(share):
     sample = sample_of(both_ways(SQUARE, int(share * 6400), size=3))
     return has_excess_rms(sample, ErrorClass.FLUSHED)
 
 
 @case("MAX_BASELINE_RATIO", (0.34, 0.4), moved=(1.9, 2.1))
 def this_share_of_errors_is_worse_than_the_baseline(share):
-    steps = both_ways(4000, int(share * 4000))
-    return compared(steps, baseline=np.zeros(4000)).reason is Reason.SPREAD
+    ulps = both_ways(4000, int(share * 4000))
+    return compared(ulps, baseline=np.zeros(4000)).reason is Reason.SPREAD
 
 
 # --- Whether rounded intermediate results show ---
 
 
 def cancelling(count):
-    """Inputs of a*b - c whose results all differ, and rise by some steps if a*b is rounded."""
+    """Inputs of a*b - c whose results all differ, and rise by some ULP if a*b is rounded."""
     rng = np.random.default_rng(3)
     a, b = cast(rng.uniform(1.1, 1.4, (2, 20 * count)))
     is_rounded_up = cast(a * b) - a * b > 2.0**-9
@@ -202,11 +202,11 @@ def cancelling(count):
     return {"a": a[distinct], "b": b[distinct], "c": c[distinct]}
 
 
-def checked(inputs, steps, dtype=BFLOAT16):
-    """`check` of a*b - c, on an output that is so many steps off."""
+def checked(inputs, ulps, dtype=BFLOAT16):
+    """`check` of a*b - c, on an output that is so many ULP off."""
     a, b, c = (inputs[name].astype(float) for name in "abc")
     words = (a * b - c).astype(dtype).view(np.int16)
-    return bf16cli.check("a*b - c", inputs, got=(words + np.int16(steps)).view(dtype))
+    return bf16cli.check("a*b - c", inputs, got=(words + np.int16(ulps)).view(dtype))
 
 
 @case("MIN_MOVABLE", (64, 63), moved=(63, 65))
@@ -219,7 +219,7 @@ def a_large_error_passes_beside_so_many_small_ones(count):
     return checked(cancelling(1000), scattered(1000, {3: 1, 1: count})).passed
 
 
-# Exactly, this gives 176.5 steps of its result. With a rounded product it gives 192.
+# Exactly, this gives 176.5 ULP of its result. With a rounded product it gives 192.
 ONE_CANCELLATION = {"a": 1.5078125, "b": 1.2578125, "c": 1.875}
 
 
@@ -234,16 +234,16 @@ def an_error_unlike_a_frameworks_passes_among_so_many_large_results(count):
     return checked(inputs, 10 * (np.arange(40) == 0)).passed
 
 
-@case("MAX_STEPS_OF_FEW", ([2, 2, 1, 1], [2, 2, 0, 0]), moved=(1.4, 1.6))
-def four_subnormal_results_may_be_so_many_steps_off(steps):
+@case("MAX_ULP_OF_FEW", ([2, 2, 1, 1], [2, 2, 0, 0]), moved=(1.4, 1.6))
+def four_subnormal_results_may_be_so_many_ulps_off(ulps):
     inputs = {"a": np.arange(10, 14) * 2.0**-12, "b": np.full(4, 2.0**-12), "c": np.zeros(4)}
-    return shows_rounding(stages(checked, inputs, steps, np.float16).sample)
+    return shows_rounding(stages(checked, inputs, ulps, np.float16).sample)
 
 
 @case("MAX_UNREPLAYED_SHARE", (3, 2), moved=(1 / 10, 1 / 6))
-def one_result_may_be_so_many_steps_from_a_frameworks(steps):
+def one_result_may_be_so_many_ulps_from_a_frameworks(ulps):
     inputs = {name: np.array([value]) for name, value in ONE_CANCELLATION.items()}
-    return shows_rounding(stages(checked, inputs, [16 + steps]).sample)
+    return shows_rounding(stages(checked, inputs, [16 + ulps]).sample)
 
 
 # --- The cause, where no fault model fits ---
@@ -362,13 +362,13 @@ def so_many_mismatches_measure_the_accumulator(count):
 
 
 @case("MAX_OFFERED_ATOL", (8, 7), moved=(1 / 36, 1 / 27))
-def a_tolerance_is_offered_for_errors_of_so_many_steps(size):
-    steps = both_ways(1000, 40, size)
-    return "assert_close" in str(compared(steps, baseline=steps))
+def a_tolerance_is_offered_for_errors_of_so_many_ulps(size):
+    ulps = both_ways(1000, 40, size)
+    return "assert_close" in str(compared(ulps, baseline=ulps))
 
 
 @case("MAX_SHOWN_ULP", (110, 90), moved=(85, 115))
-def an_error_of_so_many_steps_is_shown_in_ulp(size):
+def an_error_of_so_many_ulps_is_shown_in_ulp(size):
     return "max ULP" in str(compared(scattered(100, {-size: 1})))
 
 

@@ -75,14 +75,14 @@ class Evidence:
         sample, prediction = self.sample, self.prediction
         if prediction.is_fitted and how_many(predicted) < thresholds.MIN_FITTED_MATCHES:
             return 1.0
-        # An error of one step fits if it falls on an affected element, and goes the right way.
-        one_step_chance = how_many(prediction.affected) / (2 * prediction.affected.size)
-        # An error of up to n steps has 2n values to choose from. A predicted NaN is never chance.
+        # An error of one ULP fits if it falls on an affected element, and goes the right way.
+        one_ulp_chance = how_many(prediction.affected) / (2 * prediction.affected.size)
+        # An error of up to n ULP has 2n values to choose from. A predicted NaN is never chance.
         far = predicted & sample.far
         got, exact = (values[far & prediction.matches] for values in (sample.got, sample.exact))
         match_chances = spacing(exact, sample.fmt) / np.abs(got - exact) / 2
         return float(
-            one_step_chance ** how_many(predicted & ~far)
+            one_ulp_chance ** how_many(predicted & ~far)
             * np.nan_to_num(match_chances).clip(max=1).prod()
             * thresholds.NEAR_MATCH_CHANCE ** how_many(far & ~prediction.matches)
         )

@@ -27,8 +27,8 @@ def total_misfit(distances: Array) -> float:
     return float(np.log1p(np.fmin(distances, thresholds.MAX_DISTANCE)).sum())
 
 
-def misfit_in_steps(got: Array, values: Array, fmt: Format) -> float:
-    """How badly the values fit the output, with distances measured in steps of the format."""
+def misfit_in_ulp(got: Array, values: Array, fmt: Format) -> float:
+    """How badly the values fit the output, with distances measured in ULP of the format."""
     return total_misfit(excess(got, values, fmt) / spacing(got, fmt))
 
 
@@ -46,12 +46,12 @@ def fit(
 
     The search starts from the best guess. A round number is preferred if it fits about as well.
     """
-    step = spacing(got.astype(np.float64), fmt)
+    ulp = spacing(got.astype(np.float64), fmt)
 
     @cache
     def misfit(value: float) -> float:
-        # This is `misfit_in_steps` without its rounding, which is too slow for a hundred calls.
-        return total_misfit((np.abs(predict(value) - got) / step - 0.5).clip(0))
+        # This is `misfit_in_ulp` without its rounding, which is too slow for a hundred calls.
+        return total_misfit((np.abs(predict(value) - got) / ulp - 0.5).clip(0))
 
     best = min(guesses, key=misfit)
     stride = abs(best) / 2

@@ -45,7 +45,7 @@ class Observation(Generic[AnyReferenceSample]):
 
     @property
     def exceeds_bound(self) -> bool:
-        """Whether some element is outside its error bound, if only by one step."""
+        """Whether some element is outside its error bound, if only by one ULP."""
         return self.has_error_above(ErrorClass.ROUNDED_STEPS)
 
     @property

@@ -1,17 +1,17 @@
 """Every number that changes which cause is named, or whether a cause fails an output.
 
-A step is the gap between two neighbouring values of the output's format: one ULP. The lists of
-variants that a model tries, such as tile sizes, and the limits on its work stand with the model.
+The lists of variants that a model tries, such as tile sizes, and the limits on its work stand with
+the model.
 """
 
 # --- When a prediction names a cause (evidence.py, diagnose.py) ---
 
 # A prediction must fit this share of the errors to explain, and of the elements that its fault
 # affects. It lies halfway between a perfect fit and the half that truncation fits of an output
-# which is always one step low.
+# which is always one ULP low.
 MIN_EXPLAINED: float = 0.75
 # The stricter share for a fitted value, for a prediction of positions alone, and for a decisive
-# match. A judgement: the best factor fits 82% of an output which is always one step low, and the
+# match. A judgement: the best factor fits 82% of an output which is always one ULP low, and the
 # true fault misses a few results, since the kernel's f32 arithmetic differs from the replay's.
 NEARLY_ALL: float = 0.97
 # A cause is named only if unrelated errors would match as well with at most this probability. It is
@@ -41,8 +41,8 @@ MIN_SCREENED_SHARE: float = 0.5
 
 # --- Fitting a factor or a parameter (fit.py) ---
 
-# A larger distance, or a NaN, counts as this. A judgement: it is beyond the 2**24 steps by which a
-# lost f32 value is off, and yet its logarithm is only that of 30 errors of one step.
+# A larger distance, or a NaN, counts as this. A judgement: it is beyond the 2**24 ULP by which a
+# lost f32 value is off, and yet its logarithm is only that of 30 errors of one ULP.
 MAX_DISTANCE: float = 2.0**30
 # A round number replaces the best fit if its misfit is at most this many times as large, plus this
 # much. Both are judgements. They let 1e-05 win over a 1.00003e-05 that also fits some f32 noise,
@@ -52,8 +52,8 @@ ROUND_NUMBER_MARGIN: float = 0.01
 
 # --- Layouts and regions (generic/) ---
 
-# A layout is tried only if more than this share of the errors are larger than one step. A
-# judgement: on smooth data, a shift by one element also matches errors of one step.
+# A layout is tried only if more than this share of the errors are larger than one ULP. A
+# judgement: on smooth data, a shift by one element also matches errors of one ULP.
 MIN_FAR_SHARE: float = 0.5
 # Inputs count as sorted if there are this many of them, and their rises and falls sum to more than
 # this share of all. Both are judgements: ten random values are in order once in 1.8 million
@@ -109,15 +109,15 @@ SAME_SCALE_TOLERANCE: float = 2.0**-16
 
 # --- Truncation in attention (contraction/truncation.py) ---
 
-# A result counts in the mean loss only if its error bound is under this many steps. The bound is 6
-# standard deviations or more, so the noise of such a result is under 1.4 steps.
+# A result counts in the mean loss only if its error bound is under this many ULP. The bound is 6
+# standard deviations or more, so the noise of such a result is under 1.4 ULP.
 MAX_QUIET_BOUND: float = 8
-# Truncation loses half a step on average. The mean loss must lie within this many steps of that,
+# Truncation loses half a ULP on average. The mean loss must lie within this many ULP of that,
 # with this many standard errors to spare. The first is a judgement, which keeps a loss of 0.25
 # from counting. Three standard errors are exceeded in 0.3% of outputs.
 MEAN_LOSS_TOLERANCE: float = 0.2
 MEAN_LOSS_SIGMAS: float = 3
-# The mean loss against each framework's own result must exceed this many steps. It lies halfway
+# The mean loss against each framework's own result must exceed this many ULP. It lies halfway
 # between the 0 of a kernel that rounds as they do and the 0.5 of one that truncates.
 MIN_LOSS_BEYOND_FRAMEWORKS: float = 0.25
 # Truncation is replayed only if this many times as many mismatches are too small as too large. A

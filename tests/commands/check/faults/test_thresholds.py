@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 from commands.check.outputs import (
     BFLOAT16,
-    STEP,
+    ULP,
     TwoSidedCases,
     both_ways,
     compared,
@@ -73,9 +73,9 @@ def so_many_truncated_results_of_16_fail(count):
     return partly_truncated(16, count, count).reason is Reason.KNOWN_MISTAKE
 
 
-def is_convincing(steps, predicted_steps):
-    sample = sample_of(steps)
-    prediction = predict_values(sample, output(predicted_steps).astype(np.float32), "")
+def is_convincing(ulps, predicted_ulps):
+    sample = sample_of(ulps)
+    prediction = predict_values(sample, output(predicted_ulps).astype(np.float32), "")
     return Evidence(sample, sample.differs, prediction).is_convincing()
 
 
@@ -85,8 +85,8 @@ def so_many_near_matches_convince(count):
 
 
 @case("MAX_RESIDUAL", (4, 3), moved=(1 / 12, 1 / 7))
-def a_prediction_may_miss_errors_of_30_steps_by(steps):
-    return is_convincing(scattered(100, {-30: 10}), scattered(100, {steps - 30: 10}))
+def a_prediction_may_miss_errors_of_30_ulps_by(ulps):
+    return is_convincing(scattered(100, {-30: 10}), scattered(100, {ulps - 30: 10}))
 
 
 def tripled(size):
@@ -125,27 +125,27 @@ def a_reversal_is_tried_if_it_fits_so_many_of_30(count):
 
 
 @case("MAX_DISTANCE", (31, 29), moved=(2.0**28, 2.0**32))
-def a_nan_fits_worse_than_so_many_errors_of_one_step(count):
+def a_nan_fits_worse_than_so_many_errors_of_one_ulp(count):
     return total_misfit(np.array([np.nan])) > total_misfit(np.ones(count))
 
 
-def is_fitted_as_one(steps_off, *unexplained_steps):
-    """With the value 1, one result is `steps_off`. The others are off whatever the value."""
+def is_fitted_as_one(ulps_off, *unexplained_ulps):
+    """With the value 1, one result is `ulps_off`. The others are off whatever the value."""
 
     def predict(value):
-        return np.array([value + steps_off * STEP, *(1 + STEP * np.array(unexplained_steps))])
+        return np.array([value + ulps_off * ULP, *(1 + ULP * np.array(unexplained_ulps))])
 
-    return fit(predict, np.ones(1 + len(unexplained_steps)), BF16, [0.9]) == 1
+    return fit(predict, np.ones(1 + len(unexplained_ulps)), BF16, [0.9]) == 1
 
 
 @case("ROUND_NUMBER_RATIO", (0.8, 0.68), moved=(1.01, 1.03))
-def beside_a_large_error_a_round_number_may_be_off_by(steps):
-    return is_fitted_as_one(steps, 22_000)
+def beside_a_large_error_a_round_number_may_be_off_by(ulps):
+    return is_fitted_as_one(ulps, 22_000)
 
 
 @case("ROUND_NUMBER_MARGIN", (0.512, 0.508), moved=(0.007, 0.013))
-def beside_a_perfect_fit_a_round_number_may_be_off_by(steps):
-    return is_fitted_as_one(steps)
+def beside_a_perfect_fit_a_round_number_may_be_off_by(ulps):
+    return is_fitted_as_one(ulps)
 
 
 # --- Layouts and regions ---
@@ -154,7 +154,7 @@ def beside_a_perfect_fit_a_round_number_may_be_off_by(steps):
 @case("MIN_FAR_SHARE", (45, 55), moved=(0.4, 0.6))
 def a_swap_is_tried_if_so_many_of_100_pairs_are_far_apart(count):
     first = references(100)
-    pairs = np.stack([first, first - STEP * scattered(100, {20: count, 1: 100 - count})], axis=1)
+    pairs = np.stack([first, first - ULP * scattered(100, {20: count, 1: 100 - count})], axis=1)
     sample = stages(bf16cli.compare, pairs[:, ::-1].ravel().astype(BFLOAT16), pairs.ravel()).sample
     return any(prediction.matches.all() for prediction in layout(observed(sample)))
 
@@ -169,13 +169,13 @@ def values_are_sorted_with_so_many_falls_in_100(falls):
     return is_sorted(np.cumsum([0, *scattered(100, {-1: falls, 1: 100 - falls})]))
 
 
-def is_a_region(steps_of_the_tail):
-    got = output(np.concatenate([np.zeros(400), steps_of_the_tail]))
+def is_a_region(ulps_of_the_tail):
+    got = output(np.concatenate([np.zeros(400), ulps_of_the_tail]))
     return bf16cli.check("abs", expected_values(500), got=got).cause.id == Id.REGION
 
 
 @case("REGION_NOISE_EPSILONS", (2, 4), moved=(1.2, 3))
-def a_tail_with_errors_of_so_many_steps_both_ways_is_a_region(size):
+def a_tail_with_errors_of_so_many_ulps_both_ways_is_a_region(size):
     return is_a_region(both_ways(100, 100, size))
 
 
@@ -185,10 +185,10 @@ def a_tail_with_so_many_of_100_small_errors_upward_is_a_region(up):
 
 
 def stands_out_beside(other_errors):
-    """The part has 100 errors of 10 steps, but for its largest, which is 30."""
-    steps = np.concatenate([scattered(100, {10: 99, 30: 1}), scattered(400, other_errors)])
+    """The part has 100 errors of 10 ULP, but for its largest, which is 30."""
+    ulps = np.concatenate([scattered(100, {10: 99, 30: 1}), scattered(400, other_errors)])
     inside = np.arange(500) < 100
-    return stands_out(sample_of(steps), inside, inside)
+    return stands_out(sample_of(ulps), inside, inside)
 
 
 @case("MAX_COUNT_OUTSIDE_REGION", (28, 22), moved=(0.2, 0.3))
@@ -197,7 +197,7 @@ def a_part_stands_out_beside_so_many_errors(count):
 
 
 @case("MAX_ERROR_OUTSIDE_REGION", (16, 14), moved=(0.45, 0.55))
-def a_part_stands_out_beside_an_error_of_so_many_steps(size):
+def a_part_stands_out_beside_an_error_of_so_many_ulps(size):
     return stands_out_beside({size: 1})
 
 
@@ -221,7 +221,7 @@ def so_many_failing_inputs_mark_a_range(count):
 
 @cache
 def matmul_sample(dtype, has_bias=False):
-    """Of a matmul whose output is the expected one, but for one result that is a step off."""
+    """Of a matmul whose output is the expected one, but for one result that is a ULP off."""
     a, b = normal((2, 16, 16)).astype(dtype)
     bias = {"bias": normal(16, 1).astype(dtype)} if has_bias else {}
     got = (a.astype(float) @ b.astype(float) + bias.get("bias", 0)).astype(dtype)
@@ -231,8 +231,8 @@ def matmul_sample(dtype, has_bias=False):
 
 def with_misfit(sample, each):
     """Values of which each has this misfit to the output."""
-    half_step = spacing(sample.got, sample.fmt).astype(float) / 2
-    return sample.got + half_step + noise.error_bound(sample) * np.expm1(each)
+    half_ulp = spacing(sample.got, sample.fmt).astype(float) / 2
+    return sample.got + half_ulp + noise.error_bound(sample) * np.expm1(each)
 
 
 @case("EXPLAINING_RATIO", (5.5, 4.5), moved=(1.7, 2.3))
@@ -265,9 +265,9 @@ def the_search_ends_at_a_fault_that_fits_better_by(ratio):
     return noise.search_state(observation).is_concluded
 
 
-def beats_a_rival_that_is_off(steps):
+def beats_a_rival_that_is_off(ulps):
     sample = matmul_sample(BFLOAT16)
-    rival = sample.got + scattered(256, steps) * spacing(sample.got, BF16)
+    rival = sample.got + scattered(256, ulps) * spacing(sample.got, BF16)
     return noise.fits_better(sample, sample.got, rival)
 
 
@@ -323,8 +323,8 @@ def attention_sample(queries):
     return stages(bf16cli.check, "attention", q, k, v, got=got).sample
 
 
-def shrunk(sample, steps):
-    return sample.exact - np.sign(sample.exact) * spacing(sample.exact, BF16) * steps
+def shrunk(sample, ulps):
+    return sample.exact - np.sign(sample.exact) * spacing(sample.exact, BF16) * ulps
 
 
 def shows_truncation(sample, got):
@@ -332,26 +332,26 @@ def shows_truncation(sample, got):
 
 
 @case("MAX_QUIET_BOUND", (7, 9), moved=(6.5, 10))
-def the_mean_loss_ignores_wild_results_whose_bound_in_steps_is_over(least):
+def the_mean_loss_ignores_wild_results_whose_bound_in_ulps_is_over(least):
     sample = attention_sample(32)
     is_wild = noise.error_bound(sample) > least * spacing(sample.exact, BF16)
     return shows_truncation(sample, shrunk(sample, np.where(is_wild, 20, 0.5)))
 
 
 @case("MEAN_LOSS_TOLERANCE", (0.28, 0.32), moved=(0.17, 0.23))
-def this_mean_loss_is_half_a_step(loss):
-    return truncation.is_half_a_step(np.full(100, loss))
+def this_mean_loss_is_half_a_ulp(loss):
+    return truncation.is_half_a_ulp(np.full(100, loss))
 
 
 @case("MEAN_LOSS_SIGMAS", (0.75, 0.6), moved=(2.5, 3.5))
 def a_mean_of_100_losses_is_sure_with_this_noise(size):
-    return truncation.is_half_a_step(0.5 + both_ways(100, 100, size))
+    return truncation.is_half_a_ulp(0.5 + both_ways(100, 100, size))
 
 
 @case("MIN_LOSS_BEYOND_FRAMEWORKS", (0.3, 0.2), moved=(0.15, 0.35))
-def half_a_step_shows_beside_a_framework_that_loses(steps):
+def half_a_ulp_shows_beside_a_framework_that_loses(ulps):
     sample = attention_sample(32)
-    with patch.object(sample.reference_sample, "framework_values", lambda: [shrunk(sample, steps)]):
+    with patch.object(sample.reference_sample, "framework_values", lambda: [shrunk(sample, ulps)]):
         return shows_truncation(sample, shrunk(sample, 0.5))
 
 

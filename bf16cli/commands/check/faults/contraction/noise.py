@@ -111,7 +111,7 @@ def fits_better(sample: ContractionOutput, values: Array, rival: Array) -> bool:
     residual, error = (excess(sample.got, v, sample.fmt) for v in (values, rival))
     is_improved = sample.is_distinct & (residual * thresholds.EXPLAINING_RATIO < error)
     # To come within a distance d of a result that is n times d from the rival is worth log2(1 + n)
-    # bits. No prediction can be sharper than one step.
+    # bits. No prediction can be sharper than one ULP.
     sharpness = spacing(sample.got, sample.fmt) + np.fmin(residual, error_bound(sample))
     bits = np.log2(1 + np.fmin(np.abs(sample.got - rival) / sharpness, thresholds.MAX_DISTANCE))
     return (

@@ -14,7 +14,7 @@ from bf16cli.commands.check.faults.contraction.noise import (
     predict_within_noise,
 )
 from bf16cli.commands.check.faults.contraction.search import Variant, best_variant, probe_of
-from bf16cli.commands.check.faults.contraction.truncation import half_a_step_smaller
+from bf16cli.commands.check.faults.contraction.truncation import half_a_ulp_smaller
 from bf16cli.commands.check.faults.fit import excess, fit
 from bf16cli.commands.check.faults.generic.scale import factor_message
 from bf16cli.commands.check.faults.model import Observation
@@ -59,7 +59,7 @@ def _scaled(
     if not factor or residual > thresholds.MAX_RESIDUAL * size:
         return
     # Where the error bound is wide, a factor just under 1 also fits a truncation.
-    if misfit(sample, values) < misfit(sample, half_a_step_smaller(sample)):
+    if misfit(sample, values) < misfit(sample, half_a_ulp_smaller(sample)):
         for prediction in predict_within_noise(observed, values, factor_message(what, factor)):
             yield replace(prediction, is_fitted=True)
 

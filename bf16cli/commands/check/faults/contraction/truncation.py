@@ -1,7 +1,7 @@
 """Truncation under the noise of a long sum.
 
 The generic model truncates the reference, and must match bit for bit. That fails once a kernel's
-own noise nears one step. What still shows is that results lose half a step on average. Where the
+own noise nears one ULP. What still shows is that results lose half a ULP on average. Where the
 noise is small, each result shows that. Attention's rounded weights make it larger, so that only the
 mean of many results shows it, or a replay that rounds the weights as the kernel does.
 """
@@ -36,10 +36,10 @@ from bf16cli.stats.sums import how_many
 
 
 def in_each_result(observed: ContractionObservation) -> Iterator[Prediction]:
-    """The results fit the reference, less half a step."""
+    """The results fit the reference, less half a ULP."""
     if _should_round_to_nearest(sample := observed.sample):
         message = mode_message(Mode.TRUNCATE, sample.fmt)
-        yield from predict_within_noise(observed, half_a_step_smaller(sample), message)
+        yield from predict_within_noise(observed, half_a_ulp_smaller(sample), message)
 
 
 def in_attention(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
@@ -54,25 +54,25 @@ def _should_round_to_nearest(sample: ContractionOutput) -> bool:
     return sample.fmt is not F32 and sample.reference.rounding.is_nearest
 
 
-def half_a_step_smaller(sample: ContractionOutput) -> Array:
+def half_a_ulp_smaller(sample: ContractionOutput) -> Array:
     """The reference, moved toward zero by the mean error of truncation."""
     moved: Array = sample.exact - np.sign(sample.exact) * spacing(sample.exact, sample.fmt) / 2
     return moved
 
 
 def _on_average(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
-    """The mean loss is half a step. That takes many rows, since a row's errors are correlated."""
+    """The mean loss is half a ULP. That takes many rows, since a row's errors are correlated."""
     sample = observed.sample
     rows = np.unique(sample.reference_sample.rows[observed.cached(_quiet_results)])
     if rows.size < check_thresholds.MIN_SAMPLES:
         return
     # Nearly equal weights all round one way, which shrinks a correct kernel's results too.
-    if is_half_a_step(_loss(observed, sample.exact)) and all(
+    if is_half_a_ulp(_loss(observed, sample.exact)) and all(
         _loss(observed, usual).mean() > thresholds.MIN_LOSS_BEYOND_FRAMEWORKS
         for usual in framework_values(observed)
     ):
         message = mode_message(Mode.TRUNCATE, sample.fmt)
-        yield replace(_predict_mean(sample, half_a_step_smaller(sample), message), is_decisive=True)
+        yield replace(_predict_mean(sample, half_a_ulp_smaller(sample), message), is_decisive=True)
 
 
 def _bit_for_bit(observed: Observation[AttentionSample]) -> Iterator[Prediction]:
@@ -131,21 +131,21 @@ def _predict_mean(sample: ContractionOutput, values: Array, message: str) -> Pre
 
 
 def _quiet_results(observed: Observation[AttentionSample]) -> Array:
-    """A mask of the randomly drawn, distinct results whose noise is not much more than a step."""
+    """A mask of the randomly drawn, distinct results whose noise is not much more than a ULP."""
     sample = observed.sample
     is_quiet = error_bound(sample) < thresholds.MAX_QUIET_BOUND * spacing(sample.exact, sample.fmt)
     return np.logical_and(sample.is_random & sample.is_distinct, is_quiet)
 
 
 def _loss(observed: Observation[AttentionSample], values: Array) -> Array:
-    """By how many steps each quiet result is nearer to zero than these values."""
+    """By how many ULP each quiet result is nearer to zero than these values."""
     sample = observed.sample
-    steps = (values - sample.got) * np.sign(sample.exact) / spacing(sample.exact, sample.fmt)
-    quiet: Array = steps[observed.cached(_quiet_results)]
+    ulps = (values - sample.got) * np.sign(sample.exact) / spacing(sample.exact, sample.fmt)
+    quiet: Array = ulps[observed.cached(_quiet_results)]
     return quiet
 
 
-def is_half_a_step(losses: Array) -> bool:
+def is_half_a_ulp(losses: Array) -> bool:
     """Whether the whole confidence interval of their mean lies near one half."""
     margin = thresholds.MEAN_LOSS_SIGMAS * losses.std() / math.sqrt(losses.size)
     return bool(abs(losses.mean() - 0.5) + margin < thresholds.MEAN_LOSS_TOLERANCE)

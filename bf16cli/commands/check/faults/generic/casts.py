@@ -24,7 +24,7 @@ FLUSH_MESSAGE = (
 )
 _MODE_MESSAGES = {
     Mode.TRUNCATE: "The cast drops the low bits, which shrinks every value a little.",
-    Mode.NEAREST_AWAY: "Ties go away from zero, as when half a step is added before the shift.",
+    Mode.NEAREST_AWAY: "Ties go away from zero, as when half a ULP is added before the shift.",
     Mode.UP: "The cast rounds toward +inf.",
     Mode.DOWN: "The cast rounds toward -inf.",
 }

@@ -29,7 +29,7 @@ def scale_factor(observed: Observation[ReferenceSample]) -> Iterator[Prediction]
     usable = usable[:: 1 + usable.size // _MAX_FITTED]
     guess = float(np.median(ratios[usable]))
     # The factor may be applied before the result is rounded, or after. The second is tried only
-    # for large errors, since a small factor would then fit any output that is always one step off.
+    # for large errors, since a small factor would then fit any output that is always one ULP off.
     before, after = sample.exact, sample.expected.astype(np.float64)
     for values in (before, after) if sample.far.any() else (before,):
         factor = fit(partial(np.multiply, values[usable]), sample.got[usable], sample.fmt, [guess])
