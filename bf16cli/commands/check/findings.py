@@ -155,4 +155,5 @@ def other_default(name: str, value: float, usual: float, count: int) -> Finding:
         f"No `{name}` was given, and the output fits PyTorch's default, {brief(value, 3)}, and not"
         f" {brief(usual)}. So it is judged with that. To hold the kernel to a value, give `{name}`."
     )
-    return Finding(Id(f"default-{name}"), count, message)
+    # eps is the only parameter whose default differs.
+    return Finding(Id.DEFAULT_EPS, count, message)

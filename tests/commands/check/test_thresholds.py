@@ -1,5 +1,6 @@
 """Each threshold of the verdict lies between two outputs that get different answers."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -9,6 +10,7 @@ from commands.check.outputs import (
     both_ways,
     compared,
     expected_values,
+    output,
     references,
     sample_of,
     scattered,
@@ -23,11 +25,13 @@ from bf16cli.commands.check.assess import framework_behaviour
 from bf16cli.commands.check.bias import mean_bias, one_sided_bias
 from bf16cli.commands.check.cause import lie_in_noisy_rows
 from bf16cli.commands.check.effective_bits import effective_bits
+from bf16cli.commands.check.faults.contraction.noise import error_bound
 from bf16cli.commands.check.findings import with_hint
 from bf16cli.commands.check.index_patterns import pattern_of
 from bf16cli.commands.check.record import Reason
 from bf16cli.commands.check.rms_ratio import has_excess_rms
 from bf16cli.commands.check.visible_rounding import shows_rounding
+from bf16cli.formats.elements import BF16
 from bf16cli.reference.base import ErrorClass
 from bf16cli.report.ids import Id
 from bf16cli.stats.locations import Places
@@ -346,16 +350,10 @@ def results_with_this_ulp_error_are_clear_misses(ulp):
 
 @case("MIN_SHOWING_MISMATCHES", (9, 10), moved=(9, 11))
 def so_many_mismatches_measure_the_accumulator(count):
-    a, b = cast(normal((2, 32, 32)))
-    exact = a.astype(float) @ b
-    # A little noise changes the results that lie nearest to a tie.
-    noisy = cast(exact * (1 + normal((32, 32), 1, 1e-4)))
-    changed = np.flatnonzero(noisy != cast(exact))[:count]
-    got = cast(exact)
-    got.flat[changed] = noisy.flat[changed]
-    sample = stages(bf16cli.check, "matmul", a, b, got=got).sample
-    drawn = sample.reference_sample
-    return not effective_bits(drawn.contraction, drawn, sample.got).is_lower_bound
+    exact = references(1000, fractions=np.linspace(-0.49, 0.49, 1000))
+    sums = SimpleNamespace(exact=exact, sums=exact, norms=exact, term_count=64)
+    got = output(scattered(1000, {1: count})).astype(np.float32)
+    return not effective_bits(sums, got, BF16).is_lower_bound
 
 
 # --- What the screen says. Here the wording is the answer. ---
@@ -380,6 +378,73 @@ def a_pass_of_so_many_results_asks_for_more(size):
 @case("MAX_FAILURES_IN_BIAS", (55, 45), moved=(0.4, 0.6))
 def the_bias_comes_first_if_so_many_of_100_errors_are_large(count):
     return "100 of 4,000 differ" in str(compared(scattered(4000, {30: count, 1: 100 - count})))
+
+
+# --- What the kernel was asked to compute ---
+
+
+def has_finding(report, finding_id):
+    return any(finding.id == finding_id for finding in report.findings)
+
+
+@case("CLEARLY_BETTER_MISFIT", (530, 580), moved=(0.65, 0.95))
+def the_input_counts_as_wide_if_so_many_of_1000_results_fit_that(count):
+    x = 1000 + normal(1000, scale=20)
+    used = np.where(scattered(1000, {1: count}), x, cast(x))
+    return has_finding(bf16cli.check("cos", x, got=np.cos(used).astype(BFLOAT16)), Id.WIDE_INPUTS)
+
+
+def exp_of_cast_input(near, factor=1):
+    """The cast makes a relative error of 4.6 epsilons near 20, and of 9.2 near 40."""
+    x = np.linspace(near, near + 1, 500, dtype=np.float32)
+    return bf16cli.check("exp", x, got=(np.exp(cast(x)) * factor).astype(BFLOAT16))
+
+
+@case("GROSS_ERROR_EPSILONS", (20, 40), moved=(4, 10))
+def a_cast_before_exp_fails_near(x):
+    return not exp_of_cast_input(x).passed
+
+
+@case("CAST_HIDING_SHARE", (5, 3), moved=(0.35, 0.7))
+def a_cast_is_mentioned_beside_an_error_of_so_many_epsilons(size):
+    return has_finding(exp_of_cast_input(20, 1 + size * BF16.epsilon), Id.CAST_INPUTS)
+
+
+@case("MAX_SHARE_BESIDE_CONSTANTS", (0.14, 0.09), moved=(0.09, 0.18))
+def a_rounded_constant_is_named_if_this_share_of_its_term_is_left(share):
+    m, g = normal(1000, 0, 1e-3).astype(BFLOAT16), normal(1000, 1).astype(BFLOAT16)
+    got = (m.astype(float) + share * 0.001 * g.astype(float)).astype(BFLOAT16)
+    report = bf16cli.check("0.999*m + (1 - 0.999)*g", {"m": m, "g": g}, got=got)
+    return report.cause.id == Id.ROUNDED_CONSTANT
+
+
+# --- Remarks beside the verdict ---
+
+
+@case("WEAK_BOUND_SHARE", (1 / 18, 1 / 14), moved=(1 / 19, 1 / 13))
+def a_pass_is_weak_if_the_error_bound_is_this_share_of_the_result(share):
+    def cancelling_to(result, got):
+        a, b = np.float32([[1, -1, result]]), np.ones((3, 1), np.float32)
+        return bf16cli.check("matmul", a, b, got=np.float32([[got]]), dtype="f32")
+
+    result = error_bound(stages(cancelling_to, 0, got=1).sample).item() / share
+    return has_finding(cancelling_to(result, got=result), Id.CANCELLATION)
+
+
+def has_effective_bits(relative_errors):
+    a, b = 1 + cast(normal((2, 32, 32), scale=0.1)).astype(BFLOAT16)
+    got = (a.astype(float) @ b.astype(float) * (1 + relative_errors)).astype(BFLOAT16)
+    return bf16cli.check("matmul", a, b, got=got).effective_bits is not None
+
+
+@case("MIN_ACCUMULATOR_MISMATCHES", (90, 115), moved=(0.08, 0.12))
+def so_many_errors_in_1024_results_measure_the_accumulator(count):
+    return has_effective_bits(both_ways((32, 32), count, size=0.05))
+
+
+@case("MAX_ACCUMULATOR_ERROR", (0.11, 0.09), moved=(0.08, 0.12))
+def errors_of_this_size_measure_the_accumulator(size):
+    return has_effective_bits(both_ways((32, 32), 1024, size))
 
 
 test_the_answer_depends_on_the_threshold, test_every_threshold_has_a_case = threshold_tests(
