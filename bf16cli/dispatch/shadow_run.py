@@ -49,7 +49,8 @@ def run_with_shadows(
 
     `dtype` is the format of the shadows: `torch.float32` or `torch.float64`. A backward pass
     inside the function is shadowed too. The arguments, the random state and whatever else
-    `Snapshot` covers are restored afterwards, even after an error.
+    `Snapshot` covers are restored afterwards, even after an error. A random op draws in `dtype`
+    and is rounded, so its numbers may differ from those of a plain call.
     """
     call = RepeatableCall(function, args, kwargs or {})
     with shadowing_switches(call.device.type):
