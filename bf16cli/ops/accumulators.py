@@ -13,6 +13,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, draws, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward
+from bf16cli.ops import thresholds
 from bf16cli.ops.compiler import Step
 from bf16cli.ops.op import Compute
 
@@ -20,10 +21,6 @@ from bf16cli.ops.op import Compute
 LOOP_LIMIT = 300_000
 # From this many rows up, one array step for each column beats a loop over the elements.
 _MANY_ROWS = 64
-# An f64 sum that is this small beside its terms has lost digits that the reference needs.
-_CANCELLED = 2.0**-30
-
-
 # Far from the streams of draws that a formula's own steps take.
 _STREAM = 1 << 20
 
@@ -67,7 +64,8 @@ class _ExactSum:
 
     def result(self) -> Array:
         total, mass = np.sum(self._parts, axis=0)
-        cancelled = np.flatnonzero((np.abs(total) < mass * _CANCELLED) & (mass < np.inf))
+        is_small = np.abs(total) < mass * thresholds.CANCELLED_F64_SUM
+        cancelled = np.flatnonzero(is_small & (mass < np.inf))
         if len(self._parts) == 1 and cancelled.size:
             total[cancelled] = [math.fsum(row) for row in next(self._again())[cancelled].tolist()]
         elif cancelled.size:
@@ -183,9 +181,9 @@ class _NarrowRunningSum:
         self._columns += width
 
     def stall(self, first_row: int) -> Stall | None:
-        """The rows that lost over two steps' worth after their last change."""
+        """The rows whose sums stopped changing while their terms still mattered."""
         values = self._partial[:, -1]
-        limit = 2 * self._fmt.epsilon * np.abs(values)
+        limit = thresholds.STALL_EPSILONS * self._fmt.epsilon * np.abs(values)
         rows = np.flatnonzero(np.isfinite(values) & (np.abs(self._lost) > limit))
         if not rows.size:
             return None
@@ -197,9 +195,9 @@ class _NarrowRunningSum:
 class Totals:
     """Gives the steps that need whole rows their values, on one block of rows."""
 
-    def __init__(self, job_size: int) -> None:
+    def __init__(self, element_count: int) -> None:
         self.known: dict[Step, Array] = {}
-        self._is_large = job_size > LOOP_LIMIT
+        self._is_large = element_count > LOOP_LIMIT
         self._running: dict[Step, _Adder] = {}
 
     def _adder(self, step: Step, again: Callable[[], Iterator[Array]]) -> _Adder:

@@ -4,6 +4,7 @@ from functools import partial
 
 from bf16cli.ops.arithmetic import JAX_EXPM1
 from bf16cli.ops.op import Family, Forms, Op, Requirement
+from bf16cli.report.ids import Id
 
 _activation = partial(Op, family=Family.ACTIVATION, system="oneDNN")
 
@@ -67,7 +68,7 @@ ACTIVATIONS = (
         from_output=Forms(
             "g*(1 - y)*(1 + y)", in_f32=("g*(1 - y*y)",), jax=("a = g*(1 - y); a + a*y",)
         ),
-        findings=("saturated-output", "vanishing-gradient"),
+        findings=(Id.SATURATED_OUTPUT, Id.VANISHING_GRADIENT),
     ),
     _activation(
         "elu",
@@ -105,7 +106,7 @@ ACTIVATIONS = (
             "g/(2*sqrt(x))", pytorch=("g/(2*store(sqrt(x)))",), jax=("g*(0.5/sqrt(x))",)
         ),
         from_output=Forms("g/(2*y)"),
-        findings=("vanishing-gradient",),
+        findings=(Id.VANISHING_GRADIENT,),
     ),
     _activation(
         "swish",
@@ -206,7 +207,7 @@ ACTIVATIONS = (
             jax=("s = 1/(1 + exp(-x)); g*(s*(1 - s))",),
         ),
         from_output=Forms("g*y*(1 - y)", pytorch=("g*(1 - y)*y",), jax=("g*(y*(1 - y))",)),
-        findings=("saturated-output", "vanishing-gradient"),
+        findings=(Id.SATURATED_OUTPUT, Id.VANISHING_GRADIENT),
     ),
     _activation(
         "exp",
@@ -214,7 +215,7 @@ ACTIVATIONS = (
         forward=Forms("exp(x)"),
         backward=Forms("g*exp(x)", pytorch=("g*store(exp(x))",)),
         from_output=Forms("g*y"),
-        findings=("vanishing-gradient",),
+        findings=(Id.VANISHING_GRADIENT,),
     ),
     _activation(
         "gelu_tanh",

@@ -1,11 +1,12 @@
 """The operators and functions of MindSpore's BFloat16, and a few more of their kind."""
 
 from bf16cli.ops.op import A, B, Family, Forms, Input, Op, X
+from bf16cli.report.ids import Id
 
 _PAIR = (A, B)
 
 
-def _binary(name: str, summary: str, formula: str, *findings: str) -> Op:
+def _binary(name: str, summary: str, formula: str, *findings: Id) -> Op:
     return Op(name, Family.ARITHMETIC, summary, Forms(formula), inputs=_PAIR, findings=findings)
 
 
@@ -31,8 +32,8 @@ JAX_EXPM1 = "where(abs(x) > 0.5, exp(x) - 1, tanh(x/2)*(exp(x) + 1))"
 POWER = _binary("pow", "a to the power b", "a**b")
 
 ARITHMETIC = (
-    _binary("add", "a + b", "a + b", "absorption"),
-    _binary("sub", "a - b", "a - b", "absorption"),
+    _binary("add", "a + b", "a + b", Id.ABSORPTION),
+    _binary("sub", "a - b", "a - b", Id.ABSORPTION),
     _binary("mul", "a*b", "a*b"),
     _binary("div", "a/b", "a/b"),
     Op(

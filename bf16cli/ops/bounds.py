@@ -28,6 +28,7 @@ def between(low: Array, high: Array, nan: Array | bool) -> Array:
 
 
 def spanning(values: Sequence[Array], nan: Array | bool = False) -> Array:
+    """The narrowest bounds that hold all the values."""
     any_nan = np.isnan(reduce(np.maximum, values)) | nan
     return between(reduce(np.fmin, values), reduce(np.fmax, values), any_nan)
 
@@ -43,7 +44,7 @@ def holds(bounds: Array, values: Array) -> Array:
 
 
 def applied(function: str, *operands: Array) -> Array:
-    """Exactly, with no error of the function's own."""
+    """The bounds of a function's exact value, with no error of its own."""
     if function == "where":
         test, chosen, other = operands
         either = np.where(test["high"] == 0, other, union(chosen, other))
@@ -56,7 +57,7 @@ def applied(function: str, *operands: Array) -> Array:
         if (straddles := (ends[0] < 0) & (ends[1] > 0)).any():
             ends += [np.where(straddles, zero, ends[0]) for zero in (0.0, -0.0)]
     run = PRIMITIVES[function].run
-    # What a certain NaN gives is the function's to say: a comparison does not pass it on.
+    # An operand that is surely NaN is left to the function, since a comparison does not pass it on.
     may_be_nan = (operand["nan"] & ~np.isnan(operand["low"]) for operand in operands)
     return spanning([run(*point) for point in product(*corners)], reduce(np.logical_or, may_be_nan))
 
@@ -80,7 +81,7 @@ def is_f32_point(bounds: Array) -> Array:
 
 
 def within_f32(bounds: Array, flushes: bool) -> Array:
-    """As f32's range leaves them: it overflows, and is coarse or flushes near zero."""
+    """The bounds in f32's range, which overflows, and is coarse or flushes to zero near zero."""
     low, high = bounds["low"], bounds["high"]
     ends = []
     for end in (low, high):
@@ -102,6 +103,7 @@ def rounded(bounds: Array, fmt: Format, rounding: Rounding) -> Array:
 
 
 def perhaps_rounded(bounds: Array, fmt: Format, may_overflow: bool = True) -> Array:
+    """The bounds of a value that a kernel may or may not round to the format."""
     narrow = rounded(bounds, fmt, Rounding())
     is_held = np.isfinite(narrow["low"]) & np.isfinite(narrow["high"])
     return union(bounds, narrow if may_overflow else np.where(is_held, narrow, bounds))

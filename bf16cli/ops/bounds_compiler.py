@@ -1,4 +1,4 @@
-"""Compiles a formula to the bounds of all that a sound kernel can make of it."""
+"""Compiles a formula to an interval that holds every value that a correct kernel can give."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import find_format
-from bf16cli.ops import bounds, catalogue
+from bf16cli.ops import bounds, catalogue, thresholds
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.chains import has_rows
 from bf16cli.ops.compiler import (
@@ -24,19 +24,20 @@ from bf16cli.ops.expression import Node
 from bf16cli.ops.parser import CASTS, LOSS_TOTALS, ROW_FUNCTIONS, parse
 from bf16cli.ops.primitives import PRIMITIVES
 
-# A function's error, in f32 roundings. CUDA, SLEEF and XLA state at most 4 ULP, which is 8.
-_FUNCTION_ERROR = 8 * UNIT
 _CORRECTLY_ROUNDED = ("add", "sub", "mul", "sqrt")
 # A sum that overflows where the result would fit is a fault, whoever does it.
 _SUMS = ("sum", "block_sum", *LOSS_TOTALS)
 _EXACT = ("round", "floor", "ceil", "finite")
+_SMALLEST_F32 = 2.0**-149
 
 
-def _doubted(values: Array, doubt: float, policy: Policy) -> Array:
-    """Printed digits leave a value open where the format is finer than they are."""
+def _input_bounds(values: Array, uncertainty: float, policy: Policy) -> Array:
+    """An input that was read from text is an interval where it has fewer digits than the format."""
     point = bounds.spanning([values.astype(np.float64)])
-    if doubt:
-        point = bounds.widened(point, 0, 2 * doubt * (spacing(values, policy.fmt) < 2 * doubt))
+    if uncertainty:
+        point = bounds.widened(
+            point, 0, 2 * uncertainty * (spacing(values, policy.fmt) < 2 * uncertainty)
+        )
     return (
         bounds.within_f32(point, flushes=True)
         if policy.rounding_model >= RoundingModel.FLUSH
@@ -45,30 +46,27 @@ def _doubted(values: Array, doubt: float, policy: Policy) -> Array:
 
 
 def _inexactly(function: str, rounding_model: RoundingModel, *operands: Array) -> Array:
+    """The bounds of one operation in f32, with its own error."""
+    has_f32_range = rounding_model >= RoundingModel.RANGE
     if function == "exp":
-        # GPUs take it as a power of two, and so round x*log2(e) first.
-        operands = (bounds.widened(operands[0], 2 * UNIT),)
+        operands = (bounds.widened(operands[0], thresholds.EXP_ARGUMENT_ROUNDINGS * UNIT),)
     result = bounds.applied(function, *operands)
     if function in _CORRECTLY_ROUNDED:
         result = bounds.widened(result, UNIT * ~bounds.is_f32_point(result))
     elif function == "div":
-        # It may be a product with the reciprocal.
-        result = bounds.widened(result, 2 * UNIT)
+        result = bounds.widened(result, thresholds.DIVISION_ROUNDINGS * UNIT)
     else:
-        # PyTorch's and oneDNN's vector erf is 1 less a product, and so is only that exact near 0.
-        is_absolute = function == "erf" and rounding_model >= RoundingModel.RANGE
-        # A subnormal exp may be a step off, which a later factor magnifies.
-        step = (
-            2.0**-149
-            * (function == "exp" and rounding_model >= RoundingModel.RANGE)
-            * (result["low"] > 2.0**-149)
-        )
-        result = bounds.widened(result, _FUNCTION_ERROR, _FUNCTION_ERROR * is_absolute + step)
-    return (
-        bounds.within_f32(result, rounding_model >= RoundingModel.FLUSH)
-        if rounding_model >= RoundingModel.RANGE
-        else result
-    )
+        relative = thresholds.FUNCTION_ROUNDINGS * UNIT
+        absolute: Array | float = 0.0
+        if function == "erf" and has_f32_range:
+            # PyTorch and oneDNN take erf as 1 minus a product, so its error does not shrink near 0.
+            absolute = relative
+        elif function == "exp" and has_f32_range:
+            # A subnormal result may be one ULP off, which a later factor can magnify.
+            absolute = _SMALLEST_F32 * (result["low"] > _SMALLEST_F32)
+        result = bounds.widened(result, relative, absolute)
+    flushes = rounding_model >= RoundingModel.FLUSH
+    return bounds.within_f32(result, flushes) if has_f32_range else result
 
 
 def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
@@ -77,27 +75,26 @@ def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
     In any ordinary order a partial sum is within the total plus a few times the terms' norm.
     """
     total = bounds.spanning([low, high], np.isnan(squares))
-    noise = UNIT * np.sqrt(count)
-    return bounds.widened(total, UNIT + noise / 2, 5 * noise * np.sqrt(np.nan_to_num(squares)))
+    noise, norm = UNIT * np.sqrt(count), np.sqrt(np.nan_to_num(squares))
+    relative = UNIT + noise * thresholds.PARTIAL_SUM_OF_TOTAL
+    return bounds.widened(total, relative, thresholds.PARTIAL_SUM_NORMS * noise * norm)
 
 
 def _in_blocks(epsilon: float, total: Array, squares: Array) -> Array:
-    """The sums in JAX's gradients round each addition, in a tree of blocks of 32 terms.
-
-    That errs by about one epsilon of the terms' norm, or of the total if they have one sign.
-    """
-    return bounds.widened(total, 2 * epsilon, 6 * epsilon * np.sqrt(np.nan_to_num(squares)))
+    """The bounds of a sum that JAX adds up in the format, given those of the f32 sum."""
+    norm = np.sqrt(np.nan_to_num(squares))
+    relative = thresholds.BLOCK_SUM_EPSILONS_OF_TOTAL * epsilon
+    return bounds.widened(total, relative, thresholds.BLOCK_SUM_EPSILONS_OF_NORM * epsilon * norm)
 
 
 def _as_noise(low: Array, high: Array, unrounded: Array, squared_widths: Array) -> Array:
     """The bounds of a sum whose terms are each rounded on their own, given its worst case.
 
     A term's bounds span its exact and its rounded value, so twice the shift of their middle is what
-    the roundings add up to. Other roundings of that size add as a random walk: a term errs by about
-    0.6 of its width, so 3 times the widths' norm is 5 standard deviations.
+    the roundings add up to. Other roundings of that size add as a random walk around that.
     """
     shift = low + high - unrounded["low"] - unrounded["high"]
-    walk = 3 * np.sqrt(squared_widths)
+    walk = thresholds.ROUNDED_TERM_NORMS * np.sqrt(squared_widths)
     least = np.fmax(low, unrounded["low"] + np.minimum(shift, 0) - walk)
     most = np.fmin(high, unrounded["high"] + np.maximum(shift, 0) + walk)
     is_finite = np.isfinite(shift)
@@ -110,12 +107,12 @@ def _or_cascaded(wide: Array, low: Array, high: Array) -> Array:
 
 
 class BoundsCompiler:
-    """Each step gives an array of BOUNDS."""
+    """Like `Compiler`, but each step gives an array of `BOUNDS`."""
 
     def __init__(
         self, policy: Policy, scope: Mapping[str, Step], parameters: Mapping[str, float], count: int
     ) -> None:
-        """The scope's steps give bounds too."""
+        """The steps in `scope` must give bounds too."""
         self._policy, self._parameters, self._count = policy, parameters, count
         constants = {name: _constant(value, policy) for name, value in parameters.items()}
         self._scope = {**constants, **scope}
@@ -133,15 +130,17 @@ class BoundsCompiler:
     ) -> "BoundsCompiler":
         """Each input comes with how far its true values may lie from the given ones.
 
-        One that is named f32(x) is x before its cast.
+        An input with the name "f32(x)" is x before its cast.
         """
         scope = {
-            name: computed(partial(_doubted, doubt=doubt, policy=policy), step, cost=3)
-            for name, (step, doubt) in inputs.items()
+            name: computed(
+                partial(_input_bounds, uncertainty=uncertainty, policy=policy), step, cost=3
+            )
+            for name, (step, uncertainty) in inputs.items()
         }
         compiler = cls(policy, scope, parameters, count)
-        for name, (step, doubt) in inputs.items():
-            if not doubt and policy.rounding_model < RoundingModel.FLUSH:
+        for name, (step, uncertainty) in inputs.items():
+            if not uncertainty and policy.rounding_model < RoundingModel.FLUSH:
                 compiler._points[scope[name]] = computed(lambda v: v.astype(np.float64), step)
         return compiler
 

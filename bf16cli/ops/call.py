@@ -1,4 +1,4 @@
-"""An op with its options settled: which formulas run, on which inputs, and what is refused."""
+"""An op with its options settled: which of its formulas run, and which inputs they take."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -44,15 +44,16 @@ class Variant:
 class Divisor:
     """What a loss's total is divided by, which its forms call `n`."""
 
-    # From the weights as given, and as cast; and as PyTorch keeps it, which is `stored_n`.
+    # Computed from the weights as given, and from the weights as cast.
     given: float
     cast: float
+    # As PyTorch keeps it in the format. The forms call this `stored_n`.
     stored: float
 
 
 @fast_dataclass
 class NarrowForm:
-    """As a framework computes it in the format: it rounds each step, or else each store(...)."""
+    """A formula as a framework computes it. It rounds every step, or only each store(...)."""
 
     root: Node
     system: str
@@ -148,7 +149,7 @@ class Call:
 
 
 def _unweighted(node: Node) -> Node:
-    """A form that places the weight itself has it in a product's second factor."""
+    """Drops the weight from a form that has it, which is always in a product's second factor."""
     is_weighted = node.function == "mul" and name(WEIGHT.name) in walk(node.args[1])
     return node.args[0] if is_weighted else node
 

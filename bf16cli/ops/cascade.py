@@ -20,7 +20,7 @@ def cascade(pieces: Iterable[tuple[Array, Array]], fmt: Format, rounding: Roundi
     streams = count(_STREAM)
 
     def added(terms: Array, cuts: Array) -> Array:
-        """Each stretch between the cuts, from left to right."""
+        """The sum of each part between the cuts, added from left to right."""
         starts, stops = np.append(0, cuts), np.append(cuts, terms.size)
         sums = np.zeros(starts.size, np.float32)
         for offset in range((stops - starts).max()):

@@ -88,7 +88,7 @@ def find(name: str, input_count: int = 1) -> Op | None:
 
 
 def is_formula(text: str, given_names: Container[object]) -> bool:
-    """Words alone are an op's name, perhaps mistyped, unless each has a value, as in a-b."""
+    """Mere words are an op's name, perhaps mistyped, unless each is an input, as in a-b."""
     if not re.fullmatch(r"[\w.]+(-[\w.]+)*|", text):
         return True
     return not find(text) and all(w in given_names or w[:1].isdigit() for w in text.split("-"))

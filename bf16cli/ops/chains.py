@@ -41,7 +41,7 @@ def _eager(node: Node) -> Node:
 
 
 def written_out(root: Node, choose: Callable[[Forms], Sequence[str]]) -> Node:
-    """With each op in the last of the chosen forms, which rounds most, if it has any."""
+    """Replaces each op by the last of its chosen forms, which is the one that rounds most."""
 
     def rule(node: Node) -> Node:
         op = catalogue.find(node.function, len(node.args))

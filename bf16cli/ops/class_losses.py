@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bf16cli.ops.op import WEIGHT, Domain, Extent, Family, Forms, Input, Op, Role, X
 from bf16cli.ops.reductions import LOG_OF_REST, ROUNDED_LOG, SHIFTED
+from bf16cli.report.ids import Id
 
 # The log-probabilities that PyTorch stores, along the last axis and along another.
 _STORED = f"{SHIFTED}; y = store(x - m - {ROUNDED_LOG})"
@@ -55,7 +56,7 @@ _CROSS_ENTROPY = Op(
     reduces=Extent.CLASSES,
     gives_one_per_row=True,
     system="PyTorch",
-    findings=("rounded-normaliser", "narrow-total"),
+    findings=(Id.ROUNDED_NORMALISER, Id.NARROW_TOTAL),
 )
 _OF_INDEXES = replace(
     _CROSS_ENTROPY,
@@ -94,7 +95,7 @@ _KL_DIV = Op(
     ),
     settings=("log_target", 'reduction="batchmean"'),
     system="PyTorch",
-    findings=("not-log-probabilities", "close-distributions"),
+    findings=(Id.NOT_LOG_PROBABILITIES, Id.CLOSE_DISTRIBUTIONS),
 )
 _OF_LOGS = replace(
     _KL_DIV,

@@ -22,23 +22,28 @@ POSITION, ROW = "@position", "@row"
 
 
 class RoundingModel(IntEnum):
-    """What a kernel is allowed when a formula's bounds are computed. Each includes the earlier."""
+    """The roundings that a formula's bounds allow for. Each model includes those before it."""
 
-    # No bounds are wanted, but a value.
+    # A plain value is wanted, and no bounds.
     NONE = 0
     # Each step errs as in f32.
     NOISE = 1
     # It also has f32's range.
     RANGE = 2
+    # Subnormals may be flushed to zero.
     FLUSH = 3
-    # Constants may be rounded to the format; so may each store(...); so may each step.
+    # Constants may be rounded to the format.
     CONSTANTS = 4
+    # So may the value of each store(...).
     STORES = 5
+    # So may every step.
     STEPS = 6
 
 
 @fast_dataclass
 class Policy:
+    """Where a compiled formula rounds, and how."""
+
     fmt: Format
     compute: Compute
     rounding: Rounding = NEAREST
@@ -62,7 +67,7 @@ class Total:
 
     function: str
     policy: Policy
-    # Among the formula's sums, each of which takes stochastic draws of its own.
+    # Its place among the formula's sums, so that each takes stochastic draws of its own.
     number: int
 
 
@@ -166,8 +171,8 @@ class Compiler:
         chosen = self.stream if stream is None else stream
 
         def run(values: Array, position: Array) -> Array:
-            spread = np.broadcast_to(values, position.shape)
-            return round_array(spread, fmt, rounding, int(position.flat[0]), chosen)
+            expanded = np.broadcast_to(values, position.shape)
+            return round_array(expanded, fmt, rounding, int(position.flat[0]), chosen)
 
         return computed(run, step, given(ROW if step.per_row else POSITION, False), narrow=narrow)
 
@@ -186,7 +191,7 @@ class Compiler:
             is_kept = args[0].function == "name" and args[0].text in self.unrounded
             return self.unrounded[args[0].text] if is_kept else self._step(args[0], False)
         if function == "unrounded":
-            # Its operands are rounded as ever, but it is not.
+            # Its operands are rounded as usual, but its own result is not.
             return self._applied(args[0], rounds, in_parts=False)
         if function in CASTS:
             inner = self._step(args[0], rounds)
@@ -235,7 +240,7 @@ class Compiler:
         return computed(run, *args, narrow=narrow, cost=primitive.cost, is_fresh=True)
 
     def _call(self, node: Node, rounds: bool, in_parts: bool) -> Step:
-        """Another op is one step: its own formula runs unrounded, save where PyTorch rounds."""
+        """Another op counts as one step. Its formula is not rounded, except where PyTorch's is."""
         op = catalogue.lookup(node.function, len(node.args))
         names = [*(i.name for i in op.inputs), *op.parameters]
         operands = (self._step(operand, rounds) for operand in operands_of(node))

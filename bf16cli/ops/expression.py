@@ -54,7 +54,7 @@ def walk(root: Node) -> list[Node]:
 
 
 def rewritten(root: Node, rule: Callable[[Node], Node]) -> Node:
-    """The rule meets each node once its operands are rewritten."""
+    """Applies the rule to each node, after its operands have been rewritten."""
     done: dict[Node, Node] = {}
     for node in walk(root):
         operands = (done[arg] for arg in node.args)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from bf16cli.ops.op import POS_WEIGHT, WEIGHT, Domain, Family, Forms, Input, Op, Role, X
+from bf16cli.report.ids import Id
 
 
 def _doubt_the_targets(value: float) -> str:
@@ -63,7 +64,7 @@ LOSSES = (
         inputs=(_PROBABILITY, _TARGET),
         optional_inputs=(WEIGHT,),
         system="PyTorch",
-        findings=("saturated-probability", "epsilon-underflow"),
+        findings=(Id.SATURATED_PROBABILITY, Id.EPSILON_UNDERFLOW),
     ),
     Op(
         "bce_with_logits",

@@ -5,6 +5,7 @@ from dataclasses import field
 from enum import Enum, StrEnum, auto
 
 from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.report.ids import Id
 
 
 class Compute(StrEnum):
@@ -80,18 +81,20 @@ class Forms:
     accurate: str | None = None
     # Forms that are as accurate and quicker, for a large input: for any targets, and for 0 or 1.
     quick: tuple[str, str] | None = None
-    # What a verdict allows. Other forms that the frameworks compute in f32; and those that each
-    # of three rounds, at each store(...) or else at every step.
+    # The error bound of `check` allows for the forms from here to `conventions`.
+    # Other forms that the frameworks compute in f32.
     in_f32: tuple[str, ...] = ()
+    # Forms that a framework rounds: at each store(...), or at every step if there is none.
     pytorch: tuple[str, ...] = ()
     jax: tuple[str, ...] = ()
     mlx: tuple[str, ...] = ()
     # Forms that take another value at a kink, a NaN or an infinity, as some framework does.
     conventions: tuple[str, ...] = ()
-    # What a diagnosis tries. Forms that cancel or overflow; and mistakes, by the id of the cause.
+    # The fault models of `check` try these two. Unstable forms, which cancel or overflow:
     textbook: tuple[str, ...] = ()
-    known_bugs: Mapping[str, KnownBug] = field(default_factory=dict)
-    # Where a framework rounds at chosen points only, and only along the last axis.
+    # And the op's own known bugs, by the id of the cause.
+    known_bugs: Mapping[Id, KnownBug] = field(default_factory=dict)
+    # PyTorch's form for the last axis, if it rounds at chosen points only.
     partly_rounded: str | None = None
     # Its form along any other axis, if that rounds too.
     off_last_axis: str | None = None
@@ -144,8 +147,10 @@ class Op:
     # None for an op that works element by element.
     reduces: Extent | None = None
     gives_one_per_row: bool = False
+    # The framework whose way to compute it `op` follows by default.
     system: str | None = "MindSpore"
-    findings: tuple[str, ...] = ()
+    # The detectors of `op` that it needs beside the general ones.
+    findings: tuple[Id, ...] = ()
 
     @property
     def default_compute(self) -> Compute:

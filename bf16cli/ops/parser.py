@@ -20,7 +20,7 @@ CASTS = ("bf16", "f16", "e4m3", "e5m2", "store")
 HELPERS = {"where": 3, "f32": 1, "erfc": 1, "ndtr": 1, "finite": 1} | dict.fromkeys(CASTS, 1)
 # What all reductions are made of. A block_sum is a sum that JAX accumulates in the format.
 ROW_FUNCTIONS = ("sum", "amax", "cumsum", "block_sum")
-# They add up a loss's rows: widely, or in the format as PyTorch does.
+# These add up a loss's rows: in a wide accumulator, or in the format as PyTorch does.
 LOSS_TOTALS = ("total", "cascade")
 # The reductions that a formula may hold, each with whether it gives one value for a row.
 ROW_CALLS = {"sum": True, "mean": True, "logsumexp": True, "softmax": False, "log_softmax": False}

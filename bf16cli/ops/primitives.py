@@ -68,7 +68,7 @@ def _min(first: Array, second: Array) -> Array:
 
 
 def _finite(values: Array) -> Array:
-    """Stands a huge number in for infinity, so that a factor of zero wins, as in the limit."""
+    """Replaces infinity by a huge number, so that its product with 0 is 0, as in the limit."""
     bound = min(_HUGE, float(np.finfo(values.dtype).max))
     return values.clip(-bound, bound)
 

@@ -59,11 +59,11 @@ class Program:
         known: Mapping[Step, Array] | None = None,
         totaller: Totaller | None = None,
     ) -> list[Array]:
-        """Each output, spread to `shape` unless it has one value for each row."""
+        """Each output, broadcast to `shape` unless it has one value for each row."""
         values = dict(known or {})
         for step in self._steps:
             if step.total and totaller:
-                values[step] = totaller(step, spread(values[step.args[0]], shape))
+                values[step] = totaller(step, expanded(values[step.args[0]], shape))
             elif step.run is not None:
                 args = [values[arg] for arg in step.args]
                 spare = self._spare.get(step)
@@ -74,10 +74,10 @@ class Program:
                 values[step] = inputs[str(step.name)] if step.constant is None else step.constant
             for spent in self._spent[step]:
                 del values[spent]
-        return [values[s] if s.per_row else spread(values[s], shape) for s in self._outputs]
+        return [values[s] if s.per_row else expanded(values[s], shape) for s in self._outputs]
 
 
-def spread(values: Array, shape: tuple[int, ...]) -> Array:
+def expanded(values: Array, shape: tuple[int, ...]) -> Array:
     return values if values.shape == shape else np.broadcast_to(values, shape).copy()
 
 
@@ -108,7 +108,7 @@ def labelled_key(name: str, label: str, fmt: Format) -> TableKey:
 
 
 def tabulated(outputs: Sequence[Step], keys: Sequence[TableKey]) -> list[Step]:
-    """The same outputs, with each costly part that hangs on one key alone looked up."""
+    """The same outputs, but a costly part that depends on only one key is looked up in a table."""
     replaced: dict[Step, Step] = {}
 
     def key_of(step: Step) -> TableKey | None:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from bf16cli.ops.op import BIAS, WEIGHT, A, B, Extent, Family, Forms, KnownBug, Op, Requirement
+from bf16cli.report.ids import Id
 
 _reduction = partial(Op, family=Family.REDUCTION, system="PyTorch", reduces=Extent.LAST_AXIS)
 _total = partial(_reduction, reduces=Extent.EVERYTHING, gives_one_per_row=True)
@@ -30,13 +31,13 @@ _EXPANDED = (
 _ONE_PASS = "m = sum(x)/n; (x - m)*rsqrt(sum(x*x)/n - m*m + eps)"
 
 
-def _slips_of_norm(data: str) -> dict[str, KnownBug]:
+def _known_bugs_of_norm(data: str) -> dict[Id, KnownBug]:
     return {
-        "unbiased-variance": KnownBug(
+        Id.UNBIASED_VARIANCE: KnownBug(
             f"d = {data}; d*rsqrt(sum(d*d)/(n - 1) + eps)",
             "The variance is divided by n - 1, as torch.var does by default. Divide by n.",
         ),
-        "misplaced-eps": KnownBug(
+        Id.MISPLACED_EPS: KnownBug(
             f"d = {data}; d/(sqrt(sum(d*d)/n) + eps)",
             "eps is added after the square root. Add it before, to the mean square.",
         ),
@@ -78,7 +79,7 @@ REDUCTIONS = (
             "y*(g - sum(g*y))",
             jax=("y*(g - sum(g*y))", "y*g - y*sum(y*g)"),
         ),
-        findings=("row-sum",),
+        findings=(Id.ROW_SUM,),
     ),
     _reduction(
         "log_softmax",
@@ -103,7 +104,7 @@ REDUCTIONS = (
             "-g*expm1(y) - exp(y)*(sum(g) - g)",
             jax=("g - exp(y)*sum(g)",),
         ),
-        findings=("rounded-normaliser",),
+        findings=(Id.ROUNDED_NORMALISER,),
     ),
     _reduction(
         "logsumexp",
@@ -125,7 +126,7 @@ REDUCTIONS = (
             "x*rsqrt(sum(x*x)/n + eps)",
             pytorch=("store(x*rsqrt(sum(x*x)/n + eps))",),
             jax=("x*(1/sqrt(sum(x*x)/n + eps))",),
-            known_bugs=_slips_of_norm("x"),
+            known_bugs=_known_bugs_of_norm("x"),
         ),
         backward=Forms(
             f"{_RMS}; r*(u - x*r*r*sum(u*x)/n)",
@@ -141,7 +142,7 @@ REDUCTIONS = (
             pytorch=("d = x - sum(x)/n; store(d*rsqrt(sum(square(d))/n + eps))",),
             jax=(_ONE_PASS, "d = x - sum(x)/n; d*(1/sqrt(sum(square(d))/n + eps))"),
             textbook=(_ONE_PASS,),
-            known_bugs=_slips_of_norm("x - sum(x)/n"),
+            known_bugs=_known_bugs_of_norm("x - sum(x)/n"),
         ),
         backward=Forms(
             f"{_CENTRED}; c = u - sum(u)/n; r*(c - d*r*r*sum(c*d)/n)",

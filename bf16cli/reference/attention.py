@@ -14,6 +14,7 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
+from bf16cli.reference import bound_thresholds
 from bf16cli.reference.blocked import (
     BoundedResult,
     Contraction,
@@ -28,15 +29,9 @@ from bf16cli.tensors.pairing import describe
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.text import joined, shape_text
 
-# The room is this many times the L2 norm of the largest errors that the weights can cause. A
-# rounding error's largest is 1.73 times its rms, so that is 6 standard deviations or more.
-_TIMES_THE_NORM = 3.5
-# But it is no more than this many times their sum.
-_TIMES_THE_SUM = 1.25
-
 
 def exponentials(scores: Array) -> Array:
-    """exp of each score less its row's largest. They are zero in a row that sees no key."""
+    """exp of each score minus its row's largest. All are zero in a row that sees no key."""
     top = scores.max(axis=-1, keepdims=True)
     shifted: Array = scores - np.where(top == -np.inf, 0, top)
     return np.exp(shifted, out=shifted)
@@ -108,17 +103,19 @@ class QueryBlock:
 
 
 def flash(fmt: Format, query_block: QueryBlock) -> Array:
-    """The weights are rounded first, and divided by their sum at the end."""
+    """As flash attention: the weights are rounded first, and divided by their sum at the end."""
     weights = exponentials(query_block.masked())
     output: Array = query_block.mixed(round_array(weights, fmt)) / totals(weights)
     return output
 
 
 def cast_softmax(fmt: Format, query_block: QueryBlock) -> Array:
+    """The softmax is exact, and its result is rounded."""
     return query_block.mixed(round_array(softmax(query_block.masked()), fmt))
 
 
 def stepwise(fmt: Format, query_block: QueryBlock) -> Array:
+    """As eager code: the products, the scores and the weights are each rounded."""
     scores = round_array(round_array(query_block.products, fmt) * query_block.attention.scale, fmt)
     return query_block.mixed(
         round_array(softmax(round_array(query_block.masked(scores), fmt)), fmt)
@@ -126,6 +123,7 @@ def stepwise(fmt: Format, query_block: QueryBlock) -> Array:
 
 
 def accumulated(fmt: Format, query_block: QueryBlock) -> Array:
+    """The product with V is added up in an accumulator of this format."""
     weights, v = softmax(query_block.masked()), query_block.v
     return running_sum((weights[:, :, n, None] * v[:, None, n] for n in range(v.shape[1])), fmt)
 
@@ -161,7 +159,7 @@ class Attention(Contraction[QueryBlock]):
     def query_block(
         self, block: Array, kind: DTypeLike = np.float64, skips: bool = False
     ) -> QueryBlock:
-        """If it `skips`, a causal scene leaves out the keys that none of its queries sees."""
+        """With `skips`, a causal attention leaves out the keys that none of these queries sees."""
         keys = self.depth
         if skips and self.is_causal:
             keys = min(keys, int((block % self.height).max()) + 1)
@@ -176,7 +174,7 @@ class Attention(Contraction[QueryBlock]):
         return self.query_block(block, skips=True).output()
 
     def weights_format(self, fmt: Format) -> Format:
-        """The weights are multiplied with V, so a kernel may cast them to its format."""
+        """The format that a kernel may cast the weights to: that of V, which they multiply."""
         own = self.given["v"].narrow_format
         return own if isinstance(own, FloatFormat) else fmt
 
@@ -184,17 +182,18 @@ class Attention(Contraction[QueryBlock]):
         """The most that each weight may err, by the f32 noise of its score and by its cast."""
         narrow = self.weights_format(fmt)
         # An absolute error of a score is a relative one of its weight.
-        factor = UNIT * abs(self.scale) * (2 * math.sqrt(query_block.q.shape[2]) + 2)
+        roundings = bound_thresholds.SCORE_NOISE_FACTOR * (math.sqrt(query_block.q.shape[2]) + 1)
+        factor = UNIT * abs(self.scale) * roundings
         q, k = (
             np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0)
             for x in (query_block.q, query_block.k)
         )
         errors: Array = (factor * q) @ k.mT
-        # Those of exp, of the cast, and of the largest score, which is subtracted.
-        errors += 32 * UNIT + narrow.epsilon / 2 + errors.max(axis=2, keepdims=True) / 4
+        of_top_score = bound_thresholds.TOP_SCORE_SHARE * errors.max(axis=2, keepdims=True)
+        errors += bound_thresholds.EXP_ROUNDINGS * UNIT + narrow.epsilon / 2 + of_top_score
         if query_block.mask is not None:
-            # A large mask swallows the digits of the score.
-            errors += 4 * UNIT * np.abs(query_block.mask).clip(max=1 / UNIT)
+            mask_sizes = np.abs(query_block.mask).clip(max=1 / UNIT)
+            errors += bound_thresholds.MASK_ROUNDINGS * UNIT * mask_sizes
         errors *= weights
         # Small weights underflow. In 8 bits they must be cast before they are divided by the sum.
         top = weights.max(axis=2, keepdims=True) if narrow.width <= 8 else 1
@@ -217,15 +216,21 @@ class Attention(Contraction[QueryBlock]):
         norm += math.sqrt(self.depth * F32.min_normal)
         # Weights that are nearly equal round the same way.
         common = self.weights_format(fmt).epsilon / 2 * size
-        of_weights = np.minimum(_TIMES_THE_NORM * norm + common, _TIMES_THE_SUM * summed)
-        of_sums = UNIT * (self.depth * size + 4 * math.sqrt(self.depth) * (weights @ v))
+        of_weights = np.minimum(
+            bound_thresholds.WEIGHT_ERROR_NORMS * norm + common,
+            bound_thresholds.WEIGHT_ERROR_SUMS * summed,
+        )
+        # The product with V is a matmul, with a matmul's truncation and noise.
+        truncation = bound_thresholds.TRUNCATION_ROUNDINGS * self.depth * size
+        noise = bound_thresholds.SUM_NOISE_FACTOR * math.sqrt(self.depth) * (weights @ v)
+        of_sums = UNIT * (truncation + noise)
         # Any weight, and any product, may be flushed once it is near the end of f32's range.
         of_flushes = F32.min_normal * (2 * unit * v.sum(axis=1, keepdims=True) + self.depth)
         error_bound: Array = unit * (of_weights + of_sums) + of_flushes
         return error_bound
 
     def bounded(self, block: Array, fmt: Format) -> BoundedResult:
-        query_block = self.query_block(block, skips=not self._has_specials)
+        query_block = self.query_block(block, skips=not self._has_nonfinite_inputs)
         weights = softmax(query_block.masked())
         exact = query_block.mixed(weights)
         conventional, weights = exact.copy(), weights.astype(np.float32)
@@ -233,7 +238,7 @@ class Attention(Contraction[QueryBlock]):
             # JAX hides keys by a large finite number, so a query that sees none takes their mean.
             means = self.inner_rows("v", block, 0, self.depth).mean(axis=1, dtype=np.float64)
             conventional[sees_none] = means[np.nonzero(sees_none)[0]]
-        if self._has_specials:
+        if self._has_nonfinite_inputs:
             # A hidden NaN or inf may spread, unless a kernel skips its block. 0 times it is NaN.
             hidden = query_block.v.sum(axis=1, keepdims=True) + query_block.k.sum(
                 (1, 2), keepdims=True
@@ -244,7 +249,7 @@ class Attention(Contraction[QueryBlock]):
         )
 
     @cached_property
-    def _has_specials(self) -> bool:
+    def _has_nonfinite_inputs(self) -> bool:
         return self.nonfinite_inputs() > 0
 
     def computed(self, block: Array, method: Method) -> Array:
@@ -271,7 +276,7 @@ class Attention(Contraction[QueryBlock]):
 
     @cached_property
     def interleaved(self) -> "Attention":
-        """With query head h on key head h % groups, and not h // (heads / groups)."""
+        """The attention in which query head h uses key head h % groups, as a faulty kernel may."""
         batch = self.shape[:-2]
         heads = {n: _for_each_head(self.given[n], batch, is_interleaved=True) for n in "kv"}
         return replace(self, operands={**self.operands, **heads})

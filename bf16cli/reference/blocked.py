@@ -27,7 +27,7 @@ Placed = tuple[Array, Piece, Array]
 
 
 def stacked(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Broadcast to the shape, or only reshaped if it has all the elements."""
+    """The tensor broadcast to the shape, or only reshaped if it has all the elements."""
     if tensor.count == math.prod(shape):
         return replace(tensor, shape=shape)
     return broadcast(tensor, shape)
@@ -39,7 +39,7 @@ def broadcasts_to(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def running_sum(parts: Iterable[Array], fmt: Format, start: Array | None = None) -> Array:
-    """Left to right, with every partial sum rounded."""
+    """Adds the parts from left to right, and rounds every partial sum."""
     total = np.zeros(1, np.float32) if start is None else start
     for part in parts:
         total = round_array(total + part, fmt)
@@ -48,7 +48,7 @@ def running_sum(parts: Iterable[Array], fmt: Format, start: Array | None = None)
 
 class BoundedResult(NamedTuple):
     exact: Array
-    # How far from it a sound kernel may be before it rounds its result.
+    # How far from `exact` a correct kernel may be before it rounds its result.
     error_bound: Array
     # What some framework gives instead, such as for a query that sees no key.
     conventional: Array
@@ -78,9 +78,10 @@ class Contraction(ABC, Generic[Piece]):
     # The inputs that are rounded as they are read.
     casts: Mapping[str, Format] = field(default_factory=dict)
     shape: tuple[int, ...]
-    # Of one matrix of the result, and how many terms each of its elements has.
+    # The size of one matrix of the result.
     height: int
     width: int
+    # How many terms are added up for each result.
     depth: int
 
     @property
@@ -97,7 +98,7 @@ class Contraction(ABC, Generic[Piece]):
 
     @abstractmethod
     def bounded(self, block: Array, fmt: Format) -> BoundedResult:
-        """For a kernel whose output has this format."""
+        """The exact results, with the error bound of a kernel whose output has this format."""
 
     @abstractmethod
     def computed(self, block: Array, method: Method) -> Array:
@@ -159,7 +160,7 @@ class Contraction(ABC, Generic[Piece]):
         return self.cast(name, values).reshape(*numbers.shape, width)
 
     def inner_rows(self, name: str, block: Array, start: int, stop: int) -> Array:
-        """Of an operand that has a row for each term, as B, K and V do, in the block's matrices."""
+        """Some rows of the block's matrices of B, K or V, which have a row for each term."""
         matrices = block[:, :1] // self.height
         return self.rows(name, matrices * self.depth + np.arange(start, stop))
 

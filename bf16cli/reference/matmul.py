@@ -13,6 +13,7 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
+from bf16cli.reference import bound_thresholds
 from bf16cli.reference.blocked import (
     BLOCK,
     BoundedResult,
@@ -33,13 +34,13 @@ from bf16cli.text import shape_text
 _TILE = 1024
 # The significant bits of the accumulator of Hopper's fp8 tensor cores.
 _HOPPER_BITS = 14
-# The exponent that stands for that of zero.
+# The exponent that is given to zero, so that it is never the largest.
 _NO_EXPONENT = -1000
 
 
 @fast_dataclass
 class Terms:
-    """The factors of some results, in a row for each. Its sums leave out the bias."""
+    """The factors of some results, with a row for each result. Its sums leave out the bias."""
 
     matmul: "Matmul"
     positions: Array
@@ -60,14 +61,15 @@ class Terms:
     def bias(self) -> Array:
         return self.matmul.bias_at(self.positions)
 
-    def sums_of(self, step: int) -> Array:
-        """The sums of each `step` terms: a row for each such part, and a column for each result."""
-        starts = np.arange(0, self.a.shape[1], step)
+    def sums_of(self, group: int) -> Array:
+        """The sums of `group` terms at a time, with a row per group and a column per result."""
+        starts = np.arange(0, self.a.shape[1], group)
         return np.add.reduceat(self.products, starts, axis=1).T.astype(np.float32, order="C")
 
 
-def accumulated(fmt: Format, step: int, terms: Terms) -> Array:
-    total: Array = running_sum(terms.sums_of(step), fmt) + terms.bias
+def accumulated(fmt: Format, group: int, terms: Terms) -> Array:
+    """The results of an accumulator in this format, which is rounded after every `group` terms."""
+    total: Array = running_sum(terms.sums_of(group), fmt) + terms.bias
     return total
 
 
@@ -81,9 +83,9 @@ def hopper_fp8(terms: Terms, group: int = 32, moved_every: int | None = None) ->
     exponents = np.frexp(terms.a)[1] + np.frexp(terms.b)[1] - 2
     exponents[products == 0] = _NO_EXPONENT
     total = terms.bias.copy()
-    for stretch in spans(0, depth, moved_every or depth):
+    for part in spans(0, depth, moved_every or depth):
         held = np.zeros(total.size)
-        for start, stop in spans(*stretch, group):
+        for start, stop in spans(*part, group):
             held_exponent = np.where(held == 0, _NO_EXPONENT, np.frexp(held)[1] - 1)
             largest = np.maximum(exponents[:, start:stop].max(axis=1), held_exponent)
             unit = np.ldexp(1.0, largest + 1 - _HOPPER_BITS)
@@ -104,26 +106,26 @@ class Matmul(Contraction[Terms]):
         return "bias" in self.operands
 
     @property
-    def _step(self) -> int:
+    def _terms_at_once(self) -> int:
         """How many terms are added at once.
 
-        `reach` sees the running sum only between steps. What it can gain unseen in so few terms is
-        covered by the room for noise.
+        `bounded` sees the running sum only after each such group. What the sum can gain unseen
+        within so few terms is covered by the bound on its noise.
         """
         return max(1, min(max(32, 4 * math.isqrt(self.depth)), BLOCK // self.width))
 
     @property
     def costs(self) -> Costs:
-        return Costs(self.depth + self.width, min(self._step, self.depth) * self.width)
+        return Costs(self.depth + self.width, min(self._terms_at_once, self.depth) * self.width)
 
     @property
     def summed_axes(self) -> dict[str, int]:
         return {"a": -1, "b": -1 if self.transposes_b else -2}
 
     def _tiles(self, block: Array) -> Iterator[tuple[slice, Array, Array]]:
-        """Some columns of the result, and the parts of A and B that give one step of their sums."""
+        """Some columns of the result, and the parts of A and B for some terms of their sums."""
         a = self.rows("a", block)
-        for start, stop in spans(0, self.depth, self._step):
+        for start, stop in spans(0, self.depth, self._terms_at_once):
             b = self.inner_rows("b", block, start, stop)
             for columns in (slice(*span) for span in spans(0, self.width, _TILE)):
                 yield columns, a[..., start:stop], b[..., columns]
@@ -151,11 +153,11 @@ class Matmul(Contraction[Terms]):
 
     @cached_property
     def repeats(self) -> float:
-        """How often a term recurs in its sum, to 12 bits. Equal terms make equal errors."""
-        most = 1.0
+        """How often a term recurs in its sum. Equal terms make equal errors."""
+        most, scale = 1.0, 2**bound_thresholds.EQUAL_TERM_BITS
         for _, terms, _ in self.pieces(self.drawn(16)):
             fraction, power = np.frexp(terms.products)
-            for row in np.ldexp(np.rint(4096 * fraction), power):
+            for row in np.ldexp(np.rint(scale * fraction), power):
                 counts = np.unique(row[np.isfinite(row) & (row != 0)], return_counts=True)[1]
                 most = max(most, float(counts @ counts / max(1, counts.sum())))
         return most
@@ -170,17 +172,18 @@ class Matmul(Contraction[Terms]):
             mass[..., columns] += np.abs(a) @ np.abs(b)
             np.maximum(peak[..., columns], np.abs(so_far, dtype=np.float32), out=peak[..., columns])
         bias, depth = self._bias(block), self.depth
-        # No partial sum, in any order, is larger than half the mass and half the peak. Rounding
-        # errors of that size add up as a random walk, which goes further where they repeat.
-        walk = UNIT * math.sqrt((depth + 1) * max(16, self.repeats))
-        # Tensor cores truncate, so their errors add up in line.
-        drift = UNIT * depth
-        # The room is walk * (mass + peak) / 2 + drift * peak, computed in place.
+        # Rounding errors add up as a random walk, which goes further where the same error repeats.
+        noise = UNIT * math.sqrt(
+            (depth + 1) * max(bound_thresholds.SUM_NOISE_FACTOR**2, self.repeats)
+        )
+        truncation = bound_thresholds.TRUNCATION_ROUNDINGS * UNIT * depth
+        # In any order, no partial sum is larger than (mass + peak) / 2. So the error bound is
+        # noise * (mass + peak) / 2 + truncation * peak. It is computed in place.
         error_bound = mass.clip(max=F32.max_value, out=mass)
-        error_bound *= walk / 2
-        error_bound += np.multiply(peak, walk / 2 + drift, out=peak)
+        error_bound *= noise / 2
+        error_bound += np.multiply(peak, noise / 2 + truncation, out=peak)
         # The bias may be in every partial sum, and some kernels flush their subnormal terms.
-        error_bound += (walk + drift) * np.abs(bias) + (depth + 1) * F32.min_normal
+        error_bound += (noise + truncation) * np.abs(bias) + (depth + 1) * F32.min_normal
         exact += bias
         return BoundedResult(exact, error_bound, exact)
 
@@ -274,8 +277,8 @@ def bind_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
                 f"Shapes do not match: {describe(bias)}, but the product has shape"
                 f" {shape_text(shape)}. A bias is broadcast from the last axis back."
             )
-        spread = stacked(replace(bias, shape=own), shape)
-        operands["bias"] = replace(spread, shape=(*batch, height, width))
+        expanded = stacked(replace(bias, shape=own), shape)
+        operands["bias"] = replace(expanded, shape=(*batch, height, width))
     return Matmul(
         given=given,
         operands=operands,

@@ -185,3 +185,12 @@ WEAK_BOUND_SHARE: float = 1 / 16
 # all results, and a misplaced tile makes errors as large as the results.
 MIN_ACCUMULATOR_MISMATCHES: float = 0.1
 MAX_ACCUMULATOR_ERROR: float = 0.1
+
+# --- Masks, which `max_error` leaves out (whole_error.py) ---
+
+# A value may be a mask from this size on. The smallest mask in use is BERT's -10,000, and this
+# leaves a margin for the score that is added to it.
+MIN_MASK_SIZE: float = 9000
+# It must also be this many times the typical value. A judgement: bf16 has 8 bits, so from here on
+# the rounding error of a mask is as large as the other values.
+MIN_MASK_RATIO: float = 256

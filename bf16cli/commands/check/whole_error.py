@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from bf16cli.commands.check import thresholds
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.encoding import same_values
 from bf16cli.reference.base import Reference
@@ -18,9 +19,6 @@ from bf16cli.stats.sums import norm, ratio
 from bf16cli.stats.typical_size import outlier_bound, typical_sizes
 from bf16cli.stats.workers import Merged, Workers
 from bf16cli.tensors.tensor import Span, Tensor
-
-# The masks in use are as large as BERT's -10,000 or more, and far above the values beside them.
-_LEAST_MASK, _TIMES_THE_REST = 9000, 256
 
 
 @dataclass
@@ -36,7 +34,7 @@ class L2(Stats):
 @dataclass
 class WholeError(Stats):
     plain: L2
-    # Less the one ULP that a result under the format's normal range is off by rounding alone.
+    # The same, with each error less one subnormal ULP, which a tiny result loses by rounding.
     normal: L2
     # The same, without the outliers, whose size can hide any error in the rest.
     ordinary: L2
@@ -59,8 +57,8 @@ def _total(
 
     def work(span: Span) -> Merged:
         batches = reference.exact_values(span)
-        tallies = (measure(in_order.values(at, at + exact.size), exact) for at, exact in batches)
-        return reduce(lambda total, later: total.merge(later), tallies)
+        parts = (measure(in_order.values(at, at + exact.size), exact) for at, exact in batches)
+        return reduce(lambda total, later: total.merge(later), parts)
 
     workers = workers.reading([in_order, *reference.tensors])
     return workers.gather("measuring", work, reference.tasks())
@@ -68,12 +66,12 @@ def _total(
 
 def whole_error(reference: Reference, got: Tensor, workers: Workers) -> WholeError:
     fmt = reference.fmt
-    least_step = spacing(np.zeros(1, np.float32), fmt)
+    least_ulp = spacing(np.zeros(1, np.float32), fmt)
 
     def measure(values: Array, exact: Array) -> WholeError:
         expected = round_array(exact, fmt, reference.repeatable_rounding)
         d = Deviation(values.astype(np.float32, copy=False), exact, expected, fmt, True)
-        normal, size = (d.absolute - least_step).clip(0), norm(d.size)
+        normal, size = (d.absolute - least_ulp).clip(0), norm(d.size)
         is_ordinary = d.size <= outlier_bound(d.size)
         return WholeError(
             L2(norm(d.absolute), size),
@@ -96,10 +94,12 @@ def limited_error(
     if not report_options.has_max_error:
         return None
     drawn = reference.drawn.exact
-    rest = float(typical_sizes(np.where(np.abs(drawn) < _LEAST_MASK, drawn, 0)[None])[0])
-    # Where such values are the rule, they are no masks.
-    has_rest = bool((np.abs(drawn) < _LEAST_MASK).any())
-    least_mask = max(_LEAST_MASK, _TIMES_THE_REST * rest) if has_rest else math.inf
+    is_small = np.abs(drawn) < thresholds.MIN_MASK_SIZE
+    typical = float(typical_sizes(np.where(is_small, drawn, 0)[None])[0])
+    least_mask = max(thresholds.MIN_MASK_SIZE, thresholds.MIN_MASK_RATIO * typical)
+    if not is_small.any():
+        # Where all values are that large, they are no masks.
+        least_mask = math.inf
 
     def measure(values: Array, exact: Array) -> _WithAndWithoutMasks:
         is_mask = np.abs(exact) >= least_mask

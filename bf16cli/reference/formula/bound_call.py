@@ -1,4 +1,4 @@
-"""What the user asked to compute: a call on paired inputs, with the recipes that belong to it."""
+"""A call of a formula on its paired inputs, and the evaluations that can be made of it."""
 
 import math
 from collections.abc import Mapping
@@ -60,12 +60,14 @@ class BoundCall:
 
     @property
     def reference(self) -> Evaluation:
+        """The accurate form on the inputs as given, left in f64."""
         given = {"n": self.call.divisor.given} if self.call.divisor else {}
         parameters = tuple((dict(self.exact.parameters) | given).items())
         return replace(self.exact, input_rounding=None, parameters=parameters)
 
     @property
     def result(self) -> Evaluation:
+        """What the method gives, as stored in the format."""
         # A reduced loss's accumulator is that of its total.
         is_reached = self.call.ends_reduced or not self.call.reduction
         accumulator = self.method.accumulator if is_reached else None
@@ -154,7 +156,7 @@ def _elementwise_loop(
 
 
 def axis_of(op: Op, axis: int | None, shape: tuple[int, ...]) -> int | None:
-    """The one that is reduced, or None for all."""
+    """The axis that the op reduces, or None if it reduces all of them."""
     rank = max(len(shape), 1)
     if axis is None:
         usual = {Extent.LAST_AXIS: rank - 1, Extent.CLASSES: min(1, rank - 1)}

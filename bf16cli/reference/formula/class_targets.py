@@ -52,7 +52,7 @@ class _Classes:
             f" classes on axis {self.axis}, {noun} shape {shape_text(self.rows)}.{advice}"
         )
 
-    def spread(self, per_row: Tensor) -> Tensor:
+    def repeated(self, per_row: Tensor) -> Tensor:
         shape = (*self.shape[: self.axis], 1, *self.shape[self.axis + 1 :])
         return broadcast(replace(per_row, shape=shape), self.shape)
 
@@ -79,13 +79,13 @@ class _Classes:
         column = np.arange(self.count).reshape(-1, *[1] * (len(self.rows) - self.axis))
         classes = np.where(column == self.ignored, -1 - abs(self.ignored), column)
         every = broadcast(in_memory("classes", classes, ELEMENTS["int64"]), self.shape)
-        spread = self.spread(indexes)
+        repeated = self.repeated(indexes)
 
         def read(start: int, stop: int) -> Array:
-            is_class: Array = spread.values(start, stop) == every.read(start, stop)
+            is_class: Array = repeated.values(start, stop) == every.read(start, stop)
             return is_class
 
-        return replace(spread, element=ELEMENTS["bool"], read=read, has_shape=True, uncertainty=0)
+        return replace(repeated, element=ELEMENTS["bool"], read=read, has_shape=True, uncertainty=0)
 
     def divisor(self, indexes: Tensor, weight: Tensor | None, method: Method) -> Divisor:
         fmt, rounding = method.fmt, method.rounding
@@ -119,7 +119,7 @@ def _cross_entropy(
     if weight:
         tensors["w"] = replace(weight, shape=(weight.count,))
     if (grad := tensors.get("g")) and grad.count > 1:
-        tensors["g"] = classes.spread(classes.of_each_row(grad, "the gradient needs"))
+        tensors["g"] = classes.repeated(classes.of_each_row(grad, "the gradient needs"))
     divisor = _plain(math.prod(classes.rows))
     if target.shape == shape or (classes.count > 1 and fits(target, shape, logits.has_shape)):
         if ignored >= 0:

@@ -1,4 +1,4 @@
-"""The job of an op or a formula that works element by element."""
+"""The loop of an op or a formula that works element by element."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +15,9 @@ from bf16cli.reference.formula.loop import Batch, Evaluation, Gathered, Loop, Pl
 from bf16cli.stats.workers import tasks_of
 from bf16cli.tensors.tensor import CHUNK, Span, spans
 
-# Bounds the memory that the outputs of one batch take, when there are many recipes.
+# Bounds the memory that the outputs of one batch take, when there are many evaluations.
 _BATCH_VALUES = 16 * CHUNK
-# With more recipes, as `op` has, the arrays of a whole chunk overflow a core's own cache.
+# With more evaluations, as `op` has, the arrays of a whole chunk overflow a core's own cache.
 _CACHED_RECIPES = 2
 
 

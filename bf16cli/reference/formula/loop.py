@@ -1,4 +1,8 @@
-"""A job is paired inputs that can be cut into batches; a recipe is one way to compute on them."""
+"""The parts of the formula engine.
+
+A `Loop` holds paired inputs and cuts them into batches. An `Evaluation` is one way to compute a
+formula on them. A `Plan` is some evaluations, compiled for a loop.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -38,7 +42,7 @@ class Ending(Enum):
     RAW = auto()
     # f32 is all that error measures need, and is twice as quick.
     F32 = auto()
-    # The same, save where f32 would turn a result of finite inputs into zero or infinity.
+    # The same, except where f32 would turn a result of finite inputs into zero or infinity.
     F32_IF_HELD = auto()
 
 
@@ -73,7 +77,7 @@ class Batch:
 
     start: int
     inputs: Mapping[str, Array]
-    # The inputs as cast for the first recipe that casts them.
+    # The inputs as cast for the first evaluation that casts them.
     rounded: Mapping[str, Array]
     outputs: list[Array]
     stalls: list[Stall] = field(default_factory=list)
@@ -112,7 +116,7 @@ class Loop(ABC):
 
     @abstractmethod
     def narrowed(self, gathered: Gathered, chosen: Array) -> Gathered:
-        """Some of them, by their places among the positions."""
+        """Some of the gathered results, by their places among its positions."""
 
     @property
     def count(self) -> int:
@@ -133,13 +137,13 @@ class Loop(ABC):
 
     @property
     def axis_name(self) -> str:
-        """What places a result in a plot: the first input that varies with it."""
+        """The x axis of a plot: the first input that has a value for each result."""
         names = (name for name, t in self.tensors.items() if t.count == self.result_count)
         return next(names, "reference")
 
 
 class Plan(ABC):
-    """Recipes, compiled for a job. Each gives one output."""
+    """Evaluations, compiled for a loop. Each gives one output."""
 
     def __init__(self, loop: Loop, evaluations: Sequence[Evaluation], is_sampled: bool) -> None:
         self.loop, self._is_sampled = loop, is_sampled
@@ -157,7 +161,7 @@ class Plan(ABC):
             if evaluation.policy.rounding_model:
                 outputs.append(self._bounds(evaluation))
                 continue
-            # Recipes that differ only in what they ask for share their steps.
+            # Evaluations that differ only in their root share their steps.
             key = replace(evaluation, root=evaluations[0].root, ending=Ending.STORED)
             compilers[key] = compilers.get(key) or self._compiler(evaluation)
             outputs.append(self._ended(evaluation, compilers[key]))
@@ -168,7 +172,7 @@ class Plan(ABC):
 
     @abstractmethod
     def on(self, gathered: Gathered) -> list[Array]:
-        """The outputs at the gathered positions. No recipe may round stochastically."""
+        """The outputs at the gathered positions. No evaluation may round stochastically."""
 
     def _key(self, operand: Input, rounding: Rounding | None) -> str:
         """What the steps call an input that is cast so."""
@@ -225,7 +229,7 @@ class Plan(ABC):
         return [narrow_key(self._key(*cast), fmt) for cast in casts]
 
     def prepared(self, operand: Input, values: Array, start: int) -> dict[str, Array]:
-        """Checked, and then under each name that the steps have for it."""
+        """Checks an input's values, and returns them as given and as cast, by the steps' names."""
         self._check_domain(operand, values, start)
         fmt, arrays = self.loop.fmt, {operand.name: values}
         is_narrow = self.loop.tensors[operand.name].element.fmt is fmt

@@ -1,4 +1,4 @@
-"""The job of a reduction. Its axis is moved last, and it works on blocks of whole rows."""
+"""The loop of a reduction. Its axis is moved last, and it works on blocks of whole rows."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.ops.accumulators import Piece, Totals
 from bf16cli.ops.compiler import POSITION, ROW, Step
-from bf16cli.ops.program import Program, in_order, spread, tabulated
+from bf16cli.ops.program import Program, expanded, in_order, tabulated
 from bf16cli.reference.formula.loop import Batch, Evaluation, Gathered, Loop, Plan
 from bf16cli.stats.positions import distinct
 from bf16cli.stats.workers import tasks_of
@@ -113,11 +113,11 @@ class RowPlan(Plan):
     def _terms(self, program: Program, block: Span, totals: Totals) -> Iterator[Piece]:
         for piece in self._pieces(block):
             shape, start = piece[POSITION].shape, int(piece[POSITION].flat[0])
-            yield [spread(terms, shape) for terms in self._run(program, piece, totals)], start
+            yield [expanded(terms, shape) for terms in self._run(program, piece, totals)], start
 
     def _flat(self, outputs: list[Array], shape: tuple[int, ...]) -> list[Array]:
         shape = (shape[0], 1) if self.loop.gives_one_per_row else shape
-        return [spread(values, shape).ravel() for values in outputs]
+        return [expanded(values, shape).ravel() for values in outputs]
 
     def batches(self, span: Span) -> Iterator[Batch]:
         loop = self.loop

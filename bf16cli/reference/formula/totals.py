@@ -1,4 +1,4 @@
-"""The job of a loss that has a value for each row, and is reduced to one number."""
+"""The loop of a loss that has a value for each row, and is reduced to one number."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

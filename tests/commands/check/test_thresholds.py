@@ -447,6 +447,26 @@ def errors_of_this_size_measure_the_accumulator(size):
     return has_effective_bits(both_ways((32, 32), 1024, size))
 
 
+# --- Masks, which `max_error` leaves out ---
+
+
+def counts_as_a_mask(size, typical):
+    """The other values are 10% off, which only shows in `max_error` if the large ones are masks."""
+    reference = cast(np.where(np.arange(256) % 4 == 0, -size, typical))
+    got = np.where(reference < 0, reference, cast(1.1 * reference))
+    return not bf16cli.compare(got, reference, max_error=0.01, dtype="bf16").passed
+
+
+@case("MIN_MASK_SIZE", (8704, 9216), moved=(8500, 9500))
+def a_value_this_large_is_a_mask(size):
+    return counts_as_a_mask(size, 1)
+
+
+@case("MIN_MASK_RATIO", (240, 272), moved=(220, 290))
+def a_value_so_many_times_the_others_is_a_mask(ratio):
+    return counts_as_a_mask(64 * ratio, 64)
+
+
 test_the_answer_depends_on_the_threshold, test_every_threshold_has_a_case = threshold_tests(
     thresholds, case.all
 )
