@@ -1,8 +1,12 @@
-"""What an output is held to: a stream of references, and an allowance around them."""
+"""The interface that says what the right answer is, whatever the computation.
+
+A `Reference` gives the right values in batches, for one pass over a whole output. At chosen
+positions it gives a `ReferenceSample`, which says how a kernel's values could have come about.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field
 from enum import IntEnum
 from functools import cached_property
@@ -11,49 +15,96 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.rounding import Rounding
+from bf16cli.reference import thresholds
 from bf16cli.report.records import Finding, Subject
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor
 
 
 class ErrorClass(IntEnum):
-    """The least that must be granted to account for an element's value."""
+    """The most innocent explanation of an element's value. A later class is a worse one."""
 
+    # It is the correctly rounded reference.
     EXPECTED = 0
-    # What f32 arithmetic does in any kernel.
+    # The f32 arithmetic of any kernel can give it.
     NOISE = 1
+    # It errs about as much as a result that the user trusts.
     AS_BASELINE = 2
-    # The habits of the frameworks' own kernels.
+
+    # The next five are known behaviours of the frameworks' own kernels.
+    # At a kink, a NaN or an infinity, it is another of the values that are in use.
     CONVENTION = 3
+    # A common formula gives it, which cancels or overflows in f32.
     F32_FORMULA = 4
+    # A subnormal f32 value became zero.
     FLUSHED = 5
+    # A constant was rounded to the output's format.
     ROUNDED_CONSTANT = 6
+    # Intermediate results were rounded to the output's format.
     ROUNDED_STEPS = 7
-    # One step from any of those. Many such are a fault if they lean one way.
+
+    # It is one ULP from any of those. That passes, unless many such errors go one way.
     ONE_STEP_OUTSIDE = 8
     OUTSIDE = 9
 
 
-# Under 16 results, chance can put all errors on one side (once in 30,000 outputs), so they show
-# neither noise nor bias. They may then err by 4 roundings, each of half an epsilon at worst. In
-# bf16 that is 1.6%, the tolerance of torch.testing.assert_close.
-FEW_RESULTS, EPSILONS_OF_FEW = 16, 2
+@fast_dataclass(kw_only=True)
+class Sampling:
+    """How to visit the elements of an output, given what their references cost."""
+
+    # A sample is drawn in runs of this many neighbouring elements, and holds at most so many runs.
+    run_length: int = 256
+    max_runs: int = 512
+    # How many runs may be classified at once, within the memory that a worker has.
+    max_classified_runs: int = 128
+    # Whether a reference is cheap to compute a second time. If not, there is only one pass, and
+    # each batch's elements are classified at once, by its own `sample_at`.
+    is_cheap_to_repeat: bool = True
+
+
+@fast_dataclass(kw_only=True)
+class BoundTraits:
+    """What an error bound is like, and so which other tests the errors inside it must pass."""
+
+    # The mean error, in ULP, that a correct kernel may have beyond that of the frameworks' kernels.
+    # It is infinite where a correct kernel's bias may fill the bound.
+    max_bias: float = field(default_factory=lambda: thresholds.MAX_BIAS)
+    # A part of the output that errs by under this share of its values may just be noisier than the
+    # rest. It is 0 where each result is known to about a ULP, so that any clear error is evidence.
+    min_region_error: float = 0.0
+    # Whether the bound is so sure that an element fails even if it is only one ULP outside it.
+    is_certain: bool = False
+    # Whether the bound is a worst case of rounded intermediate results, which then excuse a large
+    # error only if the rest of the output shows such rounding too.
+    needs_visible_rounding: bool = True
+    # Whether the bound follows the op's own roundings, so that the errors inside it may all go one
+    # way, as they do after a rounded constant.
+    excuses_one_sided_errors: bool = True
+    # Whether the bound is only guessed from the output's own noise. A failure that looks like more
+    # of that noise may then be the rounding of a long computation.
+    is_guessed: bool = False
+    # Why a correct kernel's results differ, if f32 arithmetic is not all of it.
+    noise_message: str = ""
 
 
 @fast_dataclass
 class ReferenceBatch:
-    """Consecutive ones. An input is an array of their length, or of one value."""
+    """The references of consecutive elements, of which the first has the position `start`."""
 
     start: int
     reference: Array
     # The reference as the output should hold it. None if that is just the nearest value.
     expected: Array | None
+    # The inputs as given, and as the kernel casts them. Each has a value for each element, or one
+    # value for all.
     inputs: Mapping[str, Array] = field(default_factory=dict)
     rounded: Mapping[str, Array] = field(default_factory=dict)
+    # Does what `Reference.at` does for positions in this batch, from what is already computed.
+    sample_at: "Callable[[Array], ReferenceSample] | None" = None
 
 
 class ReferenceSample(ABC):
-    """A standard at some positions."""
+    """A reference at some positions. Each array that it takes or gives has an entry for each."""
 
     positions: Array
 
@@ -64,11 +115,11 @@ class ReferenceSample(ABC):
 
     @abstractmethod
     def error_classes(self, got: Array) -> Array:
-        """The class of each value's error, were it not the expected one."""
+        """The `ErrorClass` of each value, on the assumption that it is not the expected one."""
 
     @cached_property
     def baseline(self) -> Array | None:
-        """A trusted result, whose errors then take the place of the format's as the measure."""
+        """A trusted result, if there is one. Errors are then measured against its errors."""
         return None
 
     @property
@@ -78,80 +129,71 @@ class ReferenceSample(ABC):
 
     @property
     def identities(self) -> Array:
-        """Equal where two elements are the same problem, and so have the same error."""
+        """A key that is equal for elements with the same inputs, which a kernel treats alike."""
         return self.exact
 
     @property
     def rows(self) -> Array:
-        """Equal where two elements may share a rounding, such as that of a softmax's sum."""
+        """A key that is equal for elements that may share a rounding, as of a softmax's sum."""
         return self.positions
 
     @property
     def noise(self) -> Array | float:
-        """The most that a kernel's own rounding adds to a mistake, if that is known."""
+        """The most by which a right fault model can miss the output, if that is known."""
         return math.inf
 
     def expected(self, reference: "Reference") -> Array:
-        """A stochastic draw belongs to a stream of batches, so here it is the nearest value."""
+        """The values that the output should hold. For stochastic rounding they are the nearest."""
         return round_array(self.exact, reference.fmt, reference.repeatable_rounding)
 
     def error_units(self, fmt: Format) -> Array:
-        """What a sound kernel's error at each position is in proportion to."""
+        """A scale for each element, to which a correct kernel's error there is proportional."""
         return spacing(self.exact, fmt)
 
     def bias_units(self, fmt: Format) -> Array:
-        """About what a sound kernel errs at each position, and no less than a step."""
+        """About how much a correct kernel errs at each element, and at least one ULP."""
         return self.error_units(fmt)
 
     def framework_results(self) -> Iterator[Array]:
-        """The values that their own kernels give, where those are known to the bit."""
+        """The results of the frameworks' own kernels, where those are known to the bit."""
         return iter(())
 
     def biased_framework_results(self) -> Iterator[Array]:
-        """Results that have as much of a bias as a sound kernel may."""
+        """Results that have as much of a bias as a correct kernel may have."""
         return self.framework_results()
 
     def usual_in(self, error_class: ErrorClass, got: Array) -> str | None:
-        """The frameworks that have this habit."""
+        """Names the frameworks whose kernels make errors of this class, if they are known."""
         return None
 
 
 class Reference(ABC):
+    # What is computed, as the report gives it.
     subject: Subject
+    # The output's format, and how results are rounded to it.
     fmt: Format
     rounding: Rounding
+    # Positions count the elements in this order, which is the quickest to compute them in.
     order: Order
-    # What it reads.
+    # The tensors that it reads.
     tensors: list[Tensor]
-    # What places an element in a plot or a region.
+    sampling: Sampling
+    bound: BoundTraits
+    # The input by which plots and ranges of values order the elements.
     axis_name = "reference"
-    # How else an output that is not of the format may have come about.
+    # Further advice for an output that holds values which its format does not have.
     other_mix_up = ""
-    # Without the op, only the errors' size suggests what is rounding.
-    knows_the_op = True
-    # The mean error, in steps, that the allowance may hide beyond that of the frameworks' kernels.
-    # Infinite where a sound kernel's bias may fill the allowance.
-    most_bias = 0.1
-    # A part that errs by under this share of its values may only be noisier than the rest, and not
-    # misplaced. Where each result is known to about a step, any clear error is evidence.
-    most_noise = 0.0
-    # Why a sound kernel's results differ, if f32 arithmetic is not all of it.
-    noise_message = ""
-    # Whether the allowance is so sure that an error of one step beyond it fails by itself.
-    holds_each_step = False
-    # A sample is drawn in stretches of this many outputs, and may hold this many stretches.
-    run_length, most_sampled_runs = 256, 512
-    # Whether elements can be graded after their batch has passed, and how many stretches at once.
-    can_classify_later, most_classified_runs = True, 128
 
     @abstractmethod
-    def tasks(self) -> list[Span]: ...
+    def tasks(self) -> list[Span]:
+        """Divides the work into parts, which may run at the same time."""
 
     @abstractmethod
-    def batches(self, span: Span) -> Iterator[ReferenceBatch]: ...
+    def batches(self, span: Span) -> Iterator[ReferenceBatch]:
+        """The references of one task, in order."""
 
     def exact_values(self, span: Span) -> Iterator[tuple[int, Array]]:
-        """The references alone, each batch with its first position."""
+        """The same without the expected values, each batch after its first position."""
         return ((batch.start, batch.reference) for batch in self.batches(span))
 
     @abstractmethod
@@ -159,8 +201,9 @@ class Reference(ABC):
 
     @property
     def repeatable_rounding(self) -> Rounding:
+        """The rounding, or rounding to nearest if it is stochastic. Only batches repeat a draw."""
         return self.rounding.for_inputs() if self.rounding.is_random else self.rounding
 
     def findings(self, mismatches: int) -> list[Finding]:
-        """What there is to say of the standard itself."""
+        """What there is to say of the reference itself."""
         return []

@@ -1,7 +1,7 @@
-"""`check` of a matmul or an attention: the standard is the f64 result, with room for f32 sums."""
+"""The reference of a matmul or an attention: the f64 result, with an error bound for f32 sums."""
 
 import math
-import threading
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Generic
@@ -11,8 +11,16 @@ import numpy as np
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.ops import bounds
+from bf16cli.reference import thresholds
 from bf16cli.reference.attention import Attention, QueryBlock, cast_softmax, flash
-from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch, ReferenceSample
+from bf16cli.reference.base import (
+    BoundTraits,
+    ErrorClass,
+    Reference,
+    ReferenceBatch,
+    ReferenceSample,
+    Sampling,
+)
 from bf16cli.reference.blocked import BoundedResult, Contraction, Piece, replayed
 from bf16cli.reference.matmul import Matmul, Terms
 from bf16cli.reference.method import Method
@@ -20,8 +28,8 @@ from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, spans
 
-# The size of the random sample that tells of the whole output, such as its effective bits.
-DRAWN = 8192
+# The size of the random sample that stands for the whole output, as in its effective bits.
+RANDOM_SAMPLE_SIZE = 8192
 
 
 class ContractionSample(ReferenceSample, Generic[Piece]):
@@ -41,15 +49,16 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
 
     @property
     def noise(self) -> Array:
-        noise: Array = 2 * self.error_units(self.reference.fmt)
+        noise: Array = thresholds.REPLAY_NOISE * self.error_units(self.reference.fmt)
         return noise
 
     def run(self, way: Callable[[Piece], Array]) -> Array:
+        """The sampled results, as another way to compute them gives them."""
         return replayed(way, self.contraction.pieces(self.positions), self.positions.size)
 
     @property
     def has_loose_bound(self) -> bool:
-        """Whether a mistake that stays inside the room can be told from a sound kernel's noise."""
+        """Whether the bound is so far above a correct kernel's noise that it can hide a fault."""
         return True
 
     def framework_values(self) -> Iterator[Array]:
@@ -59,32 +68,34 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
     def framework_results(self) -> Iterator[Array]:
         return (round_array(values, self.reference.fmt) for values in self.framework_values())
 
-    def _stored(self, *ends: Array, error_bound: Array | float = 0) -> Array:
-        """The range of values that lie between the ends, or within `room` of them, once rounded."""
+    def error_classes(self, got: Array) -> Array:
+        within_bound = self._stored_range(self.exact, error_bound=self.bounded.error_bound)
+        error_classes = np.full(got.size, ErrorClass.NOISE)
+        if (at := np.flatnonzero(~bounds.holds(within_bound, got))).size:
+            masks = self._known_behaviours(at, got[at])
+            error_classes[at] = np.select(list(masks.values()), list(masks), ErrorClass.OUTSIDE)
+        return error_classes
+
+    def _known_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
+        """For each behaviour of a framework, a mask of the values `got` that it can give.
+
+        They are those of the sampled elements `at`, which all lie outside the error bound.
+        """
+        # A sum with an infinite term may end as inf or as NaN, depending on a kernel's padding.
+        is_not_finite = ~np.isfinite(got) & ~np.isfinite(self.bounded.conventional[at])
+        return {ErrorClass.CONVENTION: is_not_finite}
+
+    def _stored_range(self, *ends: Array, error_bound: Array | float = 0) -> Array:
+        """What the output can hold for a value between the ends, or within the bound of them."""
         reached = bounds.widened(bounds.spanning(ends), 0, error_bound)
         return bounds.rounded(reached, self.reference.fmt, self.reference.rounding)
-
-    def _habits(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
-        """Which of the elements `at`, all beyond the room, some framework would give too."""
-        # A sum with an infinite term may end as inf or as NaN, depending on a kernel's padding.
-        return {
-            ErrorClass.CONVENTION: ~np.isfinite(got) & ~np.isfinite(self.bounded.conventional[at])
-        }
-
-    def error_classes(self, got: Array) -> Array:
-        is_noise = bounds.holds(self._stored(self.exact, error_bound=self.bounded.error_bound), got)
-        error_classes, at = np.full(got.size, ErrorClass.NOISE), np.flatnonzero(~is_noise)
-        if at.size:
-            habits = self._habits(at, got[at])
-            error_classes[at] = np.select(list(habits.values()), list(habits), ErrorClass.OUTSIDE)
-        return error_classes
 
     def error_units(self, fmt: Format) -> Array:
         return np.fmax(spacing(self.exact, fmt), self.bounded.error_bound)
 
     def bias_units(self, fmt: Format) -> Array:
-        # The room is six standard deviations or more.
-        return np.fmax(spacing(self.exact, fmt), self.bounded.error_bound / 6)
+        deviations = self.bounded.error_bound / thresholds.SIGMAS_IN_BOUND
+        return np.fmax(spacing(self.exact, fmt), deviations)
 
 
 class MatmulSample(ContractionSample[Terms]):
@@ -95,15 +106,16 @@ class MatmulSample(ContractionSample[Terms]):
             bias = self.contraction.bias_at(self.positions)
             yield round_array(self.exact - bias, self.reference.fmt) + bias
 
-    def _habits(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
-        habits = super()._habits(at, got)
+    def _known_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
+        masks = super()._known_behaviours(at, got)
         if self.contraction.has_bias and self.reference.fmt is not F32:
             # Eager x @ w + b rounds the product, and then the sum.
             bias = self.contraction.bias_at(self.positions[at])
-            product = self._stored(self.exact[at] - bias, error_bound=self.bounded.error_bound[at])
+            error_bound = self.bounded.error_bound[at]
+            product = self._stored_range(self.exact[at] - bias, error_bound=error_bound)
             ends = [(product[end] + bias).astype(np.float32) for end in ("low", "high")]
-            habits[ErrorClass.ROUNDED_STEPS] = bounds.holds(self._stored(*ends), got)
-        return habits
+            masks[ErrorClass.ROUNDED_STEPS] = bounds.holds(self._stored_range(*ends), got)
+        return masks
 
     def usual_in(self, error_class: ErrorClass, got: Array) -> str | None:
         return "PyTorch and JAX" if error_class is ErrorClass.ROUNDED_STEPS else None
@@ -114,98 +126,122 @@ class AttentionSample(ContractionSample[QueryBlock]):
 
     @property
     def has_loose_bound(self) -> bool:
-        # Without rounded weights, the room is little more than the f32 noise of the scores.
+        # Without rounded weights, the bound is little more than the f32 noise of the scores.
         return self.contraction.weights_format(self.reference.fmt) is not F32
 
     def framework_values(self) -> Iterator[Array]:
         narrow = self.contraction.weights_format(self.reference.fmt)
         return (self.run(partial(way, narrow)) for way in (flash, cast_softmax))
 
-    def _in_rows(self, name: str, test: Callable[[Array], Any], at: Array) -> Array:
-        """For each of the elements `at`, whether its row of that operand meets the test."""
-        rows, row_of = np.unique(self.positions[at] // self.contraction.width, return_inverse=True)
-        return test(self.contraction.rows(name, rows))[row_of] if at.size else np.zeros(0, bool)
-
-    def _habits(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
-        habits, mean = super()._habits(at, got), self.bounded.conventional[at]
+    def _known_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
+        masks, exact = super()._known_behaviours(at, got), self.exact[at]
         # A query that sees no key may give the mean of V, with the error of rounded weights.
-        is_mean = np.abs(got - mean) <= 4 * self.reference.fmt.epsilon * np.abs(mean) + 2.0**-20
-        habits[ErrorClass.CONVENTION] |= is_mean & (self.exact[at] == 0) & (mean != 0)
-        # Over a few keys, PyTorch takes a query that holds a NaN for one that sees no key.
-        is_zero = (got == 0) & np.isnan(self.exact[at])
-        is_zero[is_zero] = self._in_rows("q", lambda q: np.isnan(q).any(axis=1), at[is_zero])
-        habits[ErrorClass.CONVENTION] |= is_zero
+        mean = self.bounded.conventional[at]
+        share = thresholds.MEAN_OF_V_EPSILONS * self.reference.fmt.epsilon
+        is_mean = np.abs(got - mean) <= share * np.abs(mean) + thresholds.MEAN_OF_V_NOISE
+        masks[ErrorClass.CONVENTION] |= is_mean & (exact == 0) & (mean != 0)
+        # With only a few keys, PyTorch treats a query that holds a NaN as one that sees no key.
+        is_zero = (got == 0) & np.isnan(exact)
+        is_zero[is_zero] = self._row_has("q", np.isnan, at[is_zero])
+        masks[ErrorClass.CONVENTION] |= is_zero
         if "mask" in self.contraction.given and self.contraction.given["mask"].element.is_float:
             # JAX gives NaN for a row of -inf. No framework does so for a mask of booleans.
-            is_nan = np.isnan(got) & (self.exact[at] == 0)
-            is_nan[is_nan] = self._in_rows("mask", lambda m: np.isneginf(m).all(axis=1), at[is_nan])
-            habits[ErrorClass.CONVENTION] |= is_nan
-        return habits
+            is_nan = np.isnan(got) & (exact == 0)
+            is_nan[is_nan] = ~self._row_has("mask", lambda mask: mask != -np.inf, at[is_nan])
+            masks[ErrorClass.CONVENTION] |= is_nan
+        return masks
+
+    def _row_has(self, name: str, test: Callable[[Array], Array], at: Array) -> Array:
+        """For each sampled element `at`, whether its row of that operand has such a value."""
+        if not at.size:
+            return np.zeros(0, bool)
+        rows, row_of = np.unique(self.rows[at], return_inverse=True)
+        return np.asarray(test(self.contraction.rows(name, rows)).any(axis=1))[row_of]
 
 
 class ContractionReference(Reference):
-    holds_each_step = True
-    # Each sampled result is replayed term by term, so the sample is small.
-    run_length, most_sampled_runs = 16, 192
-    # A band's room is dropped when the next band begins, so no element can wait to be graded.
-    can_classify_later = False
+    # A fault model replays each sampled result term by term, so the sample is small.
+    sampling = Sampling(run_length=16, max_runs=192, is_cheap_to_repeat=False)
 
     def __init__(self, contraction: Contraction[Any], method: Method) -> None:
         self.contraction, self.fmt, self.rounding = contraction, method.fmt, method.rounding
         self.subject, self.order = contraction.subject(method), Order.plain(contraction.shape)
         self.tensors = list(contraction.operands.values())
-        self._sample_class = MatmulSample if isinstance(contraction, Matmul) else AttentionSample
-        # A tensor core's f32 sum truncates, so a room that is for such sums may all be a bias.
-        if self.fmt is F32 or isinstance(contraction, Matmul):
-            self.most_bias = math.inf
-        if isinstance(contraction, Attention):
-            # Many faults spare the first queries, which see a single block of keys.
-            self.most_noise = stats_thresholds.DAMAGED_ERROR
-            narrow = contraction.weights_format(self.fmt)
-            if narrow is not F32:
-                self.noise_message = (
-                    f"The errors are no larger than those of weights rounded to {narrow.name}, as"
-                    " in flash attention. That is normal."
-                )
-        # By thread, the first position and the reach of the band that it is judging.
-        self._bands: dict[int, tuple[int, BoundedResult]] = {}
-        # The last excerpt that was computed. Most later ones are parts of it.
-        self._last: ContractionSample[Any] | None = None
-        self.drawn = self.at(contraction.drawn(DRAWN))
+        self.bound = self._bound_traits()
+        # The last sample that had to be computed. Most later ones are parts of it.
+        self._computed: ContractionSample[Any] | None = None
+        self.random_sample = self.at(contraction.drawn(RANDOM_SAMPLE_SIZE))
+
+    @abstractmethod
+    def _bound_traits(self) -> BoundTraits: ...
+
+    @abstractmethod
+    def _sample(self, positions: Array, bounded: BoundedResult) -> ContractionSample[Any]: ...
 
     def tasks(self) -> list[Span]:
         return self.contraction.bands()
 
     def batches(self, span: Span) -> Iterator[ReferenceBatch]:
-        first, worker = span[0] * self.contraction.width, threading.get_ident()
-        bounded = self.contraction.bounded(self.contraction.block_of(span), self.fmt)
-        bounded = BoundedResult(*(part.ravel() for part in bounded))
-        self._bands[worker] = first, bounded
-        for start, stop in spans(0, bounded.exact.size):
-            exact = bounded.exact[start:stop]
+        first = span[0] * self.contraction.width
+        of_block = self.contraction.bounded(self.contraction.block_of(span), self.fmt)
+        band = BoundedResult(*(part.ravel() for part in of_block))
+
+        def sample_at(positions: Array) -> ContractionSample[Any]:
+            return self._sample(positions, _picked(band, positions - first))
+
+        for start, stop in spans(0, band.exact.size):
+            exact = band.exact[start:stop]
             expected = round_array(exact, self.fmt, self.rounding, first + start)
             reference = exact if self.fmt is F32 else exact.astype(np.float32)
-            yield ReferenceBatch(first + start, reference, expected)
-        del self._bands[worker]
+            yield ReferenceBatch(first + start, reference, expected, sample_at=sample_at)
 
     def exact_values(self, span: Span) -> Iterator[tuple[int, Array]]:
         contraction = self.contraction
         yield span[0] * contraction.width, contraction.exact(contraction.block_of(span)).ravel()
 
-    def _covering(self, positions: Array) -> ContractionSample[Any]:
-        if not self._last or not np.isin(positions, self._last.positions).all():
-            rising = np.unique(positions)
-            parts = self.contraction.gathered(
-                partial(self.contraction.bounded, fmt=self.fmt), rising
-            )
-            self._last = self._sample_class(self, rising, BoundedResult(*parts))
-        return self._last
-
     def at(self, positions: Array) -> ContractionSample[Any]:
-        if band := self._bands.get(threading.get_ident()):
-            first, known = band
-            picks = positions - first
-        else:
-            covering = self._covering(positions)
-            known, picks = covering.bounded, covering.positions.searchsorted(positions)
-        return self._sample_class(self, positions, BoundedResult(*(part[picks] for part in known)))
+        known = self._computed
+        if not known or not np.isin(positions, known.positions).all():
+            rising = np.unique(positions)
+            bounded = partial(self.contraction.bounded, fmt=self.fmt)
+            parts = self.contraction.gathered(bounded, rising)
+            known = self._computed = self._sample(rising, BoundedResult(*parts))
+        picks = known.positions.searchsorted(positions)
+        return self._sample(positions, _picked(known.bounded, picks))
+
+
+def _picked(bounded: BoundedResult, picks: Array) -> BoundedResult:
+    return BoundedResult(*(part[picks] for part in bounded))
+
+
+class MatmulReference(ContractionReference):
+    contraction: Matmul
+
+    def _bound_traits(self) -> BoundTraits:
+        # A tensor core's f32 sum truncates, so the bound for such sums may be all bias.
+        return BoundTraits(is_certain=True, max_bias=math.inf)
+
+    def _sample(self, positions: Array, bounded: BoundedResult) -> MatmulSample:
+        return MatmulSample(self, positions, bounded)
+
+
+class AttentionReference(ContractionReference):
+    contraction: Attention
+
+    def _bound_traits(self) -> BoundTraits:
+        narrow = self.contraction.weights_format(self.fmt)
+        message = (
+            f"The errors are no larger than those of weights rounded to {narrow.name}, as in flash"
+            " attention. That is normal."
+        )
+        return BoundTraits(
+            is_certain=True,
+            # In f32 the truncating sums of tensor cores show, as they do in a matmul.
+            max_bias=math.inf if self.fmt is F32 else thresholds.MAX_BIAS,
+            # Many faults spare the first queries, which see a single block of keys.
+            min_region_error=stats_thresholds.DAMAGED_ERROR,
+            noise_message="" if narrow is F32 else message,
+        )
+
+    def _sample(self, positions: Array, bounded: BoundedResult) -> AttentionSample:
+        return AttentionSample(self, positions, bounded)

@@ -84,12 +84,10 @@ class ContractionComputation(Computation):
     def suitable(self, workers: Workers) -> Workers:
         return workers.beside_blas()
 
-    @cached_property
+    @property
+    @abstractmethod
     def reference(self) -> "ContractionReference":
-        # `op` needs no error bound, and `check` no emulation, so each is loaded on demand.
-        from bf16cli.reference.contraction import ContractionReference
-
-        return ContractionReference(self._contraction, self.method)
+        """`op` needs no error bound, and `check` no emulation, so each is loaded on demand."""
 
     def emulation(self, probes: Mapping[str, Evaluation], has_alternatives: bool) -> "Emulation":
         from bf16cli.reference.contraction_emulation import ContractionEmulation
@@ -143,7 +141,7 @@ class ContractionComputation(Computation):
         return True
 
     def typical_error_bound(self) -> tuple[float, float] | None:
-        exact, error_bound, _ = self.reference.drawn.bounded
+        exact, error_bound, _ = self.reference.random_sample.bounded
         has_terms = np.isfinite(exact) & (error_bound > _EMPTY_SUM_BOUND)
         if not has_terms.any():
             return None
@@ -166,11 +164,18 @@ class MatmulComputation(ContractionComputation):
     def _uncast(self) -> Matmul:
         return bind_matmul(self.inputs, self.transposes_b)
 
+    @cached_property
+    def reference(self) -> "ContractionReference":
+        from bf16cli.reference.contraction import MatmulReference
+
+        return MatmulReference(self._contraction, self.method)
+
     def shapes_of_empty_result(self) -> list[tuple[int, ...]]:
         return self._empty_shapes(self.transposes_b)
 
     def sums_of_products(self) -> SumsOfProducts:
-        matmul, sample = self._uncast.casting(self._cast_names, self.fmt), self.reference.drawn
+        matmul = self._uncast.casting(self._cast_names, self.fmt)
+        sample = self.reference.random_sample
         (norms,) = matmul.gathered(lambda block: [matmul.norms(block)], sample.positions)
         sums = sample.exact - matmul.bias_at(sample.positions)
         return SumsOfProducts(sample.positions, sample.exact, sums, norms, matmul.depth)
@@ -186,6 +191,12 @@ class AttentionComputation(ContractionComputation):
     @cached_property
     def _uncast(self) -> Attention:
         return bind_attention(self.inputs, self.scale, self.is_causal)
+
+    @cached_property
+    def reference(self) -> "ContractionReference":
+        from bf16cli.reference.contraction import AttentionReference
+
+        return AttentionReference(self._contraction, self.method)
 
     def shapes_of_empty_result(self) -> list[tuple[int, ...]]:
         return self._empty_shapes(is_transposed=False)

@@ -1,8 +1,13 @@
-"""`compare`: the standard is a reference tensor, and the allowance is the noise that shows."""
+"""The reference of `compare`: a given tensor, whose error bound is the noise that the output shows.
+
+A sum that cancels errs as much as its neighbours that do not. So errors are measured against an
+element's size: its reference, or the typical magnitude in its row if that is larger.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +17,17 @@ from bf16cli.formats.encoding import is_far
 from bf16cli.formats.rounding import Rounding
 from bf16cli.ops import bounds
 from bf16cli.ops.op import Compute
-from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch, ReferenceSample
-from bf16cli.reference.noise import F32_NOISE, ShownNoise
+from bf16cli.reference import thresholds
+from bf16cli.reference.base import (
+    BoundTraits,
+    ErrorClass,
+    Reference,
+    ReferenceBatch,
+    ReferenceSample,
+    Sampling,
+)
+from bf16cli.reference.noise import ShownNoise, shown_noise
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Baseline, Finding, Subject
 from bf16cli.stats.positions import distinct, drawn
 from bf16cli.stats.typical_size import column_factors, neighbourhoods, row_length, typical_sizes
@@ -21,35 +35,18 @@ from bf16cli.stats.workers import tasks_of
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import CHUNK, LONG_CHUNK, Span, Tensor, spans
 
-# What f32 may lose where no other element shows it, as when 1 + erf(x) cancels in GELU's tail: 8
-# roundings of an x that is 4 times the row's size.
-_UNSHOWN_NOISE = 2.0**-19
-# Flash attention and the norms' gradients round a few intermediate results as large as the row's.
-_ROUNDED_EPSILONS = 3
-# In f32, a gradient or an interpolation errs up to this share. Inputs cut to tf32 err 8 times more.
-_F32_STEPS = 2.0**-13
-# A row that is small because it cancels errs as the others do. Garbage errs by its whole size.
-_MOST_OF_A_SMALL_ROW = 1 / 2
-# A row under this share of a large row's size counts as small.
-_SMALL_ROW = 1 / 4
-# What an f64 reference leaves of a sum that is 0.
-_F64_NOISE = 2.0**-40
-# Fewer rows tell little of a column.
-_FEWEST_ROWS = 8
-# The noise is measured in so many runs of so many neighbours. An element's size comes from its row,
-# so scattered elements would each need a read.
-_RUNS = _RUN_LENGTH = 256
+# The noise is measured in so many runs of neighbours. An element's size comes from its row, so
+# scattered elements would each need a read of their own.
+_NOISE_RUNS = 256
+# How many rows are read to find the `Scales`.
+_SCALE_ROWS = 32
 
 
-def _narrow_reference(reference: Tensor, fmt: Format) -> list[Finding]:
-    stored = reference.narrow_format
-    if not stored or fmt is not F32:
-        return []
-    message = (
-        f"The reference is {stored.name}, and so coarser than the f32 output. The output under test"
-        " comes first: swap them, or give a wider reference."
-    )
-    return [Finding("narrow-reference", reference.count, message)]
+class Scales(NamedTuple):
+    # The typical magnitude in one of the tensor's larger rows. It is 0 if there are too few rows.
+    large_row: float
+    # How many times larger each column is than the rest of its row, and at least 1.
+    column_factors: Array
 
 
 class TensorSample(ReferenceSample):
@@ -62,54 +59,52 @@ class TensorSample(ReferenceSample):
 
     @cached_property
     def sizes(self) -> Array:
-        """A sum that cancels errs as much as its neighbours, which do not."""
-        around, which = neighbourhoods(self.positions, self.tensor.shape)
-        rows = self.tensor.take(around.ravel()).reshape(around.shape)
-        overall, factors = self._reference.scales
-        typical = typical_sizes(rows)
+        neighbours, row_of = neighbourhoods(self.positions, self.tensor.shape)
+        typical = typical_sizes(self.tensor.take(neighbours.ravel()).reshape(neighbours.shape))
+        large_row, factors = self._reference.scales
         # A whole row may cancel, as the first query's gradient does in causal attention.
-        typical[typical <= _F64_NOISE * overall] = overall
-        around = typical[which] * factors[self.positions % factors.size]
-        sizes: Array = np.maximum(np.abs(self.exact), around)
+        typical[typical <= thresholds.F64_NOISE * large_row] = large_row
+        of_row = typical[row_of] * factors[self.positions % factors.size]
+        sizes: Array = np.maximum(np.abs(self.exact), of_row)
         return sizes
 
     @property
     def rows(self) -> Array:
         return self.positions // row_length(self.tensor.shape)
 
-    def _shown(self) -> Array:
-        """The errors that the noise in the rest of the output accounts for."""
-        return self._reference.noise.allowed(self.exact, self.sizes)
-
-    def _shown_in_large_rows(self) -> Array:
-        """The same, if this row is small only because it cancels."""
-        overall = np.maximum(self._reference.scales[0], self.sizes)
-        return self._reference.noise.allowed(self.exact, overall)
+    def error_classes(self, got: Array) -> Array:
+        is_near = ~is_far(got, self.expected(self._reference), self._reference.fmt)
+        is_noise = self._is_f32_noise(got, is_near)
+        return np.where(is_noise, ErrorClass.NOISE, self._beyond_noise(got, is_near | is_noise))
 
     def _is_f32_noise(self, got: Array, is_near: Array) -> Array:
+        """`is_near` masks the values that are at most one ULP from the expected one."""
         reference, exact = self._reference, self.exact
 
-        def holds(error_bound: Array) -> Array:
+        def is_within(error_bound: Array) -> Array:
             reached = bounds.widened(bounds.spanning([exact]), 0, error_bound)
             return bounds.holds(bounds.rounded(reached, reference.fmt, reference.rounding), got)
 
-        # On an exact tie, the way that it goes is the cast's doing.
+        # Which way an exact tie goes depends on the kernel's cast, and is not noise.
         is_tie = np.abs(exact - self.expected(reference)) == spacing(exact, reference.fmt) / 2
-        is_noise = holds(F32_NOISE * self.sizes * ~(is_tie & is_near))
-        is_sure = is_near | holds(_UNSHOWN_NOISE * self.sizes)
-        if (is_noise & ~is_sure).any():
-            is_sure |= holds(self._shown())
-        return is_noise & is_sure
+        may_be_noise = is_within(thresholds.F32_NOISE * self.sizes * ~(is_tie & is_near))
+        # A larger error of that kind counts only if the rest of the output shows it too.
+        is_credible = is_near | is_within(thresholds.UNSHOWN_F32_NOISE * self.sizes)
+        if (may_be_noise & ~is_credible).any():
+            is_credible |= is_within(self._shown_noise())
+        return may_be_noise & is_credible
 
     def _beyond_noise(self, got: Array, is_near: Array) -> Array:
-        """The grades of the elements that f32 does not account for."""
+        """The error classes of the values that f32 arithmetic does not account for."""
         if is_near.all():
             return np.full(got.size, ErrorClass.ONE_STEP_OUTSIDE)
-        share = self._reference.most_share
-        most = np.minimum(share * self._reference.scales[0], _MOST_OF_A_SMALL_ROW * self.sizes)
+        share = self._reference.max_rounding
+        in_small_row = np.minimum(
+            share * self._reference.scales.large_row, thresholds.MAX_SMALL_ROW_ERROR * self.sizes
+        )
         allowed = np.maximum(
-            np.minimum(self._shown(), share * self.sizes),
-            np.minimum(self._shown_in_large_rows(), most),
+            np.minimum(self._shown_noise(), share * self.sizes),
+            np.minimum(self._noise_of_large_rows(), in_small_row),
         )
         is_finite = np.isfinite(got) & np.isfinite(self.expected(self._reference))
         is_rounding = is_finite & (np.abs(got - self.exact) <= allowed)
@@ -119,32 +114,44 @@ class TensorSample(ReferenceSample):
             ErrorClass.OUTSIDE,
         )
 
-    def error_classes(self, got: Array) -> Array:
-        is_near = ~is_far(got, self.expected(self._reference), self._reference.fmt)
-        is_noise = self._is_f32_noise(got, is_near)
-        return np.where(is_noise, ErrorClass.NOISE, self._beyond_noise(got, is_near | is_noise))
+    def _shown_noise(self) -> Array:
+        """The largest errors that the noise in the rest of the output accounts for."""
+        return self._reference.noise.allowed(self.exact, self.sizes)
+
+    def _noise_of_large_rows(self) -> Array:
+        """The same, on the assumption that a small row is small only because it cancels."""
+        sizes = np.maximum(self._reference.scales.large_row, self.sizes)
+        return self._reference.noise.allowed(self.exact, sizes)
 
     def error_units(self, fmt: Format) -> Array:
         return spacing(self.sizes, fmt)
 
     def bias_units(self, fmt: Format) -> Array:
-        """A row that is small because it cancels has the errors of the large rows."""
-        return spacing(np.maximum(self.sizes, _SMALL_ROW * self._reference.scales[0]), fmt)
+        # A row that is small because it cancels has the errors of the large rows.
+        least = thresholds.SMALL_ROW_SHARE * self._reference.scales.large_row
+        return spacing(np.maximum(self.sizes, least), fmt)
 
 
 class TensorReference(Reference):
+    sampling = Sampling()
     other_mix_up = ", or swap the operands: the output under test comes first"
-    knows_the_op = False
-    # The rounding of a whole model in bf16 comes to about half of this in its logits.
-    most_noise = 1 / 16
 
     def __init__(self, got: Tensor, reference: Tensor, fmt: Format, rounding: Rounding) -> None:
         shape = got.shape if got.has_shape or not reference.has_shape else reference.shape
         self.tensor, self.fmt, self.rounding = replace(reference, shape=shape), fmt, rounding
         self.order, self.tensors = Order.plain(shape), [reference]
         self.output = got
-        # The share of an element's size that rounded steps explain at most.
-        self.most_share = max(_ROUNDED_EPSILONS * fmt.epsilon, _F32_STEPS)
+        # The largest share of an element's size that rounded intermediate results explain.
+        self.max_rounding = max(
+            thresholds.MAX_ROUNDING_EPSILONS * fmt.epsilon, thresholds.MAX_F32_ROUNDING
+        )
+        self.bound = BoundTraits(
+            min_region_error=thresholds.MIN_REGION_ERROR,
+            # The bound is already made from the noise that shows.
+            needs_visible_rounding=False,
+            excuses_one_sided_errors=False,
+            is_guessed=True,
+        )
         self.subject = Subject(
             op="compare",
             dtype=fmt.name,
@@ -157,26 +164,27 @@ class TensorReference(Reference):
         )
 
     @cached_property
-    def scales(self) -> tuple[float, Array]:
-        """A large row's size and each column's factor, from some rows."""
+    def scales(self) -> Scales:
         length = row_length(self.tensor.shape)
-        count = self.tensor.count // length
-        if count < _FEWEST_ROWS or length > CHUNK:
-            return 0.0, np.ones(1)
-        chosen = drawn(4 * _FEWEST_ROWS, count)
-        rows = np.stack([self.tensor.values(n * length, (n + 1) * length) for n in chosen.tolist()])
-        return float(np.quantile(typical_sizes(rows), 0.9)), column_factors(rows)
+        row_count = self.tensor.count // length
+        if row_count < thresholds.MIN_ROWS or length > CHUNK:
+            return Scales(0.0, np.ones(1))
+        chosen = drawn(_SCALE_ROWS, row_count).tolist()
+        rows = np.stack([self.tensor.values(row * length, (row + 1) * length) for row in chosen])
+        large_row = float(np.quantile(typical_sizes(rows), thresholds.LARGE_ROW_QUANTILE))
+        return Scales(large_row, column_factors(rows))
 
     @cached_property
-    def drawn(self) -> TensorSample:
-        """A fair sample, or all if they are few."""
-        count = self.order.count
-        starts = drawn(_RUNS, -(-count // _RUN_LENGTH)) * _RUN_LENGTH
-        return self.at(distinct((starts[:, None] + np.arange(_RUN_LENGTH)).clip(max=count - 1)))
+    def random_sample(self) -> TensorSample:
+        """Runs that are drawn at random, or the whole tensor if it is small."""
+        count, length = self.order.count, self.sampling.run_length
+        starts = drawn(_NOISE_RUNS, -(-count // length)) * length
+        return self.at(distinct((starts[:, None] + np.arange(length)).clip(max=count - 1)))
 
     def noise_of(self, result: Tensor) -> ShownNoise:
-        values = result.take(self.drawn.positions).astype(np.float64)
-        return ShownNoise.of(values, self.drawn.exact, self.drawn.sizes, self.fmt, self.most_share)
+        sample = self.random_sample
+        values = result.take(sample.positions).astype(np.float64)
+        return shown_noise(values, sample.exact, sample.sizes, self.fmt, self.max_rounding)
 
     @cached_property
     def noise(self) -> ShownNoise:
@@ -197,9 +205,16 @@ class TensorReference(Reference):
         return TensorSample(self, positions)
 
     def baseline_record(self, rel_l2: float) -> Baseline | None:
+        """Sets an output's relative L2 error beside that of the baseline, if there is one."""
         return None
 
     def findings(self, mismatches: int) -> list[Finding]:
-        # An output that mostly equals a narrow reference is a widened copy, as a decoder's is.
-        is_copy = 2 * mismatches < self.order.count
-        return [] if is_copy else _narrow_reference(self.tensor, self.fmt)
+        stored = self.tensor.narrow_format
+        is_widened_copy = mismatches < thresholds.MAX_MISMATCHES_OF_COPY * self.order.count
+        if not stored or self.fmt is not F32 or is_widened_copy:
+            return []
+        message = (
+            f"The reference is {stored.name}, and so coarser than the f32 output. The output under"
+            " test comes first: swap them, or give a wider reference."
+        )
+        return [Finding(Id.NARROW_REFERENCE, self.tensor.count, message)]

@@ -15,7 +15,8 @@ from bf16cli.commands.check.rms_ratio import errors_beside_baseline
 from bf16cli.commands.check.sample import Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, spacing
-from bf16cli.reference.base import FEW_RESULTS, ErrorClass, ReferenceSample
+from bf16cli.reference import thresholds as reference_thresholds
+from bf16cli.reference.base import ErrorClass, ReferenceSample
 from bf16cli.stats.sums import how_many, norm, ratio
 
 
@@ -48,8 +49,8 @@ def one_sided_bias(sample: Sample[ReferenceSample], accepted: ErrorClass) -> Bia
     """The way that the errors of a worse class than `accepted` go, if they go one way."""
     if (baseline := sample.reference_sample.baseline) is not None:
         return _clearest(_biases_beyond_baseline(sample, baseline))
-    # Without the op, nothing says that rounded intermediate results would move the output one way.
-    accepted = accepted if sample.reference.knows_the_op else ErrorClass.FLUSHED
+    if not sample.reference.bound.excuses_one_sided_errors:
+        accepted = ErrorClass.FLUSHED
     if not sample.has_enough_errors_above(accepted):
         return None
     return _clearest(_one_sided_biases(sample, accepted))
@@ -107,9 +108,9 @@ def _biases_beyond_baseline(sample: Sample[ReferenceSample], baseline: Array) ->
 
 def mean_bias(sample: Sample[ReferenceSample]) -> Bias | None:
     """The way that the errors go on average, if no correct kernel's do so as much."""
-    most_bias, differing = sample.reference.most_bias, sample.differs[sample.is_random].mean()
+    max_bias, differing = sample.reference.bound.max_bias, sample.differs[sample.is_random].mean()
     # Errors of one ULP move the mean by their share, or by twice that at a power of two.
-    if most_bias == math.inf or (2 * differing < most_bias and not sample.far.any()):
+    if max_bias == math.inf or (2 * differing < max_bias and not sample.far.any()):
         return None
     # To replay the frameworks takes time, and can only excuse a bias.
     if not any(_mean_biases(sample, [])):
@@ -120,14 +121,14 @@ def mean_bias(sample: Sample[ReferenceSample]) -> Bias | None:
 def _mean_biases(sample: Sample[ReferenceSample], frameworks: list[Array]) -> Iterator[Bias]:
     """`frameworks` holds the results of kernels that are known to be correct."""
     scale = _ErrorScale(sample, frameworks)
-    if scale.weights.size < FEW_RESULTS:
+    if scale.weights.size < reference_thresholds.FEW_RESULTS:
         return
     errors = scale.errors_of(sample.got)
     correct = [scale.errors_of(values) for values in (sample.exact, *frameworks)]
     for direction, signs in directions(sample.exact[scale.mask]):
         along = errors * signs
         their_bias = max(abs(scale.mean(theirs * signs)) for theirs in correct)
-        allowed = thresholds.MAX_FRAMEWORK_BIAS_RATIO * their_bias + sample.reference.most_bias
+        allowed = thresholds.MAX_FRAMEWORK_BIAS_RATIO * their_bias + sample.reference.bound.max_bias
         if scale.mean(along) > allowed + scale.mean_by_chance(along):
             yield Bias(direction, ratio(how_many(along > 0), how_many(along)), sample.differs)
         # A row may share an offset for many reasons, such as its rounded mean. A factor has few.

@@ -70,9 +70,9 @@ def cause_of_faulty(assessment: Assessment, diagnosis: Diagnosis | None, locator
     if assessment.noise_share == 1 and not assessment.bias:
         return _noise(assessment)
     sample, location = assessment.sample, locator.of_errors
-    is_bare = not sample.reference.knows_the_op and sample.reference_sample.baseline is None
+    is_guessed = sample.reference.bound.is_guessed
     goes_by_value = location is not None and location.value_class is not None
-    if is_bare and not goes_by_value and lie_in_noisy_rows(sample, assessment.to_explain):
+    if is_guessed and not goes_by_value and lie_in_noisy_rows(sample, assessment.to_explain):
         return findings.may_be_rounding()
     return findings.unexplained()
 
@@ -81,7 +81,7 @@ def _noise(assessment: Assessment) -> Cause:
     return findings.f32_noise(
         assessment.noise_share,
         exceeds_one_ulp=assessment.stats.figures.forgiven > 0,
-        message=assessment.sample.reference.noise_message,
+        message=assessment.sample.reference.bound.noise_message,
     )
 
 

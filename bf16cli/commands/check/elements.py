@@ -1,6 +1,6 @@
 """Reads the elements of an output, each beside its reference and its expected value."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, is_exact, round_array, spacing
 from bf16cli.formats.elements import Format
 from bf16cli.formats.printing import brief
-from bf16cli.reference.base import Reference, ReferenceBatch
+from bf16cli.reference.base import Reference, ReferenceBatch, ReferenceSample
 from bf16cli.stats.deviation import Deviation
 from bf16cli.stats.positions import Positions, positions_at
 from bf16cli.stats.profile import axis_values
@@ -37,6 +37,8 @@ class Part:
     # The input, or else the reference, by which plots and ranges of values order the elements.
     axis: Array
     inputs: Mapping[str, Array]
+    # Gives the reference sample at any of its positions.
+    sample_at: Callable[[Array], ReferenceSample]
 
     def _columns(self) -> list[Array]:
         return [self.got, self.reference, self.expected, self.axis, *self.inputs.values()]
@@ -44,7 +46,7 @@ class Part:
     def _with(self, positions: Array, columns: Iterable[Array]) -> "Part":
         got, reference, expected, axis, *inputs = columns
         named = dict(zip(self.inputs, inputs, strict=True))
-        return Part(positions, got, reference, expected, axis, named)
+        return Part(positions, got, reference, expected, axis, named, self.sample_at)
 
     def at(self, places: Array) -> "Part":
         columns = (values.take(places, mode="clip") for values in self._columns())
@@ -104,7 +106,8 @@ class JudgedOutput:
         axis = axis_values(batch.rounded, batch.reference)
         # If the expected values must still be rounded, that is done below, for those places only.
         expected = batch.reference if batch.expected is None else batch.expected
-        part = Part(batch.start, got, batch.reference, expected, axis, batch.inputs)
+        sample_at = batch.sample_at or self.reference.at
+        part = Part(batch.start, got, batch.reference, expected, axis, batch.inputs, sample_at)
         part = part if places is None else part.at(places)
         if batch.expected is None:
             expected = round_array(part.reference, self.reference.fmt, self.reference.rounding)

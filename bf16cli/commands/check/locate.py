@@ -79,7 +79,7 @@ class Locator:
     @cached_property
     def _clear_misses(self) -> Places | None:
         # To compute a matmul once more would double the time.
-        if not self.output.reference.can_classify_later:
+        if not self.output.reference.sampling.is_cheap_to_repeat:
             return None
         return locate_clear_misses(self.output, self.workers)
 

@@ -33,7 +33,7 @@ def _measure_span(output: JudgedOutput, span: Span) -> VerdictStats:
     stats = VerdictStats(figures, DrawnRuns.empty(reference))
     not_plainly_right = pooled(_sift(output, figures, span))
     to_classify: Iterable[Part] = (_add_errors(output, stats, part) for part in not_plainly_right)
-    if reference.can_classify_later:
+    if reference.sampling.is_cheap_to_repeat:
         to_classify = _in_portions(reference, to_classify)
     for part in to_classify:
         if part.got.size:
@@ -44,7 +44,7 @@ def _measure_span(output: JudgedOutput, span: Span) -> VerdictStats:
 
 def _sift(output: JudgedOutput, figures: FigureStats, span: Span) -> Iterator[Part]:
     """Adds the elements that are plainly right to the figures, in bulk, and yields the others."""
-    can_sift = output.reference.can_classify_later and not output.tensor.uncertainty
+    can_sift = output.reference.sampling.is_cheap_to_repeat and not output.tensor.uncertainty
     for batch in output.reference.batches(span):
         got = output.values_for(batch)
         if (mask := nonfinite_inputs(batch.rounded.values(), got.size)) is not None:
@@ -65,9 +65,9 @@ def _add_errors(output: JudgedOutput, stats: VerdictStats, part: Part) -> Part:
         failures = Failures.of(part.at(places), reference, output.report_options)
         stats.beyond_tolerance = added(stats.beyond_tolerance, failures)
     for places in (differing, d.unbounded):
-        stats.differing.add(positions_at(part.positions, places), reference.run_length)
+        stats.differing.add(positions_at(part.positions, places), reference.sampling.run_length)
     far = _find_far(reference, d, figures)
-    return part.at(distinct(differing, d.unbounded) if reference.holds_each_step else far)
+    return part.at(distinct(differing, d.unbounded) if reference.bound.is_certain else far)
 
 
 def _find_far(reference: Reference, d: Deviation, figures: FigureStats) -> Array:
@@ -84,17 +84,17 @@ def _find_far(reference: Reference, d: Deviation, figures: FigureStats) -> Array
 
 def _in_portions(reference: Reference, parts: Iterable[Part]) -> Iterator[Part]:
     """To classify an element may take its whole row, so only a few runs are taken at a time."""
-    most = reference.most_classified_runs
+    length, most = reference.sampling.run_length, reference.sampling.max_classified_runs
     for part in pooled(parts):
-        run_starts = np.flatnonzero(np.diff(part.each_position // reference.run_length)) + 1
+        run_starts = np.flatnonzero(np.diff(part.each_position // length)) + 1
         yield from map(part.at, np.split(np.arange(part.got.size), run_starts[most - 1 :: most]))
 
 
 def _classify(output: JudgedOutput, stats: VerdictStats, part: Part) -> None:
     """Holds each element to its error bound, and adds it to the failures of its class."""
     reference = output.reference
-    error_classes = reference.at(part.each_position).error_classes(part.got)
-    if reference.holds_each_step:
+    error_classes = part.sample_at(part.each_position).error_classes(part.got)
+    if reference.bound.is_certain:
         # Errors of one ULP were classified too, but only those outside the bound count here.
         is_near = ~is_far(part.got, part.expected, reference.fmt)
         error_classes = np.where(

@@ -116,9 +116,9 @@ def _sample_positions(reference: Reference, stats: VerdictStats) -> tuple[Array,
     A small output is taken whole. Of a large one, runs of neighbours are drawn: a third at random,
     a third that hold a mismatch, and a third that hold an error of the worst class.
     """
-    count, run_length = reference.order.count, reference.run_length
+    count, run_length = reference.order.count, reference.sampling.run_length
     run_count = -(-count // run_length)
-    if run_count <= reference.most_sampled_runs:
+    if run_count <= reference.sampling.max_runs:
         return np.arange(count), np.ones(count, bool)
     random = drawn(stats.differing.limit, run_count)
     worst = [stats.far[max(stats.far)].runs.draw()] if stats.far else []
@@ -130,6 +130,7 @@ def _sample_positions(reference: Reference, stats: VerdictStats) -> tuple[Array,
 
 def positions_in(runs: Array, reference: Reference) -> Array:
     """The positions of the elements in the runs with those numbers. The last run may be short."""
-    positions = (runs[:, None] * reference.run_length + np.arange(reference.run_length)).ravel()
+    length = reference.sampling.run_length
+    positions = (runs[:, None] * length + np.arange(length)).ravel()
     inside: Array = positions[positions < reference.order.count]
     return inside

@@ -165,7 +165,7 @@ class DrawnRuns(Stats):
     @classmethod
     def empty(cls, reference: Reference) -> Self:
         """It may fill a third of the sample."""
-        return cls(reference.most_sampled_runs // 3)
+        return cls(reference.sampling.max_runs // 3)
 
     def add(self, positions: Array, run_length: int) -> None:
         self._drawn.append(distinct(positions // run_length))
@@ -218,7 +218,7 @@ class Failures(Stats):
         failures.largest.add(d, np.arange(d.got.size), positions, part.inputs)
         failures.regions.add(d, np.ones(d.got.size, bool), part.axis)
         failures.wrong_sign.add(d, np.sign(d.got) * np.sign(d.expected) < 0, part.axis)
-        failures.runs.add(positions, reference.run_length)
+        failures.runs.add(positions, reference.sampling.run_length)
         return failures
 
 

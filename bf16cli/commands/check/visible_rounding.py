@@ -9,15 +9,15 @@ import numpy as np
 from bf16cli.commands.check import thresholds
 from bf16cli.commands.check.sample import Sample
 from bf16cli.formats.arrays import Array, spacing
-from bf16cli.reference.base import EPSILONS_OF_FEW, FEW_RESULTS, ErrorClass, ReferenceSample
+from bf16cli.reference import thresholds as reference_thresholds
+from bf16cli.reference.base import ErrorClass, ReferenceSample
 from bf16cli.stats.sums import how_many, norm
 
 
 def shows_rounding(sample: Sample[ReferenceSample]) -> bool:
-    if not sample.reference.knows_the_op:
-        # The error bound of such a reference is already made from the noise that shows.
+    if not sample.reference.bound.needs_visible_rounding:
         return True
-    if sample.reference.order.count < FEW_RESULTS:
+    if sample.reference.order.count < reference_thresholds.FEW_RESULTS:
         return _errs_like_a_framework(sample)
     has_few_peaks = _dominant_results(sample) < thresholds.MIN_DOMINANT_RESULTS
     if has_few_peaks and not _errs_like_a_framework(sample):
@@ -57,7 +57,7 @@ def _errs_like_a_framework(sample: Sample[ReferenceSample]) -> bool:
     finite = np.isfinite(sample.got + sample.exact)
     got, exact = sample.got[finite], sample.exact[finite]
     error, ulp = norm(got - exact), norm(spacing(got, sample.fmt))
-    if error <= EPSILONS_OF_FEW * sample.fmt.epsilon * norm(exact):
+    if error <= reference_thresholds.EPSILONS_OF_FEW * sample.fmt.epsilon * norm(exact):
         return True
     if error <= thresholds.MAX_ULP_OF_FEW * ulp:
         return True

@@ -93,7 +93,7 @@ def limited_error(
     """
     if not report_options.has_max_error:
         return None
-    drawn = reference.drawn.exact
+    drawn = reference.random_sample.exact
     is_small = np.abs(drawn) < thresholds.MIN_MASK_SIZE
     typical = float(typical_sizes(np.where(is_small, drawn, 0)[None])[0])
     least_mask = max(thresholds.MIN_MASK_SIZE, thresholds.MIN_MASK_RATIO * typical)

@@ -18,7 +18,7 @@ from bf16cli.commands.compare.record import CheckpointRecord, TensorVerdict
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import BF16, F32, Format
 from bf16cli.formats.rounding import Rounding
-from bf16cli.reference.base import FEW_RESULTS
+from bf16cli.reference import thresholds as reference_thresholds
 from bf16cli.reference.baseline import BaselineReference
 from bf16cli.reference.tensor import TensorReference
 from bf16cli.report.ids import Id
@@ -127,7 +127,7 @@ def _formats(got: Source, chosen: Format | None) -> dict[str, Format | None]:
     formats = {tensor.name: format_to_judge(tensor, chosen) for tensor in got.tensors}
     # Beside true f32 tensors, a step count or a loss is more likely f32 too, whatever its value.
     for tensor in got.tensors if F32 in formats.values() and not chosen else ():
-        if tensor.element.fmt is F32 and tensor.count < FEW_RESULTS:
+        if tensor.element.fmt is F32 and tensor.count < reference_thresholds.FEW_RESULTS:
             formats[tensor.name] = F32
     return formats
 

@@ -88,8 +88,8 @@ class FormulaComputation(Computation):
 
     def sample_positions(self) -> Array:
         """Whole runs of neighbours, since a result of a reduction needs its whole row."""
-        length, count = self.reference.run_length, self.order.count
-        wanted = min(-(-_SAMPLE_SIZE // length), self.reference.most_sampled_runs)
+        length, count = self.reference.sampling.run_length, self.order.count
+        wanted = min(-(-_SAMPLE_SIZE // length), self.reference.sampling.max_runs)
         runs = drawn(wanted, -(-count // length))
         positions: Array = (runs[:, None] * length + np.arange(length)).ravel()
         inside: Array = positions[positions < count]

@@ -1,4 +1,4 @@
-"""`check`: the standard is what an op gives on the kernel's inputs."""
+"""The reference of an op or a formula: what it gives in f64 on the kernel's inputs."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,14 @@ from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, IntegerFormat
 from bf16cli.ops.expression import name, walk
 from bf16cli.ops.op import Compute
-from bf16cli.reference.base import ErrorClass, Reference, ReferenceBatch, ReferenceSample
+from bf16cli.reference.base import (
+    BoundTraits,
+    ErrorClass,
+    Reference,
+    ReferenceBatch,
+    ReferenceSample,
+    Sampling,
+)
 from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.reference.formula.error_bound import ErrorBound
 from bf16cli.reference.formula.loop import Ending, Evaluation
@@ -19,6 +26,8 @@ from bf16cli.tensors.tensor import CHUNK, Span
 
 # A sample of a reduction holds whole rows, of about this many inputs in all.
 _SAMPLED_INPUTS = 4 * CHUNK
+# Each third of a sample gets two rows at least, however long they are.
+_MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS = 6, _SAMPLED_INPUTS // 64
 
 
 class FormulaSample(ReferenceSample):
@@ -27,6 +36,7 @@ class FormulaSample(ReferenceSample):
         self._inputs = bound_call.loop.gather(positions)
 
     def run(self, evaluation: Evaluation) -> Array:
+        """The sampled results of another formula or method, on the same inputs."""
         if evaluation.policy.rounding.is_random:
             evaluation = evaluation.under(rounding=evaluation.policy.rounding.for_inputs())
         return self.bound_call.loop.plan([evaluation], is_sampled=True).on(self._inputs)[0]
@@ -43,7 +53,7 @@ class FormulaSample(ReferenceSample):
 
     @property
     def identities(self) -> Array:
-        # Where an op saturates, many inputs share one reference.
+        # Where an op saturates, many inputs share one reference. A complex number holds both.
         return self.exact + 1j * self.first_input
 
     @property
@@ -61,7 +71,7 @@ class FormulaSample(ReferenceSample):
     def framework_results(self) -> Iterator[Array]:
         for evaluation in self.bound_call.framework_evaluations():
             yield self.run(evaluation)
-            # JAX rounds a parameter too.
+            # JAX also rounds the parameters to the format.
             if given := self.bound_call.call.parameters:
                 cast = round_array(np.array([*given.values()], float), self.bound_call.fmt).tolist()
                 parameters = dict(evaluation.parameters) | dict(zip(given, cast, strict=True))
@@ -70,14 +80,14 @@ class FormulaSample(ReferenceSample):
     def biased_framework_results(self) -> Iterator[Array]:
         yield from self.framework_results()
         yield from self.with_rounded_constants()
-        # JAX adds in the format, and so loses the small terms of a sum that has one sign.
+        # JAX keeps a sum in the format, and so loses the small terms if they all have one sign.
         for evaluation in self.bound_call.framework_evaluations():
             if any(node.function == "block_sum" for node in walk(evaluation.root)):
                 yield self.run(evaluation.under(accumulator=self.bound_call.fmt))
 
     def with_rounded_constants(self) -> Iterator[Array]:
         """The smallest and the largest magnitudes that rounded constants can give."""
-        for ends in self._error_bound.reached(ErrorClass.ROUNDED_CONSTANT, self._inputs):
+        for ends in self._error_bound.ranges(ErrorClass.ROUNDED_CONSTANT, self._inputs):
             yield np.where(self.exact > 0, ends["low"], ends["high"])
             yield np.where(self.exact > 0, ends["high"], ends["low"])
 
@@ -87,26 +97,15 @@ class FormulaSample(ReferenceSample):
 
 class FormulaReference(Reference):
     def __init__(self, bound_call: BoundCall) -> None:
-        loop, self.bound_call, self._error_bound = (
-            bound_call.loop,
-            bound_call,
-            ErrorBound(bound_call),
-        )
-        self.subject, self.fmt, self.rounding = (
-            bound_call.subject(),
-            loop.fmt,
-            bound_call.method.rounding,
-        )
+        loop = bound_call.loop
+        self.bound_call, self._error_bound = bound_call, ErrorBound(bound_call)
+        self.subject, self.axis_name = bound_call.subject(), loop.axis_name
+        self.fmt, self.rounding = loop.fmt, bound_call.method.rounding
         self.order, self.tensors = loop.order, list(loop.tensors.values())
-        self.axis_name = loop.axis_name
-        # In f32 the allowance is that of the functions' own errors, which may all go one way.
-        self.most_bias = math.inf if self.fmt is F32 else self.most_bias
-        if rows := bound_call.rows:
-            self.run_length = 1 if rows.gives_one_per_row else min(rows.length, CHUNK)
-            self.most_sampled_runs = max(6, _SAMPLED_INPUTS // max(rows.length, 64))
-            self.most_classified_runs = self.most_sampled_runs // 4
-        else:
-            self.most_classified_runs = loop.count
+        self.sampling = _sampling(bound_call)
+        # In f32 the bound is that of the functions' own errors, which may all go one way.
+        self.bound = BoundTraits(max_bias=math.inf) if self.fmt is F32 else BoundTraits()
+        # If the user names a method, its result is both the expected value and the reference.
         evaluations = [bound_call.result]
         if bound_call.method.compute is Compute.IDEAL:
             evaluations.append(
@@ -126,3 +125,13 @@ class FormulaReference(Reference):
 
     def at(self, positions: Array) -> FormulaSample:
         return FormulaSample(self.bound_call, self._error_bound, positions)
+
+
+def _sampling(bound_call: BoundCall) -> Sampling:
+    """A result of a reduction needs its whole row of inputs, so its runs are rows, and few."""
+    rows = bound_call.rows
+    if not rows:
+        return Sampling(max_classified_runs=bound_call.loop.count)
+    max_runs = max(_MIN_SAMPLED_ROWS, min(_MAX_SAMPLED_ROWS, _SAMPLED_INPUTS // rows.length))
+    run_length = 1 if rows.gives_one_per_row else min(rows.length, CHUNK)
+    return Sampling(run_length=run_length, max_runs=max_runs, max_classified_runs=max_runs // 4)

@@ -92,7 +92,9 @@ class Evidence:
         sample, prediction = self.sample, self.prediction
         are_many = how_many(matched) >= check_thresholds.MIN_SAMPLES
         if prediction.is_fitted:
-            rows = sample.reference_sample.positions[matched] // sample.reference.run_length
+            rows = (
+                sample.reference_sample.positions[matched] // sample.reference.sampling.run_length
+            )
             return are_many and np.unique(rows).size >= thresholds.MIN_FITTED_ROWS
         # In a small output fewer will do, if the prediction matches every element.
         return are_many or (

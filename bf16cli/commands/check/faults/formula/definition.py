@@ -74,9 +74,9 @@ def wrong_parameter(observed: FormulaObservation) -> Iterator[Prediction]:
 def _elements_to_fit(observed: FormulaObservation) -> Array:
     """A mask of the finite results in a few of the runs of neighbours that hold errors."""
     sample, reference = observed.sample, observed.sample.reference
-    run_of = sample.reference_sample.positions // reference.run_length
+    run_of = sample.reference_sample.positions // reference.sampling.run_length
     wrong_runs = np.unique(run_of[sample.differs if observed.has_bias else observed.to_explain])
-    chosen = wrong_runs[:: 1 + wrong_runs.size * _FITTED_PART // reference.most_sampled_runs]
+    chosen = wrong_runs[:: 1 + wrong_runs.size * _FITTED_PART // reference.sampling.max_runs]
     return np.logical_and(np.isin(run_of, chosen), np.isfinite(sample.got))
 
 

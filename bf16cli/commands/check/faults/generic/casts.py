@@ -16,7 +16,8 @@ from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format, ieee_l
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Mode
-from bf16cli.reference.base import FEW_RESULTS, ReferenceSample
+from bf16cli.reference import thresholds as reference_thresholds
+from bf16cli.reference.base import ReferenceSample
 from bf16cli.stats.sums import how_many, norm, ratio
 
 FLUSH_MESSAGE = (
@@ -130,7 +131,7 @@ def narrow_output(observed: Observation[ReferenceSample]) -> Iterator[Prediction
     needs_more_bits = sample.is_distinct & ~is_exact(sample.expected, fmt)
     at = np.isfinite(sample.got + sample.exact)
     error = ratio(norm((sample.got - sample.exact)[at]), norm(sample.exact[at]))
-    if how_many(needs_more_bits) < FEW_RESULTS or is_gross(error, fmt):
+    if how_many(needs_more_bits) < reference_thresholds.FEW_RESULTS or is_gross(error, fmt):
         return
     # A sum that cancels in f32 has few bits too, and then so has a framework's result.
     frameworks = sample.reference_sample.framework_results()

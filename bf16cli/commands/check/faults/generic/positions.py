@@ -57,7 +57,7 @@ def _is_only_noisy(sample: Sample[ReferenceSample], to_explain: Array, inside: A
     errors, sizes = (sample.got - sample.exact)[to_explain], np.abs(sample.exact)
     typical_size = np.median(sizes[inside | to_explain])
     relative_error = np.median(np.abs(errors) / np.maximum(sizes[to_explain], typical_size))
-    if relative_error < sample.reference.most_noise:
+    if relative_error < sample.reference.bound.min_region_error:
         return True
     is_small = relative_error < thresholds.REGION_NOISE_EPSILONS * sample.fmt.epsilon
     one_sided = max(check_thresholds.MIN_SAMPLES, thresholds.REGION_ONE_SIDED * errors.size)
