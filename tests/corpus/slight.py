@@ -1,4 +1,4 @@
-"""Faults that are slight or local, on many shapes and scales, which a wide allowance would pass."""
+"""Faults that are slight or local, on many shapes and scales, which a wide bound would pass."""
 
 from itertools import product
 

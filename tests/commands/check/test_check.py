@@ -56,15 +56,15 @@ def test_a_faulty_store_is_named_wherever_it_changes_the_output(
 ):
     y = in_f32(torch, name, x)
     ideal = bf16.results("op", name, x, "--compute ideal")
-    harms = np.isfinite(x) & ~np.isnan(y) & (store(y) != cast(y)) & (store(y) != ideal)
+    is_changed = np.isfinite(x) & ~np.isnan(y) & (store(y) != cast(y)) & (store(y) != ideal)
     if store is ties_away and name in ("silu", "gelu"):
         pytest.skip("their ties are those of f32's own noise, which may go either way")
     judged = outcome(bf16, name, x, got=store(y))
-    if harms.any():
+    if is_changed.any():
         # The frameworks flush subnormal values too.
         assert judged == (store is flushed, mistake)
     else:
-        # A store that does no harm must change nothing.
+        # A store that spoils no result must change neither the verdict nor the cause.
         assert judged == outcome(bf16, name, x, got=cast(y))
         assert judged in ((True, None), (True, "f32-formula"), (True, "convention"))
 

@@ -37,7 +37,7 @@ def test_a_mask_forgives_nothing_beside_it(bf16, mask, visible):
 @pytest.mark.parametrize(
     "words", ["op gelu nan,nan --max-ulp 1", "op log -1 --rtol 1", "compare nan,nan nan,nan"]
 )
-def test_a_gate_on_nothing_but_nan_is_refused(bf16, words):
+def test_a_tolerance_on_nothing_but_nan_is_refused(bf16, words):
     assert "nothing to" in bf16.error(words)
 
 
@@ -89,7 +89,7 @@ def test_a_tolerance_covers_the_wide_tensors_of_a_checkpoint(bf16):
     got = {"w": reference["w"].astype(DTYPES["bf16"]), "norm": reference["norm"] + noise}
     save_file(got, "got.safetensors")
     command = "compare got.safetensors reference.safetensors"
-    assert [bf16(command, gate).status for gate in ("", "--rtol 0.01", "--rtol 0")] == [1, 0, 1]
+    assert [bf16(command, limit).status for limit in ("", "--rtol 0.01", "--rtol 0")] == [1, 0, 1]
     got["norm"][7] += 1
     save_file(got, "got.safetensors")
     assert "1 of 200 fails" in bf16(command, "--rtol 0.01").words

@@ -86,7 +86,7 @@ def test_autograd_of_quick_gelu_passes(torch, dtype, seed):
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_kernel_on_f32_inputs_keeps_the_allowance_of_its_formula(torch, name, dtype):
+def test_a_kernel_on_f32_inputs_keeps_the_error_bound_of_its_formula(torch, name, dtype):
     x = torch.from_numpy(normal((128, 256), scale=2))
     got = torch.nn.functional.gelu(x, approximate="tanh" if "tanh" in name else "none")
     report = bf16cli.check(name, x, got=got.to(getattr(torch, dtype)))

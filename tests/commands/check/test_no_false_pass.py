@@ -361,7 +361,7 @@ def test_one_peak_is_held_as_one_result(torch, seed):
     assert not check("softmax(a + b)", inputs, got=1.1 * eager).passed
 
 
-def test_a_wide_allowance_hides_no_trip_through_f16(torch):
+def test_a_wide_error_bound_hides_no_trip_through_f16(torch):
     x = torch.from_numpy(1000 + normal((16, 64)))
     y = torch.nn.functional.layer_norm(x, (64,))
     assert check("layer_norm", x, got=y).passed
