@@ -1,4 +1,8 @@
-"""Every number that changes a verdict, its place or its wording, with where it comes from."""
+"""Every number that changes a verdict, its place or its wording, with where it comes from.
+
+"Measured slack" gives a lower and a higher value with which 2,500 trials of `tests/corpus`, from
+seeds 0 to 2, passed and failed just as they do now. The corpus does not fix such a number closely.
+"""
 
 # --- How much evidence a test needs ---
 
@@ -19,20 +23,20 @@ SIGMAS: float = 3
 # The share of the errors that must go one way: the 19 of 20 of MIN_SAMPLES.
 ONE_SIDED_SHARE: float = 0.95
 # A mean error of this many ULP is a bias, whatever noise hides it. A judgement: it is a fifth of
-# truncation's 0.5.
+# truncation's 0.5. Measured slack: 0.05 to 0.2.
 MIN_BIAS_ULP: float = 0.1
 # With such a mean, only this share must go its way. A judgement: a clear majority, so that the
-# errors outside the bound are part of that bias.
+# errors outside the bound are part of that bias. Measured slack: 0.5 to 0.8.
 MAJORITY_SHARE: float = 0.6
 # The standard deviation that is assumed for one error, in ULP. It is the largest that a choice
 # between the two nearest values can have.
 ERROR_DEVIATION_ULP: float = 0.5
 # Stochastic rounding excuses a one-sided error if it would itself go that way with these odds. A
 # judgement: evenly spread references give odds of 1, and those that lie just under a value, as a
-# saturating tanh's do, give far more.
+# saturating tanh's do, give far more. Measured slack: 2 to 8.
 STOCHASTIC_ODDS: float = 4
-# Beside a baseline, the share of all errors that must go one way. A judgement: halfway between
-# the half of rounding to nearest and the whole of truncation.
+# Beside a baseline, the share of all errors that must go one way. A judgement: halfway between the
+# half of rounding to nearest and the whole of truncation. Measured slack: 0.6 to 0.9.
 SHARE_BESIDE_BASELINE: float = 0.75
 
 # --- A bias in the mean of the errors inside the error bound (bias.py) ---
@@ -41,10 +45,10 @@ SHARE_BESIDE_BASELINE: float = 0.75
 # The standard errors that rule out chance. A mean is so far off once in 15,000 outputs.
 MEAN_SIGMAS: float = 4
 # Errors are clipped to this many units, so that a few large ones cannot decide the mean. A
-# judgement: larger errors are left to the test of distance.
+# judgement: larger errors are left to the test of distance. Measured slack: 2 to 8.
 MEAN_CLIP_UNITS: float = 4
 # A kernel may have this many times the bias of the frameworks' own. A judgement: it may round other
-# intermediate results than they do.
+# intermediate results than they do. Measured slack: 1 to 3.
 MAX_FRAMEWORK_BIAS_RATIO: float = 1.5
 # Where the frameworks err by more than a ULP, a unit is this many times the excess. Roundings that
 # a whole output shares can be a third of such noise, as in JAX's gradient of cross_entropy.
@@ -57,6 +61,7 @@ FINEST_ULP: float = 2.0**-15
 SHARED_ROW_ULP: float = 1
 # The rows that can show how the means of rows vary, and the elements that give one row a mean. Both
 # are judgements: a standard deviation from 8 values is still uncertain by 27%, or 1 / sqrt(2 * 7).
+# Measured slack: 4 to 16, for each.
 MIN_ROWS: int = 8
 MIN_ROW_LENGTH: int = 8
 # A row stands out if its mean error is this many times the median row's. Of 1,000 normal values the
@@ -81,7 +86,8 @@ MAX_BASELINE_RATIO: float = 2
 # Such rounding moves at least a tenth of the elements that it can move. Of 64 elements, none then
 # moves in about 1 of 1,000 outputs: 0.9**64. With fewer, the rounding is assumed.
 MIN_MOVABLE: int = 64
-# The share of those elements that must have moved. A judgement: a twentieth of that tenth.
+# The share of those elements that must have moved. A judgement: a twentieth of that tenth. Measured
+# slack: 0.0005 to 0.05.
 MIN_MOVED_SHARE: float = 0.005
 # If fewer results than this make up the norm, they cannot show noise. It is what 16 normal values
 # give, whose fourth moment is 3, and 16 results are the fewest that can.
@@ -90,7 +96,8 @@ MIN_DOMINANT_RESULTS: float = 16 / 3
 # That matters for subnormal results, whose ULP is more than an epsilon of their size.
 MAX_ULP_OF_FEW: float = 1.5
 # The share of a larger error that the replay of a framework's formula may leave unexplained. A
-# judgement: libraries differ in the last bit of exp and log, so a replay is not exact.
+# judgement: libraries differ in the last bit of exp and log, so a replay is not exact. Measured
+# slack: 1/16 to 1/4.
 MAX_UNREPLAYED_SHARE: float = 1 / 8
 
 # --- The cause, where no fault model fits (assess.py, cause.py, findings.py) ---
@@ -99,7 +106,8 @@ MAX_UNREPLAYED_SHARE: float = 1 / 8
 # share that a fault model must explain too.
 MOSTLY_NOISE: float = 0.75
 # A framework's behaviour is not named for small errors if more than this share of them lie outside
-# what it can cause. A judgement: the 1 in 20 that a one-sided bias may leave over too.
+# what it can cause. A judgement: the 1 in 20 that a one-sided bias may leave over too. In the
+# corpus, 0.01 would take the cause from 8 passing outputs, and 0.25 would give it to 20 more.
 MAX_SHARE_OUTSIDE_BEHAVIOUR: float = 0.05
 # Rows are noisy if this share of their elements differ. One rounding before the last makes about a
 # quarter of the results differ, since its mean error is a quarter of a ULP.
