@@ -241,3 +241,8 @@ def test_lists_and_tuples_in_a_tree_are_walked():
     endless += [endless, endless]
     with pytest.raises(InputError, match="nested"):
         bf16cli.scan(endless)
+
+
+def test_the_dictionary_holds_an_id_as_a_plain_string():
+    (finding,) = bf16cli.scan([1e-9], dtype="f16").to_dict()["findings"]
+    assert (type(finding["id"]), finding["id"]) == (str, "underflow")

@@ -5,7 +5,7 @@ from html import unescape
 
 import pytest
 import transcripts
-from support import EXAMPLES
+from support import EXAMPLES, ROOT
 
 from bf16cli.cli.app import build
 from bf16cli.report.ids import Id
@@ -67,3 +67,12 @@ def test_python_examples_run(page, monkeypatch):
     for script in re.findall(r"```python\n(import .*?)```", text, re.S):
         pytest.importorskip("torch").manual_seed(0)
         exec(script, {})
+
+
+def test_the_files_that_the_guide_names_exist():
+    guide = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    named = re.findall(r"`([a-z_/]+(?:\.py|/))`", guide)
+    folders = (ROOT / name for name in ("bf16cli", "tests", "benchmarks"))
+    paths = [path for folder in folders for path in (folder, *folder.rglob("*"))]
+    assert named
+    assert [name for name in named if not any(path.match(name) for path in paths)] == []

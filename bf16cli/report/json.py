@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import Field, fields, is_dataclass
+from enum import Enum
 from typing import Any
 
 
@@ -27,6 +28,8 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value
     if hasattr(value, "item"):
         value = value.item()
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

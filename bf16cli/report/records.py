@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible, Unlisted
+from bf16cli.report.ids import Id
 
 if TYPE_CHECKING:
     from bf16cli.formats.arrays import Array
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 @fast_dataclass
 class Finding:
-    id: str
+    id: Id
     count: int
     message: str
     # Of `cast-inputs`: the output's relative L2 error against the inputs as given.

@@ -6,8 +6,8 @@ import sys
 import pytest
 from support import COMMAND, EXAMPLES, ROOT
 
-# The endings of the modules for scaled formats, lists of formats and plots.
-OPTIONAL = ("tensors.scaling", "_side_by_side", ".plot")
+# The endings of the modules for scaled formats, lists of formats, plots and the list of findings.
+OPTIONAL = ("tensors.scaling", "_side_by_side", ".plot", "commands.findings")
 
 
 def modules_loaded_by(command):

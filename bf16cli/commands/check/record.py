@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible, Unlisted
+from bf16cli.report.ids import Id
 from bf16cli.report.records import (
     Baseline,
     ElementError,
@@ -56,7 +57,7 @@ class Direction(StrEnum):
 
 @fast_dataclass
 class Cause:
-    id: str
+    id: Id
     # The share of the mismatches that it accounts for.
     explained: float
     message: str

@@ -1,0 +1,742 @@
+"""The list of every finding and cause: what its id means in each command, and the code behind it.
+
+This module is for readers and for the tests. No command imports it, since it imports them all, and
+PyTorch too. A new id needs a member of `Id`, an entry here, and a row in the manual.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bf16cli.commands.check import findings as check_findings
+from bf16cli.commands.check import input_casts, remarks, rounded_constants
+from bf16cli.commands.check.faults.contraction import (
+    attention_keys,
+    attention_softmax,
+    matmul,
+    truncation,
+)
+from bf16cli.commands.check.faults.contraction import scale as contraction_scale
+from bf16cli.commands.check.faults.formula import casts as formula_casts
+from bf16cli.commands.check.faults.formula import definition, extremes, other_op, precision, rows
+from bf16cli.commands.check.faults.generic import casts as generic_casts
+from bf16cli.commands.check.faults.generic import layout, positions
+from bf16cli.commands.check.faults.generic import scale as generic_scale
+from bf16cli.commands.compare.quantised import findings as quantised
+from bf16cli.commands.op import scaled
+from bf16cli.commands.op.findings import digits, formulas, losses, ranges, sums, totals
+from bf16cli.commands.scan import findings as scan_findings
+from bf16cli.commands.trace import findings as trace_findings
+from bf16cli.commands.trace.attribution import causes
+from bf16cli.commands.trace.script import launch
+from bf16cli.reference import tensor
+from bf16cli.report.ids import Id
+from bf16cli.stats import already_rounded, bad_scales
+
+
+class Use(NamedTuple):
+    """What an id means in some commands."""
+
+    commands: tuple[str, ...]
+    meaning: str
+    # The functions or detectors that raise it. For a cause, these are its fault models.
+    raised_by: list[Callable[..., object]]
+
+
+CHECK, COMPARE, OP, SCAN, TRACE = ("check",), ("compare",), ("op",), ("scan",), ("trace",)
+CHECK_COMPARE, OP_EVAL, SCAN_CONVERT = ("check", "compare"), ("op", "eval"), ("scan", "convert")
+# These follow a formula step by step.
+STEPS = ("eval", "op --steps")
+
+USES: dict[Id, list[Use]] = {
+    Id.ABSORPTION: [
+        Use(OP_EVAL, "The smaller operand of an addition changes nothing.", [digits.Absorption]),
+        Use(STEPS, "A step returns one of its operands unchanged.", [formulas._step_findings]),
+    ],
+    Id.ALREADY_ROUNDED: [
+        Use(
+            OP_EVAL + SCAN_CONVERT,
+            "Wide data was rounded to a narrow format before it was saved.",
+            [already_rounded.already_rounded],
+        )
+    ],
+    Id.AMPLIFIED_ROUNDING: [
+        Use(TRACE, "A later op makes one rounding many times larger.", [causes.amplified_rounding])
+    ],
+    Id.ASSUMED_ARCHITECTURE: [
+        Use(
+            COMPARE,
+            "The moved scales offset each other only under a stated assumption.",
+            [quantised.assumed_architecture],
+        )
+    ],
+    Id.BAD_SCALE: [
+        Use(
+            SCAN_CONVERT + COMPARE,
+            "A quantised checkpoint has a scale that cannot be right.",
+            [bad_scales.bad_scales],
+        )
+    ],
+    Id.BASELINE: [
+        Use(
+            COMPARE,
+            "The output has about as much error as the baseline.",
+            [check_findings.framework_finding],
+        )
+    ],
+    Id.BEYOND_THE_FORMAT: [
+        Use(
+            COMPARE,
+            "A quantised weight is further off than its format explains.",
+            [quantised.beyond_the_format],
+        )
+    ],
+    Id.BF16_ACCUMULATOR: [
+        Use(
+            CHECK,
+            "The kernel rounds its partial sums to bf16.",
+            [
+                precision.bf16_accumulator,
+                matmul.bf16_accumulator,
+                attention_softmax.bf16_accumulator,
+            ],
+        )
+    ],
+    Id.BF16_INPUTS: [
+        Use(
+            CHECK,
+            "A matmul or an attention casts its f32 inputs to bf16.",
+            [matmul.bf16_inputs, input_casts._other_casts],
+        )
+    ],
+    Id.BIAS_MISSING: [
+        Use(
+            CHECK, "The kernel leaves out the bias.", [definition.bias_missing, matmul.bias_missing]
+        )
+    ],
+    Id.BIAS_TWICE: [
+        Use(CHECK, "The kernel adds the bias twice.", [definition.bias_twice, matmul.bias_twice])
+    ],
+    Id.CANCELLATION: [
+        Use(
+            OP_EVAL,
+            "The arithmetic cancels, or the data magnifies the cast of a matmul's or an"
+            " attention's inputs.",
+            [digits.Cancellation, totals.findings_from_totals],
+        ),
+        Use(STEPS, "A step subtracts nearly equal operands.", [formulas._step_findings]),
+        Use(
+            CHECK,
+            "The terms cancel, so the error bound is wide and a pass says little.",
+            [remarks._weak_pass],
+        ),
+        Use(
+            TRACE,
+            "A later subtraction makes one rounding many times larger.",
+            [causes.amplified_rounding],
+        ),
+    ],
+    Id.CAST_INPUTS: [
+        Use(
+            CHECK,
+            "The kernel casts a wide input first. It fails if that loses too much.",
+            [
+                input_casts._cast_finding,
+                input_casts.with_cost_of_own_cast,
+                input_casts._other_casts,
+            ],
+        )
+    ],
+    Id.CAST_NOT_COUNTED: [
+        Use(
+            TRACE,
+            "The weights were already narrow, so their rounding cannot be measured.",
+            [trace_findings.cast_not_counted],
+        )
+    ],
+    Id.CAUSAL_OFF_BY_ONE: [
+        Use(
+            CHECK,
+            "A query sees the next key, or does not see its own.",
+            [attention_keys.causal_off_by_one],
+        )
+    ],
+    Id.CLIPPED: [
+        Use(
+            SCAN_CONVERT,
+            "Values stop at the end of the format's range, or of their block's.",
+            [scan_findings.clipped],
+        )
+    ],
+    Id.CLOSE_DISTRIBUTIONS: [
+        Use(
+            OP_EVAL,
+            "The two distributions nearly agree, so the terms of kl_div cancel.",
+            [losses.CloseDistributions],
+        )
+    ],
+    Id.COARSE_ROUNDING: [
+        Use(
+            TRACE,
+            "An op rounds correctly, but the output needs more digits there.",
+            [causes.coarse_rounding],
+        )
+    ],
+    Id.COLLIDING_INTEGERS: [
+        Use(
+            TRACE,
+            "Positions or counts pass the last integer that the format holds exactly.",
+            [causes.colliding_integers],
+        )
+    ],
+    Id.COMPLEX_CAST: [
+        Use(TRACE, "A cast drops the imaginary part of a complex tensor.", [causes.complex_cast])
+    ],
+    Id.CONVENTION: [
+        Use(
+            CHECK,
+            "The kernel follows another framework at a kink, a NaN or an infinity.",
+            [check_findings.framework_finding],
+        )
+    ],
+    Id.DEFAULT_EPS: [
+        Use(
+            CHECK,
+            "No eps was given, and the output fits PyTorch's default.",
+            [check_findings.other_default],
+        )
+    ],
+    Id.DROPPED_K_TAIL: [
+        Use(CHECK, "A matmul skips the last terms of its sums.", [matmul.dropped_k_tail])
+    ],
+    Id.DROPPED_KEY_BLOCK: [
+        Use(CHECK, "An attention skips the last block of keys.", [attention_keys.dropped_key_block])
+    ],
+    Id.EPSILON_UNDERFLOW: [
+        Use(
+            OP_EVAL,
+            "The epsilon in the gradient of bce is 0 in the format.",
+            [losses.EpsilonUnderflow],
+        )
+    ],
+    Id.F16_ACCUMULATOR: [
+        Use(
+            CHECK,
+            "The kernel rounds its partial sums to f16.",
+            [precision.f16_accumulator, matmul.f16_accumulator, attention_softmax.f16_accumulator],
+        )
+    ],
+    Id.F32_FORMULA: [
+        Use(
+            CHECK_COMPARE,
+            "The errors are those of f32 arithmetic, or of a framework's formula in f32.",
+            [check_findings.f32_noise, check_findings.framework_finding],
+        ),
+        Use(
+            CHECK,
+            "The kernel uses a formula that cancels or overflows in f32.",
+            [extremes.f32_formula],
+        ),
+    ],
+    Id.F64_CANCELLATION: [
+        Use(STEPS, "A step cancels even in the f64 reference.", [formulas._step_findings])
+    ],
+    Id.F64_OVERFLOW: [
+        Use(STEPS, "A step overflows even in the f64 reference.", [formulas._step_findings])
+    ],
+    Id.FAILS_IN_FORMAT: [
+        Use(
+            TRACE,
+            "A call raises an error in the narrow format, and none in f32.",
+            [trace_findings.fails_in_format],
+        )
+    ],
+    Id.FLATTERED: [
+        Use(
+            SCAN_CONVERT,
+            "Outliers dominate a tensor's norm, so its error looks too good.",
+            [scan_findings.flattered],
+        )
+    ],
+    Id.FLIPPED_DECISION: [
+        Use(
+            TRACE,
+            "A comparison, an argmax or a topk goes the other way in f32.",
+            [causes.flipped_decisions],
+        )
+    ],
+    Id.FLUSH_TO_ZERO: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel flushes subnormal inputs or results to zero.",
+            [
+                generic_casts.flush_to_zero,
+                formula_casts.flush_to_zero,
+                check_findings.framework_finding,
+            ],
+        )
+    ],
+    Id.GAP: [
+        Use(
+            TRACE,
+            "An op cannot be run or differentiated in f32, so the shares before it are rough.",
+            [trace_findings.gaps],
+        )
+    ],
+    Id.GQA_MAPPING: [
+        Use(
+            CHECK,
+            "An attention pairs its query heads with the wrong key heads.",
+            [attention_keys.gqa_mapping],
+        )
+    ],
+    Id.INACCURATE_OP: [
+        Use(
+            TRACE, "An op is off by more than one rounding of its result.", [causes.coarse_rounding]
+        )
+    ],
+    Id.INFINITY: [
+        Use(
+            STEPS,
+            "Rounding takes an operand to a pole, such as a divisor to 0.",
+            [formulas._step_findings],
+        )
+    ],
+    Id.INPUT_OVERFLOW: [
+        Use(OP_EVAL, "A finite input overflows in its cast.", [ranges.InputOverflow])
+    ],
+    Id.INPUT_ROUNDING: [
+        Use(
+            OP_EVAL,
+            "The cast of the inputs causes most of a large error.",
+            [digits.InputRounding, formulas._cast_before_f32],
+        )
+    ],
+    Id.INTEGER_SATURATION: [
+        Use(OP_EVAL, "A result lies outside the range of u8 or s8.", [ranges.IntegerSaturation])
+    ],
+    Id.INTEGERS_COLLIDE: [
+        Use(
+            SCAN_CONVERT,
+            "A tensor holds integers, and the cast changes some.",
+            [scan_findings.integers_collide],
+        )
+    ],
+    Id.KNOWN_TRAP: [
+        Use(STEPS, "A step is an unstable form that has a rewrite.", [formulas._step_findings])
+    ],
+    Id.LAYOUT: [
+        Use(
+            CHECK_COMPARE,
+            "The values are right, but in the wrong order or in another format's bits.",
+            [layout.layout],
+        )
+    ],
+    Id.LOST_UPDATE: [
+        Use(
+            SCAN,
+            "The format is too coarse for the update to change the weights as it should.",
+            [scan_findings.lost_update],
+        )
+    ],
+    Id.MASK: [
+        Use(TRACE, "The error leaves out values that a mask has made huge.", [trace_findings.masks])
+    ],
+    Id.MISPLACED_EPS: [
+        Use(CHECK, "A norm adds its eps after the square root.", [definition.misplaced_eps])
+    ],
+    Id.MISSING_RESCALE: [
+        Use(
+            CHECK,
+            "An attention does not rescale its running sums when the maximum rises.",
+            [attention_softmax.missing_rescale],
+        )
+    ],
+    Id.MISSING_SCALE: [
+        Use(
+            SCAN_CONVERT,
+            "An fp8 matrix looks as if it had been divided by a scale, but has none.",
+            [scan_findings.missing_scale],
+        )
+    ],
+    Id.MOVED_SCALES: [
+        Use(
+            COMPARE,
+            "Smoothing moved scales between layers, and they were taken out.",
+            [quantised.moved_scales],
+        )
+    ],
+    Id.NARROW_OUTPUT: [
+        Use(CHECK_COMPARE, "An f32 output went through bf16 or f16.", [generic_casts.narrow_output])
+    ],
+    Id.NARROW_REFERENCE: [
+        Use(
+            COMPARE,
+            "The reference is coarser than the output, so the two may be swapped.",
+            [tensor._narrow_reference],
+        )
+    ],
+    Id.NARROW_TOTAL: [
+        Use(OP_EVAL, "PyTorch adds up the rows' losses in the narrow format.", [sums.NarrowTotal])
+    ],
+    Id.NEAR_ZERO: [
+        Use(
+            TRACE,
+            "A small output is a sum that lands near 0, so its relative error is large.",
+            [trace_findings.near_zero],
+        )
+    ],
+    Id.NEW_NAN: [Use(OP_EVAL, "A result is NaN where the reference is not.", [ranges.NewNan])],
+    Id.NONFINITE_INPUT: [
+        Use(SCAN_CONVERT, "The input already holds NaN or inf.", [scan_findings.nonfinite_input])
+    ],
+    Id.NOT_EXAMINED: [
+        Use(
+            TRACE,
+            "A call, an output or some state was left out.",
+            [
+                trace_findings.unreadable_outputs,
+                trace_findings.unrestorable_state,
+                launch.not_examined,
+            ],
+        )
+    ],
+    Id.NOT_FINITE: [
+        Use(
+            TRACE,
+            "The output has a NaN or an inf.",
+            [trace_findings.not_finite, trace_findings.not_finite_in_both],
+        )
+    ],
+    Id.NOT_LOG_PROBABILITIES: [
+        Use(OP_EVAL, "The first input of kl_div is above 0.", [losses.NotLogProbabilities])
+    ],
+    Id.ONE_SIDED_ROUNDING: [
+        Use(
+            TRACE,
+            "An op's errors all go one way, as in a cast that drops bits.",
+            [causes.one_sided_rounding],
+        )
+    ],
+    Id.OTHER_OP: [
+        Use(
+            CHECK,
+            "The kernel computes a similar op, or takes its inputs in another way.",
+            [other_op.other_op],
+        )
+    ],
+    Id.OUTLIERS: [
+        Use(
+            SCAN_CONVERT,
+            "Outliers set their blocks' scales, so most other values there become zero.",
+            [scan_findings.outliers],
+        )
+    ],
+    Id.OVERFLOW: [
+        Use(
+            OP_EVAL,
+            "A result, or a sum inside it, passes the format's largest value.",
+            [ranges.Overflow, sums.SumOverflow, totals.findings_from_totals],
+        ),
+        Use(STEPS, "A step overflows.", [formulas._step_findings]),
+        Use(
+            CHECK,
+            "As a cause: the kernel keeps a sum or a count in a format that cannot hold it.",
+            [extremes.overflow],
+        ),
+        Use(
+            CHECK_COMPARE,
+            "As a finding: some references correctly round to infinity.",
+            [check_findings.right_overflows],
+        ),
+        Use(SCAN_CONVERT, "Finite values become inf or NaN.", [scan_findings.overflow]),
+        Use(
+            TRACE,
+            "An op's values pass the format's largest, even if a later op hides that.",
+            [causes.overflow],
+        ),
+    ],
+    Id.OVERFLOW_RISK: [
+        Use(
+            OP_EVAL,
+            "A sum would overflow in a kernel that keeps it in the format.",
+            [sums.SumOverflow],
+        )
+    ],
+    Id.OWN_CAST: [
+        Use(
+            TRACE,
+            "The model's code casts to a narrow format, and the f32 run leaves that out.",
+            [trace_findings.own_casts],
+        )
+    ],
+    Id.REGION: [
+        Use(
+            CHECK_COMPARE,
+            "The output is right except in a tile, a tail, or some rows or lanes.",
+            [positions.region],
+        )
+    ],
+    Id.ROUND_DOWN: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel rounds toward minus infinity.",
+            [generic_casts.round_down, formula_casts.round_down],
+        )
+    ],
+    Id.ROUND_UP: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel rounds toward plus infinity.",
+            [generic_casts.round_up, formula_casts.round_up],
+        )
+    ],
+    Id.ROUNDED_BUFFER: [
+        Use(
+            TRACE,
+            "The cast of a buffer loses digits that the output needs.",
+            [causes.rounded_tensor],
+        )
+    ],
+    Id.ROUNDED_CONSTANT: [
+        Use(
+            CHECK,
+            "The kernel rounds a constant. It fails if that loses too much.",
+            [
+                check_findings.framework_finding,
+                rounded_constants.verdict_if_parameter_is_rounded,
+                rounded_constants.verdict_if_constant_is_magnified,
+            ],
+        )
+    ],
+    Id.ROUNDED_INPUT: [
+        Use(
+            TRACE,
+            "The cast of an input loses digits that the output needs.",
+            [causes.rounded_tensor],
+        )
+    ],
+    Id.ROUNDED_LITERAL: [
+        Use(
+            STEPS,
+            "A literal factor is rounded, where PyTorch would keep it in f32.",
+            [formulas._rounded_factors],
+        )
+    ],
+    Id.ROUNDED_NORMALISER: [
+        Use(OP_EVAL, "PyTorch rounds the sum of exp(x) and its log.", [sums.RoundedNormaliser])
+    ],
+    Id.ROUNDED_WEIGHT: [
+        Use(
+            TRACE,
+            "The cast of a weight loses digits that the output needs.",
+            [causes.rounded_tensor],
+        )
+    ],
+    Id.ROW_SUM: [Use(OP_EVAL, "The rows of a softmax do not add up to 1.", [sums.RowSum])],
+    Id.SATURATED_OUTPUT: [
+        Use(
+            OP_EVAL,
+            "Results of tanh or logistic round to a magnitude of 1.",
+            [digits.SaturatedOutput],
+        ),
+        Use(
+            TRACE,
+            "Probabilities in the output round to 1 or to 0.",
+            [trace_findings.saturated_outputs],
+        ),
+    ],
+    Id.SATURATED_PROBABILITY: [
+        Use(
+            OP_EVAL,
+            "A prediction rounds to 0 or 1, and that damages the loss.",
+            [losses.SaturatedProbability],
+        )
+    ],
+    Id.SATURATION: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel stops at the largest finite value where it should overflow.",
+            [generic_casts.saturation],
+        )
+    ],
+    Id.SCALE_FACTOR: [
+        Use(
+            CHECK_COMPARE,
+            "The output is off by a constant factor.",
+            [
+                generic_scale.scale_factor,
+                contraction_scale.scaled_output,
+                contraction_scale.scaled_product,
+            ],
+        )
+    ],
+    Id.SCALED_INPUTS: [
+        Use(
+            OP, "Only the inputs are in the scaled format. The rest is f32.", [scaled.run_scaled_op]
+        )
+    ],
+    Id.SCORES_ROUNDED: [
+        Use(
+            CHECK,
+            "An attention rounds its scores or its scaled queries.",
+            [attention_softmax.scores_rounded],
+        )
+    ],
+    Id.SHORT_ACCUMULATOR: [
+        Use(
+            CHECK,
+            "The kernel keeps its partial sums in 9 to 16 bits.",
+            [precision.short_accumulator, matmul.short_accumulator],
+        )
+    ],
+    Id.SHORT_BLOCKS: [
+        Use(
+            SCAN_CONVERT,
+            "A tensor's blocks are so short that their scales take many bits.",
+            [scan_findings.short_blocks],
+        )
+    ],
+    Id.SPECIAL_VALUES: [
+        Use(
+            CHECK_COMPARE,
+            "The output is wrong only at NaN, infinite or masked values.",
+            [positions.special_values, extremes.special_values, attention_keys.fully_masked_rows],
+        )
+    ],
+    Id.SPLIT_K_ROUNDED: [
+        Use(
+            CHECK,
+            "A matmul rounds the parts of a split sum before it adds them.",
+            [matmul.split_k_rounded],
+        )
+    ],
+    Id.STALE_K_TAIL: [
+        Use(CHECK, "A matmul fills its last tile from the one before it.", [matmul.stale_k_tail])
+    ],
+    Id.STALLED_SUM: [
+        Use(OP_EVAL, "A narrow sum stops growing, and loses its later terms.", [sums.StalledSum]),
+        Use(TRACE, "A running total is rounded after every addition.", [causes.stalled_sum]),
+    ],
+    Id.STEPWISE: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel rounds its intermediate results.",
+            [check_findings.framework_finding, precision.stepwise],
+        )
+    ],
+    Id.SUBNORMAL: [Use(SCAN_CONVERT, "Many values become subnormal.", [scan_findings.subnormal])],
+    Id.TF32_INPUTS: [
+        Use(
+            CHECK,
+            "A matmul or an attention casts its f32 inputs to tf32.",
+            [matmul.tf32_inputs, input_casts._other_casts],
+        )
+    ],
+    Id.TIES_AWAY: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel rounds ties away from zero.",
+            [generic_casts.ties_away, formula_casts.ties_away],
+        )
+    ],
+    Id.TRANSPOSED_B: [
+        Use(CHECK, "A matmul reads B with its rows and columns swapped.", [matmul.transposed_b])
+    ],
+    Id.TRUNCATION: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel rounds toward zero.",
+            [
+                generic_casts.truncation,
+                formula_casts.truncation,
+                truncation.in_each_result,
+                truncation.in_attention,
+            ],
+        )
+    ],
+    Id.UNBIASED_VARIANCE: [
+        Use(CHECK, "A norm divides its variance by n - 1.", [definition.unbiased_variance])
+    ],
+    Id.UNDERFLOW: [
+        Use(
+            OP_EVAL,
+            "A result is 0, since its reference lies below the format's range.",
+            [ranges.Underflow],
+        ),
+        Use(STEPS, "A step underflows to 0.", [formulas._step_findings]),
+        Use(SCAN_CONVERT, "Values become zero.", [scan_findings.underflow]),
+        Use(
+            TRACE,
+            "An op's values fall below the format's normal range, and lose digits.",
+            [causes.underflow],
+        ),
+    ],
+    Id.UNEXPLAINED: [
+        Use(
+            CHECK_COMPARE,
+            "No fault model predicts the mismatches.",
+            [check_findings.unexplained, check_findings.may_be_rounding],
+        ),
+        Use(
+            TRACE,
+            "The shares do not account for the error, or could not be computed.",
+            [trace_findings.unexplained, trace_findings.not_shared_out, trace_findings.other_draws],
+        ),
+    ],
+    Id.UNQUANTISED_DIFFERS: [
+        Use(
+            COMPARE,
+            "A tensor that is not quantised differs by more than rounding.",
+            [quantised.unquantised_differs],
+        )
+    ],
+    Id.VANISHING_GRADIENT: [
+        Use(
+            OP_EVAL,
+            "A gradient is 0 when it is taken from the stored result.",
+            [digits.VanishingGradient],
+        )
+    ],
+    Id.VARYING_OUTPUT: [
+        Use(
+            TRACE,
+            "A Python float differs between f32 runs, so it is not measured.",
+            [trace_findings.varying_outputs],
+        )
+    ],
+    Id.VIA_F32: [
+        Use(
+            CHECK_COMPARE,
+            "The kernel rounds twice, first to f32. That passes.",
+            [generic_casts.via_f32],
+        )
+    ],
+    Id.WHOLE_NUMBERS: [
+        Use(
+            SCAN_CONVERT,
+            "Whole numbers change, and they may be integers or rounded values.",
+            [scan_findings.whole_numbers],
+        )
+    ],
+    Id.WIDE_INPUTS: [
+        Use(
+            CHECK,
+            "The kernel does not cast its wide inputs, so the reference does not either.",
+            [check_findings.wide_inputs],
+        )
+    ],
+    Id.WRONG_AXIS: [Use(CHECK, "The kernel reduces along another axis.", [rows.wrong_axis])],
+    Id.WRONG_MASK: [
+        Use(CHECK, "An attention masks other keys than it should.", [attention_keys.wrong_mask])
+    ],
+    Id.WRONG_PARAMETER: [
+        Use(
+            CHECK,
+            "The kernel uses another eps, alpha, beta or scale.",
+            [definition.wrong_parameter, contraction_scale.scaled_scores],
+        )
+    ],
+    Id.ZERO_PADDING: [
+        Use(CHECK, "The kernel pads each row with zeros, and counts them.", [rows.zero_padding])
+    ],
+}
