@@ -11,8 +11,8 @@ DAMAGED_ERROR: float = 0.25
 
 # The ranges of the input in which a kernel fails (value_ranges.py)
 
-# Failures more than this many binades apart are reported as different ranges. A judgement: it is
-# the least whole number that keeps together failures which skip one whole binade.
+# Failures more than this many binades apart are reported as different ranges. A judgement: one
+# fault still gives one range if it skips a binade, as it may where few inputs lie.
 REGION_GAP_BINADES: float = 2
 
 # The typical size of a row's values (typical_size.py)
