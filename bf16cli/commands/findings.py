@@ -372,7 +372,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             COMPARE,
             "The reference is coarser than the output, so the two may be swapped.",
-            [tensor._narrow_reference],
+            [tensor.TensorReference.findings],
         )
     ],
     Id.NARROW_TOTAL: [
