@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bf16cli.formats.elements import BF16, F32, FloatFormat, Format, IntegerFormat, no_nan
+from bf16cli.formats.elements import BF16, F32, Codebook, FloatFormat, Format, IntegerFormat, no_nan
 from bf16cli.formats.rounding import (
     NEAREST,
     STEPS_AWAY,
@@ -93,6 +93,28 @@ def _round_to_steps(values: Array, fmt: Format, mode: Mode, draw: Array | None) 
     return rounded
 
 
+def _count_below(limits: Array, values: Array) -> Array:
+    """How many of a few limits lie below each value. A binary search takes five times as long."""
+    counts = np.zeros_like(values, np.uint8)
+    for limit in limits:
+        counts += (values > limit).view(np.uint8)
+    return counts
+
+
+def _round_to_levels(values: Array, fmt: Codebook, mode: Mode, draw: Array | None) -> Array:
+    levels = np.unique(np.array(fmt.levels, np.float32))
+    if mode is Mode.NEAREST_EVEN:
+        places = _count_below((levels[1:] + levels[:-1]) / 2, values)
+    else:
+        below, is_negative = _count_below(levels[1:-1], values), np.signbit(values)
+        inner, outer = below + is_negative, below + ~is_negative
+        rest = ((values - levels[inner]) / (levels[outer] - levels[inner])).clip(0, 1)
+        is_away = STEPS_AWAY[mode](rest, False, is_negative, draw) | (rest == 1)
+        places = np.where(is_away, outer, inner)
+    rounded: Array = levels.take(places)
+    return rounded
+
+
 def _fit_range(rounded: Array, values: Array, fmt: FloatFormat, rounding: Rounding) -> None:
     """Replaces, in place, each rounded value that the format lacks."""
     if not np.abs(rounded).max(initial=0) <= fmt.max_value:
@@ -128,6 +150,8 @@ def round_array(
         if rounding.via_f32 and fmt is not F32:
             values = values.astype(np.float32, copy=False)
         draw = draws(rounding, stream, start, values.shape) if rounding.is_random else None
+        if isinstance(fmt, Codebook):
+            return _round_to_levels(values, fmt, rounding.mode, draw)
         rounded = _round_to_steps(values, fmt, rounding.mode, draw)
         if isinstance(fmt, FloatFormat):
             _fit_range(rounded, values, fmt, rounding)

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -71,7 +71,9 @@ class Format(ABC):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles by name, so that `fmt is BF16` holds for what a worker process sends back."""
-        return find_format, (self.name,)
+        if find_format(self.name) is self:
+            return find_format, (self.name,)
+        return type(self), astuple(self)
 
     def hex(self, bits: int) -> str:
         return f"0x{bits:0{self.hex_digits}X}"
@@ -100,6 +102,39 @@ class IntegerFormat(Format):
     @property
     def min_normal(self) -> float:
         return 1
+
+
+@cache
+def integers(width: int, is_signed: bool) -> IntegerFormat:
+    """The elements of a scaled format. They are no format by themselves."""
+    name = f"{'' if is_signed else 'u'}int{width}"
+    return IntegerFormat(name, (), width, lowest=-(1 << (width - 1)) * is_signed)
+
+
+@fast_dataclass
+class Codebook(Format):
+    """Each pattern stands for an entry of a table. It rounds to the nearest, and a tie down."""
+
+    levels: tuple[float, ...]
+
+    def value(self, bits: int) -> float:
+        return self.levels[bits]
+
+    def spacing(self, value: float) -> float:
+        """The mean gap, as the gaps follow no rule."""
+        return (self.max_value - min(self.levels)) / (len(self.levels) - 1)
+
+    @property
+    def max_value(self) -> float:
+        return max(self.levels)
+
+    @property
+    def overflow_value(self) -> float:
+        return self.max_value
+
+    @property
+    def min_normal(self) -> float:
+        return min(abs(level) for level in self.levels if level)
 
 
 @fast_dataclass
@@ -236,6 +271,18 @@ E2M3 = _finite("e2m3", 2, 3, "float6_e2m3fn", "f6_e2m3", "fp6_e2m3")
 E2M1 = _finite("e2m1", 2, 1, "float4_e2m1fn", "f4_e2m1", "fp4_e2m1", "fp4")
 E8M0 = _finite(
     "e8m0", 8, 0, "float8_e8m0fnu", "f8_e8m0", "ue8m0", width=8, high_nans=1, has_subnormals=False
+)
+# The quantiles of a normal distribution that QLoRA defines (Dettmers et al., 2023), in f32.
+NF4_LEVELS = Codebook(
+    "nf4",
+    (),
+    4,
+    (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
 )
 
 FLOAT_FORMATS = (

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
+from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format, IntegerFormat
 
 
 def word_type(fmt: Format) -> np.dtype[np.unsignedinteger]:
@@ -71,7 +71,7 @@ def from_bits(words: Array, fmt: Format) -> Array:
 
 @cache
 def _byte_patterns(fmt: Format) -> Array:
-    """The patterns of up to 8 bits by their bf16 pattern: bf16 holds each such value exactly."""
+    """The patterns of up to 8 bits by their values' upper halves, which tell all apart."""
     nan_bits = fmt.nan_bits if isinstance(fmt, FloatFormat) else None
     table = np.full(1 << 16, nan_bits or 0, dtype=np.uint8)
     values = all_values(fmt)
@@ -93,6 +93,8 @@ def to_bits(values: Array, fmt: Format) -> Array:
         return values.view(np.uint32)
     if fmt is F16:
         return values.astype(np.float16).view(np.uint16)
+    if fmt.width > 8 and isinstance(fmt, IntegerFormat):
+        return (values.astype(np.int32) % (1 << fmt.width)).astype(word_type(fmt))
     if fmt.width > 8 and fmt is not BF16:
         return _to_ieee_bits(values, fmt)
     upper: Array = values.view(np.uint32) >> 16

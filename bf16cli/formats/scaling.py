@@ -1,17 +1,21 @@
 """The arithmetic of a cast to a scaled format. Each column of an array shares one scale."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.formats import integer_scaling
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import E8M0, F32
-from bf16cli.formats.rounding import NEAREST, Rounding
+from bf16cli.formats.blocks import ScaledBlocks
+from bf16cli.formats.elements import E8M0, F32, IntegerFormat, integers
+from bf16cli.formats.rounding import NEAREST, Mode, Rounding
 from bf16cli.formats.scaled import Rule, ScaledFormat
 
 _SATURATING = replace(NEAREST, saturate=True)
+# Wider than any element, since a zero point is added after the rounding.
+_ALL_INTEGERS = integers(24, is_signed=True)
 
 
 def _powers_of_two(maxima: Array, fmt: ScaledFormat, stays_finite: bool) -> Array:
@@ -51,15 +55,24 @@ def _stored_scales(maxima: Array, largest: float, fmt: ScaledFormat, saturate: b
     return scales
 
 
-@fast_dataclass
-class ScaledBlocks:
-    stored_scales: Array
-    # With the tensor's scale applied, where there is one.
-    scales: Array
-    # The values over their scales, and those rounded to the element format.
-    quotients: Array
-    elements: Array
-    values: Array
+def _cast_to_floats(
+    values: Array,
+    maxima: Array,
+    largest: float,
+    fmt: ScaledFormat,
+    rounded: Callable[[Array], Array],
+    saturate: bool,
+) -> ScaledBlocks:
+    stored = _stored_scales(maxima, largest, fmt, saturate)
+    scales = stored * tensor_scale(largest, fmt) if fmt.has_tensor_scale else stored.copy()
+    # A scale that underflows in f32 could not be divided by.
+    scales[scales == 0] = 1
+    quotients = values / scales
+    held = quotients.clip(-fmt.element.max_value, fmt.element.max_value)
+    if not np.isfinite(scales).all():
+        held[:, ~np.isfinite(scales)] = 0
+    elements = rounded(held)
+    return ScaledBlocks(stored, scales, quotients, elements, elements * scales)
 
 
 def cast_blocks(
@@ -71,24 +84,28 @@ def cast_blocks(
     start: int = 0,
     stream: int = 0,
 ) -> ScaledBlocks:
-    """`maxima` holds the largest magnitude of each column's block, and `largest` the tensor's.
+    """`maxima` holds the `column_maxima` of each column's block, and `largest` the tensor's.
 
     `rounding` applies to the elements, which always saturate. A NaN scale makes its block NaN.
     """
     if rounding.via_f32 or not fmt.is_mx:
         values, maxima = (array.astype(np.float32, copy=False) for array in (values, maxima))
+    cast_to_integers = integer_scaling.CASTS.get(fmt.rule)
     if rounding.saturate:
-        maxima, largest = np.minimum(maxima, F32.max_value), min(largest, F32.max_value)
-    stored = _stored_scales(maxima, largest, fmt, rounding.saturate)
-    scales = stored * tensor_scale(largest, fmt) if fmt.has_tensor_scale else stored.copy()
-    # A scale that underflows in f32 could not be divided by.
-    scales[scales == 0] = 1
-    quotients = values / scales
-    held = quotients.clip(-fmt.element.max_value, fmt.element.max_value)
-    if not np.isfinite(scales).all():
-        held[:, ~np.isfinite(scales)] = 0
-    elements = round_array(held, fmt.element, rounding, start, stream)
-    cast = elements * scales
+        end = integer_scaling.largest_maximum(fmt) if cast_to_integers else F32.max_value
+        maxima, largest = np.minimum(maxima, end), min(largest, end)
+        values = values.clip(-end, end) if cast_to_integers else values
+    is_integer = isinstance(fmt.element, IntegerFormat)
+
+    def rounded(quotients: Array) -> Array:
+        grid = _ALL_INTEGERS if is_integer else fmt.element
+        return round_array(quotients, grid, rounding, start, stream)
+
+    if cast_to_integers:
+        is_libraries_own = is_integer and rounding.mode is Mode.NEAREST_EVEN
+        cast = cast_to_integers(values, maxima, fmt, None if is_libraries_own else rounded)
+    else:
+        cast = _cast_to_floats(values, maxima, largest, fmt, rounded, rounding.saturate)
     if rounding.saturate:
-        cast.clip(-F32.max_value, F32.max_value, out=cast)
-    return ScaledBlocks(stored, scales, quotients, elements, cast)
+        cast.values.clip(-F32.max_value, F32.max_value, out=cast.values)
+    return cast

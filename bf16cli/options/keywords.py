@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import FLOAT_FORMATS, NARROW_FORMATS, TF32
-from bf16cli.formats.scaled import SCALED_FORMATS, AnyFormat
+from bf16cli.formats.scaled import Q8_0, SCALED_FORMATS, AnyFormat
 from bf16cli.reporter import Reporter
 
 # An array of NumPy, PyTorch or JAX, a number, a list, a mapping of these, a path, or an operand
@@ -40,8 +40,9 @@ class About:
 
 
 def format_names(formats: Sequence[AnyFormat]) -> str:
-    """Wherever tf32 will do, so will any other format that is laid out like IEEE's."""
-    return ", ".join(fmt.name for fmt in formats) + " or any eXmY" * (TF32 in formats)
+    """With tf32 go all formats that are laid out like IEEE's, and with q8_0 all integer ones."""
+    others = ["eXmY"] * (TF32 in formats) + ["intB_row", "intB_gN", "uintB_gN"] * (Q8_0 in formats)
+    return ", ".join(fmt.name for fmt in formats) + f" or any {', '.join(others)}" * bool(others)
 
 
 def dtype_option(

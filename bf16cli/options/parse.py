@@ -14,7 +14,14 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import FLOAT_FORMATS, TF32, FloatFormat
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.scalar import keep_side
-from bf16cli.formats.scaled import AnyFormat, ScaledFormat, find_any_format
+from bf16cli.formats.scaled import (
+    GROUP_SIZES,
+    INTEGER_WIDTHS,
+    Q8_0,
+    AnyFormat,
+    ScaledFormat,
+    find_any_format,
+)
 from bf16cli.options.keywords import About, Dtype, FilePath, Limits, Metric, format_names
 from bf16cli.text import joined, quoted
 
@@ -60,7 +67,8 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
     name = getattr(dtype, "__name__", None) or str(dtype)
     found = find_any_format(name)
     is_spelled_out = isinstance(found, FloatFormat) and found not in FLOAT_FORMATS
-    if found in allowed or (is_spelled_out and TF32 in allowed):
+    is_scaled = isinstance(found, ScaledFormat)
+    if found in allowed or (is_spelled_out and TF32 in allowed) or (is_scaled and Q8_0 in allowed):
         return cast(Chosen, found)
     problem = f"There is no format {quoted(name)} here."
     problem += "" if found else suggestion(name, (fmt.name for fmt in allowed))
@@ -68,6 +76,12 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
         problem = (
             f"{found.name} is {found.element.name} with a scale for each block, which only encode,"
             " scan, convert and op take."
+        )
+    elif Q8_0 in allowed and re.match(r"u?int\d", name.lower()):
+        raise InputError(
+            f"{quoted(name)} will not do: an integer format has {INTEGER_WIDTHS[0]} to"
+            f" {INTEGER_WIDTHS[-1]} bits, and a scale for each row or for each group of"
+            f" {GROUP_SIZES[0]} to {GROUP_SIZES[-1]:,}, as in int8_row, int4_g32 or uint4_g128."
         )
     elif name.lower() in ("fp8", "float8", "f8"):
         meant = [fmt.name for fmt in allowed if re.fullmatch("e4m3|e5m2|fp8_.*", fmt.name)]

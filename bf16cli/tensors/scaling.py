@@ -7,15 +7,16 @@ import numpy as np
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.blocks import ScaledBlocks, column_maxima
 from bf16cli.formats.elements import BF16
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scaled import PER_TENSOR, ScaledFormat
-from bf16cli.formats.scaling import ScaledBlocks, cast_blocks
+from bf16cli.formats.scaling import cast_blocks
 from bf16cli.tensors.storage import deferred
 from bf16cli.tensors.tensor import CHUNK, Reader, Span, Tensor, computed_from
 from bf16cli.tensors.tiling import Tiling
 
-# The number of the first block that a span meets, and the largest magnitude in each from there.
+# The number of the first block that a span meets, and the `column_maxima` of each from there.
 Maxima = tuple[int, Array]
 
 
@@ -41,27 +42,29 @@ class Scaling:
 
     def _strip_maxima(self, piece: Span) -> Array:
         tensor, strips = self.tensor, self.surveyed.strips
-        if tensor.element.fmt is BF16:
+        if tensor.element.fmt is BF16 and not self.fmt.has_zero_point:
             # Patterns without their sign are in the order of their magnitudes, with NaN last.
             return tensor.as_numbers(strips(tensor.read(*piece) & 0x7FFF).max(axis=0))
-        maxima: Array = strips(np.abs(tensor.values(*piece))).max(axis=0)
-        return maxima
+        return column_maxima(strips(tensor.values(*piece)), self.fmt)
+
+    def _no_maxima(self, blocks: int) -> Array:
+        return np.zeros((2, blocks) if self.fmt.has_zero_point else blocks, np.float32)
 
     def survey(self, span: Span) -> Maxima:
         """The first pass over one span."""
         pieces = list(self.surveyed.pieces(*span))
         numbers = np.concatenate([self.surveyed.block_numbers(piece) for piece in pieces])
         first = int(numbers.min())
-        maxima = np.zeros(int(numbers.max()) + 1 - first, np.float32)
-        found = np.concatenate([self._strip_maxima(piece) for piece in pieces], dtype=np.float32)
-        np.maximum.at(maxima, numbers - first, found)
+        maxima = self._no_maxima(int(numbers.max()) + 1 - first)
+        found = np.concatenate(list(map(self._strip_maxima, pieces)), axis=-1, dtype=np.float32)
+        np.maximum.at(maxima.T, numbers - first, found.T)
         return first, maxima
 
     def gathered(self, surveys: Iterable[Maxima]) -> Array:
-        """The largest magnitude in each surveyed block."""
-        maxima = np.zeros(self.surveyed.blocks, np.float32)
+        """The maxima of each surveyed block."""
+        maxima = self._no_maxima(self.surveyed.blocks)
         for first, found in surveys:
-            part = maxima[first : first + found.size]
+            part = maxima[..., first : first + found.shape[-1]]
             np.maximum(part, found, out=part)
         return maxima
 
@@ -74,13 +77,14 @@ class Scaling:
         """The largest magnitude of each strip's block, and the cast."""
         fmt, tiling = self.fmt, self.tiling
         if tiling.strips_are_blocks:
-            maxima = np.abs(strips).max(axis=0)
+            maxima = column_maxima(strips, fmt)
         else:
-            maxima = first_pass_maxima[tiling.block_numbers(piece)]
+            maxima = first_pass_maxima[..., tiling.block_numbers(piece)]
         largest = float(first_pass_maxima[0]) if fmt.has_tensor_scale else 0.0
         # Padding at most doubles a piece of whole rows, so no two pieces share their draws.
         draws = 2 * piece[0], self.stream
-        return maxima, cast_blocks(strips, maxima, largest, fmt, self.rounding, *draws)
+        cast = cast_blocks(strips, maxima, largest, fmt, self.rounding, *draws)
+        return maxima.max(axis=0) if fmt.has_zero_point else maxima, cast
 
     def result(self) -> Tensor:
         """The values after the cast. The first read makes the first pass, if one is needed."""

@@ -10,13 +10,13 @@ from support import FORMATS, assert_same, cast, finding_ids, normal
 import bf16cli
 from bf16cli.formats.elements import E5M2, F16
 from bf16cli.formats.rounding import NEAREST
-from bf16cli.formats.scaled import SCALED_FORMATS, Rule, ScaledFormat, find_any_format
+from bf16cli.formats.scaled import SCALED_FLOAT_FORMATS, Rule, ScaledFormat, find_any_format
 from bf16cli.tensors import tiling
 from bf16cli.tensors.adapters import as_tensor
 from bf16cli.tensors.scaling import Scaling
 
 MX, NVFP4, FP8 = (np.load(FORMATS / f"{name}.npz") for name in ("mx", "nvfp4", "fp8"))
-NAMES = [fmt.name for fmt in SCALED_FORMATS]
+NAMES = [fmt.name for fmt in SCALED_FLOAT_FORMATS]
 
 
 def cases(recorded, *left_out):

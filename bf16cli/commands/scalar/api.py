@@ -74,7 +74,7 @@ class ScaledNumbers(Numbers["Scaled"]):
     """The values are one row of a tensor, and share its blocks' scales."""
 
     def __init__(self, records: list["Scaled"], fmt: ScaledFormat) -> None:
-        super().__init__(records, fmt.element)
+        super().__init__(records, fmt.scale)
         self._scaled = fmt
 
     def draw(self, screen: "Screen") -> None:
@@ -136,7 +136,7 @@ class Encoder:
         (chosen,) = settings.formats
         # Values that share scales must come in one batch.
         self.scaled = chosen if isinstance(chosen, ScaledFormat) else None
-        self.fmt = self.scaled.element if self.scaled else cast(FloatFormat, chosen)
+        self.fmt = F32 if self.scaled else cast(FloatFormat, chosen)
         self.bits_of = settings.from_bits
         self._rounding, self._done = settings.rounding_rule, 0
 

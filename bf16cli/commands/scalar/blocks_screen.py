@@ -6,7 +6,7 @@ from itertools import groupby
 
 from bf16cli.commands.scalar.bit_fields import bit_fields
 from bf16cli.commands.scalar.block_record import Scaled
-from bf16cli.formats.elements import F32
+from bf16cli.formats.elements import F32, FloatFormat
 from bf16cli.formats.printing import brief
 from bf16cli.formats.scaled import Rule, ScaledFormat
 from bf16cli.report.screen import FAINT, NOTICE, Cell, Screen, styled
@@ -27,10 +27,13 @@ def _is_lost(record: Scaled) -> bool:
 def _row(record: Scaled, fmt: ScaledFormat) -> list[Cell]:
     error = percent(record.rel_error) if record.rel_error else "exact"
     fate = "clipped" if record.clipped else "to zero" if _is_lost(record) else ""
+    bits, element = int(record.bits, 16), fmt.element
     return [
         record.input,
         f"{record.quotient:.5g}",
-        bit_fields(int(record.bits, 16), fmt.element),
+        bit_fields(bits, element)
+        if isinstance(element, FloatFormat)
+        else f"{bits:0{element.width}b}",
         brief(record.element),
         brief(record.value),
         error if math.isfinite(record.value) else "",
@@ -38,7 +41,33 @@ def _row(record: Scaled, fmt: ScaledFormat) -> list[Cell]:
     ]
 
 
+def _integer_scale_text(block: Sequence[Scaled], fmt: ScaledFormat) -> str:
+    first, top = block[0], fmt.element.max_value
+    how = {
+        Rule.SYMMETRIC: f"the largest magnitude over {top + 0.5:g}",
+        Rule.ASYMMETRIC: f"the span of the values and 0 over {top:g}",
+        Rule.NF4: "the largest magnitude",
+        Rule.Q8_0: f"the largest magnitude over {top:g}",
+        Rule.Q4_0: f"the value of the largest magnitude over {-top - 1:g}",
+    }[fmt.rule]
+    text = f"The scale is {brief(first.scale)} ({fmt.scale.name} {first.scale_bits})"
+    if all(record.value == record.abs_error == 0 for record in block):
+        return f"{text}. A block of zeros stays zeros."
+    if not math.isfinite(first.scale):
+        return f"{text}. A scale that is not finite spoils its block."
+    if all(record.value == 0 for record in block):
+        return f"{text}, since {how} underflows."
+    if first.zero_point is None:
+        return f"{text}: {how}."
+    return (
+        f"{text}: {how}. The zero point, {first.zero_point}, is added to each quotient, and is"
+        " taken from each element before that is scaled."
+    )
+
+
 def _scale_text(block: Sequence[Scaled], fmt: ScaledFormat) -> str:
+    if not isinstance(fmt.element, FloatFormat):
+        return _integer_scale_text(block, fmt)
     first, top = block[0], brief(fmt.element.max_value)
     size = max(abs(record.quotient) * record.scale for record in block)
     stored = f"{fmt.scale.name} {first.scale_bits}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from bf16cli.commands.scalar.block_record import Scaled
 from bf16cli.errors import InputError
+from bf16cli.formats.blocks import clipped_values
 from bf16cli.formats.encoding import to_bits
 from bf16cli.formats.rounding import Rounding
 from bf16cli.formats.scalar import Number, keep_side
@@ -42,6 +43,7 @@ def describe_row(
         _, cast = scaling.cast(tiling.strips(values[start:stop]), (start, stop), surveyed)
         element_bits = to_bits(cast.elements, fmt.element)
         scale_bits = to_bits(cast.stored_scales, fmt.scale)
+        is_clipped = clipped_values(cast.quotients, fmt)
         for position in range(start, stop):
             strip, place = divmod(position - start, tiling.strip)
             value, quotient = float(cast.values[place, strip]), float(cast.quotients[place, strip])
@@ -56,7 +58,8 @@ def describe_row(
                 scale=float(cast.scales[strip]),
                 scale_bits=fmt.scale.hex(int(scale_bits[strip])),
                 tensor_scale=factor,
-                clipped=abs(quotient) > fmt.clipping_point and math.isfinite(value),
+                zero_point=None if cast.zero_points is None else int(cast.zero_points[strip]),
+                clipped=bool(is_clipped[place, strip]) and math.isfinite(value),
                 abs_error=absolute,
                 rel_error=relative,
             )

@@ -11,6 +11,7 @@ import numpy as np
 
 from bf16cli.commands.scan.cast_stats import CastStats, is_stuck
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.blocks import ScaledBlocks, clipped_values
 from bf16cli.formats.elements import F32
 from bf16cli.stats import thresholds
 from bf16cli.stats.mergeable import merged_by
@@ -101,11 +102,12 @@ class BlockCastStats(CastStats):
         self.overflow += how_many(finite & ~is_kept)
         self.clips_infinity |= bool((np.isinf(values) & is_kept).any())
 
-    def add_zeros(self, strips: Array, rounded: Array, maxima: Array) -> None:
+    def add_zeros(self, strips: Array, cast: ScaledBlocks, maxima: Array) -> None:
         is_nonzero = strips != 0
-        lost = _per_strip((rounded == 0) & is_nonzero)
+        lost = _per_strip((cast.values == 0) & is_nonzero)
         self.underflow += int(lost.sum())
-        if (is_crushed := lost > _per_strip(is_nonzero) // 2).any():
+        # Where the scale itself underflows, no outlier is to blame.
+        if (is_crushed := (lost > _per_strip(is_nonzero) // 2) & (cast.scales != 0)).any():
             self.crushed += int(lost[is_crushed].sum())
             self.outlier = max(self.outlier, float(maxima[is_crushed].max()))
 
@@ -120,7 +122,7 @@ def block_cast_stats(
         strips = tiling.strips(values)
         maxima, cast = scaling.cast(strips, piece, first_pass)
         errors = cast.values - strips
-        is_clipped = np.abs(cast.quotients) > scaling.fmt.clipping_point
+        is_clipped = clipped_values(cast.quotients, scaling.fmt)
         if math.isfinite(error := _norm(errors)):
             stats.add_piece(
                 values, strips, errors, error, maxima if tiling.strips_are_blocks else None
@@ -138,7 +140,7 @@ def block_cast_stats(
                 stats.clipped_blocks += how_many(clips)
             else:
                 stats.shared_blocks.update(tiling.block_numbers(piece)[clips].tolist())
-        stats.add_zeros(strips, cast.values, maxima)
+        stats.add_zeros(strips, cast, maxima)
         # Only a tensor of integers pays for this test beyond its first piece.
         stats.has_fractions = stats.has_fractions or bool((values != np.rint(values)).any())
         if step is not None:

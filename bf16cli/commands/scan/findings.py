@@ -1,11 +1,12 @@
 """The findings of `scan`. Each has one detector, and one whose count is 0 is dropped."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from bf16cli.commands.scan import thresholds
 from bf16cli.commands.scan.record import Effect, TensorCause, TensorScan
 from bf16cli.fast_dataclass import fast_dataclass
-from bf16cli.formats.elements import BF16, F32, FloatFormat, Format, find_format
+from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format, find_format
 from bf16cli.formats.printing import brief, rough
 from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, AnyFormat, Rule, ScaledFormat
 from bf16cli.report.ids import Id
@@ -14,9 +15,11 @@ from bf16cli.stats.already_rounded import WhyWhole
 from bf16cli.text import counted, listed, percent, shape_text
 
 
-def cause_of(effect: Effect) -> TensorCause | None:
+def cause_of(effect: Effect, fmt: AnyFormat) -> TensorCause | None:
     if effect.overflow or effect.inf_to_nan:
         return "overflow"
+    if isinstance(fmt, ScaledFormat) and fmt.element.width < thresholds.MIN_BITS_TO_KEEP_VALUES:
+        return None
     if (effect.crushed or 0) > thresholds.MAX_CRUSHED_SHARE * effect.count:
         return "outliers"
     if effect.underflow > thresholds.MAX_ZERO_SHARE * effect.count:
@@ -95,9 +98,10 @@ def _range_ends(results: ScanResults, fmt: Format) -> str:
 
 def _finer_format(fmt: ScaledFormat) -> str:
     """Advice on a format with smaller blocks or wider elements."""
+    is_float = isinstance(fmt.element, FloatFormat)
     if fmt.block in (PER_TENSOR, PER_ROW):
-        finer = FP8_BLOCK.name
-    elif fmt.is_mx and fmt.element.width >= 8:
+        finer = FP8_BLOCK.name if is_float else f"{fmt.element.name}_g32"
+    elif (fmt.is_mx or not is_float) and fmt.element.width >= 8:
         return "keep it in bf16"
     else:
         finer = "nvfp4 or mxfp8" if fmt.is_mx and fmt.element.width == 4 else "mxfp8"
@@ -139,9 +143,9 @@ def overflow(results: ScanResults, fmt: AnyFormat) -> Finding | None:
         if results.total.nan or results.total.inf:
             why = "a NaN or an infinity spoils all that shares its scale. Remove it before the cast"
         else:
-            why = (
-                'the cast passes the end of f32. Scale the data down, or add `overflow="saturate"`'
-            )
+            end = "their scale passes the end of f16"
+            why = end if fmt.scale is F16 else "the cast passes the end of f32"
+            why += '. Scale the data down, or add `overflow="saturate"`'
         return Finding(Id.OVERFLOW, count, f"{which}: {why}.")
     if not fmt.has_zero:
         count, which = results.values_that("become{s} NaN", lambda effect: effect.overflow)
@@ -222,20 +226,25 @@ def underflow(results: ScanResults, fmt: AnyFormat) -> Finding | None:
         )
     rows = [row for row in results.rows if row.cause == "underflow"]
     where = f" of {listed([row.name for row in rows], 2)}" if results.has_several else ""
+    largest = max(map(_largest, rows), default=0)
+    why = (
+        f"they lie far below their blocks' largest, which reach {rough(largest)}."
+        f" Clamp or smooth those, {_finer_format(fmt)}."
+    )
+    if fmt.scale is F16 and largest < F16.min_normal * fmt.element.max_value:
+        why = f"they reach only {rough(largest)}, and their scales underflow in f16. Scale them up."
     return Finding(
         Id.UNDERFLOW,
         sum(row.underflow for row in rows),
-        f"Over {percent(thresholds.MAX_ZERO_SHARE)} of the values{where} become zero, as they"
-        " lie far below their blocks' largest, which reach"
-        f" {rough(max(map(_largest, rows), default=0))}."
-        f" Clamp or smooth those, {_finer_format(fmt)}.",
+        f"Over {percent(thresholds.MAX_ZERO_SHARE)} of the values{where} become zero, as {why}",
     )
 
 
 def short_blocks(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     if not isinstance(fmt, ScaledFormat) or fmt.block == PER_TENSOR:
         return None
-    limit = fmt.element.width + thresholds.MAX_SCALE_BITS
+    when_full = fmt.bits_per_block / math.prod(fmt.block)
+    limit = fmt.element.width + max(thresholds.MAX_SCALE_BITS, 2 * when_full)
     rows = [
         row for row in results.rows if len(row.shape) > 2 and (row.bits_per_weight or 0) > limit
     ]

@@ -56,7 +56,7 @@ def run_scan(
     tensors, fmt = [tensor for source in sources for tensor in source.tensors], cast.fmt
     measured = _measure(tensors, _casts(sources, cast, is_selected), cast, update, workers)
     rows = [
-        _row(tensor, measured.effects.get(number), has_one_source=len(sources) == 1)
+        _row(tensor, measured.effects.get(number), fmt, has_one_source=len(sources) == 1)
         for number, tensor in enumerate(tensors)
     ]
     return ScanRecord(
@@ -104,14 +104,14 @@ def _measure(
     return _Measured(effects, ScanTotal(**vars(total), tensors=len(effects)), merged, whole_numbers)
 
 
-def _row(tensor: Tensor, effect: Effect | None, has_one_source: bool) -> TensorScan:
+def _row(tensor: Tensor, effect: Effect | None, fmt: AnyFormat, has_one_source: bool) -> TensorScan:
     return TensorScan(
         **vars(effect or Effect(count=tensor.count)),
         name=tensor.name if has_one_source else tensor.label,
         dtype=tensor.dtype,
         shape=tensor.shape,
         skipped=effect is None,
-        cause=cause_of(effect) if effect else None,
+        cause=cause_of(effect, fmt) if effect else None,
     )
 
 

@@ -14,6 +14,9 @@ MAX_CRUSHED_SHARE: float = 0.01
 # Underflow is the cause if over this share of its values become zero. Normal data reached 17%
 # (mxfp4 under `ceil`).
 MAX_ZERO_SHARE: float = 0.25
+# Those two hold for elements of at least this many bits. In int4_row, 17% of normal data become
+# zero, but in int3_g128 31% do, and in int2_g128 64%.
+MIN_BITS_TO_KEEP_VALUES: int = 4
 # Clipping is the cause if it makes over this share of the squared error. That is twice the 20% that
 # normal data reached (mxfp8 under `floor`).
 MAX_CLIPPING_SHARE: float = 0.4
@@ -26,8 +29,8 @@ MIN_MX_CLIPPING_SHARE: float = 0.01
 # Subnormal values are reported from this share. The tail of any healthy tensor has a few: normal
 # weights with a deviation of 0.02 have 0.24% in f16.
 MIN_SUBNORMAL_SHARE: float = 0.01
-# Blocks are short if their scales take over this many bits a value. That is twice what the
-# costliest full block takes, which is NVFP4's 8 bits for 16 values.
+# Blocks are short if their scales take over this many bits a value, and twice what a full block's
+# do. It is twice the most that a full block of floats takes, which is NVFP4's 8 bits for 16 values.
 MAX_SCALE_BITS: float = 1
 # An update is lost from this relative L2 error. A judgement: it is six times the 0.0017 that
 # rounding normal steps to bf16 costs, which training commonly accepts of its gradients.

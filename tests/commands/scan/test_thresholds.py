@@ -87,6 +87,12 @@ CASES = [
         {0.009: False, 0.011: True},
         (0.008, 0.012),
     ),
+    on_either_side(
+        "MIN_BITS_TO_KEEP_VALUES",
+        lambda bits: has("outliers", np.r_[1024, np.ones(31)], dtype=f"int{bits}_g32"),
+        {3: False, 4: True},
+        (3, 5),
+    ),
     on_either_side("MIN_SUBNORMAL_SHARE", with_subnormals, {9: False, 10: True}, (0.008, 0.012)),
     on_either_side("MAX_SCALE_BITS", with_blocks_of, {8: False, 7: True}, (0.9, 1.2)),
     on_either_side(
