@@ -1,6 +1,8 @@
 """GGUF. The gguf package finds the tensors and dequantises their blocks."""
 
+import re
 import struct
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from bf16cli.files.disk import DiskFile
 from bf16cli.files.extras import library, reporting_damage
 from bf16cli.files.request import ReadRequest
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.scaled import Q4_0, Q8_0
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
     ELEMENTS,
@@ -27,6 +30,8 @@ _KIND = "a GGUF file"
 _HEADER = struct.Struct("<4xIQQ")
 # The type of an array's items, and their count.
 _ARRAY_HEADER = struct.Struct("<IQ")
+# What tells how llama.cpp's converter has treated the tensors.
+_SETTING = re.compile(r"general\.architecture|.*\.(attention\.head_count(_kv)?|expert_count)")
 _PLAIN = {
     **{name.upper(): ELEMENTS[name] for name in ("bf16", "f16", "f32", "f64")},
     **{f"I{bits}": ELEMENTS[f"int{bits}"] for bits in (8, 16, 32, 64)},
@@ -78,7 +83,11 @@ def _tensor(gguf: Any, entry: Any, file: DiskFile, request: ReadRequest) -> Tens
         return weights[start - first * members : stop - first * members]
 
     stored = Tensor(name, label, shape, ELEMENTS["uint8"], read_bytes, is_forkable=True)
-    return computed_from(stored, values, quantised=Quantised(kind.name, 8 * int(entry.n_bytes)))
+    quantised = Quantised(kind.name, 8 * int(entry.n_bytes))
+    if fmt := {fmt.name.upper(): fmt for fmt in (Q8_0, Q4_0)}.get(kind.name):
+        # With an importance matrix, llama.cpp searches for each block's scale.
+        quantised = replace(quantised, block=fmt.block, fmt=fmt, may_be_clipped=fmt is Q4_0)
+    return computed_from(stored, values, quantised=quantised)
 
 
 def read(blob: Blob, request: ReadRequest) -> Source:
@@ -96,6 +105,11 @@ def read(blob: Blob, request: ReadRequest) -> Source:
         tensors = {entry.name: _tensor(gguf, entry, blob, request) for entry in reader.tensors}
         if (parts := reader.get_field("split.count")) and (count := parts.parts[-1].item()) > 1:
             request.note(f"it is one of the {count} files of a model, and is read alone.")
+        settings = {
+            key: None if field.types[0] == gguf.GGUFValueType.ARRAY else field.contents()
+            for key, field in reader.fields.items()
+            if _SETTING.fullmatch(key)
+        }
     for name, tensor in tensors.items():
         # NVFP4 is the one type whose blocks leave a scale to another tensor.
         if tensor.dtype == "NVFP4" and (scale := name.removesuffix("weight") + "scale") in tensors:
@@ -104,4 +118,4 @@ def read(blob: Blob, request: ReadRequest) -> Source:
             )
     # The library lists the header's own counts among the keys.
     keys = tuple(key for key in reader.fields if not key.startswith("GGUF."))
-    return Source(list(tensors.values()), is_checkpoint=True, left_out=keys)
+    return Source(list(tensors.values()), is_checkpoint=True, gguf_settings=settings, left_out=keys)

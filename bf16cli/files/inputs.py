@@ -2,7 +2,7 @@
 
 import stat
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,12 @@ def _selected(stored: Source, path: Path | None, request: ReadRequest) -> Source
     if request.bits_of or request.as_integers:
         return Source([_named(stored, name, place)])
     weights = weights_of(stored, path, request)
+    if stored.gguf_settings and stored.tensors and all(t.name != name for t in stored.tensors):
+        from bf16cli.files.gguf_names import as_in_the_original
+
+        # It may be the original's name. Otherwise the error is that there is no such tensor.
+        with suppress(InputError):
+            weights = as_in_the_original(weights, [name])
     # A scale, or the packed bytes of a weight, can be asked for as it is stored.
     is_weight = any(t.name == name for t in weights.tensors) and not SCALE_OF_WEIGHT.fullmatch(name)
     if is_weight or all(tensor.name != name for tensor in stored.tensors):

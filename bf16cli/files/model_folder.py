@@ -135,6 +135,7 @@ def _joined(parts: dict[PurePosixPath, Source], request: ReadRequest) -> Source:
         metadata={key: text for part in parts.values() for key, text in part.metadata.items()},
         left_out=tuple(prefix_of(e) + name for e, part in parts.items() for name in part.left_out),
         parts=parts,
+        gguf_settings=next(iter(parts.values())).gguf_settings if len(parts) == 1 else None,
     )
 
 

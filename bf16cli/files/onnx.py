@@ -10,8 +10,7 @@ from bf16cli.errors import InputError
 from bf16cli.files.disk import DiskFile, path_beside
 from bf16cli.files.extras import library, reporting_damage
 from bf16cli.files.request import ReadRequest, is_shape
-from bf16cli.formats.elements import FloatFormat
-from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
+from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, Block
 from bf16cli.tensors.dequantiser import Dequantiser
 from bf16cli.tensors.packing import packed_size, unpacking
 from bf16cli.tensors.storage import Blob
@@ -162,8 +161,9 @@ def _dequantised(stored: Tensor, node: _Node, tensors: Mapping[str, Tensor]) -> 
         found = f"{wrong.name} is {shape_text(wrong.shape)}, not {shape_text(wanted)}"
         return unscaled(stored, f"has a scale of the wrong shape: {found}.")
     bits = sum(part.stored_bits for part in (stored, *parts))
-    element = stored.element.fmt if isinstance(stored.element.fmt, FloatFormat) else None
-    quantised = Quantised(f"scaled {stored.dtype}", bits, block=PER_TENSOR, element=element)
+    element = stored.element.fmt
+    fmt = replace(FP8_BLOCK, element=element, block=PER_TENSOR) if element else None
+    quantised = Quantised(f"scaled {stored.dtype}", bits, block=PER_TENSOR, fmt=fmt)
     return computed_from(stored, _dequantiser(stored, node, parts).reader(), quantised=quantised)
 
 

@@ -5,8 +5,13 @@ from pathlib import Path
 
 from bf16cli.tensors.tensor import Tensor
 
-# Each file that may describe the checkpoint in its folder, and the key under which it does.
-CONFIG_FILES = {"config.json": "quantization_config", "hf_quant_config.json": "quantization"}
+GPTQ_CONFIG = "quantize_config.json"
+# Each file that may describe the checkpoint in its folder, and the key under which it does, if any.
+CONFIG_FILES = {
+    "config.json": "quantization_config",
+    "hf_quant_config.json": "quantization",
+    GPTQ_CONFIG: None,
+}
 # ComfyUI marks a quantised layer by a tensor of this name, or in the metadata under this key.
 MARKER, MARKERS_KEY = "comfy_quant", "_quantization_metadata"
 WEIGHT_NAME = re.compile(r"weight|proj|\.kernel$|[._](blocks|codes)$|\.[wW](\d*|_q)$")

@@ -1,4 +1,4 @@
-"""The one dequantiser: weight = (element - zero point) * scale, with a scale for each block."""
+"""The one dequantiser: weight = (element - zero point) * scale + bias, block by block."""
 
 from functools import cached_property
 
@@ -31,20 +31,21 @@ class Dequantiser:
     # One more factor for the whole tensor, as NVFP4 has.
     tensor_scale: Tensor | None = None
     divides_by_tensor_scale: bool = False
+    # What the layout adds to every zero point, and by what it multiplies every scale.
+    offset: int = 0
+    unit: float = 1
+    # It has one value for each block too.
+    bias: Tensor | None = None
 
     @cached_property
     def tiling(self) -> Tiling:
         return Tiling.of(self.elements.shape, self.block)
 
-    @property
-    def stored_parts(self) -> list[Tensor]:
-        return [self.elements, self.scale, *filter(None, [self.zero_point, self.tensor_scale])]
-
     def with_tensor_scale(self, scales: Array) -> Array:
         """Scales of blocks as f32, with the tensor's scale worked in."""
         scales = scales.astype(np.float32, copy=False)
         if self.tensor_scale is None:
-            return scales
+            return scales if self.unit == 1 else scales * np.float32(self.unit)
         factor = self.tensor_scale.values(0, 1).astype(np.float32)
         combined: Array = scales / factor if self.divides_by_tensor_scale else scales * factor
         return combined
@@ -54,12 +55,16 @@ class Dequantiser:
         numbers = self.tiling.block_numbers(piece)
         elements = self.elements.as_numbers(self.tiling.strips(self.elements.read(*piece)))
         if self.zero_point:
-            elements = elements - _of_blocks(self.zero_point, numbers)
+            elements = elements - (_of_blocks(self.zero_point, numbers) + self.offset)
+        elif self.offset:
+            elements = elements - self.offset
         return elements, numbers, self.with_tensor_scale(_of_blocks(self.scale, numbers))
 
     def _weights(self, piece: Span) -> Array:
-        elements, _, scales = self.factors(piece)
+        elements, numbers, scales = self.factors(piece)
         weights: Array = elements * scales
+        if self.bias:
+            weights += _of_blocks(self.bias, numbers)
         return weights.astype(np.float32, copy=False)
 
     def reader(self) -> Reader:

@@ -1,6 +1,6 @@
 """A tensor, cast to a scaled format piece by piece."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -88,13 +88,19 @@ class Scaling:
 
     def result(self) -> Tensor:
         """The values after the cast. The first read makes the first pass, if one is needed."""
+        return self._of_each_value(lambda cast: cast.values)
 
+    def scales(self) -> Tensor:
+        """The scale that each value gets."""
+        return self._of_each_value(lambda cast: np.broadcast_to(cast.scales, cast.values.shape))
+
+    def _of_each_value(self, pick: Callable[[ScaledBlocks], Array]) -> Tensor:
         def prepare() -> Reader:
             surveyed = self.first_pass()
 
             def strips_of(piece: Span) -> Array:
                 strips = self.tiling.strips(self.tensor.values(*piece))
-                return self.cast(strips, piece, surveyed)[1].values
+                return pick(self.cast(strips, piece, surveyed)[1])
 
             return self.tiling.reader(strips_of)
 

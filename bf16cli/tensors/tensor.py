@@ -15,13 +15,12 @@ from bf16cli.formats.elements import (
     F32,
     FLOAT_FORMATS,
     INTEGER_FORMATS,
-    FloatFormat,
     Format,
     IntegerFormat,
     find_format,
 )
 from bf16cli.formats.encoding import from_bits, word_type
-from bf16cli.formats.scaled import PER_ROW, Block
+from bf16cli.formats.scaled import PER_ROW, Block, ScaledFormat
 from bf16cli.text import counted, listed, typed
 
 MAX_TENSORS = 200_000
@@ -119,6 +118,17 @@ class BadScale:
 
 
 @fast_dataclass
+class StoredOrder:
+    """The order in which a weight was quantised, where its blocks do not lie along its own rows."""
+
+    # Puts the weight, or any tensor of its shape, in that order.
+    arranged: Callable[["Tensor"], "Tensor"]
+    # The weight's position of an element, from its position in that order.
+    position: Callable[[int], int]
+    is_transposed: bool
+
+
+@fast_dataclass
 class Quantised:
     """How a dequantised tensor is stored in its file."""
 
@@ -128,10 +138,19 @@ class Quantised:
     bad_scale: Callable[[], BadScale | None] | None = None
     # The weights that share a scale. Where that is not known, the most that may.
     block: Block = PER_ROW
-    # None for integers and for GGUF's codes.
-    element: FloatFormat | None = None
+    # The format of a plain cast. None for ONNX's integers and for most of GGUF's types.
+    fmt: ScaledFormat | None = None
     # Each axis may have been padded with zeros to a multiple of this.
     padded_to: int = 1
+    # Its blocks run on from one row into the next.
+    is_flat: bool = False
+    # Its scales are quantised too, in blocks that span rows.
+    has_coarse_scales: bool = False
+    # Its grids are placed by a bias, which is rounded, and not by a zero point.
+    has_bias: bool = False
+    # Its quantiser may have clipped each block on purpose, to make the grid finer.
+    may_be_clipped: bool = False
+    stored_order: Callable[[], StoredOrder | None] = lambda: None
 
 
 @fast_dataclass
@@ -256,6 +275,8 @@ class Source:
     index_metadata: Mapping[str, object] = field(default_factory=dict)
     # Reads the config.json of a model's checkpoint. It gives nothing where there is none.
     config: Callable[[], Mapping[str, Any]] = dict
+    # Of a GGUF file: its architecture and its numbers of heads and experts, by their keys.
+    gguf_settings: Mapping[str, Any] | None = None
     # The names of what else it holds, which no output gets.
     left_out: tuple[str, ...] = ()
     # Of a folder: each checkpoint in it as it is by itself, by the path of its file or index.

@@ -1,7 +1,7 @@
 """Tensors that show other elements in another shape or order, in bounded memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -86,6 +86,25 @@ def cropped(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
 
     # A reader of an array in memory must not stand for fewer elements than the array has.
     return replace(matrix, shape=shape, read=matrix.read if shape == matrix.shape else read)
+
+
+def with_columns_in_order(
+    tensor: Tensor, order: Callable[[], Array | None], undoes: bool = False
+) -> Tensor:
+    """Column i is the tensor's column order[i], or the reverse. None leaves them as they are."""
+    length = tensor.shape[-1]
+
+    def read(start: int, stop: int) -> Array:
+        if (columns := order()) is None:
+            return tensor.read(start, stop)
+        if undoes:
+            places, columns = columns, np.empty_like(columns)
+            columns[places] = np.arange(length)
+        first, last = start // length, -(-stop // length)
+        rows = tensor.read(first * length, last * length).reshape(-1, length)
+        return rows.take(columns, axis=1).ravel()[start - first * length : stop - first * length]
+
+    return replace(tensor, read=read)
 
 
 def _tile_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:

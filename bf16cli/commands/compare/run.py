@@ -16,6 +16,10 @@ from bf16cli.text import listed
 
 def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     comparison = _with_rules_for_text(comparison)
+    if comparison.got.gguf_settings is not None or comparison.reference.gguf_settings is not None:
+        from bf16cli.commands.compare.gguf_pairing import with_original_names
+
+        comparison = with_original_names(comparison)
     _note_quantised_reference(comparison)
     record: CheckRecord | CheckpointRecord
     if comparison.judges_quantisation or pairs_by_name(comparison.got, comparison.reference):

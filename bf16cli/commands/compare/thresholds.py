@@ -23,6 +23,9 @@ MIN_SHARE_WITH_OWN_SCALE: float = 1 / 4096
 # Integers with one scale for the tensor may leave this many bits unused, as ONNX Runtime's
 # `reduce_range` does.
 UNUSED_INTEGER_BITS: int = 1
+# A quantiser that searches for how far to clip a block keeps at least this share of its largest
+# magnitude. AutoAWQ's search ends at 0.55.
+MIN_SHARE_LEFT_BY_CLIPPING: float = 0.5
 # Where a block is wider than this, runs of RUN_LENGTH weights are judged in its place. GGUF's
 # superblocks, of 256, are the widest that are not whole rows.
 MAX_BLOCK_WIDTH: int = 256
@@ -47,6 +50,9 @@ MAX_RATIO_OF_A_MULTIPLE: float = 2.5
 MAX_CLOSE_RATIO: float = 1.25
 # GPTQ offsets each rounding in other weights. It reached 2.14 for a tensor.
 MAX_CALIBRATED_TENSOR_RATIO: float = 2.5
+# In integers it reached 3.15 in 280 layers, where a few inputs are massive. The median column had
+# at most 1.8, so where that keeps to the limit above, the tensor gets this one: a judgement.
+MAX_UNEVEN_TENSOR_RATIO: float = 6.0
 # It reached 18 for a row, and 87 for a block.
 MAX_CALIBRATED_PART_RATIO: float = 256.0
 
@@ -66,6 +72,9 @@ MAX_SHRINKING_ERROR: float = 2.0
 # over this many weights show the factor. They are judgements, which one clipped weight cannot meet.
 MULTIPLE_SHARE: float = 0.9
 MULTIPLE_WEIGHTS: float = 4
+# A part of integers is shifted if one offset makes over this share of its squared error. A zero
+# point that is off by 1 makes 12/13 of it after rounding, and 3/4 where GPTQ has doubled the error.
+OFFSET_SHARE: float = 0.75
 # A part is unrelated to the original if its best factor is further than this from 1. That of zeros
 # or of other weights is 0, so this is halfway.
 UNRELATED_FACTOR_GAP: float = 0.5

@@ -13,27 +13,34 @@ from bf16cli.files.quantisation_signs import (
     is_named_as_a_model,
     is_narrow,
 )
-from bf16cli.files.quantised.arrangement import matrix_cache, tiled_shape
+from bf16cli.files.quantised.arrangement import recent_results, tiled_shape
+from bf16cli.files.quantised.bitsandbytes import fitted_4_bits
 from bf16cli.files.quantised.config import Config, config_for
 from bf16cli.files.quantised.fitting import fitted, without_block_axis
-from bf16cli.files.quantised.layouts import LAYOUTS, Layout
-from bf16cli.files.quantised.markers import marker_for, markers_of
+from bf16cli.files.quantised.integer_fitting import fitted_integers
+from bf16cli.files.quantised.layouts import LAYOUTS, SCALED_FP8, Layout
+from bf16cli.files.quantised.markers import Marker, marker_for, markers_of
 from bf16cli.files.quantised.neighbours import Neighbours, activation_scales, module_of
-from bf16cli.files.quantised.weights import Weight
+from bf16cli.files.quantised.weights import ONE_SHARD, Misfit, Weight
 from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.tensor import UNSCALED, Source, Tensor, unscaled
 from bf16cli.text import counted, joined, listed, typed
 
 _KNOWN_BY_NAME = {
-    "qzeros": "GPTQ or AWQ",
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
     "_weight_qdata": "torchao",
-    "biases": "MLX",
     "weights_scaling_factor": "TensorRT-LLM",
 }
-_ONE_SHARD = "If this is one shard, give its folder."
-_READABLE = "It reads scaled fp8, MX and NVFP4; dequantise this one with its own library"
+# These layouts are read only with their config.
+_NEEDING_A_CONFIG = {
+    "qzeros": "GPTQ or AWQ",
+    "biases": "MLX",
+    "weight_scale": "compressed-tensors",
+}
+_READABLE = "Dequantise it with its own library"
+# Models have vectors of these names too.
+_COMMON_NAMES = ("scale", "scales", "biases")
 # ModelOpt puts its config under this key of the metadata when it exports a single file.
 _CONFIG_KEY = "quantization_config"
 # The schemes whose names and types are the same in a plain layout and in a tiled one.
@@ -44,9 +51,16 @@ def _unknown_scheme(scheme: str) -> str:
     return f"is quantised with {scheme}, a scheme that bf16 does not know. {_READABLE}."
 
 
-def _unexplained(tensor: Tensor, neighbour: str, *others: str) -> Tensor:
+def _unexplained(tensor: Tensor, config: Config, neighbour: str, *others: str) -> Tensor:
     """Refuses a tensor for what stands beside it, which no layout explains."""
-    leaves = (name.rpartition(".")[2] for name in (tensor.name, neighbour, *others))
+    leaves = [name.rpartition(".")[2] for name in (tensor.name, neighbour, *others)]
+    scheme = next(filter(None, map(_NEEDING_A_CONFIG.get, leaves)), None)
+    if scheme and tensor.element.name in ("int8", "int32", "uint32") and not config.place:
+        return unscaled(
+            tensor,
+            f"is stored beside {neighbour}, as by {scheme}, and only the model's config.json tells"
+            " how. Give the file by its path, with that in the same folder.",
+        )
     if scheme := next(filter(None, map(_KNOWN_BY_NAME.get, leaves)), None):
         why = f"is quantised with {scheme}, and bf16 does not know how to apply {neighbour}."
     else:
@@ -70,13 +84,17 @@ class _Checkpoint:
     def __init__(self, source: Source, config: Config, place: str) -> None:
         self.config, self.markers = config, markers_of(source, place)
         self.is_modelopt_export = "modelopt" in source.metadata.get(_CONFIG_KEY, "")
-        self.tensors = {t.name: t for t in source.tensors if t.name.rpartition(".")[2] != MARKER}
+        leaves = {tensor.name: tensor.name.rpartition(".")[2] for tensor in source.tensors}
+        self.is_scaled_fp8 = SCALED_FP8 in leaves.values()
+        self.tensors = {
+            t.name: t for t in source.tensors if leaves[t.name] not in (MARKER, SCALED_FP8)
+        }
         # What takes a stored tensor's place, by that one's name: its weight, or a refusal.
         self.weights: dict[str, Tensor] = {}
         # The weights that can be read, by their plain names.
         self.readable: dict[str, Weight] = {}
         self.scales: set[str] = set()
-        self._cache = matrix_cache()
+        self._cache = recent_results()
         for stored in self.tensors.values():
             self._try_layouts(stored)
         self.layouts_seen = {weight.layout for weight in self.readable.values()}
@@ -92,18 +110,26 @@ class _Checkpoint:
         for tensor in unused.values():
             if module_of(tensor.name) not in refused:
                 self._refuse_unused_scale(tensor)
+                self._refuse_stray_part(tensor)
+
+    def _is_announced(self, layout: Layout, module: str) -> bool:
+        if layout.needs == SCALED_FP8:
+            return self.is_scaled_fp8
+        return layout.needs is None or layout.needs == self.config.method_of(module)
 
     def _layouts_of(self, stored: Tensor) -> Iterator[tuple[str, Layout]]:
-        """Each layout that its name, type and marker fit, with the plain name of its weight."""
+        """Each layout that its name, type and marker fit, with the stem of its weight's names."""
         marker = marker_for(stored.name, self.markers) if self.markers else None
         for layout in LAYOUTS:
             is_meant = marker.format in layout.marked_as if marker else not layout.is_tiled
             is_of_type = stored.element.name in layout.stored_types
-            if is_meant and is_of_type and stored.name.endswith(layout.stored):
+            is_named = is_meant and is_of_type and stored.name.endswith(layout.stored)
+            if is_named and self._is_announced(layout, module_of(stored.name)):
                 yield stored.name.removesuffix(layout.stored), layout
 
     def _doubt_about_order(self, stored: Tensor, layout: Layout) -> str | None:
-        if self.config.method == "fbgemm_fp8" and len(stored.shape) > 2:
+        is_expert = self.config.method == "fbgemm_fp8" and len(stored.shape) > 2
+        if is_expert and not layout.scales_columns:
             return f"holds experts of fbgemm_fp8, whose scales lie along another axis. {_READABLE}."
         if self.is_modelopt_export and layout.scheme == "nvfp4":
             return (
@@ -123,27 +149,41 @@ class _Checkpoint:
         if marker and marker.unknown_scheme:
             self.weights[stored.name] = unscaled(stored, _unknown_scheme(marker.unknown_scheme))
             return
-        if not is_narrow(stored):
+        # bitsandbytes may keep its bytes in a wide type.
+        if not is_narrow(stored) and f"{stored.name}.quant_map" not in self.tensors:
             return
         if self.config.unknown_scheme:
             why = _unknown_scheme(f"{self.config.unknown_scheme} (says {self.config.place})")
             self.weights[stored.name] = unscaled(stored, why)
             return
-        for name, layout in self._layouts_of(stored):
-            true_shape = marker.shape if marker else None
-            found = fitted(stored, name, layout, self.tensors, self.config, true_shape)
-            if found is None:
-                continue
-            self.scales |= {name + end for end in (layout.scale, layout.tensor_scale) if end}
-            if isinstance(found, Weight) and name != stored.name and name in self.tensors:
-                found = f"stands for {name}, which the checkpoint also holds."
-            found = self._doubt_about_order(stored, layout) or found
-            if isinstance(found, Weight):
+        for stem, layout in self._layouts_of(stored):
+            name, why = stem + layout.plain, ""
+            try:
+                if not (weight := self._fitted(stored, stem, layout, marker)):
+                    continue
+                if name != stored.name and name in self.tensors:
+                    why = f"stands for {name}, which the checkpoint also holds."
+            except Misfit as misfit:
+                weight, why = None, str(misfit)
+            self.scales |= {stem + ending for ending in layout.parts}
+            if why := self._doubt_about_order(stored, layout) or why:
+                self.weights.setdefault(stored.name, replace(unscaled(stored, why), name=name))
+            elif weight:
+                is_conv1d = layout.transposes_conv1d and self.config.is_conv1d(module_of(name))
                 packed = without_block_axis(stored, layout)
-                self.weights[stored.name] = found.tensor(name, packed, self._cache)
-                self.readable[name] = found
+                self.weights[stored.name] = weight.tensor(name, packed, self._cache, is_conv1d)
+                self.readable[name] = weight
                 return
-            self.weights.setdefault(stored.name, replace(unscaled(stored, found), name=name))
+
+    def _fitted(
+        self, stored: Tensor, stem: str, layout: Layout, marker: Marker | None
+    ) -> Weight | None:
+        tensors, config = self.tensors, self.config
+        if layout.integers:
+            return fitted_integers(stored, stem, layout, tensors, config.integers, self._cache)
+        if layout.state:
+            return fitted_4_bits(stored, stem, layout, tensors)
+        return fitted(stored, stem, layout, tensors, config, marker.shape if marker else None)
 
     def _is_no_weight(self, tensor: Tensor) -> bool:
         """Whether it is the scale of a refused weight, or the zero point of a dense one."""
@@ -161,14 +201,15 @@ class _Checkpoint:
         else:
             beside = self.neighbours.of_unscaled(tensor)
         if beside and beside[0] in self.tensors:
-            self.weights[tensor.name] = replace(_unexplained(tensor, *beside), name=weight.name)
+            refusal = _unexplained(tensor, self.config, *beside)
+            self.weights[tensor.name] = replace(refusal, name=weight.name)
         elif beside:
             why = f"may need {beside[0]}, which lies in another shard, so give its folder."
             self.weights[tensor.name] = replace(unscaled(tensor, why), name=weight.name)
         elif weight is tensor and (missing := self._missing_scales(tensor)):
             why = (
                 f"holds {tensor.element.name} in a quantised checkpoint, but its scale"
-                f" {' or '.join(missing)} is missing. {_ONE_SHARD}"
+                f" {' or '.join(missing)} is missing. {ONE_SHARD}"
             )
             self.weights[tensor.name] = unscaled(tensor, why)
 
@@ -179,23 +220,38 @@ class _Checkpoint:
         stored = [name for name in others if not SCALE_OF_WEIGHT.fullmatch(name)]
         if owner := named[1] if named[1] in self.tensors else next(iter(stored), None):
             # Even a wide weight: it may be stored values that another tool has merely widened.
-            self.weights.setdefault(owner, _unexplained(self.tensors[owner], scale.name))
+            refusal = _unexplained(self.tensors[owner], self.config, scale.name)
+            self.weights.setdefault(owner, refusal)
         else:
-            why = f"is named as the scale of {named[1]}, which is missing. {_ONE_SHARD}"
+            why = f"is named as the scale of {named[1]}, which is missing. {ONE_SHARD}"
             self.weights[scale.name] = unscaled(scale, why)
+
+    def _refuse_stray_part(self, part: Tensor) -> None:
+        """Refuses what is named after a layer, as a part of a weight that is not there."""
+        module, _, leaf = part.name.rpartition(".")
+        if part.name in self.weights or (leaf in _COMMON_NAMES and len(part.shape) < 2):
+            return
+        for layout in LAYOUTS:
+            if layout.plain and leaf in layout.parts and self._is_announced(layout, module):
+                name = part.name.removesuffix(leaf) + layout.stored
+                owner = self.tensors.get(name)
+                state = f"{owner.element.name}." if owner else f"missing. {ONE_SHARD}"
+                refusal = unscaled(part, f"belongs to a quantised {name}, but that is {state}")
+                self.weights[part.name] = refusal
+                return
 
     def _missing_scales(self, tensor: Tensor) -> list[str]:
         """The names that its scale may have. Nothing, if there is no sign that it had one."""
         fitting = list(self._layouts_of(tensor))
         if marker_for(tensor.name, self.markers):
             return [f"{tensor.name}_scale"]
-        is_named_as_packed = any(layout.stored for _, layout in fitting)
+        is_named_as_packed = any(layout.stored != layout.plain for _, layout in fitting)
         has_sign = self.config.place or self.layouts_seen or is_named_as_packed
         has_sign = has_sign or self.neighbours.has_activation_scale(tensor.name)
         if not has_sign or not WEIGHT_NAME.search(tensor.name):
             return []
         likely = [(n, layout) for n, layout in fitting if layout in self.layouts_seen] or fitting
-        likely = [(n, layout) for n, layout in likely if layout.stored] or likely
+        likely = [(n, layout) for n, layout in likely if layout.stored != layout.plain] or likely
         return list(dict.fromkeys(name + layout.scale for name, layout in likely))
 
     def assumptions(self) -> Iterator[str]:

@@ -1,21 +1,36 @@
 """What the config beside a checkpoint says of its quantisation."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.model_config import load_config
-from bf16cli.files.quantisation_signs import CONFIG_FILES, is_named_as_a_model, is_narrow
+from bf16cli.files.quantisation_signs import (
+    CONFIG_FILES,
+    GPTQ_CONFIG,
+    is_named_as_a_model,
+    is_narrow,
+)
+from bf16cli.files.quantised.integer_config import (
+    INTEGER_CONFIGS,
+    IntegerConfig,
+    UnknownVariant,
+    block_of,
+    mapping,
+)
 from bf16cli.files.quantised.layouts import LAYOUTS
-from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, Block
-from bf16cli.tensors.tensor import CHUNK, Source
+from bf16cli.formats.scaled import Block
+from bf16cli.tensors.tensor import Source
 
 # These leave it to the tensors to show their layout.
 _NO_ONE_LAYOUT = ("format=dense", "format=mixed-precision", "quant_algo=MIXED_PRECISION")
 _KNOWN = {*_NO_ONE_LAYOUT, *(entry for layout in LAYOUTS for entry in layout.announced_by)}
+
+# The types of model whose layers of these names are Conv1D, with a row for each input.
+_WITH_CONV1D, _CONV1D = ("gpt2", "openai-gpt", "imagegpt"), ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 @fast_dataclass
@@ -31,26 +46,17 @@ class Config:
     is_dense: bool = False
     # The tensors that an index puts in the other shards, where one shard is read alone.
     elsewhere: tuple[str, ...] = ()
+    integers: IntegerConfig = field(default_factory=IntegerConfig)
+    model_type: object = None
 
+    def method_of(self, module: str) -> object:
+        """As a layout `needs` it. Each layer of MLX has a mode."""
+        if self.method != "mlx":
+            return self.method
+        return f"mlx {self.integers.grids_of(module)[0].mode}"
 
-def _mapping(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _block(weights: Mapping[str, Any]) -> Block | None:
-    strategy = weights.get("strategy")
-    extents = weights.get("weight_block_size") or weights.get("block_structure")
-    if strategy == "group":
-        extents = [1, weights.get("group_size")]
-    match extents:
-        case None if strategy == "tensor":
-            return PER_TENSOR
-        case None:
-            return PER_ROW if strategy == "channel" else None
-        case [int(rows), int(columns)] if 0 < rows <= CHUNK and 0 < columns <= CHUNK:
-            return rows, columns
-        case other:
-            raise ValueError(f"{str(other)[:40]} is not the shape of a block")
+    def is_conv1d(self, module: str) -> bool:
+        return self.model_type in _WITH_CONV1D and module.rpartition(".")[2] in _CONV1D
 
 
 def _unknown_scheme(entries: Mapping[str, Any]) -> str | None:
@@ -61,26 +67,32 @@ def _unknown_scheme(entries: Mapping[str, Any]) -> str | None:
             return str(entries[key])[:40]
     if entries.get("transform_config"):
         return "a transform_config that rotates its weights"
-    sparsity = _mapping(entries.get("sparsity_config")).get("format")
+    sparsity = mapping(entries.get("sparsity_config")).get("format")
     return None if sparsity in (None, "dense") else str(sparsity)[:40]
 
 
 def _parsed(entries: Mapping[str, Any], place: str) -> Config:
     if scheme := _unknown_scheme(entries):
         return Config(place, unknown_scheme=scheme)
-    groups = [_mapping(group) for group in _mapping(entries.get("config_groups")).values()]
-    weights = [_mapping(group.get("weights")) for group in groups]
-    blocks = tuple(filter(None, map(_block, [entries, *weights])))
+    groups = [mapping(group) for group in mapping(entries.get("config_groups")).values()]
+    weights = [mapping(group.get("weights")) for group in groups]
+    blocks = tuple(filter(None, map(block_of, [entries, *weights])))
     widths = tuple(group["num_bits"] for group in weights if "num_bits" in group)
     is_dense = entries.get("format") == "dense" or entries.get("quantization_status") == "frozen"
     method = entries.get("quant_method")
-    return Config(place, method=method, blocks=blocks, widths=widths, is_dense=is_dense)
+    config = Config(place, method=method, blocks=blocks, widths=widths, is_dense=is_dense)
+    if entries.get("format") == "dense" or not (integers_of := INTEGER_CONFIGS.get(str(method))):
+        return config
+    try:
+        return replace(config, integers=integers_of(entries))
+    except UnknownVariant as variant:
+        return Config(place, unknown_scheme=f"{method} that has {variant}")
 
 
 def _in_other_shards(shard: Path) -> tuple[str, ...]:
     for index in sorted(shard.parent.glob("*.index.json")):
         try:
-            files = _mapping(load_config(index).get("weight_map"))
+            files = mapping(load_config(index).get("weight_map"))
         except InputError:
             raise
         except (ValueError, RecursionError):
@@ -90,21 +102,44 @@ def _in_other_shards(shard: Path) -> tuple[str, ...]:
     return ()
 
 
+def _loaded(path: Path) -> Mapping[str, Any]:
+    try:
+        return load_config(path)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is damaged ({error}), and may say how the weights are stored.")
+
+
+def _entries(path: Path, whole: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Those of one file that describe the quantisation."""
+    if not (key := CONFIG_FILES[path.name]):
+        return {"quant_method": "gptq", **whole} if whole else {}
+    # A model of several modalities keeps it with its language model's.
+    entries = mapping(whole.get(key) or mapping(whole.get("text_config")).get(key))
+    if "bits" in (of_mlx := mapping(whole.get("quantization"))) and "quant_method" not in entries:
+        return {"quant_method": "mlx", **of_mlx}
+    if entries.get("quant_method") == "gptq":
+        # Only AutoGPTQ's own file may tell which format it wrote.
+        return {**_loaded(path.with_name(GPTQ_CONFIG)), **entries}
+    return entries
+
+
 def _config_in(folder: Path) -> Config:
-    for name, key in CONFIG_FILES.items():
-        try:
-            whole = load_config(folder / name)
-            # A model of several modalities keeps it with its language model's.
-            entries = _mapping(whole.get(key) or _mapping(whole.get("text_config")).get(key))
-            if entries:
-                return _parsed(entries, str(folder / name))
-        except InputError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{folder / name} is damaged ({error}), and may say how the weights are stored."
-            ) from None
-    return Config()
+    model_type = None
+    for path in map(folder.joinpath, CONFIG_FILES):
+        whole = _loaded(path)
+        model_type = model_type or whole.get("model_type")
+        if entries := _entries(path, whole):
+            try:
+                return replace(_parsed(entries, str(path)), model_type=model_type)
+            except ValueError as error:
+                raise _damaged(path, error) from None
+    return Config(model_type=model_type)
 
 
 def config_for(stored: Source, path: Path) -> Config:

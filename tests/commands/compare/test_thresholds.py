@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 from commands.compare.quantisers import LINKS, UP, quantised, smoothed
+from integer_layers import as_gptq, saved
 from safetensors.numpy import save_file
 from support import ALL_DTYPES, normal
 from threshold_cases import Case, on_either_side, threshold_tests
@@ -83,6 +84,35 @@ def in_onnx_integers(largest, factors=1):
         return bf16cli.compare(
             f"{folder}/m.onnx", {"l.weight": WEIGHT, "norm.weight": norm}
         ).verdict
+
+
+def in_integers(arrays, config, original=WEIGHT):
+    with TemporaryDirectory() as folder:
+        return report(saved(arrays, config, folder), original).verdict
+
+
+def with_one_weight_clipped_to(share):
+    original = WEIGHT.copy()
+    original[ROW] *= 0.1
+    weight = original.copy()
+    original[7, 40], weight[7, 40] = 0.02, 0.02 * share
+    return in_integers(*as_gptq(weight, 8), original)
+
+
+def with_a_shifted_block(share):
+    """The rest of its error is noise, which alone would pass for calibration."""
+    weight = WEIGHT + np.float32(0.00016) * NOISE
+    weight[BLOCK] = WEIGHT[BLOCK] + 0.001 * (
+        share**0.5 + (1 - share) ** 0.5 * (-1) ** np.arange(32)
+    )
+    return in_integers(*as_gptq(weight, 8))
+
+
+def with_error_in_a_quarter_of_the_columns(ratio):
+    weight = WEIGHT.copy()
+    # A plain cast to uint8_g32 is off by 0.0047 of the weights.
+    weight[:, ::4] += np.float32(2 * (ratio**2 - 1) ** 0.5 * 0.0047 * 0.02) * NOISE[:, ::4]
+    return in_integers(*as_gptq(weight, 8))
 
 
 def smoothed_in_integers(factor):
@@ -202,6 +232,19 @@ def passes_up_to(name, answer, passing, failing, moved, verdict="close"):
 
 
 CASES = [
+    on_either_side(
+        "MIN_SHARE_LEFT_BY_CLIPPING",
+        lambda share: with_one_weight_clipped_to(share) == "fail",
+        {0.48: True, 0.52: False},
+        (0.45, 0.55),
+    ),
+    on_either_side("OFFSET_SHARE", with_a_shifted_block, {0.7: "usual", 0.8: "fail"}, (0.65, 0.85)),
+    on_either_side(
+        "MAX_UNEVEN_TENSOR_RATIO",
+        with_error_in_a_quarter_of_the_columns,
+        {5.6: "usual", 6.4: "fail"},
+        (5.2, 6.8),
+    ),
     on_either_side(
         "ROUNDING_COST", fails_with_an_exact_original, {1.65: False, 1.85: True}, (0.19, 0.24)
     ),

@@ -14,6 +14,7 @@ import numpy as np
 from bf16cli.commands.compare import thresholds
 from bf16cli.commands.compare.quantised.parts import (
     ERROR,
+    GRID_ERROR,
     PLAIN_ERROR,
     SIGN_FLIPS,
     SIGNAL,
@@ -26,8 +27,9 @@ from bf16cli.commands.compare.quantised.parts import (
 )
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
+from bf16cli.formats.elements import IntegerFormat
 from bf16cli.formats.rounding import NEAREST
-from bf16cli.formats.scaled import FP8_BLOCK, PER_ROW, PER_TENSOR, ScaledFormat, find_any_format
+from bf16cli.formats.scaled import PER_ROW, PER_TENSOR, ScaledFormat
 from bf16cli.formats.scaling import cast_blocks
 from bf16cli.stats.mergeable import Stats
 from bf16cli.stats.sums import how_many
@@ -38,7 +40,7 @@ from bf16cli.tensors.tiling import Tiling
 
 @dataclass
 class CostStats(Stats):
-    # The seven sums of parts.py, over the tensor and over each column.
+    # The sums of parts.py, over the tensor and over each column.
     whole: Array | None = None
     columns: Array | None = None
     rows: int = 0
@@ -76,14 +78,9 @@ class FormatCost:
     original: Tensor
     stored_as: Quantised
 
-    @cached_property
+    @property
     def fmt(self) -> ScaledFormat | None:
-        """None for integers and for GGUF's codes, to which this package cannot cast."""
-        if not (element := self.stored_as.element):
-            return None
-        named = find_any_format(self.stored_as.scheme)
-        fmt = named if isinstance(named, ScaledFormat) else FP8_BLOCK
-        return replace(fmt, element=element, block=self.stored_as.block)
+        return self.stored_as.fmt
 
     @cached_property
     def _rows(self) -> Tiling:
@@ -104,7 +101,14 @@ class FormatCost:
     def plain_cast(self) -> Tensor | None:
         if not self.fmt or self._runs_down_columns:
             return None
-        return Scaling(self.original, self.fmt, NEAREST).result()
+        shape = (self.original.count,) if self.stored_as.is_flat else self.original.shape
+        return Scaling(replace(self.original, shape=shape), self.fmt, NEAREST).result()
+
+    @cached_property
+    def _integer_scales(self) -> Tensor | None:
+        if not self.fmt or not isinstance(self.fmt.element, IntegerFormat):
+            return None
+        return Scaling(self.original, self.fmt, NEAREST).scales()
 
     @cached_property
     def _largest(self) -> float:
@@ -148,27 +152,59 @@ class FormatCost:
             error = np.broadcast_to(largest / (2**bits * math.sqrt(3)), original.shape)
         return error
 
+    def _steps(self, piece: Span, shape: tuple[int, ...]) -> Array | None:
+        """The gap between the integers of a plain cast, at each weight."""
+        if not self.fmt or not self._integer_scales:
+            return None
+        steps = self._integer_scales.values(*piece).reshape(shape)
+        # A rounded bias moves the whole grid, which for 8 bits costs as much again.
+        shift = thresholds.SCALE_ROUNDING * self.fmt.element.max_value / 2
+        return steps * np.float32(math.hypot(1, shift)) if self.stored_as.has_bias else steps
+
+    def _clipped_like(self, got: Array, original: Array, steps: Array) -> Array:
+        """The original, with each block cut to the range of its weights, if that explains them."""
+        if not self.stored_as.may_be_clipped or self.stored_as.block[0] > 1:
+            return original
+        tiling = Tiling.of(got.shape, self.stored_as.block)
+        mine, theirs = tiling.strips(got.ravel()), tiling.strips(original.ravel())
+        least = thresholds.MIN_SHARE_LEFT_BY_CLIPPING * np.abs(theirs).max(axis=0)
+        low, high = np.fmin(mine.min(axis=0), -least), np.fmax(mine.max(axis=0), least)
+        clipped = np.minimum(np.maximum(theirs, low), high)
+        # Or else a block with too small a scale would no longer look like a multiple.
+        usual = np.square(tiling.strips(steps.ravel())).sum(axis=0) / 12
+        is_clipped = np.square(mine - clipped).sum(axis=0) <= thresholds.MAX_CLOSE_RATIO**2 * usual
+        return tiling.joined(np.where(is_clipped, clipped, theirs), (0, got.size)).reshape(
+            got.shape
+        )
+
     def _explained(self, sums: Array, least: Array | float = 0.0) -> Array:
         """The squared error that the format explains, even where a plain cast was lucky."""
         rounding = thresholds.ROUNDING_COST * self.fmt.element.epsilon if self.fmt else 0
-        explained: Array = np.maximum(
-            np.maximum(sums[PLAIN_ERROR], rounding**2 * sums[SIGNAL]), least
-        )
+        usual = sums[GRID_ERROR] if self._integer_scales else rounding**2 * sums[SIGNAL]
+        explained: Array = np.maximum(np.maximum(sums[PLAIN_ERROR], usual), least)
         return explained
 
     def stats(self, got: Array, original: Array, piece: Span) -> CostStats:
         """Judges the rows and blocks of one piece, and adds up its columns."""
         start, length = piece[0], min(self._rows.length, got.size)
         got, original = got.reshape(-1, length), original.reshape(-1, length)
-        terms = terms_of(got, original, self._plain_error(original, piece))
+        steps = self._steps(piece, got.shape)
+        meant = original if steps is None else self._clipped_like(got, original, steps)
+        terms = terms_of(got, meant, self._plain_error(original, piece), steps)
         runs = _run_sums(terms, self._block[1])
         sums = runs.sum(axis=2).astype(np.float64)
         least = self._least_row_error(sums)
         rows = Parts(PartKind.ROW, sums, self._explained(sums, least), lambda n: start + n * length)
         blocks, heights = self._blocks(runs, np.maximum(sums[PLAIN_ERROR], least), start, length)
         columns = np.ones(len(got), terms.dtype) @ terms
+        whole = sums.sum(axis=1, keepdims=True)
+        if meant is not original:
+            # Clipping excuses a part, but the whole must still be near.
+            whole[ERROR] = np.square(
+                np.where(np.isfinite(original), got - original, 0), dtype=float
+            ).sum()
         return CostStats(
-            whole=sums.sum(axis=1, keepdims=True),
+            whole=whole,
             columns=columns.astype(np.float64) if self._rows.length <= CHUNK else None,
             rows=len(got),
             rows_with_flips=how_many(sums[SIGN_FLIPS]),
@@ -177,7 +213,10 @@ class FormatCost:
 
     def _least_row_error(self, sums: Array) -> float:
         """The squared error that any row may have, however small it is beside the median row."""
-        shares_scale = self.stored_as.block[0] > 1 or (self.fmt and self.fmt.has_tensor_scale)
+        has_outer_scale = self.stored_as.has_coarse_scales or (
+            self.fmt and self.fmt.has_tensor_scale
+        )
+        shares_scale = self.stored_as.block[0] > 1 or has_outer_scale
         share = (
             thresholds.MIN_SHARE_WITH_SHARED_SCALE
             if shares_scale
@@ -236,9 +275,17 @@ class FormatCost:
             return Damage(count, bad_tensor)
         return found
 
+    def _are_most_near(self, columns: Array | None) -> bool:
+        """Whether most columns of integers are as near as calibration leaves a whole weight."""
+        if columns is None or not self._integer_scales:
+            return False
+        limits = thresholds.MAX_CALIBRATED_TENSOR_RATIO**2 * self._explained(columns)
+        return bool(np.mean(columns[ERROR] <= limits) > thresholds.MAJORITY)
+
     def conclusion(self, stats: CostStats) -> Cost:
         assert stats.whole is not None
-        whole = Parts(PartKind.TENSOR, stats.whole, self._explained(stats.whole))
+        explained, is_uneven = self._explained(stats.whole), self._are_most_near(stats.columns)
+        whole = Parts(PartKind.TENSOR, stats.whole, explained, is_uneven=is_uneven)
         damage = {quantiser: self._damage(stats, whole, quantiser) for quantiser in Quantiser}
         is_near = (
             whole.sums[ERROR] <= thresholds.MAX_CLOSE_RATIO**2 * whole.explained or not self.fmt
@@ -251,7 +298,7 @@ class FormatCost:
         signal, plain = whole.sums[SIGNAL].item(), whole.sums[PLAIN_ERROR].item()
         return Cost(
             damage,
-            # Integers with a zero point change signs too.
+            # Where the grid is not known, its zero may not be 0, and that changes signs too.
             looks_calibrated=bool(
                 self.fmt and flips_widely and not damage[Quantiser.CALIBRATED].worst
             ),

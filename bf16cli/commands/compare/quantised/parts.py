@@ -6,7 +6,7 @@ explained one, or if it is systematically larger or smaller than the original.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from functools import cached_property
 
@@ -16,11 +16,14 @@ from bf16cli.commands.compare import thresholds
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.stats.mergeable import Stats, merged_by
+from bf16cli.tensors.tensor import StoredOrder
 
 # The sums that describe a part, where w is the original, e the error, and p the error of the plain
 # cast: of w*w, e*e, p*p, e*w, p*w and (e*w)^2, and the number of changed signs. The sum of e*w is
 # the bias along the original: divided by that of w*w, it is the part's best factor less 1.
 SIGNAL, ERROR, PLAIN_ERROR, BIAS, PLAIN_BIAS, BIAS_VARIANCE, SIGN_FLIPS = range(7)
+# Integers have three more: of the squared error that their grid usually makes, of e, and of 1.
+GRID_ERROR, OFFSET, COUNT = range(7, 10)
 # Outside this range, the fourth powers of the weights may leave f32.
 _FITS_F32 = (1e-4, 1e4)
 
@@ -67,6 +70,12 @@ class BadPart:
     def ratio(self) -> float:
         return self.error / self.explained if 0 < self.explained < math.inf else math.inf
 
+    def placed(self, order: StoredOrder) -> "BadPart":
+        """In the weight's own order, if it was found in the stored one."""
+        swaps = {PartKind.ROW: PartKind.COLUMN, PartKind.COLUMN: PartKind.ROW}
+        kind = swaps.get(self.kind, self.kind) if order.is_transposed else self.kind
+        return replace(self, kind=kind, position=order.position(self.position))
+
 
 def worse_part(mine: BadPart | None, later: BadPart | None) -> BadPart | None:
     found = filter(None, (mine, later))
@@ -81,8 +90,11 @@ class Damage(Stats):
     worst: BadPart | None = merged_by(worse_part, None)
 
 
-def terms_of(got: Array, original: Array, plain_error: Array) -> Array:
-    """Each element's terms of the seven sums. NaN and inf add nothing, and fail elsewhere."""
+def terms_of(got: Array, original: Array, plain_error: Array, steps: Array | None) -> Array:
+    """Each element's terms of the sums. NaN and inf add nothing, and fail elsewhere.
+
+    `steps` are the gaps between the integers of a plain cast, if it has integers.
+    """
     largest = max(original.max(), -original.min())
     fits_f32 = _FITS_F32[0] < largest < _FITS_F32[1]
     parts = [
@@ -90,11 +102,22 @@ def terms_of(got: Array, original: Array, plain_error: Array) -> Array:
         for part in (original, got - original, plain_error)
     ]
     w, e, p = parts if np.isfinite(largest) else [np.where(np.isfinite(x), x, 0) for x in parts]
-    terms = np.empty((SIGN_FLIPS + 1, *w.shape), w.dtype)
+    terms = np.empty(((SIGN_FLIPS if steps is None else COUNT) + 1, *w.shape), w.dtype)
     for term, factors in zip(terms, ((w, w), (e, e), (p, p), (e, w), (p, w)), strict=False):
         np.multiply(*factors, out=term)
     np.square(terms[BIAS], out=terms[BIAS_VARIANCE])
     np.less(terms[BIAS], -terms[SIGNAL], out=terms[SIGN_FLIPS])
+    if steps is not None:
+        squares = np.square(
+            steps if np.isfinite(largest) else np.nan_to_num(steps, posinf=0), dtype=w.dtype
+        )
+        # A weight that lies nearer to 0 than the grid's usual error loses only itself.
+        np.minimum(squares / 12, terms[SIGNAL], out=terms[GRID_ERROR])
+        terms[OFFSET], terms[COUNT] = e, 1
+        # With 8 bits few signs change, and MLX's zero is not quite 0. But rounding never moves a
+        # weight by a whole step, and clipping moves it only toward 0.
+        is_not_clipped = (terms[BIAS] > 0) | (terms[SIGN_FLIPS] > 0)
+        terms[SIGN_FLIPS] = is_not_clipped & (terms[ERROR] > squares)
     return terms
 
 
@@ -103,18 +126,22 @@ class Parts:
     """All the parts of one kind, judged at once."""
 
     kind: PartKind
-    # The first axis holds the seven sums.
+    # The first axis holds the sums.
     sums: Array
     # The squared error that the format explains.
     explained: Array
     # The position of a part's first element, from its number.
     position: Callable[[int], int] = int
+    # Of a tensor: its error lies in a minority of its columns.
+    is_uneven: bool = False
 
     @cached_property
     def are_bad(self) -> dict[Quantiser, Array]:
         is_bad = self._exceed(self.kind.max_ratio) | self._are_scaled
         if self.kind is PartKind.TENSOR:
-            if_calibrated = self._exceed(thresholds.MAX_CALIBRATED_TENSOR_RATIO) | self._are_scaled
+            most = thresholds.MAX_CALIBRATED_TENSOR_RATIO
+            most = thresholds.MAX_UNEVEN_TENSOR_RATIO if self.is_uneven else most
+            if_calibrated = self._exceed(most) | self._are_scaled
             return {Quantiser.ROUNDING: is_bad, Quantiser.CALIBRATED: if_calibrated}
         is_doubtful = is_bad | self._exceed(thresholds.MAX_RATIO_OF_A_MULTIPLE)
         is_gross = self._are_gross(is_doubtful) if is_doubtful.any() else is_bad
@@ -127,7 +154,7 @@ class Parts:
     @cached_property
     def _are_scaled(self) -> Array:
         """Which are larger or smaller than the original, by more than a plain cast or chance."""
-        signal, error, _, bias, plain_bias, variance, _ = self.sums
+        signal, error, _, bias, plain_bias, variance = self.sums[:SIGN_FLIPS]
         by_chance = thresholds.CHANCE_DEVIATIONS * np.sqrt(variance)
         bound = thresholds.SCALE_ROUNDING * signal + self.explained + by_chance
         shrinking_error = np.minimum(error, thresholds.MAX_SHRINKING_ERROR * self.explained)
@@ -147,8 +174,20 @@ class Parts:
         is_multiple = is_one_factor & (bias**2 > thresholds.MULTIPLE_WEIGHTS * variance)
         is_unrelated = self._are_scaled & (np.abs(bias) > thresholds.UNRELATED_FACTOR_GAP * signal)
         is_wild = self._exceed(thresholds.MAX_CALIBRATED_PART_RATIO)
-        are_gross: Array = (is_multiple & is_doubtful) | is_unrelated | is_wild
+        are_gross: Array = (
+            ((is_multiple | self._are_shifted) & is_doubtful) | is_unrelated | is_wild
+        )
         return are_gross
+
+    @cached_property
+    def _are_shifted(self) -> Array:
+        """In which one offset makes most of the error, as a wrong zero point does."""
+        if len(self.sums) <= COUNT or self.kind is PartKind.COLUMN:
+            return np.zeros(self.explained.shape, bool)
+        error, offset, count = self.sums[[ERROR, OFFSET, COUNT]].astype(float)
+        is_one_offset = offset**2 > thresholds.OFFSET_SHARE * error * count
+        are_shifted: Array = is_one_offset & (count >= thresholds.RUN_LENGTH)
+        return are_shifted
 
     def worst(self, is_bad: Array) -> BadPart | None:
         if not is_bad.any():

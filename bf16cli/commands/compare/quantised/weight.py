@@ -23,7 +23,7 @@ from bf16cli.stats.report_options import ReportOptions
 from bf16cli.stats.sums import how_many
 from bf16cli.stats.workers import TASK, Workers
 from bf16cli.tensors.order import Order
-from bf16cli.tensors.tensor import Span, Tensor, spans
+from bf16cli.tensors.tensor import Span, StoredOrder, Tensor, spans
 
 
 @dataclass
@@ -41,12 +41,19 @@ class WeightPair:
     cost: FormatCost | None
     # The relative uncertainty of the original itself, after moved scales were applied to it.
     uncertainty: float
+    # The order in which `cost` judges the weight, if that is not its own, and `got` in that order.
+    order: StoredOrder | None = None
+    arranged: Tensor | None = None
 
     @classmethod
     def of(cls, got: Tensor, original: Tensor, uncertainty: float = 0.0) -> "WeightPair":
         original = replace(original, shape=got.shape)
-        cost = FormatCost(original, got.quantised) if got.quantised else None
-        return cls(got, original, cost, uncertainty)
+        if not got.quantised:
+            return cls(got, original, None, uncertainty)
+        if not (order := got.quantised.stored_order()):
+            return cls(got, original, FormatCost(original, got.quantised), uncertainty)
+        cost = FormatCost(order.arranged(original), got.quantised)
+        return cls(got, original, cost, uncertainty, order, order.arranged(got))
 
     def tasks(self) -> list[Span]:
         return self.cost.tasks(TASK) if self.cost else spans(0, self.got.count, TASK)
@@ -56,11 +63,23 @@ class WeightPair:
         for piece in self.cost.pieces(task) if self.cost else spans(*task):
             got, wanted = self.got.values(*piece), self.original.values(*piece)
             stats.add(got, wanted, piece[0], fmt)
+            if self.cost and self.arranged:
+                got, wanted = self.arranged.values(*piece), self.cost.original.values(*piece)
             if self.cost:
                 stats.cost.merge(self.cost.stats(got, wanted, piece))
             elif not np.array_equal(got, wanted):
                 stats.changed += self._count_changed(got, wanted)
         return stats
+
+    def conclusion(self, stats: CostStats) -> Cost | None:
+        cost = self.cost.conclusion(stats) if self.cost else None
+        if not cost or not (order := self.order):
+            return cost
+        placed = {
+            quantiser: Damage(damage.count, damage.worst and damage.worst.placed(order))
+            for quantiser, damage in cost.damage.items()
+        }
+        return replace(cost, damage=placed)
 
     def _count_changed(self, got: Array, wanted: Array) -> int:
         own, epsilons = self.got.narrow_format or F16, thresholds.UNQUANTISED_EPSILONS
@@ -93,8 +112,7 @@ def measure(
     for number, parts in workers.reading(read).by_tensor("comparing", work, cuts):
         pair, stats = pairs[number], reduce(_WeightStats.merge, parts)
         figures = FigureStats(stats.errors, stats.tolerance, stats.profile, Largest(0), fmt)
-        cost = pair.cost.conclusion(stats.cost) if pair.cost else None
-        yield Measurement(pair.got, figures, cost, stats.changed)
+        yield Measurement(pair.got, figures, pair.conclusion(stats.cost), stats.changed)
 
 
 @fast_dataclass

@@ -1,0 +1,98 @@
+"""A GGUF file against the checkpoint that it was converted from."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import cast, normal
+
+import bf16cli
+
+gguf = pytest.importorskip("gguf")
+# The original's names, with llama.cpp's and a shape. There are 4 heads of queries, and 2 of keys.
+LAYERS = {
+    "model.embed_tokens.weight": ("token_embd.weight", (40, 64)),
+    "model.layers.0.input_layernorm.weight": ("blk.0.attn_norm.weight", 64),
+    "model.layers.0.self_attn.q_proj.weight": ("blk.0.attn_q.weight", (64, 64)),
+    "model.layers.0.self_attn.k_proj.weight": ("blk.0.attn_k.weight", (32, 64)),
+    "model.layers.0.self_attn.k_proj.bias": ("blk.0.attn_k.bias", 32),
+    "model.layers.0.self_attn.v_proj.weight": ("blk.0.attn_v.weight", (32, 64)),
+}
+ORIGINAL = {name: cast(normal(LAYERS[name][1], seed)) for seed, name in enumerate(LAYERS)}
+QUERIES = "model.layers.0.self_attn.q_proj.weight"
+
+
+def converted(architecture="llama", kind="Q8_0", interleaves=True, path="m.gguf", **settings):
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in {"attention.head_count": 4, "attention.head_count_kv": 2, **settings}.items():
+        if value is not None:
+            writer.add_uint32(f"{architecture}.{key}", value)
+    for name, values in ORIGINAL.items():
+        if interleaves and ("q_proj" in name or "k_proj" in name):
+            values = (
+                values.reshape(-1, 2, 8, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+            )
+        form = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
+        writer.add_tensor(LAYERS[name][0], gguf.quantize(values, form), raw_dtype=form)
+    writer.add_tensor("rope_freqs.weight", np.ones(8, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"), [("BF16", "exact"), ("Q4_0", "close"), ("Q5_1", "close")]
+)
+@pytest.mark.parametrize(("architecture", "interleaves"), [("llama", True), ("qwen2", False)])
+def test_it_pairs_by_the_originals_names_and_rows(bf16, kind, verdict, architecture, interleaves):
+    report = bf16cli.compare(converted(architecture, kind, interleaves), ORIGINAL)
+    assert (report.verdict, {row.name for row in report.tensors}) == (verdict, set(ORIGINAL))
+    report = bf16cli.compare(converted(architecture, kind, not interleaves), ORIGINAL)
+    failing = {row.name for row in report.tensors if row.verdict == "fail"}
+    assert failing == {name for name in ORIGINAL if "q_proj" in name or "k_proj" in name}
+
+
+def test_either_side_may_be_gguf_or_its_folder(bf16):
+    Path("folder").mkdir()
+    wide = converted(kind="BF16", path="folder/wide.gguf")
+    assert bf16cli.compare(ORIGINAL, wide).verdict == "exact"
+    assert bf16cli.compare("folder", ORIGINAL).verdict == "exact"
+    assert bf16cli.compare(converted(), wide).verdict == "close"
+
+
+def test_one_tensor_can_be_named_as_in_the_original(bf16, monkeypatch):
+    monkeypatch.setattr("bf16cli.tensors.tensor.LONG_CHUNK", 100)
+    wide = converted(kind="BF16")
+    np.testing.assert_array_equal(bf16cli.cast(f"{wide}:{QUERIES}"), ORIGINAL[QUERIES])
+    assert "blk.0.attn_q.weight" in bf16.error(f"scan {wide}:blk.0.attn_q.weigh")
+
+
+def test_metas_own_names_are_interleaved_already(bf16):
+    theirs = {
+        "layers.0.attention.wq.weight": bf16cli.cast(converted() + ":blk.0.attn_q.weight", "f32")
+    }
+    assert bf16cli.compare("m.gguf", theirs).tensors[0].verdict == "exact"
+
+
+def test_a_tensor_that_the_file_lacks_fails(bf16):
+    report = bf16cli.compare(converted(), ORIGINAL | {"lm_head.weight": normal((40, 64))})
+    assert (report.verdict, report.only_in_reference) == ("fail", ["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "named"),
+    [
+        ("gemma2", {}, "gemma2"),
+        ("llama", {"expert_count": 8}, "experts"),
+        ("llama", {"attention.head_count": None}, "heads"),
+        ("llama", {"attention.head_count_kv": 3}, "3 heads"),
+    ],
+)
+def test_a_conversion_that_is_not_known_is_refused(bf16, architecture, settings, named):
+    save_file(ORIGINAL, "original.safetensors")
+    assert named in bf16.error(
+        "compare", converted(architecture, **settings), "original.safetensors"
+    )
