@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bf16cli.commands.check.api import CheckReport, check
     from bf16cli.commands.compare.api import CheckpointReport, compare
     from bf16cli.commands.convert.api import ConversionReport, convert
+    from bf16cli.commands.match.api import MatchReport, match
     from bf16cli.commands.op.api import OpReport, OpReports, evaluate, op
     from bf16cli.commands.op.list_ops import list_ops
     from bf16cli.commands.scalar.api import decode, encode, limits, round
@@ -29,6 +30,7 @@ _HOMES = {
     "commands.convert.api": ("ConversionReport", "convert"),
     "commands.check.api": ("CheckReport", "check"),
     "commands.compare.api": ("CheckpointReport", "compare"),
+    "commands.match.api": ("MatchReport", "match"),
     "report.base": ("Report",),
     "commands.scalar.api": ("decode", "encode", "limits", "round"),
     "commands.trace.api": ("TraceReport", "trace"),
@@ -39,6 +41,7 @@ __all__ = [
     "CheckpointReport",
     "ConversionReport",
     "InputError",
+    "MatchReport",
     "OpReport",
     "OpReports",
     "Report",
@@ -54,6 +57,7 @@ __all__ = [
     "evaluate",
     "limits",
     "list_ops",
+    "match",
     "op",
     "round",
     "scan",

@@ -22,6 +22,11 @@ from bf16cli.commands.check.faults.generic import casts as generic_casts
 from bf16cli.commands.check.faults.generic import layout, positions
 from bf16cli.commands.check.faults.generic import scale as generic_scale
 from bf16cli.commands.compare.quantised import findings as quantised
+from bf16cli.commands.match import findings as match_findings
+from bf16cli.commands.match import sweep
+from bf16cli.commands.match.alterations import casts as match_casts
+from bf16cli.commands.match.alterations import numbers, other_ops
+from bf16cli.commands.match.alterations import sums as match_sums
 from bf16cli.commands.op import scaled
 from bf16cli.commands.op.findings import digits, formulas, losses, ranges, sums, totals
 from bf16cli.commands.scan import findings as scan_findings
@@ -44,6 +49,8 @@ class Use(NamedTuple):
 
 CHECK, COMPARE, OP, SCAN, TRACE = ("check",), ("compare",), ("op",), ("scan",), ("trace",)
 CHECK_COMPARE, OP_EVAL, SCAN_CONVERT = ("check", "compare"), ("op", "eval"), ("scan", "convert")
+# `match` also names the causes that `compare` does.
+MATCH = ("match",)
 # These follow a formula step by step.
 STEPS = ("eval", "op --steps")
 
@@ -99,14 +106,16 @@ USES: dict[Id, list[Use]] = {
                 matmul.bf16_accumulator,
                 attention_softmax.bf16_accumulator,
             ],
-        )
+        ),
+        Use(MATCH, "One sum is kept in bf16.", [match_sums.narrow_accumulators]),
     ],
     Id.BF16_INPUTS: [
         Use(
             CHECK,
             "A matmul or an attention casts its f32 inputs to bf16.",
             [matmul.bf16_inputs, input_casts._other_casts],
-        )
+        ),
+        Use(MATCH, "The operands of one matmul are rounded to bf16.", [match_casts.rounded_steps]),
     ],
     Id.BIAS_MISSING: [
         Use(
@@ -144,7 +153,8 @@ USES: dict[Id, list[Use]] = {
                 input_casts.with_cost_of_own_cast,
                 input_casts._other_casts,
             ],
-        )
+        ),
+        Use(MATCH, "An f32 input is cast to 16 bits first.", [match_casts._with_cast]),
     ],
     Id.CAST_NOT_COUNTED: [
         Use(
@@ -158,7 +168,8 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "A query sees the next key, or does not see its own.",
             [attention_keys.causal_off_by_one],
-        )
+        ),
+        Use(MATCH, "The diagonal of a triangular mask is off by one.", [other_ops._off_by_one]),
     ],
     Id.CLIPPED: [
         Use(
@@ -211,6 +222,9 @@ USES: dict[Id, list[Use]] = {
     Id.DROPPED_KEY_BLOCK: [
         Use(CHECK, "An attention skips the last block of keys.", [attention_keys.dropped_key_block])
     ],
+    Id.DROPPED_TERMS: [
+        Use(MATCH, "One sum leaves out its last terms.", [match_sums.dropped_terms])
+    ],
     Id.EPSILON_UNDERFLOW: [
         Use(
             OP_EVAL,
@@ -223,7 +237,8 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "The kernel rounds its partial sums to f16.",
             [precision.f16_accumulator, matmul.f16_accumulator, attention_softmax.f16_accumulator],
-        )
+        ),
+        Use(MATCH, "One sum is kept in f16.", [match_sums.narrow_accumulators]),
     ],
     Id.F32_FORMULA: [
         Use(
@@ -358,6 +373,7 @@ USES: dict[Id, list[Use]] = {
             [scan_findings.missing_scale],
         )
     ],
+    Id.MISSING_STEP: [Use(MATCH, "One op is left out.", [other_ops._left_out])],
     Id.MOVED_SCALES: [
         Use(
             COMPARE,
@@ -398,7 +414,8 @@ USES: dict[Id, list[Use]] = {
                 trace_findings.unrestorable_state,
                 launch.not_examined,
             ],
-        )
+        ),
+        Use(MATCH, "A gradient was not judged.", [match_findings.not_examined]),
     ],
     Id.NOT_FINITE: [
         Use(
@@ -417,12 +434,24 @@ USES: dict[Id, list[Use]] = {
             [causes.one_sided_rounding],
         )
     ],
+    Id.OTHER_DTYPE: [
+        Use(
+            MATCH,
+            "A result is f64, or not of the dtype that the reference gives.",
+            [match_findings.other_dtypes],
+        )
+    ],
     Id.OTHER_OP: [
         Use(
             CHECK,
             "The kernel computes a similar op, or takes its inputs in another way.",
             [other_op.other_op],
-        )
+        ),
+        Use(
+            MATCH,
+            "One op is replaced by a similar one.",
+            [other_ops._other_functions, other_ops._off_by_one],
+        ),
     ],
     Id.OUTLIERS: [
         Use(
@@ -469,11 +498,21 @@ USES: dict[Id, list[Use]] = {
             [trace_findings.own_casts],
         )
     ],
+    Id.PARAMETERS_DIFFER: [
+        Use(MATCH, "The two modules hold other values.", [match_findings.differing_parameters])
+    ],
     Id.REGION: [
         Use(
             CHECK_COMPARE,
             "The output is right except in a tile, a tail, or some rows or lanes.",
             [positions.region],
+        )
+    ],
+    Id.ROUNDED_STEP: [
+        Use(
+            MATCH,
+            "The result of one op is rounded to a narrow format.",
+            [match_casts.rounded_steps],
         )
     ],
     Id.ROUND_DOWN: [
@@ -506,7 +545,12 @@ USES: dict[Id, list[Use]] = {
                 rounded_constants.verdict_if_parameter_is_rounded,
                 rounded_constants.verdict_if_constant_is_magnified,
             ],
-        )
+        ),
+        Use(
+            MATCH,
+            "The kernel rounds constants to 16 bits, which costs little.",
+            [match_findings.rounded_constants],
+        ),
     ],
     Id.ROUNDED_INPUT: [
         Use(
@@ -568,7 +612,8 @@ USES: dict[Id, list[Use]] = {
                 contraction_scale.scaled_output,
                 contraction_scale.scaled_product,
             ],
-        )
+        ),
+        Use(MATCH, "The result or the argument of one op has a wrong factor.", [numbers.factors]),
     ],
     Id.SCALED_INPUTS: [
         Use(
@@ -630,7 +675,8 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "A matmul or an attention casts its f32 inputs to tf32.",
             [matmul.tf32_inputs, input_casts._other_casts],
-        )
+        ),
+        Use(MATCH, "One matmul runs in TF32.", [match_casts.rounded_steps]),
     ],
     Id.TIES_AWAY: [
         Use(
@@ -655,7 +701,12 @@ USES: dict[Id, list[Use]] = {
         )
     ],
     Id.UNBIASED_VARIANCE: [
-        Use(CHECK, "A norm divides its variance by n - 1.", [definition.unbiased_variance])
+        Use(CHECK, "A norm divides its variance by n - 1.", [definition.unbiased_variance]),
+        Use(
+            MATCH,
+            "One mean or variance has the other divisor, n or n - 1.",
+            [other_ops._other_divisors],
+        ),
     ],
     Id.UNDERFLOW: [
         Use(
@@ -702,7 +753,8 @@ USES: dict[Id, list[Use]] = {
             TRACE,
             "A Python float differs between f32 runs, so it is not measured.",
             [trace_findings.varying_outputs],
-        )
+        ),
+        Use(MATCH, "A second call of the kernel gives other values.", [sweep._with_a_second_run]),
     ],
     Id.VIA_F32: [
         Use(
@@ -711,6 +763,7 @@ USES: dict[Id, list[Use]] = {
             [generic_casts.via_f32],
         )
     ],
+    Id.WEAK_TEST: [Use(MATCH, "A large error would have passed too.", [match_findings.weak_test])],
     Id.WHOLE_NUMBERS: [
         Use(
             SCAN_CONVERT,
@@ -734,7 +787,12 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "The kernel uses another eps, alpha, beta or scale.",
             [definition.wrong_parameter, contraction_scale.scaled_scores],
-        )
+        ),
+        Use(
+            MATCH,
+            "One constant or flag has another value.",
+            [numbers._of_constant, numbers.factors, other_ops._off_by_one, other_ops._other_flags],
+        ),
     ],
     Id.ZERO_PADDING: [
         Use(CHECK, "The kernel pads each row with zeros, and counts them.", [rows.zero_padding])

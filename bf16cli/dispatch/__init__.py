@@ -7,6 +7,9 @@ a wide format. For more control, make a `RepeatableCall` and give its `run` one 
 - `WideRun` runs it in a wide format, even where its code asks for a narrow one.
 - `ShadowRun` runs it as it is, keeps the shadows, and tells a `ShadowListener` of each op.
 
+`ShadowOnlyRun` computes nothing but the shadows. `match` runs its reference under two kinds of it:
+`SurveyedRun`, which lists the ops, and `NoisyRun`, which gives them random rounding errors.
+
 The terms that the package uses:
 
 - narrow format: bf16 or f16. A wide format is f32 or f64. Beside f64, f32 is widened too.

@@ -97,3 +97,23 @@ def uncompiled(function: Callable[[], Any]) -> Any:
         return function()
     with torch.compiler.set_stance("force_eager"):
         return function()
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Whether it is autograd's stand-in for a gradient of zeros, which has no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def newest_node_number() -> int:
+    """The number of the autograd node that this thread made last, which is the running op's."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())

@@ -99,6 +99,11 @@ def _leaves(value: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, 
         yield from _parts(value, name, seen)
 
 
+def leaves_by_path(value: Any) -> dict[str, Any]:
+    """The tensors, arrays, numbers and strings in what a call returned."""
+    return dict(_leaves(value, "", {}))
+
+
 def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     return ((path, leaf) for path, leaf in _leaves(value, name, {}) if isinstance(leaf, Tensor))
 

@@ -34,6 +34,8 @@ class Reason(StrEnum):
     SPREAD = "spread"
     # A fault model predicts the output bit for bit.
     KNOWN_MISTAKE = "known-mistake"
+    # In `match`: the errors are small, but follow the effect of a wrong constant or factor.
+    PATTERN = "pattern"
     # It would be `usual`, and the user does not accept that.
     STRICT = "strict"
     MAX_ERROR = "max-error"

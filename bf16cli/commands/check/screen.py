@@ -294,7 +294,7 @@ def show_judgement(
     screen.gap()
 
 
-def _show_worst(screen: Screen, report: CheckRecord) -> None:
+def show_worst(screen: Screen, report: CheckRecord) -> None:
     fails_tolerance = report.gate and not report.gate.passed
     worst = [e for e in report.worst if e.bits != e.expected_bits or fails_tolerance]
     if report.largest and any(thresholds.MAX_SHOWN_ULP <= e.ulp_error < math.inf for e in worst):
@@ -326,6 +326,6 @@ def show_check(screen: Screen, report: CheckRecord) -> None:
     screen.title(check_title(report), counted(count, "element"), against, mode)
     screen.gap()
     show_judgement(screen, report, count)
-    _show_worst(screen, report)
+    show_worst(screen, report)
     if report.steps is not None:
         show_steps(screen, report, report)

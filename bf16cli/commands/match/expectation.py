@@ -1,0 +1,239 @@
+"""What a correct kernel may give: the reference's exact results, and the noise around them."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bf16cli.commands.match import thresholds
+from bf16cli.commands.match.callee import Callee
+from bf16cli.commands.match.calling import call
+from bf16cli.commands.match.results import Key, Results
+from bf16cli.dispatch.noise_source import NoiseSource
+from bf16cli.dispatch.noisy_run import NoisyRun, RoundingModel
+from bf16cli.dispatch.op_kinds import ARITHMETIC
+from bf16cli.dispatch.private import uncompiled
+from bf16cli.dispatch.runs import NarrowRun
+from bf16cli.dispatch.shadow_only_run import NoWideKernelError, ShadowOnlyRun
+from bf16cli.dispatch.snapshot import Snapshot
+from bf16cli.dispatch.surveyed_run import (
+    LeavesPyTorchError,
+    RandomDrawError,
+    StayInPyTorch,
+    SurveyedRun,
+)
+from bf16cli.dispatch.switches import shadowing_switches
+from bf16cli.dispatch.unpacking import tensors_by_path
+from bf16cli.dispatch.values import as_real
+from bf16cli.errors import InputError
+from bf16cli.report.ids import Id
+
+# A tensor for each result.
+ByResult = dict[Key, Tensor]
+
+_RANDOM = (
+    "The reference draws random numbers ({}), so no kernel can be held to it. Draw them outside,"
+    " and pass them to both sides as an input, or call eval() on a module."
+)
+_NOT_IN_F64 = (
+    "The reference cannot run in f64: {}. Write that step in plain PyTorch ops, or judge the"
+    " kernel's output against a stored one with `compare`."
+)
+_ACCUMULATORS = {Id.BF16_ACCUMULATOR: torch.bfloat16, Id.F16_ACCUMULATOR: torch.float16}
+
+
+def _python_random_state() -> Any:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest
+
+
+class _Entered:
+    """Enters several contexts, as often as it is itself entered."""
+
+    def __init__(self, *contexts: Any) -> None:
+        self._contexts, self._stack = contexts, ExitStack()
+
+    def __enter__(self) -> None:
+        for context in self._contexts:
+            self._stack.enter_context(context)
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+
+class Expectation:
+    """Noisy runs are made only when they are asked for, and each only once."""
+
+    def __init__(
+        self, reference: Callee, inputs: Mapping[str, Any], allowed: frozenset[str] = frozenset()
+    ) -> None:
+        self.reference, self.inputs = reference, inputs
+        tensors = [t for _, t in (*tensors_by_path(dict(inputs), ""), *reference.held())]
+        self._kind = next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
+        # Apple's GPUs have no f64.
+        self._device = torch.device("cpu") if self._kind == "mps" else None
+        self._snapshot = Snapshot(reference.function, [])
+        survey = SurveyedRun()
+        self.first, self.exact = self._exact_run(survey)
+        self.ops, self.has_jumps = survey.ops, survey.has_jumps
+        # Whether there is no op that a kernel would approximate, or reach by another route.
+        self.is_plain_arithmetic = all(op.is_exact or op.name in ARITHMETIC for op in self.ops)
+        self.exact32 = {key: values.float() for key, values in self.exact.items()}
+        dtypes = {t.dtype for t in (*tensors, *self.first.tensors.values())}
+        is_f16 = torch.float16 in dtypes and torch.bfloat16 not in dtypes
+        # The 16-bit format that a kernel would use.
+        self.narrow = torch.float16 if is_f16 else torch.bfloat16
+        # Whether no kernel that stores its matmuls in that format could compute this.
+        self.overflows_f16 = is_f16 and survey.largest_product > torch.finfo(torch.float16).max
+        self._narrow_model = RoundingModel(
+            thresholds.USUAL_F32_GAIN,
+            rounds_steps=True,
+            format_after_fp8=self.narrow,
+            has_tf32=Id.TF32_INPUTS in allowed,
+            accumulator=next((d for cause, d in _ACCUMULATORS.items() if cause in allowed), None),
+        )
+        self._wide_dtype = torch.float32
+        # The largest error of f32 arithmetic, and of the loud runs that look for jumps, so far.
+        self.f32_error: ByResult = {}
+        self.loud_error: ByResult = {}
+        self.f32_runs = self.loud_runs = 0
+        # The errors of the runs whose steps are rounded. In bf16, 16 take as much memory as 4
+        # moments in f64 would, and any statistic can be calibrated on them afterwards.
+        self.samples: list[ByResult] = []
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        """Whatever state the reference changes is put back. The caller's autocast stays on."""
+        kind, has_gradients = self._kind, torch.is_grad_enabled()
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        with (
+            shadowing_switches(kind),
+            self._snapshot.using({id(tensor): tensor for tensor in self._snapshot.state}),
+            torch.set_grad_enabled(has_gradients),
+            torch.autocast(kind, autocast, autocast is not None, cache_enabled=False),
+            # The fused kernels of attention and of oneDNN take no f64, and hide their steps.
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+        ):
+            yield
+
+    def _run(
+        self, mode: ShadowOnlyRun, first: Results | None, inputs: Mapping[str, Any], *more: Any
+    ) -> tuple[Results, ByResult]:
+        mode.protect([*self._snapshot.state, *self._snapshot.others])
+        try:
+            entered = _Entered(*more, mode)
+            results = uncompiled(lambda: call(self.reference, inputs, first, entered, self._device))
+            wide = {key: mode.values_of(t.detach()) for key, t in results.tensors.items()}
+            return results, {key: as_real(values).cpu() for key, values in wide.items()}
+        finally:
+            mode.undo_writes()
+
+    def _exact_run(self, survey: SurveyedRun) -> tuple[Results, ByResult]:
+        try:
+            with self._isolated():
+                before = _python_random_state()
+                results, exact = self._run(survey, None, self.inputs, StayInPyTorch())
+                if _python_random_state() != before:
+                    raise RandomDrawError("from Python or NumPy")
+        except RandomDrawError as error:
+            raise InputError(_RANDOM.format(error)) from None
+        except NoWideKernelError as error:
+            raise InputError(_NOT_IN_F64.format(f"{error} does not take it")) from None
+        except LeavesPyTorchError as error:
+            raise InputError(_NOT_IN_F64.format(f"it reads a tensor with {error}()")) from None
+        # Without their graph, which holds every saved tensor.
+        results.tensors = {key: tensor.detach() for key, tensor in results.tensors.items()}
+        return results, exact
+
+    def as_written(self) -> Results:
+        """The reference's results when it runs in the dtypes that it asks for."""
+        with self._isolated():
+            mode = NarrowRun(follows_modules=False)
+            mode.protect([*self._snapshot.state, *self._snapshot.others])
+            try:
+                return uncompiled(lambda: call(self.reference, self.inputs, self.first, mode))  # type: ignore[no-any-return]
+            finally:
+                mode.undo_writes()
+
+    def errors_under(
+        self,
+        mode: ShadowOnlyRun,
+        with_gradients: bool = True,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> ByResult:
+        """Each result's error in a run under that mode, in f32."""
+        with self._isolated():
+            first = self.first if with_gradients else replace(self.first, upstream={})
+            _, values = self._run(mode, first, inputs or self.inputs)
+        errors = {}
+        for key, exact in self.exact.items():
+            if key not in values or values[key].shape != exact.shape:
+                errors[key] = torch.zeros(exact.shape, dtype=torch.float32, device="cpu")
+            elif exact.is_floating_point():
+                same_dtype = self.exact32[key] if values[key].dtype is torch.float32 else exact
+                errors[key] = difference(values[key], same_dtype)
+            else:
+                errors[key] = (values[key].long() - exact.long()).float()
+        return errors
+
+    def _noise(self, model: RoundingModel, seed: int, gain: float, is_shared: bool) -> ByResult:
+        """A result that becomes NaN or inf says nothing of the noise there, so counts as exact."""
+        run = NoisyRun(model, NoiseSource(seed, gain, is_shared), self._wide_dtype)
+        try:
+            errors = self.errors_under(run)
+        except Exception:  # The reference may raise anything on values that are a little off.
+            return {}
+        if all(error.sum().isfinite() for error in errors.values()):
+            return errors
+        if self._wide_dtype is torch.float32:
+            # The reference may need the range of f64.
+            self._wide_dtype = torch.float64
+            return self._noise(model, seed, gain, is_shared)
+        return {key: error.nan_to_num_(0, 0, 0) for key, error in errors.items()}
+
+    def add_f32_run(self) -> None:
+        # Where there are jumps, runs come in pairs with opposite errors, to break a tie both ways.
+        seed, is_second = divmod(self.f32_runs, 2 if self.has_jumps else 1)
+        model = RoundingModel(thresholds.CLOSE_F32_GAIN)
+        _keep_largest(self.f32_error, self._noise(model, seed, -1 if is_second else 1, False))
+        self.f32_runs += 1
+
+    def draw_samples(self, count: int) -> None:
+        for number in range(len(self.samples), count):
+            errors = self._noise(self._narrow_model, 1000 + number, 1, is_shared=number % 2 == 1)
+            self.samples.append({key: error.bfloat16() for key, error in errors.items()})
+
+    def draw_loud_runs(self, count: int) -> None:
+        """Larger errors than any kernel's find the choices that can flip, however rarely."""
+        for number in range(self.loud_runs, count):
+            gain = thresholds.LOUD_GAIN * (-1 if number % 2 else 1)
+            errors = self._noise(self._narrow_model, 2000 + number // 2, gain, is_shared=False)
+            _keep_largest(self.loud_error, errors)
+            self.loud_runs += 1
+
+    @property
+    def size(self) -> int:
+        """The elements of all results."""
+        return sum(values.numel() for values in self.exact.values())
+
+
+def difference(values: Tensor, exact: Tensor) -> Tensor:
+    """In f32. It is 0 where both are the same NaN or inf, and inf where only one is."""
+    errors = (values - exact).float()
+    if errors.sum().isfinite():
+        return errors
+    is_same = (values == exact) | (values.isnan() & exact.isnan())
+    return errors.nan_to_num_(torch.inf, torch.inf, -torch.inf).masked_fill_(is_same, 0)
+
+
+def _keep_largest(largest: ByResult, errors: ByResult) -> None:
+    for key, error in errors.items():
+        size = error.abs_()
+        largest[key] = torch.maximum(largest[key], size, out=size) if key in largest else size

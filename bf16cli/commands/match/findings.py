@@ -1,0 +1,94 @@
+"""What a verdict of `match` does not cover, and how much a pass is worth."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from bf16cli.commands.match import thresholds
+from bf16cli.commands.match.errors import Errors
+from bf16cli.commands.match.expectation import Expectation
+from bf16cli.commands.match.pairing import dtype_name
+from bf16cli.commands.match.partners import have_same_values
+from bf16cli.commands.match.record import LineCause
+from bf16cli.commands.match.results import Results, Role, name_of
+from bf16cli.formats.printing import rough
+from bf16cli.report.ids import Id
+from bf16cli.report.records import Finding
+from bf16cli.text import listed, percent
+
+
+def not_examined(first: Results, got: Results) -> Iterator[Finding]:
+    wanting = [
+        name
+        for side in (first, got)
+        for name, tensor in side.given.items()
+        if tensor.requires_grad
+        and not all((Role.GRADIENT, name) in s.tensors for s in (first, got))
+    ]
+    names = list(dict.fromkeys(wanting))
+    if not names or (first.upstream and not got.has_backward):
+        return
+    if not torch.is_grad_enabled():
+        why = "gradients are turned off"
+    elif not first.upstream:
+        why = "no output of the reference has a gradient"
+    else:
+        why = "the other side has no such tensor that requires one"
+    message = f"No gradient was judged for {listed(names)}, since {why}."
+    yield Finding(Id.NOT_EXAMINED, len(names), message)
+
+
+def other_dtypes(first: Results, results: Sequence[Errors]) -> Iterator[Finding]:
+    for result in results:
+        name, mine, theirs = name_of(result.key), result.got, first.tensors.get(result.key)
+        if mine.dtype is torch.float64:
+            message = f"{name} is f64, but is held only to the precision of f32."
+            yield Finding(Id.OTHER_DTYPE, 1, message)
+        elif theirs is not None and theirs.dtype != mine.dtype and not theirs.is_complex():
+            message = (
+                f"{name} is {dtype_name(mine)} and is judged so, though the reference's is"
+                f" {dtype_name(theirs)}."
+            )
+            yield Finding(Id.OTHER_DTYPE, 1, message)
+
+
+def weak_test(results: Sequence[Errors], rounded: Sequence[Errors]) -> Iterator[Finding]:
+    """Names the results that would have passed with a large error too."""
+    for result in results:
+        if result.key not in result.expectation.exact or not result.errors.numel():
+            continue
+        name, exact = name_of(result.key), result.exact32
+        if result.is_float and not exact.nan_to_num(0, 0, 0).any():
+            message = f"The pass is weak: {name} holds no finite value but 0. Try other inputs."
+            yield Finding(Id.WEAK_TEST, 1, message)
+            continue
+        is_few = exact.numel() < thresholds.MIN_GROUP
+        if result in rounded:
+            passing = result.usual_bound if is_few else result.sigma * thresholds.MAX_RMS
+        else:
+            passing = result.f32_bound()
+        if (share := result.relative(passing)) > thresholds.WEAK:
+            size = percent(share) if share < 1 else f"{rough(share)} times its size"
+            message = (
+                f"The pass is weak: on these inputs the reference cancels or flips so much that"
+                f" {name} would pass with an error of {size}. Try other inputs."
+            )
+            yield Finding(Id.WEAK_TEST, 1, message)
+
+
+def rounded_constants() -> Finding:
+    message = (
+        "The kernel rounds the reference's constants to 16 bits, as JAX does. If that matters, keep"
+        " them in f32."
+    )
+    return Finding(Id.ROUNDED_CONSTANT, 1, message)
+
+
+def differing_parameters(expectation: Expectation, got: Results) -> LineCause | None:
+    theirs = expectation.first.given
+    names = [n for n, t in got.given.items() if n in theirs and not have_same_values(t, theirs[n])]
+    message = (
+        f"The two sides hold other values in {listed(names)}. Give them the same, as"
+        " kernel.load_state_dict(reference.state_dict()) does."
+    )
+    return LineCause(Id.PARAMETERS_DIFFER, None, None, message) if names else None

@@ -1,0 +1,274 @@
+"""What `match` takes, what it judges, and what it refuses."""
+
+import copy
+import inspect
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+
+import bf16cli
+from bf16cli import InputError, match, testing
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
+pytestmark = pytest.mark.usefixtures("torch")
+
+
+def normal(*shape, dtype=torch.bfloat16, grad=False, seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(dtype).requires_grad_(grad)
+
+
+def verdicts(report):
+    return {output.name: output.verdict for output in report.outputs}
+
+
+def failing(report):
+    return {output.name: output.reason for output in report.outputs if output.verdict == "fail"}
+
+
+def ids(report):
+    return [finding.id for finding in report.findings]
+
+
+def fused(function):
+    return lambda x, *more: function(x.float(), *(each.float() for each in more)).to(x.dtype)
+
+
+def swish(x):
+    return x * torch.sigmoid(x * 1.5)
+
+
+def test_the_four_verdicts():
+    x = normal(64, 512, dtype=torch.float16, grad=True)
+    assert match(torch.neg, torch.neg, x).verdict == "exact"
+    assert match(fused(swish), swish, x, strict=True).verdict == "close"
+    assert match(swish, swish, x).verdict == "usual"
+    assert set(failing(match(swish, swish, x, strict=True)).values()) == {"strict"}
+    assert match(functional.silu, swish, x).verdict == "fail"
+
+
+def test_a_wrong_gradient_fails_alone():
+    report = match(lambda x: x * torch.sigmoid(x * 1.5).detach(), swish, normal(16, 32, grad=True))
+    assert failing(report) == {"gradient of x": "distance"}
+
+
+def test_a_loss_must_use_its_incoming_gradient():
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.shape = x.shape
+            return x.sum()
+
+        @staticmethod
+        def backward(context, gradient):
+            return torch.ones(context.shape)
+
+    x = normal(40, dtype=torch.float32, grad=True)
+    assert list(failing(match(Loss.apply, lambda x: x.sum(), x))) == ["gradient of x"]
+
+
+def test_the_cause_is_a_line_of_the_reference():
+    report = match(fused(lambda x: x * torch.sigmoid(x * 1.7)), swish, normal(16, 32))
+    line = inspect.getsourcelines(swish)[1] + 1
+    assert (report.cause.id, report.cause.file, report.cause.line) == (
+        "wrong-parameter",
+        __file__,
+        line,
+    )
+    record = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert set(record["cause"]) == {"id", "file", "line", "message"}
+    assert {"name", "verdict", "reason", "where"} <= set(record["outputs"][0])
+    assert max(map(len, str(report).splitlines())) <= 80
+
+
+def test_the_causes_of_compare_are_named_too():
+    def truncating(x):
+        return (swish(x.float()).view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+    x = normal(32, 32)
+    assert match(truncating, swish, x).cause.id == "truncation"
+    assert match(lambda x: fused(swish)(x).T, swish, x).cause.id == "layout"
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x: x.flatten() * 2,
+        lambda x: (x * 2).half(),
+        lambda x: (x * 2).detach(),
+        lambda x: None,
+        lambda x: (x * 2, x),
+    ],
+    ids=["shape", "dtype", "no gradient", "missing", "extra"],
+)
+def test_a_result_of_another_form_fails(kernel):
+    assert "unequal" in failing(match(kernel, lambda x: x * 2, normal(4, 8, grad=True))).values()
+
+
+def test_an_f32_kernel_that_computes_in_bf16_fails():
+    x = normal(16, 32, dtype=torch.float32)
+    report = match(lambda x: swish(x.bfloat16().float()), swish, x)
+    assert (report.verdict, report.cause.id) == ("fail", "cast-inputs")
+
+
+def test_trees_and_keywords():
+    def reference(pair, *, scale):
+        return {"sum": (pair["a"] + pair["b"][0]) * scale, "count": len(pair["a"])}
+
+    def kernel(pair, *, scale):
+        return (pair["a"] + pair["b"][0]) * scale, 5
+
+    pair, scale = {"a": normal(4, 8, grad=True), "b": [normal(4, 8)]}, normal(8, grad=True)
+    report = match(partial(kernel, scale=scale), partial(reference, scale=scale), pair)
+    assert len(report.outputs) == 4
+    assert list(failing(report)) == ["count"]
+
+
+def test_modules_have_their_parameters_and_buffers_judged_and_are_not_changed():
+    torch.manual_seed(0)
+    reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).bfloat16()
+    kernel, before = copy.deepcopy(reference), copy.deepcopy(reference.state_dict())
+    x = normal(32, 8)
+    report = match(kernel, reference, x)
+    assert report.passed
+    assert {"gradient of 0.weight", "1.running_var in place"} <= set(verdicts(report))
+    for module in (kernel, reference):
+        torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+        assert all(parameter.grad is None for parameter in module.parameters())
+    kernel[1].momentum = 0.2
+    assert "1.running_var in place" in failing(match(kernel, reference, x))
+
+
+def test_modules_with_other_values_are_told_so():
+    first, second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    assert match(first, second, normal(4, 8, dtype=torch.float32)).cause.id == "parameters-differ"
+
+
+def test_changes_in_place_are_judged_on_copies():
+    x = normal(8, 8)
+    before = x.clone()
+    assert match(lambda x: x.mul_(2), lambda x: x.add_(x), x).verdict == "exact"
+    assert list(failing(match(lambda x: x.mul_(2), lambda x: x * 2, x))) == ["x in place"]
+    assert list(failing(match(lambda x: x * 2, lambda x: x.mul_(2), x))) == ["x in place"]
+    assert torch.equal(x, before)
+
+
+def test_indexes_may_flip_only_between_near_values():
+    def reference(x, w):
+        return (x @ w).argmax(-1)
+
+    x, w = normal(400, 16), normal(16, 64, seed=1)
+    assert match(reference, reference, x, w).verdict == "usual"
+    assert not match(lambda x, w: (x @ w)[:, :-1].argmax(-1), reference, x, w).passed
+
+
+def test_the_reference_sees_its_own_dtypes():
+    def reference(x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + torch.finfo(x.dtype).eps)
+
+    def kernel(eps, x):
+        return functional.rms_norm(x.float(), (32,), eps=eps).to(x.dtype)
+
+    x = normal(16, 32) / 16
+    assert match(partial(kernel, 2**-7), reference, x, strict=True).passed
+    assert not match(partial(kernel, 2**-52), reference, x).passed
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        functional.dropout,
+        lambda x: x * np.random.rand(),
+        lambda x: torch.from_numpy(x.numpy() * 2),
+        normal(3),
+    ],
+    ids=["dropout", "NumPy's generator", "leaves PyTorch", "not callable"],
+)
+def test_a_reference_that_cannot_be_followed_is_refused(reference):
+    with pytest.raises(InputError):
+        match(torch.neg, reference, normal(8, dtype=torch.float32))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"vary_sizes": (8,)}, {"sweep": True, "vary_sizes": (7,)}, {"allow": "layout"}, {"rtol": 1}],
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises((InputError, TypeError)):
+        match(torch.neg, torch.neg, normal(8), **options)
+
+
+def test_a_kernels_exception_is_raised_as_it_is():
+    with pytest.raises(ZeroDivisionError):
+        testing.assert_matches(lambda x: 1 / 0, torch.neg, normal(8))
+
+
+def test_a_pass_says_what_it_does_not_cover():
+    x = normal(16, 16, grad=True)
+    with torch.no_grad():
+        assert ids(match(torch.neg, torch.neg, x)) == ["not-examined"]
+
+    def cancelling(x):
+        return (x + 100) - 100
+
+    assert ids(match(cancelling, cancelling, x.detach())) == ["weak-test"]
+    assert ids(match(torch.zeros_like, lambda x: x * 0, x.detach())) == ["weak-test"]
+    assert ids(match(swish, lambda x: swish(x.float()), x.detach())) == ["other-dtype"]
+
+
+def test_the_assertion_raises_with_the_screen_and_leaves_the_generator_alone():
+    x, state = normal(16, 32), torch.get_rng_state()
+    assert isinstance(testing.assert_matches(swish, swish, x), bf16cli.MatchReport)
+    with pytest.raises(AssertionError) as raised:
+        testing.assert_matches(functional.silu, swish, x, msg="first line")
+    assert str(raised.value) == f"first line\n{match(functional.silu, swish, x)}"
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("offset", [0, 3])
+def test_flash_attention_passes_with_its_gradients(dtype, offset):
+    def reference(q, k, v):
+        is_future = torch.ones(128, 128, dtype=torch.bool).triu(1)
+        return (q @ k.mT / 8).masked_fill(is_future, -torch.inf).softmax(-1) @ v
+
+    inputs = [
+        (normal(1, 2, 128, 64, dtype=dtype, seed=n) + offset).requires_grad_() for n in range(3)
+    ]
+    flash = partial(functional.scaled_dot_product_attention, is_causal=True)
+    assert match(flash, reference, *inputs).passed
+
+
+def test_the_sweep_gives_the_smallest_size_that_fails():
+    def whole_tiles(x):
+        return x[:, : x.shape[1] // 4 * 4].float().sum(-1).to(x.dtype)
+
+    arguments = whole_tiles, lambda x: x.sum(-1), normal(12, 32)
+    assert match(*arguments, sweep=True).passed
+    report = match(*arguments, sweep=True, vary_sizes=(12, 32))
+    assert report.verdict == "fail"
+    assert report.variation.count(" to 1") == 2
+
+
+def test_the_sweep_finds_state_that_outlives_a_call():
+    calls = []
+
+    def kernel(x):
+        calls.append(x)
+        return x * len(calls)
+
+    report = match(kernel, torch.clone, normal(8, 8), sweep=True)
+    assert (report.verdict, ids(report)) == ("fail", ["varying-output"])
+
+
+def test_the_sweep_lists_strides_that_the_kernel_refuses():
+    def kernel(x):
+        assert x.is_contiguous()
+        return -x
+
+    report = match(kernel, torch.neg, normal(8, 8), sweep=True)
+    assert report.passed
+    assert len(report.sweep.skipped) == 2
