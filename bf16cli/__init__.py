@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from bf16cli.commands.op.list_ops import list_ops
     from bf16cli.commands.scalar.api import decode, encode, limits, round
     from bf16cli.commands.scan.api import ScanReport, ScanReports, cast, scan
-    from bf16cli.commands.trace.api import TraceReport, trace
+    from bf16cli.commands.trace.api import TraceReport, WatchedRun, keep_f32, trace, watch
     from bf16cli.errors import InputError
     from bf16cli.report.base import Report
 
@@ -33,7 +33,7 @@ _HOMES = {
     "commands.match.api": ("MatchReport", "match"),
     "report.base": ("Report",),
     "commands.scalar.api": ("decode", "encode", "limits", "round"),
-    "commands.trace.api": ("TraceReport", "trace"),
+    "commands.trace.api": ("TraceReport", "WatchedRun", "keep_f32", "trace", "watch"),
     "errors": ("InputError",),
 }
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "ScanReport",
     "ScanReports",
     "TraceReport",
+    "WatchedRun",
     "cast",
     "check",
     "compare",
@@ -55,6 +56,7 @@ __all__ = [
     "decode",
     "encode",
     "evaluate",
+    "keep_f32",
     "limits",
     "list_ops",
     "match",
@@ -62,6 +64,7 @@ __all__ = [
     "round",
     "scan",
     "trace",
+    "watch",
 ]
 
 if not TYPE_CHECKING:

@@ -19,16 +19,18 @@ def trace(
 ) -> None:
     """Which line of my PyTorch model is to blame for its error?
 
-    It runs the script unchanged, compares each forward call of a model with f32, and explains the
-    worst. It exits with 1 for a NaN, an inf or an exception that f32 does not have. Options go
-    before the script.
+    It runs the script unchanged, and watches each model call and each step of training for NaN and
+    inf. It compares a spread of them with f32, with their losses, gradients and updates, and
+    explains the worst. It exits with 1 for a NaN, an inf or an exception that f32 does not have.
+    Options go before the script.
 
     Examples:
       bf16 trace infer.py --prompt 'Hello'
+      bf16 trace --verify train.py
       bf16 trace --dtype f16 --plot shares.png infer.py
       bf16 trace --max-error kl=1e-3 --json generate.py
     """
-    from bf16cli.commands.trace.script.launch import trace_script
+    from bf16cli.commands.trace.whole_script import trace_script
 
     # The script shares the terminal, so only its own process knows when a bar can be drawn.
     answer(trace_script, words, options, as_json, has_bar=False)

@@ -32,7 +32,7 @@ from bf16cli.commands.op.findings import digits, formulas, losses, ranges, sums,
 from bf16cli.commands.scan import findings as scan_findings
 from bf16cli.commands.trace import findings as trace_findings
 from bf16cli.commands.trace.attribution import causes
-from bf16cli.commands.trace.script import launch
+from bf16cli.commands.trace.watching import accumulation, not_finite, outcome, stalls
 from bf16cli.reference import tensor
 from bf16cli.report.ids import Id
 from bf16cli.stats import already_rounded, bad_scales
@@ -230,7 +230,8 @@ USES: dict[Id, list[Use]] = {
             OP_EVAL,
             "The epsilon in the gradient of bce is 0 in the format.",
             [losses.EpsilonUnderflow],
-        )
+        ),
+        Use(TRACE, "An update's eps is 0 in the format.", [not_finite.lost_epsilon]),
     ],
     Id.F16_ACCUMULATOR: [
         Use(
@@ -294,7 +295,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "An op cannot be run or differentiated in f32, so the shares before it are rough.",
-            [trace_findings.gaps],
+            [trace_findings.gaps, trace_findings.gaps_in_gradients],
         )
     ],
     Id.GQA_MAPPING: [
@@ -351,7 +352,12 @@ USES: dict[Id, list[Use]] = {
             SCAN,
             "The format is too coarse for the update to change the weights as it should.",
             [scan_findings.lost_update],
-        )
+        ),
+        Use(
+            TRACE,
+            "A narrow weight loses most of its updates, or its decay.",
+            [stalls.lost_updates, stalls.lost_weight_decay],
+        ),
     ],
     Id.MASK: [
         Use(TRACE, "The error leaves out values that a mask has made huge.", [trace_findings.masks])
@@ -408,11 +414,11 @@ USES: dict[Id, list[Use]] = {
     Id.NOT_EXAMINED: [
         Use(
             TRACE,
-            "A call, an output or some state was left out.",
+            "A call, a backward pass, an output or some state was left out.",
             [
                 trace_findings.unreadable_outputs,
                 trace_findings.unrestorable_state,
-                launch.not_examined,
+                outcome.not_examined,
             ],
         ),
         Use(MATCH, "A gradient was not judged.", [match_findings.not_examined]),
@@ -420,8 +426,8 @@ USES: dict[Id, list[Use]] = {
     Id.NOT_FINITE: [
         Use(
             TRACE,
-            "The output has a NaN or an inf.",
-            [trace_findings.not_finite, trace_findings.not_finite_in_both],
+            "An output, a loss, a gradient or a weight has a NaN or an inf.",
+            [trace_findings.not_finite, trace_findings.not_finite_in_both, not_finite.Origin.at],
         )
     ],
     Id.NOT_LOG_PROBABILITIES: [
@@ -481,7 +487,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "An op's values pass the format's largest, even if a later op hides that.",
-            [causes.overflow],
+            [causes.overflow, not_finite.in_update],
         ),
     ],
     Id.OVERFLOW_RISK: [
@@ -594,7 +600,12 @@ USES: dict[Id, list[Use]] = {
             OP_EVAL,
             "A prediction rounds to 0 or 1, and that damages the loss.",
             [losses.SaturatedProbability],
-        )
+        ),
+        Use(
+            TRACE,
+            "A probability rounds to 1, and that damages a loss or a gradient.",
+            [causes.saturated_probability],
+        ),
     ],
     Id.SATURATION: [
         Use(
@@ -660,7 +671,16 @@ USES: dict[Id, list[Use]] = {
     ],
     Id.STALLED_SUM: [
         Use(OP_EVAL, "A narrow sum stops growing, and loses its later terms.", [sums.StalledSum]),
-        Use(TRACE, "A running total is rounded after every addition.", [causes.stalled_sum]),
+        Use(
+            TRACE,
+            "A running total, an average or a moment is rounded after every addition.",
+            [
+                causes.stalled_sum,
+                causes.stalled_scatter,
+                stalls.stalled,
+                accumulation.Accumulation.fault,
+            ],
+        ),
     ],
     Id.STEPWISE: [
         Use(

@@ -77,7 +77,7 @@ def results_of(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
     return [as_real(tensor) for tensor in (*written, *others)]
 
 
-class _RandomState:
+class RandomState:
     """The state of the generator that a random op is about to draw from."""
 
     def __init__(self, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> None:
@@ -117,7 +117,7 @@ class OpCall:
         self.function: Callable[..., Any] = op
         written = written_tensors(op, args, kwargs)
         tensors = tensors_in((args, kwargs))
-        self._random_state = _RandomState(kwargs, tensors) if self.traits.is_random else None
+        self._random_state = RandomState(kwargs, tensors) if self.traits.is_random else None
         numbers = iter(range(len(tensors)))
 
         def slot(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Keeps the f32 weights that a script's casts would destroy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from bf16cli.dispatch.patching import patched
 from bf16cli.dispatch.private import CONVERTING_METHOD, as_base_tensor
 from bf16cli.dispatch.values import NARROW, is_plain
 
-# The f32 original of each narrow storage. It is empty until `keep_originals_of_casts` is called.
+# The f32 original of each narrow storage. Only `keeping_originals_of_casts` fills it.
 _ORIGINALS: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
 
 
@@ -42,8 +44,9 @@ def _remembering(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tens
     return converted
 
 
-def keep_originals_of_casts() -> None:
-    """From here on, a module's to() and half() keep the f32 values of what they cast."""
+@contextmanager
+def keeping_originals_of_casts() -> Iterator[None]:
+    """Meanwhile, a module's to() and half() keep the f32 values of what they cast."""
     convert = getattr(Module, CONVERTING_METHOD)
 
     def converting(module: Module, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,4 +55,5 @@ def keep_originals_of_casts() -> None:
             function = _remembering(function)
         return convert(module, function, *args, **kwargs)
 
-    setattr(Module, CONVERTING_METHOD, converting)
+    with patched(Module, CONVERTING_METHOD, converting):
+        yield

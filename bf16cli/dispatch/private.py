@@ -6,12 +6,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 # The method of nn.Module through which to(), half() and cuda() change its tensors.
 CONVERTING_METHOD = "_apply"
 # The module whose import loads torch.compile's machinery.
 COMPILER = "torch._dynamo"
+# The function through which every backward pass starts.
+BACKWARD_ENTRY = "_engine_run_backward"
 
 
 class Interceptor(TorchDispatchMode):  # type: ignore[misc]
@@ -32,6 +34,39 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def _should_skip_dynamo(cls) -> bool:
         """If this were true, PyTorch would spend seconds loading its compiler to turn it off."""
         return False
+
+
+class Bystander(Interceptor):
+    """A mode for a script's own run. It splits no op, and lets the compiler and subclasses work."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(has_own_kernels, types)) or is_higher_order(op):
+            return op(*args, **(kwargs or {}))
+        return self.intercept(op, args, kwargs or {})
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def attach(self) -> None:
+        """Unlike `with`, this sets none of the flags by which PyTorch changes its ways."""
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(Bystander.__torch_dispatch__.__code__, skip)
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def detach(self) -> bool:
+        """False if it is not this thread's innermost mode, and so stays."""
+        if is_innermost := _get_current_dispatch_mode() is self:
+            torch._C._pop_torch_dispatch_stack(None)
+        return is_innermost
+
+
+def is_higher_order(op: Any) -> bool:
+    """Whether it takes functions as arguments, as flex_attention and cond do."""
+    return isinstance(op, torch._ops.HigherOrderOperator)
 
 
 @cache
@@ -70,6 +105,16 @@ def is_in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The L2 norm of each in f32, in as few kernels as the device allows."""
+    return list(torch._foreach_norm(tensors, dtype=torch.float32))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_making_a_graph() -> bool:
     """Whether torch.jit or torch.fx is running the model only to record its ops."""
     file = torch.nn.Module.__call__.__code__.co_filename
@@ -81,9 +126,12 @@ def is_replica(module: torch.nn.Module) -> bool:
     return bool(vars(module).get("_is_replica"))
 
 
-def on_compiling(callback: Callable[[], None]) -> None:
-    """Calls back whenever torch.compile starts on a function. The compiler must be loaded."""
-    sys.modules[COMPILER].on_compile_start(lambda *_: callback())
+def on_compiling(callback: Callable[[], None]) -> Callable[[], None]:
+    """Calls back whenever the loaded compiler starts on a function. Returns what ends that."""
+    compiler = sys.modules[COMPILER]
+    registered = compiler.on_compile_start(lambda *_: callback())
+    callbacks = compiler.callback_handler.start_callbacks
+    return lambda: callbacks.remove(registered) if registered in callbacks else None
 
 
 def unintercepted() -> Any:

@@ -11,10 +11,16 @@ from torch import Tensor
 
 from bf16cli.dispatch.autocasting import AutocastDetector
 from bf16cli.dispatch.op_call import draw_wide, traits, written_tensors
-from bf16cli.dispatch.private import Interceptor, unintercepted
+from bf16cli.dispatch.private import (
+    Interceptor,
+    newest_node_number,
+    running_node_number,
+    unintercepted,
+)
 from bf16cli.dispatch.source import source_line
 from bf16cli.dispatch.unpacking import float_tensors
 from bf16cli.dispatch.values import all_widened, is_plain, tensors_in
+from bf16cli.errors import InputError
 
 
 class OpLocation(NamedTuple):
@@ -43,6 +49,12 @@ class Run(Interceptor):
         # The storages that a wide run made and that outlived it, and whether this run read any.
         self.leftovers: Collection[Any] = ()
         self.has_read_leftovers = False
+        # Where each autograd node was made, by its number. See `follow_backward`.
+        self._node_locations: dict[int, OpLocation] | None = None
+
+    def follow_backward(self) -> None:
+        """From now on, a backward op of PyTorch's own is located at its forward op."""
+        self._node_locations = {}
 
     def start(self, function: Any) -> None:
         """Called before the function. Restoring the snapshot removes any hooks added here."""
@@ -65,7 +77,13 @@ class Run(Interceptor):
         raise NotImplementedError
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "c10d" in op.namespace:
+            # The other ranks would take an extra message for the next one of the real run.
+            raise InputError("This call talks to other ranks, so it cannot be run again.")
         self.note_reads((args, kwargs))
+        nodes = self._node_locations
+        if nodes is not None and newest_node_number() not in nodes:
+            nodes[newest_node_number()] = self.locate(traits(op).name)
         if op.is_view:
             return self.view(op, args, kwargs)
         for tensor in filter(is_plain, written_tensors(op, args, kwargs)):
@@ -76,7 +94,15 @@ class Run(Interceptor):
 
     def locate(self, op_name: str) -> OpLocation:
         """The module and the source line that the run has reached."""
-        return OpLocation(op_name, self._running[-1], *source_line(walk_stack(sys._getframe())))
+        nodes = self._node_locations
+        file, line = source_line(walk_stack(sys._getframe()), stops_at_backward=nodes is not None)
+        # Gradient checkpointing runs forward code again inside the backward pass.
+        if nodes and not torch.is_grad_enabled() and (number := running_node_number()) in nodes:
+            forward = nodes[number]
+            if file is None:
+                file, line = forward.file, forward.line
+            return OpLocation(op_name, forward.module, file, line)
+        return OpLocation(op_name, self._running[-1], file, line)
 
     def protect(self, tensors: Iterable[Tensor]) -> None:
         """Each of these is copied before the first write to it, for `undo_writes`."""

@@ -27,6 +27,9 @@ from bf16cli.dispatch.values import (
 
 # The name of the op that stands for a cast made with bit operations.
 BIT_CAST = "bit-cast"
+# The second argument of these only says on which side of a kink, such as ReLU's, each value lies.
+# The shadow takes the real run's side. Either is right for a value that is within a rounding of it.
+_ONE_SIDED_GRADIENTS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
 
 
 class ShadowedOutputs(NamedTuple):
@@ -78,10 +81,13 @@ def _unchanged(values: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 class ShadowRun(NarrowRun):
-    """The mode for one run of `call`. If that has wide values, they are the first shadows."""
+    """The mode for one run of `call`. If that has wide values, they are the first shadows.
+
+    Without a `call` it shadows whatever ops it is given.
+    """
 
     def __init__(
-        self, call: RepeatableCall, listener: ShadowListener, wide_dtype: Any = torch.float32
+        self, call: RepeatableCall | None, listener: ShadowListener, wide_dtype: Any = torch.float32
     ) -> None:
         super().__init__(wide_dtype)
         self._call, self._listener = call, listener
@@ -96,7 +102,8 @@ class ShadowRun(NarrowRun):
 
     def start(self, function: Any) -> None:
         super().start(function)
-        call = self._call
+        if (call := self._call) is None:
+            return
         for key, labels in call.labels().items():
             if (narrow := call.narrow.get(key)) is None or not is_plain(narrow):
                 continue
@@ -117,7 +124,7 @@ class ShadowRun(NarrowRun):
         changing = [tensor.untyped_storage() for tensor in written if is_plain(tensor)]
         inputs = [t.clone() if s in changing else t for t, s in zip(inputs, storages, strict=True)]
 
-        returned = super().compute(op, args, kwargs)
+        returned = self.run_op(op, args, kwargs)
 
         results = [tensor.detach() for tensor in results_of(returned, written)]
         is_alias = not written and all(
@@ -134,8 +141,14 @@ class ShadowRun(NarrowRun):
             return returned
         if _is_overflow_guard(call, args):
             call.function = _unchanged
+        if call.name in _ONE_SIDED_GRADIENTS:
+            shadows[1] = None
         self._shadow_op(call, inputs, shadows, results)
         return returned
+
+    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the real op, as opposed to its wide repeat."""
+        return super().compute(op, args, kwargs)
 
     def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A view needs no work, unless floats are viewed as integers and then as floats again."""

@@ -9,11 +9,16 @@ from typing import Any
 
 import torch
 
+from bf16cli.dispatch.private import BACKWARD_ENTRY
+
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # Hooks such as spectral_norm live here. They run outside their module's forward.
 _TORCH_HOOKS_FOLDER = os.path.join(_TORCH_FOLDER, "nn", "utils", "")
+
+# A file and a line in it.
+Place = tuple[str | None, int | None]
 
 
 def is_torch_or_bf16cli_file(file: str) -> bool:
@@ -40,15 +45,32 @@ def call_as_outermost(function: Callable[[], Any]) -> Any:
     return function()
 
 
-def source_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str | None, int | None]:
+def call_as_if_at(place: Place, function: Callable[[], Any]) -> Any:
+    """Calls the function. `source_line` gives `place` for this frame, as a replay needs."""
+    return function()
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:
+    """The innermost file and line that belong to no library."""
+    places = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return next((place for place in places if is_users_file(place[0])), (None, None))
+
+
+def source_line(frames: Iterable[tuple[FrameType, int]], stops_at_backward: bool = False) -> Place:
     """The innermost file and line outside PyTorch, or else the innermost in one of its layers.
 
-    `frames` go from the innermost outwards.
+    `frames` go from the innermost outwards. With `stops_at_backward`, the line that started a
+    backward pass does not count for the ops in it.
     """
-    in_torch_layer: tuple[str | None, int | None] = None, None
+    in_torch_layer: Place = None, None
     for frame, line in frames:
         code = frame.f_code
         if code is call_as_outermost.__code__:
+            break
+        if code is call_as_if_at.__code__:
+            place: Place = first_argument(frame)
+            return place
+        if stops_at_backward and code.co_name == BACKWARD_ENTRY:
             break
         file = code.co_filename
         if not is_torch_or_bf16cli_file(file):

@@ -13,6 +13,13 @@ from bf16cli.dispatch.private import has_saved_tensor_hooks
 # Some switches belong to the whole process, as the random state does. Two threads at once would
 # each restore what the other had set.
 _ONE_AT_A_TIME = threading.RLock()
+# The thread that holds that lock, once for each time that it has taken it.
+_examining: list[int] = []
+
+
+def is_examining() -> bool:
+    """Whether this thread is inside `shadowing_switches`, so that its ops are not the user's."""
+    return bool(_examining) and threading.get_ident() in _examining
 
 
 @contextmanager
@@ -73,6 +80,8 @@ def shadowing_switches(device: str) -> Iterator[None]:
         _true_f32(),
         ExitStack() as hooks,
     ):
+        _examining.append(threading.get_ident())
+        hooks.callback(_examining.pop)
         if has_saved_tensor_hooks():
             # Gradient checkpointing around the call must not count the tensors of our runs.
             hooks.enter_context(

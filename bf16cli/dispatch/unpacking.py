@@ -179,8 +179,9 @@ class NamedOutputs:
         self.floats = {name: t.to(widened(t.dtype), copy=True) for name, t in self.floats.items()}
 
 
-def unpacked(value: Any) -> NamedOutputs:
+def unpacked(value: Any, opens_caches: bool = True) -> NamedOutputs:
     returned = NamedOutputs()
     for name, leaf in _leaves(value, "", {}):
-        returned.add(name, leaf)
+        if opens_caches or not _is_cache(leaf):
+            returned.add(name, leaf)
     return returned

@@ -1,14 +1,14 @@
 """Small functions on tensors: their formats, their layouts, and the trees that hold them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from bf16cli.dispatch.private import has_own_kernels
+from bf16cli.dispatch.private import has_own_kernels, norms
 
 NARROW = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # For each wide format, the dtypes that are widened and what they become.
@@ -19,6 +19,7 @@ WIDENED_DTYPES = {
         torch.complex64: torch.complex128,
     },
 }
+_WATCHED = (*NARROW, torch.float32)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -30,6 +31,30 @@ def is_plain(tensor: Tensor) -> bool:
 def has_nan_or_inf(tensor: Tensor) -> bool:
     """Whether it has a NaN or +inf. -inf does not count, because masks are made of it."""
     return bool(tensor.numel()) and not tensor.max() < math.inf
+
+
+def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
+    """The first that has a NaN or inf. Where none has, it waits for each device only once."""
+    by_device: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype in _WATCHED:
+            values = tensor.detach()
+            # Of a DTensor, only this rank's part can be read without a message to the others.
+            values = values.to_local() if hasattr(values, "to_local") else values
+            if is_plain(values):
+                by_device.setdefault(values.device, []).append((tensor, values))
+    for device, group in by_device.items():
+        parts = [values for _, values in group]
+        if device.type == "cpu":
+            total = sum(float(values.sum()) for values in parts)
+        else:
+            total = float(torch.stack(norms(parts)).sum())
+        if not math.isfinite(total):
+            # A total may overflow though each of its terms is finite.
+            for tensor, values in group:
+                if not values.isfinite().all():
+                    return tensor
+    return None
 
 
 def is_float8(tensor: Tensor) -> bool:

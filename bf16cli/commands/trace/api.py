@@ -1,14 +1,21 @@
 """`trace`: who is to blame for the error at a model's output."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, TypeVar, Unpack
 
-from bf16cli.commands.trace.options import TraceKeywords, TraceSettings
-from bf16cli.commands.trace.plot import share_figure
-from bf16cli.commands.trace.record import MaxErrorResult, TraceRecord
+from bf16cli.commands.trace.options import (
+    TraceKeywords,
+    TraceSettings,
+    WatchKeywords,
+    WatchSettings,
+)
+from bf16cli.commands.trace.plot import trace_figure
+from bf16cli.commands.trace.record import MaxErrorResult, Remedy, TraceRecord
 from bf16cli.commands.trace.screen import show_trace
+from bf16cli.commands.trace.watching.outcome import WatchRequest, record_of
 from bf16cli.errors import InputError
 from bf16cli.random_state import random_state_kept
 from bf16cli.report.base import Report
@@ -32,13 +39,21 @@ class TraceReport(Report, TraceRecord):
         show_trace(screen, self, self._top)
 
 
+def _need_torch() -> None:
+    if find_spec("torch") is None:
+        raise InputError("trace needs the torch extra. Install it with: pip install torch")
+
+
+def _check_options(session: Session[TraceSettings]) -> None:
+    _need_torch()
+    session.plot_destination()
+
+
 def report_on(
     find: Callable[[_Settings, Reporter], TraceRecord], session: Session[_Settings]
 ) -> TraceReport:
     """Checks the options, has `find` make the trace, and then applies `max_error` and plots."""
-    if find_spec("torch") is None:
-        raise InputError("trace needs the torch extra. Install it with: pip install torch")
-    session.plot_destination()
+    _check_options(session)
     record = find(session.settings, session.reporter)
     if limits := session.settings.max_error:
         if record.is_complete and not record.has_fault:
@@ -47,7 +62,7 @@ def report_on(
         else:
             passed = False
         record = replace(record, gate=MaxErrorResult(limits.given, passed))
-    session.save_plot(lambda: share_figure(record))
+    session.save_plot(lambda: trace_figure(record))
     return TraceReport.of(record, notes=session.reporter.notes, _top=session.top)
 
 
@@ -77,3 +92,62 @@ def trace(
 
     with random_state_kept(), open_session(TraceSettings.parse(options)) as session:
         return report_on(find, session)
+
+
+class WatchedRun:
+    """What `watch` gives. Its report is there once the `with` block has ended."""
+
+    def __init__(self) -> None:
+        self._ending: TraceReport | InputError = InputError(
+            "The report is made when the `with` block ends. Read it after that."
+        )
+
+    @property
+    def report(self) -> TraceReport:
+        """Raises `InputError` if nothing could be measured."""
+        if isinstance(self._ending, InputError):
+            raise self._ending
+        return self._ending
+
+
+@contextmanager
+def watch(**options: Unpack[WatchKeywords]) -> Iterator[WatchedRun]:
+    """At which step and line does my training go wrong in a narrow format?
+
+    It does for the code in its `with` block what `bf16 trace` does for a script, and changes none
+    of its results. If the block raises an error, the report covers what came before.
+    """
+    settings, run = WatchSettings.parse(options), WatchedRun()
+    with random_state_kept(), open_session(settings) as session:
+        _check_options(session)
+        from bf16cli.commands.trace.watching.watcher import Watcher
+
+    watcher, early_end = Watcher(WatchRequest.of(settings)), None
+
+    def find(settings: WatchSettings, reporter: Reporter) -> TraceRecord:
+        return record_of("The block", watcher.outcome(), early_end, settings.call, reporter)
+
+    try:
+        with watcher.watching():
+            yield run
+    except BaseException as error:
+        early_end = f"The block ended with {type(error).__name__}"
+        raise
+    finally:
+        try:
+            with random_state_kept(), open_session(settings) as session:
+                run._ending = report_on(find, session)
+        except InputError as refusal:
+            run._ending = refusal
+
+
+def keep_f32(model: Any, remedy: Remedy | Mapping[str, Any], dtype: Any = "bf16") -> Any:
+    """A copy of an f32 model in `dtype`, in which the modules of a trace's remedy work in f32.
+
+    `remedy` is `report.remedy`, or its JSON. Cast the model's inputs yourself, apart from those
+    in its `f32_inputs`. The model that you give is not changed.
+    """
+    _need_torch()
+    from bf16cli.commands.trace.keeping import cast_but_for
+
+    return cast_but_for(model, remedy, dtype)

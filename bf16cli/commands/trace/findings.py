@@ -90,6 +90,13 @@ def gaps(sites: Iterable[Site]) -> list[Finding]:
     return [Finding(Id.GAP, len(found), message)] if found else []
 
 
+def gaps_in_gradients(ops: Sequence[str]) -> list[Finding]:
+    message = (
+        f"Gap: {listed(ops, 3)} cannot be replayed in f32, so the gradients' errors may be too low."
+    )
+    return [Finding(Id.GAP, len(ops), message)] if ops else []
+
+
 def other_draws(site: Site) -> Finding:
     return Finding(
         Id.UNEXPLAINED,
@@ -110,7 +117,7 @@ def own_casts(sites: Sequence[Site]) -> list[Finding]:
 
 def _count_saturated(values: Tensor, reference: Tensor, dtype: Any) -> int:
     """How many probabilities are exactly 0 or 1 only in `dtype`. Other outputs have none."""
-    if values.shape != reference.shape or reference.min() < 0 or reference.max() > 1:
+    if values.shape != reference.shape or not 0 <= reference.min() <= reference.max() <= 1:
         return 0
     ones = (values == 1) & (reference < 1)
     # Only an underflow counts. A ReLU gives 0 for larger values too, by an ordinary rounding.

@@ -20,13 +20,25 @@ class TraceKeywords(TypedDict, total=False):
     metric: Annotated[Metric, About("Default: kl for an output named logits, else l2.")]
     max_error: MaxError
     top: Top
-    plot: Annotated[FilePath, About("Draw the shares to a .png or .svg.", "FILE")]
+    plot: Annotated[
+        FilePath, About("Draw the shares, or a run's errors, to a .png or .svg.", "FILE")
+    ]
     force: Force
     reporter: Reporter
 
 
-class ScriptKeywords(TraceKeywords, total=False):
-    call: Annotated[int, About("Examine only this model call. Default: all of them.", low=1)]
+class WatchKeywords(TraceKeywords, total=False):
+    call: Annotated[int, About("Examine only this model call, and nothing else.", low=1)]
+
+
+class ScriptKeywords(WatchKeywords, total=False):
+    verify: Annotated[
+        bool,
+        About(
+            "Run the script again in f32 and with the remedy, and compare the losses. Each run"
+            " writes the script's files again."
+        ),
+    ]
 
 
 @fast_dataclass(kw_only=True, eq=False)
@@ -39,7 +51,14 @@ class TraceSettings(Settings):
 
 
 @fast_dataclass(kw_only=True, eq=False)
-class ScriptSettings(TraceSettings):
-    keywords = ScriptKeywords
+class WatchSettings(TraceSettings):
+    keywords = WatchKeywords
 
     call: int | None = None
+
+
+@fast_dataclass(kw_only=True, eq=False)
+class ScriptSettings(WatchSettings):
+    keywords = ScriptKeywords
+
+    verify: bool = False

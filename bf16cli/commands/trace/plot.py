@@ -1,5 +1,6 @@
-"""The picture of a trace: the shares along the model."""
+"""The picture of a trace: the shares along the model, or the errors along a run of training."""
 
+import math
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,54 @@ _MODULE_COLOUR, _CULPRIT_COLOUR, _SUM_COLOUR = "#2a6fbb", "#d1452b", "#555555"
 _NAMES, _NAME_LENGTH = 54, 44
 
 
-def share_figure(record: TraceRecord) -> "Figure":
+def trace_figure(record: TraceRecord) -> "Figure":
+    is_about_run = record.is_about_run or bool(record.history)
+    return _run_figure(record) if is_about_run else _share_figure(record)
+
+
+def _run_figure(record: TraceRecord) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    history = record.history or []
+    kept = [(each.step, each.update_kept) for each in history if each.update_kept is not None]
+    errors = {
+        "gradients": [(each.step, each.gradient_error) for each in history],
+        "loss": [(each.step, each.loss_error) for each in history],
+    }
+    if not history:
+        errors = {}
+        for error in record.call_errors:
+            errors.setdefault(f"{error.name} ({error.metric})", []).append(
+                (error.call, error.value)
+            )
+    figure = Figure((11, 6.2), 130, layout="constrained")
+    figure.suptitle(
+        f"{printable(verdict(record))}\n{printable(record.model)} in {record.dtype}",
+        parse_math=False,
+    )
+    panels = figure.subplots(1 + bool(kept), sharex=True, squeeze=False)[:, 0]
+    for name, points in errors.items():
+        if shown := [(at, value) for at, value in points if value and math.isfinite(value)]:
+            panels[0].semilogy(*zip(*shown, strict=True), marker="o", label=printable(name))
+    panels[0].set_ylabel("error against f32")
+    if kept:
+        panels[1].plot(*zip(*kept, strict=True), marker="o", color=_SUM_COLOUR)
+        panels[1].set(ylabel="part of the update that arrives", ylim=(-0.05, 1.1))
+        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    if found := record.not_finite:
+        at = found.step if history and found.step else found.call
+        panels[0].axvline(at, color=_CULPRIT_COLOUR, label="first NaN or inf")
+    for panel in panels:
+        panel.grid(alpha=0.25)
+    panels[-1].set_xlabel("step" if history else "model call")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    if panels[0].get_legend_handles_labels()[0]:
+        panels[0].legend(loc="upper left")
+    return figure
+
+
+def _share_figure(record: TraceRecord) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
@@ -26,7 +74,7 @@ def share_figure(record: TraceRecord) -> "Figure":
     figure = Figure((11, 6.2), 130, layout="constrained")
     axes = figure.add_subplot()
     summary = f"{record.model} in {record.dtype} · error {error_text(record, record.error.value)}"
-    if record.remedy:
+    if record.remedy and record.remedy.error_after is not None:
         summary += f" · {error_text(record, record.remedy.error_after)} with the remedy"
     figure.suptitle(f"{printable(verdict(record))}\n{printable(summary)}", parse_math=False)
 

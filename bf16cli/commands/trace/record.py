@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import field
+from enum import StrEnum
 
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible, Unlisted
@@ -11,6 +12,25 @@ from bf16cli.report.records import Finding
 
 # The metric of an output of integers, booleans or strings: the fraction of its values that differ.
 MISMATCH = "mismatch"
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+class RemedyKind(StrEnum):
+    """What to change, where that is not a set of modules to keep in f32."""
+
+    # Keep the weights, and so their gradients and the optimizer's state, in f32.
+    F32_WEIGHTS = "f32-weights"
+    # Compute some lines in f32.
+    F32_LINES = "f32-lines"
+    # Keep a running sum or average in f32.
+    F32_TOTAL = "f32-total"
+    # Use bf16 in place of f16.
+    BF16 = "bf16"
 
 
 @fast_dataclass
@@ -41,6 +61,55 @@ class Calls:
 
 
 @fast_dataclass
+class Steps:
+    """The optimizer's steps, which include those that were skipped for an overflow."""
+
+    count: int = 0
+    examined: int = 0
+    skipped: int = 0
+
+
+@fast_dataclass
+class TopChanges:
+    """In how many rows of the output the largest value has another position than in f32."""
+
+    changed: int
+    rows: int
+
+
+@fast_dataclass
+class ParameterError:
+    name: str
+    # The examined step at which its gradient was furthest off, and that relative L2 error.
+    step: int | None
+    gradient_error: float | None
+    # The fraction of its updates that arrived, over the examined steps.
+    update_kept: float | None
+
+
+@fast_dataclass
+class StepErrors:
+    """What was measured at one examined step. None stands for what was not."""
+
+    step: int
+    loss_error: float | None = None
+    # Of all the gradients together.
+    gradient_error: float | None = None
+    update_kept: float | None = None
+
+
+@fast_dataclass
+class Verification:
+    """The last step's loss in each run of the script. None where a run failed or was not made."""
+
+    loss: float | None
+    loss_f32: float | None
+    loss_remedy: float | None
+    # Whether the runs began with nearly the same loss, as they do if their seeds are the same.
+    start_alike: bool
+
+
+@fast_dataclass
 class CallError:
     call: int
     name: str
@@ -64,10 +133,11 @@ def worst_errors(errors: Iterable[CallError]) -> list[CallError]:
 
 @fast_dataclass
 class NotFinite:
-    """Where a NaN or inf first came out of a model."""
+    """Where the first NaN or inf arose."""
 
-    # The optimizer's step. Only forward calls are examined, so it is always None.
+    # None if the script does not train.
     step: int | None
+    # The last model call that had begun by then.
     call: int
     # None where it is not known whether a run in f32 would have it.
     in_f32_too: bool | None
@@ -102,7 +172,8 @@ class CastShare:
 
 @fast_dataclass
 class Culprit:
-    module: str
+    # None for code outside every model.
+    module: str | None
     op: str
     file: str | None
     line: int | None
@@ -110,18 +181,38 @@ class Culprit:
     text: str
     # The id of the finding whose message this is.
     cause: Unlisted[str]
+    phase: Phase = Phase.FORWARD
+    # The step of training at which it was seen.
+    step: Omissible[int] = None
 
 
 @fast_dataclass
 class Remedy:
     keep_f32: list[str]
-    error_after: float
+    # Of the model's output. None for a remedy that has a `kind`.
+    error_after: float | None
     # The kept modules whose results are not cast back.
     f32_results: list[str]
     # The kept weights that need a copy of their own, since a narrow module shares them.
     untie: list[str]
     # The model's inputs that must not be cast.
     f32_inputs: list[str]
+    kind: Omissible[RemedyKind] = None
+    # For `f32-lines`, each as its file and its number.
+    lines: Omissible[list[tuple[str, int]]] = None
+    # Only with `verify`.
+    loss_before: Omissible[float] = None
+    loss_after: Omissible[float] = None
+    loss_f32: Omissible[float] = None
+
+    @property
+    def error_left(self) -> float:
+        """A remedy that was not run is not known to help."""
+        return math.inf if self.error_after is None else self.error_after
+
+
+def remedy_of_kind(kind: RemedyKind, lines: list[tuple[str, int]] | None = None) -> Remedy:
+    return Remedy([], None, [], [], [], kind, lines)
 
 
 @fast_dataclass
@@ -157,6 +248,14 @@ class TraceRecord:
     # pooled over them, and its `call` is the one in which the largest fraction differs.
     worst: list[CallError]
     not_finite: NotFinite | None
+    # Over all the calls that were examined. None if the output has no rows.
+    top1: TopChanges | None = None
+    # The next three are only for a whole script.
+    steps: Omissible[Steps] = None
+    parameters: Omissible[list[ParameterError]] = None
+    history: Omissible[list[StepErrors]] = None
+    # Only with `verify`.
+    verification: Omissible[Verification] = None
     # Only with `max_error`.
     gate: Omissible[MaxErrorResult] = None
     # The name of each module's class, under the module's name.
@@ -167,6 +266,26 @@ class TraceRecord:
     discrete_sizes: Unlisted[Mapping[str, int]] = field(default_factory=dict)
     # Whether the user picked this one of a script's calls.
     is_picked: Unlisted[bool] = False
+    # Whether the culprit was found in the rest of the run, and not in the call that is described.
+    is_culprit_of_run: Unlisted[bool] = False
+    # Whether that culprit is where the NaN or inf of `not_finite` begins.
+    is_culprit_not_finite: Unlisted[bool] = False
+    # Whether the script's code outside its model calls was followed.
+    is_whole_run: Unlisted[bool] = False
+    # Whether the weights got a NaN or inf, after which nothing was examined.
+    is_spoiled: Unlisted[bool] = False
+    # The error of each examined call, in the metric of its own explained output.
+    call_errors: Unlisted[tuple[CallError, ...]] = ()
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self.history or (self.steps and self.steps.count))
+
+    @property
+    def is_about_run(self) -> bool:
+        """Whether the answer is about a whole run, so that one call's shares are beside it."""
+        is_clean_training = self.is_training and self.is_whole_run and not self.culprit
+        return self.is_culprit_of_run or is_clean_training
 
     @property
     def is_complete(self) -> bool:
@@ -192,3 +311,20 @@ class TraceRecord:
         if math.isinf(self.error.value) and not self.culprit:
             return False
         return all(finding.id != Id.UNEXPLAINED for finding in self.findings)
+
+
+def without_a_call(dtype: str, calls: int) -> TraceRecord:
+    """For a run in which something was found, though no model call could be measured."""
+    return TraceRecord(
+        model="",
+        dtype=dtype,
+        mode="stored",
+        output="",
+        ops=0,
+        error=OutputError("l2", math.nan),
+        outputs=[],
+        findings=[],
+        calls=Calls(calls, 0),
+        worst=[],
+        not_finite=None,
+    )

@@ -12,6 +12,7 @@ from bf16cli.commands.trace.measurement.runs import run_narrow, run_reference
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.record import TraceRecord
 from bf16cli.commands.trace.recording.recorder import record_tape
+from bf16cli.commands.trace.sites import Site
 from bf16cli.dispatch.runs import NarrowRun
 from bf16cli.dispatch.switches import shadowing_switches
 from bf16cli.reporter import Reporter
@@ -27,6 +28,7 @@ def explain(
         dtype = traced.choose_format(format_name, reference.autocast.dtype)
         memory.check_tape(traced, reference.op_count, reference.result_bytes)
         tape, narrow = record_tape(traced, reference, dtype, reporter)
+        _locate_rounded_inputs(traced, tape.sites)
         record, target = compare_runs(traced, reference, narrow, dtype, metric)
 
         # Carry those errors to the output, which gives each op its share.
@@ -48,6 +50,14 @@ def explain(
         return replace(
             record, culprit=attribution.culprit, remedy=attribution.remedy, findings=found
         )
+
+
+def _locate_rounded_inputs(traced: TracedCall, sites: list[Site]) -> None:
+    """An input that the script has rounded is blamed on the script's line, not on its first use."""
+    for key, rounded in traced.rounded_inputs.items():
+        for site in sites:
+            if site.op == "input" and site.tensor in traced.input_names.get(key, ()):
+                (site.file, site.line), site.is_outside = rounded.place, True
 
 
 def measure(traced: TracedCall, format_name: str | None, metric: str | None) -> TraceRecord:

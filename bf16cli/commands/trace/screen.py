@@ -1,19 +1,19 @@
 """The screen of `trace`."""
 
 import math
-import os
 import re
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
 from rich.text import Text
 
+from bf16cli.commands.trace import run_screen
+from bf16cli.commands.trace.naming import place_text
 from bf16cli.commands.trace.record import (
     MISMATCH,
+    Culprit,
     MaxErrorResult,
-    NotFinite,
     Remedy,
-    ScriptCall,
     TraceRecord,
 )
 from bf16cli.formats.printing import rough
@@ -22,14 +22,6 @@ from bf16cli.report.screen import BAD, GOOD, NOTICE, Cell, Screen, bar, faint, s
 from bf16cli.text import counted, joined, listed, printable
 
 _MODES = {"cast": "a copy cast to {}", "stored": "in {}", "autocast": "under autocast to {}"}
-_SCOPE = (
-    "Only the model call was traced. To trace code outside it, such as a loss, put both in one"
-    " module's forward."
-)
-_SCRIPT_SCOPE = (
-    "Only forward calls of models were examined: not the code between them, a loss outside them,"
-    " the backward pass or the optimizer."
-)
 _ERRORS_DO_NOT_CARRY = " Each call got the script's own inputs, so errors did not carry over."
 # A smaller share is not worth a row.
 _LEAST_SHARE = 0.005
@@ -74,17 +66,23 @@ def _mismatched(record: TraceRecord) -> str | None:
 
 def _has_no_output(record: TraceRecord) -> bool:
     """Whether the call that is shown raised an error in the narrow format."""
-    return not record.outputs
+    return record.fails_in_format and not record.outputs
 
 
 def verdict(record: TraceRecord) -> str:
+    if record.culprit and record.is_culprit_of_run:
+        return run_screen.run_verdict(record, record.culprit)
     if _has_no_output(record):
         caller = _caller(record, record.call.number if record.call else 1)
         return f"{caller} raises an error in {record.dtype}"
     if record.culprit and (math.isinf(record.error.value) or not record.has_not_finite_fault):
         name = record.culprit.module or "The model's own code"
         kind = _numbered_class(record, name)
-        return f"Module {name} ({kind}) is to blame" if kind else f"{name} is to blame"
+        if record.culprit.module is None:
+            name = "The code before the call"
+        step = record.not_finite and record.not_finite.is_fault and record.not_finite.step
+        what = f" for a NaN or inf at step {step:,}" if step else ""
+        return f"Module {name} ({kind}) is to blame{what}" if kind else f"{name} is to blame{what}"
     if record.not_finite and record.not_finite.is_fault:
         return f"{_caller(record, record.not_finite.call)} returns NaN or inf"
     if not record.is_complete:
@@ -97,6 +95,8 @@ def verdict(record: TraceRecord) -> str:
         return f"{name_that_differs} has other values than in f32"
     if _saturates(record):
         return "Ordinary rounding, but the output saturates"
+    if record.is_training and record.is_whole_run:
+        return "No fault was found: what was examined has only ordinary rounding"
     if record.call:
         worst = [error.call for error in record.worst if error.metric == record.error.metric]
         which = (
@@ -105,17 +105,14 @@ def verdict(record: TraceRecord) -> str:
             else f"Forward call {record.call.number:,}"
         )
         if record.calls.examined > 1 and worst == [record.call.number]:
-            which = "The worst forward call"
+            is_all = record.calls.examined == record.calls.count
+            which = f"The worst {'forward' if is_all else 'examined'} call"
         return f"{which} has {'only ordinary rounding' if record.error.value else 'no error'}"
     return "Ordinary rounding: nobody is to blame" if record.error.value else "No error"
 
 
 def _caller(record: TraceRecord, number: int) -> str:
     return f"Call {number:,}" if record.calls.count > 1 else "The model"
-
-
-def _place(file: str | None, line: int | None) -> str:
-    return f"{os.path.basename(file)}:{line}" if file else "?"
 
 
 def _clipped(text: str, width: int) -> str:
@@ -145,6 +142,8 @@ def _folded(names: Sequence[str], which: int) -> str:
 
 
 def _advice(record: TraceRecord, remedy: Remedy) -> str:
+    if remedy.error_after is None:
+        return run_screen.change_text(record, remedy)
     rounded = [name for name in remedy.keep_f32 if name not in remedy.f32_results]
     how = "its result stays f32" if len(remedy.keep_f32) == 1 else "results stay f32"
     if record.mode == "autocast":
@@ -173,9 +172,10 @@ def _max_error_text(record: TraceRecord, result: MaxErrorResult) -> Cell:
     limits = _limits(record, result)
     sizes = joined([error_text(record, limit, metric) for metric, limit in limits.items()])
     if result.passed:
-        return styled(f"PASS: within the limit of {sizes}", GOOD)
+        what = "the model's outputs are " * record.is_culprit_of_run
+        return styled(f"PASS: {what}within the limit of {sizes}", GOOD)
     if record.has_not_finite_fault:
-        return styled("FAIL: an output has NaN or inf", BAD)
+        return styled("FAIL: there is a NaN or inf", BAD)
     if record.fails_in_format:
         return styled("FAIL: a call raises an error", BAD)
     past = {
@@ -210,61 +210,88 @@ def _other_errors(record: TraceRecord) -> Iterator[str]:
             yield f"{error.name} has {size}{call}{limit}."
 
 
-def _calls_text(record: TraceRecord, call: ScriptCall) -> str:
+def _calls_text(record: TraceRecord) -> str:
     count, examined = record.calls.count, record.calls.examined
-    is_copy = record.mode == "cast"
+    is_copy, number = record.mode == "cast", record.call.number if record.call else 0
     if record.is_picked:
         covers = "pass" if record.gate and record.gate.passed else "report"
-        text = (
-            f"Only call {call.number:,} of {count:,} was examined, so the {covers} covers only it."
-        )
+        text = f"Only call {number:,} of {count:,} was examined, so the {covers} covers only it."
         return text + f" The others were not cast to {record.dtype}." * is_copy
-    done = f"All {count:,}" if examined == count else f"{examined:,} of {count:,}"
-    return (
-        f"{done} examined. This report explains call {call.number:,}."
-        + _ERRORS_DO_NOT_CARRY * is_copy
+    text = (
+        f"All {count:,} examined." if examined == count else f"{examined:,} of {count:,} examined."
     )
+    if examined < count and not record.is_spoiled:
+        cast = f", and were not cast to {record.dtype}" * is_copy
+        text += f" The others were only watched for NaN and inf{cast}."
+    if not record.is_about_run:
+        text += f" This report explains call {number:,}."
+    return text + _ERRORS_DO_NOT_CARRY * is_copy
 
 
-def _not_finite_text(found: NotFinite) -> str:
-    in_f32 = {
-        False: "f32 does not have it",
-        True: "f32 has it too",
-        None: "whether a whole run in f32 would have it is not known",
-    }
-    return f"The first NaN or inf comes out of call {found.call:,}; {in_f32[found.in_f32_too]}."
-
-
-def _summary(record: TraceRecord, width: int) -> list[tuple[str, Cell]]:
-    error, culprit = record.error, record.culprit
+def _error_rows(record: TraceRecord) -> Iterator[tuple[str, Cell]]:
+    error = record.error
     size = error_text(record, error.value)
     if math.isfinite(error.value):
         size += " (mean over rows)" if error.metric == "kl" else " (relative L2)"
-    rows: list[tuple[str, Cell]] = [("error", f"{size} in {record.output}, against f32")]
     if _has_no_output(record):
-        rows = [("error", f"There is no output in {record.dtype} to compare with f32.")]
-    rows += [("", text) for text in _other_errors(record)]
+        yield "error", f"There is no output in {record.dtype} to compare with f32."
+    elif record.outputs:
+        call = f" of call {record.call.number:,}" if record.call and record.is_about_run else ""
+        yield "error", f"{size} in {record.output}{call}, against f32"
+    if record.gate or not record.is_culprit_of_run:
+        yield from (("", text) for text in _other_errors(record))
+    if not record.culprit and (text := run_screen.top1_text(record)):
+        yield "", text
+
+
+def _culprit_rows(record: TraceRecord, culprit: Culprit, width: int) -> Iterator[tuple[str, Cell]]:
+    op = "cast" if culprit.op == "to_copy" else culprit.op
+    where = f"{place_text(culprit.file, culprit.line)}, {op}" if culprit.file else op
+    if record.is_culprit_of_run and culprit.module:
+        where += f" in {culprit.module}"
+    if culprit.step:
+        where += f", {'at' if record.not_finite else 'seen at'} step {culprit.step:,}"
+    yield "where", where
+    code = wrap(printable(culprit.text), max(width, _LEAD), max_lines=3, placeholder="...")
+    yield from (("", faint(line)) for line in code)
+    yield "why", culprit.message
+    if record.remedy:
+        yield "remedy", _advice(record, record.remedy)
+    elif record.is_culprit_of_run:
+        if record.not_finite and record.not_finite.in_f32_too:
+            yield "remedy", "A wider format there would not help. Check that line, and its data."
+    elif culprit.module:
+        yield "remedy", "None was found: keeping modules in f32 did not clearly lower the error."
+    elif culprit.module is None:
+        yield "remedy", "Keep that value in f32, and pass it to the model so."
+    else:
+        yield "remedy", "None was run: only a submodule can be kept in f32."
+
+
+def _summary(record: TraceRecord, width: int) -> Iterator[tuple[str, Cell]]:
+    """The culprit of a run comes first, as the errors of its calls then say little."""
+    culprit, is_of_run = record.culprit, record.is_culprit_of_run
+    if not is_of_run:
+        yield from _error_rows(record)
     if record.gate:
-        rows.append(("limit", _max_error_text(record, record.gate)))
+        yield "limit", _max_error_text(record, record.gate)
     if culprit:
-        op = "cast" if culprit.op == "to_copy" else culprit.op
-        rows.append(("where", f"{_place(culprit.file, culprit.line)}, {op}"))
-        code = wrap(printable(culprit.text), max(width, _LEAD), max_lines=3, placeholder="...")
-        rows += [("", faint(line)) for line in code]
-        rows.append(("why", culprit.message))
-        no_remedy = "None was found: keeping modules in f32 did not clearly lower the error."
-        if not culprit.module:
-            no_remedy = "None was run: only a submodule can be kept in f32."
-        rows.append(("remedy", _advice(record, record.remedy) if record.remedy else no_remedy))
-    if record.call and record.calls.count > 1:
-        rows.append(("calls", _calls_text(record, record.call)))
-        if record.not_finite:
-            rows.append(("", _not_finite_text(record.not_finite)))
-    if record.caches:
-        rows.append(("cache", f"Only checked for NaN and inf: {listed(record.caches, 2)}."))
-    if not culprit:
-        rows.append(("scope", _SCRIPT_SCOPE if record.call else _SCOPE))
-    return rows
+        yield from _culprit_rows(record, culprit, width)
+    yield from run_screen.loss_rows(record)
+    if not record.not_finite:
+        if is_of_run:
+            yield from _error_rows(record)
+        yield from run_screen.error_rows(record)
+    if record.steps and record.steps.count:
+        yield "steps", run_screen.steps_text(record, record.steps)
+    if record.calls.count > 1:
+        yield "calls", _calls_text(record)
+        if record.not_finite and not record.is_culprit_not_finite:
+            yield "", run_screen.not_finite_text(record.not_finite)
+    if record.caches and not is_of_run:
+        yield "cache", f"Only checked for NaN and inf: {listed(record.caches, 2)}."
+    if not culprit and (scope := run_screen.scope_text(record)):
+        yield "scope", scope
 
 
 def _shares(screen: Screen, title: str, rows: Sequence[tuple[float, str, str]], top: int) -> None:
@@ -296,21 +323,30 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     mode = _MODES[record.mode].format(record.dtype)
     call = record.call
     which = [f"call {call.number} of {call.of:,}"] if call and call.of > 1 else []
-    screen.title("trace", record.model, *which, mode, counted(record.ops, "op"))
+    ops = counted(record.ops, "op")
+    if record.is_culprit_of_run or (record.is_training and record.is_whole_run):
+        has_steps = record.steps and record.steps.count
+        which, ops = [counted(record.steps.count, "step")] if record.steps and has_steps else [], ""
+    screen.title("trace", record.model, *which, mode, ops)
     screen.gap()
     is_harmless = record.is_explained and record.is_complete
     is_harmless &= not (_saturates(record) or record.not_finite or _mismatched(record))
     style = BAD if record.culprit or record.has_fault else GOOD if is_harmless else NOTICE
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()
-    screen.facts(_summary(record, screen.width - len("  remedy  ")))
+    screen.facts(_summary(record, screen.width - len("  updates  ")))
     # The summary has given the culprit's cause already.
     cause = record.culprit.cause if record.culprit else None
-    screen.findings([finding for finding in record.findings if finding.id != cause])
+    shown = next((finding for finding in record.findings if finding.id == cause), None)
+    screen.findings([finding for finding in record.findings if finding is not shown])
+    if record.is_about_run:
+        return
     modules = [(row.share, module_label(record, row.name), "") for row in record.modules]
     _shares(screen, f"Shares by module (they add up to {record.explained:.0%})", modules, top)
     _other_modules(screen, modules, top)
-    lines = [(row.share, _place(row.file, row.line), row.text or row.op) for row in record.lines]
+    lines = [
+        (row.share, place_text(row.file, row.line), row.text or row.op) for row in record.lines
+    ]
     _shares(screen, "By line", lines, top)
     casts = [(row.share, row.name, row.kind) for row in record.casts]
     total = sum(row.share for row in record.casts)

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace.record import Culprit, Phase
+from bf16cli.dispatch.private import is_in_backward_pass
+from bf16cli.report.records import Finding
 
 Key = TypeVar("Key", bound=Hashable)
 _LARGE_PRIME = 1_000_000_007
@@ -51,6 +54,9 @@ class Site:
     is_random: bool = False
     # Whether it is the cast of a complex tensor, of which to() keeps only the real part.
     drops_imaginary: bool = False
+    phase: Phase = Phase.FORWARD
+    # Whether it is in a script's code outside every model. Its `module` is then empty.
+    is_outside: bool = False
 
     def gain(self, floor: float) -> float:
         """Its accumulated error over that of its arguments, which counts as at least `floor`."""
@@ -65,10 +71,23 @@ class Site:
     def has_few_values(self) -> bool:
         return self.exact is not None and self.exact.numel() < thresholds.FEW_VALUES
 
+    def as_culprit(self, cause: Finding) -> Culprit:
+        op = f"{self.op} cast" if self.tensor else self.op
+        module = None if self.is_outside else self.module
+        return Culprit(
+            module, op, self.file, self.line, cause.message, self.text, cause.id, self.phase
+        )
+
     def note_overflow(self, exact: Tensor, where: Tensor) -> None:
         if count := int(where.sum()):
             self.overflows += count
             self.peak = max(self.peak, float(exact[where].abs().max()))
+
+
+def current_phase() -> Phase:
+    """Gradient checkpointing repeats forward code inside the backward pass, with gradients on."""
+    is_backward = is_in_backward_pass() and not torch.is_grad_enabled()
+    return Phase.BACKWARD if is_backward else Phase.FORWARD
 
 
 @lru_cache(64)

@@ -205,3 +205,48 @@ FREE_EXPLANATIONS: int = 8
 # After those, a call must be this many times worse, or a growing error would have every call
 # explained. This allows 10 more explanations for each factor of 10.
 WORSE_CALL_FACTOR: float = 1.25
+
+# Which calls and steps of a run are examined
+
+# Past this count, the midpoints between the powers of 2 are examined too, so that at most a third
+# of a long run comes after its last examination. An examined step costs up to about 20 steps, so
+# 1,000 steps have 16 that cost 320 more.
+SPREAD_MIDPOINTS_FROM: int = 16
+# A small model's early calls are all examined: up to this many, and until that has taken so much
+# work, counted in ops. A judgement: at about 0.3 ms for an op in both runs, it is under a second.
+EARLY_CALLS: int = 64
+EARLY_WORK: int = 2000
+# So many weights cost as much as an op, as they are cast and read in each run. SmolLM2-135M's call
+# takes about 0.3 s to examine beyond its ops, which makes 135,000; this leaves room for a batch.
+WEIGHTS_PER_OP: int = 25_000
+# A call is examined too if its inputs are this many times larger, in number or in value, than any
+# that were examined. That adds only one call for each doubling. A judgement.
+LARGER_INPUT_FACTOR: float = 2
+
+# Gradients and updates
+
+# A gradient that is this far off is explained. It is blamed only for a cause that can be named,
+# since a correct one may be as far off: SmolLM2-135M's reach 18% in bf16.
+MIN_GRADIENT_ERROR: float = 0.1
+# A gradient whose rms is under this fraction of that of all gradients is not measured. That of a
+# bias before a norm or a softmax is 0, and f32 leaves noise of about 1e-7 of the others there.
+NEGLIGIBLE_GRADIENT: float = 1e-4
+# A gradient's overflow is blamed on an earlier op that made its largest value this many times
+# larger, as the derivative of a log near 0 does. Those of the usual activations are at most 1.13,
+# and a factor of 100 uses up over a third of the binades that f16 has above 1. A judgement.
+MIN_GRADIENT_GROWTH: float = 100
+# An update is lost if less than this fraction of it arrives. Rounding to nearest is unbiased for
+# changes of a ULP or more, which gives 1, and drops those under half a ULP, which gives 0.
+MIN_UPDATE_KEPT: float = 0.5
+# A weight whose wanted changes are under this fraction of the mean over all weights is not said to
+# lose them, since it would hardly move in f32 either. A judgement.
+NEGLIGIBLE_UPDATE: float = 0.05
+# A weight decay that is rounded away is reported if it would have shrunk the weights by this much
+# over the run. AdamW's defaults take 10,000 steps to reach it. A judgement.
+MIN_LOST_WEIGHT_DECAY: float = 0.1
+# An update's error is compensated if another tensor's error cancels all but this fraction of it.
+# A compensation in bf16 leaves under 1%, and an unrelated tensor at least 100%.
+MAX_LEFT_BY_COMPENSATION: float = 0.25
+# Two runs did not start alike if their first losses differ by more than this fraction. It is 30
+# roundings of bf16. A judgement: other seeds may give a closer loss than that, and pass unnoticed.
+MAX_FIRST_LOSS_GAP: float = 0.05

@@ -2,10 +2,8 @@
 
 import copy
 import math
-import runpy
 
 import pytest
-from support import EXAMPLES
 
 import bf16cli
 
@@ -13,7 +11,6 @@ torch = pytest.importorskip("torch")
 from commands.trace import planted, zoo  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("torch")
-cast_but_for = runpy.run_path(str(EXAMPLES / "keep_f32.py"))["cast_but_for"]
 REASONS = {
     "layernorm_variance": "cancellation",
     "layernorm_collapse": "cancellation",
@@ -69,7 +66,7 @@ def assert_true_to_real_runs(report, case):
     narrow = copy.deepcopy(case.model).to(case.format)
     assert report.error.value == pytest.approx(real_error(narrow, case), rel=1e-3)
     if report.remedy:
-        fixed = cast_but_for(case.model, report.remedy, case.format)
+        fixed = bf16cli.keep_f32(case.model, report.remedy, case.format)
         assert report.remedy.error_after == pytest.approx(real_error(fixed, case), rel=1e-3)
         assert report.remedy.error_after < 0.9 * report.error.value
 
@@ -146,7 +143,7 @@ def test_a_loss_is_traced_only_inside_a_forward(reduction):
     model = torch.nn.Sequential(torch.nn.Linear(16, 1), torch.nn.Sigmoid())
     x, loss = torch.randn(256, 16) * 7, torch.nn.BCELoss(reduction=reduction)
     outside = " ".join(str(bf16cli.trace(model, x)).split())
-    assert "such as a loss, put both in one module's forward" in outside
+    assert "bf16cli.watch()" in outside
     model.append(zoo.Apply(lambda p: loss(p, torch.zeros_like(p))))
     inside = bf16cli.trace(model, x)
     assert (inside.culprit.op, inside.explained) == ("sigmoid", pytest.approx(1, abs=0.05))
@@ -329,7 +326,7 @@ def test_logits_are_measured_by_kl_and_a_tied_head_is_untied():
     assert (report.error.metric, report.output, report.culprit.module) == ("kl", "logits", "body.1")
     assert report.error.value == pytest.approx(kl(copy.deepcopy(model).bfloat16()), rel=1e-3)
     assert (report.remedy.keep_f32, report.remedy.untie) == (["body.1"], ["body.1.weight"])
-    fixed = cast_but_for(model, report.remedy)
+    fixed = bf16cli.keep_f32(model, report.remedy)
     assert report.remedy.error_after == pytest.approx(kl(fixed), rel=1e-2)
     assert bf16cli.trace(model, ids, metric="l2").error.metric == "l2"
 
@@ -378,7 +375,7 @@ def test_an_input_that_needs_its_digits():
     report = bf16cli.trace(model, (), {"input": x})
     assert (report.findings[0].id, report.casts[0].name) == ("rounded-input", "input")
     assert (report.remedy.keep_f32, report.remedy.f32_inputs) == (["0"], ["input"])
-    error = (cast_but_for(model, report.remedy)(x) - model(x)).norm() / model(x).norm()
+    error = (bf16cli.keep_f32(model, report.remedy)(x) - model(x)).norm() / model(x).norm()
     assert report.remedy.error_after == pytest.approx(error.item(), rel=1e-3)
     assert report.remedy.error_after < report.error.value / 20
 

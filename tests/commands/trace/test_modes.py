@@ -23,7 +23,7 @@ from commands.trace import planted, zoo  # noqa: E402
 
 from bf16cli.commands.trace.measurement import memory  # noqa: E402
 from bf16cli.commands.trace.measurement.traced_call import TracedCall  # noqa: E402
-from bf16cli.commands.trace.script.survey import Survey  # noqa: E402
+from bf16cli.commands.trace.watching.survey import Survey  # noqa: E402
 
 nn = torch.nn
 pytestmark = pytest.mark.usefixtures("torch")

@@ -204,7 +204,8 @@ def test_no_limit_passes_on_what_was_not_examined(run, rest, count):
 @pytest.mark.parametrize(
     ("rest", "status", "in_f32_too"),
     [
-        ("torch.jit.script(model.half())(x.half() * 1e5)", 1, None),
+        ("torch.jit.script(model.half())(x.half() * 1e5)", 1, False),
+        ("torch.jit.script(model.half())(x.sign().half() * 6e4)", 1, None),
         ("model.half()[0].weight.data /= 0; model(x.half())", 1, None),
         ("x[0] = torch.nan; model(x)", 0, True),
     ],

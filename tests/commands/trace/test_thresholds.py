@@ -8,7 +8,7 @@ import pytest
 from threshold_cases import Case, threshold_tests
 
 import bf16cli
-from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace import thresholds, whole_script
 from bf16cli.reporter import Reporter
 
 torch = pytest.importorskip("torch")
@@ -18,7 +18,7 @@ from commands.trace.zoo import Apply  # noqa: E402
 
 from bf16cli.commands.trace.measurement import memory  # noqa: E402
 from bf16cli.commands.trace.recording.module_outputs import ModuleOutputs  # noqa: E402
-from bf16cli.commands.trace.script.survey import Survey  # noqa: E402
+from bf16cli.commands.trace.watching.survey import Survey  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("torch")
 
@@ -133,6 +133,103 @@ def explains_last_call(*errors):
         model = Apply(lambda x, error=error: ((x + 100) - 100 - x).float() * error + x)
         survey.examine(number, model, (normal(),), {})
     return survey.record(len(errors)).call.number == len(errors)
+
+
+def watched(function):
+    torch.manual_seed(0)
+    with bf16cli.watch() as run:
+        function()
+    return run.report
+
+
+def examines_last(model, inputs):
+    last = watched(lambda: [model(x) for x in inputs]).call_errors[-1]
+    return last.call == len(inputs)
+
+
+def with_weights(count):
+    model = Apply(torch.neg)
+    model.unused = torch.nn.Parameter(torch.zeros(count))
+    return model
+
+
+class Weights(torch.nn.Module):
+    """Returns its weights, which are ones in bf16."""
+
+    def __init__(self, count=1):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.ones(64).bfloat16() for _ in range(count))
+
+    def forward(self):
+        return torch.stack(list(self.weights)).float()
+
+
+def descend(gradients, steps=2, update=lambda weight: weight.sub_(weight.grad)):
+    """Each weight starts at 1, and has its row of `gradients` at each step."""
+    model = Weights(len(gradients))
+
+    def train():
+        for _ in range(steps):
+            model.zero_grad()
+            (model() * gradients).sum().backward()
+            with torch.no_grad():
+                for weight in model.weights:
+                    update(weight)
+
+    return watched(train)
+
+
+def examined_steps(steps):
+    return [each.step for each in descend(torch.full((1, 1), 2.0**-6), steps).history]
+
+
+def loses_updates(*args, **options):
+    return "lost-update" in [finding.id for finding in descend(*args, **options).findings]
+
+
+def loses_some_updates(fraction):
+    """That fraction of the elements want a change that is lost, and the others one that is not."""
+    return loses_updates(torch.where(torch.arange(64)[None] < 64 * fraction, -0.0036, 0.0039))
+
+
+def loses_smaller_updates(ratio):
+    return loses_updates(torch.tensor([[2.0**-6], [2.0**-6 * ratio]]))
+
+
+def loses_decay(steps):
+    def update(weight):
+        weight.mul_(0.999).sub_(weight.grad)
+
+    return loses_updates(torch.full((1, 1), 2.0**-5), steps, update)
+
+
+def loses_compensated_updates(carried):
+    compensation = torch.zeros(64).bfloat16()
+
+    def update(weight):
+        before = weight.clone()
+        weight.sub_(weight.grad)
+        compensation.add_((before - weight - weight.grad) * carried)
+
+    return loses_updates(torch.full((1, 1), 1e-4), update=update)
+
+
+def blames_embedding(tokens):
+    """A sum of ones stalls at 256."""
+    model = torch.nn.Embedding(1, 16).bfloat16()
+    ids = torch.zeros(tokens, dtype=torch.long)
+    return watched(lambda: model(ids).float().sum().backward()).culprit is not None
+
+
+def measures_small_gradient(size):
+    report = descend(torch.tensor([[1.0], [size]]), steps=1)
+    return all(each.gradient_error is not None for each in report.parameters)
+
+
+def blames_growth(factor):
+    model = chain(torch.nn.Linear(4, 4), lambda x: x * factor).half()
+    x = torch.ones(1000, 4).half()
+    return watched(lambda: model(x).float().sum().backward()).culprit.module == "1"
 
 
 def growing(count):
@@ -351,8 +448,46 @@ SCRIPTS = [
         (1.15, 1.35),
     ),
 ]
+RUNS = [
+    flips("SPREAD_MIDPOINTS_FROM", lambda n: n in examined_steps(n), 12, 24, (8, 32)),
+    flips("EARLY_CALLS", lambda n: examines_last(Apply(torch.neg), [normal(4)] * n), 65, 63),
+    flips(
+        "EARLY_WORK", lambda n: examines_last(chain(*[torch.neg] * n), [normal(4)] * 7), 400, 300
+    ),
+    flips(
+        "WEIGHTS_PER_OP",
+        lambda n: examines_last(with_weights(n), [normal(4)] * 63),
+        1_000_000,
+        600_000,
+    ),
+    flips(
+        "LARGER_INPUT_FACTOR",
+        lambda k: examines_last(Apply(torch.neg), [*[normal(4)] * 65, normal(4) * k]),
+        1.5,
+        3,
+    ),
+    flips("MIN_GRADIENT_ERROR", blames_embedding, 280, 300),
+    flips("NEGLIGIBLE_GRADIENT", measures_small_gradient, 5e-5, 1e-4),
+    flips("MIN_GRADIENT_GROWTH", blames_growth, 70, 150),
+    flips("MIN_UPDATE_KEPT", lambda n: loses_some_updates(n), 0.4, 0.6),
+    flips("NEGLIGIBLE_UPDATE", loses_smaller_updates, 0.018, 0.035),
+    flips("MIN_LOST_WEIGHT_DECAY", loses_decay, 80, 130),
+    flips("MAX_LEFT_BY_COMPENSATION", loses_compensated_updates, 0.8, 0.6),
+    flips("MAX_FIRST_LOSS_GAP", lambda k: not whole_script.start_alike(1 + k, 1.0), 0.04, 0.07),
+]
 
 test_each_threshold_moves_an_answer, test_none_is_missing = threshold_tests(
     thresholds,
-    [*OUTPUTS, *MASKS, *MEMORY, *RECORDING, *BLAME, *RELIABILITY, *CAUSES, *REMEDIES, *SCRIPTS],
+    [
+        *OUTPUTS,
+        *MASKS,
+        *MEMORY,
+        *RECORDING,
+        *BLAME,
+        *RELIABILITY,
+        *CAUSES,
+        *REMEDIES,
+        *SCRIPTS,
+        *RUNS,
+    ],
 )

@@ -22,6 +22,8 @@ _F32_INTEGERS = 2**24
 _ADDING = ("add", "sub", "rsub", "addcmul", "addmm", "baddbmm", "lerp")
 _ACCUMULATING = (*_ADDING, "mul", "to_copy", "copy", "clone")
 _CANCELLING = (*_ADDING, "sum", "mean", "mm", "bmm", "convolution", "var", "std", "dot", "mv")
+_SCATTERING = ("embedding", "index_put", "index_add", "scatter", "put")
+_PROBABILITIES = ("sigmoid", "softmax", "exp")
 _CAST_IDS = {"weight": Id.ROUNDED_WEIGHT, "buffer": Id.ROUNDED_BUFFER, "input": Id.ROUNDED_INPUT}
 _CAST_ADVICE = {
     "weight": "",
@@ -158,6 +160,40 @@ def colliding_integers(blamed: BlamedCalls) -> Finding | None:
     )
 
 
+def saturated_probability(blamed: BlamedCalls) -> Finding | None:
+    """A probability that rounds to 1, which matters only to a loss that takes log(1 - p)."""
+    site = blamed.site
+    if site.exact is None or site.exact.min() < 0 or site.exact.max() > 1:
+        return None
+    if site.op not in _PROBABILITIES and not any(s.op in _PROBABILITIES for s in site.sources):
+        return None
+    last = 1 - torch.finfo(blamed.dtype).eps / 2
+    if not ((site.rounded >= last) & (site.exact != site.rounded)).any():
+        return None
+    return Finding(
+        Id.SATURATED_PROBABILITY,
+        len(blamed.calls),
+        f"Probabilities saturate at {site_text(site)}: {blamed.format} has no value between"
+        f" {last:.4f} and 1, so 1 - p is far off, or 0. Compute them in f32, or give the loss the"
+        " logits.",
+    )
+
+
+def stalled_scatter(blamed: BlamedCalls) -> Finding | None:
+    """A kernel that adds many terms into a few places, and rounds after each."""
+    site = blamed.site
+    if not site.op.startswith(_SCATTERING) or site.exact is None:
+        return None
+    if (own := distance(site.rounded, site.exact)) <= torch.finfo(blamed.dtype).eps:
+        return None
+    return Finding(
+        Id.STALLED_SUM,
+        len(blamed.calls),
+        f"A sum stalls inside {site_text(site)}: the kernel adds its terms up in {blamed.format},"
+        f" and its result is {percent(own)} off.",
+    )
+
+
 def _longest_chain(blamed: BlamedCalls) -> int:
     """How many of the calls feed one into the next, with only plain arithmetic between them."""
     calls = {call for call in blamed.calls if call.module == blamed.site.module}
@@ -214,7 +250,7 @@ def one_sided_rounding(blamed: BlamedCalls) -> Finding | None:
     )
 
 
-def _amplifier(blamed: BlamedCalls) -> tuple[list[Site], float]:
+def amplifier(blamed: BlamedCalls) -> tuple[list[Site], float]:
     """The path from the site to the nearby op that most enlarges the error, and that op's gain."""
     site, floor = blamed.site, rounding_error(blamed.dtype)
     paths = {site: [site]}
@@ -234,13 +270,13 @@ def _amplifier(blamed: BlamedCalls) -> tuple[list[Site], float]:
 
 def path_to_amplifier(blamed: BlamedCalls) -> list[str]:
     """The modules from a rounding to the op that enlarges it, if that is in another module."""
-    path, gain = _amplifier(blamed)
+    path, gain = amplifier(blamed)
     is_apart = gain >= thresholds.AMPLIFYING_GAIN and path[-1].module != blamed.site.module
     return [site.module for site in path] if is_apart else []
 
 
 def amplified_rounding(blamed: BlamedCalls) -> Finding | None:
-    path, gain = _amplifier(blamed)
+    path, gain = amplifier(blamed)
     site, worst = blamed.site, path[-1]
     if worst is site or gain < thresholds.AMPLIFYING_GAIN:
         return None
@@ -308,7 +344,7 @@ def strength_of(blamed: BlamedCalls) -> CauseStrength:
     if found in (Id.CANCELLATION, Id.AMPLIFIED_ROUNDING):
         # Every norm enlarges the rounding of the layer before it somewhat, so an amplifier in
         # another module does not count.
-        is_own = _amplifier(blamed)[0][-1].module == blamed.site.module
+        is_own = amplifier(blamed)[0][-1].module == blamed.site.module
         return CauseStrength.CAUSE if is_own else CauseStrength.NONE
     # Every model has its weights, its inputs and its norms' running statistics rounded.
     is_usual = blamed.site.op in ("weight", "input") or "running_" in (blamed.site.tensor or "")

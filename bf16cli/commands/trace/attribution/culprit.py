@@ -89,7 +89,7 @@ class Attribution:
         remedy = self._find_remedy(modules, with_amplifiers=not needs_remedy)
         is_modest_rounding = not first.has_cause and first.roundings < thresholds.GROSS_ROUNDINGS
         most_left = self._error * thresholds.MAX_ERROR_LEFT_BY_PLAIN_ROUNDING
-        if is_modest_rounding and not (remedy and remedy.error_after <= most_left):
+        if is_modest_rounding and not (remedy and remedy.error_left <= most_left):
             self._blame([g for g in groups if g.has_cause and g.has_large_error], needs_remedy)
         elif remedy or not needs_remedy:
             self.remedy = remedy
@@ -159,8 +159,5 @@ class Attribution:
     def _report(self, site: Site, cause: Finding) -> None:
         """The first site that is reported becomes the culprit."""
         if self.culprit is None:
-            op = f"{site.op} cast" if site.tensor else site.op
-            self.culprit = Culprit(
-                site.module, op, site.file, site.line, cause.message, site.text, cause.id
-            )
+            self.culprit = site.as_culprit(cause)
         self._add(cause)

@@ -7,7 +7,7 @@ from bf16cli.commands.trace.attribution.blame import ModuleGroup
 from bf16cli.commands.trace.findings import SharesFlaw
 from bf16cli.commands.trace.sites import Site, share_of
 
-_PRODUCTS = ("mm", "addmm", "bmm", "mv", "addmv", "dot", "convolution")
+PRODUCTS = ("mm", "addmm", "bmm", "mv", "addmv", "dot", "convolution")
 
 
 def sums_near_zero(last: Site | None, rounding: float) -> dict[Site, float]:
@@ -20,7 +20,7 @@ def sums_near_zero(last: Site | None, rounding: float) -> dict[Site, float]:
         if (site := pending.pop()) not in small and site.has_few_values:
             small[site] = None
             pending += site.sources
-    gains = {site: site.gain(rounding) for site in small if site.op in (*_PRODUCTS, "sum", "mean")}
+    gains = {site: site.gain(rounding) for site in small if site.op in (*PRODUCTS, "sum", "mean")}
     return {site: gain for site, gain in gains.items() if gain >= thresholds.NEAR_ZERO_GAIN}
 
 
@@ -28,7 +28,7 @@ def without_chance(
     error: float, last: Site | None, near_zero: dict[Site, float], output_size: int
 ) -> float:
     """The error, less what it gains when the sums that make the output happen to be small."""
-    if near_zero or (last and last.op in _PRODUCTS):
+    if near_zero or (last and last.op in PRODUCTS):
         error /= 1 + thresholds.SMALL_OUTPUT_FACTOR / output_size
         error /= max(near_zero.values(), default=1)
     return error

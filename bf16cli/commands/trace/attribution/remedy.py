@@ -1,14 +1,13 @@
 """Searches for modules to keep in f32, and measures each candidate with a real run."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace.keeping import compute_in_f32
 from bf16cli.commands.trace.measurement.outputs import MeasuredOutput
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.record import Remedy
@@ -18,7 +17,6 @@ from bf16cli.commands.trace.sites import rounding_error
 from bf16cli.dispatch.repeatable_call import stored_tensors
 from bf16cli.dispatch.runs import NarrowRun
 from bf16cli.dispatch.snapshot import stand_in
-from bf16cli.dispatch.values import mapped, widened
 from bf16cli.fast_dataclass import fast_dataclass
 
 
@@ -45,31 +43,7 @@ class _RemedyRun(NarrowRun):
                 owner, _, attribute = path.rpartition(".")
                 value = stand_in(tensor, self._traced.wide[id(tensor)])
                 setattr(module.get_submodule(owner), attribute, value)
-            self._wrap(module, self._cast_back.get(name))
-
-    def _wrap(self, module: torch.nn.Module, dtype: Any) -> None:
-        contexts = ExitStack()
-
-        def widen(value: Any) -> Any:
-            return widened(value) if isinstance(value, Tensor) else value
-
-        def narrow(value: Any) -> Any:
-            if isinstance(value, dict):  # A model library's own kind of mapping.
-                for key in list(value):
-                    value[key] = mapped(narrow, value[key])
-            is_wide = isinstance(value, Tensor) and value.dtype == torch.float32
-            return value.to(dtype) if is_wide else value
-
-        def enter(module: Any, args: Any, kwargs: Any) -> Any:
-            contexts.enter_context(torch.autocast(self._traced.device.type, enabled=False))
-            return mapped(widen, (args, kwargs))
-
-        def leave(module: Any, args: Any, output: Any) -> Any:
-            contexts.close()
-            return mapped(narrow, output) if dtype else output
-
-        module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
-        module.register_forward_hook(leave, always_call=True)
+            compute_in_f32(module, self._traced.device.type, self._cast_back.get(name))
 
 
 def _overflowing_parts(outputs: ModuleOutputs) -> list[str]:
@@ -141,7 +115,7 @@ class RemedySearch:
             remedy = self._measure(names, returning_f32, inputs) if inputs else None
             if not (remedy := remedy or self._measure(names, returning_f32, [])):
                 continue
-            if (left := self.target.fraction_left(remedy.error_after, self.error)) <= most_left:
+            if (left := self.target.fraction_left(remedy.error_left, self.error)) <= most_left:
                 best, most_left = remedy, left / thresholds.LARGER_REMEDY_FACTOR
                 if left <= thresholds.GOOD_REMEDY_LEFT:
                     break

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from bf16cli.commands.trace import findings
 from bf16cli.commands.trace.measurement.outputs import (
     MeasuredOutput,
@@ -16,11 +18,19 @@ from bf16cli.commands.trace.record import (
     CallError,
     NotFinite,
     OutputError,
+    TopChanges,
     TraceRecord,
     worst_errors,
 )
 from bf16cli.dispatch.unpacking import NamedOutputs
 from bf16cli.dispatch.values import NARROW, has_nan_or_inf
+
+
+def _top_changes(values: Tensor, reference: Tensor) -> TopChanges | None:
+    if values.dim() < 2 or values.shape[-1] < 2:
+        return None
+    differs = values.argmax(-1) != reference.argmax(-1)
+    return TopChanges(int(differs.sum()), differs.numel())
 
 
 def compare_runs(
@@ -70,6 +80,7 @@ def compare_runs(
         findings=found,
         not_finite=not_finite,
         worst=worst_errors(CallError(1, out.name, out.metric, out.value) for out in errors),
+        top1=_top_changes(got[target.name], target.reference),
         caches=narrow.caches,
         discrete_sizes={n: max(a.size, 1) for n, a in (narrow.discrete | wide.discrete).items()},
     )

@@ -1,12 +1,13 @@
 """The call that is traced: a model and its arguments, in the narrow format and in f32."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from bf16cli.dispatch.private import as_base_tensor
 from bf16cli.dispatch.repeatable_call import RepeatableCall, stored_tensors
+from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.values import NARROW, has_nan_or_inf, is_plain
 from bf16cli.errors import InputError
 
@@ -26,8 +27,22 @@ def _refuse_untraceable(model: Any) -> None:
             raise InputError(f"{name} has no values yet. Trace a call that comes after it has.")
 
 
+def unwrapped(model: Any) -> Any:
+    """DDP's wrapper computes nothing, and its forward talks to the other ranks."""
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+
+class RoundedInput(NamedTuple):
+    # What it would be if the code before the call were in f32, and the line that rounds it most.
+    wide: torch.Tensor
+    place: Place
+
+
 class TracedCall(RepeatableCall):
-    """`method` is the function of the model's class to call, if the model itself is not called."""
+    """`method` is the function of the model's class to call, if the model itself is not called.
+
+    `rounded_inputs` has the inputs that a script's own code has rounded, by their ids.
+    """
 
     def __init__(
         self,
@@ -35,10 +50,10 @@ class TracedCall(RepeatableCall):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         method: Callable[..., Any] | None = None,
+        rounded_inputs: Mapping[int, RoundedInput] | None = None,
     ) -> None:
-        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-            # The wrapper computes nothing, and its forward talks to the other ranks.
-            model = model.module
+        model = unwrapped(model)
+        self.rounded_inputs = rounded_inputs or {}
         _refuse_untraceable(model)
         super().__init__(model, args, kwargs)
         self.model: torch.nn.Module = model
@@ -50,6 +65,12 @@ class TracedCall(RepeatableCall):
         if self._method:
             return self._method(self.model, *args, **kwargs)
         return self.model(*args, **kwargs)
+
+    def widen(self, dtype: Any = torch.float32) -> None:
+        super().widen(dtype)
+        for key in self.rounded_inputs.keys() & self.wide.keys():
+            self.wide[key] = self.rounded_inputs[key].wide
+            self.without_original.discard(key)
 
     @property
     def own_dtype(self) -> Any:

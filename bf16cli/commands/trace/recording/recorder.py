@@ -12,7 +12,7 @@ from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.recording.local_error import OpMeasurement
 from bf16cli.commands.trace.recording.module_outputs import ModuleOutputs
 from bf16cli.commands.trace.recording.tape import Provenance, Tape, TapeOp, TapeResult, provenance
-from bf16cli.commands.trace.sites import Site, sample
+from bf16cli.commands.trace.sites import Site, current_phase, sample
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
 from bf16cli.dispatch.repeatable_call import TensorLabel
 from bf16cli.dispatch.shadow_run import ShadowRun
@@ -62,7 +62,7 @@ class Recorder(ShadowListener):
                 self._tape.flipped[decider] = None
 
     def on_op(self, op: ShadowedOp) -> None:
-        site = Site(*op.location, is_random=op.call.traits.is_draw)
+        site = Site(*op.location, is_random=op.call.traits.is_draw, phase=current_phase())
         measurement = OpMeasurement(site, op, self._cast_sites(site, op), self._tape.dtype)
         self._tape.sites.append(site)
         if not op.is_gap:

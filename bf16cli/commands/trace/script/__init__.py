@@ -1,6 +1,6 @@
-"""Traces every model call of a user's script, which runs in a Python process of its own.
+"""Runs a user's script in a Python of its own, and notices what it does. It traces nothing itself.
 
-In the command's process, `launch.py` starts the script and reads what it found. In the script's
-process, `process.py` runs it, `hooks.py` notices its model calls, `tracer.py` handles each one, and
-`survey.py` keeps the worst. `protocol.py` has what passes between the two processes.
+`launch.py` starts that Python, and `process.py` runs the script there. `channel.py` carries a
+request in and an outcome back. `hooks.py` tells a listener of model calls, and `step_hooks.py` of
+backward passes and optimizers' steps.
 """

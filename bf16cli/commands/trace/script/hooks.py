@@ -5,8 +5,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
-from functools import update_wrapper
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
 from inspect import getattr_static
 from multiprocessing.process import BaseProcess
 from traceback import walk_stack
@@ -16,13 +16,17 @@ from typing import Any, Protocol
 import torch
 from torch.nn import Module
 
+from bf16cli.commands.trace.script.importing import once_imported
+from bf16cli.dispatch.patching import patched
 from bf16cli.dispatch.private import (
+    COMPILER,
     is_in_backward_pass,
     is_making_a_graph,
     is_replica,
     on_compiling,
 )
 from bf16cli.dispatch.source import first_argument, is_torch_or_bf16cli_file, is_users_file
+from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import tensors_in
 
 # How long a thread waits for another's model call, before it assumes that the two wait for each
@@ -36,11 +40,10 @@ class ModelCallListener(Protocol):
     def is_call(self, model: Module, args: Any, kwargs: Any, method: Any) -> bool:
         """Whether this `encode` or `decode` is a model call, and not code between calls."""
 
-    def before(self, model: Module, args: Any, kwargs: Any, method: Any) -> None:
-        """The script is about to call a model, or else that method of it."""
-
-    def after(self, model: Module, output: Any) -> None:
-        """That call has returned."""
+    def on_call(
+        self, model: Module, args: Any, kwargs: Any, method: Any, run: Callable[[], Any]
+    ) -> Any:
+        """The script calls a model, or else that method of it. Return what `run` does."""
 
     def missed(self, message: str) -> None:
         """The script runs a model in a way that cannot be seen. A forked child says so too."""
@@ -110,10 +113,13 @@ class ModelCallHooks:
         # A model's tensors are swapped while it is examined, so the calls of threads take turns.
         self._turn = threading.Lock()
         self._running: Module | None = None
+        self._undo = ExitStack()
+        self._is_installed = False
 
     def _is_outside(self) -> bool:
         """Whether this thread is in no model call, nor repeating one for gradient checkpointing."""
-        return not hasattr(self._thread, "is_inside") and not is_in_backward_pass()
+        is_inside = hasattr(self._thread, "is_inside") or is_in_backward_pass() or is_examining()
+        return self._is_installed and not is_inside
 
     def _note_forked_call(self, module: Module) -> None:
         """In a data loader's worker, a module without weights only prepares the data."""
@@ -170,10 +176,8 @@ class ModelCallHooks:
                         f"{method} was called directly, so only the modules that it calls were"
                         " examined, one by one. Have a module's forward run it, and write model(x)."
                     )
-                self._listener.before(module, args, kwargs, call if name else None)
-                output = call(module, *args, **kwargs)
-                self._listener.after(module, output)
-                return output
+                run = partial(call, module, *args, **kwargs)
+                return self._listener.on_call(module, args, kwargs, call if name else None, run)
         self._thread.drivers = (*drivers, (id(module), name))
         try:
             return call(module, *args, **kwargs)
@@ -201,7 +205,8 @@ class ModelCallHooks:
             if isinstance(plain, FunctionType) and not is_torch_or_bf16cli_file(
                 plain.__code__.co_filename
             ):
-                setattr(kind, name, _with_globals_of(self._hooked(plain, name), plain))
+                hooked = _with_globals_of(self._hooked(plain, name), plain)
+                self._undo.enter_context(patched(kind, name, hooked))
 
     def _hook_processes(self) -> None:
         """A forked child keeps the hooks, but one that starts a new Python does not."""
@@ -216,20 +221,32 @@ class ModelCallHooks:
                     "The script starts another Python, and a model call there cannot be seen."
                 )
 
-        BaseProcess.start = starting  # type: ignore[method-assign,assignment]
+        self._undo.enter_context(patched(BaseProcess, "start", starting))
 
-    def start(self) -> None:
+    def _hook_subclasses(self, kind: type) -> None:
+        subclasses: list[type] = type.__subclasses__(kind)
+        for subclass in subclasses:
+            self._hook_methods(subclass)
+            self._hook_subclasses(subclass)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         def on_subclass(kind: Any, /, **keywords: Any) -> None:
             super(Module, kind).__init_subclass__(**keywords)
             self._hook_methods(kind)
 
-        Module.__call__ = self._hooked(Module.__call__)
-        Module.__init_subclass__ = classmethod(on_subclass)
-        self._hook_processes()
+        with self._undo as undo:
+            undo.enter_context(patched(Module, "__call__", self._hooked(Module.__call__)))
+            undo.enter_context(patched(Module, "__init_subclass__", classmethod(on_subclass)))
+            self._hook_subclasses(Module)
+            self._hook_processes()
+            undo.callback(once_imported(COMPILER, self._hook_compiler))
+            undo.callback(setattr, self, "_is_installed", False)
+            self._is_installed = True
+            yield
 
-    def hook_compiler(self) -> None:
-        """Call this once PyTorch's compiler is loaded."""
-        on_compiling(self._note_compiling)
+    def _hook_compiler(self) -> None:
+        self._undo.callback(on_compiling(self._note_compiling))
 
     def _note_compiling(self) -> None:
         if self._is_outside() and os.getpid() == self._process:

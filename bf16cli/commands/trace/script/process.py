@@ -1,69 +1,35 @@
-"""The process in which `trace` runs a script, as `python script.py` would.
+"""The process in which a script is run, as `python script.py` would.
 
 It loads nothing heavy before the script does, since a script may set up its environment first.
 """
 
+import atexit
 import builtins
-import json
 import os
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import Any
 
 import bf16cli
-from bf16cli.commands.trace.script.protocol import ScriptRequest
+from bf16cli.commands.trace.script.importing import once_imported
 from bf16cli.random_state import random_state_kept
 
 _PACKAGE = os.path.dirname(bf16cli.__file__) + os.sep
 # The exit status of a Python that Ctrl-C has ended.
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
-class _AfterImport:
-    """An import finder that calls back once, when the script has imported a module."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._is_looking = name, then, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._is_looking:
-            return None
-        # The search asks every finder, this one included.
-        self._is_looking = True
-        spec: Any = find_spec(name)
-        self._is_looking = False
-        load = spec.loader.exec_module
-
-        def load_and_call(module: ModuleType) -> None:
-            load(module)
-            sys.meta_path.remove(self)
-            self._then()
-
-        spec.loader.exec_module = load_and_call
-        return spec  # type: ignore[no-any-return]
-
-
-def _once_imported(name: str, then: Callable[[], None]) -> None:
-    if name in sys.modules:
-        then()
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, then))
-
-
-def _start_tracing(request: ScriptRequest) -> None:
+def _start(listener: str, folder: str) -> None:
+    """`listener` names a function that takes the channel, and returns a context manager."""
+    home, _, name = listener.partition(":")
     with random_state_kept():
-        from bf16cli.commands.trace.script.hooks import ModelCallHooks
-        from bf16cli.commands.trace.script.tracer import ScriptTracer
-        from bf16cli.dispatch.originals import keep_originals_of_casts
-        from bf16cli.dispatch.private import COMPILER
+        from bf16cli.commands.trace.script.channel import Channel
 
-    calls = ModelCallHooks(ScriptTracer(request))
-    calls.start()
-    keep_originals_of_casts()
-    _once_imported(COMPILER, calls.hook_compiler)
+        context = getattr(import_module(home), name)(Channel(folder))
+    context.__enter__()
+    # The script's own exit handlers and threads may still call models.
+    atexit.register(context.__exit__, None, None, None)
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
@@ -87,12 +53,12 @@ def _hide_our_frames(error: BaseException | None) -> None:
 
 
 def main() -> None:
-    request, sys.argv = ScriptRequest(**json.loads(sys.argv[1])), sys.argv[2:]
+    (listener, folder), sys.argv = sys.argv[1:3], sys.argv[3:]
     sys.orig_argv = [sys.executable, *sys.argv]
     path = os.path.abspath(sys.argv[0])
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
-    _once_imported("torch", lambda: _start_tracing(request))
+    once_imported("torch", lambda: _start(listener, folder))
     # runpy would take the module away again before the script's exit handlers have run.
     script = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)
@@ -102,4 +68,4 @@ def main() -> None:
     except (Exception, KeyboardInterrupt) as error:
         _hide_our_frames(error)
         sys.excepthook(type(error), error, error.__traceback__)
-        sys.exit(1 if isinstance(error, Exception) else _INTERRUPTED)
+        sys.exit(1 if isinstance(error, Exception) else INTERRUPTED)

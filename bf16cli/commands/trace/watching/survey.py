@@ -1,4 +1,4 @@
-"""Measures each model call of a script, and explains the worst.
+"""Measures the model calls of a run that it is given, and explains the worst.
 
 A call can be explained only while its weights and inputs are there, so that is done for each
 call that is the worst so far.
@@ -6,7 +6,7 @@ call that is the worst so far.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,17 +16,19 @@ import torch
 from bf16cli.commands.trace import findings, thresholds
 from bf16cli.commands.trace.measurement.failures import FormatFailure, our_failure
 from bf16cli.commands.trace.measurement.outputs import NothingFinite, NothingToMeasure
-from bf16cli.commands.trace.measurement.traced_call import TracedCall
+from bf16cli.commands.trace.measurement.traced_call import RoundedInput, TracedCall
 from bf16cli.commands.trace.record import (
     MISMATCH,
     CallError,
     Calls,
     NotFinite,
     ScriptCall,
+    TopChanges,
     TraceRecord,
     worst_errors,
 )
 from bf16cli.commands.trace.run import explain, measure
+from bf16cli.commands.trace.watching.spread import is_in_spread
 from bf16cli.dispatch.runs import NarrowRun
 from bf16cli.dispatch.unpacking import unpacked
 from bf16cli.dispatch.values import NARROW, has_nan_or_inf
@@ -34,6 +36,9 @@ from bf16cli.errors import InputError
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.reporter import Reporter
+
+# So many errors are kept for the plot, and after those only a spread.
+_PLOTTED_CALLS = 1000
 
 
 class _Severity(NamedTuple):
@@ -49,6 +54,16 @@ def may_return_floats(model: Any, args: Any, kwargs: Any, method: Any) -> bool:
     traced = TracedCall(model, args, kwargs, method)
     returned = traced.run(NarrowRun(follows_modules=False))
     return bool(returned.floats or returned.unreadable or returned.caches)
+
+
+def not_finite_outputs(output: Any) -> list[torch.Tensor]:
+    """All the floats of a call's output if any is NaN or +inf, and otherwise none."""
+    # Under vmap and the like a tensor's values cannot be read.
+    with suppress(RuntimeError, TypeError, ValueError):
+        tensors = list(unpacked(output, opens_caches=False).floats.values())
+        if any(map(has_nan_or_inf, tensors)):
+            return tensors
+    return []
 
 
 class _Mismatches:
@@ -102,15 +117,33 @@ class Survey:
         self._severity = _Severity(False, False, 0.0)
         # The last call that ran narrow and in f32.
         self._compared = 0
+        self._top1: dict[str, TopChanges] = {}
+        self._errors: list[CallError] = []
+        # The step of training that is under way. The caller keeps it up to date.
+        self.step: int | None = None
+        # Whether a narrow model has been traced in the other narrow format.
+        self.changes_format = False
 
-    def examine(self, number: int, model: Any, args: Any, kwargs: Any, method: Any = None) -> None:
-        """Raises an error if the call cannot be compared with f32."""
-        traced = TracedCall(model, args, kwargs, method)
+    @property
+    def has_not_finite_fault(self) -> bool:
+        return self._not_finite is not None and self._not_finite.is_fault
+
+    def examine(
+        self,
+        number: int,
+        model: Any,
+        args: Any,
+        kwargs: Any,
+        method: Any = None,
+        rounded_inputs: Mapping[int, RoundedInput] | None = None,
+    ) -> TraceRecord | None:
+        """Returns the call's errors if it has any. Raises an error if it cannot be compared."""
+        traced = TracedCall(model, args, kwargs, method, rounded_inputs)
         try:
             record = measure(traced, self._dtype, self._metric)
         except FormatFailure as failure:
             self._note_failure(number, failure.record)
-            return
+            return None
         except NothingFinite as error:
             self._note_not_finite(number, error.in_f32_too)
             raise
@@ -119,7 +152,8 @@ class Survey:
             if any(tensor.is_floating_point() for tensor in traced.tensors):
                 raise
             self._examined += 1
-            return
+            return None
+        self.changes_format |= traced.other_format is not None
         # Its copy of the weights must go before the explanation makes another.
         del traced
         if record.not_finite:
@@ -131,9 +165,23 @@ class Survey:
         self._mismatches.add(number, record)
         self._worst = worst_errors([*self._worst, *errors])
         if self._is_worse(severity := self._severity_of(record)):
-            self._shown = number, self._explained(record, TracedCall(model, args, kwargs, method))
-            self._severity = severity
+            shown = self._explained(record, TracedCall(model, args, kwargs, method, rounded_inputs))
+            culprit = shown.culprit and replace(shown.culprit, step=self.step)
+            self._shown, self._severity = (number, replace(shown, culprit=culprit)), severity
+        self._add_to_totals(number, record)
         self._examined, self._compared = self._examined + 1, number
+        return record
+
+    def _add_to_totals(self, number: int, record: TraceRecord) -> None:
+        if top1 := record.top1:
+            so_far = self._top1.get(record.model, TopChanges(0, 0))
+            self._top1[record.model] = TopChanges(
+                so_far.changed + top1.changed, so_far.rows + top1.rows
+            )
+        if len(self._errors) < _PLOTTED_CALLS or is_in_spread(number):
+            self._errors.append(
+                CallError(number, record.output, record.error.metric, record.error.value)
+            )
 
     def _note_failure(self, number: int, record: TraceRecord) -> None:
         """An exception is as bad as a new NaN. The first is reported whichever call is shown."""
@@ -171,24 +219,18 @@ class Survey:
 
     def _note_not_finite(self, number: int, in_f32_too: bool | None) -> None:
         """The first is kept, unless f32 has it too and a later one is a fault."""
-        found, first = NotFinite(None, number, in_f32_too), self._not_finite
+        found, first = NotFinite(self.step, number, in_f32_too), self._not_finite
         if first is None or (found.is_fault and not first.is_fault and first.call < number):
             self._not_finite = found
 
-    def check_output(self, number: int, model: torch.nn.Module, output: Any) -> bool:
-        """Whether the script itself got a NaN or inf, which shows even in a call not examined."""
-        # Under vmap and the like a tensor's values cannot be read.
-        with suppress(RuntimeError, TypeError, ValueError):
-            tensors = list(unpacked(output).floats.values())
-            if any(map(has_nan_or_inf, tensors)):
-                formats = {NARROW[dtype] for dtype in _dtypes(model, tensors) if dtype in NARROW}
-                # A NaN in the script's own format does not count if another format was asked for,
-                # and this call has been compared in that one.
-                is_other_format = self._dtype and formats and self._dtype not in formats
-                if not (is_other_format and self._compared == number):
-                    self._note_not_finite(number, None if formats else True)
-                return True
-        return False
+    def note_not_finite_output(self, number: int, model: Any, outputs: list[torch.Tensor]) -> None:
+        """For a NaN or inf that the script itself got, which shows even in a call not examined."""
+        formats = {NARROW[dtype] for dtype in _dtypes(model, outputs) if dtype in NARROW}
+        # A NaN in the script's own format does not count if another format was asked for, and
+        # this call has been compared in that one.
+        is_other_format = self._dtype and formats and self._dtype not in formats
+        if not (is_other_format and self._compared == number):
+            self._note_not_finite(number, None if formats else True)
 
     def record(self, count: int) -> TraceRecord | None:
         """The report on the script's first `count` calls. None until one has been measured."""
@@ -202,6 +244,8 @@ class Survey:
             findings=list(dict.fromkeys([*record.findings, *self._blocking])),
             worst=worst_errors([*self._worst, *self._mismatches.pooled()]),
             not_finite=self._not_finite,
+            top1=self._top1.get(record.model),
+            call_errors=tuple(self._errors),
         )
 
 

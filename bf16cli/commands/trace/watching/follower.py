@@ -1,0 +1,205 @@
+"""The dispatch mode that sees a script's ops between its model calls. It changes none of them."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from bf16cli.commands.trace.watching.journal import Entry, Journal, Result
+from bf16cli.commands.trace.watching.past_call import RandomStates
+from bf16cli.commands.trace.watching.spread import Spread
+from bf16cli.commands.trace.watching.updates import UpdateShadows
+from bf16cli.dispatch.op_call import traits, written_tensors
+from bf16cli.dispatch.private import Bystander, is_in_backward_pass, is_making_a_graph
+from bf16cli.dispatch.source import Place, source_line
+from bf16cli.dispatch.switches import is_examining
+from bf16cli.dispatch.values import NARROW, is_plain, tensors_in
+
+# So many of the latest results are kept until the next model call, if none has more elements.
+_LATEST, _LARGEST_KEPT = 16, 1 << 22
+# The ops by which a script reads a number.
+_READING = ("local_scalar_dense", "item")
+
+
+class PausableMode(Bystander):
+    """It follows the thread that makes it. A pause takes it out of the dispatcher if it can."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+        self.is_on = self._is_attached = False
+
+    @property
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def turn(self, is_on: bool) -> None:
+        if not self.is_own_thread:
+            return
+        self.is_on = is_on
+        if is_on and not self._is_attached:
+            self.attach()
+            self._is_attached = True
+        elif self._is_attached and not is_on:
+            self._is_attached = not self.detach()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_on = self.is_on
+        self.turn(False)
+        try:
+            yield
+        finally:
+            self.turn(was_on)
+
+
+class Follower(PausableMode):
+    """Writes the ops to the journal, and shadows updates from when one of their lines is due.
+
+    `on_failure` is told of any error of our own, which must not reach the script.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self.journal, self._on_failure = Journal(), on_failure
+        # Not None while the code since the last model call is being examined.
+        self.updates: UpdateShadows | None = None
+        # Whether an optimizer is stepping. Its ops are not written to the journal.
+        self.is_in_optimizer = False
+        # The last line that wrote to each storage since the last model call, by the storage's id.
+        self.written: dict[int, Place] = {}
+        self._lines = Spread()
+        # For each narrow storage, the line that made it and how many model calls came before.
+        self._origins: WeakKeyDictionary[Any, tuple[Place, int]] = WeakKeyDictionary()
+        self._latest: deque[tuple[Tensor, Result]] = deque(maxlen=_LATEST)
+        self._read: deque[tuple[Tensor, Result]] = deque(maxlen=_LATEST)
+
+    def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_on or is_examining() or is_in_backward_pass():
+            return op(*args, **kwargs)
+        finish = None
+        try:
+            finish = self._prepare(op, args, kwargs)
+        except Exception as error:
+            self._on_failure(error)
+        returned = op(*args, **kwargs)
+        try:
+            if finish:
+                finish(returned)
+        except Exception as error:
+            self._on_failure(error)
+        return returned
+
+    def examine_updates(self) -> None:
+        self.updates = self.updates or UpdateShadows(self._origin_if_older)
+
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        """A model's outputs are new, so a change to them is no update."""
+        for tensor in outputs:
+            if tensor.dtype in NARROW and is_plain(tensor):
+                self._origins[tensor.untyped_storage()] = (None, None), self.journal.calls
+
+    def take_values(self) -> list[tuple[Tensor, Result]]:
+        """The latest results that were read or are unused. Only single numbers, unless examined."""
+        values = [*self._read, *(pair for pair in self._latest if not pair[1].entry.is_used)]
+        self._latest.clear()
+        self._read.clear()
+        return values
+
+    def drop_interval(self) -> None:
+        self.take_values()
+        self.written.clear()
+        self.updates = None
+
+    def line_that_changed(self, tensor: Tensor) -> Place:
+        storage = tensor.untyped_storage()
+        return self.written.get(id(storage)) or self._origins.get(storage, ((None, None), 0))[0]
+
+    def _origin_if_older(self, tensor: Tensor) -> Place | None:
+        """The line that made a tensor, or None if that was after the last model call."""
+        place, calls = self._origins.get(tensor.untyped_storage(), ((None, None), -1))
+        return place if calls < self.journal.calls or self.is_in_optimizer else None
+
+    def _prepare(self, op: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        """Returns what to do with the op's result."""
+        if self.is_in_optimizer:
+            return self.updates.prepare(op, args, kwargs, (None, None)) if self.updates else None
+        tensors, journal = tensors_in((args, kwargs)), self.journal
+        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        written = [t for t in written_tensors(op, args, kwargs) if is_plain(t)]
+        is_narrow = (
+            any(t.dtype in NARROW for t in tensors)
+            or kwargs.get("dtype") in NARROW
+            or any(arg is torch.bfloat16 or arg is torch.float16 for arg in args)
+        )
+        is_wanted = is_narrow or has_gradient or any(map(journal.result_of, tensors))
+        if not (is_wanted or written or self.updates) or is_making_a_graph():
+            return None
+        place = source_line(walk_stack(sys._getframe()))
+        self.written.update((id(tensor.untyped_storage()), place) for tensor in written)
+        if is_narrow and not op.is_view and self._lines.is_due(place, journal.calls):
+            self.examine_updates()
+        shadow = self.updates.prepare(op, args, kwargs, place) if self.updates else None
+        entry = self._begin(op, args, kwargs, place, written, has_gradient) if is_wanted else None
+
+        def finish(returned: Any) -> None:
+            if shadow:
+                shadow(returned)
+            if entry:
+                journal.end(entry, returned, written)
+            for tensor in tensors_in(returned) if is_wanted and not written else ():
+                self._note_result(tensor, op, place, tensors)
+
+        return finish
+
+    def _begin(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        place: Place,
+        written: list[Tensor],
+        has_gradient: bool,
+    ) -> Entry | None:
+        """None for an op that a replay does not repeat. Its results are then given."""
+        kind, journal = traits(op), self.journal
+        if kind.name in _READING:
+            if (result := journal.result_of(args[0])) and result.entry.is_op:
+                self._read.append((args[0].detach(), result))
+            return None
+        for tensor in written if has_gradient else ():
+            if not tensor.requires_grad and not journal.can_follow_write(tensor):
+                journal.adopt(tensor, place)
+        is_repeatable = not (
+            "empty" in kind.name
+            or "c10d" in op.namespace
+            or (kind.is_random and (not has_gradient or kwargs.get("generator")))
+        )
+        if not is_repeatable or not all(map(journal.can_follow_write, written)):
+            for tensor in written:
+                journal.forget(tensor)
+            return None
+        entry = journal.begin(op, place, (args, kwargs))
+        if kind.is_random:
+            entry.random_states = RandomStates(tensors_in((args, kwargs))[0].device)
+        return entry
+
+    def _note_result(self, tensor: Tensor, op: Any, place: Place, inputs: list[Tensor]) -> None:
+        if not is_plain(tensor):
+            return
+        # In inference mode a cast arrives as an op that may return a view.
+        is_new = not op.is_view or (traits(op).name == "to" and tensor.dtype != inputs[0].dtype)
+        result = self.journal.result_of(tensor)
+        if is_new and tensor.dtype in NARROW:
+            self._origins[tensor.untyped_storage()] = place, self.journal.calls
+            if result:
+                result.entry.rounds = True
+        if result and 0 < tensor.numel() <= (_LARGEST_KEPT if self.updates else 1):
+            self._latest.append((tensor.detach(), result))

@@ -1,0 +1,171 @@
+"""Adds up what the examined updates of a run lose, and decides whether that is a fault."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace.naming import place_text
+from bf16cli.commands.trace.record import Phase, RemedyKind
+from bf16cli.commands.trace.sites import Site
+from bf16cli.commands.trace.watching.faults import Fault, Rank
+from bf16cli.commands.trace.watching.updates import Role, Update
+from bf16cli.dispatch.source import Place
+from bf16cli.dispatch.values import NARROW
+from bf16cli.formats.printing import rough
+from bf16cli.report.ids import Id
+from bf16cli.report.records import Finding
+from bf16cli.text import counted, percent
+
+
+def _kept(updates: Iterable[Update]) -> float | None:
+    pairs = [(update.size * update.wanted, update.kept) for update in updates]
+    return sum(size * kept for size, kept in pairs) / sum(s for s, _ in pairs) if pairs else None
+
+
+@dataclass
+class _Tally:
+    """Of one weight, one kind of an optimizer's state, or one line's running totals."""
+
+    site: Site
+    dtype: Any
+    size: int
+    # The sums of the wanted changes and of what arrived. An examination stands for all the model
+    # calls since the one before it, and `calls` is how many there had been at the last.
+    wanted: float = 0.0
+    arrived: float = 0.0
+    calls: int = 0
+    # What was kept at each examination.
+    history: list[float] = field(default_factory=list)
+    lost_factor: float | None = None
+    # The first step at which it lost an update or a decay.
+    first_step: int | None = None
+
+    @property
+    def kept(self) -> float:
+        return self.arrived / self.wanted
+
+    def add(self, updates: list[Update], step: int, calls: int) -> None:
+        kept, span = _kept(updates) or 0.0, max(calls - self.calls, 1)
+        wanted = span * sum(update.size * update.wanted for update in updates)
+        self.wanted, self.arrived = self.wanted + wanted, self.arrived + wanted * kept
+        self.calls = calls
+        self.history.append(kept)
+        self.lost_factor = next((u.lost_factor for u in updates if u.lost_factor), self.lost_factor)
+        if kept < thresholds.MIN_UPDATE_KEPT or self.lost_factor:
+            self.first_step = self.first_step or step
+
+
+def _arrived(tallies: Iterable[_Tally]) -> str:
+    pairs = [(tally.arrived, tally.wanted) for tally in tallies]
+    return percent(max(sum(a for a, _ in pairs) / sum(w for _, w in pairs), 0))
+
+
+class Stalls:
+    def __init__(self) -> None:
+        self._tallies: dict[Role, dict[str, _Tally]] = {role: {} for role in Role}
+
+    def add(
+        self, updates: Iterable[Update], step: int, calls: int, stepping_line: Place | None
+    ) -> float | None:
+        """Returns the fraction of the weights' updates that arrived, if any weight was updated."""
+        groups: dict[tuple[Role, str], list[Update]] = {}
+        for update in updates:
+            name = update.label.name or place_text(*(stepping_line or update.place))
+            groups.setdefault((update.label.role, name), []).append(update)
+        for (role, name), group in groups.items():
+            first = group[0]
+            op, place = ("step", stepping_line) if stepping_line else (first.op, first.place)
+            site = Site(op, "", *place, phase=Phase.UPDATE, is_outside=True)
+            tally = self._tallies[role].setdefault(name, _Tally(site, first.dtype, first.size))
+            tally.add(group, step, calls)
+        return _kept(u for (role, _), group in groups.items() if role is Role.WEIGHT for u in group)
+
+    def kept_by_weight(self) -> dict[str, float]:
+        return {name: tally.kept for name, tally in self._tallies[Role.WEIGHT].items()}
+
+    def faults(self, steps: int) -> Iterator[Fault]:
+        """`steps` is how many the run has made."""
+        weights = self._tallies[Role.WEIGHT]
+        if fault := lost_updates(weights) or lost_weight_decay(weights, steps):
+            yield fault
+        for name, tally in self._tallies[Role.STATE].items():
+            yield from stalled(f"The optimizer's {name}", tally, RemedyKind.F32_WEIGHTS)
+        for place, tally in self._tallies[Role.TOTAL].items():
+            # A change that is made once is no running sum.
+            if len(tally.history) > 1:
+                subject = f"The running sum or average at {place}"
+                yield from stalled(subject, tally, RemedyKind.F32_TOTAL)
+
+
+def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
+    typical = sum(t.wanted for t in weights.values()) / (sum(t.size for t in weights.values()) or 1)
+    losing = {
+        name: tally
+        for name, tally in weights.items()
+        if tally.kept < thresholds.MIN_UPDATE_KEPT
+        and tally.size >= thresholds.FEW_VALUES
+        and tally.wanted / tally.size >= thresholds.NEGLIGIBLE_UPDATE * typical
+    }
+    if not losing:
+        return None
+    name, worst = min(losing.items(), key=lambda item: item[1].kept)
+    which = f"all {len(weights):,} {NARROW[worst.dtype]} weights"
+    if len(losing) < len(weights) or len(weights) == 1:
+        others = f" and {counted(len(losing) - 1, 'other weight')}" * (len(losing) > 1)
+        which = f"{name}{others}, and {_arrived(weights.values())} over all {len(weights):,}"
+    message = (
+        f"Updates are lost: {_arrived(losing.values())} of the wanted change arrives in"
+        f" {which}. {_dropped(worst.dtype)}"
+    )
+    finding = Finding(Id.LOST_UPDATE, len(losing), message)
+    fault = Fault.at(worst.site, Rank.LOST_UPDATE, finding, RemedyKind.F32_WEIGHTS)
+    return fault.seen_at(min(tally.first_step or 1 for tally in losing.values()))
+
+
+def lost_weight_decay(weights: Mapping[str, _Tally], steps: int) -> Fault | None:
+    decayed = [tally for tally in weights.values() if tally.lost_factor]
+    if not decayed or not (factor := decayed[0].lost_factor):
+        return None
+    if (missing := 1 - factor**steps) < thresholds.MIN_LOST_WEIGHT_DECAY:
+        return None
+    message = (
+        f"The weight decay is lost in {counted(len(decayed), 'weight')}: a product with"
+        f" 1 - {rough(1 - factor)} rounds back to the same {NARROW[decayed[0].dtype]} value. At"
+        f" that rate, {counted(steps, 'step')} would have shrunk them by {percent(missing)}."
+    )
+    finding = Finding(Id.LOST_UPDATE, len(decayed), message)
+    fault = Fault.at(decayed[0].site, Rank.LOST_DECAY, finding, RemedyKind.F32_WEIGHTS)
+    return fault.seen_at(decayed[0].first_step)
+
+
+def _dropped(dtype: Any) -> str:
+    eps = torch.finfo(dtype).eps
+    return (
+        f"{NARROW[dtype]} drops a change of under half a ULP, which is {100 * eps / 4:.2g}% to"
+        f" {100 * eps / 2:.2g}% of a value."
+    )
+
+
+def stalled(subject: str, tally: _Tally, remedy: RemedyKind) -> Iterator[Fault]:
+    least, rank = thresholds.MIN_UPDATE_KEPT, Rank.RUNNING_SUM
+    if tally.kept < least:
+        message = f"{subject} stalls: {_arrived([tally])} of the wanted change arrives."
+        message += f" {_dropped(tally.dtype)}"
+    elif tally.size < thresholds.FEW_VALUES and max(tally.history[-2:]) < least:
+        # A sum takes all its early terms, and none once it has grown.
+        message = (
+            f"{subject} has stalled: its last examined terms were lost. {_dropped(tally.dtype)}"
+        )
+    elif tally.lost_factor:
+        rank = Rank.LOST_DECAY
+        message = (
+            f"{subject} never decays: a product with {tally.lost_factor:.6g} rounds back to the"
+            f" same {NARROW[tally.dtype]} value, so old terms are not forgotten."
+        )
+    else:
+        return
+    finding = Finding(Id.STALLED_SUM, 1, message)
+    yield Fault.at(tally.site, rank, finding, remedy).seen_at(tally.first_step)

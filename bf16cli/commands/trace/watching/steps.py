@@ -1,0 +1,78 @@
+"""Counts a run's steps, and keeps their losses."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from bf16cli.commands.trace.watching.outcome import Losses
+from bf16cli.dispatch.values import is_plain, tensors_in
+
+
+class StepCounter:
+    """Optimizers that step one after another, with no backward pass between them, make one step."""
+
+    def __init__(self) -> None:
+        self.count = self.skipped = self.passes = 0
+        # Whether there has been a backward pass since the last step.
+        self.is_open = False
+        # Whether a GradScaler has scaled a loss since the last step.
+        self.is_scaled = False
+        self._optimizers: set[int] = set()
+        self._is_skipped = False
+        self._unscaled: float | None = None
+        self._first: float | None = None
+        self._loss = self._last_pass = math.nan
+
+    @property
+    def current(self) -> int:
+        """The number of the step that a model call or a backward pass would be part of."""
+        return self.count + 1
+
+    @property
+    def losses(self) -> Losses:
+        return Losses(self._first, self._loss) if self.count else Losses()
+
+    @property
+    def passes_in_own_step(self) -> int | None:
+        """How many backward passes make a step, if the script updates its weights by itself."""
+        return max(self.passes // self.count, 1) if self._optimizers == {id(None)} else None
+
+    def note_scaled(self, loss: Any) -> None:
+        self.is_scaled, self._unscaled = True, _total(tensors_in(loss))
+
+    def add_pass(self, losses: list[Tensor]) -> float:
+        """Returns the loss as it was before any scaling."""
+        loss = _total(losses) if self._unscaled is None else self._unscaled
+        self._loss = loss + self._loss if self.is_open else loss
+        self._last_pass = loss
+        self.passes, self.is_open, self._unscaled = self.passes + 1, True, None
+        return loss
+
+    def number_for(self, optimizer: Any) -> int:
+        is_new = self.is_open or id(optimizer) in self._optimizers or not self.count
+        return self.count + is_new
+
+    def add_step(self, optimizer: Any, is_skipped: bool = False) -> None:
+        if (number := self.number_for(optimizer)) > self.count:
+            self._optimizers, self._is_skipped = set(), False
+        self._optimizers.add(id(optimizer))
+        self.skipped += is_skipped and not self._is_skipped
+        self._is_skipped |= is_skipped
+        self.count, self.is_open, self.is_scaled = number, False, False
+        if self._first is None:
+            self._first = self._loss
+
+    def skip_before_last_pass(self) -> None:
+        """For a script that scales its loss by itself, and has discarded the gradients."""
+        self.count, self.skipped, self._loss = self.count + 1, self.skipped + 1, self._last_pass
+
+    def end_in_nan(self) -> None:
+        """For a run that stops at a NaN, before the backward pass."""
+        self._loss = math.nan
+
+
+def _total(losses: list[Tensor]) -> float:
+    """A subclass's values, such as a DTensor's, might take a message to other ranks to read."""
+    plain = (loss.detach() for loss in losses if is_plain(loss) and loss.is_floating_point())
+    return sum(float(loss if loss.numel() == 1 else loss.float().sum()) for loss in plain)

@@ -1,0 +1,339 @@
+"""The main flow for a whole run. The hooks tell it of each event, and it hands the work out."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from traceback import walk_stack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16cli.commands.trace.record import Calls, Steps, TraceRecord, without_a_call
+from bf16cli.commands.trace.script.hooks import ModelCallHooks
+from bf16cli.commands.trace.script.step_hooks import StepHooks
+from bf16cli.commands.trace.watching import outside
+from bf16cli.commands.trace.watching.faults import Rank
+from bf16cli.commands.trace.watching.follower import Follower
+from bf16cli.commands.trace.watching.journal import outputs_of
+from bf16cli.commands.trace.watching.measurements import Measurements
+from bf16cli.commands.trace.watching.outcome import Outcome, WatchRequest
+from bf16cli.commands.trace.watching.past_call import PastCall
+from bf16cli.commands.trace.watching.quiet import progress_reporter, unnoticed
+from bf16cli.commands.trace.watching.spread import CallSpread
+from bf16cli.commands.trace.watching.steps import StepCounter
+from bf16cli.commands.trace.watching.survey import Survey, may_return_floats, not_finite_outputs
+from bf16cli.commands.trace.watching.training import Training
+from bf16cli.dispatch.originals import keeping_originals_of_casts
+from bf16cli.dispatch.source import source_line
+from bf16cli.dispatch.switches import shadowing_switches
+from bf16cli.dispatch.values import NARROW
+from bf16cli.errors import InputError
+
+# How many reasons for not examining something fit on the screen.
+_MAX_REASONS = 3
+_OTHER_REASONS = ("They have other reasons.",)
+
+
+def _reason(error: Exception) -> tuple[str, ...]:
+    if isinstance(error, InputError):
+        return tuple(error.args)
+    # If the fault is the script's, its own run is about to show it.
+    if os.environ.get("BF16_DEBUG"):
+        sys.excepthook(type(error), error, error.__traceback__)
+    return "It could not be traced.", f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+class Watcher:
+    """`on_event` is called after each event, with whether it has changed what was found."""
+
+    def __init__(
+        self,
+        request: WatchRequest,
+        on_event: Callable[[bool], None] = lambda is_news: None,
+        on_missed: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self._request, self._on_event, self._on_missed = request, on_event, on_missed
+        allows = request.max_error.allows if request.max_error else lambda metric, value: True
+        self._survey = Survey(request.dtype, request.metric, allows, progress_reporter)
+        self._follower = Follower(lambda error: self._note_failure("Some of the code", error))
+        self._steps, self._found, self._spread = StepCounter(), Measurements(), CallSpread()
+        self._training = Training(
+            self._follower, self._steps, self._found, self._guarded, self._examining
+        )
+        self._calls, self._seed, self._changes = 0, torch.initial_seed(), 0
+        self._refusals: dict[tuple[str, ...], list[int]] = {}
+        self._missed: list[str] = []
+        self._failures: set[tuple[str, ...]] = set()
+        # The optimizer that is stepping, and the device of the last model call.
+        self._optimizer: Any = None
+        self._device = "cpu"
+        self._is_in_call = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.enter_context(keeping_originals_of_casts())
+            undo.enter_context(ModelCallHooks(self).installed())
+            undo.enter_context(StepHooks(self).installed())
+            undo.callback(self._finish)
+            self._follower.turn(True)
+            yield
+
+    def outcome(self) -> Outcome:
+        steps, found = self._steps, self._found
+        record = self._survey.record(self._calls)
+        if record is None and (found.not_finite or found.faults(steps.count)):
+            record = without_a_call(NARROW.get(found.dtype, "its own format"), self._calls)
+        if record:
+            record = self._with_the_rest(record)
+        seen = record, self._calls, self._refusals, self._missed
+        return Outcome(*seen, steps.losses, self._seed, steps.passes_in_own_step)
+
+    def _with_the_rest(self, record: TraceRecord) -> TraceRecord:
+        steps, found = self._steps, self._found
+        counts = Steps(
+            steps.count, sum(n <= steps.count for n in found.examined_steps), steps.skipped
+        )
+        record = replace(
+            found.joined_to(record, steps.count),
+            steps=counts,
+            calls=Calls(self._calls, record.calls.examined),
+            is_whole_run=self._is_narrow and self._covers_the_rest,
+            is_spoiled=self._training.is_spoiled,
+        )
+        if not (steps.count or steps.passes):
+            record = replace(
+                record,
+                not_finite=record.not_finite and replace(record.not_finite, step=None),
+                culprit=record.culprit and replace(record.culprit, step=None),
+            )
+        return record
+
+    # What is followed
+
+    @property
+    def _is_narrow(self) -> bool:
+        return self._training.is_narrow or self._found.dtype is not None
+
+    @property
+    def _covers_the_rest(self) -> bool:
+        """Only the calls can be put in another format, and `call` asks about one alone."""
+        return self._request.call is None and not self._survey.changes_format
+
+    @property
+    def _follows_the_rest(self) -> bool:
+        is_own = self._follower.is_own_thread and not self._is_in_call
+        return is_own and self._covers_the_rest and not self._training.is_spoiled
+
+    def _is_due(self, call: PastCall) -> bool:
+        if self._request.call:
+            return call.number == self._request.call
+        # A limit is a claim about every call.
+        is_due = self._request.max_error is not None or self._spread.is_due(call)
+        return is_due and not self._training.is_spoiled
+
+    # Model calls
+
+    def is_call(self, model: Any, args: Any, kwargs: Any, method: Any) -> bool:
+        """This runs for unwanted calls too, so that `call=` does not change the calls' numbers."""
+        with suppress(Exception), self._follower.paused(), unnoticed():
+            return may_return_floats(model, args, kwargs, method)
+        # Examining it will say what is wrong.
+        return True
+
+    def on_call(
+        self, model: Any, args: Any, kwargs: Any, method: Any, run: Callable[[], Any]
+    ) -> Any:
+        follower, journal, entry = self._follower, self._follower.journal, None
+        self._leave_optimizer()
+        with follower.paused():
+            call = PastCall.now(self._calls + 1, model, args, kwargs, method)
+            self._device = call.device.type
+            self._end_interval(call.arguments)
+            self._calls += 1
+            if is_due := self._is_due(call):
+                self._examine(call, args, kwargs)
+            if follower.is_own_thread:
+                with self._guarded("A model call"):
+                    entry = journal.begin_call(call, source_line(walk_stack(sys._getframe())))
+            with self._in_call():
+                output = run()
+            with self._guarded("A model call"):
+                self._check_output(call, output, is_due)
+                if entry:
+                    journal.end_call(entry, output)
+                    follower.note_outputs(outputs_of(entry, output))
+        self._tell()
+        return output
+
+    @contextmanager
+    def _in_call(self) -> Iterator[None]:
+        """A backward pass or a step that a model makes itself is part of its call."""
+        self._is_in_call = True
+        try:
+            yield
+        finally:
+            self._is_in_call = False
+
+    def _examine(self, call: PastCall, args: Any, kwargs: Any) -> None:
+        rounded = {}
+        if self._follower.is_own_thread:
+            with self._examining("The code before a model call"):
+                rounded = outside.rounded_inputs(self._follower.journal, (args, kwargs))
+        try:
+            with unnoticed():
+                self._survey.step = self._steps.current
+                record = self._survey.examine(
+                    call.number, call.model, args, kwargs, call.method, rounded
+                )
+            self._spread.note_examined(call.model, record.ops if record else 0)
+            self._training.is_narrow |= record is not None and record.mode != "cast"
+        except Exception as error:
+            lines = _reason(error)
+            if lines not in self._refusals and len(self._refusals) >= _MAX_REASONS:
+                lines = _OTHER_REASONS
+            self._refusals.setdefault(lines, []).append(call.number)
+        self._on_event(True)
+
+    def _check_output(self, call: PastCall, output: Any, was_examined: bool) -> None:
+        is_wanted = self._request.call in (None, call.number) and not self._training.is_spoiled
+        if not is_wanted or not (tensors := not_finite_outputs(output)):
+            return
+        is_known = self._survey.has_not_finite_fault or self._found.has_not_finite_fault
+        if not (was_examined or is_known):
+            with call.drawing_as_then():
+                self._examine(call, *call.arguments)
+        self._survey.step = self._steps.current
+        self._survey.note_not_finite_output(call.number, call.model, tensors)
+        self._steps.end_in_nan()
+        self._on_event(True)
+
+    def _end_interval(self, arguments: Any = ()) -> None:
+        """Judges the code since the last model call. `arguments` are those of the next, if any."""
+        if not self._follows_the_rest:
+            if self._follower.is_own_thread:
+                self._follower.drop_interval()
+            return
+        journal, found, step = self._follower.journal, self._found, self._steps.current
+        is_examined, values = self._follower.updates is not None, self._follower.take_values()
+        with self._guarded("The code between model calls"):
+            # A NaN that is passed to a model counts for that call.
+            self._look_for_not_finite(outside.values_among(journal, arguments), self._calls + 1)
+            self._look_for_not_finite(values, self._calls)
+            if is_examined and values and not (found.has(Rank.OUTSIDE_CODE) or found.not_finite):
+                with self._examining("The code between model calls"):
+                    found.add_fault(outside.judge_values(journal, values), step)
+            self._training.end_interval()
+
+    def _look_for_not_finite(self, values: list[outside.Value], call: int) -> None:
+        bad = [value for value in values if outside.is_not_finite(value[0])]
+        if bad and not (self._found.has_not_finite_fault or self._survey.has_not_finite_fault):
+            with self._examining("The code between model calls"):
+                if origin := outside.origin_among(self._follower.journal, bad):
+                    self._found.add_not_finite(origin, self._steps.current, call)
+                    self._steps.end_in_nan()
+
+    # Backward passes and steps
+
+    def on_scale(self, loss: Any) -> None:
+        with self._follower.paused(), self._guarded("A scaled loss"):
+            self._steps.note_scaled(loss)
+
+    def on_grad(self, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if not self._follows_the_rest:
+            return run()
+        journal, entry = self._follower.journal, None
+        with self._follower.paused():
+            with self._guarded("A call of autograd.grad"):
+                place = source_line(walk_stack(sys._getframe()))
+                entry = journal.begin(torch.autograd.grad, place, (args, kwargs))
+            gradients = run()
+            if entry:
+                journal.end_call(entry, gradients)
+        return gradients
+
+    def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
+        with self._follower.paused():
+            if not self._follows_the_rest:
+                run()
+                self._steps.add_pass(losses)
+                if not self._follower.is_own_thread:
+                    self.missed("A backward pass ran in another thread, and was not examined.")
+                return
+            self._training.run_backward(losses, seeds, run)
+        # After a closure's backward pass come the optimizer's own ops.
+        self._enter_optimizer()
+        self._tell()
+
+    def before_step(self, optimizer: Any, has_closure: bool) -> None:
+        if self._follower.is_own_thread and not self._is_in_call:
+            self._optimizer = optimizer
+            if not has_closure:
+                self._enter_optimizer()
+
+    def after_step(self, optimizer: Any, is_skipped: bool) -> None:
+        with self._follower.paused():
+            self._steps.add_step(optimizer, is_skipped)
+            if self._follows_the_rest:
+                with self._guarded(f"The update of step {self._steps.count:,}"):
+                    self._training.end_step(optimizer, is_skipped)
+        self._leave_optimizer()
+        self._optimizer = None
+        self._tell()
+
+    def _enter_optimizer(self) -> None:
+        follower = self._follower
+        if self._optimizer is None or follower.is_in_optimizer:
+            return
+        follower.turn(False)
+        if self._follows_the_rest:
+            with self._guarded("An update"):
+                self._training.begin_update(self._optimizer)
+        follower.is_in_optimizer = True
+        follower.turn(follower.updates is not None)
+
+    def _leave_optimizer(self) -> None:
+        follower = self._follower
+        if follower.is_in_optimizer and follower.is_own_thread:
+            follower.is_in_optimizer = False
+            follower.turn(True)
+
+    def _finish(self) -> None:
+        self._follower.turn(False)
+        self._end_interval()
+        self._training.confirm_overflow()
+        self._on_event(True)
+
+    # What could not be done
+
+    def missed(self, message: str) -> None:
+        if message not in self._missed:
+            self._missed.append(message)
+            self._on_missed(message)
+
+    def _note_failure(self, what: str, error: Exception) -> None:
+        lines = _reason(error)
+        is_new = lines not in self._failures and lines not in self._refusals
+        if is_new and len(self._failures) < _MAX_REASONS:
+            self._failures.add(lines)
+            self.missed(f"{what} was not examined. {' '.join(lines)}")
+
+    @contextmanager
+    def _guarded(self, what: str) -> Iterator[None]:
+        """No error of our own may reach the script."""
+        try:
+            yield
+        except Exception as error:
+            self._note_failure(what, error)
+
+    @contextmanager
+    def _examining(self, what: str) -> Iterator[None]:
+        with self._guarded(what), unnoticed(), shadowing_switches(self._device):
+            yield
+
+    def _tell(self) -> None:
+        changes, self._changes = self._changes, self._found.changes
+        self._on_event(changes != self._changes)
