@@ -15,7 +15,7 @@ from bf16cli.errors import InputError
 from bf16cli.files.dequantising import refuse_unscaled, weights_of
 from bf16cli.files.request import ReadOptions, ReadRequest, refuse_empty
 from bf16cli.files.trees import Children, leaves, refuse_deep_nesting
-from bf16cli.tensors.adapters import as_tensor
+from bf16cli.tensors.adapters import as_tensor, is_mlx_array
 from bf16cli.tensors.tensor import Source, Tensor, may_be_bits, only_tensor, opaque
 from bf16cli.tensors.views import in_memory
 
@@ -38,7 +38,8 @@ def _is_data(given: object, depth: int = 0) -> bool:
         refuse_deep_nesting(depth, "An input")
         are_numbers = set(map(type, given)) <= {int, float, bool}
         return are_numbers or all(_is_data(part, depth + 1) for part in given)
-    return isinstance(given, Number | PathLike) or hasattr(type(given), "__array__")
+    is_array = hasattr(type(given), "__array__") or is_mlx_array(given)
+    return is_array or isinstance(given, Number | PathLike)
 
 
 def _attributes(given: object) -> Mapping[str, object] | None:

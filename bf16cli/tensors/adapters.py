@@ -1,4 +1,4 @@
-"""Tensors from what Python code holds: arrays of NumPy, PyTorch or JAX, numbers and lists."""
+"""Tensors from what Python code holds: numbers, lists, and arrays of the frameworks."""
 
 import sys
 from dataclasses import replace
@@ -8,10 +8,9 @@ import numpy as np
 
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.elements import E2M1
+from bf16cli.formats.elements import BF16, E2M1
 from bf16cli.tensors.packing import unpacked
-from bf16cli.tensors.storage import deferred
-from bf16cli.tensors.tensor import Element, Tensor, element_named, unreadable
+from bf16cli.tensors.tensor import Element, Tensor, element_named, element_of, unreadable
 from bf16cli.tensors.views import in_memory
 
 
@@ -29,8 +28,39 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_mlx_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("mlx.core"), "array", ()))
+
+
+def _from_mlx(name: str, given: Any) -> Tensor:
+    """NumPy can read every dtype of MLX but bf16, whose bits it can read as integers."""
+    mlx = sys.modules["mlx.core"]
+    if given.dtype != mlx.bfloat16:
+        return replace(as_tensor(name, np.asarray(given)), lacks_bf16=False)
+    bits = np.asarray(given.reshape(-1).view(mlx.uint16)).reshape(given.shape)
+    return in_memory(name, bits, element_of(BF16))
+
+
+def _from_wrapper(name: str, given: Any) -> Tensor:
+    """A subclass that keeps its elements in other tensors, as DTensor and torchao's do."""
+    if not hasattr(given, "full_tensor"):
+        kind = f"a {type(given).__name__}, which holds no elements of its own"
+        advice = "Give a plain tensor. If it is quantised, its dequantize() returns one."
+    elif given.device_mesh.size() == 1 or all(part.is_replicate() for part in given.placements):
+        return from_torch(name, given.to_local())
+    else:
+        # To gather it here would hang, unless every rank happened to make this same call.
+        kind = "a DTensor of which this rank holds only a part"
+        advice = "Call its full_tensor() on every rank and give the result, or give its to_local()."
+    why = f"{name} is {kind}. {advice}"
+    return unreadable(name, name, tuple(given.shape), type(given).__name__, why)
+
+
 def from_torch(name: str, given: Any) -> Tensor:
     torch, dtype = sys.modules["torch"], str(given.dtype).removeprefix("torch.")
+    if hasattr(given, "wait") and hasattr(given, "elem"):
+        # The result of a collective operation, such as full_tensor(), which may not have arrived.
+        return from_torch(name, given.wait())
     is_lazy = torch.nn.parameter.is_lazy(given)
     shape = () if is_lazy or given.is_nested else tuple(given.shape)
     kinds = {
@@ -43,27 +73,23 @@ def from_torch(name: str, given: Any) -> Tensor:
     if kind := next((kind for kind, applies in kinds.items() if applies), None):
         why = f"{name} is {kind}, which bf16 cannot read. Give a dense tensor."
         return unreadable(name, name, shape, kind.split(",")[0].split()[-1], why)
+    if hasattr(given, "__tensor_flatten__"):
+        return _from_wrapper(name, given)
     if dtype == "float4_e2m1fn_x2" and shape:
         return unpacked(from_torch(name, given.view(torch.uint8)), E2M1)
     element = element_named(dtype)
     if element is None:
         return _not_numbers(name, shape, dtype)
-
-    def on_the_cpu() -> Tensor:
-        # NumPy has no bf16, but integers of the same size share their memory and strides.
-        integers = getattr(torch, f"int{8 * given.itemsize}")
-        try:
-            return in_memory(
-                name, given.detach().cpu().resolve_neg().view(integers).numpy(), element
-            )
-        except (RuntimeError, TypeError) as error:
-            raise InputError(f"{name} does not give its elements: {error}") from None
-
-    if given.device.type == "cpu":
-        return on_the_cpu()
-
-    # A tensor on a device is copied only if it is read.
-    return Tensor(name, name, shape, element, deferred(lambda: on_the_cpu().read))
+    # NumPy has no bf16, but integers of the same size share their memory and strides.
+    integers = getattr(torch, f"int{8 * given.itemsize}")
+    try:
+        # A tensor on a device is copied now, and not by the worker that first reads it. A stream
+        # belongs to a thread, so only a copy in this one waits for the kernel under test.
+        return in_memory(name, given.detach().cpu().resolve_neg().view(integers).numpy(), element)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"{name} does not give its elements: {error} Give a plain, dense tensor."
+        ) from None
 
 
 def _as_array(name: str, given: object) -> Array:
@@ -76,6 +102,13 @@ def _as_array(name: str, given: object) -> Array:
 
 
 def as_tensor(name: str, given: object) -> Tensor:
+    if isinstance(given, list | tuple) and given and is_mlx_array(given[0]):
+        try:
+            given = sys.modules["mlx.core"].stack(list(given))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{name} holds arrays that do not stack: {error}") from None
+    if is_mlx_array(given):
+        return _from_mlx(name, given)
     if is_torch_tensor(given):
         return from_torch(name, given)
     if isinstance(given, list | tuple) and given and is_torch_tensor(given[0]):
