@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bf16cli.commands.check import findings as check_findings
-from bf16cli.commands.check import input_casts, remarks, rounded_constants
+from bf16cli.commands.check import input_casts, known_behaviours, remarks, rounded_constants
 from bf16cli.commands.check.faults.contraction import (
     attention_keys,
     attention_softmax,
@@ -34,6 +34,7 @@ from bf16cli.commands.trace import findings as trace_findings
 from bf16cli.commands.trace.attribution import causes
 from bf16cli.commands.trace.watching import accumulation, not_finite, outcome, stalls
 from bf16cli.reference import tensor
+from bf16cli.reference.formula.computation import FormulaComputation
 from bf16cli.report.ids import Id
 from bf16cli.stats import already_rounded, bad_scales
 
@@ -68,6 +69,13 @@ USES: dict[Id, list[Use]] = {
     ],
     Id.AMPLIFIED_ROUNDING: [
         Use(TRACE, "A later op makes one rounding many times larger.", [causes.amplified_rounding])
+    ],
+    Id.APPROXIMATE_FUNCTION: [
+        Use(
+            CHECK,
+            "The kernel uses a GPU's approximate f32 tanh or log. It fails only in an f32 output.",
+            [FormulaComputation.behaviours, known_behaviours._Search._with_approximation_named],
+        )
     ],
     Id.ASSUMED_ARCHITECTURE: [
         Use(
@@ -303,6 +311,13 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "An attention pairs its query heads with the wrong key heads.",
             [attention_keys.gqa_mapping],
+        )
+    ],
+    Id.HIDDEN_SCALE: [
+        Use(
+            CHECK,
+            "Wide inputs are fp8 values times a scale, and are judged so.",
+            [remarks._guessed],
         )
     ],
     Id.INACCURATE_OP: [
@@ -641,7 +656,7 @@ USES: dict[Id, list[Use]] = {
     Id.SHORT_ACCUMULATOR: [
         Use(
             CHECK,
-            "The kernel keeps its partial sums in 9 to 16 bits.",
+            "The kernel keeps its partial sums in 9 to 16 bits. That passes for fp8 tensor cores.",
             [precision.short_accumulator, matmul.short_accumulator],
         )
     ],
@@ -746,7 +761,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             CHECK_COMPARE,
             "No fault model predicts the mismatches.",
-            [check_findings.unexplained, check_findings.may_be_rounding],
+            [check_findings.unexplained, check_findings.may_be_rounding, known_behaviours._Search],
         ),
         Use(
             TRACE,

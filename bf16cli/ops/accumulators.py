@@ -192,6 +192,35 @@ class _NarrowRunningSum:
         return Stall(rows.size, first_row + row, column, float(values[row]), float(self._lost[row]))
 
 
+class _NarrowScan:
+    """A running sum as PyTorch's CUDA kernel takes it, with every addition rounded to the format.
+
+    Each block begins with the sum so far, and is scanned by Sklansky's tree: at each level, the
+    upper half of a group adds the last sum of its lower half.
+    """
+
+    def __init__(self, fmt: Format, block: int) -> None:
+        self._fmt, self._block = fmt, block
+        self._partial: Array = np.zeros((1, 1), np.float32)
+
+    def add(self, piece: Array, start: int) -> None:
+        rows, length = piece.shape
+        sums = np.pad(round_array(piece, self._fmt), ((0, 0), (0, -length % self._block)))
+        so_far = self._partial[:, -1]
+        for first in range(0, length, self._block):
+            block = sums[:, first : first + self._block]
+            block[:, 0] = round_array(block[:, 0] + so_far, self._fmt)
+            for level in range(self._block.bit_length() - 1):
+                halves = block.reshape(rows, -1, 2, 1 << level)
+                halves[:, :, 1] = round_array(halves[:, :, 1] + halves[:, :, 0, -1:], self._fmt)
+            so_far = block[:, -1]
+        self._partial = sums[:, :length]
+
+    def result(self) -> Array:
+        """The partial sums of the last piece."""
+        return self._partial
+
+
 class Totals:
     """Gives the steps that need whole rows their values, on one block of rows."""
 
@@ -205,6 +234,10 @@ class Totals:
         function, policy = step.total.function, step.total.policy
         if function == "amax":
             return _Pairwise(np.maximum)
+        if policy.accumulator and policy.scan_block and function == "cumsum":
+            return self._running.setdefault(
+                step, _NarrowScan(policy.accumulator, policy.scan_block)
+            )
         if policy.accumulator:
             stream = _STREAM + 2 * step.total.number
             narrow = _NarrowRunningSum(policy.accumulator, policy.rounding, stream, self._is_large)

@@ -119,6 +119,7 @@ ACTIVATIONS = (
                 "e = exp(alpha*x); x*(e/(1 + e))",
             ),
             in_f32=("x/(1 + exp(-alpha*x))",),
+            on_gpu=("0.5*x*(1 + tanh(0.5*alpha*x))",),
             jax=("x*(1/(1 + exp(-alpha*x)))",),
             mlx=("u = alpha*x; s = 1/(1 + exp(abs(u))); x*where(u < 0, s, 1 - s)",),
         ),
@@ -126,6 +127,7 @@ ACTIVATIONS = (
             "s = logistic(alpha*x); g*(s + x*alpha*s*(1 - s))",
             "u = alpha*finite(x); g*logistic(u)*(1 + u*logistic(-u))",
             in_f32=("s = logistic(alpha*x); g*s*(1 + alpha*x*(1 - s))",),
+            on_gpu=("s = 0.5*(1 + tanh(0.5*alpha*x)); g*s*(1 + alpha*x*(1 - s))",),
             # Autograd of x*sigmoid(alpha*x), which is how quick_gelu is written.
             pytorch=(
                 "s = store(logistic(store(alpha*x)));"
@@ -155,6 +157,7 @@ ACTIVATIONS = (
                 "u = alpha*x; (u + log1p(exp(-u)))/alpha",
                 "u = alpha*x; where(u < 20, log(1 + exp(u)), u)/alpha",
             ),
+            on_gpu=("u = alpha*x; where(u < 20, log(1 + exp(u)), u)/alpha",),
             jax=("u = alpha*x; (max(u, 0) + log1p(exp(-abs(u))))/alpha",),
         ),
         backward=Forms(
@@ -193,6 +196,7 @@ ACTIVATIONS = (
         forward=Forms(
             "1/(1 + exp(-x))",
             textbook=("exp(x)/(1 + exp(x))", "0.5*(1 + tanh(0.5*x))"),
+            on_gpu=("0.5*(1 + tanh(0.5*x))",),
             jax=("1/(1 + exp(-x))",),
             mlx=("s = 1/(1 + exp(abs(x))); where(x < 0, s, 1 - s)",),
         ),
@@ -203,6 +207,7 @@ ACTIVATIONS = (
                 "g*exp(-x)/square(1 + exp(-x))",
                 "g*exp(x)/square(1 + exp(x))",
             ),
+            on_gpu=("s = 0.5*(1 + tanh(0.5*x)); g*s*(1 - s)",),
             pytorch=("s = logistic(x); g*(1 - s)*s",),
             jax=("s = 1/(1 + exp(-x)); g*(s*(1 - s))",),
         ),

@@ -45,8 +45,26 @@ def _input_bounds(values: Array, uncertainty: float, policy: Policy) -> Array:
     )
 
 
-def _inexactly(function: str, rounding_model: RoundingModel, *operands: Array) -> Array:
+def _approximation_error(function: str, result: Array) -> Array | float:
+    """What a GPU's special-function unit errs beyond any f32 function.
+
+    Its ex2 and rcp are within what is allowed to every exp and every division.
+    """
+    if function == "log":
+        return thresholds.APPROXIMATE_LOG_ERROR
+    if function != "tanh":
+        return 0.0
+    least, most = (
+        pick(np.abs(result["low"]), np.abs(result["high"])) for pick in (np.fmin, np.fmax)
+    )
+    near_one = thresholds.APPROXIMATE_TANH_TAIL * np.sqrt(1 - least**2)
+    error: Array = thresholds.APPROXIMATE_TANH_ERROR * np.fmin(most, near_one)
+    return error
+
+
+def _inexactly(function: str, policy: Policy, *operands: Array) -> Array:
     """The bounds of one operation in f32, with its own error."""
+    rounding_model = policy.rounding_model
     has_f32_range = rounding_model >= RoundingModel.RANGE
     if function == "exp":
         operands = (bounds.widened(operands[0], thresholds.EXP_ARGUMENT_ROUNDINGS * UNIT),)
@@ -64,6 +82,8 @@ def _inexactly(function: str, rounding_model: RoundingModel, *operands: Array) -
         elif function == "exp" and has_f32_range:
             # A subnormal result may be one ULP off, which a later factor can magnify.
             absolute = _SMALLEST_F32 * (result["low"] > _SMALLEST_F32)
+        elif policy.approximates and has_f32_range:
+            absolute = _approximation_error(function, result)
         result = bounds.widened(result, relative, absolute)
     flushes = rounding_model >= RoundingModel.FLUSH
     return bounds.within_f32(result, flushes) if has_f32_range else result
@@ -81,7 +101,7 @@ def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
 
 
 def _in_blocks(epsilon: float, total: Array, squares: Array) -> Array:
-    """The bounds of a sum that JAX adds up in the format, given those of the f32 sum."""
+    """The bounds of a sum that is added up in a tree in a narrow format, from the f32 sum's."""
     norm = np.sqrt(np.nan_to_num(squares))
     relative = thresholds.BLOCK_SUM_EPSILONS_OF_TOTAL * epsilon
     return bounds.widened(total, relative, thresholds.BLOCK_SUM_EPSILONS_OF_NORM * epsilon * norm)
@@ -177,9 +197,7 @@ class BoundsCompiler:
             operands = [self._step(arg, rounds) for arg in node.args]
             if PRIMITIVES[function].is_exact or function in _EXACT:
                 return computed(partial(bounds.applied, function), *operands, cost=5)
-            step = computed(
-                partial(_inexactly, function, policy.rounding_model), *operands, cost=20
-            )
+            step = computed(partial(_inexactly, function, policy), *operands, cost=20)
         else:
             step = self._call(node, rounds)
         narrow = partial(bounds.perhaps_rounded, fmt=policy.fmt, may_overflow=function not in _SUMS)
@@ -238,6 +256,8 @@ class BoundsCompiler:
         rounding_model = self._policy.rounding_model
         if function == "block_sum" and rounding_model >= RoundingModel.STEPS:
             total = computed(partial(_in_blocks, self._policy.fmt.epsilon), total, squares)
+        elif (narrow := self._policy.tree_accumulator) and rounding_model >= RoundingModel.STORES:
+            total = computed(partial(_in_blocks, narrow.epsilon), total, squares)
         in_range = partial(bounds.within_f32, flushes=rounding_model >= RoundingModel.FLUSH)
         return computed(in_range, total) if rounding_model >= RoundingModel.RANGE else total
 

@@ -134,6 +134,18 @@ class Call:
         return [root, *map(self.node, self.forms.in_f32)]
 
     @property
+    def on_gpu(self) -> Node | None:
+        """As a GPU kernel computes it with an approximate tanh or log, if it can use either."""
+        if self.is_formula:
+            # An op is written out once for its own form, and again for the ops in that.
+            root = self.formula.root
+            for _ in range(2):
+                root = chains.written_out(root, lambda forms: forms.on_gpu or (forms.usual,))
+        else:
+            root = self.node((self.forms.usual, *self.forms.on_gpu)[-1])
+        return root if any(node.function in ("tanh", "log") for node in walk(root)) else None
+
+    @property
     def narrow(self) -> list[NarrowForm]:
         if self.is_formula or (self.scalars and self.op.family is Family.ARITHMETIC):
             literals = {name(scalar): literal(value) for scalar, value in self.scalars.items()}

@@ -55,6 +55,11 @@ class Policy:
     last_rounding: Rounding | None = None
     # The format of a narrow accumulator. None is the policy's own type.
     accumulator: Format | None = None
+    # A running sum in that accumulator is a tree on each block of this length. None is a loop.
+    scan_block: int | None = None
+    # These two widen the bounds: for a GPU's tanh and log, and for sums in a tree in this format.
+    approximates: bool = False
+    tree_accumulator: Format | None = None
 
     @property
     def dtype(self) -> type[np.floating]:

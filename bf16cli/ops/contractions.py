@@ -19,7 +19,10 @@ ATTENTION = Op(
     system="PyTorch",
 )
 CONTRACTIONS = {op.name: op for op in (MATMUL, ATTENTION)}
-OPTIONS = {"matmul": ("bias", "transpose_b"), "attention": ("causal", "scale", "mask")}
+OPTIONS = {
+    "matmul": ("bias", "transpose_b", "scale_a", "scale_b"),
+    "attention": ("causal", "scale", "mask"),
+}
 
 
 def find_contraction(name: object) -> Op | None:

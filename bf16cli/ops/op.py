@@ -90,6 +90,8 @@ class Forms:
     mlx: tuple[str, ...] = ()
     # Forms that take another value at a kink, a NaN or an infinity, as some framework does.
     conventions: tuple[str, ...] = ()
+    # Forms that GPU kernels take to use their approximate tanh or log, where the others have none.
+    on_gpu: tuple[str, ...] = ()
     # The fault models of `check` try these two. Unstable forms, which cancel or overflow:
     textbook: tuple[str, ...] = ()
     # And the op's own known bugs, by the id of the cause.

@@ -14,6 +14,17 @@ EXP_ARGUMENT_ROUNDINGS: float = 2
 # The error of a quotient, which may be a rounded product with a rounded reciprocal.
 DIVISION_ROUNDINGS: float = 2
 
+# --- A GPU's approximate functions ---
+
+# The relative error of tanh.approx.f32. The ptxv project measured 134 ULP on a GB300, which is
+# 1.1e-5 where it occurs. PTX promises only 2^-11, but that is a ULP of f16 and would hide faults.
+APPROXIMATE_TANH_ERROR: float = 2.0**-16
+# Toward 1 the error falls, to under this many times the above times sqrt(1 - tanh^2). The GB300
+# needs up to half of that. So a kernel that cuts off the tail of a sigmoid still fails.
+APPROXIMATE_TANH_TAIL: float = 10
+# The absolute error of __logf between 0.5 and 2, as CUDA's programming guide states it.
+APPROXIMATE_LOG_ERROR: float = 2.0**-21.41
+
 # --- A sum of n terms in f32, whose errors add at random and so grow with sqrt(n) ---
 
 # Each addition errs in proportion to its partial sum. If the terms have one sign, the partial sums

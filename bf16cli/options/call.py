@@ -76,6 +76,8 @@ class CallSettings(Settings):
     accumulate: Format | None = None
     steps: bool = False
     transpose_b: bool = False
+    scale_a: Data = None
+    scale_b: Data = None
     causal: bool = False
     scale: float | None = None
     mask: Data = None
@@ -95,5 +97,7 @@ class CallSettings(Settings):
             "weight": self.weight,
             "pos_weight": self.pos_weight,
             "mask": self.mask,
+            "scale_a": self.scale_a,
+            "scale_b": self.scale_b,
         }
         return {name: value for name, value in values.items() if value is not None}

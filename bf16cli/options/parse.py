@@ -142,7 +142,10 @@ def _causes(name: str, value: Any, about: About) -> frozenset[str]:
     causes = frozenset(str(word).strip().lower() for word in words)
     for cause in sorted(causes.difference(about.causes)):
         choices = ", ".join(about.causes)
-        raise InputError(f"`{name}` cannot be {quoted(cause)} here. Choose from {choices}.")
+        raise InputError(
+            f"`{name}` cannot be {quoted(cause)}: this command knows no kernel that does that on"
+            f" purpose. Choose from {choices}."
+        )
     return causes
 
 

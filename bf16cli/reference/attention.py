@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format
+from bf16cli.formats.elements import BF16, F16, F32, TF32, FloatFormat, Format
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
 from bf16cli.reference import bound_thresholds
@@ -141,6 +141,8 @@ class Attention(Contraction[QueryBlock]):
     name = "attention"
     scale: float
     is_causal: bool
+    # The format that V had before it was scaled, if it is known to have had one.
+    stored_v: Format | None = None
 
     @property
     def parameters(self) -> dict[str, float]:
@@ -175,8 +177,13 @@ class Attention(Contraction[QueryBlock]):
 
     def weights_format(self, fmt: Format) -> Format:
         """The format that a kernel may cast the weights to: that of V, which they multiply."""
-        own = self.given["v"].narrow_format
+        own = self.stored_v or self.given["v"].narrow_format
         return own if isinstance(own, FloatFormat) else fmt
+
+    def _cast_error(self, fmt: Format) -> float:
+        """The largest relative error of that cast. Tensor cores truncate to tf32."""
+        narrow = self.weights_format(fmt)
+        return narrow.epsilon if narrow is TF32 else narrow.epsilon / 2
 
     def _weight_errors(self, query_block: QueryBlock, weights: Array, fmt: Format) -> Array:
         """The most that each weight may err, by the f32 noise of its score and by its cast."""
@@ -190,7 +197,7 @@ class Attention(Contraction[QueryBlock]):
         )
         errors: Array = (factor * q) @ k.mT
         of_top_score = bound_thresholds.TOP_SCORE_SHARE * errors.max(axis=2, keepdims=True)
-        errors += bound_thresholds.EXP_ROUNDINGS * UNIT + narrow.epsilon / 2 + of_top_score
+        errors += bound_thresholds.EXP_ROUNDINGS * UNIT + self._cast_error(fmt) + of_top_score
         if query_block.mask is not None:
             mask_sizes = np.abs(query_block.mask).clip(max=1 / UNIT)
             errors += bound_thresholds.MASK_ROUNDINGS * UNIT * mask_sizes
@@ -215,7 +222,7 @@ class Attention(Contraction[QueryBlock]):
         # The squares of tiny errors underflow, and then their sum must decide.
         norm += math.sqrt(self.depth * F32.min_normal)
         # Weights that are nearly equal round the same way.
-        common = self.weights_format(fmt).epsilon / 2 * size
+        common = self._cast_error(fmt) * size
         of_weights = np.minimum(
             bound_thresholds.WEIGHT_ERROR_NORMS * norm + common,
             bound_thresholds.WEIGHT_ERROR_SUMS * summed,

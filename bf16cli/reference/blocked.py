@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field, replace
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import Format
 from bf16cli.ops.op import Compute
-from bf16cli.reference.method import Method
+from bf16cli.reference.method import Method, Replay
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Subject
 from bf16cli.tensors.tensor import Span, Tensor, spans
 from bf16cli.tensors.views import broadcast
@@ -52,6 +53,16 @@ class BoundedResult(NamedTuple):
     error_bound: Array
     # What some framework gives instead, such as for a query that sees no key.
     conventional: Array
+
+
+class KnownKernel(NamedTuple):
+    """One variant of a way in which kernels give up precision."""
+
+    id: Id
+    description: str
+    # Gives its results for a piece, before they are rounded to the output's format.
+    run: Callable[[Any], Array]
+    replay: Replay = Replay.NEARLY
 
 
 class Costs(NamedTuple):
@@ -140,8 +151,8 @@ class Contraction(ABC, Generic[Piece]):
 
     @property
     def data(self) -> dict[str, Tensor]:
-        """The inputs without the mask, which is exact by nature and may well hold -inf."""
-        return {name: tensor for name, tensor in self.given.items() if name != "mask"}
+        """The inputs without the mask, which may well hold -inf, and without any scales."""
+        return {name: t for name, t in self.given.items() if name in (*self.summed_axes, "bias")}
 
     def nonfinite_inputs(self) -> int:
         chunks = (chunk for tensor in self.data.values() for chunk in tensor.chunks())

@@ -6,7 +6,7 @@ to find out what a kernel really computes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -14,8 +14,9 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.ops.op import Op
-from bf16cli.reference.method import Method
+from bf16cli.reference.method import Method, Replay
 from bf16cli.reference.results import Results
+from bf16cli.report.ids import Id
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, Tensor
@@ -35,6 +36,20 @@ class CastChoices(NamedTuple):
     others: list[tuple[str, ...]]
     # Whether kernels usually make the first choice, so that another needs clear evidence.
     is_first_usual: bool
+
+
+class Behaviour(NamedTuple):
+    """One variant of a known way to give up precision, such as a sum that is split in four."""
+
+    id: Id
+    description: str
+    # The computation of a kernel that has it.
+    computation: "Computation"
+    replay: Replay
+    # The cause that its reference reports for the errors that it accounts for.
+    reported_as: Id = Id.F32_FORMULA
+    # A kernel that does not have it, but whose errors fit that error bound too.
+    look_alike: "Computation | None" = None
 
 
 class SumsOfProducts(NamedTuple):
@@ -160,6 +175,34 @@ class Computation(ABC):
 
     def with_wide_constants(self) -> Self | None:
         """With an error bound that allows for no rounded constant, if its own allows for some."""
+        return None
+
+    def with_scales_taken_out(self) -> Self | None:
+        """For a kernel that took fp8 inputs, if the wide ones are such values times a scale."""
+        return None
+
+    @property
+    def has_hidden_scales(self) -> bool:
+        """Whether it is a result of `with_scales_taken_out`."""
+        return False
+
+    # The known behaviours that its kernels may have.
+
+    @property
+    @abstractmethod
+    def unavoidable(self) -> Set[Id]:
+        """Those that a GPU cannot avoid for such inputs and such an output."""
+
+    @abstractmethod
+    def behaviours(self, ids: Set[Id]) -> Iterator[Behaviour]:
+        """Every variant of those with these ids."""
+
+    @abstractmethod
+    def replays_at(self, variants: Sequence[Self], positions: Array) -> list[Array]:
+        """The results of the computations of some of its repeatable behaviours."""
+
+    def noise_at(self, positions: Array) -> Array | None:
+        """How far a kernel may be from a replay of it. None if a replay gives every bit."""
         return None
 
     # How kernels cast its inputs. These are asked of the result of `for_output`.

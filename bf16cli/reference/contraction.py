@@ -3,8 +3,9 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, Generic
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -21,15 +22,17 @@ from bf16cli.reference.base import (
     ReferenceSample,
     Sampling,
 )
-from bf16cli.reference.blocked import BoundedResult, Contraction, Piece, replayed
+from bf16cli.reference.blocked import BoundedResult, Contraction, KnownKernel, Piece, replayed
 from bf16cli.reference.matmul import Matmul, Terms
-from bf16cli.reference.method import Method
+from bf16cli.reference.method import Method, Replay
 from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import Span, spans
 
 # The size of the random sample that stands for the whole output, as in its effective bits.
 RANDOM_SAMPLE_SIZE = 8192
+# How many results are replayed to measure a known kernel's errors, and to probe a band's failures.
+_MEASURED_RESULTS, _FIRST_REPLAYED = 2048, 64
 
 
 class ContractionSample(ReferenceSample, Generic[Piece]):
@@ -38,6 +41,8 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
     ) -> None:
         self.reference, self.positions, self.bounded = reference, positions, bounded
         self.contraction: Contraction[Piece] = reference.contraction
+        # How far a behaviour that the kernel is known to have has moved each reference.
+        self.offsets = np.zeros(positions.size)
 
     @property
     def exact(self) -> Array:
@@ -54,7 +59,8 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
 
     def run(self, way: Callable[[Piece], Array]) -> Array:
         """The sampled results, as another way to compute them gives them."""
-        return replayed(way, self.contraction.pieces(self.positions), self.positions.size)
+        results = replayed(way, self.contraction.pieces(self.positions), self.positions.size)
+        return np.where(self.offsets, results + self.offsets, results)
 
     @property
     def has_loose_bound(self) -> bool:
@@ -159,24 +165,78 @@ class AttentionSample(ContractionSample[QueryBlock]):
         return np.asarray(test(self.contraction.rows(name, rows)).any(axis=1))[row_of]
 
 
+class _KernelErrors(NamedTuple):
+    """What a known kernel errs, as measured by a replay of some results."""
+
+    # The share by which it makes each result larger. It is negative for a sum that truncates.
+    growth: float
+    # How many times the usual error bound holds the rest of its error.
+    widening: float
+
+
+class _BandSample(ReferenceSample):
+    """Classifies the elements of a band for a known kernel, of which a replay is slow.
+
+    So it takes the errors that the kernel usually has, and replays only the elements beyond those.
+    """
+
+    def __init__(
+        self, reference: "ContractionReference", positions: Array, bounded: BoundedResult
+    ) -> None:
+        self._reference, self.positions, self._bounded = reference, positions, bounded
+
+    @property
+    def exact(self) -> Array:
+        return self._bounded.exact
+
+    def error_classes(self, got: Array) -> Array:
+        reference = self._reference
+        error_classes = reference.usual_results(self.positions, self._bounded).error_classes(got)
+        outside = np.flatnonzero(error_classes == ErrorClass.OUTSIDE)
+        # A fault may put millions outside, so a few are tried first.
+        for at in (
+            (outside[:: 1 + outside.size // _FIRST_REPLAYED], outside) if outside.size else ()
+        ):
+            replay = reference.replayed(self.positions[at], _picked(self._bounded, at))
+            error_classes[at] = replay.error_classes(got[at])
+            if at.size == outside.size or error_classes[at].min() == ErrorClass.OUTSIDE:
+                break
+        return error_classes
+
+
 class ContractionReference(Reference):
+    """With a `kernel`, an output is held to that kernel's results and not to the exact ones.
+
+    The batches still have the exact results, so that a report gives the true error.
+    """
+
     # A fault model replays each sampled result term by term, so the sample is small.
     sampling = Sampling(run_length=16, max_runs=192, is_cheap_to_repeat=False)
 
-    def __init__(self, contraction: Contraction[Any], method: Method) -> None:
+    def __init__(
+        self, contraction: Contraction[Any], method: Method, kernel: KnownKernel | None = None
+    ) -> None:
         self.contraction, self.fmt, self.rounding = contraction, method.fmt, method.rounding
         self.subject, self.order = contraction.subject(method), Order.plain(contraction.shape)
-        self.tensors = list(contraction.operands.values())
+        self.tensors, self._kernel = list(contraction.operands.values()), kernel
         self.bound = self._bound_traits()
-        # The last sample that had to be computed. Most later ones are parts of it.
+        # The last results that had to be computed. Most later samples are parts of them.
         self._computed: ContractionSample[Any] | None = None
-        self.random_sample = self.at(contraction.drawn(RANDOM_SAMPLE_SIZE))
+        if kernel:
+            self._kernel_errors = self._measured_errors(kernel)
+            if kernel.replay is Replay.NONE:
+                # Such a kernel rounds to nearest, and only this test finds a small factor in it.
+                self.bound = replace(self.bound, max_bias=thresholds.MAX_BIAS)
 
     @abstractmethod
     def _bound_traits(self) -> BoundTraits: ...
 
     @abstractmethod
     def _sample(self, positions: Array, bounded: BoundedResult) -> ContractionSample[Any]: ...
+
+    @cached_property
+    def random_sample(self) -> ContractionSample[Any]:
+        return self.at(self.contraction.drawn(RANDOM_SAMPLE_SIZE))
 
     def tasks(self) -> list[Span]:
         return self.contraction.bands()
@@ -186,8 +246,11 @@ class ContractionReference(Reference):
         of_block = self.contraction.bounded(self.contraction.block_of(span), self.fmt)
         band = BoundedResult(*(part.ravel() for part in of_block))
 
-        def sample_at(positions: Array) -> ContractionSample[Any]:
-            return self._sample(positions, _picked(band, positions - first))
+        def sample_at(positions: Array) -> ReferenceSample:
+            bounded = _picked(band, positions - first)
+            if self._kernel:
+                return _BandSample(self, positions, bounded)
+            return self._sample(positions, bounded)
 
         for start, stop in spans(0, band.exact.size):
             exact = band.exact[start:stop]
@@ -203,11 +266,49 @@ class ContractionReference(Reference):
         known = self._computed
         if not known or not np.isin(positions, known.positions).all():
             rising = np.unique(positions)
-            bounded = partial(self.contraction.bounded, fmt=self.fmt)
-            parts = self.contraction.gathered(bounded, rising)
-            known = self._computed = self._sample(rising, BoundedResult(*parts))
+            known = self._computed = self.replayed(rising, self._bounded_at(rising))
         picks = known.positions.searchsorted(positions)
-        return self._sample(positions, _picked(known.bounded, picks))
+        sample = self._sample(positions, _picked(known.bounded, picks))
+        sample.offsets = known.offsets[picks]
+        return sample
+
+    def _bounded_at(self, positions: Array) -> BoundedResult:
+        bounded = partial(self.contraction.bounded, fmt=self.fmt)
+        return BoundedResult(*self.contraction.gathered(bounded, positions))
+
+    def _measured_errors(self, kernel: KnownKernel) -> _KernelErrors:
+        positions = self.contraction.drawn(_MEASURED_RESULTS)
+        sample = self._sample(positions, self._bounded_at(positions))
+        exact, errors = (
+            values / sample.bounded.error_bound
+            for values in (sample.exact, sample.run(kernel.run) - sample.exact)
+        )
+        exact, errors = (values[np.isfinite(exact + errors)] for values in (exact, errors))
+        growth = 0.0
+        if kernel.replay is not Replay.NONE:
+            growth = float(errors @ exact / (exact @ exact or 1))
+        largest = float(np.abs(errors - growth * exact).max(initial=0))
+        return _KernelErrors(growth, 1 + thresholds.TIMES_THE_REPLAY * largest)
+
+    def usual_results(self, positions: Array, bounded: BoundedResult) -> ContractionSample[Any]:
+        """A sample whose error bound holds what the known kernel usually gives."""
+        (growth, widening), (exact, error_bound, conventional) = self._kernel_errors, bounded
+        return self._sample(
+            positions, BoundedResult((1 + growth) * exact, widening * error_bound, conventional)
+        )
+
+    def replayed(self, positions: Array, bounded: BoundedResult) -> ContractionSample[Any]:
+        """A sample whose references are the known kernel's own results, as far as they repeat."""
+        if not self._kernel:
+            return self._sample(positions, bounded)
+        sample = self.usual_results(positions, bounded)
+        if self._kernel.replay is not Replay.NONE:
+            results = sample.run(self._kernel.run)
+            # The bound stays wide if f32 noise may tip one of the kernel's roundings.
+            around = bounded if self._kernel.replay is Replay.EXACT else sample.bounded
+            sample.bounded = around._replace(exact=results)
+            sample.offsets = np.nan_to_num(results - bounded.exact, posinf=0, neginf=0)
+        return sample
 
 
 def _picked(bounded: BoundedResult, picks: Array) -> BoundedResult:

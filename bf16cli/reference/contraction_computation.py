@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
@@ -13,12 +13,20 @@ import numpy as np
 from bf16cli.errors import ShapeError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
-from bf16cli.formats.elements import F32
+from bf16cli.formats.elements import F32, Format
+from bf16cli.reference.accumulator_formats import ACCUMULATOR_IDS
 from bf16cli.reference.attention import Attention, bind_attention
-from bf16cli.reference.blocked import Contraction
-from bf16cli.reference.computation import CastChoices, Computation, SumsOfProducts
+from bf16cli.reference.blocked import Contraction, KnownKernel
+from bf16cli.reference.computation import Behaviour, CastChoices, Computation, SumsOfProducts
 from bf16cli.reference.formula.loop import Evaluation
 from bf16cli.reference.matmul import Matmul, bind_matmul
+from bf16cli.reference.operand_scales import (
+    SCALE_NAMES,
+    fp8_format_of_heads,
+    has_many_magnitudes,
+    with_scale_taken_out,
+)
+from bf16cli.report.ids import Id
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits, is_array
@@ -33,12 +41,20 @@ if TYPE_CHECKING:
 _SAMPLE_SIZE = 8192
 # A sum without terms has only the bound for flushed subnormals, 2**-126 for each zero that it adds.
 _EMPTY_SUM_BOUND = 2.0**-100
+_AXES_HINT = (
+    "Check that the heads come before the tokens, as in PyTorch. flash-attn has them after, so give"
+    " its inputs and its output with `.transpose(1, 2)`."
+)
 
 
 @fast_dataclass(kw_only=True, eq=False)
 class ContractionComputation(Computation):
     # What one matrix of the result is called.
     matrix_noun: ClassVar[str]
+    # A way to give up precision that the kernel is known to have.
+    kernel: KnownKernel | None = None
+    # Whether its wide inputs were found to be fp8 values times a scale.
+    is_unscaled: bool = False
 
     @property
     @abstractmethod
@@ -46,9 +62,10 @@ class ContractionComputation(Computation):
         """The contraction of the inputs as they are given."""
 
     def _is_wide(self, name: str) -> bool:
-        """Whether a cast would change the input. One in a narrow format keeps that format."""
+        """Whether a cast would change the input. A narrow one or a scale keeps its format."""
         tensor = self.inputs[name]
         is_wide_type = tensor.element.is_float and not tensor.narrow_format
+        is_wide_type &= name not in SCALE_NAMES.values()
         return is_wide_type and not tensor.is_exact_in(self.fmt)
 
     @cached_property
@@ -117,6 +134,34 @@ class ContractionComputation(Computation):
             )
         return self
 
+    @property
+    def has_hidden_scales(self) -> bool:
+        return self.is_unscaled
+
+    @property
+    def unavoidable(self) -> Set[Id]:
+        return set()
+
+    @abstractmethod
+    def _known_kernels(self, ids: Set[Id]) -> Iterator[KnownKernel]:
+        """Few checks need their list, so it is loaded on demand."""
+
+    def behaviours(self, ids: Set[Id]) -> Iterator[Behaviour]:
+        for kernel in self._known_kernels(ids) if ids else ():
+            variant = replace(self, kernel=kernel)
+            yield Behaviour(kernel.id, kernel.description, variant, kernel.replay)
+
+    def replays_at(self, variants: Sequence[Self], positions: Array) -> list[Array]:
+        runs = [variant.kernel.run for variant in variants if variant.kernel]
+        values = np.empty((len(runs), positions.size))
+        # To read a piece takes longer than to replay it.
+        for at, piece, picks in self._contraction.pieces(positions):
+            values[:, at] = [run(piece).ravel()[picks] for run in runs]
+        return list(values)
+
+    def noise_at(self, positions: Array) -> Array:
+        return self.reference.at(positions).bounded.error_bound
+
     def cast_choices(self) -> CastChoices:
         """Kernels cast any of their wide inputs. With an f32 output, they cast all of them."""
         wide = self._wide_names
@@ -168,10 +213,40 @@ class MatmulComputation(ContractionComputation):
     def reference(self) -> "ContractionReference":
         from bf16cli.reference.contraction import MatmulReference
 
-        return MatmulReference(self._contraction, self.method)
+        return MatmulReference(self._contraction, self.method, self.kernel)
 
     def shapes_of_empty_result(self) -> list[tuple[int, ...]]:
         return self._empty_shapes(self.transposes_b)
+
+    def with_scales_taken_out(self) -> Self | None:
+        if self._uncast.scales or all(self._uncast.fp8_formats):
+            return None
+        inputs = {}
+        for name, fp8 in zip("ab", self._uncast.fp8_formats, strict=True):
+            if not fp8:
+                if not (parts := with_scale_taken_out(self.inputs[name])):
+                    return None
+                inputs[name], inputs[SCALE_NAMES[name]] = parts
+        return replace(self.with_inputs(inputs), is_unscaled=True)
+
+    @property
+    def unavoidable(self) -> Set[Id]:
+        return {Id.SHORT_ACCUMULATOR} if all(self._uncast.fp8_formats) else set()
+
+    def _known_kernels(self, ids: Set[Id]) -> Iterator[KnownKernel]:
+        from bf16cli.reference import known_kernels
+
+        matmul, depth = self._uncast, self._uncast.depth
+        if Id.SHORT_ACCUMULATOR in ids:
+            yield from known_kernels.fp8_sums(matmul)
+            # With fp8 inputs it passes unasked, so only what the hardware does may count.
+            yield from () if self.unavoidable else known_kernels.short_sums(depth)
+        for fmt, cause in ACCUMULATOR_IDS.items():
+            yield from known_kernels.narrow_sums(fmt, depth) if cause in ids else ()
+        if Id.SPLIT_K_ROUNDED in ids:
+            yield from known_kernels.rounded_parts(depth, known_kernels.part_lengths(depth))
+            if self.fmt in ACCUMULATOR_IDS:
+                yield from known_kernels.parts_added_in_place(depth, self.fmt)
 
     def sums_of_products(self) -> SumsOfProducts:
         matmul = self._uncast.casting(self._cast_names, self.fmt)
@@ -187,19 +262,40 @@ class AttentionComputation(ContractionComputation):
     # None stands for 1/sqrt(head size).
     scale: float | None
     is_causal: bool
+    # The format that V had before it was scaled, if it is known to have had one.
+    stored_v: Format | None = None
 
     @cached_property
     def _uncast(self) -> Attention:
-        return bind_attention(self.inputs, self.scale, self.is_causal)
+        attention = bind_attention(self.inputs, self.scale, self.is_causal)
+        return replace(attention, stored_v=self.stored_v)
 
     @cached_property
     def reference(self) -> "ContractionReference":
         from bf16cli.reference.contraction import AttentionReference
 
-        return AttentionReference(self._contraction, self.method)
+        return AttentionReference(self._contraction, self.method, self.kernel)
 
     def shapes_of_empty_result(self) -> list[tuple[int, ...]]:
         return self._empty_shapes(is_transposed=False)
+
+    def with_scales_taken_out(self) -> Self | None:
+        """The weights are cast to V's format. That widens the bound much, so all must be fp8."""
+        v = self.inputs["v"]
+        if v.narrow_format or not has_many_magnitudes(v):
+            return None
+        formats = [fp8_format_of_heads(self.inputs[name]) for name in "qkv"]
+        if not all(formats):
+            return None
+        return replace(self.without_casts(), stored_v=formats[-1], is_unscaled=True)
+
+    def _known_kernels(self, ids: Set[Id]) -> Iterator[KnownKernel]:
+        from bf16cli.reference import known_kernels
+
+        if Id.SCORES_ROUNDED in ids:
+            yield from known_kernels.rounded_scores()
+        for fmt in (fmt for fmt, cause in ACCUMULATOR_IDS.items() if cause in ids):
+            yield from known_kernels.narrow_outputs(fmt, self._uncast.depth, self.fmt)
 
     def with_rounded_parameters(self) -> Self | None:
         scale = self._uncast.scale
@@ -209,4 +305,4 @@ class AttentionComputation(ContractionComputation):
     @property
     def hint(self) -> str | None:
         has_heads = len(self._uncast.shape) > 2
-        return "Check that the heads come before the tokens, as in PyTorch." if has_heads else None
+        return _AXES_HINT if has_heads else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -25,6 +25,7 @@ from bf16cli.reference.blocked import (
     stacked,
 )
 from bf16cli.reference.method import Method
+from bf16cli.reference.operand_scales import ONE, SCALE_NAMES, fp8_format_of, scale_of_each_element
 from bf16cli.tensors.pairing import describe
 from bf16cli.tensors.tensor import Tensor, spans
 from bf16cli.tensors.views import transposed
@@ -32,8 +33,8 @@ from bf16cli.text import shape_text
 
 # Tiles this wide keep a band's temporaries small.
 _TILE = 1024
-# The significant bits of the accumulator of Hopper's fp8 tensor cores.
-_HOPPER_BITS = 14
+# The significant bits of the accumulator of Hopper's and Ada's fp8 tensor cores.
+_FP8_SUM_BITS = 14
 # The exponent that is given to zero, so that it is never the largest.
 _NO_EXPONENT = -1000
 
@@ -61,6 +62,27 @@ class Terms:
     def bias(self) -> Array:
         return self.matmul.bias_at(self.positions)
 
+    @cached_property
+    def unscaled(self) -> "Terms":
+        return self.matmul.unscaled.terms(self.positions) if self.matmul.scales else self
+
+    @cached_property
+    def scales(self) -> Array:
+        """The factor that the operands' scales put on each product."""
+        if not self.matmul.scales:
+            return np.broadcast_to(1.0, self.a.shape)
+        return self.matmul.of_scales.terms(self.positions).products
+
+    @cached_property
+    def exponents(self) -> Array:
+        """The exponent by which a tensor core aligns each product: the sum of its factors'."""
+        exponents: Array = np.zeros(self.a.shape, np.int32)
+        for factors, fmt in zip((self.a, self.b), self.matmul.fp8_formats, strict=True):
+            # A subnormal value is stored with the exponent of the smallest normal one.
+            exponents += np.frexp(np.abs(factors).clip(fmt.min_normal if fmt else 0))[1] - 1
+        exponents[self.products == 0] = _NO_EXPONENT
+        return exponents
+
     def sums_of(self, group: int) -> Array:
         """The sums of `group` terms at a time, with a row per group and a column per result."""
         starts = np.arange(0, self.a.shape[1], group)
@@ -73,26 +95,27 @@ def accumulated(fmt: Format, group: int, terms: Terms) -> Array:
     return total
 
 
-def hopper_fp8(terms: Terms, group: int = 32, moved_every: int | None = None) -> Array:
+def fp8_tensor_core(
+    terms: Terms, group: int = 32, moved_every: int | None = None, adds_bias_first: bool = False
+) -> Array:
     """Aligns `group` products and the sum to the largest exponent, truncates each, and adds.
 
-    That is the model of Khattak and Mikaitis (arXiv 2512.07004). A kernel may move the sum to an
-    f32 accumulator every `moved_every` terms.
+    That is the model of Khattak and Mikaitis (arXiv 2512.07004). Hopper adds 32 products at once,
+    and Ada 16. A kernel may move the sum to an f32 accumulator every `moved_every` terms, and it
+    applies the operands' scales when it does.
     """
-    depth, products = terms.a.shape[1], terms.products
-    exponents = np.frexp(terms.a)[1] + np.frexp(terms.b)[1] - 2
-    exponents[products == 0] = _NO_EXPONENT
-    total = terms.bias.copy()
-    for part in spans(0, depth, moved_every or depth):
-        held = np.zeros(total.size)
-        for start, stop in spans(*part, group):
+    stored, depth = terms.unscaled, terms.a.shape[1]
+    total = np.zeros(terms.positions.size) if adds_bias_first else terms.bias.copy()
+    for first, last in spans(0, depth, moved_every or depth):
+        held = terms.bias if adds_bias_first and not first else np.zeros(total.size)
+        for start, stop in spans(first, last, group):
             held_exponent = np.where(held == 0, _NO_EXPONENT, np.frexp(held)[1] - 1)
-            largest = np.maximum(exponents[:, start:stop].max(axis=1), held_exponent)
-            unit = np.ldexp(1.0, largest + 1 - _HOPPER_BITS)
-            units = np.trunc(products[:, start:stop] / unit[:, None]).sum(axis=1)
+            largest = np.maximum(stored.exponents[:, start:stop].max(axis=1), held_exponent)
+            unit = np.ldexp(1.0, largest + 1 - _FP8_SUM_BITS)
+            units = np.trunc(stored.products[:, start:stop] / unit[:, None]).sum(axis=1)
             fraction, power = np.frexp((units + np.trunc(held / unit)) * unit)
-            held = np.ldexp(np.trunc(np.ldexp(fraction, _HOPPER_BITS)), power - _HOPPER_BITS)
-        total += held
+            held = np.ldexp(np.trunc(np.ldexp(fraction, _FP8_SUM_BITS)), power - _FP8_SUM_BITS)
+        total += held * terms.scales[:, first]
     return np.where(np.isfinite(terms.total), total, terms.total + terms.bias)
 
 
@@ -100,6 +123,31 @@ def hopper_fp8(terms: Terms, group: int = 32, moved_every: int | None = None) ->
 class Matmul(Contraction[Terms]):
     name = "matmul"
     transposes_b: bool
+    # For "a" and "b", if they have scales: that of each element, in the shape of the operand.
+    scales: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def rows(self, name: str, numbers: Array) -> Array:
+        values = super().rows(name, numbers)
+        if name not in self.scales:
+            return values
+        scaled: Array = values.astype(np.float64) * self.of_scales.rows(name, numbers)
+        return scaled
+
+    @cached_property
+    def unscaled(self) -> "Matmul":
+        """The product of the operands as they are stored."""
+        return replace(self, scales={})
+
+    @cached_property
+    def of_scales(self) -> "Matmul":
+        """The product in which each element of A and B is replaced by its scale."""
+        ones = {name: stacked(ONE, self.operands[name].shape) for name in "ab"}
+        return replace(self, operands={**ones, **self.scales}, scales={}, casts={})
+
+    @cached_property
+    def fp8_formats(self) -> tuple[Format | None, ...]:
+        """For A and for B, the format of fp8 tensor cores that it has, if any."""
+        return tuple(fp8_format_of(self.given[name]) for name in "ab")
 
     @property
     def has_bias(self) -> bool:
@@ -220,7 +268,7 @@ class Matmul(Contraction[Terms]):
     def ways(self, fmt: Format) -> dict[str, Callable[[Terms], Array]]:
         return {
             "f32 accumulator": partial(accumulated, F32, 1),
-            "14-bit accumulator": hopper_fp8,
+            "14-bit accumulator": fp8_tensor_core,
             "f16 accumulator": partial(accumulated, F16, 1),
             "bf16 accumulator": partial(accumulated, BF16, 1),
         }
@@ -263,13 +311,25 @@ def bind_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
     # A vector gives the result no axis.
     shape = (*batch, height) if len(a.shape) > 1 else batch
     shape = (*shape, width) if rank > 1 else shape
-    if transposes_b and rank > 1:
-        b = transposed(b, (*range(rank - 2), rank - 1, rank - 2))
-    b = replace(b, shape=(*b.shape[:-2], depth, width))
     # With one B for all, the batch is only more rows, and B is read far less often.
     if b.count == depth * width:
         batch, height = (), a.count // depth
-    operands = {"a": stacked(a, (*batch, height, depth)), "b": stacked(b, (*batch, depth, width))}
+
+    def as_operand(name: str, tensor: Tensor) -> Tensor:
+        if name == "a":
+            return stacked(tensor, (*batch, height, depth))
+        if transposes_b and rank > 1:
+            tensor = transposed(tensor, (*range(rank - 2), rank - 1, rank - 2))
+        matrices = replace(tensor, shape=(*tensor.shape[:-2], depth, width))
+        return stacked(matrices, (*batch, depth, width))
+
+    operands = {name: as_operand(name, given[name]) for name in "ab"}
+    summed_axes = {"a": -1, "b": -1 if transposes_b or rank == 1 else -2}
+    scales = {
+        name: as_operand(name, scale_of_each_element(given[key], given[name], summed_axes[name]))
+        for name, key in SCALE_NAMES.items()
+        if key in given
+    }
     if bias := given.get("bias"):
         own = bias.shape if bias.count > 1 else ()
         if not broadcasts_to(own, shape):
@@ -287,4 +347,5 @@ def bind_matmul(given: Mapping[str, Tensor], transposes_b: bool) -> Matmul:
         width=width,
         depth=depth,
         transposes_b=transposes_b,
+        scales=scales,
     )

@@ -4,10 +4,11 @@ A sum that cancels errs as much as its neighbours that do not. So errors are mea
 element's size: its reference, or the typical magnitude in its row if that is larger.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -203,6 +204,14 @@ class TensorReference(Reference):
 
     def at(self, positions: Array) -> TensorSample:
         return TensorSample(self, positions)
+
+    def with_rounding(self, rounding: Rounding) -> Self:
+        other = copy.copy(self)
+        other.rounding = rounding
+        other.subject = replace(self.subject, rounding=rounding.mode.value, ftz=rounding.ftz)
+        # The sample belongs to the reference that drew it.
+        vars(other).pop("random_sample", None)
+        return other
 
     def baseline_record(self, rel_l2: float) -> Baseline | None:
         """Sets an output's relative L2 error beside that of the baseline, if there is one."""

@@ -117,3 +117,15 @@ REPLAY_NOISE: float = 2
 # the f32 noise of a mean of values of size 1 that cancels.
 MEAN_OF_V_EPSILONS: float = 4
 MEAN_OF_V_NOISE: float = 2.0**-20
+# A kernel with a known behaviour may err this many times as much as the worst of 2,048 replayed
+# results. Of so many normal errors the worst is 3.5 standard deviations, and of 10^10 it is 6.5.
+TIMES_THE_REPLAY: float = 2
+# Split-K may add up to this many parts in the output's format. A judgement: more make a narrow
+# accumulator, and the error grows with the root of their number.
+MAX_SPLIT_PARTS: int = 16
+# Each such part has at least this many terms. A judgement: a sum that is rounded after each tile of
+# 16 to 64 terms is a narrow accumulator too.
+MIN_SPLIT_TERMS: int = 128
+# A wide input counts as fp8 values only if it has this many distinct magnitudes. A judgement:
+# signs and small integers are fp8 values too, and e4m3 holds 40 integers from 1 to 128.
+MIN_FP8_MAGNITUDES: int = 41

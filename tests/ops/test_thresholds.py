@@ -36,7 +36,27 @@ def stalls():
     return [any(finding.id == "stalled-sum" for finding in r.findings) for r in reports]
 
 
+def passes_with_errors(op, function, x, errors):
+    """Whether an f32 output may be so far off at x, if it may use approximate functions."""
+    x = np.float32([x, x])
+    got = (
+        np.float32(function(x.astype(np.float64)) + np.array([error, -error])) for error in errors
+    )
+    return [
+        bf16cli.check(op, x, got=y, dtype="f32", allow="approximate-function").passed for y in got
+    ]
+
+
+def approximation_case(name, op, x, errors, moved):
+    return Case(
+        name, lambda: passes_with_errors(op, getattr(np, op), x, errors), [True, False], moved
+    )
+
+
 CASES = [
+    approximation_case("APPROXIMATE_TANH_ERROR", "tanh", 0.5, (6e-6, 9e-6), (1e-5, 2e-5)),
+    approximation_case("APPROXIMATE_TANH_TAIL", "tanh", 5, (2e-6, 3.2e-6), (5, 20)),
+    approximation_case("APPROXIMATE_LOG_ERROR", "log", 1.001, (3e-7, 4e-7), (2.5e-7, 5e-7)),
     bound_case("FUNCTION_ROUNDINGS", lambda: bound_of("sin(x) - 0.46875", [0.5] * 2), 246, (7, 9)),
     bound_case("EXP_ARGUMENT_ROUNDINGS", lambda: bound_of("exp(x)", [60] * 2), 94, (1.5, 2.5)),
     bound_case("DIVISION_ROUNDINGS", lambda: bound_of("x/3 - 1", [3.015625] * 2), 386, (1, 3)),

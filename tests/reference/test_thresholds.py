@@ -1,6 +1,10 @@
 """Each threshold of an error bound, between two outputs that lie on either side of it."""
 
+from functools import partial
+
 import numpy as np
+from hardware import cases
+from hardware.kernels import flash_attention, narrow_accumulator
 from support import cast, finding_ids, normal
 from threshold_cases import Case, threshold_tests
 
@@ -253,7 +257,45 @@ def between(name, answer, answers, moved):
     return Case(name, lambda: {each: answer(each) for each in answers}, answers, moved)
 
 
+def sum_rounded_every(length, depth):
+    """The verdict on a bf16 sum that is rounded so often, if split-K is allowed."""
+    kernel = partial(narrow_accumulator, accumulator="bf16", tile=length, fmt="bf16")
+    case = cases.matmul(kernel, depth=depth)
+    return bf16cli.check("matmul", *case.inputs, got=case.stored(), allow="split-k-rounded").verdict
+
+
+def error_beside_accumulator(error):
+    _, case = cases.case_named("f16 accumulator")
+    got = case.result.copy()
+    got.flat[np.abs(got).argmin()] += error
+    return bf16cli.check(
+        "matmul", *case.inputs, got=case.stored(got), allow="f16-accumulator"
+    ).verdict
+
+
+def v_with_magnitudes(count):
+    """Whether an fp8 attention's V is known for fp8, once it is scaled."""
+    q, k, v = (x.astype(np.float32) for x in cases.attention("e4m3").inputs)
+    v = np.copysign(np.abs(v).clip(np.unique(np.abs(v))[-count]), v)
+    got = cases.stored(0.37 * flash_attention(q, k, v, "e4m3"), "bf16")
+    return bf16cli.check("attention", q, k, v * np.float32(0.37), got=got).passed
+
+
 CASES = [
+    between("TIMES_THE_REPLAY", error_beside_accumulator, {0.14: "usual", 0.22: "fail"}, (1, 4)),
+    between(
+        "MAX_SPLIT_PARTS",
+        lambda parts: sum_rounded_every(128, 128 * parts),
+        {16: "usual", 20: "fail"},
+        (12, 24),
+    ),
+    between(
+        "MIN_SPLIT_TERMS",
+        partial(sum_rounded_every, depth=512),
+        {64: "fail", 128: "usual"},
+        (64, 256),
+    ),
+    between("MIN_FP8_MAGNITUDES", v_with_magnitudes, {40: False, 41: True}, (40, 42)),
     between("FEW_RESULTS", one_of_few, {15: "usual", 16: "fail"}, (15, 17)),
     between("EPSILONS_OF_FEW", error_in_one_of_few, {1.4: "usual", 2: "fail"}, (1.4, 3)),
     between("MAX_BIAS", mean_error, {0.09: "spread", 0.13: "bias"}, (0.05, 0.2)),

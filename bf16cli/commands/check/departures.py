@@ -7,12 +7,32 @@ gross, the output fails unless the user allows that cause.
 """
 
 from dataclasses import replace
+from typing import TypeVar
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.record import VERDICTS, Cause, CheckRecord, PassesWith, Reason
+from bf16cli.commands.check.record import (
+    VERDICTS,
+    Cause,
+    CheckRecord,
+    Judgement,
+    PassesWith,
+    Reason,
+)
 from bf16cli.formats.elements import Format
 from bf16cli.report.ids import Id
 from bf16cli.stats import thresholds as stats_thresholds
+
+AnyJudgement = TypeVar("AnyJudgement", bound=Judgement)
+
+
+def has_no_fault(record: Judgement) -> bool:
+    """Whether the output passes, or fails only because `strict` was asked for."""
+    return record.reason in (None, Reason.STRICT)
+
+
+def is_explained(record: Judgement) -> bool:
+    """Whether the output passes, or fails for a cause that is known."""
+    return record.verdict != "fail" or bool(record.cause and record.cause.explained)
 
 
 def is_gross(rel_l2: float, fmt: Format, without_outliers: float = 0) -> bool:
@@ -27,7 +47,7 @@ def is_gross(rel_l2: float, fmt: Format, without_outliers: float = 0) -> bool:
 
 def failed_by(record: CheckRecord, cause_id: Id, headline: str, advice: str) -> CheckRecord:
     """The record as a failure whose cause is a departure."""
-    cause = Cause(cause_id, 1.0, f'{advice} If it is meant, add `allow="{cause_id}"`.')
+    cause = Cause(cause_id, 1.0, advice)
     reason = Reason.KNOWN_MISTAKE if record.reason in (None, Reason.STRICT) else record.reason
     return replace(
         record,
@@ -39,7 +59,7 @@ def failed_by(record: CheckRecord, cause_id: Id, headline: str, advice: str) -> 
     )
 
 
-def as_usual(record: CheckRecord, headline: str) -> CheckRecord:
+def as_usual(record: AnyJudgement, headline: str) -> AnyJudgement:
     """An output that passes only thanks to a departure gets no better verdict than `usual`."""
     if record.verdict == "fail":
         return record

@@ -11,13 +11,17 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.allowed import names
+from bf16cli.commands.check.departures import has_no_fault, is_explained
 from bf16cli.commands.check.faults.fit import misfit_in_ulp
-from bf16cli.commands.check.record import CheckRecord, Reason
-from bf16cli.commands.check.run import judge
+from bf16cli.commands.check.known_behaviours import judge_allowing
+from bf16cli.commands.check.record import CheckRecord
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.computation import Computation
+from bf16cli.report.ids import Id
 from bf16cli.stats.report_options import ReportOptions
+from bf16cli.stats.sums import norm, ratio
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.tensor import Tensor
 
@@ -34,7 +38,7 @@ class Guess:
     @cached_property
     def record(self) -> CheckRecord:
         """The verdict on the whole output, were this guess right."""
-        return judge(self.computation.reference, self.got, self.report_options, self.workers)
+        return judge_allowing(self.computation, self.got, self.report_options, self.workers)
 
     @cached_property
     def sample(self) -> tuple[Array, Array]:
@@ -52,22 +56,20 @@ class Guess:
         limit = thresholds.CLEARLY_BETTER_MISFIT * self.misfit_of(self.computation)
         return self.misfit_of(other) < limit
 
+    def scatter_about(self, computation: Computation) -> float:
+        """The L2 distance of the sample from its exact results, times the factor that fits best."""
+        positions, values = self.sample
+        exact = computation.exact_at(positions)
+        is_finite = np.isfinite(values + self.computation.exact_at(positions))
+        values, exact = values[is_finite], exact[is_finite]
+        return norm(values - exact * ratio(float(values @ exact), float(exact @ exact)))
+
     def instead(self, computation: Computation) -> "Guess":
         return self if computation is self.computation else replace(self, computation=computation)
 
 
-def has_no_fault(record: CheckRecord) -> bool:
-    """Whether the output passes, or fails only because `strict` was asked for."""
-    return record.reason in (None, Reason.STRICT)
-
-
-def is_explained(record: CheckRecord) -> bool:
-    """Whether the output passes, or fails for a cause that is known."""
-    return record.verdict != "fail" or bool(record.cause and record.cause.explained)
-
-
 def best_guess(asked: Guess) -> Guess:
-    return _with_best_defaults(_with_best_casts(asked))
+    return _with_hidden_scales(_with_best_defaults(_with_best_casts(asked)))
 
 
 def _with_best_casts(asked: Guess) -> Guess:
@@ -100,3 +102,15 @@ def _with_best_defaults(guess: Guess) -> Guess:
         return guess
     other = guess.instead(computation)
     return other if has_no_fault(other.record) or not is_explained(guess.record) else guess
+
+
+def _with_hidden_scales(guess: Guess) -> Guess:
+    """Wide inputs may be the fp8 values that the kernel took, multiplied by their scale."""
+    record = guess.record
+    # The truncating sums of fp8 can look like a factor, but like no other fault.
+    if has_no_fault(record) or (is_explained(record) and not names(record, {Id.SCALE_FACTOR})):
+        return guess
+    if not (computation := guess.computation.with_scales_taken_out()):
+        return guess
+    other = guess.instead(computation)
+    return other if is_explained(other.record) else guess

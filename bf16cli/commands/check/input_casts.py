@@ -5,9 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.departures import as_usual, failed_by, is_gross
-from bf16cli.commands.check.guesses import Guess, has_no_fault, is_explained
-from bf16cli.commands.check.record import CheckRecord
+from bf16cli.commands.check.departures import (
+    as_usual,
+    failed_by,
+    has_no_fault,
+    is_explained,
+    is_gross,
+)
+from bf16cli.commands.check.guesses import Guess
+from bf16cli.commands.check.record import Cause, CheckRecord
 from bf16cli.commands.check.whole_error import whole_error
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
@@ -46,7 +52,9 @@ def _cast_finding(
     return Finding(Id.CAST_INPUTS, sum(t.count for t in inputs.values()), message, rel_l2)
 
 
-def _as_allowed(record: CheckRecord, fmt: Format) -> CheckRecord:
+def _as_allowed(record: CheckRecord, cause_id: Id, fmt: Format) -> CheckRecord:
+    if record.verdict in ("exact", "close"):
+        record = replace(record, cause=Cause(cause_id, 1.0, f"The inputs are cast to {fmt.name}."))
     return as_usual(record, f"It is right for inputs that are cast to {fmt.name}, as allowed.")
 
 
@@ -88,7 +96,7 @@ def with_cost_of_own_cast(record: CheckRecord, guess: Guess) -> CheckRecord:
     else:
         return record
     if _ids_of_own_cast(inputs, fmt) & guess.report_options.allowed:
-        return _as_allowed(record, fmt)
+        return _as_allowed(record, Id.CAST_INPUTS, fmt)
     names = joined(list(inputs))
     headline = f"The cast of {names} to {fmt.name} makes {loss}."
     advice = f"Keep {names} wide until the result is known."
@@ -151,7 +159,7 @@ def _verdict_with(cast: _OtherCast, guess: Guess) -> CheckRecord | None:
     finding = _cast_finding(cast.inputs, cast.fmt, as_given.rel_error.l2, cast.is_allowed)
     if cast.is_allowed:
         record = replace(as_cast, findings=[finding, *as_cast.findings], has_cast_inputs=True)
-        return _as_allowed(record, cast.fmt)
+        return _as_allowed(record, cast.cause_id, cast.fmt)
     if not has_no_fault(as_cast):
         return None
     record = replace(as_given, findings=[finding, *as_given.findings])
@@ -174,6 +182,12 @@ def verdict_if_cast_to_other_format(guess: Guess) -> CheckRecord | None:
         return _verdict_with(best, guess)
     if is_explained(guess.record):
         return None
-    # Beside a second fault no cast fits clearly. But one that is allowed may let it be named.
-    verdicts = (_verdict_with(cast, guess) for cast in casts if cast.is_allowed)
-    return next((record for record in verdicts if record and is_explained(record)), None)
+    limit = thresholds.MAX_ERROR_LEFT_BY_CAST * guess.scatter_about(guess.computation)
+    for cast in casts:
+        scatter = guess.scatter_about(cast.computation)
+        # Beside a second fault no cast fits at all. But one that is allowed may let it be named.
+        if scatter < (math.inf if cast.is_allowed else limit):
+            record = _verdict_with(cast, guess)
+            if record and is_explained(record) and (scatter < limit or not has_no_fault(record)):
+                return record
+    return None

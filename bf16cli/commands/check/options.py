@@ -11,11 +11,30 @@ from bf16cli.options.keywords import (
     Dtype,
     dtype_option,
 )
+from bf16cli.report.ids import Id
 
 OWN_FORMAT = "the output's own"
 Strict = Annotated[bool, About("Also fail what the frameworks' own kernels lose.")]
-# The causes that a user may say are meant.
-CHECK_ALLOWS = ("cast-inputs", "bf16-inputs", "tf32-inputs", "rounded-constant")
+# The causes that a user may say are meant: to both `check` and `compare`, and to `check`.
+KERNEL_ALLOWS = (
+    Id.CAST_INPUTS,
+    Id.BF16_INPUTS,
+    Id.TF32_INPUTS,
+    Id.SPLIT_K_ROUNDED,
+    Id.SCORES_ROUNDED,
+    Id.BF16_ACCUMULATOR,
+    Id.F16_ACCUMULATOR,
+    Id.SHORT_ACCUMULATOR,
+    Id.APPROXIMATE_FUNCTION,
+    Id.TRUNCATION,
+    Id.TIES_AWAY,
+    Id.ROUND_DOWN,
+    Id.ROUND_UP,
+    Id.SATURATION,
+    Id.FLUSH_TO_ZERO,
+    Id.STEPWISE,
+)
+CHECK_ALLOWS = (*KERNEL_ALLOWS, Id.F32_FORMULA, Id.ROUNDED_CONSTANT, Id.CONVENTION)
 
 
 def allow_option(causes: tuple[str, ...]) -> About:

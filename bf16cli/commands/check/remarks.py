@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.commands.check import thresholds
+from bf16cli.commands.check.allowed import with_advice_to_allow
 from bf16cli.commands.check.effective_bits import effective_bits
 from bf16cli.commands.check.findings import other_default, wide_inputs, with_hint
 from bf16cli.commands.check.guesses import Guess
+from bf16cli.commands.check.known_behaviours import can_be_allowed
 from bf16cli.commands.check.record import CheckRecord
 from bf16cli.formats.rounding import Mode
 from bf16cli.reference.computation import Computation
@@ -25,6 +27,8 @@ def with_remarks(record: CheckRecord, guess: Guess, asked: Computation) -> Check
     record = replace(record, findings=findings)
     if (count := judged.nonfinite_inputs()) is not None:
         record = replace(record, nonfinite_inputs=count)
+    if record.verdict == "fail" and record.cause and can_be_allowed(record.cause.id, judged):
+        record = with_advice_to_allow(record, {record.cause.id} - guess.report_options.allowed)
     if judged.hint:
         record = with_hint(record, judged.hint)
     if _errors_tell_of_accumulator(record) and (sums := judged.sums_of_products()):
@@ -43,6 +47,12 @@ def _guessed(judged: Computation, asked: Computation) -> Iterator[Finding]:
         usually_wide = asked.cast_choices().first
         if names := [name for name in judged.method.uncast if name not in usually_wide]:
             yield wide_inputs({name: judged.inputs[name] for name in names}, judged.fmt)
+    if judged.has_hidden_scales:
+        message = (
+            "The wide inputs are fp8 values times a scale, so the kernel is judged as one that took"
+            " them in fp8."
+        )
+        yield Finding(Id.HIDDEN_SCALE, judged.order.count, message)
     for name, value in judged.parameters.items():
         if value != asked.parameters[name]:
             yield other_default(name, value, asked.parameters[name], judged.order.count)

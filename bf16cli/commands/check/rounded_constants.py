@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.commands.check import thresholds
-from bf16cli.commands.check.departures import as_usual, failed_by, is_gross
-from bf16cli.commands.check.guesses import Guess, has_no_fault
+from bf16cli.commands.check.departures import as_usual, failed_by, has_no_fault, is_gross
+from bf16cli.commands.check.guesses import Guess
 from bf16cli.commands.check.record import CheckRecord, Reason
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief, rough

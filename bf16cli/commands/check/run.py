@@ -44,7 +44,7 @@ def judge_measured(output: JudgedOutput, stats: VerdictStats, workers: Workers) 
     assessment = assess.assess(sample, stats)
     locator = locate.Locator(output, assessment, workers)
     diagnosis = cause.try_fault_models(assessment, locator)
-    decision = rule.decide(assessment, diagnosis, output.report_options.is_strict)
+    decision = rule.decide(assessment, diagnosis, output.report_options)
     return report.judgement(figures, findings, assessment, locator, diagnosis, decision)
 
 

@@ -183,6 +183,16 @@ CAST_HIDING_SHARE: float = 0.5
 # theirs. It is what one epsilon of the kernel's own is of a gross error.
 MAX_SHARE_BESIDE_CONSTANTS: float = 1 / 8
 
+# --- Behaviours that are allowed, or that a GPU cannot avoid (known_behaviours.py) ---
+
+# A behaviour accounts for an output's errors if it leaves at most this share of them. A judgement:
+# f32 noise tips a few of an accumulator's roundings, but a truncated output leaves half.
+MAX_SHARE_LEFT: float = 1 / 8
+# An attention rounds its weights too, so a cast of its inputs explains only a part of its error.
+# The cast must leave at most this share of the rms error. If the scores are small, V and the
+# weights err alike, which leaves 0.71. A cast that the kernel does not make leaves more than 1.
+MAX_ERROR_LEFT_BY_CAST: float = 0.85
+
 # --- Remarks beside the verdict (remarks.py) ---
 
 # A pass is called weak if the error bound is more than this share of a typical result, since such a

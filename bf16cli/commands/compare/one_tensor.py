@@ -1,11 +1,13 @@
 """`compare` on one pair of tensors, which gets the full report of `check`."""
 
 from dataclasses import replace
+from functools import partial
 
 from bf16cli.commands.check.output_format import require_format, stored_as
 from bf16cli.commands.check.record import CheckRecord
 from bf16cli.commands.check.run import judge
 from bf16cli.commands.check.whole_error import limited_error
+from bf16cli.commands.compare.allowed import allowing
 from bf16cli.commands.compare.checkpoints import judge_checkpoint
 from bf16cli.commands.compare.comparison import Comparison
 from bf16cli.commands.compare.logits import compare_logits
@@ -69,7 +71,8 @@ def _compare_in_format(got: Tensor, tensor: Tensor, comparison: Comparison) -> C
     reference = reference_for(got, tensor, baseline, session.fmt, session.rounding)
     has_logits = session.settings.wants_logits
     logits = compare_logits(got, reference.tensor, session.workers) if has_logits else None
-    record = judge(reference, got, report_options, session.workers)
+    judged = partial(judge, got=got, report_options=report_options, workers=session.workers)
+    record = allowing(judged(reference), reference, judged, report_options)
     return replace(
         record,
         logits=logits,

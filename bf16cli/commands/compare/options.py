@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from bf16cli.commands.check.options import OWN_FORMAT, Strict, allow_option
+from bf16cli.commands.check.options import KERNEL_ALLOWS, OWN_FORMAT, Strict, allow_option
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.elements import FLOAT_FORMATS, FloatFormat
 from bf16cli.options.keywords import (
@@ -20,7 +20,7 @@ from bf16cli.options.parse import ErrorLimits
 from bf16cli.options.settings import Settings
 from bf16cli.report.ids import Id
 
-COMPARE_ALLOWS = (Id.BEYOND_THE_FORMAT, Id.UNQUANTISED_DIFFERS)
+COMPARE_ALLOWS = (*KERNEL_ALLOWS, Id.BEYOND_THE_FORMAT, Id.UNQUANTISED_DIFFERS)
 
 
 class CompareKeywords(ReadingKeywords, RoundingKeywords, ReportKeywords, total=False):

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from functools import partial
 
 from bf16cli.commands.check.elements import JudgedOutput
 from bf16cli.commands.check.findings import right_overflows
 from bf16cli.commands.check.measure import measure
 from bf16cli.commands.check.output_format import format_of_output, stored_as
 from bf16cli.commands.check.record import Figures, Judgement, PassesWith
-from bf16cli.commands.check.run import judge_measured, refuse_if_nothing_is_judged
+from bf16cli.commands.check.run import judge, judge_measured, refuse_if_nothing_is_judged
 from bf16cli.commands.check.statistics import FigureStats
 from bf16cli.commands.check.whole_error import limited_error
+from bf16cli.commands.compare.allowed import allowing
 from bf16cli.commands.compare.checkpoints import CheckpointJudge, MeasuredRow, severity
 from bf16cli.commands.compare.comparison import Comparison
 from bf16cli.commands.compare.pairing import Pair, Pairing
@@ -61,7 +63,10 @@ class PlainJudge(CheckpointJudge):
         workers = Workers(session.workers.count)
         output = JudgedOutput(reference, got, report_options)
         stats = measure(output, workers)
-        judgement = judge_measured(output, stats, workers)
+        judged = partial(judge, got=got, report_options=report_options, workers=workers)
+        judgement = allowing(
+            judge_measured(output, stats, workers), reference, judged, report_options
+        )
         row = TensorVerdict(
             name=got.name,
             dtype=fmt.name,
@@ -102,8 +107,8 @@ class PlainJudge(CheckpointJudge):
 def _with_diagnosis(record: CheckpointRecord, worst: Judgement) -> CheckpointRecord:
     """The record with the cause, the place, the findings and the elements of the worst tensor."""
     totals = {"verdict", "failures", *(part.name for part in fields(Figures))} - {"worst"}
-    diagnosis = {name: value for name, value in vars(worst).items() if name not in totals}
-    return replace(record, **diagnosis)
+    names = {part.name for part in fields(Judgement)} - totals
+    return replace(record, **{name: getattr(worst, name) for name in names})
 
 
 def reference_for(

@@ -119,3 +119,28 @@ LOST_ERROR: float = 0.5**0.5
 # span more than this. They are roots of activations, so it takes activations that differ by 2^24,
 # as they can without a clamp.
 EXTREME_SPAN: float = 2.0**12
+
+# --- Behaviours that are allowed (allowed.py) ---
+
+# The largest rms error of each, as a share of an element's size. One rounding errs by about a fifth
+# of its format's epsilon, and independent roundings add as squares. A kernel may err twice as much,
+# as beside any baseline.
+MAX_NOISE_OF: dict[str, float] = {
+    # Two inputs are rounded, to an epsilon of 2^-10 or 2^-7.
+    "tf32-inputs": 0.0003,
+    "bf16-inputs": 0.0022,
+    "cast-inputs": 0.0022,
+    # The largest error of a GPU's tanh.
+    "approximate-function": 2.0**-16,
+    # Four roundings to bf16. Twice that error covers 16 parts that are added in place.
+    "split-k-rounded": 0.003,
+    # A rounded score of 8 changes its weight by 8 roundings to bf16.
+    "scores-rounded": 0.0125,
+    # 256 roundings, as of 4,096 terms in tiles of 16, of partial sums that are 0.7 of the total.
+    "bf16-accumulator": 0.0175,
+    "f16-accumulator": 0.0022,
+    # 4,096 terms that are each truncated to 14 bits of the sum.
+    "short-accumulator": 0.002,
+}
+# Tensor cores truncate both inputs to tf32, which makes each 0.35 of an epsilon too small.
+TF32_SHRINKAGE: float = 0.7 * 2.0**-10

@@ -1,7 +1,7 @@
 """A call of a formula on its paired inputs, and the evaluations that can be made of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from bf16cli.formats.elements import Format
 from bf16cli.ops.call import Call
 from bf16cli.ops.chains import gives_one_per_row
 from bf16cli.ops.compiler import Policy
+from bf16cli.ops.expression import walk
 from bf16cli.ops.op import WEIGHT, Compute, Extent, Op, Role
 from bf16cli.reference.formula.elementwise import ElementwiseLoop
 from bf16cli.reference.formula.loop import Ending, Evaluation, Loop
@@ -22,6 +23,9 @@ from bf16cli.tensors.pairing import pair, spread_weight
 from bf16cli.tensors.tensor import Tensor
 from bf16cli.tensors.views import transposed
 from bf16cli.text import shape_text
+
+# The blocks that PyTorch's CUDA cumsum chooses from, by the shape of its input.
+_SCAN_BLOCKS = (32, 64, 128, 256, 512, 1024)
 
 
 @fast_dataclass
@@ -49,7 +53,14 @@ class BoundCall:
         if divisor := self.call.divisor:
             count = divisor.given if WEIGHT.name in self.method.uncast else divisor.cast
             parameters += (("n", count), ("stored_n", divisor.stored))
-        policy = Policy(self.fmt, Compute.FUSED, rounding, wide_literals=self.method.wide_constants)
+        policy = Policy(
+            self.fmt,
+            Compute.FUSED,
+            rounding,
+            wide_literals=self.method.wide_constants,
+            approximates=self.method.approximates,
+            tree_accumulator=self.method.tree_accumulator,
+        )
         return Evaluation(self.call.formula.root, policy, rounding.for_inputs(), parameters)
 
     @cached_property
@@ -71,7 +82,9 @@ class BoundCall:
         # A reduced loss's accumulator is that of its total.
         is_reached = self.call.ends_reduced or not self.call.reduction
         accumulator = self.method.accumulator if is_reached else None
-        return self.evaluation(self.method.compute).under(accumulator=accumulator)
+        return self.evaluation(self.method.compute).under(
+            accumulator=accumulator, scan_block=self.method.scan_block
+        )
 
     @property
     def totalled(self) -> "BoundCall":
@@ -99,6 +112,17 @@ class BoundCall:
             compute = Compute.STEPWISE if form.rounds_each_step else Compute.FUSED
             evaluations.append(replace(self.fused, root=form.root).under(compute=compute))
         return evaluations
+
+    def methods_with_accumulator(self, fmt: Format) -> Iterator[tuple[Method, str]]:
+        """The ways to keep its sums in this format that can be repeated, each described."""
+        narrow = replace(self.method, compute=Compute.FUSED, accumulator=fmt)
+        description = f"Every partial sum is rounded to {fmt.name}"
+        yield narrow, f"{description}."
+        yield replace(narrow, compute=Compute.STEPWISE), f"{description}."
+        if self.rows and any(node.function == "cumsum" for node in walk(self.call.formula.root)):
+            for block in _SCAN_BLOCKS:
+                tree = f"in a tree on blocks of {block:,}, as in PyTorch's CUDA kernel"
+                yield replace(narrow, scan_block=block), f"{description}, {tree}."
 
     def subject(self) -> Subject:
         call, loop, method = self.call, self.loop, self.method

@@ -1,10 +1,10 @@
 """The computation of an op that the catalogue defines by a formula, or of a user's own formula."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F32, IntegerFormat
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute, Role
-from bf16cli.reference.computation import CastChoices, Computation
+from bf16cli.reference.accumulator_formats import ACCUMULATOR_IDS, accumulators_with
+from bf16cli.reference.computation import Behaviour, CastChoices, Computation
 from bf16cli.reference.formula.bound_call import BoundCall, axis_of, bind_tensors
 from bf16cli.reference.formula.loop import Evaluation, Plan
+from bf16cli.reference.method import Replay
+from bf16cli.report.ids import Id
 from bf16cli.stats.positions import drawn
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.pairing import describe, fits, is_array
@@ -172,6 +175,53 @@ class FormulaComputation(Computation):
 
     def with_wide_constants(self) -> Self:
         return self.with_method(replace(self.method, wide_constants=True))
+
+    @property
+    def unavoidable(self) -> Set[Id]:
+        # In an f32 output the errors are many ULP, so whoever wants f32 must not use them.
+        return {Id.APPROXIMATE_FUNCTION} if self.fmt.width <= 16 else set()
+
+    def behaviours(self, ids: Set[Id]) -> Iterator[Behaviour]:
+        """Each that only widens the error bound includes those before it, so that they combine."""
+        # A method that the user names is expected as it is.
+        if self.method.compute is not Compute.IDEAL or isinstance(self.fmt, IntegerFormat):
+            return
+        forms, wider = self.call.forms, self
+        if Id.APPROXIMATE_FUNCTION in ids and self.call.on_gpu:
+            wider = wider._with(approximates=True)
+            description = "The errors fit a GPU's approximate f32 tanh or log."
+            # A formula that suits a GPU may cancel, and is then a fault with accurate functions.
+            usual = self._with_forms(usual=forms.on_gpu[-1]) if forms.on_gpu else None
+            accurate = usual._with(compute=Compute.FUSED) if usual else None
+            yield Behaviour(
+                Id.APPROXIMATE_FUNCTION, description, wider, Replay.NONE, look_alike=accurate
+            )
+        if Id.F32_FORMULA in ids and forms.textbook:
+            wider = wider._with_forms(in_f32=(*forms.in_f32, *forms.textbook))
+            yield Behaviour(
+                Id.F32_FORMULA, "The formula cancels or overflows in f32.", wider, Replay.NONE
+            )
+        if Id.STEPWISE in ids and not self.call.is_formula and self.fmt is not F32:
+            wider = wider._with_forms(pytorch=(*forms.pytorch, forms.usual, *forms.textbook))
+            description = f"Intermediate results are rounded to {self.fmt.name}."
+            yield Behaviour(Id.STEPWISE, description, wider, Replay.NONE, Id.STEPWISE)
+        for fmt, cause in accumulators_with(ids) if self.bound_call.rows else ():
+            for method, description in self.bound_call.methods_with_accumulator(fmt):
+                yield Behaviour(cause, description, self.with_method(method), Replay.NEARLY)
+            if fmt in ACCUMULATOR_IDS:
+                description = f"The errors fit sums that are kept in {fmt.name}."
+                in_trees = wider._with(tree_accumulator=fmt)
+                yield Behaviour(cause, description, in_trees, Replay.NONE, Id.STEPWISE)
+
+    def _with(self, **changes: Any) -> Self:
+        return self.with_method(replace(self.method, **changes))
+
+    def _with_forms(self, **changes: Any) -> Self:
+        return replace(self, call=replace(self.call, forms=replace(self.call.forms, **changes)))
+
+    def replays_at(self, variants: Sequence[Self], positions: Array) -> list[Array]:
+        sample = self.reference.at(positions)
+        return [sample.run(variant.bound_call.result) for variant in variants]
 
     def _is_seldom_cast(self, tensor: Tensor) -> bool:
         """A scalar, an array in another narrow format, or any input of an fp8 kernel."""

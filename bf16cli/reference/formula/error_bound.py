@@ -16,6 +16,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F16, F32
 from bf16cli.ops import bounds
+from bf16cli.ops.call import NarrowForm
 from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import Node, apply, name, walk
 from bf16cli.ops.op import Compute, Extent, Family
@@ -73,6 +74,10 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
         # A count that overflows the format is a fault, even in a framework's kernel.
         narrow_forms = [form for form in narrow_forms if name("stored_n") not in walk(form.root)]
     f32_roots, model_count = call.in_f32 + call.conventions, len(_F32_MODELS)
+    if bound_call.method.approximates and (on_gpu := call.on_gpu):
+        f32_roots.append(on_gpu)
+        if call.is_formula:
+            narrow_forms = [*narrow_forms, NarrowForm(on_gpu, "PyTorch", rounds_each_step=True)]
     if call.op.reduces is Extent.CLASSES:
         # Each way is a pass over long rows, so only those are tried that can add to the range. The
         # narrow forms of such a loss are its f32 formulas with roundings.
@@ -82,6 +87,8 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
     for error_class, model in _F32_MODELS[:model_count]:
         yield from (way(error_class, root, model) for root in dict.fromkeys(f32_roots))
 
+    if bound_call.method.tree_accumulator:
+        yield way(ErrorClass.ROUNDED_STEPS, call.formula.root, RoundingModel.STORES)
     has_casts = any(node.function in CASTS for node in walk(call.formula.root))
     if bound_call.fmt is not F32 or has_casts:
         for form in narrow_forms:

@@ -116,8 +116,8 @@ def test_a_matmul_may_be_allowed_its_narrow_inputs(cause, narrowed):
 
 
 def test_only_known_causes_can_be_allowed(bf16):
-    assert "cast-inputs" in bf16.error("check tanh 1 --got 1 --allow truncation")
-    assert "beyond-the-format" in bf16.error("compare 1 1 --allow cast-inputs")
+    assert "cast-inputs" in bf16.error("check tanh 1 --got 1 --allow region")
+    assert "beyond-the-format" in bf16.error("compare 1 1 --allow rounded-constant")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from bf16cli.commands.check.bias import Bias
 from bf16cli.commands.check.faults.diagnose import Diagnosis
 from bf16cli.commands.check.record import Direction, Reason
 from bf16cli.commands.check.rule import decide
+from bf16cli.stats.report_options import ReportOptions
 
 # The rule only hands failures on, so a name can stand for them.
 FAR, OVER_TOLERANCE, LIKE_FRAMEWORKS = "far", "over the tolerance", "like the frameworks"
@@ -42,7 +43,9 @@ def decided(diagnosis=None, is_strict=False, tolerance=None, beyond_tolerance=No
         "to_explain": None,
         "noise_share": 0.0,
     }
-    decision = decide(Assessment(**nothing_shown | shown), diagnosis, is_strict)
+    decision = decide(
+        Assessment(**nothing_shown | shown), diagnosis, ReportOptions(is_strict=is_strict)
+    )
     return decision.verdict, decision.reason, decision.failures
 
 

@@ -16,6 +16,7 @@ from commands.check.outputs import (
     scattered,
     stages,
 )
+from hardware.cases import case_named
 from support import cast, normal
 from threshold_cases import threshold_tests
 
@@ -465,6 +466,24 @@ def a_value_this_large_is_a_mask(size):
 @case("MIN_MASK_RATIO", (240, 272), moved=(220, 290))
 def a_value_so_many_times_the_others_is_a_mask(ratio):
     return counts_as_a_mask(64 * ratio, 64)
+
+
+@case("MAX_SHARE_LEFT", (3, 6), moved=(1 / 20, 1 / 4))
+def a_replay_that_misses_so_many_rows_leaves_a_fault(rows):
+    """Those rows have noise of their own, which is no larger than the accumulator's."""
+    _, kernel = case_named("f16 accumulator")
+    got = np.tile(kernel.result, (2, 1))
+    got[:rows] = kernel.exact[:rows] + normal((rows, 24), 5, np.std(kernel.result - kernel.exact))
+    a, b = kernel.inputs
+    options = {"got": kernel.stored(got), "allow": "f16-accumulator"}
+    return not bf16cli.check("matmul", np.tile(a, (2, 1)), b, **options).passed
+
+
+@case("MAX_ERROR_LEFT_BY_CAST", (0.61, 0.7), moved=(0.4, 0.99))
+def this_share_of_the_errors_of_tf32_is_named(share):
+    _, kernel = case_named("TF32 attention")
+    got = np.float32(kernel.exact + share * (kernel.result - kernel.exact))
+    return bf16cli.check("attention", *kernel.inputs, got=got).cause.id == "tf32-inputs"
 
 
 test_the_answer_depends_on_the_threshold, test_every_threshold_has_a_case = threshold_tests(

@@ -231,6 +231,35 @@ def passes_up_to(name, answer, passing, failing, moved, verdict="close"):
     return on_either_side(name, answer, {passing: verdict, failing: "fail"}, moved)
 
 
+def allowed_noise(times):
+    """The verdicts on noise of so many times each behaviour's size, as it is listed here."""
+    sizes = {
+        "tf32-inputs": 0.0003,
+        "bf16-inputs": 0.0022,
+        "cast-inputs": 0.0022,
+        "approximate-function": 1.5e-5,
+        "split-k-rounded": 0.003,
+        "scores-rounded": 0.0125,
+        "bf16-accumulator": 0.0175,
+        "f16-accumulator": 0.0022,
+        "short-accumulator": 0.002,
+    }
+    reference = np.sign(WEIGHT[:16]) + WEIGHT[:16].astype(np.float64)
+    noisy = {
+        cause: np.float32(reference + times * size * NOISE[:16]) for cause, size in sizes.items()
+    }
+    return {bf16cli.compare(got, reference, allow=cause).verdict for cause, got in noisy.items()}
+
+
+def with_noise_times(factor):
+    return {cause: factor * size for cause, size in thresholds.MAX_NOISE_OF.items()}
+
+
+def shrunk_by(share):
+    got = WEIGHT[:16] * (1 - share + 1e-4 * NOISE[:16])
+    return bf16cli.compare(got, WEIGHT[:16].astype(np.float64), allow="tf32-inputs").verdict
+
+
 CASES = [
     on_either_side(
         "MIN_SHARE_LEFT_BY_CLIPPING",
@@ -245,6 +274,13 @@ CASES = [
         {5.6: "usual", 6.4: "fail"},
         (5.2, 6.8),
     ),
+    on_either_side(
+        "MAX_NOISE_OF",
+        allowed_noise,
+        {1.7: {"usual"}, 2.6: {"fail"}},
+        (with_noise_times(0.7), with_noise_times(1.5)),
+    ),
+    on_either_side("TF32_SHRINKAGE", shrunk_by, {1.2e-3: "usual", 1.8e-3: "fail"}, (4e-4, 1.2e-3)),
     on_either_side(
         "ROUNDING_COST", fails_with_an_exact_original, {1.65: False, 1.85: True}, (0.19, 0.24)
     ),

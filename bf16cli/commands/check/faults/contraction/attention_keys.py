@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from bf16cli.commands.check.faults import thresholds
-from bf16cli.commands.check.faults.contraction.attention_softmax import KEY_BLOCKS
 from bf16cli.commands.check.faults.contraction.noise import is_within_bound
 from bf16cli.commands.check.faults.contraction.search import Variant, best_variant, probe_of
 from bf16cli.commands.check.faults.model import Observation
@@ -15,6 +14,7 @@ from bf16cli.commands.check.faults.prediction import Prediction, predict_positio
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.attention import QueryBlock, softmax
 from bf16cli.reference.contraction import AttentionSample
+from bf16cli.reference.known_kernels import KEY_BLOCKS
 
 _Variants = Iterator[Variant[QueryBlock]]
 
@@ -52,7 +52,9 @@ def wrong_mask(observed: Observation[AttentionSample]) -> _Variants:
     """The causal mask or the given mask is wrong, padding is not masked, or there is a window."""
     attention = observed.reference_sample.contraction
     if attention.is_causal:
-        yield partial(_with_diagonal, None), "The kernel is not causal: queries see later keys."
+        # One query that is aligned with the last key sees them all, which is the likelier story.
+        if attention.height > 1:
+            yield partial(_with_diagonal, None), "The kernel is not causal: queries see later keys."
     else:
         message = "The kernel is causal. If that is meant, add `causal=True`."
         yield partial(_with_diagonal, 0), message

@@ -22,7 +22,7 @@ from bf16cli.commands.check.faults.prediction import (
 )
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
-from bf16cli.reference.blocked import BLOCK, Piece, Placed, replayed
+from bf16cli.reference.blocked import BLOCK, KnownKernel, Piece, Placed, replayed
 
 # A function that gives a faulty kernel's results before its last cast, and the message for it.
 Variant = tuple[Callable[[Piece], Array], str]
@@ -53,6 +53,10 @@ def best_variant(
     return predict
 
 
+def with_advice(kernels: Iterable[KnownKernel], advice: str) -> Iterator[Variant[Any]]:
+    return ((kernel.run, f"{kernel.description} {advice}") for kernel in kernels)
+
+
 @fast_dataclass
 class Probe(Generic[Piece]):
     """The few wrong results on which every variant is tried."""
@@ -61,9 +65,12 @@ class Probe(Generic[Piece]):
     at: Array
     # The operands from which they are computed.
     pieces: list[Placed[Piece]]
+    # What a behaviour that is known to be in the kernel adds to them.
+    offsets: Array
 
     def run(self, kernel: Callable[[Piece], Array]) -> Array:
-        return replayed(kernel, self.pieces, self.at.size)
+        results: Array = replayed(kernel, self.pieces, self.at.size) + self.offsets
+        return results
 
 
 def probe_of(observed: ContractionObservation) -> Probe[Any]:
@@ -81,4 +88,4 @@ def _choose_probe(observed: ContractionObservation) -> Probe[Any]:
     at = at[np.isin(matrix_of, matrices[np.argsort(-errors)[:affordable]])]
     wanted = max(_MIN_PROBED, min(_MAX_PROBED, BLOCK // contraction.depth))
     at = at[:: 1 + at.size // wanted]
-    return Probe(at, list(contraction.pieces(positions[at])))
+    return Probe(at, list(contraction.pieces(positions[at])), observed.reference_sample.offsets[at])

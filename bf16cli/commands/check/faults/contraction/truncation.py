@@ -15,7 +15,6 @@ import numpy as np
 
 from bf16cli.commands.check import thresholds as check_thresholds
 from bf16cli.commands.check.faults import thresholds
-from bf16cli.commands.check.faults.contraction.attention_softmax import block_sizes, flash_in_blocks
 from bf16cli.commands.check.faults.contraction.noise import (
     ContractionObservation,
     ContractionOutput,
@@ -32,6 +31,7 @@ from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.rounding import Mode, Rounding
 from bf16cli.reference.attention import QueryBlock, exponentials, totals
 from bf16cli.reference.contraction import AttentionSample
+from bf16cli.reference.known_kernels import flash_in_blocks, key_blocks
 from bf16cli.stats.sums import how_many
 
 
@@ -87,7 +87,8 @@ def _bit_for_bit(observed: Observation[AttentionSample]) -> Iterator[Prediction]
         return bool(mask[distinct].mean() >= thresholds.NEARLY_ALL)
 
     weights_fmt = sample.reference_sample.contraction.weights_format(sample.fmt)
-    blocked = (partial(flash_in_blocks, F32, size, weights_fmt) for size in block_sizes(observed))
+    sizes = key_blocks(observed.reference_sample.contraction.depth)
+    blocked = (partial(flash_in_blocks, F32, size, weights_fmt) for size in sizes)
     correct = [
         sample.exact,
         *framework_values(observed),

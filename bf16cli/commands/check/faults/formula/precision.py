@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bf16cli.commands.check.faults.formula.replay import FormulaObservation, replay
-from bf16cli.commands.check.faults.generic.casts import short_formats
 from bf16cli.commands.check.faults.prediction import Prediction, predict_values
 from bf16cli.formats.elements import BF16, F16, Format
 from bf16cli.ops.expression import Node, apply, name, substitute, walk
 from bf16cli.ops.op import Compute
+from bf16cli.reference.accumulator_formats import SHORT_FORMATS
 from bf16cli.reference.formula.bound_call import BoundCall
 
 # The short formats have no dtype, so they are summed in a slow loop, and only in rows this long.
@@ -29,7 +29,7 @@ def short_accumulator(observed: FormulaObservation) -> Iterator[Prediction]:
     if bound_call.fmt.width < 16:
         yield from _summed_in(bound_call.fmt, observed)
     if bound_call.rows and bound_call.rows.length <= _MAX_SHORT_SUM and observed.exceeds_bound:
-        for fmt in short_formats():
+        for fmt in SHORT_FORMATS:
             bits = fmt.fraction_bits + 1
             message = f"Every partial sum is rounded to {bits} bits. Accumulate in f32."
             yield replay(observed, bound_call.fused.under(accumulator=fmt), message)
@@ -38,9 +38,10 @@ def short_accumulator(observed: FormulaObservation) -> Iterator[Prediction]:
 def _summed_in(fmt: Format, observed: FormulaObservation) -> Iterator[Prediction]:
     bound_call = observed.reference_sample.bound_call
     if bound_call.rows and observed.exceeds_bound:
-        message = f"Every partial sum is rounded to {fmt.name}. Accumulate in f32."
-        for compute in (Compute.FUSED, Compute.STEPWISE):
-            yield replay(observed, bound_call.evaluation(compute).under(accumulator=fmt), message)
+        for method, description in bound_call.methods_with_accumulator(fmt):
+            evaluation = bound_call.evaluation(method.compute)
+            evaluation = evaluation.under(accumulator=fmt, scan_block=method.scan_block)
+            yield replay(observed, evaluation, f"{description} Accumulate in f32.")
 
 
 def stepwise(observed: FormulaObservation) -> Iterator[Prediction]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from bf16cli.commands.check.faults.model import Observation
 from bf16cli.commands.check.faults.prediction import Prediction, predict_positions, predict_values
 from bf16cli.commands.check.sample import Sample
 from bf16cli.formats.arrays import Array, flush, is_exact
-from bf16cli.formats.elements import BF16, F16, F32, FloatFormat, Format, ieee_like
+from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.encoding import same_values
 from bf16cli.formats.printing import brief
 from bf16cli.formats.rounding import Mode
@@ -29,12 +28,6 @@ _MODE_MESSAGES = {
     Mode.UP: "The cast rounds toward +inf.",
     Mode.DOWN: "The cast rounds toward -inf.",
 }
-
-
-@cache
-def short_formats() -> list[FloatFormat]:
-    """Accumulators of 9 to 16 bits, other than f16's 11. Hopper's for fp8 keeps about 14."""
-    return [ieee_like(f"e8m{bits}", 8, bits) for bits in (8, 9, 11, 12, 13, 14, 15)]
 
 
 def mode_message(mode: Mode, fmt: Format) -> str:
