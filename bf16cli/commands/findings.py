@@ -436,7 +436,11 @@ USES: dict[Id, list[Use]] = {
                 outcome.not_examined,
             ],
         ),
-        Use(MATCH, "A gradient was not judged.", [match_findings.not_examined]),
+        Use(
+            MATCH,
+            "A gradient was not judged.",
+            [match_findings.not_examined, match_findings.extra_gradients],
+        ),
     ],
     Id.NOT_FINITE: [
         Use(

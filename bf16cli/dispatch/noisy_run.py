@@ -184,6 +184,9 @@ class NoisyRun(ShadowOnlyRun):
         name, is_f32 = step.name, dtype is torch.float32
         if origin.dtype is None and not any(other.dtype for other in origins):
             return shadow
+        if name in op_kinds.COMPARISONS and len(origins) == 2:
+            # Two comparisons of one pair must agree, as those in the gradient of minimum do.
+            return shadow
         if name in op_kinds.MATMULS or name in op_kinds.SUMS:
             is_product = name in op_kinds.MATMULS or name.startswith("convolution")
             if is_product and self._is_on_fp8_cores(origins) and not origin.is_fp8:

@@ -38,6 +38,7 @@ _JUMPING = _names(
 ARITHMETIC = _names("add sub rsub mul div reciprocal sqrt rsqrt lerp addcmul addcdiv sum mean")
 # They or their derivatives go from one level to another within a few units of 0.
 _SATURATING = _names("sigmoid tanh erf silu gelu softplus softmax safe_softmax log_softmax")
+COMPARISONS = _names("eq ne lt le gt ge")
 # Their results lie between -1 and 1, and no rounding takes them beyond.
 BOUNDED = _names("sigmoid tanh erf sin cos softmax safe_softmax")
 # Their results are as wide as their widest operand, so a state that is kept in f32 stays there.

@@ -108,6 +108,10 @@ class Run(Interceptor):
         """Each of these is copied before the first write to it, for `undo_writes`."""
         self._protected.update(tensor.untyped_storage() for tensor in tensors if is_plain(tensor))
 
+    @property
+    def has_written_protected(self) -> bool:
+        return bool(self._backups)
+
     def undo_writes(self) -> None:
         for storage, backup in self._backups:
             storage[: backup.nbytes()].copy_(backup)

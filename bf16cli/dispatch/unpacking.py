@@ -44,7 +44,7 @@ def _is_record(value: Any) -> bool:
     return is_dataclass(value) or isinstance(value, Mapping | tuple | SimpleNamespace)
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     """Whether it is state for the next call, such as transformers' cache of keys and values."""
     has_the_name = any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
     return has_the_name and not _is_record(value)
@@ -93,15 +93,24 @@ def _leaves(value: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, 
         yield name or "output", value
         return
     seen[id(value)] = value
-    if name and _is_cache(value):
+    if name and is_cache(value):
         yield name, value
     else:
         yield from _parts(value, name, seen)
 
 
-def leaves_by_path(value: Any) -> dict[str, Any]:
-    """The tensors, arrays, numbers and strings in what a call returned."""
-    return dict(_leaves(value, "", {}))
+def leaves_by_path(value: Any, name: str = "") -> dict[str, Any]:
+    """The tensors, arrays, numbers and strings in a tree, those of a model's cache too."""
+    seen: dict[int, Any] = {}
+    leaves = list(_leaves(value, name, seen))
+    for path, leaf in leaves:  # The list grows.
+        leaves += _parts(leaf, path, seen) if is_cache(leaf) else ()
+    return {path: leaf for path, leaf in leaves if not is_cache(leaf)}
+
+
+def tensors_within(value: Any, name: str) -> list[tuple[str, Tensor]]:
+    """As `tensors_by_path`, with those of a cache too."""
+    return [pair for pair in leaves_by_path(value, name).items() if isinstance(pair[1], Tensor)]
 
 
 def tensors_by_path(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -142,7 +151,7 @@ class NamedOutputs:
             self._add_tensor(name, leaf)
         elif isinstance(leaf, _LAZY):
             self.unreadable.append(name)
-        elif _is_cache(leaf):
+        elif is_cache(leaf):
             self.caches.append(name)
             self._add_cache(name, leaf, {id(leaf): leaf})
         else:
@@ -152,7 +161,7 @@ class NamedOutputs:
 
     def _add_cache(self, name: str, cache: Any, seen: dict[int, Any]) -> None:
         for path, part in _parts(cache, name, seen):
-            if _is_cache(part):
+            if is_cache(part):
                 self._add_cache(path, part, seen)
             elif not all(values.isfinite().all() for values in float_tensors(part)):
                 self.add(path, part)
@@ -182,6 +191,6 @@ class NamedOutputs:
 def unpacked(value: Any, opens_caches: bool = True) -> NamedOutputs:
     returned = NamedOutputs()
     for name, leaf in _leaves(value, "", {}):
-        if opens_caches or not _is_cache(leaf):
+        if opens_caches or not is_cache(leaf):
             returned.add(name, leaf)
     return returned

@@ -55,6 +55,7 @@ def match(
     with open_session(settings) as session:
         named = dict(zip(trusted.input_names(len(inputs)), inputs, strict=True))
         expectation = Expectation(trusted, named, settings.allow)
+        expectation.refuse_rounding_errors()
         if settings.sweep:
             record = sweep(tested, expectation, session, free_lengths)
         else:

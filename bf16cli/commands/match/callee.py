@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bf16cli.commands.match.copies import Copies
 from bf16cli.dispatch.repeatable_call import stored_tensors
-from bf16cli.dispatch.unpacking import tensors_by_path
+from bf16cli.dispatch.unpacking import tensors_within
 from bf16cli.errors import InputError
 
 
@@ -44,7 +44,7 @@ class Callee:
             function = function.func
         self.function, owner = function, getattr(function, "__self__", function)
         self._module = owner if isinstance(owner, torch.nn.Module) else None
-        self._stored = {} if self._module is None else stored_tensors(self._module)
+        self._stored = {} if self._module is None else _tensors_of(self._module)
         self._names = _parameter_names(function)
         self.name: str = getattr(owner, "__name__", type(owner).__name__).strip("<>")
 
@@ -55,13 +55,13 @@ class Callee:
     def held(self) -> Iterator[tuple[str, Tensor]]:
         names = [*self._names, *(f"argument {n}" for n in range(len(self._args)))]
         for name, value in (*zip(names, self._args, strict=False), *self._keywords.items()):
-            yield from tensors_by_path(value, name)
+            yield from tensors_within(value, name)
         # torch.compile wraps a module, and so lengthens its names.
         yield from ((name.replace("_orig_mod.", ""), t) for name, t in self._stored.items())
 
     def bound(self, inputs: Sequence[Any], copies: Copies) -> Callable[[], Any]:
-        """The call on copies of its inputs and of the tensors that it holds."""
-        args, keywords = copies.of(((*self._args, *inputs), self._keywords))
+        """The call on these inputs, and on copies of the tensors that it holds."""
+        args, keywords = (*copies.of(self._args), *inputs), copies.of(self._keywords)
         if not self._stored:
             return partial(self.function, *args, **keywords)
         assert self._module is not None
@@ -77,6 +77,17 @@ class Callee:
             return returned
 
         return call
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Its weights and buffers, and the tensors that are plain attributes."""
+    attributes = {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, Tensor)
+    }
+    return stored_tensors(module) | attributes
 
 
 def _parameter_names(function: Callable[..., Any]) -> list[str]:

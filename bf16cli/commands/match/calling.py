@@ -15,7 +15,7 @@ from bf16cli.commands.match.copies import Copies, require_plain
 from bf16cli.commands.match.results import Results, Role
 from bf16cli.dispatch.private import is_zero_tensor
 from bf16cli.dispatch.source import call_as_outermost
-from bf16cli.dispatch.unpacking import leaves_by_path, tensors_by_path
+from bf16cli.dispatch.unpacking import leaves_by_path, tensors_within
 from bf16cli.dispatch.values import is_float8
 from bf16cli.errors import InputError
 
@@ -36,10 +36,12 @@ def call(
     that flow into the outputs.
     """
     given, copies = _by_name(callee, inputs), Copies(device)
-    bound = callee.bound(list(inputs.values()), copies)
+    own_inputs = copies.of(dict(inputs))
+    before, bound = leaves_by_path(own_inputs), callee.bound(list(own_inputs.values()), copies)
     with mode or nullcontext():
         returned = call_as_outermost(bound)
-    outputs = _outputs(returned)
+    outputs = _as_tensors(leaves_by_path(returned))
+    replaced = _as_tensors(_new_leaves(before, leaves_by_path(own_inputs)))
 
     leaves = {name: copies.leaves[id(t)] for name, t in given.items() if id(t) in copies.leaves}
     captured = _captured_leaves(outputs, leaves)
@@ -55,8 +57,10 @@ def call(
     if leaves and upstream and all(_takes(outputs.get(name), upstream[name]) for name in upstream):
         _run_backward(results, leaves, mode)
 
+    results.spilled = [name for name, tensor in given.items() if copies.has_spilled(tensor)]
+    results.tensors |= {(Role.OUTPUT, n): t for n, t in replaced.items() if n not in given}
     for name, tensor in given.items():
-        after = copies.tensors.get(id(tensor))
+        after = replaced.get(name, copies.tensors.get(id(tensor)))
         is_expected = first is not None and (Role.IN_PLACE, name) in first.tensors
         if after is not None and (is_expected or not partners.have_same_bits(after, tensor)):
             results.tensors[Role.IN_PLACE, name] = after
@@ -89,7 +93,8 @@ def _run_backward(
 
 def _by_name(callee: Callee, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     """A tensor that is given twice keeps its first name."""
-    named = [pair for name, value in inputs.items() for pair in tensors_by_path(value, name)]
+    named = [pair for name, value in inputs.items() for pair in tensors_within(value, name)]
+    named += [(f"{name}.grad", t.grad) for name, t in named if t.is_leaf and t.grad is not None]
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in (*named, *callee.held()):
         require_plain(tensor, name)
@@ -98,9 +103,14 @@ def _by_name(callee: Callee, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     return dict(unique.values())
 
 
-def _outputs(returned: Any) -> dict[str, Tensor]:
+def _new_leaves(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """What a call has put into the lists, dicts and objects that it was given."""
+    return {name: leaf for name, leaf in after.items() if before.get(name) is not leaf}
+
+
+def _as_tensors(leaves: Mapping[str, Any]) -> dict[str, Tensor]:
     outputs = {}
-    for name, value in leaves_by_path(returned).items():
+    for name, value in leaves.items():
         if not isinstance(value, Tensor):
             array = np.asarray(value)
             if array.dtype.kind not in "biufc":

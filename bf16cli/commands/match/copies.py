@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bf16cli.dispatch.unpacking import tensors_by_path
+from bf16cli.dispatch.unpacking import is_cache, tensors_within
 from bf16cli.dispatch.values import is_plain, mapped
 from bf16cli.errors import InputError
 
@@ -16,6 +16,10 @@ def _over(storage: Any, like: Tensor) -> Tensor:
     """A new tensor with the layout of `like`, which autograd knows as no view."""
     empty = torch.empty(0, dtype=like.dtype, device=storage.device)
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def _bytes_of(storage: Any) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class _Writable(torch.autograd.Function):  # type: ignore[misc]
@@ -44,6 +48,7 @@ class Copies:
     def __init__(self, device: Any = None) -> None:
         self._device = device
         self._storages: dict[Any, Any] = {}
+        self._views: dict[Any, list[Tensor]] = {}
         # By the original's id: its copy, and the leaf that takes the copy's gradient.
         self.tensors: dict[int, Tensor] = {}
         self.leaves: dict[int, Tensor] = {}
@@ -58,8 +63,23 @@ class Copies:
             if tensor.requires_grad and torch.is_grad_enabled():
                 self.leaves[id(tensor)] = own.requires_grad_()
                 own = _Writable.apply(own)
+            if tensor.is_leaf and tensor.grad is not None and is_plain(tensor.grad):
+                own.grad = self.of_tensor(tensor.grad)
             self.tensors[id(tensor)] = own
+            self._views.setdefault(storage, []).append(given)
         return self.tensors[id(tensor)]
+
+    def has_spilled(self, tensor: Tensor) -> bool:
+        """Whether the copy of its memory has changed in a place that no given tensor covers."""
+        storage = tensor.untyped_storage()
+        if storage not in self._views or tensor.nbytes >= storage.nbytes():
+            return False
+        is_changed = _bytes_of(self._storages[storage]).to(storage.device) != _bytes_of(storage)
+        for view in self._views[storage]:
+            strides = (*(stride * view.itemsize for stride in view.stride()), 1)
+            start = view.storage_offset() * view.itemsize
+            is_changed.as_strided((*view.shape, view.itemsize), strides, start).fill_(False)
+        return bool(is_changed.any())
 
     def of(self, tree: Any) -> Any:
         return mapped(self._of_leaf, tree)
@@ -69,5 +89,6 @@ class Copies:
             return self.of_tensor(value)
         if isinstance(value, np.ndarray):
             return value.copy()
-        inner = {id(tensor): self.of_tensor(tensor) for _, tensor in tensors_by_path(value, "")}
-        return copy.deepcopy(value, inner) if inner else value
+        inner = {id(tensor): self.of_tensor(tensor) for _, tensor in tensors_within(value, "")}
+        # An empty cache is copied too, since the call will fill it.
+        return copy.deepcopy(value, inner) if inner or is_cache(value) else value

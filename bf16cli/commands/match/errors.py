@@ -12,7 +12,7 @@ from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.expectation import ByResult, Expectation, difference
 from bf16cli.commands.match.groups import Failure, deviations_allowed, failure_in_groups
 from bf16cli.commands.match.results import Key
-from bf16cli.dispatch.values import as_real
+from bf16cli.dispatch.values import as_real, is_float8
 
 # The smallest normal f32 value. Kernels may flush what is smaller.
 _TINY = 2.0**-126
@@ -39,7 +39,8 @@ class Errors:
         self.exact32 = expectation.exact32[key] if key in expectation.exact32 else exact.float()
         self.ulp = ulp(self.exact32, self.got.dtype)
         self.errors = self._errors()
-        self.half_ulp = self.ulp / 2
+        # The reference has made its own cast to fp8, so storing its result costs nothing more.
+        self.half_ulp = self.ulp * (0 if is_float8(self.got) else 0.5)
         # The size of what `excuse` has taken out.
         self.excused: Tensor | float = 0.0
         self._sigma: tuple[tuple[int, int], Tensor, Tensor] | None = None
@@ -81,6 +82,19 @@ class Errors:
     def beyond_f32(self, errors: Tensor | None = None) -> Tensor:
         return self.excess(errors) > self.f32_bound()
 
+    def is_far_beyond_f32(self) -> bool:
+        """Whether more runs could not widen the bound enough."""
+        is_far = self.excess() > self.f32_bound().mul_(thresholds.FAR_BEYOND_F32)
+        # After one run, a bound is that much too small by chance in under 1 element of 250.
+        return int(is_far.count_nonzero()) > max(16, is_far.numel() / 20)
+
+    def passing_error(self, is_rounded: bool) -> float:
+        """About the largest relative L2 error that would have passed."""
+        if not is_rounded:
+            return self.relative(self.f32_bound())
+        is_few = self.errors.numel() < thresholds.MIN_GROUP
+        return self.relative(self.usual_bound if is_few else self.sigma * thresholds.MAX_RMS)
+
     def excuse(self, effect: Tensor) -> None:
         """Takes a known and accepted effect out of the errors."""
         self.errors = self.errors - effect
@@ -107,8 +121,9 @@ class Errors:
         for sample in self.samples():
             squares.addcmul_(sample.div_(unit), sample)
         rms = squares.div_(runs).sqrt_().mul_(unit)
+        floor = self.floor * thresholds.USUAL_FLOOR_GAIN
         if self.is_float:
-            bound = rms * deviations_allowed(rms.numel(), runs) + self.floor
+            bound = (rms + floor) * deviations_allowed(rms.numel(), runs)
         else:
             # An integer may be off by as much as it was seen to be.
             bound = reduce(torch.maximum, map(torch.abs, self.samples()), torch.zeros_like(rms))
@@ -116,7 +131,7 @@ class Errors:
             loud = self.part_of(expectation.loud_error)
             bound = torch.maximum(bound, loud * thresholds.TIMES_THE_LOUD_ERROR)
             rms = torch.where(loud > thresholds.JUMP_RATIO * rms, loud, rms)
-        of_storing = (self.ulp if self.is_float else unit.fill_(1)) / math.sqrt(12) + self.floor
+        of_storing = (self.ulp if self.is_float else unit.fill_(1)) / math.sqrt(12) + floor
         return torch.hypot(rms, of_storing), torch.maximum(bound, f32_bound)
 
     def _measured(self) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.callee import Callee
 from bf16cli.commands.match.calling import call
-from bf16cli.commands.match.results import Key, Results
+from bf16cli.commands.match.results import Key, Results, Role, name_of
 from bf16cli.dispatch.noise_source import NoiseSource
 from bf16cli.dispatch.noisy_run import NoisyRun, RoundingModel
-from bf16cli.dispatch.op_kinds import ARITHMETIC
+from bf16cli.dispatch.op_kinds import ARITHMETIC, PICKING
 from bf16cli.dispatch.private import uncompiled
 from bf16cli.dispatch.runs import NarrowRun
 from bf16cli.dispatch.shadow_only_run import NoWideKernelError, ShadowOnlyRun
@@ -29,8 +30,8 @@ from bf16cli.dispatch.surveyed_run import (
     SurveyedRun,
 )
 from bf16cli.dispatch.switches import shadowing_switches
-from bf16cli.dispatch.unpacking import tensors_by_path
-from bf16cli.dispatch.values import as_real
+from bf16cli.dispatch.unpacking import tensors_within
+from bf16cli.dispatch.values import as_real, finite_part
 from bf16cli.errors import InputError
 from bf16cli.report.ids import Id
 
@@ -45,6 +46,17 @@ _NOT_IN_F64 = (
     "The reference cannot run in f64: {}. Write that step in plain PyTorch ops, or judge the"
     " kernel's output against a stored one with `compare`."
 )
+_HIDDEN_STATE = (
+    "The reference changes a tensor that is neither an input nor part of a module, so that change"
+    " cannot be judged. Pass the tensor to both sides as an input."
+)
+_ROUNDING_ERROR = (
+    "The reference's {} is a rounding error, as in Kahan summation: in f64 nothing is left of it."
+    " Judge the sum of the parts instead, or require equal bits with `compare` and `rtol=0`."
+)
+_INDEX_DTYPES = (torch.int64, torch.int32)
+# Beside a value, this share of it is only the rounding of f64.
+_NOTHING = 2.0**-30
 _ACCUMULATORS = {Id.BF16_ACCUMULATOR: torch.bfloat16, Id.F16_ACCUMULATOR: torch.float16}
 
 
@@ -74,7 +86,7 @@ class Expectation:
         self, reference: Callee, inputs: Mapping[str, Any], allowed: frozenset[str] = frozenset()
     ) -> None:
         self.reference, self.inputs = reference, inputs
-        tensors = [t for _, t in (*tensors_by_path(dict(inputs), ""), *reference.held())]
+        tensors = [t for _, t in (*tensors_within(dict(inputs), ""), *reference.held())]
         self._kind = next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
         # Apple's GPUs have no f64.
         self._device = torch.device("cpu") if self._kind == "mps" else None
@@ -84,6 +96,14 @@ class Expectation:
         self.ops, self.has_jumps = survey.ops, survey.has_jumps
         # Whether there is no op that a kernel would approximate, or reach by another route.
         self.is_plain_arithmetic = all(op.is_exact or op.name in ARITHMETIC for op in self.ops)
+        names = {op.name for op in self.ops}
+        # The results that hold indexes, and whether some op gives each index only once.
+        self.indexes = {
+            key
+            for key, values in self.exact.items()
+            if names & PICKING and values.dtype in _INDEX_DTYPES
+        }
+        self.has_ranking = bool(names & {"topk", "sort"})
         self.exact32 = {key: values.float() for key, values in self.exact.items()}
         dtypes = {t.dtype for t in (*tensors, *self.first.tensors.values())}
         is_f16 = torch.float16 in dtypes and torch.bfloat16 not in dtypes
@@ -106,6 +126,18 @@ class Expectation:
         # The errors of the runs whose steps are rounded. In bf16, 16 take as much memory as 4
         # moments in f64 would, and any statistic can be calibrated on them afterwards.
         self.samples: list[ByResult] = []
+        # The errors of the indexes in each run of f32 arithmetic, and in each run of any kind.
+        self.f32_choices: list[ByResult] = []
+        self.choices: list[ByResult] = []
+
+    def refuse_rounding_errors(self) -> None:
+        """Raises InputError for a result that only the reference's own casts make."""
+        forward = (key for key in self.exact if key[0] is not Role.GRADIENT)
+        sizes = {key: _largest(self.exact32[key]) for key in forward}
+        least = _NOTHING * max(sizes.values(), default=0)
+        for key in (key for key, size in sizes.items() if size <= least):
+            if sizes[key] < _NOTHING * _largest(self.as_written.tensors[key]):
+                raise InputError(_ROUNDING_ERROR.format(name_of(key)))
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -142,6 +174,8 @@ class Expectation:
                 results, exact = self._run(survey, None, self.inputs, StayInPyTorch())
                 if _python_random_state() != before:
                     raise RandomDrawError("from Python or NumPy")
+                if survey.has_written_protected:
+                    raise InputError(_HIDDEN_STATE)
         except RandomDrawError as error:
             raise InputError(_RANDOM.format(error)) from None
         except NoWideKernelError as error:
@@ -152,6 +186,7 @@ class Expectation:
         results.tensors = {key: tensor.detach() for key, tensor in results.tensors.items()}
         return results, exact
 
+    @cached_property
     def as_written(self) -> Results:
         """The reference's results when it runs in the dtypes that it asks for."""
         with self._isolated():
@@ -190,6 +225,9 @@ class Expectation:
             errors = self.errors_under(run)
         except Exception:  # The reference may raise anything on values that are a little off.
             return {}
+        chosen = {key: errors[key].clone() for key in self.indexes}
+        self.choices.append(chosen)
+        self.f32_choices += [] if model.rounds_steps else [chosen]
         if all(error.sum().isfinite() for error in errors.values()):
             return errors
         if self._wide_dtype is torch.float32:
@@ -231,6 +269,12 @@ def difference(values: Tensor, exact: Tensor) -> Tensor:
         return errors
     is_same = (values == exact) | (values.isnan() & exact.isnan())
     return errors.nan_to_num_(torch.inf, torch.inf, -torch.inf).masked_fill_(is_same, 0)
+
+
+def _largest(values: Tensor) -> float:
+    if not values.numel():
+        return 0
+    return max(map(abs, map(float, torch.aminmax(finite_part(as_real(values.detach()).float())))))
 
 
 def _keep_largest(largest: ByResult, errors: ByResult) -> None:

@@ -11,7 +11,6 @@ from bf16cli.commands.match.pairing import dtype_name
 from bf16cli.commands.match.partners import have_same_values
 from bf16cli.commands.match.record import LineCause
 from bf16cli.commands.match.results import Results, Role, name_of
-from bf16cli.formats.printing import rough
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.text import listed, percent
@@ -38,6 +37,15 @@ def not_examined(first: Results, got: Results) -> Iterator[Finding]:
     yield Finding(Id.NOT_EXAMINED, len(names), message)
 
 
+def extra_gradients(first: Results, got: Results) -> Iterator[Finding]:
+    if names := sorted((got.differentiable & first.outputs.keys()) - first.differentiable):
+        message = (
+            f"The kernel's {listed(names)} has a gradient, and the reference's has none, so that"
+            " was not judged. Detach it on both sides, or on neither."
+        )
+        yield Finding(Id.NOT_EXAMINED, len(names), message)
+
+
 def other_dtypes(first: Results, results: Sequence[Errors]) -> Iterator[Finding]:
     for result in results:
         name, mine, theirs = name_of(result.key), result.got, first.tensors.get(result.key)
@@ -62,16 +70,11 @@ def weak_test(results: Sequence[Errors], rounded: Sequence[Errors]) -> Iterator[
             message = f"The pass is weak: {name} holds no finite value but 0. Try other inputs."
             yield Finding(Id.WEAK_TEST, 1, message)
             continue
-        is_few = exact.numel() < thresholds.MIN_GROUP
-        if result in rounded:
-            passing = result.usual_bound if is_few else result.sigma * thresholds.MAX_RMS
-        else:
-            passing = result.f32_bound()
-        if (share := result.relative(passing)) > thresholds.WEAK:
-            size = percent(share) if share < 1 else f"{rough(share)} times its size"
+        if (share := result.passing_error(result in rounded)) > thresholds.WEAK:
+            size = f"an error of {percent(share)}" if share < 1 else "an error as large as itself"
             message = (
                 f"The pass is weak: on these inputs the reference cancels or flips so much that"
-                f" {name} would pass with an error of {size}. Try other inputs."
+                f" {name} would pass with {size}. Try other inputs."
             )
             yield Finding(Id.WEAK_TEST, 1, message)
 

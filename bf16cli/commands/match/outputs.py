@@ -11,10 +11,12 @@ from bf16cli.commands.check.run import judge
 from bf16cli.commands.check.where import where_of
 from bf16cli.commands.match.errors import Errors
 from bf16cli.commands.match.groups import Failure
+from bf16cli.commands.match.indexes import IndexErrors
 from bf16cli.commands.match.pairing import dtype_name
 from bf16cli.commands.match.patterns import has_a_rounded_factor
 from bf16cli.commands.match.record import OutputRecord
 from bf16cli.commands.match.results import Role, name_of
+from bf16cli.dispatch.values import NARROW
 from bf16cli.formats.elements import F32
 from bf16cli.options.settings import Settings
 from bf16cli.reference.measured import MeasuredReference
@@ -63,7 +65,7 @@ def output_record(
         mismatches=mismatches,
         failures=count,
         rel_l2=judgement.rel_error.l2 if judgement else None,
-        noise=result.relative(result.sigma) if is_rounded else None,
+        noise=result.relative(result.sigma) if is_rounded and result.is_float else None,
         worst=judgement.worst if judgement and mismatches else [],
         judgement=judgement,
     )
@@ -73,8 +75,7 @@ def _reason(
     result: Errors, is_rounded: bool, failure: Failure | None, judgement: CheckRecord | None
 ) -> Reason | None:
     judged = judgement.reason if judgement else None
-    is_factor = judgement and judgement.cause and judgement.cause.id == Id.SCALE_FACTOR
-    if is_factor and is_rounded and has_a_rounded_factor(result):
+    if judged and is_rounded and judgement and _is_no_mistake(result, judgement):
         judged = None
     # A known mistake says more than that a kernel is not strict enough.
     if not failure or (failure.reason is Reason.STRICT and judged is Reason.KNOWN_MISTAKE):
@@ -82,11 +83,24 @@ def _reason(
     return failure.reason
 
 
+def _is_no_mistake(result: Errors, judgement: CheckRecord) -> bool:
+    """Whether the reference's own roundings explain what `check` takes for one."""
+    cause = judgement.cause.id if judgement.cause else None
+    if cause == Id.NARROW_OUTPUT:
+        theirs = result.expectation.as_written.value_of(result.key)
+        return theirs is not None and any(
+            theirs.equal(theirs.to(d).to(theirs.dtype)) for d in NARROW
+        )
+    return cause == Id.SCALE_FACTOR and has_a_rounded_factor(result)
+
+
 def _message(result: Errors, reason: Reason, count: int, direction: Direction | None) -> str:
     if result.key[0] is Role.IN_PLACE and result.key not in result.expectation.exact:
         return _OVERWRITTEN
     total = result.errors.numel()
     failing = "It is" if total == 1 else f"{count:,} of {total:,} {'is' if count == 1 else 'are'}"
+    if isinstance(result, IndexErrors) and reason is Reason.DISTANCE:
+        return f"{failing} chosen wrongly or twice. No tie or rounding explains that choice."
     return _MESSAGES[reason].format(failing=failing, direction=direction)
 
 

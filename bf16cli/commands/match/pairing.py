@@ -6,6 +6,7 @@ from torch import Tensor
 from bf16cli.commands.check.record import Reason
 from bf16cli.commands.match.errors import Errors
 from bf16cli.commands.match.expectation import Expectation
+from bf16cli.commands.match.indexes import IndexErrors
 from bf16cli.commands.match.record import OutputRecord
 from bf16cli.commands.match.results import Key, Results, Role, name_of
 from bf16cli.dispatch.values import as_real
@@ -20,7 +21,12 @@ def dtype_name(tensor: Tensor) -> str:
 def paired(expectation: Expectation, got: Results) -> list[Errors | OutputRecord]:
     """The errors of each result, or the verdict on one that is missing or has another form."""
     keys = {**expectation.first.tensors, **got.tensors}
-    return [_pair(key, expectation, got) for key in keys if _is_judged(key, expectation.first, got)]
+    pairs = [
+        _pair(key, expectation, got) for key in keys if _is_judged(key, expectation.first, got)
+    ]
+    message = "The kernel writes to memory that lies between or beside its elements."
+    spilled = [name for name in got.spilled if name not in expectation.first.spilled]
+    return pairs + [_unequal((Role.IN_PLACE, name), None, message) for name in spilled]
 
 
 def _is_judged(key: Key, first: Results, got: Results) -> bool:
@@ -40,7 +46,8 @@ def _pair(key: Key, expectation: Expectation, got: Results) -> Errors | OutputRe
     if problem := _other_form(key, mine, theirs, expectation.first, got):
         return _unequal(key, mine, problem)
     if key in expectation.exact:
-        return Errors(expectation, key, mine, expectation.exact[key])
+        kind = IndexErrors if key in expectation.indexes else Errors
+        return kind(expectation, key, mine, expectation.exact[key])
     unchanged = as_real(theirs).cpu()
     exact = unchanged.double() if unchanged.is_floating_point() else unchanged
     return Errors(expectation, key, mine, exact)

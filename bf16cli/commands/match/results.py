@@ -31,6 +31,8 @@ class Results:
     # The outputs that have a gradient, and whether the backward pass was run.
     differentiable: frozenset[str] = frozenset()
     has_backward: bool = False
+    # The tensors that are views of more memory, where the call wrote to the rest of it.
+    spilled: list[str] = field(default_factory=list)
 
     @property
     def outputs(self) -> dict[str, Tensor]:

@@ -49,18 +49,13 @@ def beyond_f32(expectation: Expectation, results: Sequence[Errors]) -> list[Erro
     """The results that are not the rounding of a value which f32 arithmetic could give."""
     while True:
         results = [result for result in results if result.beyond_f32().any()]
-        if not results or expectation.f32_runs >= thresholds.F32_RUNS:
+        has_ties = any(result.key in expectation.indexes for result in results)
+        most = thresholds.MAX_LOUD_RUNS if has_ties else thresholds.F32_RUNS
+        if not results or expectation.f32_runs >= most:
             return results
-        if expectation.f32_runs and all(map(_is_far_beyond_f32, results)):
+        if expectation.f32_runs and all(result.is_far_beyond_f32() for result in results):
             return results
         expectation.add_f32_run()
-
-
-def _is_far_beyond_f32(result: Errors) -> bool:
-    """Whether more runs could not widen the bound enough."""
-    is_far = result.excess() > result.f32_bound().mul_(thresholds.FAR_BEYOND_F32)
-    # After one run, a bound is that much too small by chance in under 1 element of 250.
-    return int(is_far.count_nonzero()) > max(16, is_far.numel() / 20)
 
 
 def beyond_noise(

@@ -22,6 +22,12 @@ from bf16cli.session import Session
 _VAGUE = (Id.REGION, Id.SCALE_FACTOR, Id.SPECIAL_VALUES)
 # Those that say nothing of a failure.
 _NO_CAUSES = (Id.UNEXPLAINED, Id.F32_FORMULA, Id.STEPWISE, Id.VIA_F32)
+# `check` words these with advice on its own options. Here the reference says what is meant.
+_MESSAGES: dict[str, str] = {
+    Id.NARROW_OUTPUT: "The result is f32, but holds only 16-bit values, so it went through a cast.",
+    Id.FLUSH_TO_ZERO: "Subnormal values become 0. If that is meant, do it in the reference too.",
+    Id.SATURATION: "The cast clips where it would overflow. If that is meant, clamp the reference.",
+}
 
 
 def match_on(
@@ -47,6 +53,7 @@ def judge_results(
     ]
     verdict = max((output.verdict for output in outputs), key=VERDICTS.index)
     found = [*findings.not_examined(expectation.first, got)]
+    found += findings.extra_gradients(expectation.first, got)
     found += findings.other_dtypes(expectation.first, results)
     found += [findings.rounded_constants()] if decision.has_rounded_constants else []
     found += findings.weak_test(results, decision.rounded) if verdict != "fail" else ()
@@ -75,7 +82,7 @@ def _cause(
     known = first.judgement and first.judgement.cause
     cause = None
     if known and known.id not in _NO_CAUSES:
-        cause = LineCause(Id(known.id), None, None, known.message)
+        cause = LineCause(Id(known.id), None, None, _MESSAGES.get(known.id, known.message))
         if cause.id not in _VAGUE:
             return cause
     names = {output.name for output in outputs if output.verdict == "fail"}

@@ -136,11 +136,11 @@ class Search:
         if off < thresholds.MIN_GROUP or fit.cost >= thresholds.MAX_COST_LEFT * self.cost:
             return False
         effect = self.effect(fit.alteration, fit.size, [*self.results, *self.others])
-        if effect is None:
+        if effect is None or any(map(_lacks_an_infinity, self.results)):
             return False
         count = len(self.results)
         for other, moved in zip(self.others, effect[count:], strict=True):
-            if moved.any() and other.failure(difference(other.errors, moved)):
+            if moved.any() and _is_made_worse(other, difference(other.errors, moved)):
                 return False
         residuals = _differences(self.errors, effect[:count])
         if _any_fails(self.results, residuals):
@@ -150,6 +150,20 @@ class Search:
         # Errors that are within the noise, and fail for their pattern or under `strict`, say less.
         is_beyond_noise = _any_fails(self.results, self.errors)
         return is_beyond_noise or fit.cost < thresholds.MAX_COST_LEFT_WITHIN_NOISE * self.cost
+
+
+def _is_made_worse(result: Errors, left: Tensor) -> bool:
+    """Whether it fails with those errors, or is beyond f32 arithmetic where it was not."""
+    if result.beyond_f32().any():
+        return bool(result.failure(left))
+    return bool(
+        (result.excess(left) > result.f32_bound() + result.ulp * thresholds.FIT_SLACK).any()
+    )
+
+
+def _lacks_an_infinity(result: Errors) -> bool:
+    """An error is then inf whatever the kernel gave, so any alteration would seem to explain it."""
+    return bool((result.errors.isinf() & ~result.exact32.isfinite()).any())
 
 
 def _differences(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from bf16cli.commands.check.record import VERDICTS
 from bf16cli.commands.match import rule, thresholds
 from bf16cli.commands.match.callee import Callee
@@ -66,10 +64,11 @@ class _Sweeper:
     def failing(self, variation: Variation) -> _Trial | None:
         inputs = variation.of(self.given.inputs)
         expectation = self._expectation(inputs)
+        first = replace(expectation.first, upstream=variation.upstream(expectation.first.upstream))
         try:
-            got = call(self.kernel, inputs, expectation.first)
+            got = call(self.kernel, inputs, first)
         except Exception as error:
-            if variation.change and variation.change.is_of_layout:
+            if variation.is_of_layout:
                 raise _Unusable(f"the kernel refuses it with {type(error).__name__}") from None
             error.add_note(f"The sweep's inputs: {variation.words}.")
             raise
@@ -77,9 +76,7 @@ class _Sweeper:
             return None
         if expectation.overflows_f16:
             raise _Unusable("a matmul of the reference is beyond the range of f16")
-        with torch.random.fork_rng([]):
-            as_written = expectation.as_written()
-        if self._fails(expectation, as_written):
+        if self._fails(expectation, expectation.as_written):
             raise _Unusable("the reference itself fails in its own dtypes")
         return _Trial(variation, expectation, got)
 
@@ -136,7 +133,7 @@ def sweep(
     record = _with_a_second_run(sweeper, first, record)
 
     tried, skipped = 0, []
-    pending = list(variations(given.inputs, free_lengths))
+    pending = list(variations(given.inputs, given.first.upstream, free_lengths))
     while pending and record.verdict != "fail":
         variation = pending.pop(0)
         try:

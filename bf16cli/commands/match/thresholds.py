@@ -26,6 +26,10 @@ FLOOR: float = 2.0**-20
 # The same as CLOSE_F32_GAIN, for kernels that use a GPU's fast functions. `__expf` loses about one
 # ULP for each unit of its argument, and softmax has arguments down to about -16 that matter.
 USUAL_F32_GAIN: float = 16
+# Every element has this many times FLOOR as noise, since another algorithm may cancel in f32 where
+# the reference does not. Measured: the gate's gradient in flash-linear-attention's GLA is off by up
+# to a few times FLOOR where it is near 0.
+USUAL_FLOOR_GAIN: float = 2
 # With this many runs, the worst of 10,000 elements may be 9 of its deviations off. With 8 it is 18.
 RUNS: int = 16
 # A result of LARGE elements or more is passed after FEWER_RUNS, since there the tests of groups do
@@ -53,7 +57,7 @@ MAX_BIAS_OF_A_SLICE: float = 1
 # flips in about 1 of 6 of them.
 LOUD_GAIN: float = 4
 # They are drawn this many at a time, and doubled up to the maximum while the kernel fails. At 1 in
-# 6, a flip stays unseen in 32 runs 3 times in 1,000.
+# 6, a flip stays unseen in 32 runs 3 times in 1,000. Indexes get as many runs of f32 arithmetic.
 LOUD_RUNS: int = 8
 MAX_LOUD_RUNS: int = 32
 # An element may be this many times as far off as any loud run took it. A judgement: it leaves room
@@ -61,6 +65,9 @@ MAX_LOUD_RUNS: int = 32
 TIMES_THE_LOUD_ERROR: float = 1.25
 # A loud error of over this many deviations is a flip. Plain noise reaches 5 times LOUD_GAIN.
 JUMP_RATIO: float = 20
+# An index may be any if the runs chose more than this many. With up to 5 equal candidates, 32 runs
+# miss a given one under once in 1,000.
+MAX_TIED_CHOICES: int = 5
 
 # --- Errors within the noise that follow a pattern ---
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16cli.dispatch.unpacking import tensors_by_path
+from bf16cli.dispatch.unpacking import tensors_within
 from bf16cli.dispatch.values import is_float8, mapped
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.text import joined
@@ -89,6 +89,15 @@ class Variation:
     change: Change | None = None
     # The inputs that get the change.
     names: tuple[str, ...] = ()
+    # Whether the gradients that flow into the outputs are stored transposed.
+    transposes_gradients: bool = False
+
+    @property
+    def is_of_layout(self) -> bool:
+        return self.transposes_gradients or bool(self.change and self.change.is_of_layout)
+
+    def upstream(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {n: _transposed(g) if self.transposes_gradients else g for n, g in gradients.items()}
 
     def of(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         changed = {id(x) for name, x in tensors_of(inputs).items() if name in self.names}
@@ -115,19 +124,24 @@ class Variation:
     def words(self) -> str:
         steps = [f"cut every axis of length {old} to {new}" for old, new in self.lengths.items()]
         steps += [self.change.words.format(joined(self.names))] if self.change else []
+        steps += ["store the incoming gradients transposed"] if self.transposes_gradients else []
         return ", then ".join(steps) or "the inputs as given"
 
 
 def tensors_of(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    return dict(pair for name, value in inputs.items() for pair in tensors_by_path(value, name))
+    return dict(pair for name, value in inputs.items() for pair in tensors_within(value, name))
 
 
-def variations(inputs: Mapping[str, Any], free_lengths: tuple[int, ...]) -> Iterator[Variation]:
+def variations(
+    inputs: Mapping[str, Any], upstream: Mapping[str, Tensor], free_lengths: tuple[int, ...]
+) -> Iterator[Variation]:
     for length in free_lengths:
         for shorter in dict.fromkeys((length - 1, length // 2 + 1, 1)):
             if shorter < length:
                 yield Variation({length: shorter})
     tensors = tensors_of(inputs)
+    if any(x.ndim > 1 for x in upstream.values()):
+        yield Variation(transposes_gradients=True)
     for change in CHANGES:
         if names := tuple(name for name, x in tensors.items() if _can_change(change, x.detach())):
             yield Variation({}, change, names)

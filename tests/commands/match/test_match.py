@@ -14,6 +14,7 @@ from bf16cli import InputError, match, testing
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
 pytestmark = pytest.mark.usefixtures("torch")
+CAPTURED = torch.zeros(8)
 
 
 def normal(*shape, dtype=torch.bfloat16, grad=False, seed=0):
@@ -165,6 +166,109 @@ def test_indexes_may_flip_only_between_near_values():
     assert not match(lambda x, w: (x @ w)[:, :-1].argmax(-1), reference, x, w).passed
 
 
+def test_an_index_must_be_one_of_those_that_tie_and_may_not_repeat():
+    def reference(x):
+        return x.topk(2).indices
+
+    x = torch.tensor([[3.0, 0, -9, 0, 3]] * 4, dtype=torch.bfloat16)
+    passing = [
+        match(lambda x, row=row: torch.tensor([row] * 4), reference, x, strict=True).passed
+        for row in ([0, 4], [4, 0], [0, 2], [0, 0])
+    ]
+    assert passing == [True, True, False, False]
+
+
+def test_a_tie_in_minimum_does_not_excuse_a_wrong_gradient():
+    def reference(x):
+        return torch.minimum(x * 1.1, x.clamp(-9, 9) * 1.1)
+
+    def kernel(x):
+        return torch.cat([x[:-1], x[-1:].detach()]) * 1.1
+
+    x = normal(64, dtype=torch.float32, grad=True)
+    assert match(lambda x: x * 1.1, reference, x, strict=True).passed
+    assert list(failing(match(kernel, reference, x))) == ["gradient of x"]
+
+
+def test_an_fp8_result_may_not_be_one_ulp_off():
+    def cast(limit, x):
+        return (x / x.abs().max().float() * 448).clamp(-limit, limit).to(torch.float8_e4m3fn)
+
+    assert not match(partial(cast, 416), partial(cast, 448), normal(64)).passed
+
+
+class Caching(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor, self.cache = factor, torch.zeros(8)
+
+    def forward(self, x):
+        self.cache.copy_(x * self.factor)
+        return x
+
+
+class KeyCache:
+    def __init__(self):
+        self.keys = []
+
+
+def test_state_outside_buffers_and_inputs_is_judged():
+    x, kernel = normal(8), Caching(3)
+    assert list(failing(match(kernel, Caching(1), x))) == ["cache in place"]
+    assert not kernel.cache.any()
+
+    def step(decay, state, cache):
+        state["mean"] = state["mean"] * decay
+        cache.keys.append(state["mean"] * 2)
+
+    state, cache = {"mean": x}, KeyCache()
+    assert match(partial(step, 0.5), partial(step, 0.5), state, cache).verdict == "exact"
+    assert len(failing(match(partial(step, 0.25), partial(step, 0.5), state, cache))) == 2
+    assert state["mean"] is x
+    assert not cache.keys
+
+
+def test_a_gradient_that_an_input_holds_is_given_and_judged():
+    weight = normal(8, dtype=torch.float32, grad=True)
+    weight.grad = normal(8, dtype=torch.float32)
+    report = match(lambda w: w.grad.mul_(2).sum() * 0, lambda w: w.grad.mul_(4).sum() * 0, weight)
+    assert list(failing(report)) == ["w.grad in place"]
+
+
+def test_a_write_beside_a_slice_fails():
+    def kernel(x):
+        x.as_strided((3, 5), x.stride())[:, 4] = 0
+        return -x
+
+    assert list(failing(match(kernel, lambda x: -x, normal(4, 8)[:, :4]))) == ["x in place"]
+
+
+def test_mixed_precision_passes_against_itself_but_a_needless_cast_fails():
+    def linear(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return functional.linear(x, w)
+
+    x, w = (normal(16, 32, dtype=torch.float32, grad=True, seed=n) for n in (0, 1))
+    assert match(linear, linear, x, w).verdict == "usual"
+    report = match(lambda x: x.exp().float(), lambda x: x.float().exp(), normal(64))
+    assert report.cause.id == "narrow-output"
+
+
+def test_a_kernel_may_reach_an_exact_zero_by_cancelling():
+    def kernel(x):
+        return x * (torch.arange(64) > 0) + (torch.arange(64) == 0) * 2e-6
+
+    x = torch.linspace(0.5, 1, 64)
+    assert match(kernel, lambda x: x.sin().asin() * (torch.arange(64) > 0), x).passed
+
+
+def test_an_alteration_is_not_named_for_an_infinite_error():
+    def masked(value, x):
+        return x.masked_fill(x > 0, value)
+
+    assert match(partial(masked, -1e4), partial(masked, -torch.inf), normal(64)).cause.line is None
+
+
 def test_the_reference_sees_its_own_dtypes():
     def reference(x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + torch.finfo(x.dtype).eps)
@@ -184,8 +288,10 @@ def test_the_reference_sees_its_own_dtypes():
         lambda x: x * np.random.rand(),
         lambda x: torch.from_numpy(x.numpy() * 2),
         normal(3),
+        lambda x: CAPTURED.copy_(x) * 2,
+        lambda x: (x.bfloat16(), x - x.bfloat16()),
     ],
-    ids=["dropout", "NumPy's generator", "leaves PyTorch", "not callable"],
+    ids=["dropout", "NumPy's generator", "leaves PyTorch", "not callable", "captured", "Kahan"],
 )
 def test_a_reference_that_cannot_be_followed_is_refused(reference):
     with pytest.raises(InputError):
@@ -210,6 +316,9 @@ def test_a_pass_says_what_it_does_not_cover():
     x = normal(16, 16, grad=True)
     with torch.no_grad():
         assert ids(match(torch.neg, torch.neg, x)) == ["not-examined"]
+
+    report = match(lambda x: (-x, -x), lambda x: (-x, -x.detach()), x)
+    assert ids(report) == ["not-examined"]
 
     def cancelling(x):
         return (x + 100) - 100
@@ -262,6 +371,21 @@ def test_the_sweep_finds_state_that_outlives_a_call():
 
     report = match(kernel, torch.clone, normal(8, 8), sweep=True)
     assert (report.verdict, ids(report)) == ("fail", ["varying-output"])
+
+
+def test_the_sweep_varies_the_strides_of_the_incoming_gradient():
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient.as_strided((8, 8), (8, 1)) * 2
+
+    arguments = Doubling.apply, lambda x: x * 2, normal(8, 8, grad=True)
+    assert match(*arguments).passed
+    assert list(failing(match(*arguments, sweep=True))) == ["gradient of x"]
 
 
 def test_the_sweep_lists_strides_that_the_kernel_refuses():

@@ -75,10 +75,9 @@ def first_element(x):
     return (torch.arange(x.numel()) == 0).view(x.shape)
 
 
-def passes_with_a_tail_of(size):
-    return match(
-        lambda x: x.exp() + size * (x < -25), torch.exp, torch.tensor([0.0, 0, -30])
-    ).passed
+def verdict_with_a_tail_of(size):
+    x = torch.tensor([0.0, 0, -30])
+    return match(lambda x: x.exp() + size * (x < -25), torch.exp, x).verdict
 
 
 def runs(kernel, reference, x):
@@ -261,6 +260,11 @@ def lines_along_a_lost_path():
     return match(case.kernel, case.reference, *case.inputs).cause.message.count("losses.py")
 
 
+def passes_any_index(ties):
+    x = (torch.arange(8) < ties).to(BF16)[None]
+    return match(lambda x: x.argmin(-1), lambda x: x.argmax(-1), x).passed
+
+
 def unbiased_variance():
     return cause_in_the_corpus(layers.GroupNormSilu, "eager/unbiased")
 
@@ -276,7 +280,12 @@ CASES = [
     Case("F32_RUNS", partial(runs_for_f32, 1e-5), 8, (6, 10)),
     Case("TIMES_THE_F32_ERROR", partial(in_ulp, Errors.f32_bound), 4.0, (3, 5)),
     on_either_side("FAR_BEYOND_F32", runs_for_f32, {2e-5: 8, 4e-5: 1}, (32, 128)),
-    on_either_side("FLOOR", passes_with_a_tail_of, {7e-7: True, 1.3e-6: False}, (2**-21, 2**-19)),
+    on_either_side(
+        "FLOOR", verdict_with_a_tail_of, {7e-7: "close", 1.3e-6: "usual"}, (2**-21, 2**-19)
+    ),
+    on_either_side(
+        "USUAL_FLOOR_GAIN", verdict_with_a_tail_of, {9e-6: "usual", 1.5e-5: "fail"}, (1, 4)
+    ),
     Case("USUAL_F32_GAIN", partial(in_ulp, lambda errors: errors.sigma), 3.8, (12, 20)),
     Case("RUNS", partial(runs_for_a_pass, 256), 16, (12, 20)),
     on_either_side("LARGE", runs_for_a_pass, {2**18 - 1: 16, 2**18: 8}, (2**17, 2**19)),
@@ -296,6 +305,7 @@ CASES = [
     Case("MAX_LOUD_RUNS", runs_for_a_wrong_step, 32, (16, 64)),
     Case("TIMES_THE_LOUD_ERROR", bound_of_a_flip, 1.25, (1, 1.5)),
     on_either_side("JUMP_RATIO", is_taken_for_a_flip, {0.004: False, 0.006: True}, (10, 40)),
+    on_either_side("MAX_TIED_CHOICES", passes_any_index, {5: False, 6: True}, (4, 6)),
     on_either_side("PATTERN_DEVIATIONS", IN_NOISE, {1.0007: False, 1.001: True}, (6, 11)),
     on_either_side("SHARED_ROUNDING", is_shared_rounding, {8: False, 16: True}, (1.5, 3)),
     on_either_side("MIN_EXPLAINED", WITHOUT_NOISE, {96: False, 128: True}, (10, 40)),

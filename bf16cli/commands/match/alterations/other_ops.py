@@ -26,7 +26,7 @@ _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NEAR_COMPARISONS = {"lt": "le", "le": "lt", "gt": "ge", "ge": "gt"}
 _FLAGS = ("align_corners", "count_include_pad", "ceil_mode")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "GELU": torch.nn.functional.gelu,
+    "the erf form of GELU": torch.nn.functional.gelu,
     "the tanh form of GELU": partial(torch.nn.functional.gelu, approximate="tanh"),
     "x * sigmoid(1.702 * x)": lambda x: x * torch.sigmoid(1.702 * x),
     "SiLU": torch.nn.functional.silu,
