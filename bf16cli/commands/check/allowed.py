@@ -54,7 +54,9 @@ def is_better(other: Judgement, record: Judgement) -> bool:
 def as_meant(record: AnyJudgement, cause: Id, description: str, is_allowed: bool) -> AnyJudgement:
     """The verdict against a kernel with a behaviour, with that as its finding and its cause."""
     why = "is allowed" if is_allowed else "a GPU cannot avoid"
-    finding = Finding(cause, record.mismatches, f"{description} The verdict allows for that.")
+    finding = Finding(
+        cause, record.mismatches, f"{description} The rest is judged apart from that."
+    )
     record = replace(record, findings=[finding, *record.findings])
     if not _is_faulty(record):
         record = replace(record, cause=Cause(cause, 1.0, description))

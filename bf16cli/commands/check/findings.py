@@ -79,7 +79,8 @@ def may_be_rounding() -> Cause:
     """No cause is known, but the reference is only a tensor, and the errors look like noise."""
     message = (
         "Two tensors cannot tell the rounding of many steps from a bug. To tell, give a trusted"
-        " narrow result as `baseline`, beside a reference in f32 or f64."
+        " narrow result as `baseline`, beside a reference in f32 or f64. If the kernel gives up"
+        " precision on purpose, as with TF32, name that in `allow`."
     )
     return Cause(Id.UNEXPLAINED, 0.0, message)
 

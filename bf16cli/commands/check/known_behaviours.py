@@ -124,7 +124,8 @@ class _Search:
     workers: Workers
 
     def verdict(self) -> CheckRecord:
-        if has_no_fault(self._plain) and not names(self._plain, _ROUNDED_INSIDE):
+        may_be_misnamed = self._plain.verdict != "close" and names(self._plain, _ROUNDED_INSIDE)
+        if has_no_fault(self._plain) and not may_be_misnamed:
             return self._plain
         ids = {*map(Id, self.options.allowed), *self.computation.unavoidable}
         behaviours = list(self.computation.behaviours(ids))
