@@ -67,7 +67,9 @@ def shown_noise(
     # element stands out, that one may err as a large element may.
     is_beyond = np.abs(got - exact) > noise.allowed(exact, sizes)
     is_beyond &= errors >= spacing(exact, fmt)
-    if got.size <= thresholds.LARGER_ELEMENTS and how_many(is_beyond) == 1 < how_many(errors):
+    # Smaller results are no sign of noise, since it may be that one's error which excuses theirs.
+    is_noisy = errors[: is_beyond.argmax()].any() if got.size else False
+    if got.size <= thresholds.LARGER_ELEMENTS and how_many(is_beyond) == 1 and is_noisy:
         return ShownNoise(np.maximum(noise.shares, noise.shares[0]), fmt)
     return noise
 

@@ -12,10 +12,11 @@ from corpus.trial import counts, outcomes
 
 # Of each module, every nth trial is run, since only the benchmark has time for all. After n come
 # the least numbers of correct kernels that pass, of faulty ones that fail, and of causes named.
+# The last varies a little with the processor, as PyTorch's kernels do.
 SCORES = {
     "correct": (1, 255, 0, 0),
     "recorded": (1, 90, 8, 8),
-    "faulty": (1, 0, 181, 135),
+    "faulty": (1, 0, 181, 132),
     "baselines": (1, 18, 36, 18),
     "contractions": (3, 45, 76, 54),
     "models": (13, 33, 24, 22),

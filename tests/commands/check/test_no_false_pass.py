@@ -410,3 +410,9 @@ def test_a_fault_that_is_everywhere_is_in_no_class():
     gelu = x * (1 + np.tanh(0.8 * x)) / 2
     for got, want in ((1.1 * gelu, gelu), (np.ones(64), np.zeros(64))):
         assert stages(compare, got.astype(BFLOAT16), want).location.value_class is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_small_wrong_values_do_not_excuse_each_other(seed):
+    exact = np.random.default_rng(seed).uniform(size=(10, 5)) * [1000, 1000, 1000, 1000, 1]
+    assert not compare((exact * [1, 1, 1, 1, 0]).astype(BFLOAT16), exact).passed
