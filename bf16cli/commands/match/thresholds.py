@@ -27,9 +27,9 @@ FLOOR: float = 2.0**-20
 # ULP for each unit of its argument, and softmax has arguments down to about -16 that matter.
 USUAL_F32_GAIN: float = 16
 # Every element has this many times FLOOR as noise, since another algorithm may cancel in f32 where
-# the reference does not. Measured: the gate's gradient in flash-linear-attention's GLA is off by up
-# to a few times FLOOR where it is near 0.
-USUAL_FLOOR_GAIN: float = 2
+# the reference does not. Measured: the gate's gradient in flash-linear-attention's GLA has an rms
+# error of up to about 6 times FLOOR where it is exactly 0.
+USUAL_FLOOR_GAIN: float = 4
 # With this many runs, the worst of 10,000 elements may be 9 of its deviations off. With 8 it is 18.
 RUNS: int = 16
 # A result of LARGE elements or more is passed after FEWER_RUNS, since there the tests of groups do

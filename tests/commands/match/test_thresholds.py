@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,15 +11,16 @@ from threshold_cases import Case, on_either_side, threshold_tests
 from bf16cli import match
 
 torch = pytest.importorskip("torch")
-from corpus.matching import layers, losses  # noqa: E402
+from corpus.matching import layers  # noqa: E402
 from corpus.matching.family import cases_of  # noqa: E402
 
-from bf16cli.commands.match import patterns, rule, thresholds  # noqa: E402
+from bf16cli.commands.match import cause, patterns, rule, thresholds  # noqa: E402
 from bf16cli.commands.match.alterations import numbers, sums  # noqa: E402
 from bf16cli.commands.match.alterations.base import sites  # noqa: E402
 from bf16cli.commands.match.callee import Callee  # noqa: E402
 from bf16cli.commands.match.errors import Errors  # noqa: E402
 from bf16cli.commands.match.expectation import Expectation  # noqa: E402
+from bf16cli.commands.match.search import Fit  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("torch")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -158,8 +160,8 @@ def excuses_a_power(power):
 
 
 def has_a_line(kernel, reference, x):
-    cause = match(kernel, reference, x, strict=True).cause
-    return bool(cause and cause.line)
+    found = match(kernel, reference, x, strict=True).cause
+    return bool(found and found.line)
 
 
 def with_eps(eps):
@@ -186,8 +188,8 @@ def is_named_beside(second_fault):
 
 def cause_in_the_corpus(family, name):
     case = next(c for c in cases_of(family, BF16, 1, latent=False) if c.name.endswith(name))
-    cause = match(case.kernel, case.reference, *case.inputs).cause
-    return cause and (cause.id, cause.line in case.lines)
+    found = match(case.kernel, case.reference, *case.inputs).cause
+    return found and (found.id, found.line in case.lines)
 
 
 def product(count):
@@ -255,18 +257,19 @@ def passes_the_sweep(size):
     return match(kernel, swish, normal(16, 64), sweep=True).passed
 
 
-def lines_along_a_lost_path():
-    case = next(c for c in cases_of(losses.Focal, BF16, 1, False) if c.fault == "constant weight")
-    return match(case.kernel, case.reference, *case.inputs).cause.message.count("losses.py")
+def is_as_good(cost, squares, before=0):
+    """As a fit that leaves 100 of each in 1,000 elements, whose cost was `before`."""
+    alteration = SimpleNamespace(rank=0)
+    search = SimpleNamespace(cost=before, errors=[torch.zeros(1000)])
+    return (
+        len(cause._best([Fit(alteration, 0, 100, 100), Fit(alteration, 0, cost, squares)], search))
+        == 2
+    )
 
 
 def passes_any_index(ties):
     x = (torch.arange(8) < ties).to(BF16)[None]
     return match(lambda x: x.argmin(-1), lambda x: x.argmax(-1), x).passed
-
-
-def unbiased_variance():
-    return cause_in_the_corpus(layers.GroupNormSilu, "eager/unbiased")
 
 
 SPREAD, BIAS, DISTANCE = "spread", "bias", "distance"
@@ -284,7 +287,7 @@ CASES = [
         "FLOOR", verdict_with_a_tail_of, {7e-7: "close", 1.3e-6: "usual"}, (2**-21, 2**-19)
     ),
     on_either_side(
-        "USUAL_FLOOR_GAIN", verdict_with_a_tail_of, {9e-6: "usual", 1.5e-5: "fail"}, (1, 4)
+        "USUAL_FLOOR_GAIN", verdict_with_a_tail_of, {1.8e-5: "usual", 3e-5: "fail"}, (2, 8)
     ),
     Case("USUAL_F32_GAIN", partial(in_ulp, lambda errors: errors.sigma), 3.8, (12, 20)),
     Case("RUNS", partial(runs_for_a_pass, 256), 16, (12, 20)),
@@ -339,9 +342,16 @@ CASES = [
         "MAX_COST_LEFT_WITHIN_NOISE", partial(is_named, 1.0005), {0: True, 0.1: False}, (0, 0.7)
     ),
     on_either_side("MAX_SQUARES_LEFT", is_named_beside, {0.4: True, 0.5: False}, (0.001, 0.01)),
-    Case("EQUAL_COST", unbiased_variance, ("unbiased-variance", True), (0,)),
-    Case("EQUAL_SHARE", lines_along_a_lost_path, 3, (0,)),
-    Case("EQUAL_SQUARES", unbiased_variance, ("unbiased-variance", True), (0,)),
+    on_either_side(
+        "EQUAL_COST", partial(is_as_good, squares=100), {101: True, 103: False}, (0.005, 0.04)
+    ),
+    on_either_side(
+        "EQUAL_SHARE",
+        partial(is_as_good, squares=100, before=1e5),
+        {190: True, 220: False},
+        (0.0005, 0.002),
+    ),
+    on_either_side("EQUAL_SQUARES", partial(is_as_good, 100), {109: True, 111: False}, (50, 200)),
 ]
 
 test_each_threshold_moves_an_answer, test_none_is_missing = threshold_tests(thresholds, CASES)
