@@ -239,7 +239,7 @@ USES: dict[Id, list[Use]] = {
             "The epsilon in the gradient of bce is 0 in the format.",
             [losses.EpsilonUnderflow],
         ),
-        Use(TRACE, "An update's eps is 0 in the format.", [not_finite.lost_epsilon]),
+        Use(TRACE, "An eps is 0 in the format.", [not_finite.lost_epsilon, not_finite._vanished]),
     ],
     Id.F16_ACCUMULATOR: [
         Use(
@@ -446,7 +446,12 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "An output, a loss, a gradient or a weight has a NaN or an inf.",
-            [trace_findings.not_finite, trace_findings.not_finite_in_both, not_finite.Origin.at],
+            [
+                trace_findings.not_finite,
+                trace_findings.not_finite_in_both,
+                not_finite.Origin.at,
+                not_finite.find_origin,
+            ],
         )
     ],
     Id.NOT_LOG_PROBABILITIES: [
@@ -758,7 +763,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "An op's values fall below the format's normal range, and lose digits.",
-            [causes.underflow],
+            [causes.underflow, not_finite._vanished],
         ),
     ],
     Id.UNEXPLAINED: [

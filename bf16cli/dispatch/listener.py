@@ -10,6 +10,7 @@ from bf16cli.dispatch.op_call import OpCall
 from bf16cli.dispatch.repeatable_call import TensorLabel
 from bf16cli.dispatch.runs import OpLocation
 from bf16cli.dispatch.shadow_store import Shadow, ShadowedStorage, StorageView
+from bf16cli.dispatch.unseen_kernels import GapInput
 from bf16cli.dispatch.values import is_plain, widened
 
 
@@ -64,6 +65,9 @@ class ShadowListener:
 
     def on_op(self, op: ShadowedOp) -> None:
         """An op has run. Views are left out, and so are ops that touch only exact, wide tensors."""
+
+    def on_gap(self, location: OpLocation, inputs: Sequence[GapInput]) -> None:
+        """Something has run that no op stands for, such as a Triton kernel or flex_attention."""
 
     def on_read(self, storages: Sequence[Any]) -> None:
         """An op that is no view is about to read these storages, whether or not it is shadowed."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bf16cli.dispatch.attention_kernels import plain_attention, takes_f32
 from bf16cli.dispatch.private import written_arguments
 from bf16cli.dispatch.values import (
     WIDENED_DTYPES,
@@ -71,6 +72,12 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     return tensors_in([args[at] if at < len(args) else kwargs.get(key) for at, key in kind.writes])
 
 
+def for_wide_input(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """A softmax's half_to_float may be set only for f16, as CUDA's autocast does."""
+    is_half_to_float = traits(op).name in ("softmax", "log_softmax") and args[-1] is True
+    return (*args[:-1], False) if is_half_to_float else tuple(args)
+
+
 def results_of(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
     """What an op wrote to, and then what else it returned."""
     others = [t for t in tensors_in(returned) if not any(t is other for other in written)]
@@ -114,7 +121,11 @@ class OpCall:
         self.traits = traits(op)
         self.name = self.traits.name
         self.has_jumps = self.name in _DISCONTINUOUS or bool(kwargs.get("rounding_mode"))
-        self.function: Callable[..., Any] = op
+        # For a fused attention. It gives only the results that have a meaning outside the kernel.
+        self.plain_form = plain_attention(op) if "attention" in self.name else None
+        self.function: Callable[..., Any] = (
+            op if not self.plain_form or takes_f32(op) else self.plain_form
+        )
         written = written_tensors(op, args, kwargs)
         tensors = tensors_in((args, kwargs))
         self._random_state = RandomState(kwargs, tensors) if self.traits.is_random else None
@@ -125,21 +136,26 @@ class OpCall:
                 return _TensorSlot(next(numbers), value.is_complex())
             return widened(value, wide_dtype)
 
-        self._args, self._kwargs = mapped(slot, tuple(args)), mapped(slot, kwargs)
+        self._args, self._kwargs = mapped(slot, for_wide_input(op, args)), mapped(slot, kwargs)
         ids = [id(tensor) for tensor in tensors]
-        self._written = [ids.index(id(tensor)) for tensor in written]
+        # The numbers of the tensors that it writes to.
+        self.written = [ids.index(id(tensor)) for tensor in written]
         outs = [name for _, name in self.traits.writes if name in kwargs]
         if outs and self.traits.is_builtin:
             # The out= form of an op has no derivative.
             self._kwargs = {key: value for key, value in self._kwargs.items() if key not in outs}
-            self.function, self._written = op.overloadpacket, []
+            self.function, self.written = op.overloadpacket, []
 
     def repeat(
-        self, values: Sequence[Tensor], function: Callable[..., Any] | None = None
+        self,
+        values: Sequence[Tensor],
+        function: Callable[..., Any] | None = None,
+        like: Sequence[Tensor] = (),
     ) -> list[Tensor]:
         """Runs the op, or `function` in its place, with `values` in the slots of its tensors.
 
         The values are not written to, and a random op draws the same numbers as it first did.
+        `like` has the real results, which stand in for any that the plain form does not give.
         """
         given: dict[int, Tensor] = {}
 
@@ -147,7 +163,7 @@ class OpCall:
             if type(slot) is not _TensorSlot:
                 return slot
             value = values[slot.number]
-            value = value.clone() if slot.number in self._written else value
+            value = value.clone() if slot.number in self.written else value
             if slot.is_complex:
                 value = torch.view_as_complex(value.contiguous())
             return given.setdefault(slot.number, value)
@@ -158,7 +174,9 @@ class OpCall:
             return (function or self.function)(*args, **kwargs)
 
         returned = self._random_state.draw_again(run) if self._random_state else run()
-        return results_of(returned, [given[number] for number in self._written])
+        results = results_of(returned, [given[number] for number in self.written])
+        rest = like[len(results) :] if self.plain_form else ()
+        return [*results, *(widened(tensor).clone() for tensor in rest)]
 
 
 def draw_wide(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wide_dtype: Any) -> Any:

@@ -25,7 +25,7 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Only in inference mode do composite ops such as linear arrive whole. Split them, so that
         # every mode sees the same ops.
-        if torch.is_inference_mode_enabled() and _is_composite(op):
+        if torch.is_inference_mode_enabled() and not is_higher_order(op) and _is_composite(op):
             with self:
                 return op.decompose(*args, **(kwargs or {}))
         return self.intercept(op, args, kwargs or {})
@@ -52,9 +52,6 @@ class Bystander(Interceptor):
 
     def attach(self) -> None:
         """Unlike `with`, this sets none of the flags by which PyTorch changes its ways."""
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(Bystander.__torch_dispatch__.__code__, skip)
         torch._C._push_on_torch_dispatch_stack(self)
 
     def detach(self) -> bool:
@@ -62,6 +59,17 @@ class Bystander(Interceptor):
         if is_innermost := _get_current_dispatch_mode() is self:
             torch._C._pop_torch_dispatch_stack(None)
         return is_innermost
+
+
+def _never_compile(function: Callable[..., Any]) -> None:
+    """Nor what it calls. Unlike torch.compiler.disable, this does not load the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+
+
+_never_compile(Interceptor.__torch_dispatch__)
+_never_compile(Bystander.__torch_dispatch__)
 
 
 def is_higher_order(op: Any) -> bool:
@@ -113,6 +121,11 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor of which it is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_transformed() -> bool:
+    """Whether vmap, torch.func.grad or the like is running, so that tensors hide their memory."""
+    return bool(torch._C._are_functorch_transforms_active())
 
 
 def is_making_a_graph() -> bool:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from bf16cli.dispatch.autocasting import AutocastDetector
-from bf16cli.dispatch.op_call import draw_wide, traits, written_tensors
+from bf16cli.dispatch.op_call import draw_wide, for_wide_input, traits, written_tensors
 from bf16cli.dispatch.private import (
     Interceptor,
+    is_higher_order,
     newest_node_number,
     running_node_number,
     unintercepted,
@@ -39,6 +40,8 @@ def _float_storages(value: Any) -> set[Any]:
 class Run(Interceptor):
     """What all modes share: they know the running module, and can undo writes to tensors."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, wide_dtype: Any = torch.float32, follows_modules: bool = True) -> None:
         super().__init__()
         self.wide_dtype, self._follows_modules = wide_dtype, follows_modules
@@ -51,6 +54,11 @@ class Run(Interceptor):
         self.has_read_leftovers = False
         # Where each autograd node was made, by its number. See `follow_backward`.
         self._node_locations: dict[int, OpLocation] | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """flex_attention compiles itself even where the compiler is turned off."""
+        return True
 
     def follow_backward(self) -> None:
         """From now on, a backward op of PyTorch's own is located at its forward op."""
@@ -72,11 +80,22 @@ class Run(Interceptor):
         """Runs an op that returns a view."""
         return op(*args, **kwargs)
 
+    def run_functions(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an op that takes functions. Only the branch of a cond can be followed."""
+        if op.name() != "cond":
+            return op(*args, **kwargs)
+        condition, if_true, if_false, operands = args
+        branch = if_true if condition else if_false
+        with self:
+            return branch(*operands)
+
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs any other op."""
         raise NotImplementedError
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_higher_order(op):
+            return self.run_functions(op, args, kwargs)
         if "c10d" in op.namespace:
             # The other ranks would take an extra message for the next one of the real run.
             raise InputError("This call talks to other ranks, so it cannot be run again.")
@@ -155,6 +174,8 @@ class WideRun(Run):
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         returned = super().intercept(op, args, kwargs)
+        if is_higher_order(op):
+            return returned
         # torch.tensor() shows its new tensor only as the argument of lift_fresh.
         if traits(op).name == "lift_fresh":
             self.created.update(_float_storages(returned))
@@ -164,5 +185,5 @@ class WideRun(Run):
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not written_tensors(op, args, kwargs):
-            args, kwargs = all_widened((args, kwargs), self.wide_dtype)
+            args, kwargs = all_widened((for_wide_input(op, args), kwargs), self.wide_dtype)
         return op(*args, **kwargs)

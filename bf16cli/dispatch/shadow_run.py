@@ -14,6 +14,7 @@ from bf16cli.dispatch.runs import NarrowRun, OpLocation
 from bf16cli.dispatch.shadow_store import Shadow, ShadowStore
 from bf16cli.dispatch.switches import default_dtype, shadowing_switches
 from bf16cli.dispatch.unpacking import NamedOutputs
+from bf16cli.dispatch.unseen_kernels import GapInput, UnseenKernels
 from bf16cli.dispatch.values import (
     NARROW,
     WIDENED_DTYPES,
@@ -81,17 +82,15 @@ def _unchanged(values: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 class ShadowRun(NarrowRun):
-    """The mode for one run of `call`. If that has wide values, they are the first shadows.
-
-    Without a `call` it shadows whatever ops it is given.
-    """
+    """The mode for one run of `call`. If that has wide values, they are the first shadows."""
 
     def __init__(
-        self, call: RepeatableCall | None, listener: ShadowListener, wide_dtype: Any = torch.float32
+        self, call: RepeatableCall, listener: ShadowListener, wide_dtype: Any = torch.float32
     ) -> None:
         super().__init__(wide_dtype)
         self._call, self._listener = call, listener
         self._shadows = ShadowStore(wide_dtype)
+        self._unseen = UnseenKernels()
         self._narrower = WIDENED_DTYPES[wide_dtype]
         # The labels of each weight and buffer, by its storage.
         self._stored: dict[Any, list[TensorLabel]] = {}
@@ -102,8 +101,7 @@ class ShadowRun(NarrowRun):
 
     def start(self, function: Any) -> None:
         super().start(function)
-        if (call := self._call) is None:
-            return
+        call = self._call
         for key, labels in call.labels().items():
             if (narrow := call.narrow.get(key)) is None or not is_plain(narrow):
                 continue
@@ -114,9 +112,14 @@ class ShadowRun(NarrowRun):
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if traits(op).makes_no_values:
-            return op(*args, **kwargs)
+            returned = op(*args, **kwargs)
+            if "empty" in traits(op).name:
+                self._unseen.note_empty(returned, self.locate(traits(op).name))
+            return returned
         call, written = OpCall(op, args, kwargs, self.wide_dtype), written_tensors(op, args, kwargs)
         inputs = [as_real(tensor.detach()) for tensor in tensors_in((args, kwargs))]
+        if not (call.name.endswith("_like") or call.name.startswith("new_")):
+            self._note_unseen(inputs, written)
         shadows = [self._shadows.find(tensor) for tensor in inputs]
         storages = [tensor.untyped_storage() if is_plain(tensor) else None for tensor in inputs]
         self._listener.on_read([storage for storage in storages if storage is not None])
@@ -124,7 +127,7 @@ class ShadowRun(NarrowRun):
         changing = [tensor.untyped_storage() for tensor in written if is_plain(tensor)]
         inputs = [t.clone() if s in changing else t for t, s in zip(inputs, storages, strict=True)]
 
-        returned = self.run_op(op, args, kwargs)
+        returned = super().compute(op, args, kwargs)
 
         results = [tensor.detach() for tensor in results_of(returned, written)]
         is_alias = not written and all(
@@ -146,9 +149,20 @@ class ShadowRun(NarrowRun):
         self._shadow_op(call, inputs, shadows, results)
         return returned
 
-    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs the real op, as opposed to its wide repeat."""
-        return super().compute(op, args, kwargs)
+    def run_functions(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.name() != "cond":
+            found = ((self._shadows.find(t), t.detach()) for t in tensors_in((args, kwargs)))
+            self._note_gap(self.locate(op.name()), [GapInput(s, t) for s, t in found if s])
+        return super().run_functions(op, args, kwargs)
+
+    def _note_unseen(self, read: Sequence[Tensor], written: Sequence[Tensor] = ()) -> None:
+        for result, location, inputs in self._unseen.among(read, written):
+            self._shadows.forget(result)
+            self._note_gap(location, inputs)
+
+    def _note_gap(self, location: OpLocation, inputs: list[GapInput]) -> None:
+        self.gaps.append(location)
+        self._listener.on_gap(location, inputs)
 
     def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A view needs no work, unless floats are viewed as integers and then as floats again."""
@@ -175,6 +189,7 @@ class ShadowRun(NarrowRun):
         self._listener.on_module_return(module, outputs, shadows)
 
     def finish(self, outputs: Mapping[str, Tensor]) -> None:
+        self._note_unseen(list(outputs.values()))
         self.output_shadows = {name: self._shadows.find(tensor) for name, tensor in outputs.items()}
         self._listener.on_finish(self.output_shadows)
 
@@ -206,14 +221,17 @@ class ShadowRun(NarrowRun):
         else:
             for target, values in writes:
                 target.copy_(values)
+            for tensor in (results[number] for number in op.result_views):
+                if shadow := self._shadows.find(tensor):
+                    self._unseen.note_result(tensor, shadow, location)
 
     def _repeat_wide(self, op: ShadowedOp) -> list[Tensor]:
         values = [op.wide_input(number) for number in range(len(op.inputs))]
         if self.wide_dtype == torch.float32 or op.call.traits.is_draw:
-            return op.call.repeat(values)
+            return op.call.repeat(values, like=op.results)
         # An op such as linspace, or a division of integers, computes in the default dtype.
         with default_dtype(self.wide_dtype):
-            return op.call.repeat(values)
+            return op.call.repeat(values, like=op.results)
 
     def _place_results(self, op: ShadowedOp) -> list[tuple[Tensor, Tensor]]:
         """Fills `op.result_views`, and returns the writes to existing shadows that are still due.

@@ -74,6 +74,11 @@ def all_widened(tree: Any, dtype: Any) -> Any:
     return mapped(lambda leaf: widened(leaf, dtype), tree)
 
 
+def in_f64(tensor: Tensor) -> Tensor:
+    """On the CPU if its device is Apple's, which has no f64."""
+    return (tensor.cpu() if tensor.is_mps else tensor).to(torch.float64)
+
+
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
@@ -109,7 +114,7 @@ def distance(values: Tensor, reference: Tensor) -> float:
     """The relative L2 error, over the elements that are finite in both."""
     error, size = float(torch.dist(values, reference)), float(vector_norm(reference))
     if not error + size < float("inf"):
-        values, reference = values.double(), reference.double()
+        values, reference = in_f64(values), in_f64(reference)
         error = float(finite_part(values - reference).norm())
         size = float(finite_part(reference).norm())
     return error / size if size else float(error > 0)

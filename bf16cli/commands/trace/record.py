@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import field
 from enum import StrEnum
 
+from bf16cli.commands.trace import thresholds
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.fields import Omissible, Unlisted
 from bf16cli.report.ids import Id
@@ -280,6 +281,12 @@ class TraceRecord:
     @property
     def is_training(self) -> bool:
         return bool(self.history or (self.steps and self.steps.count))
+
+    @property
+    def far_gradient_error(self) -> float | None:
+        """The largest error of a step's gradients, if that is more than ordinary."""
+        largest = max((each.gradient_error or 0.0 for each in self.history or ()), default=0.0)
+        return largest if largest >= thresholds.MIN_GRADIENT_ERROR else None
 
     @property
     def is_about_run(self) -> bool:

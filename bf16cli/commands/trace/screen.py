@@ -80,6 +80,8 @@ def verdict(record: TraceRecord) -> str:
         kind = _numbered_class(record, name)
         if record.culprit.module is None:
             name = "The code before the call"
+        elif record.culprit.op == "input cast" and not record.culprit.module:
+            name = "The cast of an input"
         step = record.not_finite and record.not_finite.is_fault and record.not_finite.step
         what = f" for a NaN or inf at step {step:,}" if step else ""
         return f"Module {name} ({kind}) is to blame{what}" if kind else f"{name} is to blame{what}"
@@ -96,6 +98,8 @@ def verdict(record: TraceRecord) -> str:
     if _saturates(record):
         return "Ordinary rounding, but the output saturates"
     if record.is_training and record.is_whole_run:
+        if error := record.far_gradient_error:
+            return f"No line is to blame, but the gradients are up to {rough(100 * error)}% off"
         return "No fault was found: what was examined has only ordinary rounding"
     if record.call:
         worst = [error.call for error in record.worst if error.metric == record.error.metric]
@@ -156,10 +160,9 @@ def _advice(record: TraceRecord, remedy: Remedy) -> str:
         f" Give {listed(remedy.untie, 2)} a copy of its own: it is tied." if remedy.untie else ""
     )
     whole = f" Pass {listed(remedy.f32_inputs, 2)} to the model in f32." * bool(remedy.f32_inputs)
-    return (
-        f"Keep {module_label(record, *remedy.keep_f32)} in f32 (weights and inputs; {how}).{untie}"
-        f"{whole} A run with that change has an error of {error_text(record, remedy.error_after)}."
-    )
+    keep = f"Keep {module_label(record, *remedy.keep_f32)} in f32 (weights and inputs; {how})."
+    after = f"A run with that change has an error of {error_text(record, remedy.error_after)}."
+    return f"{keep * bool(remedy.keep_f32)}{untie}{whole} {after}".lstrip()
 
 
 def _limits(record: TraceRecord, result: MaxErrorResult) -> dict[str, float]:
@@ -331,6 +334,7 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     screen.gap()
     is_harmless = record.is_explained and record.is_complete
     is_harmless &= not (_saturates(record) or record.not_finite or _mismatched(record))
+    is_harmless &= not record.far_gradient_error
     style = BAD if record.culprit or record.has_fault else GOOD if is_harmless else NOTICE
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()

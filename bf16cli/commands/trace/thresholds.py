@@ -228,6 +228,9 @@ LARGER_INPUT_FACTOR: float = 2
 # A gradient that is this far off is explained. It is blamed only for a cause that can be named,
 # since a correct one may be as far off: SmolLM2-135M's reach 18% in bf16.
 MIN_GRADIENT_ERROR: float = 0.1
+# A loss has converged once it is under this fraction of its first value. Its residuals are then a
+# tenth of what they were or less, so their roundings are enlarged tenfold by right. A judgement.
+CONVERGED_LOSS: float = 0.01
 # A gradient whose rms is under this fraction of that of all gradients is not measured. That of a
 # bias before a norm or a softmax is 0, and f32 leaves noise of about 1e-7 of the others there.
 NEGLIGIBLE_GRADIENT: float = 1e-4
@@ -238,7 +241,7 @@ MIN_GRADIENT_GROWTH: float = 100
 # An update is lost if less than this fraction of it arrives. Rounding to nearest is unbiased for
 # changes of a ULP or more, which gives 1, and drops those under half a ULP, which gives 0.
 MIN_UPDATE_KEPT: float = 0.5
-# A weight whose wanted changes are under this fraction of the mean over all weights is not said to
+# A weight whose wanted changes are under this fraction of the mean in its group is not said to
 # lose them, since it would hardly move in f32 either. A judgement.
 NEGLIGIBLE_UPDATE: float = 0.05
 # A weight decay that is rounded away is reported if it would have shrunk the weights by this much

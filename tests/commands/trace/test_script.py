@@ -295,6 +295,34 @@ def test_the_first_trace_leaves_pythons_random_state(run, call, command):
     assert "kept True" in traced.stdout + traced.stderr
 
 
+def test_verify_runs_the_script_twice_more(run):
+    source = """
+    from commands.trace import loops
+    loops.small_steps_without_an_optimizer()
+    print("ran")
+    """
+    traced = run([source], "--json", "--verify")
+    report = reported(traced)[1]
+    remedy = report["remedy"]
+    assert (traced.stderr, report["verification"]["start_alike"]) == ("ran\n" * 3, True)
+    assert remedy["loss_before"] != remedy["loss_after"] != remedy["loss_f32"]
+    assert remedy["loss_after"] == pytest.approx(remedy["loss_f32"], rel=1e-3)
+
+
+def test_a_script_that_is_interrupted_is_reported_and_not_run_again(run):
+    source = """
+    import signal
+    from commands.trace import loops
+    loops.small_steps_without_an_optimizer()
+    print("ran")
+    signal.default_int_handler(signal.SIGINT, None)
+    """
+    traced = run([source], "--json", "--verify")
+    report = reported(traced)[1]
+    assert [finding["id"] for finding in report["findings"]] == ["lost-update", "not-examined"]
+    assert (report["steps"]["count"], traced.stderr.count("ran\n")) == (10, 1)
+
+
 def test_weights_that_changed_after_their_cast_have_no_original(run):
     source = MODEL, "model.bfloat16().norm.weight.data += 1; model(ids)"
     report = json.loads(run(source, "--json").stdout)

@@ -226,6 +226,21 @@ def measures_small_gradient(size):
     return all(each.gradient_error is not None for each in report.parameters)
 
 
+def blames_later_loss(fraction):
+    """The second loss is that fraction of the first, and has a cancellation."""
+    model = Weights()
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+
+    def train():
+        for offset, size in ((0, 1.0), (200, fraction)):
+            error = (model().bfloat16() * normal(64).bfloat16() + offset - offset).float()
+            loss = error.square().mean()
+            (loss * size / loss.item()).backward()
+            optimizer.step()
+
+    return watched(train).culprit is not None
+
+
 def blames_growth(factor):
     model = chain(torch.nn.Linear(4, 4), lambda x: x * factor).half()
     x = torch.ones(1000, 4).half()
@@ -467,6 +482,7 @@ RUNS = [
         3,
     ),
     flips("MIN_GRADIENT_ERROR", blames_embedding, 280, 300),
+    flips("CONVERGED_LOSS", blames_later_loss, 0.007, 0.015),
     flips("NEGLIGIBLE_GRADIENT", measures_small_gradient, 5e-5, 1e-4),
     flips("MIN_GRADIENT_GROWTH", blames_growth, 70, 150),
     flips("MIN_UPDATE_KEPT", lambda n: loses_some_updates(n), 0.4, 0.6),

@@ -27,7 +27,10 @@ _PROBABILITIES = ("sigmoid", "softmax", "exp")
 _CAST_IDS = {"weight": Id.ROUNDED_WEIGHT, "buffer": Id.ROUNDED_BUFFER, "input": Id.ROUNDED_INPUT}
 _CAST_ADVICE = {
     "weight": "",
-    "buffer": " to() casts buffers too: keep this one in f32, or compute it in forward.",
+    "buffer": (
+        " to() casts buffers too: keep this one in f32, or compute it in forward. A loader such as"
+        " from_pretrained(dtype=) may do so already. To trace that model, load it that way."
+    ),
     "input": " Pass it in f32, and cast it once it is centred, scaled or embedded.",
 }
 

@@ -55,7 +55,9 @@ class Attribution:
         elif self._error and (flaw := reliability.flaw_of_shares(sites, groups, output_size)):
             self._blame_without_shares(at_fault[:1], flaw)
         else:
-            self._blame(at_fault)
+            # Shares that were estimated across a gap only say where to try a remedy.
+            is_defect = bool(at_fault) and at_fault[0].strength is CauseStrength.DEFECT
+            self._blame(at_fault, needs_remedy=self._tape.has_bridged_gap and not is_defect)
 
     def add_other_findings(self, values: Tensor) -> None:
         """`values` is the narrow run's output."""

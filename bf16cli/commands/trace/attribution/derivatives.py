@@ -5,18 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bf16cli.commands.trace.recording.tape import TapeOp, TapeResult
 from bf16cli.dispatch.values import finite_part, widened
-
-
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, is_causal: bool = False, **rest: Any
-) -> Tensor:
-    return functional.scaled_dot_product_attention(
-        q, k, v, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=True, **rest
-    )
 
 
 def _batch_norm(
@@ -37,9 +28,8 @@ def _batch_norm(
     return torch.addcmul(shift.view(shape), x, scale.view(shape))
 
 
-# Replacements for kernels that have no derivative by a mask or by the running statistics.
+# Replacements for kernels that have no derivative by the running statistics.
 _DIFFERENTIABLE: dict[str, Callable[..., Tensor]] = {
-    "scaled_dot_product_flash_attention_for_cpu": _attention,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _batch_norm,
 }
@@ -50,12 +40,12 @@ def _derivatives(op: TapeOp, gradients: list[tuple[TapeResult, Tensor]]) -> list
     for operand in op.operands:
         values[operand.number] = values[operand.number].detach().requires_grad_()
     with torch.enable_grad():
-        results = op.call.repeat(values, _DIFFERENTIABLE.get(op.call.name))
+        results = op.call.repeat(values, op.call.plain_form or _DIFFERENTIABLE.get(op.call.name))
         # As scalars, since autograd loads SymPy to check the shapes of explicit gradients.
         totals = [
             (results[result.number] * gradient).sum()
             for result, gradient in gradients
-            if results[result.number].requires_grad
+            if result.number < len(results) and results[result.number].requires_grad
         ]
     if not totals:
         return [None] * len(op.operands)

@@ -1,12 +1,13 @@
 """Searches for modules to keep in f32, and measures each candidate with a real run."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace.attribution.reliability import PRODUCTS
 from bf16cli.commands.trace.keeping import compute_in_f32
 from bf16cli.commands.trace.measurement.outputs import MeasuredOutput
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
@@ -107,8 +108,16 @@ class RemedySearch:
             most_left = thresholds.MAX_LEFT_BY_REMEDY
         levels = thresholds.REMEDY_LEVELS if share >= thresholds.MIN_SHARE_TO_TRY_PARENTS else 1
         tries = levels + bool(paths)
-        candidates = islice(_candidates(blamed, paths, self.tape.module_outputs), tries)
+        outputs = self.tape.module_outputs
+        candidates = chain(
+            self._overflowing(blamed), islice(_candidates(blamed, paths, outputs), tries)
+        )
         best, inputs = None, self._inputs_to_keep()
+        # An input that is left whole may be all that is needed.
+        if inputs and (remedy := self._measure([], set(), inputs)):
+            left = self.target.fraction_left(remedy.error_left, self.error)
+            if left <= thresholds.GOOD_REMEDY_LEFT:
+                return remedy
         for number, (names, returning_f32) in enumerate(candidates):
             if number and self._is_most_of_the_model(names):
                 break
@@ -120,6 +129,15 @@ class RemedySearch:
                 if left <= thresholds.GOOD_REMEDY_LEFT:
                     break
         return best
+
+    def _overflowing(self, blamed: Sequence[str]) -> Iterator[tuple[list[str], set[str]]]:
+        """Only the layers that overflow, with f32 results, in case the later code takes those."""
+        too_large = self.tape.module_outputs.too_large
+        if too_large.intersection(blamed):
+            sites = (site for site in self.tape.sites if site.overflows and site.op in PRODUCTS)
+            names = _outermost(list(dict.fromkeys([*blamed, *(site.module for site in sites)])))
+            if all(names):
+                yield names, set(names)
 
     def _inputs_to_keep(self) -> list[str]:
         """The inputs whose own cast has a large error. A module would widen them too late."""

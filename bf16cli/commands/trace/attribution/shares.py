@@ -5,9 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.attribution.derivatives import operand_gradients
 from bf16cli.commands.trace.measurement.outputs import MeasuredOutput
-from bf16cli.commands.trace.recording.tape import Tape, TapeOp, TapeOperand, TapeResult, provenance
+from bf16cli.commands.trace.recording.tape import (
+    Tape,
+    TapeGap,
+    TapeOp,
+    TapeOperand,
+    TapeResult,
+    provenance,
+)
 from bf16cli.commands.trace.sites import Site
 from bf16cli.dispatch.shadow_store import ShadowedStorage, StorageView
 from bf16cli.dispatch.values import finite_part, widened
@@ -21,12 +29,12 @@ def assign_shares(
     if math.isinf(error) and (origin := tape.not_finite_origin(target.name)):
         _share_not_finite(tape, origin, reporter)
     elif 0 < error < math.inf:
-        _share_finite_error(tape, target, values, reporter)
+        _share_finite_error(tape, target, values, target.relative(error), reporter)
     tape.ops.clear()
 
 
 def _share_finite_error(
-    tape: Tape, target: MeasuredOutput, values: Tensor, reporter: Reporter
+    tape: Tape, target: MeasuredOutput, values: Tensor, error: float, reporter: Reporter
 ) -> None:
     output, gradient, backward = tape.outputs[target.name], target.gradient(values), _BackwardPass()
     if output and provenance(output).casts:
@@ -34,11 +42,13 @@ def _share_finite_error(
         provenance(output).writer.share += _dot(gradient, values - output.values)
     elif output:
         backward.add(output.view, gradient)
-    backward.run(tape.ops, reporter)
 
     # That explains the error against the shadow. The shadow itself is off the real f32 run where
-    # it follows the narrow run: in a dropped imaginary part, or in a flipped decision.
+    # it follows the narrow run: after a gap, a dropped imaginary part or a flipped decision.
     rest = _dot(gradient, (output.values if output else values) - target.reference)
+    rest -= backward.bridge([op for op in tape.ops if isinstance(op, TapeGap)], rest, error)
+    tape.has_bridged_gap = bool(backward.bridged)
+    backward.run(tape.ops, reporter)
     flips = sum(site.flips for site in tape.flipped)
     if made_real := [site for site in tape.sites if site.drops_imaginary]:
         for site in made_real:
@@ -71,13 +81,37 @@ class _BackwardPass:
 
     def __init__(self) -> None:
         self._gradients: dict[ShadowedStorage, Tensor] = {}
+        # The share that enters at the operands of each gap.
+        self.bridged: dict[Site, float] = {}
 
-    def run(self, ops: list[TapeOp], reporter: Reporter) -> None:
+    def bridge(self, gaps: list[TapeGap], rest: float, error: float) -> float:
+        """Gives the gaps' operands a share of `rest` by the size of their errors, and returns that.
+
+        They get no more than they could cause if no gap amplified them. `error` is the output's.
+        """
+        squares = sum(gap.error**2 for gap in gaps)
+        if not squares or rest <= 0:
+            return 0.0
+        total = min(rest, squares * (thresholds.AMPLIFYING_GAIN / error) ** 2)
+        self.bridged = {gap.site: total * gap.error**2 / squares for gap in gaps}
+        return total
+
+    def run(self, ops: list[TapeOp | TapeGap], reporter: Reporter) -> None:
         """Empties the list, which frees each op's tensors as soon as it is done."""
         total = len(ops)
         while ops:
             reporter.progress("sharing out the error", total - len(ops), total)
-            self._go_back_through(ops.pop())
+            if isinstance(op := ops.pop(), TapeGap):
+                self._start_at(op)
+            else:
+                self._go_back_through(op)
+
+    def _start_at(self, gap: TapeGap) -> None:
+        if share := self.bridged.get(gap.site):
+            differences: list[Tensor] = [operand.difference for operand in gap.operands]
+            squares = sum(map(_dot, differences, differences))
+            for operand, difference in zip(gap.operands, differences, strict=True):
+                self.pass_on(operand, difference * (share / (squares or math.inf)))
 
     def add(self, view: StorageView, gradient: Tensor) -> None:
         storage = view.storage

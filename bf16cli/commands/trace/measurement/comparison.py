@@ -27,7 +27,8 @@ from bf16cli.dispatch.values import NARROW, has_nan_or_inf
 
 
 def _top_changes(values: Tensor, reference: Tensor) -> TopChanges | None:
-    if values.dim() < 2 or values.shape[-1] < 2:
+    """Scores have a batch, perhaps a sequence, and the classes. An image has more axes."""
+    if values.dim() not in (2, 3) or values.shape[-1] < 2:
         return None
     differs = values.argmax(-1) != reference.argmax(-1)
     return TopChanges(int(differs.sum()), differs.numel())

@@ -11,7 +11,7 @@ from torch import Tensor
 from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.measurement.masks import masked_elements
 from bf16cli.commands.trace.record import MISMATCH, NamedError
-from bf16cli.dispatch.values import distance, finite_part
+from bf16cli.dispatch.values import distance, finite_part, in_f64
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 
@@ -67,7 +67,7 @@ class MeasuredOutput:
             return distance(self._unmasked(values), self._unmasked(self.reference))
         total = 0.0
         for got, wanted in zip(_row_batches(values), _row_batches(self.reference), strict=True):
-            got, wanted = got.double().log_softmax(-1), wanted.double().log_softmax(-1)
+            got, wanted = in_f64(got).log_softmax(-1), in_f64(wanted).log_softmax(-1)
             total += float(finite_part(wanted.exp() * (wanted - got)).sum())
         return float(max(total, 0.0) * values.shape[-1] / values.numel())
 

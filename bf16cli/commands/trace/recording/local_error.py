@@ -82,18 +82,24 @@ class OpMeasurement:
         if not self._shadowed:
             with_all = op.wide_results
         elif rounds or not call.traits.is_builtin or call.name == BIT_CAST:
-            with_all = call.repeat([op.widened_input(number) for number in numbers])
+            with_all = call.repeat(
+                [op.widened_input(number) for number in numbers], like=op.results
+            )
         else:
             with_all = [widened(tensor) for tensor in op.results]
         with_cast = with_all
         if self._origin:
-            with_cast = call.repeat([self._finite_input(number) for number in numbers])
+            with_cast = call.repeat(
+                [self._finite_input(number) for number in numbers], like=op.results
+            )
         with_errors = with_cast
         if self._weight is not None:
             values = [
                 op.wide_input(n) if n == self._weight else self._finite_input(n) for n in numbers
             ]
-            with_errors = call.repeat(values) if len(self._shadowed) > 1 else op.wide_results
+            with_errors = (
+                call.repeat(values, like=op.results) if len(self._shadowed) > 1 else op.wide_results
+            )
         return ResultVersions(op.wide_results, with_errors, with_cast, with_all)
 
     def errors(self, number: int, versions: ResultVersions) -> ResultErrors:

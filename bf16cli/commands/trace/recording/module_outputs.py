@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -52,10 +53,19 @@ class ModuleOutputs:
             apart = distance(widened(ours), widened(real))
             self._distances.append(_ShadowDistance(module, apart, follows_flip))
 
+    def _heals(self, number: int, least: float) -> bool:
+        """Whether the module around it agrees, as when experts get tokens in another order."""
+        name = self._distances[number].module
+        around = (
+            e for e in self._distances[number:] if e.module and name.startswith(f"{e.module}.")
+        )
+        return any(each.distance <= least for each in islice(around, 1))
+
     @property
     def first_diverging(self) -> str | None:
         """The first module whose shadow is off the real f32 run, unless a flip explains that."""
         onsets = (thresholds.DIVERGENCE_ONSET * each.distance for each in self._distances)
         least = max([thresholds.MIN_DIVERGENCE, *onsets])
-        first = next((each for each in self._distances if each.distance > least), None)
+        apart = (n for n, each in enumerate(self._distances) if each.distance > least)
+        first = next((self._distances[n] for n in apart if not self._heals(n, least)), None)
         return first.module if first and not first.follows_flip else None

@@ -11,14 +11,24 @@ from bf16cli.commands.trace.measurement.runs import ReferenceRun, run_narrow
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.recording.local_error import OpMeasurement
 from bf16cli.commands.trace.recording.module_outputs import ModuleOutputs
-from bf16cli.commands.trace.recording.tape import Provenance, Tape, TapeOp, TapeResult, provenance
+from bf16cli.commands.trace.recording.tape import (
+    Provenance,
+    Tape,
+    TapeGap,
+    TapeOp,
+    TapeOperand,
+    TapeResult,
+    provenance,
+)
 from bf16cli.commands.trace.sites import Site, current_phase, sample
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
 from bf16cli.dispatch.repeatable_call import TensorLabel
+from bf16cli.dispatch.runs import OpLocation
 from bf16cli.dispatch.shadow_run import ShadowRun
 from bf16cli.dispatch.shadow_store import Shadow, ShadowedStorage
 from bf16cli.dispatch.unpacking import NamedOutputs
-from bf16cli.dispatch.values import NARROW, is_plain
+from bf16cli.dispatch.unseen_kernels import GapInput
+from bf16cli.dispatch.values import NARROW, finite_part, is_plain, widened
 from bf16cli.reporter import Reporter
 
 
@@ -73,6 +83,25 @@ class Recorder(ShadowListener):
         # A sparse tensor has no shadow, so the error in it is lost.
         is_sparse = any(t.dtype in NARROW and not is_plain(t) for t in (*op.inputs, *op.results))
         site.is_gap = op.is_gap or is_sparse
+        if op.is_gap:
+            pairs = zip(op.input_shadows, op.inputs, strict=True)
+            self._record_gap(site, [GapInput(shadow, real) for shadow, real in pairs if shadow])
+
+    def on_gap(self, location: OpLocation, inputs: Sequence[GapInput]) -> None:
+        self._tape.sites.append(site := Site(*location, is_gap=True, phase=current_phase()))
+        self._record_gap(site, inputs)
+
+    def _record_gap(self, site: Site, inputs: Sequence[GapInput]) -> None:
+        operands, sizes, errors = [], [], []
+        for number, (shadow, values) in enumerate(inputs):
+            # The cast of a weight or an input is no op of the tape.
+            if not provenance(shadow).casts:
+                difference = finite_part(widened(values) - shadow.values)
+                operands.append(TapeOperand(number, shadow.view, difference))
+                sizes.append(float(finite_part(shadow.values).norm()))
+                errors.append(float(difference.norm()))
+        if any(errors) and any(sizes):
+            self._tape.ops.append(TapeGap(site, operands, math.hypot(*errors) / math.hypot(*sizes)))
 
     def on_module_return(self, module: str, outputs: list[Tensor], shadows: list[Tensor]) -> None:
         tape = self._tape

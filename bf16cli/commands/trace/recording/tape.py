@@ -68,12 +68,24 @@ class TapeOp:
     midpoint: list[Tensor]
 
 
+@dataclass
+class TapeGap:
+    """An op that no gradient can pass. Its operands have their differences."""
+
+    site: Site
+    operands: list[TapeOperand]
+    # The relative L2 error of the operands together.
+    error: float
+
+
 @dataclass(eq=False)
 class Tape:
     # The narrow format.
     dtype: Any
     module_outputs: ModuleOutputs
-    ops: list[TapeOp] = field(default_factory=list)
+    ops: list[TapeOp | TapeGap] = field(default_factory=list)
+    # Whether some shares were estimated across a gap.
+    has_bridged_gap: bool = False
     sites: list[Site] = field(default_factory=list)
     # The shadow of each of the model's outputs, by name.
     outputs: dict[str, Shadow | None] = field(default_factory=dict)

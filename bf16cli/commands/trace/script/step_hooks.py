@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from bf16cli.dispatch.patching import patched
-from bf16cli.dispatch.private import is_in_backward_pass
+from bf16cli.dispatch.private import is_in_backward_pass, is_transformed
 from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import tensors_in
 
@@ -52,7 +52,7 @@ class StepHooks:
         self._threads_inside: set[int] = set()
 
     def _is_scripts_own(self) -> bool:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_transformed():
             return False
         is_inside = threading.get_ident() in self._threads_inside or is_in_backward_pass()
         return not (is_examining() or is_inside) and os.getpid() == self._process

@@ -5,6 +5,7 @@ off too, because it is a small difference of large terms. So a line is blamed on
 can be named, and never for the plain rounding of a layer.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +34,10 @@ from bf16cli.report.records import Finding
 from bf16cli.reporter import Reporter
 
 # What correct code does not do, whatever the value that it computes.
-_DEFECTS = (
-    *(Id.OVERFLOW, Id.UNDERFLOW, Id.STALLED_SUM),
-    *(Id.COLLIDING_INTEGERS, Id.SATURATED_PROBABILITY),
-)
+DEFECTS = (Id.OVERFLOW, Id.UNDERFLOW, Id.STALLED_SUM, Id.COLLIDING_INTEGERS)
+_ENLARGING = (Id.CANCELLATION, Id.AMPLIFIED_ROUNDING)
+# What any loss has once it is near 0, and is a fault before that.
+OF_A_LOSS = (Id.SATURATED_PROBABILITY, *_ENLARGING)
 
 
 def run_in_f32(traced: ReplayedCall) -> ReferenceRun:
@@ -111,20 +112,23 @@ def _is_after_the_layers(site: Site, tape: Tape) -> bool:
 
 
 def blame_error(
-    traced: ReplayedCall, name: str, dtype: Any, effect: str, rank: Rank
+    traced: ReplayedCall,
+    name: str,
+    dtype: Any,
+    effect: str,
+    rank: Rank,
+    wanted: Container[Id] = (*DEFECTS, *OF_A_LOSS),
 ) -> Fault | None:
-    """`effect` is a sentence that says how far off the output `name` is."""
+    """`effect` is a sentence that says how far off the output `name` is. `wanted` are causes."""
     traced = traced.changed(only=name)
     tape, values = shared_out(traced, run_in_f32(traced), dtype)
     for blamed in _suspects(tape):
         site, cause = blamed.site, cause_of(blamed)
-        is_enlarged = (
-            cause.id in (Id.CANCELLATION, Id.AMPLIFIED_ROUNDING)
-            and _is_after_the_layers(site, tape)
-            # A few values may lie near 0 by chance.
-            and values.numel() >= thresholds.FEW_VALUES
+        # A few values may lie near 0 by chance.
+        may_be_enlarged = (
+            _is_after_the_layers(site, tape) and values.numel() >= thresholds.FEW_VALUES
         )
-        if cause.id in _DEFECTS or is_enlarged:
+        if cause.id in wanted and (may_be_enlarged or cause.id not in _ENLARGING):
             cause = replace(cause, message=f"{effect} {cause.message}")
             return Fault.at(site, rank, cause, remedy_for(blamed, cause))
     return None

@@ -1,9 +1,10 @@
 """What was found in a run beyond its model calls, and how that joins the record of those calls."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from enum import IntEnum, auto
 
+from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.record import Culprit, Remedy, RemedyKind, TraceRecord, remedy_of_kind
 from bf16cli.commands.trace.sites import Site
 from bf16cli.fast_dataclass import fast_dataclass
@@ -28,6 +29,10 @@ class Rank(IntEnum):
     ROUNDING_IN_MODEL_CALL = auto()
     LOST_DECAY = auto()
     LOST_EPSILON = auto()
+
+
+# These may only repeat the cause of another fault, such as a NaN.
+_ECHOES = (Rank.OUTSIDE_CODE, Rank.LOST_EPSILON)
 
 
 @fast_dataclass
@@ -57,16 +62,41 @@ def _rank_of_call(record: TraceRecord) -> Rank | None:
     return Rank.ROUNDING_IN_MODEL_CALL if record.culprit.cause in _ORDINARY else Rank.MODEL_CALL
 
 
+def without_ordinary_culprit(record: TraceRecord) -> TraceRecord:
+    """A call's plain rounding is no fault of a run of training, unless its gradients stay far off.
+
+    The worst of many calls is often sensitive to one rounding by chance. Its finding remains.
+    """
+    errors = [each.gradient_error for each in record.history or () if each.gradient_error]
+    if not errors or _rank_of_call(record) is not Rank.ROUNDING_IN_MODEL_CALL:
+        return record
+    if min(errors[-2:]) >= thresholds.MIN_GRADIENT_ERROR:
+        return record
+    assert record.culprit is not None
+    findings = [
+        replace(each, message=f"In the worst call: {each.message}")
+        if each.id == record.culprit.cause
+        else each
+        for each in record.findings
+        if each.id != Id.UNEXPLAINED
+    ]
+    return replace(record, culprit=None, remedy=None, findings=findings)
+
+
+def _place_and_cause(culprit: Culprit | None) -> Hashable:
+    return culprit and (culprit.file, culprit.line, culprit.cause)
+
+
 def with_faults(record: TraceRecord, faults: Sequence[Fault]) -> TraceRecord:
     """The record with the faults' findings, and with the gravest fault of all as its culprit."""
+    faults = sorted(faults, key=lambda fault: fault.rank)
+    graver = [record.culprit, *(fault.culprit for fault in faults if fault.rank not in _ECHOES)]
+    known = set(map(_place_and_cause, graver))
+    faults = [
+        f for f in faults if f.rank not in _ECHOES or _place_and_cause(f.culprit) not in known
+    ]
     if not faults:
         return record
-    faults = sorted(faults, key=lambda fault: fault.rank)
-    if faults[0].finding.id == Id.EPSILON_UNDERFLOW:
-        faults = [
-            faults[0],
-            *(fault for fault in faults[1:] if fault.rank is not Rank.LOST_EPSILON),
-        ]
     found, first, own = [fault.finding for fault in faults], faults[0], _rank_of_call(record)
     if own is not None and own < first.rank:
         return replace(record, findings=[*record.findings, *found])

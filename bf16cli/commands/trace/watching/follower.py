@@ -17,7 +17,12 @@ from bf16cli.commands.trace.watching.past_call import RandomStates
 from bf16cli.commands.trace.watching.spread import Spread
 from bf16cli.commands.trace.watching.updates import UpdateShadows
 from bf16cli.dispatch.op_call import traits, written_tensors
-from bf16cli.dispatch.private import Bystander, is_in_backward_pass, is_making_a_graph
+from bf16cli.dispatch.private import (
+    Bystander,
+    is_in_backward_pass,
+    is_making_a_graph,
+    is_transformed,
+)
 from bf16cli.dispatch.source import Place, source_line
 from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import NARROW, is_plain, tensors_in
@@ -82,7 +87,7 @@ class Follower(PausableMode):
         self._read: deque[tuple[Tensor, Result]] = deque(maxlen=_LATEST)
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.is_on or is_examining() or is_in_backward_pass():
+        if not self.is_on or is_examining() or is_in_backward_pass() or is_transformed():
             return op(*args, **kwargs)
         finish = None
         try:
@@ -107,7 +112,7 @@ class Follower(PausableMode):
                 self._origins[tensor.untyped_storage()] = (None, None), self.journal.calls
 
     def take_values(self) -> list[tuple[Tensor, Result]]:
-        """The latest results that were read or are unused. Only single numbers, unless examined."""
+        """The latest results that were read or are unused."""
         values = [*self._read, *(pair for pair in self._latest if not pair[1].entry.is_used)]
         self._latest.clear()
         self._read.clear()
@@ -201,5 +206,5 @@ class Follower(PausableMode):
             self._origins[tensor.untyped_storage()] = place, self.journal.calls
             if result:
                 result.entry.rounds = True
-        if result and 0 < tensor.numel() <= (_LARGEST_KEPT if self.updates else 1):
+        if result and 0 < tensor.numel() <= _LARGEST_KEPT:
             self._latest.append((tensor.detach(), result))

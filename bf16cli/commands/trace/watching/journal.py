@@ -24,6 +24,8 @@ from bf16cli.dispatch.values import NARROW, is_plain, mapped, tensors_in
 _CALLS_KEPT, _OPS_KEPT, _BYTES_KEPT = 4, 2000, 1 << 28
 # One with gradients is as long as the script's own graph, and is kept for so many backward passes.
 _PASSES_KEPT = 4
+# What is computed before the first call from tensors up to this size is kept as long as it lives.
+_LARGEST_CONSTANT = 1 << 14
 
 
 @dataclass(eq=False)
@@ -47,7 +49,9 @@ class Entry:
     hides_gradient: bool = False
     # Whether it or an op before it, back to the model calls, computes in a narrow format.
     rounds: bool = False
-    # Whether a later entry computes with its result.
+    # Whether it ran before the first model call, as for a table. Its arguments are copies.
+    is_constant: bool = False
+    # Whether a later entry computes a float from its result.
     is_used: bool = False
 
     @property
@@ -110,6 +114,7 @@ class Journal:
         """An entry for what is about to run. With no action, it only names some tensors."""
         number, is_grad_enabled = next(self._numbers), torch.is_grad_enabled() or action is None
         entry = Entry(number, action, place, is_grad_enabled, self.calls, self._passes)
+        entry.is_constant = entry.is_op and not self.calls
         walk = mapped if entry.is_op else rebuilt
         entry.arguments = walk(lambda value: self._linked(entry, value), arguments)
         return entry
@@ -125,6 +130,8 @@ class Journal:
                     continue
                 result = Result(entry, position, None if entry.is_op else tensor.detach())
                 self._keep(tensor, result)
+                for parent in entry.parents:
+                    parent.is_used = True
                 if not is_view:
                     self._writers[tensor.untyped_storage()] = entry
                     entry.rounds |= entry.is_op and tensor.dtype in NARROW
@@ -163,6 +170,8 @@ class Journal:
         writer = self.writer_of(tensor)
         if writer is None or self._is_old(writer) or not (writer.is_op or writer.is_in_graph):
             return False
+        if writer.is_constant and self.calls:
+            return False
         is_linked = torch.is_grad_enabled() or not writer.is_in_graph
         return is_linked and self.result_of(tensor) is not None
 
@@ -190,7 +199,8 @@ class Journal:
     def _is_old(self, entry: Entry) -> bool:
         if entry.is_in_graph:
             return self._passes - entry.first_pass >= _PASSES_KEPT
-        return self.calls - entry.first_call > _CALLS_KEPT or entry.depth > _OPS_KEPT
+        is_past = self.calls - entry.first_call > _CALLS_KEPT and not entry.is_constant
+        return is_past or entry.depth > _OPS_KEPT
 
     def _forget_old(self, is_full: bool = False) -> None:
         def is_dropped(entry: Entry) -> bool:
@@ -218,12 +228,16 @@ class Journal:
         if result is None or not is_seen or any(map(self._is_old, parents)):
             entry.hides_gradient |= needs_gradient and not value.is_leaf
             self._count_given(value)
-            return value
+            entry.is_constant &= (
+                not value.requires_grad and is_plain(value) and value.numel() <= _LARGEST_CONSTANT
+            )
+            return value.clone() if entry.is_constant else value
         for parent in parents:
-            parent.is_used = True
             entry.rounds |= parent.rounds and entry.is_op
             entry.depth = max(entry.depth, parent.depth + 1)
-            entry.first_call = min(entry.first_call, parent.first_call)
+            entry.is_constant &= parent.is_constant
+            if not parent.is_constant:
+                entry.first_call = min(entry.first_call, parent.first_call)
             if parent.is_in_graph:
                 entry.first_pass = min(entry.first_pass, parent.first_pass)
         entry.parents += parents

@@ -8,10 +8,18 @@ from bf16cli.commands.trace import findings
 from bf16cli.commands.trace.record import (
     NotFinite,
     ParameterError,
+    Phase,
+    RemedyKind,
     StepErrors,
     TraceRecord,
+    remedy_of_kind,
 )
-from bf16cli.commands.trace.watching.faults import Fault, Rank, with_faults
+from bf16cli.commands.trace.watching.faults import (
+    Fault,
+    Rank,
+    with_faults,
+    without_ordinary_culprit,
+)
 from bf16cli.commands.trace.watching.not_finite import Origin
 from bf16cli.commands.trace.watching.passes import PassErrors
 from bf16cli.commands.trace.watching.stalls import Stalls
@@ -59,6 +67,14 @@ class Measurements:
             self._not_finite = found, origin.fault.seen_at(step)
             self.changes += 1
 
+    def place_not_finite_in_update(self, step: int) -> None:
+        """A script's own update is code between calls, until the weights show what it was."""
+        if self._not_finite and self._not_finite[0].step == step:
+            found, fault = self._not_finite
+            culprit = replace(fault.culprit, phase=Phase.UPDATE)
+            remedy = fault.remedy and remedy_of_kind(RemedyKind.F32_WEIGHTS)
+            self._not_finite = found, replace(fault, culprit=culprit, remedy=remedy)
+
     def add_pass(self, errors: PassErrors, step: int) -> None:
         self.dtype = errors.dtype
         self._note(step, loss_error=errors.loss, gradient_error=errors.gradient)
@@ -103,7 +119,7 @@ class Measurements:
             parameters=self._parameters(),
             history=[self._history[step] for step in self.examined_steps],
         )
-        return with_faults(record, faults)
+        return with_faults(without_ordinary_culprit(record), faults)
 
 
 def _is_before(own: NotFinite, record: TraceRecord) -> bool:

@@ -152,6 +152,21 @@ def _at_the_growth(origin: Origin, growth: _Growth | None) -> Origin:
     return Origin(Fault.at(growth.site, fault.rank, cause, fault.remedy), False)
 
 
+def _vanished(blamed: BlamedCalls) -> Finding | None:
+    """A single value that underflows is enough to make a 0/0 or a log(0)."""
+    site = blamed.site
+    if (
+        site.exact is None
+        or not (lost := site.exact[(site.rounded == 0) & (site.exact != 0)]).numel()
+    ):
+        return None
+    size = f"{rough(float(lost.abs().max()))} is 0 in {blamed.format}"
+    if site.op == "add":
+        message = f"The eps of {site_text(site)} guards nothing: {size}."
+        return Finding(Id.EPSILON_UNDERFLOW, len(lost), message)
+    return Finding(Id.UNDERFLOW, len(lost), f"Underflow at {site_text(site)}: {size}.")
+
+
 def find_origin(traced: ReplayedCall) -> Origin | None:
     """Where the NaN or inf of the first output that has one begins. None if the replay has none."""
     inspection = _Inspection()
@@ -181,7 +196,10 @@ def find_origin(traced: ReplayedCall) -> Origin | None:
     if not sources:
         return Origin.at(site, lead, False)
     blamed = diagnosis.in_context(calls_of_worst_op(sources), tape)
-    cause = diagnosis.cause_of(blamed)
+    cause = _vanished(blamed) or diagnosis.cause_of(blamed)
+    if cause.id == Id.COARSE_ROUNDING:
+        message = f"It is mostly the rounding of {site_text(blamed.site)} that leads there."
+        cause = Finding(Id.NOT_FINITE, 1, message)
     remedy = diagnosis.remedy_for(blamed, cause, site)
     cause = replace(cause, message=f"{lead} {cause.message}")
     return Origin(Fault.at(site, Rank.NOT_FINITE, cause, remedy), False)

@@ -37,7 +37,7 @@ class _WorstLines(ShadowListener):
         tags = [s.view.storage.tag for s in op.input_shadows if s and s.view.storage.tag]
         before, place = max(tags, key=lambda tag: tag[0], default=(0.0, None))
         for number, (view, _) in op.result_views.items():
-            error = distance(widened(op.results[number]), op.wide_results[number])
+            error = distance(op.results[number].float(), op.wide_results[number].float())
             is_own = error >= 2 * before
             view.storage.tag = error, (op.location.file, op.location.line) if is_own else place
 
@@ -99,7 +99,11 @@ def origin_among(journal: Journal, values: Sequence[Value]) -> Origin | None:
 def judge_values(journal: Journal, values: Sequence[Value]) -> Fault | None:
     for value in values:
         lines = _WorstLines()
-        if not value[1].entry.rounds or (shadow := _shadow_of(journal, value, lines)) is None:
+        if (
+            value[0].itemsize == 1
+            or not value[1].entry.rounds
+            or (shadow := _shadow_of(journal, value, lines)) is None
+        ):
             continue
         error = distance(widened(value[0]), shadow)
         if lines.dtype and error >= thresholds.GROSS_ROUNDINGS * rounding_error(lines.dtype):

@@ -1,21 +1,25 @@
 """Replays a backward pass with its loss and its model calls, and measures it against f32."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from bf16cli.commands.trace import thresholds
-from bf16cli.commands.trace.sites import rounding_error
-from bf16cli.commands.trace.watching.diagnosis import blame_error
+from bf16cli.commands.trace.naming import module_text
+from bf16cli.commands.trace.record import Phase
+from bf16cli.commands.trace.sites import Site, current_phase, rounding_error, sample
+from bf16cli.commands.trace.watching.diagnosis import DEFECTS, OF_A_LOSS, blame_error
 from bf16cli.commands.trace.watching.faults import Fault, Rank
 from bf16cli.commands.trace.watching.journal import Entry, history_of
 from bf16cli.commands.trace.watching.past_call import PastCall
-from bf16cli.commands.trace.watching.replay import LOSS, Replay, ReplayedCall
+from bf16cli.commands.trace.watching.replay import LOSS, Replay, ReplayedCall, name_as_in_script
+from bf16cli.commands.trace.watching.updates import Address, Label, Role, Update, measure_change
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
-from bf16cli.dispatch.values import NARROW, distance, tensors_in
+from bf16cli.dispatch.runs import OpLocation
+from bf16cli.dispatch.values import NARROW, distance, tensors_in, widened
 from bf16cli.errors import InputError
 from bf16cli.text import counted, percent
 
@@ -56,17 +60,62 @@ class PassErrors(NamedTuple):
     ranked: list[str]
     # The ops that could not be repeated in f32.
     gaps: list[str]
+    # What the models' calls did to their narrow buffers, such as a norm's running mean.
+    updates: list[Update]
 
 
 class _Overview(ShadowListener):
     def __init__(self) -> None:
         self.dtype: Any = None
         self.gaps: dict[str, None] = {}
+        # Samples of each buffer that is written to: as it was, and as the last such op left it.
+        self._buffers: dict[Address, tuple[Tensor, Tensor, Tensor, Update]] = {}
 
     def on_op(self, op: ShadowedOp) -> None:
         self.dtype = next((t.dtype for t in op.results if t.dtype in NARROW), self.dtype)
         if op.is_gap:
             self.gaps[op.location.op] = None
+            return
+        written = op.results[: len(op.call.written)] if current_phase() is Phase.FORWARD else ()
+        for number, result in enumerate(written):
+            if (
+                result.dtype in NARROW
+                and number in op.result_views
+                and result.untyped_storage() in op.stored
+            ):
+                self._note_buffer(op, number, result)
+
+    def _note_buffer(self, op: ShadowedOp, number: int, buffer: Tensor) -> None:
+        address, name, module = Address.of(buffer), op.location.op, op.location.module
+        earlier = self._buffers.get(address)
+        old = earlier[0] if earlier else widened(sample(op.inputs[op.call.written[number]]))
+        module = name_as_in_script(Site(name, module)).module
+        label = Label(Role.TOTAL, f"in {module_text(module)}")
+        update = Update(
+            label,
+            name,
+            (op.location.file, op.location.line),
+            buffer.dtype,
+            buffer.numel(),
+            0,
+            0,
+            None,
+            module,
+        )
+        self._buffers[address] = (
+            old,
+            widened(sample(buffer)),
+            sample(op.wide_results[number]),
+            update,
+        )
+
+    def updates(self) -> Iterator[Update]:
+        for old, new, shadow, update in self._buffers.values():
+            if change := measure_change(old, new, shadow):
+                yield update._replace(wanted=change[0], kept=change[1])
+
+    def on_gap(self, location: OpLocation, inputs: Any) -> None:
+        self.gaps[location.op] = None
 
 
 class _Sizes(NamedTuple):
@@ -106,30 +155,36 @@ def measure_pass(traced: ReplayedCall) -> PassErrors | None:
         errors,
         sorted(ranked, key=lambda name: -errors[name]),
         list(overview.gaps),
+        list(overview.updates()),
     )
 
 
 class GradientJudge:
-    """Explains the passes that are far off, until it finds a fault."""
+    """Explains the passes of one line that are far off, each time that they have grown worse."""
 
     def __init__(self) -> None:
-        self.fault: Fault | None = None
+        self._first_loss = 0.0
         # The largest errors of the loss and of a gradient that were explained, with no fault.
         self._cleared = {True: 0.0, False: 0.0}
 
-    def judge(self, traced: ReplayedCall, errors: PassErrors, step: int) -> None:
+    def judge(self, traced: ReplayedCall, errors: PassErrors, loss: float) -> Fault | None:
+        self._first_loss = self._first_loss or abs(loss)
+        # What is left of a loss that has converged is a difference of nearly equal values.
+        has_converged = abs(loss) < thresholds.CONVERGED_LOSS * self._first_loss
         least = thresholds.MIN_GRADIENT_ERROR
         far = [name for name in errors.ranked if errors.by_weight[name] >= least]
         candidates = [(name, errors.by_weight[name]) for name in far[:1]]
         if errors.loss >= thresholds.GROSS_ROUNDINGS * rounding_error(errors.dtype):
             candidates.append((LOSS, errors.loss))
         for name, error in candidates:
-            if self.fault or error < self._cleared[name == LOSS] * thresholds.WORSE_CALL_FACTOR:
+            if error < self._cleared[name == LOSS] * thresholds.WORSE_CALL_FACTOR:
                 continue
             self._cleared[name == LOSS] = error
             effect = f"The loss is {percent(error)} off."
             if name != LOSS:
                 others = f", and {counted(len(far) - 1, 'other')} over {least:.0%}" * (len(far) > 1)
                 effect = f"The gradient of {name} is {percent(error)} off{others}."
-            fault = blame_error(traced, name, errors.dtype, effect, Rank.GRADIENT)
-            self.fault = fault and fault.seen_at(step)
+            causes = DEFECTS if has_converged else (*DEFECTS, *OF_A_LOSS)
+            if fault := blame_error(traced, name, errors.dtype, effect, Rank.GRADIENT, causes):
+                return fault
+        return None

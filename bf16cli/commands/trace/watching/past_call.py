@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import cache
 from typing import Any
@@ -47,8 +47,10 @@ class RandomStates:
 
     def __init__(self, device: Any) -> None:
         self._device, self._states = device, [torch.get_rng_state()]
-        if device.type not in ("cpu", "meta"):
-            self._states.append(torch.get_device_module(device).get_rng_state(device))
+        # Not every kind of device has a generator that can be read.
+        with suppress(AttributeError, RuntimeError):
+            if device.type not in ("cpu", "meta"):
+                self._states.append(torch.get_device_module(device).get_rng_state(device))
 
     def restore(self) -> None:
         torch.set_rng_state(self._states[0])

@@ -1,8 +1,10 @@
 """A part of the journal as a module, which can be run and traced as often as any model call."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from torch import Tensor
@@ -84,17 +86,27 @@ class Replay(torch.nn.Module):  # type: ignore[misc]
         self.starts_from_zero = False
 
     def forward(self) -> dict[str, Tensor]:
-        for weight in self.weights.values():
-            weight.requires_grad_()
+        # One gradient takes far less work than all. But the others may be needed to reach it, as
+        # for a reentrant checkpoint or for autograd.grad.
+        if self.only and self.only in self.weights:
+            with suppress(RuntimeError, KeyError), catch_warnings(action="ignore"):
+                return {self.only: self._outputs([self.only])[self.only]}
+        outputs = self._outputs(list(self.weights))
+        return {self.only: outputs[self.only]} if self.only else outputs
+
+    def _outputs(self, wanted: list[str]) -> dict[str, Tensor]:
+        for name, weight in self.weights.items():
+            weight.requires_grad_(name in wanted or not isinstance(weight, torch.nn.Parameter))
         outputs, seeds = self._values_and_seeds()
-        if self.goes_backward and self.only not in outputs:
+        can_go_backward = all(output.requires_grad for output in outputs.values())
+        if self.goes_backward and self.only not in outputs and can_go_backward:
             if self.starts_from_zero:
                 seeds = [torch.zeros_like(output) for output in outputs.values()]
             torch.autograd.backward(list(outputs.values()), seeds)
             outputs |= {name: w.grad for name, w in self.weights.items() if w.grad is not None}
-        return {self.only: outputs[self.only]} if self.only else outputs
+        return outputs
 
-    def _values_and_seeds(self) -> Any:
+    def _values_and_seeds(self) -> tuple[dict[str, Tensor], Any]:
         results: dict[int, list[Tensor]] = {}
 
         def filled(value: Any) -> Any:
@@ -103,7 +115,7 @@ class Replay(torch.nn.Module):  # type: ignore[misc]
         for number, step, arguments in self.steps:
             args, kwargs = rebuilt(filled, arguments)
             results[number] = step(args, kwargs, self.goes_backward)
-        return rebuilt(filled, (self.values, self.seeds))
+        return rebuilt(filled, self.values), rebuilt(filled, self.seeds)
 
 
 class ReplayedCall(TracedCall):

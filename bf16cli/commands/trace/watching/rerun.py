@@ -20,7 +20,7 @@ from bf16cli.commands.trace.watching.outcome import RerunRequest
 from bf16cli.commands.trace.watching.steps import StepCounter
 from bf16cli.commands.trace.watching.survey import not_finite_outputs
 from bf16cli.commands.trace.watching.weights import weights_of
-from bf16cli.dispatch.op_call import traits, written_tensors
+from bf16cli.dispatch.op_call import for_wide_input, traits, written_tensors
 from bf16cli.dispatch.originals import keeping_originals_of_casts, original_of
 from bf16cli.dispatch.repeatable_call import stored_tensors
 from bf16cli.dispatch.source import source_line
@@ -47,13 +47,7 @@ class _OtherFormats(PausableMode):
         if not self.is_on or is_view or written_tensors(op, args, kwargs):
             return op(*args, **kwargs)
         if self._lines is None or source_line(walk_stack(sys._getframe()), True) in self._lines:
-            args, kwargs = mapped(self._changed, (args, kwargs))
-            # Only f16 may ask a softmax for an f32 result.
-            args = (
-                (*args[:2], False)
-                if traits(op).name.endswith("softmax") and args[2:] == (True,)
-                else args
-            )
+            args, kwargs = mapped(self._changed, (for_wide_input(op, args), kwargs))
             return op(*args, **kwargs)
         try:
             return op(*args, **kwargs)
@@ -79,7 +73,6 @@ class _Rerun:
             RemedyKind.BF16,
             RemedyKind.F32_WEIGHTS,
         )
-        self._passes_in_step = request.passes_in_step
         self._prepared: set[int] = set()
 
     def _convert(self, tensors: Any) -> None:
@@ -137,9 +130,7 @@ class _Rerun:
     def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
         with self._inside_models():
             run()
-        self.steps.add_pass(losses)
-        if self._passes_in_step and not self.steps.passes % self._passes_in_step:
-            self.steps.add_step(None)
+        self.steps.add_unfollowed_pass(losses, self._request.passes_in_step)
 
     def before_step(self, optimizer: Any, has_closure: bool) -> None:
         if self._converts_weights:

@@ -1,5 +1,6 @@
 """Adds up what the examined updates of a run lose, and decides whether that is a fault."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,8 @@ class _Tally:
     site: Site
     dtype: Any
     size: int
+    # For a weight, its group in the optimizer, which may have a learning rate of its own.
+    group: int
     # The sums of the wanted changes and of what arrived. An examination stands for all the model
     # calls since the one before it, and `calls` is how many there had been at the last.
     wanted: float = 0.0
@@ -73,13 +76,16 @@ class Stalls:
         """Returns the fraction of the weights' updates that arrived, if any weight was updated."""
         groups: dict[tuple[Role, str], list[Update]] = {}
         for update in updates:
-            name = update.label.name or place_text(*(stepping_line or update.place))
+            name = update.label.name or f"at {place_text(*(stepping_line or update.place))}"
             groups.setdefault((update.label.role, name), []).append(update)
         for (role, name), group in groups.items():
             first = group[0]
             op, place = ("step", stepping_line) if stepping_line else (first.op, first.place)
-            site = Site(op, "", *place, phase=Phase.UPDATE, is_outside=True)
-            tally = self._tallies[role].setdefault(name, _Tally(site, first.dtype, first.size))
+            site = Site(op, first.module or "", *place, phase=Phase.UPDATE)
+            site.is_outside = first.module is None
+            tally = self._tallies[role].setdefault(
+                name, _Tally(site, first.dtype, first.size, first.label.owner)
+            )
             tally.add(group, step, calls)
         return _kept(u for (role, _), group in groups.items() if role is Role.WEIGHT for u in group)
 
@@ -95,19 +101,27 @@ class Stalls:
             yield from stalled(f"The optimizer's {name}", tally, RemedyKind.F32_WEIGHTS)
         for place, tally in self._tallies[Role.TOTAL].items():
             # A change that is made once is no running sum.
-            if len(tally.history) > 1:
-                subject = f"The running sum or average at {place}"
+            # And a norm's statistics settle by right, so they must be stalled from the start.
+            is_settled = (
+                not tally.site.is_outside and tally.history[0] >= thresholds.MIN_UPDATE_KEPT
+            )
+            if len(tally.history) > 1 and not is_settled:
+                subject = f"The running sum or average {place}"
                 yield from stalled(subject, tally, RemedyKind.F32_TOTAL)
 
 
 def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
-    typical = sum(t.wanted for t in weights.values()) / (sum(t.size for t in weights.values()) or 1)
+    wanted, sizes = defaultdict[int, float](float), Counter[int]()
+    for tally in weights.values():
+        wanted[tally.group] += tally.wanted
+        sizes[tally.group] += tally.size
     losing = {
         name: tally
         for name, tally in weights.items()
         if tally.kept < thresholds.MIN_UPDATE_KEPT
         and tally.size >= thresholds.FEW_VALUES
-        and tally.wanted / tally.size >= thresholds.NEGLIGIBLE_UPDATE * typical
+        and tally.wanted / tally.size
+        >= thresholds.NEGLIGIBLE_UPDATE * wanted[tally.group] / sizes[tally.group]
     }
     if not losing:
         return None
@@ -154,11 +168,10 @@ def stalled(subject: str, tally: _Tally, remedy: RemedyKind) -> Iterator[Fault]:
     if tally.kept < least:
         message = f"{subject} stalls: {_arrived([tally])} of the wanted change arrives."
         message += f" {_dropped(tally.dtype)}"
-    elif tally.size < thresholds.FEW_VALUES and max(tally.history[-2:]) < least:
+    elif tally.site.op == "add" and max(tally.history[-2:]) < least:
         # A sum takes all its early terms, and none once it has grown.
-        message = (
-            f"{subject} has stalled: its last examined terms were lost. {_dropped(tally.dtype)}"
-        )
+        message = f"{subject} has stalled: most of its last examined terms were lost."
+        message += f" {_dropped(tally.dtype)}"
     elif tally.lost_factor:
         rank = Rank.LOST_DECAY
         message = (

@@ -49,6 +49,12 @@ class StepCounter:
         self.passes, self.is_open, self._unscaled = self.passes + 1, True, None
         return loss
 
+    def add_unfollowed_pass(self, losses: list[Tensor], passes_in_step: int | None) -> None:
+        """Without an optimizer, a step is then taken to end after so many passes."""
+        self.add_pass(losses)
+        if passes_in_step and not self.passes % passes_in_step:
+            self.add_step(None)
+
     def number_for(self, optimizer: Any) -> int:
         is_new = self.is_open or id(optimizer) in self._optimizers or not self.count
         return self.count + is_new

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
 from traceback import walk_stack
 from typing import Any
@@ -42,7 +43,8 @@ class Training:
     ) -> None:
         self._follower, self._steps, self._found = follower, steps, found
         self._guarded, self._examining = guarded, examining
-        self._spread, self._judge, self.names = Spread(), GradientJudge(), WeightNames()
+        self._spread, self.names = Spread(), WeightNames()
+        self._judges: defaultdict[Hashable, GradientJudge] = defaultdict(GradientJudge)
         self._accumulation: Accumulation | None = None
         self._lost_epsilon: LostEpsilon | None = None
         # The labels of the tensors as they were before the update that is under way.
@@ -85,7 +87,7 @@ class Training:
                 self._note_good_gradients()
                 if is_due:
                     with self._examining(what):
-                        self._examine_pass(backward, weights)
+                        self._examine_pass(backward, weights, self._judges[kind], loss)
             if not self._has_optimizer:
                 self._own_weights, self._labels = weights, self.names.labels(weights)
             self._follower.journal.end_pass()
@@ -96,13 +98,16 @@ class Training:
             self.names.add(model)
         return list({id(weight): weight for weight in (*in_models, *backward.leaves())}.values())
 
-    def _examine_pass(self, backward: BackwardPass, weights: list[Tensor]) -> None:
+    def _examine_pass(
+        self, backward: BackwardPass, weights: list[Tensor], judge: GradientJudge, loss: float
+    ) -> None:
         step, traced = self._steps.current, backward.replayed(self.names.named(weights))
         if errors := passes.measure_pass(traced):
             self.is_narrow = True
             self._found.add_pass(errors, step)
-            self._judge.judge(traced, errors, step)
-            self._found.add_fault(self._judge.fault, step)
+            self._found.stalls.add(errors.updates, step, self._follower.journal.calls, None)
+            if not self._found.has(Rank.GRADIENT):
+                self._found.add_fault(judge.judge(traced, errors, loss), step)
 
     def _on_not_finite(
         self, backward: BackwardPass, weights: list[Tensor], has_bad_loss: bool, place: Place
@@ -207,6 +212,8 @@ class Training:
         if (bad := first_not_finite([*weights, *moments])) is None:
             return
         self.is_spoiled = True
+        if optimizer is None and not self._has_bad_gradients:
+            self._found.place_not_finite_in_update(step)
         if not self._has_bad_gradients or self._found.not_finite is None:
             named, is_narrow = self.names.named(weights), self._is_narrow(weights)
             origin = not_finite.in_update(

@@ -5,7 +5,9 @@ weight, an optimizer's moment, an average or a running total. Updates work eleme
 only a sample of each tensor is shadowed, and the cost does not grow with the model.
 """
 
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,7 +21,7 @@ from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.sites import sample
 from bf16cli.dispatch.op_call import OpCall, results_of, traits, written_tensors
 from bf16cli.dispatch.source import Place
-from bf16cli.dispatch.values import NARROW, is_plain, tensors_in, widened
+from bf16cli.dispatch.values import NARROW, is_float8, is_plain, tensors_in, widened
 
 # Ops on lists of tensors, and the elementwise ops that PyTorch does not tag as such.
 _ON_LISTS = ("foreach", "fused")
@@ -50,10 +52,11 @@ class Role(Enum):
 
 
 class Label(NamedTuple):
-    """What a tensor is. An optimizer's tensors of one kind have one name, and differ in `owner`."""
+    """What a tensor is. All of an optimizer's tensors of one kind have one name."""
 
     role: Role
     name: str
+    # The id of the weight to which a moment belongs, or of the group to which a weight does.
     owner: int = 0
 
 
@@ -69,6 +72,8 @@ class Update(NamedTuple):
     kept: float
     # A decay, such as 0.999, that was rounded away.
     lost_factor: float | None
+    # The module whose buffer it is, if it is one.
+    module: str | None = None
 
 
 class LostEpsilon(NamedTuple):
@@ -158,7 +163,7 @@ class UpdateShadows:
         """None unless one of them is an older tensor, or comes from one."""
         if not any(self._find(tensor) or self._older(tensor) for tensor in tensors):
             return None
-        if any(tensor.is_complex() or not tensor.numel() for tensor in tensors):
+        if any(t.is_complex() or is_float8(t) or not t.numel() for t in tensors):
             return None
         whole = tensors if name.startswith(_ON_LISTS) else torch.broadcast_tensors(*tensors)
         inputs = []
@@ -186,7 +191,7 @@ class UpdateShadows:
         constant = next((arg for arg in args if isinstance(arg, float)), None)
         wide_results = call.repeat([each.shadow for each in inputs])
         for number, (result, wide) in enumerate(zip(results, wide_results, strict=True)):
-            if not result.is_floating_point():
+            if not result.is_floating_point() or is_float8(result):
                 continue
             address, real = Address.of(result), widened(sample(result))
             own = inputs[number % stride :: stride]
@@ -208,31 +213,43 @@ class UpdateShadows:
         self, before: Mapping[Address, Label], after: Mapping[Address, Label]
     ) -> Iterator[Update]:
         """Ask once, at the end. The labels are of the tensors as they were and as they are."""
-        lasting = []
+        replacing, errors = [], defaultdict[int, list[tuple[Address, Tensor]]](list)
         for storage, by_address in list(self._shadowed.items()):
             for address, shadowed in by_address.items() if storage not in self._dithered else ():
                 label = after.get(address, Label(Role.TOTAL, ""))
-                source = _replaced(address, shadowed, label, before)
-                if label.role is not Role.GRADIENT and (source or label.role is Role.STATE):
-                    lasting.append((address, shadowed, label, source))
-        errors: dict[int, list[tuple[Address, Tensor]]] = {}
-        for address, shadowed, *_ in lasting:
-            errors.setdefault(address.size, []).append((address, shadowed.real - shadowed.shadow))
-        for address, shadowed, label, source in lasting:
-            if source is None or shadowed.dtype not in NARROW:
+                if label.role is Role.GRADIENT:
+                    continue
+                if source := _replaced(address, shadowed, label, before):
+                    replacing.append((address, shadowed, label, source))
+                if source or label.role is Role.STATE or _is_only_error(shadowed):
+                    errors[address.size].append((address, shadowed.real - shadowed.shadow))
+        for address, shadowed, label, source in replacing:
+            change = measure_change(source.values, shadowed.real, shadowed.shadow)
+            if change is None or shadowed.dtype not in NARROW:
                 continue
-            wanted, actual = shadowed.shadow - source.values, shadowed.real - source.values
-            size = float(vector_norm(wanted))
-            # A change that f32 hardly holds either is no loss. Nor is a NaN a change.
-            least = torch.finfo(torch.float32).eps * float(vector_norm(source.values))
-            if not least < size < float("inf") or not actual.isfinite().all():
-                continue
-            kept, factor = float((actual / size * (wanted / size)).sum()), source.lost_factor
+            (wanted, kept), factor = change, source.lost_factor
             others = [error for other, error in errors[address.size] if other != address]
-            if _is_carried(actual - wanted, others):
+            if _is_carried(shadowed.real - shadowed.shadow, others):
                 kept, factor = 1.0, None
-            rms, op, place = size / len(wanted) ** 0.5, shadowed.op, shadowed.place
-            yield Update(label, op, place, shadowed.dtype, address.size, rms, kept, factor)
+            op, place = shadowed.op, shadowed.place
+            yield Update(label, op, place, shadowed.dtype, address.size, wanted, kept, factor)
+
+
+def measure_change(old: Tensor, new: Tensor, shadow: Tensor) -> tuple[float, float] | None:
+    """The rms of the change that f32 would have made, and the fraction of it that arrived."""
+    wanted, actual = shadow - old, new - old
+    size = float(vector_norm(wanted))
+    # A change that f32 hardly holds either is no loss. Nor is a NaN a change.
+    least = torch.finfo(torch.float32).eps * float(vector_norm(old))
+    if not least < size < math.inf or not actual.isfinite().all():
+        return None
+    return size / math.sqrt(len(wanted)), float((actual / size * (wanted / size)).sum())
+
+
+def _is_only_error(shadowed: _Shadowed) -> bool:
+    """Whether f32 would have nearly 0 there, as it would in the compensation of a Kahan sum."""
+    most = thresholds.MAX_LEFT_BY_COMPENSATION * vector_norm(shadowed.real)
+    return bool(vector_norm(shadowed.shadow) < most)
 
 
 def _replaced(

@@ -27,10 +27,12 @@ from bf16cli.commands.trace.watching.steps import StepCounter
 from bf16cli.commands.trace.watching.survey import Survey, may_return_floats, not_finite_outputs
 from bf16cli.commands.trace.watching.training import Training
 from bf16cli.dispatch.originals import keeping_originals_of_casts
+from bf16cli.dispatch.private import is_transformed
 from bf16cli.dispatch.source import source_line
 from bf16cli.dispatch.switches import shadowing_switches
 from bf16cli.dispatch.values import NARROW
 from bf16cli.errors import InputError
+from bf16cli.report.ids import Id
 
 # How many reasons for not examining something fit on the screen.
 _MAX_REASONS = 3
@@ -104,6 +106,10 @@ class Watcher:
             is_whole_run=self._is_narrow and self._covers_the_rest,
             is_spoiled=self._training.is_spoiled,
         )
+        if record.is_about_run and steps.count:
+            # Weights that are trained have no f32 values that they could have been cast from.
+            findings = [each for each in record.findings if each.id != Id.CAST_NOT_COUNTED]
+            record = replace(record, findings=findings)
         if not (steps.count or steps.passes):
             record = replace(
                 record,
@@ -132,7 +138,9 @@ class Watcher:
         if self._request.call:
             return call.number == self._request.call
         # A limit is a claim about every call.
-        is_due = self._request.max_error is not None or self._spread.is_due(call)
+        is_due = True
+        with suppress(Exception):  # Examining it will say what is wrong.
+            is_due = self._request.max_error is not None or self._spread.is_due(call)
         return is_due and not self._training.is_spoiled
 
     # Model calls
@@ -156,7 +164,7 @@ class Watcher:
             self._calls += 1
             if is_due := self._is_due(call):
                 self._examine(call, args, kwargs)
-            if follower.is_own_thread:
+            if follower.is_own_thread and not is_transformed():
                 with self._guarded("A model call"):
                     entry = journal.begin_call(call, source_line(walk_stack(sys._getframe())))
             with self._in_call():
@@ -180,7 +188,7 @@ class Watcher:
 
     def _examine(self, call: PastCall, args: Any, kwargs: Any) -> None:
         rounded = {}
-        if self._follower.is_own_thread:
+        if self._follower.is_own_thread and not is_transformed():
             with self._examining("The code before a model call"):
                 rounded = outside.rounded_inputs(self._follower.journal, (args, kwargs))
         try:
@@ -196,7 +204,7 @@ class Watcher:
             if lines not in self._refusals and len(self._refusals) >= _MAX_REASONS:
                 lines = _OTHER_REASONS
             self._refusals.setdefault(lines, []).append(call.number)
-        self._on_event(True)
+        self._tell(is_news=True)
 
     def _check_output(self, call: PastCall, output: Any, was_examined: bool) -> None:
         is_wanted = self._request.call in (None, call.number) and not self._training.is_spoiled
@@ -209,11 +217,11 @@ class Watcher:
         self._survey.step = self._steps.current
         self._survey.note_not_finite_output(call.number, call.model, tensors)
         self._steps.end_in_nan()
-        self._on_event(True)
+        self._tell(is_news=True)
 
     def _end_interval(self, arguments: Any = ()) -> None:
         """Judges the code since the last model call. `arguments` are those of the next, if any."""
-        if not self._follows_the_rest:
+        if not self._follows_the_rest or is_transformed():
             if self._follower.is_own_thread:
                 self._follower.drop_interval()
             return
@@ -252,14 +260,16 @@ class Watcher:
                 entry = journal.begin(torch.autograd.grad, place, (args, kwargs))
             gradients = run()
             if entry:
-                journal.end_call(entry, gradients)
+                with self._guarded("A call of autograd.grad"):
+                    journal.end_call(entry, gradients)
         return gradients
 
     def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
         with self._follower.paused():
             if not self._follows_the_rest:
                 run()
-                self._steps.add_pass(losses)
+                with self._guarded("A backward pass"):
+                    self._steps.add_unfollowed_pass(losses, self._steps.passes_in_own_step)
                 if not self._follower.is_own_thread:
                     self.missed("A backward pass ran in another thread, and was not examined.")
                 return
@@ -305,7 +315,7 @@ class Watcher:
         self._follower.turn(False)
         self._end_interval()
         self._training.confirm_overflow()
-        self._on_event(True)
+        self._tell(is_news=True)
 
     # What could not be done
 
@@ -334,6 +344,7 @@ class Watcher:
         with self._guarded(what), unnoticed(), shadowing_switches(self._device):
             yield
 
-    def _tell(self) -> None:
+    def _tell(self, is_news: bool = False) -> None:
         changes, self._changes = self._changes, self._found.changes
-        self._on_event(changes != self._changes)
+        with self._guarded("The end of the run"):
+            self._on_event(is_news or changes != self._changes)

@@ -54,11 +54,12 @@ class WeightNames:
         return {names[key]: weight for key, weight in unique.items()}
 
     def labels(self, weights: Iterable[Tensor], optimizer: Any = None) -> dict[Address, Label]:
-        labels = {}
+        labels, groups = {}, optimizer.param_groups if optimizer else ()
+        rates = {id(w): id(group) for group in groups for w in group["params"]}
         for name, weight in self.named(filter(is_plain, weights)).items():
             for key, tensor in state_of(optimizer, weight).items():
                 labels[Address.of(tensor)] = Label(Role.STATE, key, id(weight))
             if weight.is_leaf and weight.grad is not None and is_plain(weight.grad):
                 labels[Address.of(weight.grad)] = Label(Role.GRADIENT, name)
-            labels[Address.of(weight)] = Label(Role.WEIGHT, name)
+            labels[Address.of(weight)] = Label(Role.WEIGHT, name, rates.get(id(weight), 0))
         return labels

@@ -1,0 +1,270 @@
+"""`bf16cli.watch()`, which follows a whole run as `bf16 trace` does, without a second process."""
+
+import gc
+import io
+import math
+import threading
+import weakref
+
+import pytest
+
+import bf16cli
+
+torch = pytest.importorskip("torch")
+from commands.trace import loops  # noqa: E402
+from commands.trace.loops import BF16, F16, LOOPS, adam, batches, descend, mlp, watched  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+
+from bf16cli.commands.trace.script.channel import Channel  # noqa: E402
+from bf16cli.commands.trace.watching.outcome import RerunRequest  # noqa: E402
+from bf16cli.commands.trace.watching.rerun import rerun_script  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("torch")
+
+
+def ids_of(report):
+    return [finding.id for finding in report.findings]
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_each_loop_is_judged_rightly_and_computes_what_it_would_have(name):
+    loop = LOOPS[name]
+    report, returned = watched(loop.run)
+    state = torch.get_rng_state()
+    torch.manual_seed(0)
+    # As text, in which one NaN equals another.
+    assert repr(returned) == repr(loop.run())
+    assert torch.equal(state, torch.get_rng_state())
+    assert "not-examined" not in ids_of(report)
+    assert max(map(len, str(report).splitlines())) <= 80
+    if not loop.causes:
+        assert (report.culprit, report.not_finite, report.passed) == (None, None, True)
+        return
+    assert report.culprit.cause in loop.causes
+    assert report.culprit.phase == loop.phase
+    assert loops.is_on_blamed_line(report.culprit)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "in_f32_too"),
+    [
+        ("exponential_in_the_loss", 11, False),
+        ("scores_overflow_in_one_batch", 77, False),
+        ("root_of_zero_under_a_scaler", 1, True),
+        ("norm_with_a_tiny_epsilon", 10, False),
+        ("rmsprop_in_f16", 1, False),
+    ],
+)
+def test_the_step_of_the_first_nan(name, step, in_f32_too):
+    report, _ = watched(LOOPS[name].run)
+    assert report.to_dict()["not_finite"] == {"step": step, "call": step, "in_f32_too": in_f32_too}
+    assert report.passed == in_f32_too
+
+
+def test_the_errors_are_those_of_two_plain_runs():
+    torch.manual_seed(0)
+    model, ((x, y),) = mlp().to(BF16), batches(1, dtype=BF16)
+    wide = mlp()
+    wide.load_state_dict(model.state_dict())
+    functional.cross_entropy(wide(x.float()), y).backward()
+    before = [weight.detach().float() for weight in model.parameters()]
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    report, _ = watched(lambda: descend(optimizer, functional.cross_entropy(model(x).float(), y)))
+    found = {each.name: each for each in report.parameters}
+    for (name, weight), right, old in zip(
+        model.named_parameters(), wide.parameters(), before, strict=True
+    ):
+        error = (weight.grad - right.grad).norm() / right.grad.norm()
+        wanted = -0.02 * weight.grad.float()
+        kept = ((weight.detach() - old) * wanted).sum() / wanted.square().sum()
+        assert found[name].gradient_error == pytest.approx(float(error), rel=1e-2)
+        assert found[name].update_kept == pytest.approx(float(kept), abs=1e-3)
+    losses = [max(each.gradient_error, 1 - each.update_kept) for each in report.parameters]
+    assert losses == sorted(losses, reverse=True)
+
+
+def test_skipped_steps_are_counted_as_the_scaler_counts_them():
+    report, (_, scale) = watched(loops.scaler_that_skips)
+    assert (report.steps.count, report.steps.skipped) == (10, 23 - math.log2(scale))
+    assert report.steps.skipped > 0
+
+
+def test_a_hidden_overflow_in_the_forward_pass_of_a_skipped_step():
+    def train():
+        model, scaler = mlp(), torch.amp.GradScaler("cpu", 2.0**30)
+        optimizer = adam(model)
+        for step, (x, y) in enumerate(batches(3), 1):
+            with loops.autocast(F16):
+                scores = model(x)
+            squashed = (scores * (1e6 if step == 3 else 1)).tanh()  # blamed
+            loops.scaled_descend(
+                optimizer, scaler, functional.cross_entropy((squashed + scores).float(), y)
+            )
+
+    report, _ = watched(train)
+    assert (report.not_finite.step, report.culprit.cause, report.passed) == (3, "overflow", False)
+    assert loops.is_on_blamed_line(report.culprit)
+
+
+def test_a_long_run_has_few_examinations_and_keeps_nothing_of_old_steps():
+    model, kept, alive = mlp().to(BF16), [], []
+    optimizer = adam(model)
+
+    def train():
+        total = 0
+        for x, y in batches(300, 8, BF16):
+            alive.append(weakref.ref(x.untyped_storage()))
+            loss = functional.cross_entropy(model(x), y)
+            descend(optimizer, loss)
+            total = total + loss.detach().float()
+            kept.append(loss.detach())
+            kept.append(loss.float())
+        gc.collect()
+        return sum(each() is not None for each in alive)
+
+    report, batches_alive = watched(train)
+    assert (report.steps.count, report.steps.examined) == (300, 13)
+    assert report.calls.examined < 80
+    assert batches_alive <= 6
+
+
+def test_two_optimizers_after_one_pass_make_one_step():
+    def train():
+        model = mlp().to(BF16)
+        optimizers = adam(model[0]), adam(model[2], 1e-6)
+        for x, y in batches(5, dtype=BF16):
+            descend(optimizers[0], functional.cross_entropy(model(x), y))
+            optimizers[1].step()
+            optimizers[1].zero_grad()
+
+    report, _ = watched(train)
+    assert (report.steps.count, report.culprit.cause) == (5, "lost-update")
+    assert report.parameters[0].name.startswith("2.")
+
+
+def test_an_interrupt_leaves_a_report_and_pytorch_as_it_was():
+    def settings():
+        hooked = nn.Module.__call__, nn.Module._apply, torch.autograd.backward, torch.autograd.grad
+        return *hooked, torch.amp.GradScaler.step, torch._C._len_torch_dispatch_stack()
+
+    before = settings()
+    with pytest.raises(KeyboardInterrupt), bf16cli.watch() as run:
+        loops.small_steps_of_sgd()
+        with pytest.raises(bf16cli.InputError):
+            run.report  # noqa: B018
+        raise KeyboardInterrupt
+    assert ids_of(run.report) == ["lost-update", "not-examined"]
+    assert settings() == before
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient
+
+
+def in_a_thread(loss):
+    thread = threading.Thread(target=loss.backward)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("backward", [lambda loss: Doubled.apply(loss).backward(), in_a_thread])
+def test_a_pass_that_cannot_be_replayed_is_named(backward):
+    model = mlp().to(BF16)
+    report, _ = watched(lambda: backward(model(torch.ones(4, 12).to(BF16)).sum()), max_error=1)
+    assert (ids_of(report)[-1], report.passed) == ("not-examined", False)
+
+
+def test_other_uses_of_pytorch_work_meanwhile():
+    def work():
+        model, x = mlp().to(BF16), torch.randn(4, 12).to(BF16)
+        torch.save(model(x).detach(), file := io.BytesIO())
+        file.seek(0)
+        with torch.device("meta"):
+            mlp().to(BF16)
+        with torch.device("cpu"):
+            torch.autograd.backward(model(x).sum())
+        return [
+            torch.load(file).float().numpy().tolist(),
+            torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x).tolist(),
+            torch.fft.rfft(model(x).float()).abs().tolist(),
+            (x.to_sparse() * 2).to_dense().tolist(),
+            x.to(torch.float8_e4m3fn).float().tolist(),
+            bf16cli.trace(mlp(), x.float()).error.value,
+            model[0].weight.grad.tolist(),
+        ]
+
+    report, returned = watched(work)
+    torch.manual_seed(0)
+    assert returned == work()
+    assert (report.calls.count, report.culprit, ids_of(report)) == (3, None, [])
+
+
+@pytest.mark.parametrize("options", [{"call": 2}, {"dtype": "f16"}])
+def test_only_calls_are_examined_with(options):
+    report, _ = watched(loops.small_steps_of_sgd, **options)
+    assert (report.steps.count, report.steps.examined, report.culprit) == (12, 0, None)
+
+
+def test_max_error_examines_every_call():
+    report, _ = watched(loops.regression_that_converges, max_error=0.5)
+    assert (report.calls.examined, report.passed) == (100, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["small_steps_of_sgd", "exponential_in_the_loss", "total_of_an_evaluation"]
+)
+def test_the_plot(tmp_path, name):
+    pytest.importorskip("matplotlib")
+    watched(LOOPS[name].run, plot=tmp_path / "errors.svg")
+    assert "error against f32" in (tmp_path / "errors.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("small_steps_of_fused_adam", "f32-weights"),
+        ("rmsprop_in_f16", "f32-weights"),
+        ("probabilities_given_to_the_loss", "f32-lines"),
+        ("loss_scale_that_never_falls", "bf16"),
+    ],
+)
+def test_a_rerun_with_the_remedy_has_the_loss_of_f32(tmp_path, name, kind):
+    def last_loss(remedy):
+        channel = Channel(tmp_path)
+        channel.write("request", RerunRequest(remedy, report.dtype, report.model, 0, None))
+        with rerun_script(channel):
+            LOOPS[name].run()
+        return channel.read("outcome").last
+
+    report, _ = watched(LOOPS[name].run)
+    assert report.remedy.kind == kind
+    assert last_loss(report.remedy) == pytest.approx(last_loss(None), rel=0.02)
+
+
+def test_a_rerun_in_f32_is_the_script_written_for_f32(tmp_path):
+    def train(dtype):
+        model = mlp().to(dtype)
+        return loops.classify(model, adam(model, 1e-4))[-1]
+
+    channel = Channel(tmp_path)
+    channel.write("request", RerunRequest(None, "bf16", "Sequential", 7, None))
+    with rerun_script(channel):
+        train(BF16)
+    torch.manual_seed(7)
+    assert channel.read("outcome").last == train(torch.float32)
+
+
+def test_a_block_without_a_model_and_a_bad_option():
+    with bf16cli.watch() as run:
+        torch.ones(3).sum()
+    with pytest.raises(bf16cli.InputError, match="no PyTorch model"):
+        run.report  # noqa: B018
+    with pytest.raises((bf16cli.InputError, TypeError), match="verify"), bf16cli.watch(verify=True):
+        pass
