@@ -22,7 +22,14 @@ from bf16cli.tensors.tensor import Span, Tensor
 
 
 class ErrorClass(IntEnum):
-    """The most innocent explanation of an element's value. A later class is a worse one."""
+    """The least serious explanation of an element's value. A later class is a worse one.
+
+    The code compares classes, and these are the comparisons that it makes most:
+
+    - `> NOISE`: f32 arithmetic alone does not give the value.
+    - `> FLUSHED`: no kernel gives it that computes in f32 and rounds once.
+    - `> ROUNDED_STEPS`: it is outside the error bound.
+    """
 
     # It is the correctly rounded reference.
     EXPECTED = 0
@@ -44,7 +51,7 @@ class ErrorClass(IntEnum):
     ROUNDED_STEPS = 7
 
     # It is one ULP from any of those. That passes, unless many such errors go one way.
-    ONE_STEP_OUTSIDE = 8
+    ONE_ULP_OUTSIDE = 8
     OUTSIDE = 9
 
 
@@ -98,7 +105,7 @@ class ReferenceBatch:
     # The inputs as given, and as the kernel casts them. Each has a value for each element, or one
     # value for all.
     inputs: Mapping[str, Array] = field(default_factory=dict)
-    rounded: Mapping[str, Array] = field(default_factory=dict)
+    cast_inputs: Mapping[str, Array] = field(default_factory=dict)
     # Does what `Reference.at` does for positions in this batch, from what is already computed.
     sample_at: "Callable[[Array], ReferenceSample] | None" = None
 
@@ -138,8 +145,8 @@ class ReferenceSample(ABC):
         return self.positions
 
     @property
-    def noise(self) -> Array | float:
-        """The most by which a right fault model can miss the output, if that is known."""
+    def replay_noise(self) -> Array | float:
+        """The most by which the true fault's model can miss the output. Infinite if not known."""
         return math.inf
 
     def expected(self, reference: "Reference") -> Array:
@@ -168,6 +175,8 @@ class ReferenceSample(ABC):
 
 
 class Reference(ABC):
+    """The right values of a whole output, and what its error bound is like."""
+
     # What is computed, as the report gives it.
     subject: Subject
     # The output's format, and how results are rounded to it.
@@ -181,8 +190,8 @@ class Reference(ABC):
     bound: BoundTraits
     # The input by which plots and ranges of values order the elements.
     axis_name = "reference"
-    # Further advice for an output that holds values which its format does not have.
-    other_mix_up = ""
+    # Ends the error message for an output that holds values which its format does not have.
+    advice_on_wrong_format = ""
 
     @abstractmethod
     def tasks(self) -> list[Span]:
@@ -193,7 +202,7 @@ class Reference(ABC):
         """The references of one task, in order."""
 
     def exact_values(self, span: Span) -> Iterator[tuple[int, Array]]:
-        """The same without the expected values, each batch after its first position."""
+        """The same without the expected values: each batch's first position, and its references."""
         return ((batch.start, batch.reference) for batch in self.batches(span))
 
     @abstractmethod
@@ -201,7 +210,10 @@ class Reference(ABC):
 
     @property
     def repeatable_rounding(self) -> Rounding:
-        """The rounding, or rounding to nearest if it is stochastic. Only batches repeat a draw."""
+        """The rounding, or rounding to nearest if it is stochastic.
+
+        The random numbers of stochastic rounding belong to a batch, so a sample cannot repeat them.
+        """
         return self.rounding.for_inputs() if self.rounding.is_random else self.rounding
 
     def findings(self, mismatches: int) -> list[Finding]:

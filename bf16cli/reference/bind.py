@@ -20,10 +20,11 @@ from bf16cli.text import joined
 def bind(
     name: str, inputs: Sequence[Data], session: Session[CallSettings], is_checked: bool = False
 ) -> Computation:
-    """`is_checked` says that a kernel's output will be judged against the computation.
+    """Reads the inputs, checks the options against the op, and returns the computation.
 
-    It is then exact unless the options ask for another method, and `name` may be a formula, whose
-    one input is the mapping of its values.
+    `is_checked` says that a kernel's output will be judged against it. It is then exact unless the
+    options ask for another method, and `name` may be a formula, whose one input is the mapping of
+    its values.
     """
     _require_text(name)
     if op := contractions.find_contraction(name):
@@ -32,6 +33,7 @@ def bind(
 
         method = _asked_method(session, Compute.IDEAL if is_checked else Compute.FUSED)
         return bind_contraction(op, inputs, method, session, is_checked)
+    # A formula's values, if `name` is one: its only input, or none at all.
     values = inputs[0] if len(inputs) == 1 else None if inputs else {}
     if is_checked and catalogue.is_formula(name, values if isinstance(values, Mapping) else ()):
         return bind_formula(name, values, session, is_checked)
@@ -92,7 +94,8 @@ def _require_text(name: object) -> None:
 
 
 def _refuse_options_of_other_ops(op: Op, settings: CallSettings) -> None:
-    # The catalogue names an option that only some of its values restrict along with that value.
+    # Where only one value of an option belongs to certain ops, the catalogue lists the option with
+    # that value, as in `reduction="batchmean"`.
     for option in (*settings.given, f'reduction="{settings.reduction}"'):
         owners = [other.name for other in catalogue.OPS.values() if option in other.settings]
         if option not in catalogue.INPUT_KEYWORDS:

@@ -56,7 +56,10 @@ class BoundedResult(NamedTuple):
 
 
 class KnownKernel(NamedTuple):
-    """One variant of a way in which kernels give up precision."""
+    """One variant of a way in which matmul or attention kernels give up precision.
+
+    A fault model replays it to name a cause, and `allow` makes a `KnownBehaviour` of it.
+    """
 
     id: Id
     description: str
@@ -74,10 +77,15 @@ class Costs(NamedTuple):
 
 @fast_dataclass(kw_only=True)
 class Contraction(ABC, Generic[Piece]):
-    """The rows of the result are numbered through the whole stack of matrices.
+    """A matmul or an attention on its operands. Each result is a long sum of products.
 
-    A block is a 2-D array of such numbers, with a line for each matrix that it touches. A band is a
-    range of them that makes one block. A position is a flat index into the result.
+    The rows of the result are numbered through the whole stack of matrices.
+
+    - A block is the rows that are computed at once: a 2-D array of their numbers, with a line for
+      each matrix that it touches.
+    - A band is a range of consecutive rows that makes one block.
+    - A position is a flat index into the result.
+    - A piece is the inputs of a few results, from which those can be computed in other ways.
     """
 
     name: ClassVar[str]

@@ -31,22 +31,25 @@ if TYPE_CHECKING:
 class CastChoices(NamedTuple):
     """Which inputs a kernel may keep wide. Each choice names those that it does not cast."""
 
-    # The choice that wins a tie.
+    # The choice that is tried first, and wins a tie.
     first: tuple[str, ...]
     others: list[tuple[str, ...]]
     # Whether kernels usually make the first choice, so that another needs clear evidence.
     is_first_usual: bool
 
 
-class Behaviour(NamedTuple):
-    """One variant of a known way to give up precision, such as a sum that is split in four."""
+class KnownBehaviour(NamedTuple):
+    """One variant of a known way to give up precision, such as a sum that is split in four.
+
+    It is a fault unless the user allows it or a GPU cannot avoid it.
+    """
 
     id: Id
     description: str
     # The computation of a kernel that has it.
     computation: "Computation"
     replay: Replay
-    # The cause that its reference reports for the errors that it accounts for.
+    # The id under which a verdict against its reference reports its errors. `id` then replaces it.
     reported_as: Id = Id.F32_FORMULA
     # A kernel that does not have it, but whose errors fit that error bound too.
     look_alike: "Computation | None" = None
@@ -130,7 +133,7 @@ class Computation(ABC):
 
     @abstractmethod
     def _result_batches(self, task: Span) -> Iterator[tuple[int, Array]]:
-        """The values that a kernel is expected to store, each batch after its first position."""
+        """Each batch's first position, and the values that a kernel is expected to store there."""
 
     def expected_results(self, workers: Workers) -> Tensor:
         results = Results(self.fmt, self.order)
@@ -146,7 +149,7 @@ class Computation(ABC):
 
     @abstractmethod
     def for_output(self, got: Tensor, wants_equal_shapes: bool) -> Self:
-        """As it must be read to give an output of this shape. Raises `ShapeError` if none does."""
+        """The variant whose result has the output's shape. Raises `ShapeError` if there is none."""
 
     def with_inputs(self, inputs: Mapping[str, Tensor]) -> Self:
         """With some of its inputs replaced."""
@@ -194,12 +197,12 @@ class Computation(ABC):
         """Those that a GPU cannot avoid for such inputs and such an output."""
 
     @abstractmethod
-    def behaviours(self, ids: Set[Id]) -> Iterator[Behaviour]:
+    def behaviours(self, ids: Set[Id]) -> Iterator[KnownBehaviour]:
         """Every variant of those with these ids."""
 
     @abstractmethod
     def replays_at(self, variants: Sequence[Self], positions: Array) -> list[Array]:
-        """The results of the computations of some of its repeatable behaviours."""
+        """The results of each variant, which must be that of a behaviour that can be replayed."""
 
     def noise_at(self, positions: Array) -> Array | None:
         """How far a kernel may be from a replay of it. None if a replay gives every bit."""
@@ -225,7 +228,7 @@ class Computation(ABC):
         """If it does, kernels often cast its inputs to bf16 or tf32 without being asked to."""
         return False
 
-    # What it can add to a verdict. Each has an answer that adds nothing.
+    # What it can add to a verdict. By default it adds nothing.
 
     def results_with_rounded_constants(self, positions: Array) -> list[Array]:
         """The extremes that rounded constants can give, where the error bound allows for those."""

@@ -1,4 +1,8 @@
-"""The reference of a matmul or an attention: the f64 result, with an error bound for f32 sums."""
+"""The reference of a matmul or an attention: the f64 result, with an error bound for f32 sums.
+
+For "band", "block" and "piece", see blocked.py. A "known kernel" is one that gives up precision in
+a known way: see known_kernels.py.
+"""
 
 import math
 from abc import abstractmethod
@@ -53,7 +57,7 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
         return self.positions // self.contraction.width
 
     @property
-    def noise(self) -> Array:
+    def replay_noise(self) -> Array:
         noise: Array = thresholds.REPLAY_NOISE * self.error_units(self.reference.fmt)
         return noise
 
@@ -78,11 +82,11 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
         within_bound = self._stored_range(self.exact, error_bound=self.bounded.error_bound)
         error_classes = np.full(got.size, ErrorClass.NOISE)
         if (at := np.flatnonzero(~bounds.holds(within_bound, got))).size:
-            masks = self._known_behaviours(at, got[at])
+            masks = self._framework_behaviours(at, got[at])
             error_classes[at] = np.select(list(masks.values()), list(masks), ErrorClass.OUTSIDE)
         return error_classes
 
-    def _known_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
+    def _framework_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
         """For each behaviour of a framework, a mask of the values `got` that it can give.
 
         They are those of the sampled elements `at`, which all lie outside the error bound.
@@ -93,8 +97,8 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
 
     def _stored_range(self, *ends: Array, error_bound: Array | float = 0) -> Array:
         """What the output can hold for a value between the ends, or within the bound of them."""
-        reached = bounds.widened(bounds.spanning(ends), 0, error_bound)
-        return bounds.rounded(reached, self.reference.fmt, self.reference.rounding)
+        interval = bounds.widened(bounds.spanning(ends), 0, error_bound)
+        return bounds.rounded(interval, self.reference.fmt, self.reference.rounding)
 
     def error_units(self, fmt: Format) -> Array:
         return np.fmax(spacing(self.exact, fmt), self.bounded.error_bound)
@@ -112,8 +116,8 @@ class MatmulSample(ContractionSample[Terms]):
             bias = self.contraction.bias_at(self.positions)
             yield round_array(self.exact - bias, self.reference.fmt) + bias
 
-    def _known_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
-        masks = super()._known_behaviours(at, got)
+    def _framework_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
+        masks = super()._framework_behaviours(at, got)
         if self.contraction.has_bias and self.reference.fmt is not F32:
             # Eager x @ w + b rounds the product, and then the sum.
             bias = self.contraction.bias_at(self.positions[at])
@@ -139,8 +143,8 @@ class AttentionSample(ContractionSample[QueryBlock]):
         narrow = self.contraction.weights_format(self.reference.fmt)
         return (self.run(partial(way, narrow)) for way in (flash, cast_softmax))
 
-    def _known_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
-        masks, exact = super()._known_behaviours(at, got), self.exact[at]
+    def _framework_behaviours(self, at: Array, got: Array) -> dict[ErrorClass, Array]:
+        masks, exact = super()._framework_behaviours(at, got), self.exact[at]
         # A query that sees no key may give the mean of V, with the error of rounded weights.
         mean = self.bounded.conventional[at]
         share = thresholds.MEAN_OF_V_EPSILONS * self.reference.fmt.epsilon
@@ -191,7 +195,9 @@ class _BandSample(ReferenceSample):
 
     def error_classes(self, got: Array) -> Array:
         reference = self._reference
-        error_classes = reference.usual_results(self.positions, self._bounded).error_classes(got)
+        error_classes = reference.with_typical_errors(self.positions, self._bounded).error_classes(
+            got
+        )
         outside = np.flatnonzero(error_classes == ErrorClass.OUTSIDE)
         # A fault may put millions outside, so a few are tried first.
         for at in (
@@ -205,8 +211,9 @@ class _BandSample(ReferenceSample):
 
 
 class ContractionReference(Reference):
-    """With a `kernel`, an output is held to that kernel's results and not to the exact ones.
+    """The reference of a matmul or an attention.
 
+    With a known `kernel`, an output is held to that kernel's results and not to the exact ones.
     The batches still have the exact results, so that a report gives the true error.
     """
 
@@ -290,7 +297,9 @@ class ContractionReference(Reference):
         largest = float(np.abs(errors - growth * exact).max(initial=0))
         return _KernelErrors(growth, 1 + thresholds.TIMES_THE_REPLAY * largest)
 
-    def usual_results(self, positions: Array, bounded: BoundedResult) -> ContractionSample[Any]:
+    def with_typical_errors(
+        self, positions: Array, bounded: BoundedResult
+    ) -> ContractionSample[Any]:
         """A sample whose error bound holds what the known kernel usually gives."""
         (growth, widening), (exact, error_bound, conventional) = self._kernel_errors, bounded
         return self._sample(
@@ -301,7 +310,7 @@ class ContractionReference(Reference):
         """A sample whose references are the known kernel's own results, as far as they repeat."""
         if not self._kernel:
             return self._sample(positions, bounded)
-        sample = self.usual_results(positions, bounded)
+        sample = self.with_typical_errors(positions, bounded)
         if self._kernel.replay is not Replay.NONE:
             results = sample.run(self._kernel.run)
             # The bound stays wide if f32 noise may tip one of the kernel's roundings.

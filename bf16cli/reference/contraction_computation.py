@@ -17,7 +17,7 @@ from bf16cli.formats.elements import F32, Format
 from bf16cli.reference.accumulator_formats import ACCUMULATOR_IDS
 from bf16cli.reference.attention import Attention, bind_attention
 from bf16cli.reference.blocked import Contraction, KnownKernel
-from bf16cli.reference.computation import Behaviour, CastChoices, Computation, SumsOfProducts
+from bf16cli.reference.computation import CastChoices, Computation, KnownBehaviour, SumsOfProducts
 from bf16cli.reference.formula.loop import Evaluation
 from bf16cli.reference.matmul import Matmul, bind_matmul
 from bf16cli.reference.operand_scales import (
@@ -54,7 +54,7 @@ class ContractionComputation(Computation):
     # A way to give up precision that the kernel is known to have.
     kernel: KnownKernel | None = None
     # Whether its wide inputs were found to be fp8 values times a scale.
-    is_unscaled: bool = False
+    has_hidden_scales: bool = False
 
     @property
     @abstractmethod
@@ -104,7 +104,7 @@ class ContractionComputation(Computation):
     @property
     @abstractmethod
     def reference(self) -> "ContractionReference":
-        """`op` needs no error bound, and `check` no emulation, so each is loaded on demand."""
+        """It is loaded on demand, since `op` needs no error bound."""
 
     def emulation(self, probes: Mapping[str, Evaluation], has_alternatives: bool) -> "Emulation":
         from bf16cli.reference.contraction_emulation import ContractionEmulation
@@ -135,21 +135,17 @@ class ContractionComputation(Computation):
         return self
 
     @property
-    def has_hidden_scales(self) -> bool:
-        return self.is_unscaled
-
-    @property
     def unavoidable(self) -> Set[Id]:
         return set()
 
     @abstractmethod
     def _known_kernels(self, ids: Set[Id]) -> Iterator[KnownKernel]:
-        """Few checks need their list, so it is loaded on demand."""
+        """Every variant with one of these ids. Few checks need any, so they load on demand."""
 
-    def behaviours(self, ids: Set[Id]) -> Iterator[Behaviour]:
+    def behaviours(self, ids: Set[Id]) -> Iterator[KnownBehaviour]:
         for kernel in self._known_kernels(ids) if ids else ():
             variant = replace(self, kernel=kernel)
-            yield Behaviour(kernel.id, kernel.description, variant, kernel.replay)
+            yield KnownBehaviour(kernel.id, kernel.description, variant, kernel.replay)
 
     def replays_at(self, variants: Sequence[Self], positions: Array) -> list[Array]:
         runs = [variant.kernel.run for variant in variants if variant.kernel]
@@ -227,7 +223,7 @@ class MatmulComputation(ContractionComputation):
                 if not (parts := with_scale_taken_out(self.inputs[name])):
                     return None
                 inputs[name], inputs[SCALE_NAMES[name]] = parts
-        return replace(self.with_inputs(inputs), is_unscaled=True)
+        return replace(self.with_inputs(inputs), has_hidden_scales=True)
 
     @property
     def unavoidable(self) -> Set[Id]:
@@ -280,14 +276,17 @@ class AttentionComputation(ContractionComputation):
         return self._empty_shapes(is_transposed=False)
 
     def with_scales_taken_out(self) -> Self | None:
-        """The weights are cast to V's format. That widens the bound much, so all must be fp8."""
+        """An fp8 kernel casts its softmax weights to V's format, which widens the bound greatly.
+
+        So this is assumed only if Q, K and V are all fp8 values times a scale.
+        """
         v = self.inputs["v"]
         if v.narrow_format or not has_many_magnitudes(v):
             return None
         formats = [fp8_format_of_heads(self.inputs[name]) for name in "qkv"]
         if not all(formats):
             return None
-        return replace(self.without_casts(), stored_v=formats[-1], is_unscaled=True)
+        return replace(self.without_casts(), stored_v=formats[-1], has_hidden_scales=True)
 
     def _known_kernels(self, ids: Set[Id]) -> Iterator[KnownKernel]:
         from bf16cli.reference import known_kernels

@@ -39,7 +39,7 @@ class MeasuredSample(ReferenceSample):
         return self.positions // (self._reference.order.shape or (1,))[-1]
 
     @property
-    def noise(self) -> Array:
+    def replay_noise(self) -> Array:
         noise: Array = self._reference.usual_bound[self.positions] + self.error_units(
             self._reference.fmt
         )
@@ -50,8 +50,8 @@ class MeasuredSample(ReferenceSample):
 
     def error_classes(self, got: Array) -> Array:
         def is_within(bound: Array) -> Array:
-            reached = bounds.widened(bounds.spanning([self.exact]), 0, bound[self.positions])
-            return bounds.holds(bounds.rounded(reached, self._reference.fmt, NEAREST), got)
+            interval = bounds.widened(bounds.spanning([self.exact]), 0, bound[self.positions])
+            return bounds.holds(bounds.rounded(interval, self._reference.fmt, NEAREST), got)
 
         return np.select(
             [is_within(self._reference.f32_bound), is_within(self._reference.usual_bound)],

@@ -13,7 +13,7 @@ class Replay(Enum):
 
     # Up to the noise of f32 sums.
     EXACT = auto()
-    # That noise may also tip one of its own roundings.
+    # As EXACT, but that noise may also make one of the kernel's own roundings go the other way.
     NEARLY = auto()
     # Only the size of its errors is known, as when the order of its additions is left to chance.
     NONE = auto()
@@ -21,13 +21,16 @@ class Replay(Enum):
 
 @fast_dataclass
 class Method:
+    """The format, roundings and accumulator with which a kernel computes."""
+
     fmt: Format
     rounding: Rounding
     compute: Compute
     axis: int | None = None
     # The format of a narrow accumulator. None stands for f32.
     accumulator: Format | None = None
-    # A running sum in that accumulator is a tree on each block of this length. None is a loop.
+    # A cumsum in that accumulator adds each block of this length as a tree. With None, it adds from
+    # left to right.
     scan_block: int | None = None
     # The inputs that are used as they are stored, and not cast to `fmt` first.
     uncast: tuple[str, ...] = ()

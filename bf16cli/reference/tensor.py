@@ -83,8 +83,8 @@ class TensorSample(ReferenceSample):
         reference, exact = self._reference, self.exact
 
         def is_within(error_bound: Array) -> Array:
-            reached = bounds.widened(bounds.spanning([exact]), 0, error_bound)
-            return bounds.holds(bounds.rounded(reached, reference.fmt, reference.rounding), got)
+            interval = bounds.widened(bounds.spanning([exact]), 0, error_bound)
+            return bounds.holds(bounds.rounded(interval, reference.fmt, reference.rounding), got)
 
         # Which way an exact tie goes depends on the kernel's cast, and is not noise.
         is_tie = np.abs(exact - self.expected(reference)) == spacing(exact, reference.fmt) / 2
@@ -98,7 +98,7 @@ class TensorSample(ReferenceSample):
     def _beyond_noise(self, got: Array, is_near: Array) -> Array:
         """The error classes of the values that f32 arithmetic does not account for."""
         if is_near.all():
-            return np.full(got.size, ErrorClass.ONE_STEP_OUTSIDE)
+            return np.full(got.size, ErrorClass.ONE_ULP_OUTSIDE)
         share = self._reference.max_rounding
         in_small_row = np.minimum(
             share * self._reference.scales.large_row, thresholds.MAX_SMALL_ROW_ERROR * self.sizes
@@ -111,7 +111,7 @@ class TensorSample(ReferenceSample):
         is_rounding = is_finite & (np.abs(got - self.exact) <= allowed)
         return np.select(
             [is_near, is_rounding],
-            [ErrorClass.ONE_STEP_OUTSIDE, ErrorClass.ROUNDED_STEPS],
+            [ErrorClass.ONE_ULP_OUTSIDE, ErrorClass.ROUNDED_STEPS],
             ErrorClass.OUTSIDE,
         )
 
@@ -135,7 +135,7 @@ class TensorSample(ReferenceSample):
 
 class TensorReference(Reference):
     sampling = Sampling()
-    other_mix_up = ", or swap the operands: the output under test comes first"
+    advice_on_wrong_format = ", or swap the operands: the output under test comes first"
 
     def __init__(self, got: Tensor, reference: Tensor, fmt: Format, rounding: Rounding) -> None:
         shape = got.shape if got.has_shape or not reference.has_shape else reference.shape

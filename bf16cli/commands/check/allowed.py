@@ -22,19 +22,23 @@ ROUNDINGS = {
 
 
 def with_allowed_rounding(
-    judged: Callable[[Rounding], AnyJudgement], usual: Rounding, allowed: Set[str]
+    judged: Callable[[Rounding], AnyJudgement], asked: Rounding, allowed: Set[str]
 ) -> AnyJudgement:
-    """The verdict for the usual rounding, unless that fails and an allowed one fits better."""
-    best = judged(usual)
+    """The verdict for the rounding that was asked, unless that fails and an allowed one is better.
+
+    `judged` gives the verdict on the output for any rounding.
+    """
+    best = judged(asked)
     for cause in (cause for cause in ROUNDINGS if cause in allowed):
         if best.verdict != "fail":
             break
         wanted, description = ROUNDINGS[cause]
+        # Only the fields that make this cause are changed, so the user's other options stay.
         changes = {key: v for key, v in vars(wanted).items() if v != getattr(NEAREST, key)}
-        other = judged(rounding := replace(usual, **changes))
+        other = judged(rounding := replace(asked, **changes))
         if names(best, {cause}) or is_better(other, best):
             # The next may come on top of this one, as saturation on truncation.
-            best, usual = as_meant(other, cause, description, is_allowed=True), rounding
+            best, asked = as_meant(other, cause, description, is_allowed=True), rounding
     return best
 
 
@@ -52,7 +56,10 @@ def is_better(other: Judgement, record: Judgement) -> bool:
 
 
 def as_meant(record: AnyJudgement, cause: Id, description: str, is_allowed: bool) -> AnyJudgement:
-    """The verdict against a kernel with a behaviour, with that as its finding and its cause."""
+    """Reports a behaviour that is no fault, in a record that was judged against a kernel with it.
+
+    It becomes a finding. If the output has no fault beside it, it becomes the cause too.
+    """
     why = "is allowed" if is_allowed else "a GPU cannot avoid"
     finding = Finding(
         cause, record.mismatches, f"{description} The rest is judged apart from that."
@@ -73,5 +80,8 @@ def with_advice_to_allow(record: AnyJudgement, allowable: Set[str]) -> AnyJudgem
 
 
 def _is_faulty(record: Judgement) -> bool:
-    """A correct output may fail too, by a tolerance or by `strict`. It is offered a tolerance."""
+    """Whether it fails for a real fault, and not just by the user's tolerance or by `strict`.
+
+    A correct output is offered a tolerance and a faulty one is not, so `passes_with` tells which.
+    """
     return not has_no_fault(record) and record.passes_with.atol is None

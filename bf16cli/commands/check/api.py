@@ -31,6 +31,46 @@ class CheckReport(Report, CheckRecord):
         show_check(screen, self)
 
 
+def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckKeywords]) -> CheckReport:
+    """Is my kernel's output right? If not, what is its mistake?
+
+    `got` is judged against the correctly rounded result of the op on `inputs`, in its own format.
+    No tolerance is needed.
+
+    >>> check("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
+    'exact'
+    """
+    return judge_op(name, inputs, got, options, wants_equal_shapes=False)
+
+
+def judge_op(
+    name: str, inputs: Sequence[Data], got: Data, options: CheckKeywords, wants_equal_shapes: bool
+) -> CheckReport:
+    """The work of `check` and of `assert_correct`.
+
+    The assertion sets `wants_equal_shapes`, so that an axis of length 1 counts in a shape.
+    """
+    # The ops take a while to load, and `compare` needs none.
+    from bf16cli.commands.check.front_end import run_check
+
+    with open_session(settings := CheckSettings.parse(options)) as session:
+        output = only_tensor(open_output(got, session))
+        is_format_given = settings.dtype is not None
+        # An empty input is refused, unless the output is empty too.
+        session.inputs.options = replace(session.inputs.options, may_be_empty=not output.count)
+        if output.count and not is_format_given:
+            require_format(output)
+        report_options = replace(
+            session.report_options(),
+            is_strict=settings.strict,
+            allowed=settings.allow,
+            wants_equal_shapes=wants_equal_shapes,
+        )
+        record = run_check(name, inputs, output, report_options, session)
+        stored_type = None if is_format_given else stored_as(output, session.fmt)
+        return reported(replace(record, stored_as=stored_type), session)
+
+
 def open_output(got: Data, session: Session[Settings]) -> Source:
     """Opens the output to judge. Unless `dtype` is given, its format becomes the session's."""
     session.inputs.options = replace(session.inputs.options, is_judged=True, may_be_empty=True)
@@ -39,6 +79,12 @@ def open_output(got: Data, session: Session[Settings]) -> Source:
     if session.settings.dtype is None and len(source.tensors) == 1:
         session.use_format(format_of_output(source.tensors[0]) or BF16)
     return source
+
+
+def reported(record: CheckRecord, session: Session[Settings]) -> CheckReport:
+    """The record with the session's notes. Saves the plot too, if one was asked for."""
+    save_plot(record, session)
+    return CheckReport.of(record, notes=session.reporter.notes)
 
 
 def save_plot(record: Judgement, session: Session[Settings]) -> None:
@@ -52,44 +98,3 @@ def save_plot(record: Judgement, session: Session[Settings]) -> None:
         # A checkpoint has no one map of its failures.
         where = record.where if isinstance(record, CheckRecord) else None
         session.save_plot(lambda: error_figure(title, record, record.profile, where))
-
-
-def reported(record: CheckRecord, session: Session[Settings]) -> CheckReport:
-    save_plot(record, session)
-    return CheckReport.of(record, notes=session.reporter.notes)
-
-
-def judge_op(
-    name: str, inputs: Sequence[Data], got: Data, options: CheckKeywords, wants_equal_shapes: bool
-) -> CheckReport:
-    # The ops take a while to load, and `compare` needs none.
-    from bf16cli.commands.check.front_end import run_check
-
-    with open_session(settings := CheckSettings.parse(options)) as session:
-        judged = only_tensor(open_output(got, session))
-        is_named = settings.dtype is not None
-        # Only an output without elements can come of an input without any.
-        session.inputs.options = replace(session.inputs.options, may_be_empty=not judged.count)
-        if judged.count and not is_named:
-            require_format(judged)
-        report_options = replace(
-            session.report_options(),
-            is_strict=settings.strict,
-            allowed=settings.allow,
-            wants_equal_shapes=wants_equal_shapes,
-        )
-        record = run_check(name, inputs, judged, report_options, session)
-        guess = None if is_named else stored_as(judged, session.fmt)
-        return reported(replace(record, stored_as=guess), session)
-
-
-def check(name: str, /, *inputs: Data, got: Data, **options: Unpack[CheckKeywords]) -> CheckReport:
-    """Is my kernel's output right? If not, what is its mistake?
-
-    `got` is judged against the correctly rounded result of the op on `inputs`, in its own format.
-    No tolerance is needed.
-
-    >>> check("relu", [-1.0, 2.0], got=[0.0, 2.0]).verdict
-    'exact'
-    """
-    return judge_op(name, inputs, got, options, wants_equal_shapes=False)

@@ -24,7 +24,8 @@ class Assessment:
 
     sample: Sample[ReferenceSample]
     stats: VerdictStats
-    # The elements that are more than one ULP outside their error bound.
+    # The elements that each fail the output: those more than one ULP outside their error bound, or
+    # outside it at all if the bound is certain.
     beyond_bound: Failures | None
     # The other elements that are more than one ULP off, and further than f32 noise explains.
     like_frameworks: Failures | None
@@ -33,7 +34,8 @@ class Assessment:
     has_excess_rms: bool
     # Whether the output would fail, were the frameworks' known behaviours not accepted.
     needs_framework_behaviour: bool
-    # The behaviour that accounts for nearly every error. None for a faulty output.
+    # The frameworks' behaviour that accounts for nearly every error, if any. An output may show one
+    # without needing it to pass. None for a faulty output.
     framework_behaviour: ErrorClass | None
     # A mask of the sampled elements whose errors a cause must explain.
     to_explain: Array
@@ -59,13 +61,15 @@ class Assessment:
 
 
 def assess(sample: Sample[ReferenceSample], stats: VerdictStats) -> Assessment:
+    # Is the output faulty, even if all that the frameworks' own kernels do is accepted?
     accepted = _accepted_class(sample, stats)
     beyond_bound, like_frameworks = _split_failures(stats, accepted)
     bias = one_sided_bias(sample, accepted) or mean_bias(sample)
     is_rms_excessive = not (beyond_bound or bias) and has_excess_rms(sample, accepted)
     is_faulty = bool(beyond_bound or bias or is_rms_excessive)
 
-    # The tests again, with none of the frameworks' rounding accepted. A tolerance leaves only bias.
+    # Would it fail without that leniency? This tells `usual` from `close`. The classes above
+    # FLUSHED are the frameworks' roundings. A tolerance replaces every test but that of bias.
     if stats.figures.tolerance:
         needs_behaviour = one_sided_bias(sample, ErrorClass.FLUSHED) is not None
     else:
@@ -76,6 +80,7 @@ def assess(sample: Sample[ReferenceSample], stats: VerdictStats) -> Assessment:
         )
     behaviour = None if is_faulty else framework_behaviour(sample, stats, accepted, needs_behaviour)
 
+    # Which errors must a cause explain?
     if bias and bias.among is not None and not beyond_bound:
         to_explain = bias.among
     else:
@@ -102,7 +107,7 @@ def _accepted_class(sample: Sample[ReferenceSample], stats: VerdictStats) -> Err
     shows such rounding too.
     """
     relies_on_rounding = any(
-        ErrorClass.FLUSHED < error_class < ErrorClass.ONE_STEP_OUTSIDE for error_class in stats.far
+        ErrorClass.FLUSHED < error_class < ErrorClass.ONE_ULP_OUTSIDE for error_class in stats.far
     )
     if relies_on_rounding and not shows_rounding(sample):
         return ErrorClass.FLUSHED
@@ -116,7 +121,7 @@ def _split_failures(
     failing: list[Failures] = []
     passing: list[Failures] = []
     for error_class in sorted(stats.far):
-        passes = error_class <= accepted or error_class is ErrorClass.ONE_STEP_OUTSIDE
+        passes = error_class <= accepted or error_class is ErrorClass.ONE_ULP_OUTSIDE
         # A copy, since merging changes the first of the two.
         (passing if passes else failing).append(copy.deepcopy(stats.far[error_class]))
     return (
@@ -128,12 +133,16 @@ def _split_failures(
 def framework_behaviour(
     sample: Sample[ReferenceSample], stats: VerdictStats, accepted: ErrorClass, is_needed: bool
 ) -> ErrorClass | None:
-    """The worst accepted class of error that the output has, if it accounts for the errors."""
+    """The worst accepted class of error that the output has, if it accounts for the errors.
+
+    `is_needed` says that the output would fail without such a behaviour.
+    """
     error_classes = sample.error_classes
     beyond_noise = how_many(error_classes > ErrorClass.NOISE)
-    outside = how_many(error_classes == ErrorClass.ONE_STEP_OUTSIDE)
+    outside = how_many(error_classes == ErrorClass.ONE_ULP_OUTSIDE)
+    # The classes of the large errors always count. Those of the sample's small errors do not if
+    # many errors fit no behaviour, since the others may then fit one by luck.
     seen = set(stats.far)
-    # If many errors fit no behaviour, the small errors that do fit one may do so by luck.
     if is_needed or outside <= thresholds.MAX_SHARE_OUTSIDE_BEHAVIOUR * beyond_noise:
         seen.update(map(ErrorClass, np.flatnonzero(np.bincount(error_classes)).tolist()))
     return max((each for each in seen if ErrorClass.NOISE < each <= accepted), default=None)
@@ -147,7 +156,7 @@ def _worst_errors(
     `fail_together` says that a bias or the rms error fails, so that errors of one ULP count too.
     """
     error_classes = sample.error_classes
-    one_ulp_outside = error_classes == ErrorClass.ONE_STEP_OUTSIDE
+    one_ulp_outside = error_classes == ErrorClass.ONE_ULP_OUTSIDE
     failing = (error_classes > accepted) & ~one_ulp_outside
     if fail_together and how_many(one_ulp_outside) > how_many(failing):
         failing |= one_ulp_outside

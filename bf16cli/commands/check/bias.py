@@ -61,7 +61,8 @@ def _one_sided_biases(sample: Sample[ReferenceSample], accepted: ErrorClass) -> 
     outside = usable & (sample.error_classes > accepted)
     if how_many(outside) < thresholds.MIN_SAMPLES:
         return
-    # An error bound may cover one side only, so the errors that it covers must go that way too.
+    # An error bound may be wider on one side, which leaves only the other side's errors outside it.
+    # So the errors inside it must go that way too, unless f32 arithmetic accounts for them.
     beyond_f32 = usable & (sample.error_classes > ErrorClass.FLUSHED)
     least_surplus = thresholds.SIGMAS * math.sqrt(how_many(beyond_f32))
     # A part that was left at zero must not give the rest a bias.
@@ -147,8 +148,8 @@ class _ErrorScale:
         mask &= np.isfinite(sample.got + sample.expected + sample.exact)
         self.mask, self._expected, exact = mask, sample.expected[mask], sample.exact[mask]
         is_as_baseline = sample.error_classes == ErrorClass.AS_BASELINE
-        # The other errors count as 0.
-        self._counts = (sample.is_rounding_error | is_as_baseline)[mask]
+        # The errors that enter a mean. Those with a source other than rounding count as 0.
+        self._is_counted = (sample.is_rounding_error | is_as_baseline)[mask]
         ulp = spacing(exact, sample.fmt)
         units = sample.reference_sample.bias_units(sample.fmt)[mask]
         for values in frameworks:
@@ -166,7 +167,7 @@ class _ErrorScale:
     def errors_of(self, values: Array) -> Array:
         errors = np.nan_to_num((values[self.mask] - self._expected) / self._units)
         most = thresholds.MEAN_CLIP_UNITS
-        clipped: Array = errors.clip(-most, most) * self._counts
+        clipped: Array = errors.clip(-most, most) * self._is_counted
         return clipped
 
     def mean(self, errors: Array) -> float:

@@ -16,8 +16,8 @@ from bf16cli.report.ids import Id
 from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.stats.sums import how_many, norm, ratio
 
-# The fault models that describe a correct kernel.
-_HARMLESS = (Id.VIA_F32, Id.FLUSH_TO_ZERO)
+# These fault models describe what a correct kernel may do too. They name a cause, and fail nothing.
+_OF_CORRECT_KERNELS = (Id.VIA_F32, Id.FLUSH_TO_ZERO)
 
 
 def try_fault_models(assessment: Assessment, locator: Locator) -> Diagnosis | None:
@@ -30,8 +30,9 @@ def try_fault_models(assessment: Assessment, locator: Locator) -> Diagnosis | No
     models = fault_models_for(sample.reference_sample)
     if assessment.is_faulty:
         return diagnose(observation, models)
-    is_explained = bool(assessment.framework_behaviour or assessment.is_mostly_noise)
-    is_settled = is_explained and not sample.has_enough_errors_above(ErrorClass.FLUSHED)
+    # The output has passed so far. A model can still fail it, by predicting it bit for bit.
+    looks_correct = bool(assessment.framework_behaviour or assessment.is_mostly_noise)
+    is_settled = looks_correct and not sample.has_enough_errors_above(ErrorClass.FLUSHED)
     return diagnose(observation, (m for m in models if _could_matter(m, assessment, is_settled)))
 
 
@@ -40,12 +41,12 @@ def _could_matter(
 ) -> bool:
     """Whether a model could change the verdict or the cause of an output that has passed so far.
 
-    Replays take time, so the others are left out. `is_settled` says that the errors have an
-    innocent explanation, and are too few to prove another.
+    Replays take time, so the others are left out. `is_settled` says that noise or a framework's
+    behaviour explains the errors, and that they are too few to prove a mistake.
     """
     if model.is_tried_within_noise:
         return True
-    if model.id in _HARMLESS:
+    if model.id in _OF_CORRECT_KERNELS:
         return not assessment.framework_behaviour
     return not is_settled and (model.can_be_decisive or model.id == Id.STEPWISE)
 

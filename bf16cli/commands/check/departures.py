@@ -4,6 +4,8 @@ A kernel departs from the call when it casts an input (input_casts.py) or rounds
 (rounded_constants.py). `check` then judges the output against a reference that does the same, which
 shows whether the rest of the kernel is right. The departure's own error still counts: if it is
 gross, the output fails unless the user allows that cause.
+
+`has_no_fault` and `is_explained` serve every place that chooses between two verdicts on one output.
 """
 
 from dataclasses import replace

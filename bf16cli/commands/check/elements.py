@@ -34,7 +34,8 @@ class Part:
     got: Array
     reference: Array
     expected: Array
-    # The input, or else the reference, by which plots and ranges of values order the elements.
+    # Each element's value on a plot's x axis: an input, or else the reference. Failures are grouped
+    # into ranges of it too.
     axis: Array
     inputs: Mapping[str, Array]
     # Gives the reference sample at any of its positions.
@@ -49,6 +50,8 @@ class Part:
         return Part(positions, got, reference, expected, axis, named, self.sample_at)
 
     def at(self, places: Array) -> "Part":
+        """A selection. `places` index this part's arrays, and are not positions in the output."""
+        # To clip the indexes repeats an input that is one value for all.
         columns = (values.take(places, mode="clip") for values in self._columns())
         return self._with(positions_at(self.positions, places), columns)
 
@@ -93,7 +96,7 @@ class JudgedOutput:
                 f"{self.tensor.label} is not {fmt.name} data: at index"
                 f" {index_text(reference.order.index(batch.start + at))} it holds"
                 f" {brief(got[at], 9)}. An output is never rounded before it is judged."
-                f" Name its format with `dtype`{digits}{reference.other_mix_up}."
+                f" Name its format with `dtype`{digits}{reference.advice_on_wrong_format}."
             )
         return got.astype(np.float32, copy=False)
 
@@ -103,7 +106,7 @@ class JudgedOutput:
 
     def part(self, batch: ReferenceBatch, got: Array, places: Array | None = None) -> Part:
         """The whole batch, or those places of it."""
-        axis = axis_values(batch.rounded, batch.reference)
+        axis = axis_values(batch.cast_inputs, batch.reference)
         # If the expected values must still be rounded, that is done below, for those places only.
         expected = batch.reference if batch.expected is None else batch.expected
         sample_at = batch.sample_at or self.reference.at

@@ -32,11 +32,12 @@ def run_check(
     report_options: ReportOptions,
     session: Session[CallSettings],
 ) -> CheckRecord:
+    # `asked` is the computation as the user's call states it. A guess holds a variant of it.
     asked = bind(name, inputs, session, is_checked=True)
     if not got.count:
         return _check_empty(asked, got, report_options)
     asked = asked.for_output(got, report_options.wants_equal_shapes)
-    output, workers = session.results_output(), asked.suitable(session.workers)
+    out_file, workers = session.results_output(), asked.suitable(session.workers)
 
     guess = best_guess(Guess(asked, got, report_options, workers))
     record = remarks.with_remarks(_verdict_with_departures(guess), guess, asked)
@@ -46,13 +47,17 @@ def run_check(
         from bf16cli.commands.op.steps import follow_steps
 
         record = replace(record, **vars(follow_steps(guess.computation, workers)))
-    if output:
-        write_output(output, Source([guess.computation.expected_results(workers)]), session.inputs)
+    if out_file:
+        expected = guess.computation.expected_results(workers)
+        write_output(out_file, Source([expected]), session.inputs)
     return record
 
 
 def _verdict_with_departures(guess: Guess) -> CheckRecord:
-    """The guess's own verdict, corrected for each way in which the kernel departs from the call."""
+    """The guess's own verdict, corrected for a kernel that casts inputs or rounds constants.
+
+    Each `verdict_if_...` returns None if the kernel shows no such departure from the call.
+    """
     if record := input_casts.verdict_if_cast_to_other_format(guess):
         return record
     record = (

@@ -1,8 +1,9 @@
 """Works out what a kernel was asked to compute, where the call leaves that open.
 
 A call does not say which wide inputs the kernel casts to its output's format, nor whose defaults it
-uses. Each possibility is a guess. Guesses are compared on a small sample, which is quick, and only
-the best are judged in full.
+uses, nor whether wide inputs stand for scaled fp8 ones. Each possibility is a guess. Guesses are
+compared on a small sample, which is quick. The whole output is judged only for a guess whose
+`record` is read.
 """
 
 from dataclasses import replace
@@ -37,7 +38,7 @@ class Guess:
 
     @cached_property
     def record(self) -> CheckRecord:
-        """The verdict on the whole output, were this guess right."""
+        """The verdict on the whole output, if this guess is right. It takes at least one pass."""
         return judge_allowing(self.computation, self.got, self.report_options, self.workers)
 
     @cached_property
@@ -57,34 +58,41 @@ class Guess:
         return self.misfit_of(other) < limit
 
     def scatter_about(self, computation: Computation) -> float:
-        """The L2 distance of the sample from its exact results, times the factor that fits best."""
+        """The L2 distance of the sample from a computation's exact results.
+
+        Those are first scaled to fit the sample, so that a wrong factor in the kernel adds nothing.
+        """
         positions, values = self.sample
         exact = computation.exact_at(positions)
         is_finite = np.isfinite(values + self.computation.exact_at(positions))
         values, exact = values[is_finite], exact[is_finite]
         return norm(values - exact * ratio(float(values @ exact), float(exact @ exact)))
 
-    def instead(self, computation: Computation) -> "Guess":
+    def with_computation(self, computation: Computation) -> "Guess":
         return self if computation is self.computation else replace(self, computation=computation)
 
 
 def best_guess(asked: Guess) -> Guess:
-    return _with_hidden_scales(_with_best_defaults(_with_best_casts(asked)))
+    """Settles the three open questions in turn. Each answer is kept for the next question."""
+    guess = _with_best_casts(asked)
+    guess = _with_best_defaults(guess)
+    return _with_hidden_scales(guess)
 
 
 def _with_best_casts(asked: Guess) -> Guess:
     """Each wide input may be cast to the output's format, or be used as it is."""
     choices = asked.computation.cast_choices()
-    first = asked.instead(asked.computation.with_uncast(choices.first))
+    first = asked.with_computation(asked.computation.with_uncast(choices.first))
     if not choices.others:
         return first
     if choices.is_first_usual and not first.record.mismatches and not first.record.reason:
         return first
+    # The usual choice gives way only to a clearly better one, and any other to a better one.
     margin = thresholds.CLEARLY_BETTER_MISFIT if choices.is_first_usual else 1
-    best, least = first, first.misfit_of(first.computation)
+    best, least_misfit = first, first.misfit_of(first.computation)
     for other in map(first.computation.with_uncast, choices.others):
-        if least and (misfit := first.misfit_of(other)) < margin * least:
-            best, least = first.instead(other), misfit
+        if least_misfit and (misfit := first.misfit_of(other)) < margin * least_misfit:
+            best, least_misfit = first.with_computation(other), misfit
     # A faulty cast of the inputs can look more like no cast than like the right one. So a known
     # fault under the usual casts is not given up for an unknown one under others.
     has_known_fault = (
@@ -100,17 +108,18 @@ def _with_best_defaults(guess: Guess) -> Guess:
         return guess
     if not guess.is_clearly_worse_than(computation):
         return guess
-    other = guess.instead(computation)
+    other = guess.with_computation(computation)
     return other if has_no_fault(other.record) or not is_explained(guess.record) else guess
 
 
 def _with_hidden_scales(guess: Guess) -> Guess:
     """Wide inputs may be the fp8 values that the kernel took, multiplied by their scale."""
     record = guess.record
-    # The truncating sums of fp8 can look like a factor, but like no other fault.
+    # fp8 tensor cores truncate their sums, which can be mistaken for a wrong factor. They cannot be
+    # mistaken for any other cause, so any other stands.
     if has_no_fault(record) or (is_explained(record) and not names(record, {Id.SCALE_FACTOR})):
         return guess
     if not (computation := guess.computation.with_scales_taken_out()):
         return guess
-    other = guess.instead(computation)
+    other = guess.with_computation(computation)
     return other if is_explained(other.record) else guess

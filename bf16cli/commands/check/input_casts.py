@@ -1,4 +1,8 @@
-"""The verdict on a kernel that casts its inputs, to its output's format or to another."""
+"""The verdict on a kernel that casts its inputs, to its output's format or to another.
+
+A cast to the output's format is the kernel's "own cast". guesses.py has found it, and it passes
+unless its error is gross. A cast to any other format fails unless the user allows it.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -36,34 +40,12 @@ _TF32_CASTS = ((TF32, NEAREST), (TF32, Rounding(Mode.TRUNCATE)))
 _TENSOR_CORE_IDS: dict[Format, Id] = {BF16: Id.BF16_INPUTS, TF32: Id.TF32_INPUTS}
 
 
-def _cast_finding(
-    inputs: Mapping[str, Tensor], fmt: Format, rel_l2: float, is_judged_as_cast: bool
-) -> Finding:
-    scalars = {name: t.values(0, 1) for name, t in inputs.items() if t.count == 1}
-    changes = "".join(
-        f" There {name} = {brief(value[0])} becomes {brief(round_array(value, fmt)[0], 9)}."
-        for name, value in scalars.items()
-    )
-    also = ", so the figures below are for such inputs" if is_judged_as_cast else ""
-    message = (
-        f"The kernel seems to cast {joined(list(inputs))} to {fmt.name} first{also}.{changes}"
-        f" Against the inputs as given, the relative L2 error is {rough(rel_l2)}."
-    )
-    return Finding(Id.CAST_INPUTS, sum(t.count for t in inputs.values()), message, rel_l2)
-
-
-def _as_allowed(record: CheckRecord, cause_id: Id, fmt: Format) -> CheckRecord:
-    if record.verdict in ("exact", "close"):
-        record = replace(record, cause=Cause(cause_id, 1.0, f"The inputs are cast to {fmt.name}."))
-    return as_usual(record, f"It is right for inputs that are cast to {fmt.name}, as allowed.")
-
-
 def with_cost_of_own_cast(record: CheckRecord, guess: Guess) -> CheckRecord:
     """Adds the error of the guess's cast to the output's format, which its record leaves out."""
     computation, fmt = guess.computation, guess.computation.fmt
     if not (inputs := computation.cast_inputs):
         return record
-    # Beside another error of even half the gross size, nothing tells whether inputs were cast.
+    # Where a kernel fails with a large error of its own, nothing tells whether it cast its inputs.
     own_error = record.rel_error.l2
     if record.verdict == "fail" and is_gross(own_error / thresholds.CAST_HIDING_SHARE, fmt):
         return record
@@ -76,7 +58,7 @@ def with_cost_of_own_cast(record: CheckRecord, guess: Guess) -> CheckRecord:
     if not error.mismatches and not has_overflow:
         # The cast changes no result, as before a ReLU.
         return record
-    rel_l2 = math.inf if has_overflow else error.plain.relative
+    rel_l2 = math.inf if has_overflow else error.of_all.relative
     finding = _cast_finding(inputs, fmt, rel_l2, is_judged_as_cast=True)
     record = replace(record, findings=[finding, *record.findings], has_cast_inputs=True)
     # A method that the user names includes the cast, so the cast is then meant.
@@ -84,15 +66,17 @@ def with_cost_of_own_cast(record: CheckRecord, guess: Guess) -> CheckRecord:
         return record
 
     # Independent errors add as squares, so this is the cast's own part.
-    of_cast = math.sqrt(max(0, error.normal.relative**2 - record.rel_error.l2_finite**2))
-    # If the kernel has large errors of its own, those of the ordinary values may be its own too.
-    of_ordinary = error.ordinary.relative if record.verdict in ("exact", "close") else 0
+    of_cast = math.sqrt(max(0, error.without_underflow.relative**2 - record.rel_error.l2_finite**2))
+    # The error without the outliers is blamed on the cast only if the kernel adds little itself.
+    without_outliers = (
+        error.without_outliers.relative if record.verdict in ("exact", "close") else 0
+    )
     if has_overflow:
         loss = "NaN or inf"
     elif is_gross(of_cast, fmt):
         loss = f"a relative L2 error of {rough(rel_l2)}"
-    elif is_gross(of_cast, fmt, of_ordinary):
-        loss = f"a relative L2 error of {rough(of_ordinary)} in all but the largest results"
+    elif is_gross(of_cast, fmt, without_outliers):
+        loss = f"a relative L2 error of {rough(without_outliers)} in all but the largest results"
     else:
         return record
     if _ids_of_own_cast(inputs, fmt) & guess.report_options.allowed:
@@ -110,11 +94,31 @@ def _ids_of_own_cast(inputs: Mapping[str, Tensor], fmt: Format) -> set[Id]:
     return ids | {Id.ROUNDED_CONSTANT} if are_constants else ids
 
 
-def _cast(tensor: Tensor, fmt: Format, rounding: Rounding) -> Tensor:
-    def read(start: int, stop: int) -> Array:
-        return to_bits(round_array(tensor.values(start, stop), fmt, rounding), fmt)
-
-    return replace(tensor, element=element_of(fmt), read=read)
+def verdict_if_cast_to_other_format(guess: Guess) -> CheckRecord | None:
+    """The verdict on an output that fails, if a cast to some other format explains it."""
+    if has_no_fault(guess.record) or not (casts := list(_other_casts(guess))):
+        return None
+    # f16 and tf32 give the same values in f16's range, so the order decides between them.
+    casts.sort(key=lambda cast: (not cast.is_allowed, cast.fmt is F16))
+    best, least = None, guess.misfit_of(guess.computation)
+    for cast in casts:
+        if (misfit := guess.misfit_of(cast.computation)) < thresholds.CLEARLY_BETTER_MISFIT * least:
+            best, least = cast, misfit
+    if best:
+        return _verdict_with(best, guess)
+    if is_explained(guess.record):
+        return None
+    # No cast fits element by element, as under the noise of an attention. So compare the L2 errors.
+    limit = thresholds.MAX_ERROR_LEFT_BY_CAST * guess.scatter_about(guess.computation)
+    for cast in casts:
+        scatter = guess.scatter_about(cast.computation)
+        # Beside a second fault no cast fits at all. An allowed cast is tried even so, since that
+        # fault may then be named. The output cannot pass this way.
+        if scatter < (math.inf if cast.is_allowed else limit):
+            record = _verdict_with(cast, guess)
+            if record and is_explained(record) and (scatter < limit or not has_no_fault(record)):
+                return record
+    return None
 
 
 @fast_dataclass
@@ -153,9 +157,16 @@ def _other_casts(guess: Guess) -> Iterator[_OtherCast]:
             yield _OtherCast(cause_id, fmt, is_allowed, changed, on_cast_inputs)
 
 
+def _cast(tensor: Tensor, fmt: Format, rounding: Rounding) -> Tensor:
+    def read(start: int, stop: int) -> Array:
+        return to_bits(round_array(tensor.values(start, stop), fmt, rounding), fmt)
+
+    return replace(tensor, element=element_of(fmt), read=read)
+
+
 def _verdict_with(cast: _OtherCast, guess: Guess) -> CheckRecord | None:
     """None if the cast is not allowed, and the output is wrong even for the cast inputs."""
-    as_given, as_cast = guess.record, guess.instead(cast.computation).record
+    as_given, as_cast = guess.record, guess.with_computation(cast.computation).record
     finding = _cast_finding(cast.inputs, cast.fmt, as_given.rel_error.l2, cast.is_allowed)
     if cast.is_allowed:
         record = replace(as_cast, findings=[finding, *as_cast.findings], has_cast_inputs=True)
@@ -168,26 +179,23 @@ def _verdict_with(cast: _OtherCast, guess: Guess) -> CheckRecord | None:
     return failed_by(record, cast.cause_id, headline, advice)
 
 
-def verdict_if_cast_to_other_format(guess: Guess) -> CheckRecord | None:
-    """The verdict on an output that fails, if a cast to some other format explains it."""
-    if has_no_fault(guess.record) or not (casts := list(_other_casts(guess))):
-        return None
-    # f16 and tf32 give the same values in f16's range, so the order decides between them.
-    casts.sort(key=lambda cast: (not cast.is_allowed, cast.fmt is F16))
-    best, least = None, guess.misfit_of(guess.computation)
-    for cast in casts:
-        if (misfit := guess.misfit_of(cast.computation)) < thresholds.CLEARLY_BETTER_MISFIT * least:
-            best, least = cast, misfit
-    if best:
-        return _verdict_with(best, guess)
-    if is_explained(guess.record):
-        return None
-    limit = thresholds.MAX_ERROR_LEFT_BY_CAST * guess.scatter_about(guess.computation)
-    for cast in casts:
-        scatter = guess.scatter_about(cast.computation)
-        # Beside a second fault no cast fits at all. But one that is allowed may let it be named.
-        if scatter < (math.inf if cast.is_allowed else limit):
-            record = _verdict_with(cast, guess)
-            if record and is_explained(record) and (scatter < limit or not has_no_fault(record)):
-                return record
-    return None
+def _cast_finding(
+    inputs: Mapping[str, Tensor], fmt: Format, rel_l2: float, is_judged_as_cast: bool
+) -> Finding:
+    scalars = {name: t.values(0, 1) for name, t in inputs.items() if t.count == 1}
+    changes = "".join(
+        f" There {name} = {brief(value[0])} becomes {brief(round_array(value, fmt)[0], 9)}."
+        for name, value in scalars.items()
+    )
+    also = ", so the figures below are for such inputs" if is_judged_as_cast else ""
+    message = (
+        f"The kernel seems to cast {joined(list(inputs))} to {fmt.name} first{also}.{changes}"
+        f" Against the inputs as given, the relative L2 error is {rough(rel_l2)}."
+    )
+    return Finding(Id.CAST_INPUTS, sum(t.count for t in inputs.values()), message, rel_l2)
+
+
+def _as_allowed(record: CheckRecord, cause_id: Id, fmt: Format) -> CheckRecord:
+    if record.verdict in ("exact", "close"):
+        record = replace(record, cause=Cause(cause_id, 1.0, f"The inputs are cast to {fmt.name}."))
+    return as_usual(record, f"It is right for inputs that are cast to {fmt.name}, as allowed.")

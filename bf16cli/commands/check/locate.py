@@ -84,6 +84,7 @@ class Locator:
         return locate_clear_misses(self.output, self.workers)
 
     def _value_class(self, pattern: IndexPattern | None) -> ValueClass | None:
+        """The class of values that the errors fill, unless the pattern describes them better."""
         assessment, sample = self.assessment, self.assessment.sample
         members = members_of_classes(sample.reference_sample.first_input, sample.exact, sample.fmt)
         if failures := assessment.beyond_bound:

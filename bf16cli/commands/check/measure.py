@@ -27,7 +27,11 @@ def measure(output: JudgedOutput, workers: Workers) -> VerdictStats:
 
 
 def _measure_span(output: JudgedOutput, span: Span) -> VerdictStats:
-    """Each stage passes on only the elements that need the next, which costs more."""
+    """Three stages, each of which costs more than the one before and gets fewer elements.
+
+    `_sift` takes out the elements that are plainly right. `_add_errors` measures the rest, and
+    passes on those that may be outside their error bound. `_classify` holds those to that bound.
+    """
     reference = output.reference
     figures = FigureStats.empty(reference.fmt, output.report_options)
     stats = VerdictStats(figures, DrawnRuns.empty(reference))
@@ -38,6 +42,7 @@ def _measure_span(output: JudgedOutput, span: Span) -> VerdictStats:
     for part in to_classify:
         if part.got.size:
             _classify(output, stats, part)
+    # Forget the runs that are not drawn, so that a worker sends back few.
     stats.differing.draw()
     return stats
 
@@ -47,7 +52,7 @@ def _sift(output: JudgedOutput, figures: FigureStats, span: Span) -> Iterator[Pa
     can_sift = output.reference.sampling.is_cheap_to_repeat and not output.tensor.uncertainty
     for batch in output.reference.batches(span):
         got = output.values_for(batch)
-        if (mask := nonfinite_inputs(batch.rounded.values(), got.size)) is not None:
+        if (mask := nonfinite_inputs(batch.cast_inputs.values(), got.size)) is not None:
             figures.add_nonfinite_inputs(output.part(batch, got, np.flatnonzero(mask)))
         is_sifted = can_sift and figures.is_worth_sifting and is_long(got)
         places = figures.sift(got, batch.reference, batch.expected) if is_sifted else None
@@ -58,32 +63,33 @@ def _sift(output: JudgedOutput, figures: FigureStats, span: Span) -> Iterator[Pa
 def _add_errors(output: JudgedOutput, stats: VerdictStats, part: Part) -> Part:
     """Adds the elements' errors to the stats, and returns the elements that must be classified."""
     reference, figures = output.reference, stats.figures
-    d = part.deviation(reference.fmt)
-    differing = np.flatnonzero(d.differs)
-    figures.add(part, d, differing)
-    if figures.tolerance and (places := figures.tolerance.add(d, may_overflow=True)).size:
+    deviation = part.deviation(reference.fmt)
+    differing = np.flatnonzero(deviation.differs)
+    figures.add(part, deviation, differing)
+    if figures.tolerance and (places := figures.tolerance.add(deviation, may_overflow=True)).size:
         failures = Failures.of(part.at(places), reference, output.report_options)
         stats.beyond_tolerance = added(stats.beyond_tolerance, failures)
-    for places in (differing, d.unbounded):
+    for places in (differing, deviation.unbounded):
         stats.differing.add(positions_at(part.positions, places), reference.sampling.run_length)
-    far = _find_far(reference, d, figures)
-    return part.at(distinct(differing, d.unbounded) if reference.bound.is_certain else far)
+    far = _find_far(reference, deviation, figures)
+    # An error of one ULP cannot fail by itself, unless the bound is certain.
+    return part.at(distinct(differing, deviation.unbounded) if reference.bound.is_certain else far)
 
 
-def _find_far(reference: Reference, d: Deviation, figures: FigureStats) -> Array:
+def _find_far(reference: Reference, deviation: Deviation, figures: FigureStats) -> Array:
     """Returns the places over one ULP off, or NaN or inf on one side. Updates `max_steps` too."""
     # With a smaller ULP error than this, no element can be two ULP from its expected value.
     near = 1.0 if reference.rounding.is_nearest else 0.5
-    if not d.mismatches or d.max_ulp < near:
-        return d.unbounded
-    candidates = np.flatnonzero(d.differs & (d.ulp >= near))
-    ulps = steps_between(d.got[candidates], d.expected[candidates], d.fmt)
+    if not deviation.mismatches or deviation.max_ulp < near:
+        return deviation.unbounded
+    candidates = np.flatnonzero(deviation.differs & (deviation.ulp >= near))
+    ulps = steps_between(deviation.got[candidates], deviation.expected[candidates], deviation.fmt)
     figures.max_steps = max(figures.max_steps, int(ulps.max(initial=0)))
-    return distinct(candidates[ulps > 1], d.unbounded)
+    return distinct(candidates[ulps > 1], deviation.unbounded)
 
 
 def _in_portions(reference: Reference, parts: Iterable[Part]) -> Iterator[Part]:
-    """To classify an element may take its whole row, so only a few runs are taken at a time."""
+    """The same elements, a few runs at a time, since to classify one may read its whole row."""
     length, most = reference.sampling.run_length, reference.sampling.max_classified_runs
     for part in pooled(parts):
         run_starts = np.flatnonzero(np.diff(part.each_position // length)) + 1
@@ -95,7 +101,7 @@ def _classify(output: JudgedOutput, stats: VerdictStats, part: Part) -> None:
     reference = output.reference
     error_classes = part.sample_at(part.each_position).error_classes(part.got)
     if reference.bound.is_certain:
-        # Errors of one ULP were classified too, but only those outside the bound count here.
+        # Errors of one ULP are among these elements too. They count only if outside the bound.
         is_near = ~is_far(part.got, part.expected, reference.fmt)
         error_classes = np.where(
             is_near & (error_classes != ErrorClass.OUTSIDE), ErrorClass.EXPECTED, error_classes
@@ -117,10 +123,12 @@ def locate_clear_misses(output: JudgedOutput, workers: Workers) -> Places | None
         return found
 
     def of_batch(batch: ReferenceBatch) -> Places | None:
-        d = output.part(batch, output.values_for(batch)).deviation(reference.fmt)
-        places = np.flatnonzero(d.differs & (d.ulp > thresholds.CLEAR_MISS_ULP))
+        deviation = output.part(batch, output.values_for(batch)).deviation(reference.fmt)
+        places = np.flatnonzero(deviation.differs & (deviation.ulp > thresholds.CLEAR_MISS_ULP))
         flat, has_grid = order.flat(batch.start + places), output.report_options.is_plotted
-        return Places.of(flat, d.got[places], order.shape, has_grid) if places.size else None
+        return (
+            Places.of(flat, deviation.got[places], order.shape, has_grid) if places.size else None
+        )
 
     def of_span(span: Span) -> Places | None:
         return merged(map(of_batch, reference.batches(span)))

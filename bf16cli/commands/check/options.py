@@ -15,7 +15,7 @@ from bf16cli.report.ids import Id
 
 OWN_FORMAT = "the output's own"
 Strict = Annotated[bool, About("Also fail what the frameworks' own kernels lose.")]
-# The causes that a user may say are meant: to both `check` and `compare`, and to `check`.
+# The causes that `allow` accepts in both `check` and `compare`.
 KERNEL_ALLOWS = (
     Id.CAST_INPUTS,
     Id.BF16_INPUTS,
@@ -34,6 +34,7 @@ KERNEL_ALLOWS = (
     Id.FLUSH_TO_ZERO,
     Id.STEPWISE,
 )
+# `check` accepts three more, which cannot be told without the op.
 CHECK_ALLOWS = (*KERNEL_ALLOWS, Id.F32_FORMULA, Id.ROUNDED_CONSTANT, Id.CONVENTION)
 
 

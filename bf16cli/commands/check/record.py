@@ -38,8 +38,9 @@ class Reason(StrEnum):
     PATTERN = "pattern"
     # It would be `usual`, and the user does not accept that.
     STRICT = "strict"
+    # In `compare`: the relative L2 error is over the user's `max_error`.
     MAX_ERROR = "max-error"
-    # Of checkpoints: in their names, their shapes, or what must be equal.
+    # The two sides differ in their tensors' names or shapes, or in values that must be equal.
     UNEQUAL = "unequal"
 
 
@@ -112,6 +113,7 @@ class Range:
 class Logits:
     rows: int
     kl: Divergence
+    # The rows whose top token differs from the reference's, and those of them that are at a tie.
     top1_flips: int
     flips_at_ties: int
     ties: int
@@ -128,6 +130,7 @@ class Figures(Errors):
     away_from_zero: int
     # Elements that are more than one ULP off, but within the noise of f32 arithmetic.
     forgiven: int
+    # The most ULP between an element and its expected value.
     max_steps: int
     # The L2 error over that of correct rounding, which is the least possible.
     floor_ratio: float | None
@@ -137,6 +140,7 @@ class Figures(Errors):
     apart: list[ElementError]
     # For the screen, those with the largest absolute errors. The `worst` are often just near zero.
     largest: Unlisted[list[ElementError]] = field(default_factory=list)
+    # How the output fares against the user's tolerance.
     gate: Omissible[GateResult] = None
     profile: Unlisted[ErrorProfile | None] = None
 
@@ -153,14 +157,17 @@ class Judgement(Figures):
     stored_as: Unlisted[str | None] = None
     # Whether the reference was computed on inputs that were cast first.
     has_cast_inputs: Unlisted[bool] = False
-    # The relative L2 error that `max_error` holds, if it is given.
+    # The relative L2 error that is compared with `max_error`, if that is given.
     limited_l2: Unlisted[float | None] = None
+    # How many elements fail one by one. It is 0 where they fail only together, as by a bias.
     failures: int = 0
+    # Whether the errors have a bias.
     one_sided: bool = False
     direction_of_bias: Unlisted[Direction | None] = None
     passes_with: PassesWith
     cause: Cause | None = None
     where: Where | None = None
+    # The ranges of input values in which the failures lie. The cause `region` is about indexes.
     regions: list[Region] = field(default_factory=list)
     # Where elements even have the wrong sign.
     wrong_sign: list[Region] = field(default_factory=list)

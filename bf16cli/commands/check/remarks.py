@@ -73,7 +73,7 @@ def _weak_pass(record: CheckRecord, judged: Computation) -> Iterator[Finding]:
 
 
 def _errors_tell_of_accumulator(record: CheckRecord) -> bool:
-    """Errors that have some other cause say nothing of the accumulator's width."""
+    """Whether the errors can tell the accumulator's width. Those with another cause cannot."""
     if record.verdict in ("exact", "close") or not record.cause:
         return record.rounding == Mode.NEAREST_EVEN.value
     if record.cause.id != Id.UNEXPLAINED:

@@ -24,6 +24,7 @@ def judgement(
     diagnosis: Diagnosis | None,
     decision: Decision,
 ) -> Judgement:
+    """`general_findings` are those that hold whatever the verdict is."""
     reason, bias = decision.reason, assessment.bias
     # A correct kernel may fail by a tolerance or by `strict`, and a faulty one meet a tolerance.
     if assessment.is_faulty or reason is Reason.KNOWN_MISTAKE:
@@ -34,6 +35,7 @@ def judgement(
         cause = cause_of_correct(assessment, diagnosis)
         own_findings = _framework_findings(assessment, cause, figures)
         passes_with = assessment.stats.figures.passes_with()
+    # The elements that the report lists and locates.
     shown = assessment.like_frameworks if decision.verdict == "usual" else decision.failures
     headline = None
     if reason is Reason.BIAS and bias and bias.is_in_some_rows:

@@ -23,7 +23,7 @@ def verdict_if_parameter_is_rounded(guess: Guess) -> CheckRecord | None:
         return None
     if not guess.is_clearly_worse_than(rounded):
         return None
-    if not has_no_fault(as_rounded := guess.instead(rounded).record):
+    if not has_no_fault(as_rounded := guess.with_computation(rounded).record):
         return None
     given = guess.computation.parameters
     name = next(name for name, value in given.items() if value != rounded.parameters[name])
@@ -38,19 +38,6 @@ def verdict_if_parameter_is_rounded(guess: Guess) -> CheckRecord | None:
     message = f"The figures below are for the rounded {name}. If its error matters, keep it in f32."
     finding = Finding(Id.ROUNDED_CONSTANT, as_rounded.count, message)
     return as_usual(replace(as_rounded, findings=[finding, *as_rounded.findings]), headline)
-
-
-def _finite_norm(values: Array) -> float:
-    return norm(values[np.isfinite(values)])
-
-
-def _relative_errors(values: Array, exact: Array) -> tuple[float, float]:
-    """The relative L2 error of all the values, and that of those which are not outliers."""
-    errors, is_ordinary = values - exact, np.abs(exact) <= outlier_bound(np.abs(exact))
-    return (
-        ratio(_finite_norm(errors), _finite_norm(exact)),
-        ratio(_finite_norm(errors[is_ordinary]), _finite_norm(exact[is_ordinary])),
-    )
 
 
 def verdict_if_constant_is_magnified(guess: Guess) -> CheckRecord | None:
@@ -76,7 +63,7 @@ def verdict_if_constant_is_magnified(guess: Guess) -> CheckRecord | None:
     errors = (_relative_errors(values, exact) for values in extremes)
     if not any(is_gross(whole, fmt, ordinary) for whole, ordinary in errors):
         return None
-    if has_no_fault(failure := guess.instead(wide_constants).record):
+    if has_no_fault(failure := guess.with_computation(wide_constants).record):
         return None
 
     remainder = _finite_norm(np.fmin.reduce([np.abs(got - values) for values in extremes]))
@@ -89,3 +76,16 @@ def verdict_if_constant_is_magnified(guess: Guess) -> CheckRecord | None:
         f" {rough(rel_l2)}{also}."
     )
     return failed_by(failure, Id.ROUNDED_CONSTANT, headline, "Keep the constants in f32.")
+
+
+def _finite_norm(values: Array) -> float:
+    return norm(values[np.isfinite(values)])
+
+
+def _relative_errors(values: Array, exact: Array) -> tuple[float, float]:
+    """The relative L2 error of all the values, and that of those which are not outliers."""
+    errors, is_ordinary = values - exact, np.abs(exact) <= outlier_bound(np.abs(exact))
+    return (
+        ratio(_finite_norm(errors), _finite_norm(exact)),
+        ratio(_finite_norm(errors[is_ordinary]), _finite_norm(exact[is_ordinary])),
+    )

@@ -13,7 +13,7 @@ from bf16cli.stats.report_options import ReportOptions
 class Decision:
     verdict: str
     reason: Reason | None = None
-    # The elements that fail, if they do so one by one. A bias, for one, has none.
+    # The elements that fail, if they do so one by one. None if they fail together, as by a bias.
     failures: Failures | None = None
 
 

@@ -1,4 +1,8 @@
-"""Judges an output that someone else computed against a reference. This is the main flow."""
+"""Judges an output that someone else computed against one reference.
+
+This is the core of `check`, `compare` and `match`. For how `check` chooses that reference, start at
+front_end.py.
+"""
 
 from bf16cli.commands.check.elements import JudgedOutput
 from bf16cli.commands.check.findings import right_overflows
@@ -24,7 +28,10 @@ def judge(
 
 
 def judge_measured(output: JudgedOutput, stats: VerdictStats, workers: Workers) -> Judgement:
-    """All that follows the measuring. A checkpoint's tensors enter here, to add up their stats."""
+    """All that follows the measuring.
+
+    `compare` calls this directly for a checkpoint's tensors, since it adds up their stats too.
+    """
     reference = output.reference
     figures = stats.figures.record(reference.order.index, reference.axis_name)
     findings = [

@@ -23,7 +23,10 @@ AnyReferenceSample = TypeVar("AnyReferenceSample", bound=ReferenceSample, covari
 
 @fast_dataclass
 class Sample(Generic[AnyReferenceSample]):
-    """Each array, and each mask that a property gives, has one entry for each sampled element."""
+    """Some elements of the output, beside the reference at the same positions.
+
+    Each array, and each mask that a property gives, has one entry for each sampled element.
+    """
 
     reference: Reference
     reference_sample: AnyReferenceSample
@@ -31,7 +34,8 @@ class Sample(Generic[AnyReferenceSample]):
     output: Tensor
     got: Array
     expected: Array
-    # Drawn without regard to errors. The others were drawn because something is off near them.
+    # A mask of the elements that were drawn at random. The others were drawn because something is
+    # off near them, so they would distort a mean or a share.
     is_random: Array
 
     @property
@@ -88,7 +92,7 @@ class Sample(Generic[AnyReferenceSample]):
         return how_many(self.error_classes > error_class) >= needed
 
     def are_clear_misses(self, mask: Array) -> bool:
-        """Whether those elements are nearly the same as the ones that clearly are misrounded."""
+        """Whether the mask selects just the clearly misrounded elements, give or take a few."""
         limit = thresholds.CLEAR_MISS_ULP * spacing(self.exact, self.fmt)
         misses = self.differs & (np.abs(self.got - self.exact) > limit)
         return how_many(misses & mask) >= thresholds.NEARLY_ALL * how_many(misses | mask)
@@ -102,6 +106,7 @@ class Sample(Generic[AnyReferenceSample]):
 
 
 def draw_sample(output: JudgedOutput, stats: VerdictStats) -> Sample[ReferenceSample]:
+    """`stats` tells where the errors are, so that the sample holds some however rare they are."""
     reference = output.reference
     positions, is_random = _sample_positions(reference, stats)
     reference_sample = reference.at(positions)

@@ -16,7 +16,126 @@ from bf16cli.text import counted, index_text, percent
 _BADGE_STYLES = {"fail": BAD, "usual": NOTICE}
 
 
-def _failures(judgement: Judgement, count: int) -> str:
+def show_check(screen: Screen, report: CheckRecord) -> None:
+    count = math.prod(report.result_shape)
+    against, mode = f"against {way(report)}", modes(report.rounding, report.ftz)
+    screen.title(check_title(report), counted(count, "element"), against, mode)
+    screen.gap()
+    show_judgement(screen, report, count)
+    show_worst(screen, report)
+    if report.steps is not None:
+        show_steps(screen, report, report)
+
+
+def check_title(subject: Subject) -> str:
+    return f"check {op_name(subject)}" if subject.input_names else "compare"
+
+
+def show_judgement(
+    screen: Screen, judgement: Judgement, count: int, summary: str | None = None
+) -> None:
+    """The verdict, the findings, and the facts under them. `summary` replaces its sentence."""
+    badge = styled(judgement.verdict.upper() + "  ", _BADGE_STYLES.get(judgement.verdict, GOOD))
+    if summary:
+        answer = f"{summary} {_against_tolerance(judgement, count)}".strip()
+    else:
+        answer = _summary(judgement, count)
+    if judgement.has_cast_inputs and not judgement.headline:
+        answer += " That is for the inputs as cast."
+    screen.paragraph(answer + _guessed_format(judgement), badge)
+    if isinstance(judgement, CheckRecord):
+        _show_measures(screen, judgement)
+    screen.findings(judgement.findings)
+    cause = _cause(judgement)
+    whose = f"in {judgement.failing_tensor}, " if judgement.failing_tensor else ""
+    facts: list[tuple[str, Cell]] = []
+    facts += [("where", whose + judgement.where.message)] if judgement.where and count > 1 else []
+    facts += [("cause", cause)] if cause else []
+    if count > 1 and _lists_value_ranges(judgement, count):
+        facts += _labelled(
+            "values", [_region(region, judgement.axis) for region in judgement.regions]
+        )
+        if judgement.axis != "reference":
+            facts += [
+                ("wrong sign", _region(region, judgement.axis))
+                for region in judgement.wrong_sign[:1]
+            ]
+    lines = _error_lines(judgement, count)
+    if lines and judgement.format_of_figures:
+        lines[0] = f"of the {judgement.format_of_figures} tensors: {lines[0]}"
+    facts += _labelled("error", lines)
+    if bits := judgement.effective_bits:
+        least = "at least " if bits.is_lower_bound else ""
+        facts.append(("sums", f"{least}{bits.value:g} effective bits (bf16 has 8, f32 24)"))
+    screen.facts([*facts, *_offered_tolerance(judgement)])
+    screen.gap()
+
+
+def show_worst(screen: Screen, report: CheckRecord) -> None:
+    fails_tolerance = report.gate and not report.gate.passed
+    worst = [e for e in report.worst if e.bits != e.expected_bits or fails_tolerance]
+    if report.largest and any(thresholds.MAX_SHOWN_ULP <= e.ulp_error < math.inf for e in worst):
+        worst = report.largest
+    if not worst:
+        return
+    # f32 needs more digits, and then its bits do not fit the screen.
+    digits, has_bits = (9, False) if report.dtype == "f32" else (5, True)
+    columns: list[Column] = [
+        ("worst", [index_text(e.index) for e in worst]),
+        *input_columns(report, worst)[:2],
+        ("reference", [f"{e.reference:.{digits}g}" for e in worst]),
+        ("expected", [f"{e.expected:.{digits}g}" for e in worst]),
+        ("", [faint(e.expected_bits if has_bits else "") for e in worst]),
+        ("got", [f"{e.result:.{digits}g}" for e in worst]),
+        ("", [faint(e.bits if has_bits else "") for e in worst]),
+    ]
+    screen.columns(columns)
+    screen.gap()
+
+
+def _summary(judgement: Judgement, count: int) -> str:
+    """The sentence beside the verdict."""
+    if judgement.headline:
+        return f"{judgement.headline} {_against_tolerance(judgement, count)}".strip()
+    return (_why_it_fails if judgement.reason else _why_it_passes)(judgement, count)
+
+
+def _why_it_fails(judgement: Judgement, count: int) -> str:
+    differ = _how_many_differ(judgement, count)
+    match judgement.reason:
+        case Reason.DISTANCE:
+            return _against_tolerance(judgement, count) or _too_far(judgement, count)
+        case Reason.BIAS:
+            bias = _bias_sentence(judgement, count)
+            return f"{bias} Chance does not explain such a bias, and it adds up."
+        case Reason.SPREAD if judgement.has_baseline:
+            return f"{differ}. Its rms error is over twice the baseline's."
+        case Reason.SPREAD:
+            return f"{differ}. Each error is small, but they are too many to be rounding."
+        case Reason.KNOWN_MISTAKE:
+            return f"{differ}, exactly as a known mistake predicts."
+        case Reason.STRICT:
+            return f"{_usual_sentence(judgement, count)} That passes without `strict`."
+    raise AssertionError(f"A record that fails for the reason {judgement.reason} needs a headline.")
+
+
+def _why_it_passes(judgement: Judgement, count: int) -> str:
+    differ = _how_many_differ(judgement, count)
+    if judgement.gate:
+        return _against_tolerance(judgement, count)
+    if judgement.verdict == "usual":
+        return _usual_sentence(judgement, count)
+    if judgement.verdict == "exact":
+        subject = "Every element has" if count > 1 else "It has"
+        return f"{subject} the expected value." if count else "It is empty, as it should be."
+    if judgement.forgiven:
+        return f"{differ}, by no more than one ULP or a correct kernel's noise."
+    if count < thresholds.MIN_RESULTS_FOR_BIAS:
+        return f"{differ} by one ULP. So few values cannot show a bias: test with more."
+    return f"{differ} by one ULP, with no sign of a bias."
+
+
+def _failures_sentence(judgement: Judgement, count: int) -> str:
     if judgement.failures <= judgement.nonfinite_mismatches:
         what = "NaN or inf on one side only"
     else:
@@ -42,23 +161,23 @@ def _failures(judgement: Judgement, count: int) -> str:
     )
 
 
-def _differ(judgement: Judgement, count: int) -> str:
+def _how_many_differ(judgement: Judgement, count: int) -> str:
     mismatches = judgement.mismatches
     return f"{mismatches:,} of {count:,} {'differs' if mismatches == 1 else 'differ'}"
 
 
-def _bias(judgement: Judgement, count: int) -> str:
+def _bias_sentence(judgement: Judgement, count: int) -> str:
     direction = judgement.direction_of_bias
     counts: dict[Direction | None, int] = {
         Direction.TOWARD_ZERO: judgement.toward_zero,
         Direction.AWAY_FROM_ZERO: judgement.away_from_zero,
     }
     share = "all" if counts.get(direction) == judgement.mismatches else "mostly"
-    return f"{_differ(judgement, count)}, {share} {direction}."
+    return f"{_how_many_differ(judgement, count)}, {share} {direction}."
 
 
-def _usual(judgement: Judgement, count: int) -> str:
-    differ, cause = _differ(judgement, count), judgement.cause
+def _usual_sentence(judgement: Judgement, count: int) -> str:
+    differ, cause = _how_many_differ(judgement, count), judgement.cause
     if judgement.has_baseline:
         return f"{differ}, but it is about as accurate as the baseline."
     if judgement.is_comparison:
@@ -72,53 +191,12 @@ def _too_far(judgement: Judgement, count: int) -> str:
     is_local = judgement.cause and judgement.cause.id == Id.REGION
     are_few = judgement.failures < thresholds.MAX_FAILURES_IN_BIAS * judgement.mismatches
     if judgement.one_sided and are_few and not is_local:
-        return f"{_bias(judgement, count)} {_failures(judgement, count)}"
-    return _failures(judgement, count)
-
-
-def _why_it_fails(judgement: Judgement, count: int) -> str:
-    differ = _differ(judgement, count)
-    match judgement.reason:
-        case Reason.DISTANCE:
-            return _against_tolerance(judgement, count) or _too_far(judgement, count)
-        case Reason.BIAS:
-            return f"{_bias(judgement, count)} Chance does not explain such a bias, and it adds up."
-        case Reason.SPREAD if judgement.has_baseline:
-            return f"{differ}. Its rms error is over twice the baseline's."
-        case Reason.SPREAD:
-            return f"{differ}. Each error is small, but they are too many to be rounding."
-        case Reason.KNOWN_MISTAKE:
-            return f"{differ}, exactly as a known mistake predicts."
-        case Reason.STRICT:
-            return f"{_usual(judgement, count)} That passes without `strict`."
-    raise AssertionError(f"A record that fails for the reason {judgement.reason} needs a headline.")
-
-
-def _why_it_passes(judgement: Judgement, count: int) -> str:
-    differ = _differ(judgement, count)
-    if judgement.gate:
-        return _against_tolerance(judgement, count)
-    if judgement.verdict == "usual":
-        return _usual(judgement, count)
-    if judgement.verdict == "exact":
-        subject = "Every element has" if count > 1 else "It has"
-        return f"{subject} the expected value." if count else "It is empty, as it should be."
-    if judgement.forgiven:
-        return f"{differ}, by no more than one ULP or a correct kernel's noise."
-    if count < thresholds.MIN_RESULTS_FOR_BIAS:
-        return f"{differ} by one ULP. So few values cannot show a bias: test with more."
-    return f"{differ} by one ULP, with no sign of a bias."
+        return f"{_bias_sentence(judgement, count)} {_failures_sentence(judgement, count)}"
+    return _failures_sentence(judgement, count)
 
 
 def _against_tolerance(judgement: Judgement, count: int) -> str:
     return gate_message(judgement.gate, count) if judgement.gate else ""
-
-
-def _summary(judgement: Judgement, count: int) -> str:
-    """The sentence beside the verdict."""
-    if judgement.headline:
-        return f"{judgement.headline} {_against_tolerance(judgement, count)}".strip()
-    return (_why_it_fails if judgement.reason else _why_it_passes)(judgement, count)
 
 
 def _guessed_format(judgement: Judgement) -> str:
@@ -131,12 +209,13 @@ def _guessed_format(judgement: Judgement) -> str:
 
 def _cause(judgement: Judgement) -> str | None:
     cause = judgement.cause
-    # A cause that is a finding too has been shown, unless the two say different things.
+    # A cause is left out if a finding with its id has been shown. For these two ids the finding and
+    # the cause say different things, so both are shown.
     shown = {finding.id for finding in judgement.findings} - {Id.OVERFLOW, Id.CAST_INPUTS}
     if cause is None or cause.id in shown:
         return None
     if cause.id == Id.UNEXPLAINED:
-        # A correct output gets a tolerance that it passes, even if it fails the one that was given.
+        # Only a correct output is offered a tolerance, even one that fails the user's own.
         is_correct = judgement.passes_with.mixed is not None
         if judgement.verdict == "close" and judgement.is_comparison and not judgement.gate:
             return (
@@ -168,7 +247,7 @@ def _offered_tolerance(judgement: Judgement) -> list[tuple[str, Cell]]:
     ):
         return []
     if judgement.has_cast_inputs:
-        # It would not hold against the user's own reference.
+        # The figures are for the cast inputs, so it would not hold for the inputs as given.
         return []
     limits = f"rtol={mixed.rtol:g}, atol={mixed.atol:g}"
     call = f"torch.testing.assert_close(got.float(), want.float(), {limits})"
@@ -194,8 +273,8 @@ def _region(region: Region, axis: str) -> str:
     return f"{where}: {counted(region.count, 'element')}{size};{instance}"
 
 
-def _goes_by_value(judgement: Judgement, count: int) -> bool:
-    """Ranges of values say nothing of a fault that goes by index, or that is everywhere."""
+def _lists_value_ranges(judgement: Judgement, count: int) -> bool:
+    """Whether to list ranges of values. They say nothing of a fault by index, or one everywhere."""
     if (
         judgement.cause and judgement.cause.id in (Id.REGION, Id.LAYOUT)
     ) or judgement.failures > thresholds.NEARLY_ALL * count:
@@ -252,80 +331,3 @@ def _error_lines(judgement: Judgement, count: int) -> list[str]:
     if judgement.measured < count and judgement.nonfinite_mismatches:
         largest += " where finite"
     return [largest, counts_line(judgement)]
-
-
-def show_judgement(
-    screen: Screen, judgement: Judgement, count: int, summary: str | None = None
-) -> None:
-    """`summary` replaces the verdict's own sentence."""
-    badge = styled(judgement.verdict.upper() + "  ", _BADGE_STYLES.get(judgement.verdict, GOOD))
-    if summary:
-        answer = f"{summary} {_against_tolerance(judgement, count)}".strip()
-    else:
-        answer = _summary(judgement, count)
-    if judgement.has_cast_inputs and not judgement.headline:
-        answer += " That is for the inputs as cast."
-    screen.paragraph(answer + _guessed_format(judgement), badge)
-    if isinstance(judgement, CheckRecord):
-        _show_measures(screen, judgement)
-    screen.findings(judgement.findings)
-    cause = _cause(judgement)
-    whose = f"in {judgement.failing_tensor}, " if judgement.failing_tensor else ""
-    facts: list[tuple[str, Cell]] = []
-    facts += [("where", whose + judgement.where.message)] if judgement.where and count > 1 else []
-    facts += [("cause", cause)] if cause else []
-    if count > 1 and _goes_by_value(judgement, count):
-        facts += _labelled(
-            "values", [_region(region, judgement.axis) for region in judgement.regions]
-        )
-        if judgement.axis != "reference":
-            facts += [
-                ("wrong sign", _region(region, judgement.axis))
-                for region in judgement.wrong_sign[:1]
-            ]
-    lines = _error_lines(judgement, count)
-    if lines and judgement.format_of_figures:
-        lines[0] = f"of the {judgement.format_of_figures} tensors: {lines[0]}"
-    facts += _labelled("error", lines)
-    if bits := judgement.effective_bits:
-        least = "at least " if bits.is_lower_bound else ""
-        facts.append(("sums", f"{least}{bits.value:g} effective bits (bf16 has 8, f32 24)"))
-    screen.facts([*facts, *_offered_tolerance(judgement)])
-    screen.gap()
-
-
-def show_worst(screen: Screen, report: CheckRecord) -> None:
-    fails_tolerance = report.gate and not report.gate.passed
-    worst = [e for e in report.worst if e.bits != e.expected_bits or fails_tolerance]
-    if report.largest and any(thresholds.MAX_SHOWN_ULP <= e.ulp_error < math.inf for e in worst):
-        worst = report.largest
-    if not worst:
-        return
-    # f32 needs more digits, and then its bits do not fit the screen.
-    digits, has_bits = (9, False) if report.dtype == "f32" else (5, True)
-    columns: list[Column] = [
-        ("worst", [index_text(e.index) for e in worst]),
-        *input_columns(report, worst)[:2],
-        ("reference", [f"{e.reference:.{digits}g}" for e in worst]),
-        ("expected", [f"{e.expected:.{digits}g}" for e in worst]),
-        ("", [faint(e.expected_bits if has_bits else "") for e in worst]),
-        ("got", [f"{e.result:.{digits}g}" for e in worst]),
-        ("", [faint(e.bits if has_bits else "") for e in worst]),
-    ]
-    screen.columns(columns)
-    screen.gap()
-
-
-def check_title(subject: Subject) -> str:
-    return f"check {op_name(subject)}" if subject.input_names else "compare"
-
-
-def show_check(screen: Screen, report: CheckRecord) -> None:
-    count = math.prod(report.result_shape)
-    against, mode = f"against {way(report)}", modes(report.rounding, report.ftz)
-    screen.title(check_title(report), counted(count, "element"), against, mode)
-    screen.gap()
-    show_judgement(screen, report, count)
-    show_worst(screen, report)
-    if report.steps is not None:
-        show_steps(screen, report, report)

@@ -47,6 +47,7 @@ class FigureStats(Stats):
     fmt: Format = merged_by(first)
     # Elements that are more than one ULP off, but within the noise of f32 arithmetic.
     forgiven: int = 0
+    # The most ULP between an element and its expected value.
     max_steps: int = merged_by(max, 0)
     # The L2 error of the expected values, which is that of rounding alone.
     rounding_error: float = merged_by(math.hypot, 0.0)
@@ -164,7 +165,7 @@ class DrawnRuns(Stats):
 
     @classmethod
     def empty(cls, reference: Reference) -> Self:
-        """It may fill a third of the sample."""
+        """A draw of as many runs as fill a third of the sample: see `draw_sample`."""
         return cls(reference.sampling.max_runs // 3)
 
     def add(self, positions: Array, run_length: int) -> None:
@@ -186,11 +187,16 @@ class DrawnRuns(Stats):
 
 @dataclass
 class Failures(Stats):
-    """Some elements that are off: the worst of them, and where they lie by index and by input."""
+    """Some elements that are off: the worst of them, and where they lie by index and by input.
+
+    They need not fail the output. `assess` decides which classes of error do.
+    """
 
     places: Places
+    # Those with the largest errors in ULP, and those with the largest absolute errors.
     worst: Worst
     largest: Largest
+    # The ranges of input values in which they lie, and the same for those with the wrong sign.
     regions: RegionStats
     wrong_sign: RegionStats
     runs: DrawnRuns
@@ -229,6 +235,7 @@ class VerdictStats(Stats):
     figures: FigureStats
     # The runs that hold a mismatch.
     differing: DrawnRuns
-    # The elements that are more than one ULP off and beyond f32 noise, by their error class.
+    # The elements that are more than one ULP off and beyond f32 noise, by their error class. If the
+    # bound is certain, `OUTSIDE` also holds those that are only one ULP off.
     far: dict[ErrorClass, Failures] = field(default_factory=dict)
     beyond_tolerance: Failures | None = None

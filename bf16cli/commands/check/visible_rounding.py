@@ -22,6 +22,7 @@ def shows_rounding(sample: Sample[ReferenceSample]) -> bool:
     has_few_peaks = _dominant_results(sample) < thresholds.MIN_DOMINANT_RESULTS
     if has_few_peaks and not _errs_like_a_framework(sample):
         return False
+    # An element has "moved" if only such rounding explains its error.
     near = sample.is_distinct & sample.is_random & ~sample.far & np.isfinite(sample.expected)
     moved = how_many(near & (sample.error_classes > ErrorClass.FLUSHED))
     # The second test would do alone, but it computes more error bounds.
@@ -42,7 +43,7 @@ def _count_movable(sample: Sample[ReferenceSample], mask: Array) -> int:
         reference_sample.error_classes(sample.stored(expected + by)) for by in (two_ulp, -two_ulp)
     )
     least = np.minimum(above, below)
-    return how_many((least > ErrorClass.FLUSHED) & (least < ErrorClass.ONE_STEP_OUTSIDE))
+    return how_many((least > ErrorClass.FLUSHED) & (least < ErrorClass.ONE_ULP_OUTSIDE))
 
 
 def _dominant_results(sample: Sample[ReferenceSample]) -> float:

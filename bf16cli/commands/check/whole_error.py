@@ -33,11 +33,11 @@ class L2(Stats):
 
 @dataclass
 class WholeError(Stats):
-    plain: L2
+    of_all: L2
     # The same, with each error less one subnormal ULP, which a tiny result loses by rounding.
-    normal: L2
+    without_underflow: L2
     # The same, without the outliers, whose size can hide any error in the rest.
-    ordinary: L2
+    without_outliers: L2
     mismatches: int = 0
     # NaN or inf on one side, where correct rounding does not overflow.
     unbounded: int = 0
@@ -71,12 +71,12 @@ def whole_error(reference: Reference, got: Tensor, workers: Workers) -> WholeErr
     def measure(values: Array, exact: Array) -> WholeError:
         expected = round_array(exact, fmt, reference.repeatable_rounding)
         d = Deviation(values.astype(np.float32, copy=False), exact, expected, fmt, True)
-        normal, size = (d.absolute - least_ulp).clip(0), norm(d.size)
+        errors, size = (d.absolute - least_ulp).clip(0), norm(d.size)
         is_ordinary = d.size <= outlier_bound(d.size)
         return WholeError(
             L2(norm(d.absolute), size),
-            L2(norm(normal), size),
-            L2(norm(normal * is_ordinary), norm(d.size * is_ordinary)),
+            L2(norm(errors), size),
+            L2(norm(errors * is_ordinary), norm(d.size * is_ordinary)),
             d.mismatches,
             d.unbounded.size,
         )
@@ -87,9 +87,10 @@ def whole_error(reference: Reference, got: Tensor, workers: Workers) -> WholeErr
 def limited_error(
     reference: TensorReference, got: Tensor, report_options: ReportOptions, workers: Workers
 ) -> float | None:
-    """The relative L2 error that `max_error` holds: the larger of those with and without masks.
+    """The relative L2 error that is compared with `max_error`.
 
-    A mask's size would hide any error in the rest. An overflow of the rest makes it infinite.
+    Masked logits hold huge values, such as -1e9, whose size would hide any error in the rest. So it
+    is the larger of the errors with and without them. An overflow of the rest makes it infinite.
     """
     if not report_options.has_max_error:
         return None

@@ -30,6 +30,8 @@ _SCAN_BLOCKS = (32, 64, 128, 256, 512, 1024)
 
 @fast_dataclass
 class BoundCall:
+    """A call that is bound to its inputs. The name has nothing to do with the error bound."""
+
     call: Call
     method: Method
     loop: Loop
@@ -40,6 +42,7 @@ class BoundCall:
 
     @property
     def rows(self) -> RowLoop | None:
+        """The loop, if the op works on whole rows. None if it works element by element."""
         return self.loop if isinstance(self.loop, RowLoop) else None
 
     @property
@@ -79,9 +82,9 @@ class BoundCall:
     @property
     def result(self) -> Evaluation:
         """What the method gives, as stored in the format."""
-        # A reduced loss's accumulator is that of its total.
-        is_reached = self.call.ends_reduced or not self.call.reduction
-        accumulator = self.method.accumulator if is_reached else None
+        # A loss's accumulator belongs to its total, so it does not apply to the separate losses.
+        has_accumulator = self.call.ends_reduced or not self.call.reduction
+        accumulator = self.method.accumulator if has_accumulator else None
         return self.evaluation(self.method.compute).under(
             accumulator=accumulator, scan_block=self.method.scan_block
         )

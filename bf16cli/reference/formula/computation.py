@@ -15,7 +15,7 @@ from bf16cli.formats.elements import F32, IntegerFormat
 from bf16cli.ops.call import Call
 from bf16cli.ops.op import Compute, Role
 from bf16cli.reference.accumulator_formats import ACCUMULATOR_IDS, accumulators_with
-from bf16cli.reference.computation import Behaviour, CastChoices, Computation
+from bf16cli.reference.computation import CastChoices, Computation, KnownBehaviour
 from bf16cli.reference.formula.bound_call import BoundCall, axis_of, bind_tensors
 from bf16cli.reference.formula.loop import Evaluation, Plan
 from bf16cli.reference.method import Replay
@@ -125,7 +125,7 @@ class FormulaComputation(Computation):
         return bool(self._arrays) and self.fmt is not F32 and self.method.compute is Compute.IDEAL
 
     def for_output(self, got: Tensor, wants_equal_shapes: bool) -> Self:
-        """Unless its reduction is named, a loss is reduced just if the output is one number."""
+        """A loss is reduced if the user names its reduction, or if the output is one number."""
         call, are_scalars = self.call, not self._arrays
         is_named = call.variant.reduction is not None
         is_reduced = bool(call.reduction) and (got.count == 1 or is_named) and not are_scalars
@@ -178,40 +178,42 @@ class FormulaComputation(Computation):
 
     @property
     def unavoidable(self) -> Set[Id]:
-        # In an f32 output the errors are many ULP, so whoever wants f32 must not use them.
+        # A GPU's approximate functions barely show in 16 bits. In f32 they err by many ULP, so
+        # there they are a fault.
         return {Id.APPROXIMATE_FUNCTION} if self.fmt.width <= 16 else set()
 
-    def behaviours(self, ids: Set[Id]) -> Iterator[Behaviour]:
-        """Each that only widens the error bound includes those before it, so that they combine."""
-        # A method that the user names is expected as it is.
+    def behaviours(self, ids: Set[Id]) -> Iterator[KnownBehaviour]:
+        """A behaviour that only widens the error bound includes those before it, so all combine."""
+        # If the user names a method, the kernel is held to just that one.
         if self.method.compute is not Compute.IDEAL or isinstance(self.fmt, IntegerFormat):
             return
         forms, wider = self.call.forms, self
         if Id.APPROXIMATE_FUNCTION in ids and self.call.on_gpu:
             wider = wider._with(approximates=True)
             description = "The errors fit a GPU's approximate f32 tanh or log."
-            # A formula that suits a GPU may cancel, and is then a fault with accurate functions.
+            # The look-alike: a kernel that has the GPU's formula but accurate functions. Its errors
+            # come from that formula's cancellation, which is a fault.
             usual = self._with_forms(usual=forms.on_gpu[-1]) if forms.on_gpu else None
             accurate = usual._with(compute=Compute.FUSED) if usual else None
-            yield Behaviour(
+            yield KnownBehaviour(
                 Id.APPROXIMATE_FUNCTION, description, wider, Replay.NONE, look_alike=accurate
             )
         if Id.F32_FORMULA in ids and forms.textbook:
             wider = wider._with_forms(in_f32=(*forms.in_f32, *forms.textbook))
-            yield Behaviour(
+            yield KnownBehaviour(
                 Id.F32_FORMULA, "The formula cancels or overflows in f32.", wider, Replay.NONE
             )
         if Id.STEPWISE in ids and not self.call.is_formula and self.fmt is not F32:
             wider = wider._with_forms(pytorch=(*forms.pytorch, forms.usual, *forms.textbook))
             description = f"Intermediate results are rounded to {self.fmt.name}."
-            yield Behaviour(Id.STEPWISE, description, wider, Replay.NONE, Id.STEPWISE)
+            yield KnownBehaviour(Id.STEPWISE, description, wider, Replay.NONE, Id.STEPWISE)
         for fmt, cause in accumulators_with(ids) if self.bound_call.rows else ():
             for method, description in self.bound_call.methods_with_accumulator(fmt):
-                yield Behaviour(cause, description, self.with_method(method), Replay.NEARLY)
+                yield KnownBehaviour(cause, description, self.with_method(method), Replay.NEARLY)
             if fmt in ACCUMULATOR_IDS:
                 description = f"The errors fit sums that are kept in {fmt.name}."
                 in_trees = wider._with(tree_accumulator=fmt)
-                yield Behaviour(cause, description, in_trees, Replay.NONE, Id.STEPWISE)
+                yield KnownBehaviour(cause, description, in_trees, Replay.NONE, Id.STEPWISE)
 
     def _with(self, **changes: Any) -> Self:
         return self.with_method(replace(self.method, **changes))

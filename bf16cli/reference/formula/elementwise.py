@@ -18,7 +18,7 @@ from bf16cli.tensors.tensor import CHUNK, Span, spans
 # Bounds the memory that the outputs of one batch take, when there are many evaluations.
 _BATCH_VALUES = 16 * CHUNK
 # With more evaluations, as `op` has, the arrays of a whole chunk overflow a core's own cache.
-_CACHED_RECIPES = 2
+_CACHED_EVALUATIONS = 2
 
 
 def _are_labels(values: Array) -> bool:
@@ -50,7 +50,7 @@ class _ElementwisePlan(Plan):
         self, loop: ElementwiseLoop, evaluations: Sequence[Evaluation], is_sampled: bool
     ) -> None:
         super().__init__(loop, evaluations, is_sampled)
-        most = CHUNK if len(evaluations) <= _CACHED_RECIPES else CHUNK // 2
+        most = CHUNK if len(evaluations) <= _CACHED_EVALUATIONS else CHUNK // 2
         self._size = min(most, 1 << (_BATCH_VALUES // (len(evaluations) + 1)).bit_length())
         keys = self.table_keys()
 

@@ -1,8 +1,8 @@
 """The error bound of a formula: the values that a correct kernel can give for each element.
 
 There are several ways to compute an op: its accurate form, and each framework's formula with more
-or fewer roundings. Interval arithmetic gives the range that each way can reach. A value has the
-error class of the first way whose range holds it.
+or fewer roundings. Interval arithmetic gives the range of values that each way can give. A
+value has the error class of the first way whose range holds it.
 """
 
 import math
@@ -48,7 +48,7 @@ class _Way:
     error_class: ErrorClass
     evaluation: Evaluation
     # The framework that computes it so, if the class does not say.
-    system: str | None = None
+    framework: str | None = None
 
 
 def bounded(evaluation: Evaluation, rounding_model: RoundingModel) -> Evaluation:
@@ -61,9 +61,9 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
     call = bound_call.call
 
     def way(
-        error_class: ErrorClass, root: Node, model: RoundingModel, system: str | None = None
+        error_class: ErrorClass, root: Node, model: RoundingModel, framework: str | None = None
     ) -> _Way:
-        return _Way(error_class, bounded(replace(bound_call.fused, root=root), model), system)
+        return _Way(error_class, bounded(replace(bound_call.fused, root=root), model), framework)
 
     yield way(ErrorClass.NOISE, call.accurate, RoundingModel.NOISE)
     for root in call.conventions:
@@ -81,6 +81,7 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
     if call.op.reduces is Extent.CLASSES:
         # Each way is a pass over long rows, so only those are tried that can add to the range. The
         # narrow forms of such a loss are its f32 formulas with roundings.
+        # So it takes only the first one, three or two of `_F32_MODELS`.
         model_count = 1 if call.ends_reduced else 3 if call.variant.backward else 2
     else:
         f32_roots += [form.root for form in narrow_forms]
@@ -97,6 +98,8 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
 
 
 class ErrorBound:
+    """Classifies a kernel's values, by the first way to compute the op that can give each."""
+
     def __init__(self, bound_call: BoundCall) -> None:
         self._bound_call, self._plans = bound_call, dict[Evaluation, Plan]()
 
@@ -110,16 +113,16 @@ class ErrorBound:
         ulp = spacing(got, self._bound_call.fmt)
         for way in self._ways:
             # Each way is computed only for the elements that no earlier one accounts for.
-            left = np.flatnonzero(error_classes >= ErrorClass.ONE_STEP_OUTSIDE)
+            left = np.flatnonzero(error_classes >= ErrorClass.ONE_ULP_OUTSIDE)
             if not left.size:
                 break
             their_inputs, values = self._bound_call.loop.narrowed(inputs, left), got[left]
-            reached = self._run(way.evaluation, their_inputs)
+            interval = self._run(way.evaluation, their_inputs)
             is_moderate = self._is_moderate(way.error_class, their_inputs, values)
-            is_near = bounds.holds(bounds.widened(reached, 0, ulp[left]), values)
+            is_near = bounds.holds(bounds.widened(interval, 0, ulp[left]), values)
             is_near &= np.isfinite(values)
-            error_classes[left[is_moderate & is_near]] = ErrorClass.ONE_STEP_OUTSIDE
-            error_classes[left[is_moderate & bounds.holds(reached, values)]] = way.error_class
+            error_classes[left[is_moderate & is_near]] = ErrorClass.ONE_ULP_OUTSIDE
+            error_classes[left[is_moderate & bounds.holds(interval, values)]] = way.error_class
         return error_classes
 
     def ranges(self, error_class: ErrorClass, inputs: Gathered) -> list[Array]:
@@ -127,11 +130,11 @@ class ErrorBound:
         return [self._run(way.evaluation, inputs) for way in self._ways_of(error_class)]
 
     def usual_in(self, error_class: ErrorClass, inputs: Gathered, got: Array) -> str | None:
-        def count_reached(way: _Way) -> int:
+        def count_inside(way: _Way) -> int:
             return int(bounds.holds(self._run(way.evaluation, inputs), got).sum())
 
         if error_class is ErrorClass.ROUNDED_STEPS:
-            return max(self._ways_of(error_class), key=count_reached).system
+            return max(self._ways_of(error_class), key=count_inside).framework
         if error_class is ErrorClass.ROUNDED_CONSTANT and self._bound_call.call.divisor:
             # PyTorch rounds one constant too: the count by which it divides a loss.
             return "PyTorch and JAX"

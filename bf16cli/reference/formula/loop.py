@@ -37,6 +37,7 @@ TABLE_THRESHOLD = 2 * CHUNK
 class Ending(Enum):
     """What becomes of a formula's value."""
 
+    # Rounded to the output's format.
     STORED = auto()
     # Left in the policy's own type.
     RAW = auto()
@@ -68,6 +69,7 @@ class Evaluation:
     ending: Ending = Ending.STORED
 
     def under(self, **policy: Any) -> "Evaluation":
+        """The same with those fields of its policy changed."""
         return replace(self, policy=replace(self.policy, **policy))
 
 

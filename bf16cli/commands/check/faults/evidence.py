@@ -92,6 +92,7 @@ class Evidence:
         sample, prediction = self.sample, self.prediction
         are_many = how_many(matched) >= check_thresholds.MIN_SAMPLES
         if prediction.is_fitted:
+            # In a reduction, a run of the sample is a row.
             rows = (
                 sample.reference_sample.positions[matched] // sample.reference.sampling.run_length
             )

@@ -51,7 +51,7 @@ class Observation(Generic[AnyReferenceSample]):
     @property
     def fails_by_distance(self) -> bool:
         """Whether some element is so far outside its error bound that it alone fails the output."""
-        return self.has_error_above(ErrorClass.ONE_STEP_OUTSIDE)
+        return self.has_error_above(ErrorClass.ONE_ULP_OUTSIDE)
 
 
 @fast_dataclass(eq=False)

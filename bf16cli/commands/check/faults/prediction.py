@@ -65,8 +65,12 @@ def predict_positions(is_wrong: Array, message: str) -> Prediction:
 
 
 def error_to_explain(sample: Sample[ReferenceSample]) -> Array:
-    """Each element's error, capped so that the residual allowed of it is no more than noise."""
-    cap = sample.reference_sample.noise / thresholds.MAX_RESIDUAL
+    """Each element's error, for `nearly_equal`.
+
+    A prediction may miss by a share of the error. The cap keeps it from missing a huge error by
+    more than the noise of a replay.
+    """
+    cap = sample.reference_sample.replay_noise / thresholds.MAX_RESIDUAL
     error: Array = np.minimum(np.abs(sample.got - sample.exact), cap)
     return error
 

@@ -65,7 +65,10 @@ def fault_models_for(sample: ReferenceSample) -> list[FaultModel[Any]]:
 def _specific_models(sample: ReferenceSample) -> tuple[FaultModel[Any], ...]:
     """Imports only the table that is needed.
 
-    To import them all takes 16 to 28 ms, and would make `compare` load the catalogue of ops.
+    This is the one place that asks which kind of reference it has, since a fault model replays a
+    particular computation.
+
+    To import every table takes 16 to 28 ms, and would make `compare` load the catalogue of ops.
     """
     if isinstance(sample, TensorSample):
         return ()

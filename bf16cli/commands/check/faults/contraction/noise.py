@@ -24,8 +24,9 @@ from bf16cli.formats.encoding import same_values
 from bf16cli.reference.contraction import ContractionSample
 from bf16cli.stats.sums import how_many, norm
 
+# The observation and the sample of a matmul's or an attention's output.
 ContractionObservation = Observation[ContractionSample[Any]]
-ContractionOutput = Sample[ContractionSample[Any]]
+SampledContraction = Sample[ContractionSample[Any]]
 
 
 @dataclass
@@ -53,7 +54,8 @@ def predict_within_noise(
     if not has_enough_errors(observed) or not fits_better(sample, unrounded, sample.exact):
         return
     own_misfit = misfit(sample, unrounded)
-    # An output within its error bound has nothing to explain, unless the fault is what fails it.
+    # If no element fails by itself, to name the fault is what fails the output. It must then show
+    # clearly through the noise.
     is_decisive = not observed.fails_by_distance
     if is_decisive and not _shows_within_bound(observed, own_misfit):
         return
@@ -82,29 +84,29 @@ def has_enough_errors(observed: ContractionObservation) -> bool:
     )
 
 
-def error_bound(sample: ContractionOutput) -> Array:
+def error_bound(sample: SampledContraction) -> Array:
     return sample.reference_sample.bounded.error_bound
 
 
 def is_within_bound(
-    sample: ContractionOutput, values: Array, at: Array | slice = np.s_[:]
+    sample: SampledContraction, values: Array, at: Array | slice = np.s_[:]
 ) -> Array:
     """Where the output's elements `at` lie within their error bound of the values."""
     return excess(sample.got[at], values, sample.fmt) <= error_bound(sample)[at]
 
 
-def misfit_at(sample: ContractionOutput, values: Array, at: Array) -> float:
+def misfit_at(sample: SampledContraction, values: Array, at: Array) -> float:
     """How badly the values fit the output's elements `at`, measured in error bounds."""
     distances = excess(sample.got[at], values, sample.fmt) / error_bound(sample)[at]
     return total_misfit(np.nan_to_num(distances))
 
 
-def misfit(sample: ContractionOutput, values: Array) -> float:
+def misfit(sample: SampledContraction, values: Array) -> float:
     """How badly the values fit the output, over its distinct samples."""
     return misfit_at(sample, values[sample.is_distinct], sample.is_distinct)
 
 
-def fits_better(sample: ContractionOutput, values: Array, rival: Array) -> bool:
+def fits_better(sample: SampledContraction, values: Array, rival: Array) -> bool:
     """Whether the values fit clearly better than the rival, and by more than chance."""
     if misfit(sample, values) * thresholds.EXPLAINING_RATIO >= misfit(sample, rival):
         return False

@@ -17,9 +17,7 @@ from bf16cli.commands.check.faults.contraction.noise import (
     predict_within_noise,
     search_state,
 )
-from bf16cli.commands.check.faults.prediction import (
-    Prediction,
-)
+from bf16cli.commands.check.faults.prediction import Prediction
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.blocked import BLOCK, KnownKernel, Piece, Placed, replayed

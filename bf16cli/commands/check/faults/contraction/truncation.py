@@ -17,7 +17,7 @@ from bf16cli.commands.check import thresholds as check_thresholds
 from bf16cli.commands.check.faults import thresholds
 from bf16cli.commands.check.faults.contraction.noise import (
     ContractionObservation,
-    ContractionOutput,
+    SampledContraction,
     error_bound,
     framework_values,
     is_within_bound,
@@ -49,12 +49,12 @@ def in_attention(observed: Observation[AttentionSample]) -> Iterator[Prediction]
         yield from _of_weights(observed)
 
 
-def _should_round_to_nearest(sample: ContractionOutput) -> bool:
+def _should_round_to_nearest(sample: SampledContraction) -> bool:
     # An f32 output may be truncated, since a tensor core truncates its f32 sums.
     return sample.fmt is not F32 and sample.reference.rounding.is_nearest
 
 
-def half_a_ulp_smaller(sample: ContractionOutput) -> Array:
+def half_a_ulp_smaller(sample: SampledContraction) -> Array:
     """The reference, moved toward zero by the mean error of truncation."""
     moved: Array = sample.exact - np.sign(sample.exact) * spacing(sample.exact, sample.fmt) / 2
     return moved
@@ -125,7 +125,7 @@ def _with_truncated_weights(fmt: Format, queries: QueryBlock) -> Array:
     return output / totals(weights)
 
 
-def _predict_mean(sample: ContractionOutput, values: Array, message: str) -> Prediction:
+def _predict_mean(sample: SampledContraction, values: Array, message: str) -> Prediction:
     """Predicts that the results scatter around these values, within their error bound."""
     prediction = predict_range(is_within_bound(sample, values), sample.differs, message)
     return replace(prediction, is_on_average=True)

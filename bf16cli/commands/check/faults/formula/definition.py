@@ -7,9 +7,7 @@ import numpy as np
 
 from bf16cli.commands.check.faults.fit import fit
 from bf16cli.commands.check.faults.formula.replay import FormulaObservation, replay
-from bf16cli.commands.check.faults.prediction import (
-    Prediction,
-)
+from bf16cli.commands.check.faults.prediction import Prediction
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
 from bf16cli.ops.expression import apply, literal, name, substitute

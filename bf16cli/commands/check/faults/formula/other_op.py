@@ -72,7 +72,7 @@ def _in_place_of_the_op(observed: Observation[FormulaSample]) -> Iterator[Predic
 
 
 def _nodes_like(node: Node) -> Iterator[tuple[str, Node]]:
-    """The same for one operation inside a formula."""
+    """The ops that are often confused with one operation of a formula, each on its operands."""
     op = catalogue.find(node.function, len(node.args)) if node.args else None
     if op is None:
         return

@@ -20,7 +20,10 @@ def replay(observed: FormulaObservation, evaluation: Evaluation, message: str) -
 def replay_closely(
     observed: FormulaObservation, evaluation: Evaluation, message: str
 ) -> Prediction:
-    """For a fault that resembles others. To remove most of the error is then not enough to fit."""
+    """As `replay`, but an element fits only if it is within about an epsilon of the prediction.
+
+    That is for a fault that resembles others, each of which would remove most of the error too.
+    """
     sample, values = observed.sample, observed.reference_sample.run(evaluation)
     prediction = predict_values(sample, values, message)
     tolerance = max(sample.fmt.epsilon, thresholds.MIN_CLOSE_TOLERANCE)
