@@ -88,6 +88,7 @@ class NoisyRun(ShadowOnlyRun):
         super().__init__(wide_dtype)
         self._model, self._noise = model, noise
         self._origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
+        # That of the op that `apply` has just run, until `made` is told its results.
         self._of_results = _Origin(None)
         # That of the last result of the forward pass.
         self._dtype_of_loss: Any = None
@@ -180,7 +181,11 @@ class NoisyRun(ShadowOnlyRun):
         origins: list[_Origin],
         growth: float,
     ) -> Tensor:
-        """Errors in the operands give an op's results errors in proportion to its terms."""
+        """Errors in the operands give an op's results errors in proportion to its terms.
+
+        So the operands of sums, and of ops that take several steps, are rounded afresh. Those of a
+        single arithmetic step keep the errors that they came with.
+        """
         name, is_f32 = step.name, dtype is torch.float32
         if origin.dtype is None and not any(other.dtype for other in origins):
             return shadow

@@ -93,6 +93,8 @@ class ShadowOnlyRun(Run):
             return widened(tensor, self.wide_dtype)
         if shadow := self._store.find(tensor):
             return shadow.values
+        # Its whole storage gets a shadow, which all its views share. A part that is only read is
+        # widened by itself, since the storage may be far larger.
         length = tensor.untyped_storage().nbytes() // tensor.itemsize
         if not is_written and tensor.numel() < length:
             return widened(tensor, self.wide_dtype)
@@ -102,6 +104,7 @@ class ShadowOnlyRun(Run):
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = traits(op)
+        # unsafe_view is a view, though its schema does not say so.
         if kind.makes_no_values or kind.name == "unsafe_view":
             returned = op(*args, **kwargs)
             # Unwritten memory must not differ from one run to the next.
@@ -150,6 +153,7 @@ class ShadowOnlyRun(Run):
 
         wide_args, wide_kwargs = mapped(wide, (args, kwargs))
         written = [target for target in targets if has_floats(target)]
+        # batch_norm writes to its running statistics, whose dtype is not that of its result.
         dtype = (
             written[0].dtype
             if written and "batch_norm" not in traits(op).name

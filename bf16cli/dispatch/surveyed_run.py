@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from bf16cli.dispatch import op_kinds
 from bf16cli.dispatch.op_call import traits
-from bf16cli.dispatch.private import newest_node_number, running_node_number
+from bf16cli.dispatch.private import argument_names, newest_node_number, running_node_number
 from bf16cli.dispatch.shadow_only_run import ShadowOnlyRun, WideOp, has_floats
 from bf16cli.dispatch.source import source_line
 from bf16cli.dispatch.values import as_real, is_float8, mapped, tensors_in
@@ -52,6 +52,14 @@ class OpRecord:
     line: int | None
 
 
+@fast_dataclass
+class Choice:
+    """What an op such as topk chose from along the last axis, and its indexes. Both are rows."""
+
+    values: Tensor
+    indexes: Tensor
+
+
 class StayInPyTorch(TorchFunctionMode):  # type: ignore[misc]
     """Raises LeavesPyTorchError where that happens."""
 
@@ -68,18 +76,30 @@ def _described(value: Any) -> Any:
     )
 
 
+def _choices_of(step: WideOp, returned: Any) -> list[Choice]:
+    arguments = dict(zip(argument_names(step.op), step.args, strict=False)) | step.kwargs
+    values = step.args[0]
+    axis = arguments.get("dim", -1 if step.name in ("topk", "sort") or values.ndim == 1 else None)
+    if axis not in (-1, values.ndim - 1) or not values.numel() or not values.ndim:
+        return []
+    rows = values.detach().reshape(-1, values.shape[-1]).to("cpu", copy=True)
+    indexes = (tensor for tensor in tensors_in(returned) if not has_floats(tensor))
+    return [Choice(rows, each.reshape(len(rows), -1).to("cpu", copy=True)) for each in indexes]
+
+
 class SurveyedRun(ShadowOnlyRun):
     def __init__(self) -> None:
         super().__init__()
         self.ops: list[OpRecord] = []
         # Whether a small change of some value can change a result by much, as a flip of topk does.
         self.has_jumps = False
+        self.choices: list[Choice] = []
         # The largest magnitude in the result of a matmul.
         self.largest_product = 0.0
         self._line_of_node: dict[int, tuple[str | None, int | None]] = {}
 
     def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._line()
+        self._line()  # A view has a backward op too, which needs its line.
         self.has_jumps |= op is torch.ops.aten.view.dtype
         return op(*args, **kwargs)
 
@@ -92,17 +112,20 @@ class SurveyedRun(ShadowOnlyRun):
         return line
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # rrelu is listed as random, but draws nothing outside training.
         if traits(op).is_draw and traits(op).name != "rrelu_with_noise":
             raise RandomDrawError(traits(op).name)
         return super().compute(op, args, kwargs)
 
     def apply(self, step: WideOp) -> Any:
         returned = step.run()
-        gives_steps = any(not has_floats(t) or is_float8(t) for t in tensors_in(returned))
+        is_discrete = any(not has_floats(t) or is_float8(t) for t in tensors_in(returned))
         is_to_fp8 = step.dtype.is_floating_point and step.dtype.itemsize == 1 and bool(step.written)
         if step.operands and not self.has_jumps:
             jumps = op_kinds.jumps(step) or op_kinds.is_steep(step)
-            self.has_jumps = gives_steps or is_to_fp8 or jumps
+            self.has_jumps = is_discrete or is_to_fp8 or jumps
+        if step.name in op_kinds.PICKING and step.operands:
+            self.choices += _choices_of(step, returned)
         if step.name in op_kinds.MATMULS and step.operands and as_real(returned).numel():
             ends = torch.aminmax(as_real(returned))
             self.largest_product = max(self.largest_product, -float(ends.min), float(ends.max))

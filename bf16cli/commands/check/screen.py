@@ -28,7 +28,7 @@ def show_check(screen: Screen, report: CheckRecord) -> None:
 
 
 def check_title(subject: Subject) -> str:
-    return f"check {op_name(subject)}" if subject.input_names else "compare"
+    return "compare" if subject.op == "compare" else f"check {op_name(subject)}"
 
 
 def show_judgement(

@@ -54,7 +54,7 @@ def match(
     tested, trusted = Callee(kernel, "kernel"), Callee(reference, "reference")
     with open_session(settings) as session:
         named = dict(zip(trusted.input_names(len(inputs)), inputs, strict=True))
-        expectation = Expectation(trusted, named, settings.allow)
+        expectation = Expectation(trusted, named, settings)
         expectation.refuse_rounding_errors()
         if settings.sweep:
             record = sweep(tested, expectation, session, free_lengths)

@@ -53,7 +53,8 @@ def _search_for(
 ) -> Search:
     """Nothing says whether a kernel's backward pass shares a fault of its forward pass.
 
-    So the failing outputs are fitted alone, unless they are too few to tell one fault from another.
+    So the failing outputs are fitted alone, unless they are too few to tell one fault from another,
+    as a loss is. Its gradients are then fitted, and it only rules alterations out.
     """
 
     def forward(results: Sequence[Errors]) -> list[Errors]:

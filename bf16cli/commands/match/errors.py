@@ -152,6 +152,7 @@ class Errors:
     def failure(self, errors: Tensor | None = None, margin: float = 1) -> Failure | None:
         """The first test that these errors fail, if the noise is taken `margin` times."""
         errors = self.errors if errors is None else errors
+        # The second half of an ULP is for a kernel that rounds twice, first to its own grid.
         is_far = self.excess(errors).sub_(self.half_ulp) > self.usual_bound * margin
         if is_far.any():
             return Failure(Reason.DISTANCE, is_far)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.callee import Callee
 from bf16cli.commands.match.calling import call
+from bf16cli.commands.match.options import MatchSettings
 from bf16cli.commands.match.results import Key, Results, Role, name_of
 from bf16cli.dispatch.noise_source import NoiseSource
 from bf16cli.dispatch.noisy_run import NoisyRun, RoundingModel
@@ -65,6 +66,18 @@ def _python_random_state() -> Any:
     return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
+def _usual_model(settings: MatchSettings, narrow: Any) -> RoundingModel:
+    """Under `strict`, what is allowed is all that a kernel may lose."""
+    allowed = settings.allow
+    return RoundingModel(
+        thresholds.USUAL_F32_GAIN,
+        rounds_steps=not (settings.strict and allowed),
+        format_after_fp8=narrow,
+        has_tf32=Id.TF32_INPUTS in allowed,
+        accumulator=next((d for cause, d in _ACCUMULATORS.items() if cause in allowed), None),
+    )
+
+
 class _Entered:
     """Enters several contexts, as often as it is itself entered."""
 
@@ -83,17 +96,38 @@ class Expectation:
     """Noisy runs are made only when they are asked for, and each only once."""
 
     def __init__(
-        self, reference: Callee, inputs: Mapping[str, Any], allowed: frozenset[str] = frozenset()
+        self, reference: Callee, inputs: Mapping[str, Any], settings: MatchSettings | None = None
     ) -> None:
+        """Makes the exact run. It raises InputError for a reference that cannot be followed."""
         self.reference, self.inputs = reference, inputs
         tensors = [t for _, t in (*tensors_within(dict(inputs), ""), *reference.held())]
         self._kind = next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
         # Apple's GPUs have no f64.
         self._device = torch.device("cpu") if self._kind == "mps" else None
         self._snapshot = Snapshot(reference.function, [])
+
         survey = SurveyedRun()
+        # The results in the dtypes that the reference gives, in f64, and rounded from that to f32.
         self.first, self.exact = self._exact_run(survey)
-        self.ops, self.has_jumps = survey.ops, survey.has_jumps
+        self.exact32 = {key: values.float() for key, values in self.exact.items()}
+        self._learn_from(survey, {t.dtype for t in (*tensors, *self.first.tensors.values())})
+
+        self._usual_model = _usual_model(settings or MatchSettings(), self.narrow)
+        self._wide_dtype = torch.float32
+        # The largest error of f32 arithmetic, and of the loud runs that look for jumps, so far.
+        self.f32_error: ByResult = {}
+        self.loud_error: ByResult = {}
+        self.f32_runs = self.loud_runs = 0
+        # The errors of the runs whose steps are rounded. In bf16, 16 take as much memory as 4
+        # moments in f64 would, and any statistic can be calibrated on them afterwards.
+        self.samples: list[ByResult] = []
+        # The errors of the indexes in each run of f32 arithmetic, and in each run of any kind.
+        self.f32_picks: list[ByResult] = []
+        self.picks: list[ByResult] = []
+
+    def _learn_from(self, survey: SurveyedRun, dtypes: set[Any]) -> None:
+        """What the reference's ops, and the dtypes of its inputs and results, say of a kernel."""
+        self.ops, self.has_jumps, self.choices = survey.ops, survey.has_jumps, survey.choices
         # Whether there is no op that a kernel would approximate, or reach by another route.
         self.is_plain_arithmetic = all(op.is_exact or op.name in ARITHMETIC for op in self.ops)
         names = {op.name for op in self.ops}
@@ -104,31 +138,11 @@ class Expectation:
             if names & PICKING and values.dtype in _INDEX_DTYPES
         }
         self.has_ranking = bool(names & {"topk", "sort"})
-        self.exact32 = {key: values.float() for key, values in self.exact.items()}
-        dtypes = {t.dtype for t in (*tensors, *self.first.tensors.values())}
         is_f16 = torch.float16 in dtypes and torch.bfloat16 not in dtypes
         # The 16-bit format that a kernel would use.
         self.narrow = torch.float16 if is_f16 else torch.bfloat16
         # Whether no kernel that stores its matmuls in that format could compute this.
         self.overflows_f16 = is_f16 and survey.largest_product > torch.finfo(torch.float16).max
-        self._narrow_model = RoundingModel(
-            thresholds.USUAL_F32_GAIN,
-            rounds_steps=True,
-            format_after_fp8=self.narrow,
-            has_tf32=Id.TF32_INPUTS in allowed,
-            accumulator=next((d for cause, d in _ACCUMULATORS.items() if cause in allowed), None),
-        )
-        self._wide_dtype = torch.float32
-        # The largest error of f32 arithmetic, and of the loud runs that look for jumps, so far.
-        self.f32_error: ByResult = {}
-        self.loud_error: ByResult = {}
-        self.f32_runs = self.loud_runs = 0
-        # The errors of the runs whose steps are rounded. In bf16, 16 take as much memory as 4
-        # moments in f64 would, and any statistic can be calibrated on them afterwards.
-        self.samples: list[ByResult] = []
-        # The errors of the indexes in each run of f32 arithmetic, and in each run of any kind.
-        self.f32_choices: list[ByResult] = []
-        self.choices: list[ByResult] = []
 
     def refuse_rounding_errors(self) -> None:
         """Raises InputError for a result that only the reference's own casts make."""
@@ -226,8 +240,8 @@ class Expectation:
         except Exception:  # The reference may raise anything on values that are a little off.
             return {}
         chosen = {key: errors[key].clone() for key in self.indexes}
-        self.choices.append(chosen)
-        self.f32_choices += [] if model.rounds_steps else [chosen]
+        self.picks.append(chosen)
+        self.f32_picks += [] if model is self._usual_model else [chosen]
         if all(error.sum().isfinite() for error in errors.values()):
             return errors
         if self._wide_dtype is torch.float32:
@@ -245,14 +259,14 @@ class Expectation:
 
     def draw_samples(self, count: int) -> None:
         for number in range(len(self.samples), count):
-            errors = self._noise(self._narrow_model, 1000 + number, 1, is_shared=number % 2 == 1)
+            errors = self._noise(self._usual_model, 1000 + number, 1, is_shared=number % 2 == 1)
             self.samples.append({key: error.bfloat16() for key, error in errors.items()})
 
     def draw_loud_runs(self, count: int) -> None:
         """Larger errors than any kernel's find the choices that can flip, however rarely."""
         for number in range(self.loud_runs, count):
             gain = thresholds.LOUD_GAIN * (-1 if number % 2 else 1)
-            errors = self._noise(self._narrow_model, 2000 + number // 2, gain, is_shared=False)
+            errors = self._noise(self._usual_model, 2000 + number // 2, gain, is_shared=False)
             _keep_largest(self.loud_error, errors)
             self.loud_runs += 1
 

@@ -1,6 +1,7 @@
 """The errors of a result that holds indexes. A near index is no better than a far one."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,39 +11,69 @@ from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.errors import Errors
 from bf16cli.commands.match.expectation import ByResult
 from bf16cli.commands.match.groups import Failure
+from bf16cli.dispatch.surveyed_run import Choice
 
 
 class IndexErrors(Errors):
     """An index is right if some noisy run chose it too."""
 
     def beyond_f32(self, errors: Tensor | None = None) -> Tensor:
-        return self._is_wrong(errors, self.expectation.f32_choices)
+        return self._is_wrong(errors, self.expectation.f32_picks)
 
     def is_far_beyond_f32(self) -> bool:
         return False  # Each run may break a tie in a new way.
 
     def failure(self, errors: Tensor | None = None, margin: float = 1) -> Failure | None:
-        is_wrong = self._is_wrong(errors, self.expectation.choices)
+        is_wrong = self._is_wrong(errors, self.expectation.picks)
         return Failure(Reason.DISTANCE, is_wrong) if is_wrong.any() else None
 
     def passing_error(self, is_rounded: bool) -> float:
-        """The share of the indexes that could be any."""
-        runs = self.expectation.choices if is_rounded else self.expectation.f32_choices
-        return float(_is_open(self._chosen(runs)).float().mean())
+        """It is 1 if some index could be any."""
+        runs = self.expectation.picks if is_rounded else self.expectation.f32_picks
+        return float(self._choice is None and _has_many_ties(self._chosen(runs)).any())
+
+    @cached_property
+    def _choice(self) -> Choice | None:
+        """The op that gave these indexes, or whose first ones they are."""
+        for choice in self.expectation.choices:
+            count, rest = divmod(self.exact.numel(), len(choice.indexes))
+            first = choice.indexes[:, :count].flatten()
+            if count and not rest and first.equal(self.exact.flatten().long()):
+                return choice
+        return None
 
     def _chosen(self, runs: Sequence[ByResult]) -> Tensor:
-        """The exact choices and those of each run, as errors along a new last axis."""
-        return torch.stack([torch.zeros_like(self.errors), *map(self.part_of, runs)], -1)
+        """The exact indexes and those of each run, along a new last axis."""
+        errors = torch.stack([torch.zeros_like(self.errors), *map(self.part_of, runs)], -1)
+        return self.exact[..., None] + errors.long()
 
     def _is_wrong(self, errors: Tensor | None, runs: Sequence[ByResult]) -> Tensor:
-        errors, chosen = self.errors if errors is None else errors, self._chosen(runs)
-        is_wrong = (chosen != errors[..., None]).all(-1) & ~_is_open(chosen)
-        if self.expectation.has_ranking and errors.ndim and not _is_repeat(self.exact).any():
-            is_wrong |= _is_repeat(self.exact + errors.long())
-        return is_wrong
+        got = self.exact + (self.errors if errors is None else errors).long()
+        chosen = self._chosen(runs)
+        is_right = (chosen == got[..., None]).any(-1)
+        if not is_right.all():
+            is_right |= _has_many_ties(chosen) & self._is_as_good(got, chosen)
+        if self.expectation.has_ranking and got.ndim and not _is_repeat(self.exact).any():
+            is_right &= ~_is_repeat(got)
+        return ~is_right
+
+    def _is_as_good(self, got: Tensor, chosen: Tensor) -> Tensor | bool:
+        """Whether each index points at a value like those that the runs chose, if that is known."""
+        if self._choice is None:
+            return True
+        rows = self._choice.values
+
+        def values_at(indexes: Tensor) -> Tensor:
+            within = indexes.reshape(len(rows), -1).clamp(0, rows.shape[1] - 1)
+            return rows.gather(1, within).view(indexes.shape)
+
+        # The runs show only part of the range, so half as much again is granted on each side.
+        low, high = values_at(chosen).aminmax(dim=-1)
+        value, slack = values_at(got), ((high - low) / 2).nan_to_num(0, 0, 0)
+        return (got >= 0) & (got < rows.shape[1]) & (value >= low - slack) & (value <= high + slack)
 
 
-def _is_open(chosen: Tensor) -> Tensor:
+def _has_many_ties(chosen: Tensor) -> Tensor:
     """Where so many candidates tie that the runs cannot have shown them all."""
     return (~_is_repeat(chosen)).sum(-1) > thresholds.MAX_TIED_CHOICES
 

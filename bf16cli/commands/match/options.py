@@ -10,11 +10,8 @@ from bf16cli.options.keywords import About, Data, Top
 from bf16cli.options.settings import Settings
 from bf16cli.report.ids import Id
 
-# The first three widen the noise. The others are within it already, and are taken as `check` does.
-MATCH_ALLOWS = (
-    *(Id.TF32_INPUTS, Id.BF16_ACCUMULATOR, Id.F16_ACCUMULATOR),
-    *(Id.SCORES_ROUNDED, Id.SHORT_ACCUMULATOR),
-)
+# Each widens the noise. The other behaviours that `check` can allow are within it already.
+MATCH_ALLOWS = (Id.TF32_INPUTS, Id.BF16_ACCUMULATOR, Id.F16_ACCUMULATOR)
 
 
 class MatchKeywords(TypedDict, total=False):
@@ -33,6 +30,11 @@ class MatchSettings(Settings):
     allow: frozenset[str] = frozenset()
     sweep: bool = False
     vary_sizes: int | Sequence[int] = ()
+
+    @property
+    def fails_usual(self) -> bool:
+        """With `allow`, `strict` narrows the noise instead."""
+        return self.strict and not self.allow
 
     def free_lengths(self) -> tuple[int, ...]:
         """Those of `vary_sizes`. It raises InputError for any that are of no use."""

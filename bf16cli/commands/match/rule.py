@@ -49,6 +49,7 @@ def beyond_f32(expectation: Expectation, results: Sequence[Errors]) -> list[Erro
     """The results that are not the rounding of a value which f32 arithmetic could give."""
     while True:
         results = [result for result in results if result.beyond_f32().any()]
+        # A tie among several indexes needs as many runs as a rare jump does.
         has_ties = any(result.key in expectation.indexes for result in results)
         most = thresholds.MAX_LOUD_RUNS if has_ties else thresholds.F32_RUNS
         if not results or expectation.f32_runs >= most:

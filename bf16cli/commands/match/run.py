@@ -13,7 +13,7 @@ from bf16cli.commands.match.options import MatchSettings
 from bf16cli.commands.match.outputs import output_record
 from bf16cli.commands.match.pairing import paired
 from bf16cli.commands.match.record import LineCause, MatchRecord, OutputRecord
-from bf16cli.commands.match.results import Results, name_of
+from bf16cli.commands.match.results import Results
 from bf16cli.errors import InputError
 from bf16cli.report.ids import Id
 from bf16cli.session import Session
@@ -44,7 +44,7 @@ def judge_results(
     if not pairs:
         raise InputError("There is nothing to judge: neither side returns a tensor or changes one.")
     results = [pair for pair in pairs if isinstance(pair, Errors)]
-    decision = rule.decide(expectation, results, session.settings.strict)
+    decision = rule.decide(expectation, results, session.settings.fails_usual)
     outputs = [
         output_record(pair, pair in decision.rounded, decision.failures.get(pair.key), session)
         if isinstance(pair, Errors)
@@ -60,7 +60,7 @@ def judge_results(
     return MatchRecord(
         verdict=verdict,
         outputs=outputs,
-        cause=_cause(expectation, got, results, outputs) if verdict == "fail" else None,
+        cause=_cause(expectation, got, pairs, outputs) if verdict == "fail" else None,
         findings=found,
         kernel=kernel.name,
         reference=expectation.reference.name,
@@ -70,7 +70,7 @@ def judge_results(
 def _cause(
     expectation: Expectation,
     got: Results,
-    results: Sequence[Errors],
+    pairs: Sequence[Errors | OutputRecord],
     outputs: Sequence[OutputRecord],
 ) -> LineCause | None:
     """Of the first result that fails. The later ones often fail only because of it."""
@@ -85,7 +85,8 @@ def _cause(
         cause = LineCause(Id(known.id), None, None, _MESSAGES.get(known.id, known.message))
         if cause.id not in _VAGUE:
             return cause
-    names = {output.name for output in outputs if output.verdict == "fail"}
-    failing = [result for result in results if name_of(result.key) in names]
-    passing = [result for result in results if result not in failing]
+    fails = {
+        p: o.verdict == "fail" for p, o in zip(pairs, outputs, strict=True) if isinstance(p, Errors)
+    }
+    failing, passing = [r for r in fails if fails[r]], [r for r in fails if not fails[r]]
     return line_cause(expectation, failing, passing) or cause

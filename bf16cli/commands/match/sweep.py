@@ -45,19 +45,19 @@ class _Sweeper:
 
     def _expectation(self, inputs: Mapping[str, Any]) -> Expectation:
         try:
-            expectation = Expectation(self.given.reference, inputs, self.session.settings.allow)
+            expectation = Expectation(self.given.reference, inputs, self.session.settings)
         except Exception:  # The reference's own code may raise anything.
             raise _Unusable("the reference refuses it") from None
         if _count_not_finite(expectation) > _count_not_finite(self.given):
             raise _Unusable("the exact results are not finite in their dtype")
         return expectation
 
-    def _fails(self, expectation: Expectation, got: Results) -> bool:
+    def _fails(self, expectation: Expectation, got: Results, is_strict: bool = False) -> bool:
         """Among so many trials some would fail by chance, so only a clear failure counts."""
         pairs = paired(expectation, got)
         results = [pair for pair in pairs if isinstance(pair, Errors)]
         rounded = rule.beyond_f32(expectation, results)
-        if len(results) < len(pairs):
+        if len(results) < len(pairs) or (rounded and is_strict):
             return True
         return bool(rounded and rule.beyond_noise(expectation, rounded, thresholds.SWEEP_MARGIN))
 
@@ -72,7 +72,7 @@ class _Sweeper:
                 raise _Unusable(f"the kernel refuses it with {type(error).__name__}") from None
             error.add_note(f"The sweep's inputs: {variation.words}.")
             raise
-        if not self._fails(expectation, got):
+        if not self._fails(expectation, got, self.session.settings.fails_usual):
             return None
         if expectation.overflows_f16:
             raise _Unusable("a matmul of the reference is beyond the range of f16")

@@ -65,8 +65,8 @@ MAX_LOUD_RUNS: int = 32
 TIMES_THE_LOUD_ERROR: float = 1.25
 # A loud error of over this many deviations is a flip. Plain noise reaches 5 times LOUD_GAIN.
 JUMP_RATIO: float = 20
-# An index may be any if the runs chose more than this many. With up to 5 equal candidates, 32 runs
-# miss a given one under once in 1,000.
+# An index need not be one that a run chose if they chose more than this many. With up to 5 equal
+# candidates, 32 runs miss a given one under once in 1,000.
 MAX_TIED_CHOICES: int = 5
 
 # --- Errors within the noise that follow a pattern ---

@@ -178,6 +178,35 @@ def test_an_index_must_be_one_of_those_that_tie_and_may_not_repeat():
     assert passing == [True, True, False, False]
 
 
+def test_among_many_ties_an_index_must_point_at_one_of_them():
+    x = normal(4, 128)
+    x[0, :64] = 9
+
+    def kernel(index, x):
+        return torch.cat([torch.tensor([index]), x[1:].argmax(-1)])
+
+    reports = [match(partial(kernel, i), lambda x: x.argmax(-1), x) for i in (63, 64, -5, 999)]
+    assert [report.passed for report in reports] == [True, False, False, False]
+    unknown = match(lambda x: kernel(64, x) + 1, lambda x: x.argmax(-1) + 1, x)
+    assert ids(unknown) == ["weak-test"]
+
+
+def test_strict_holds_in_the_sweep_and_beside_allow():
+    def kernel(x):
+        return fused(swish)(x) if x.is_contiguous() else swish(x)
+
+    x = normal(16, 32)
+    assert match(kernel, swish, x, sweep=True).passed
+    assert match(kernel, swish, x, sweep=True, strict=True).variation
+    assert not match(swish, swish, x, strict=True, allow="tf32-inputs").passed
+
+    def in_tf32(a):
+        return a.half().float() @ a.half().float().T
+
+    a = normal(16, 32, dtype=torch.float32)
+    assert match(in_tf32, lambda a: a @ a.T, a, strict=True, allow="tf32-inputs").verdict == "usual"
+
+
 def test_a_tie_in_minimum_does_not_excuse_a_wrong_gradient():
     def reference(x):
         return torch.minimum(x * 1.1, x.clamp(-9, 9) * 1.1)

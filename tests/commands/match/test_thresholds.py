@@ -269,7 +269,7 @@ def is_as_good(cost, squares, before=0):
 
 def passes_any_index(ties):
     x = (torch.arange(8) < ties).to(BF16)[None]
-    return match(lambda x: x.argmin(-1), lambda x: x.argmax(-1), x).passed
+    return match(lambda x: x.argmin(-1) + 1, lambda x: x.argmax(-1) + 1, x).passed
 
 
 SPREAD, BIAS, DISTANCE = "spread", "bias", "distance"

@@ -56,8 +56,10 @@ class Site:
     op: OpRecord
     numbers: list[int]
 
-    def altered(self, cause: Id, change: Change, what: str, rank: int = 0) -> Alteration:
-        """`what` may hold {op} for the op's name. It has a size if it holds {size} or {factor}."""
+    def altered(
+        self, cause: Id, change: Change, what: str, rank: int = 0, has_size: bool = False
+    ) -> Alteration:
+        """`what` may hold {op} for the op's name, and {size} or {factor}."""
         op = self.op
         name = f"{op.name} in the backward pass" if op.is_backward else op.name
 
@@ -65,7 +67,6 @@ class Site:
             factor = "0" if is_removal(size) else changed_by(1, size)
             return what.format(op=name, size=brief(size, 3), factor=factor)
 
-        has_size = "{size}" in what or "{factor}" in what
         line = op.file, op.line
         return Alteration(
             cause, line, self.numbers, change, describe, op.is_backward, has_size, rank

@@ -77,16 +77,18 @@ def factors(ops: Sequence[OpRecord]) -> Iterator[Alteration]:
         for index in range(0 if only_moves else len(op.result_shapes)):
             change = of_result(lambda result, size: result * (1 + size), index)
             what = "the result of {op} were multiplied by {factor}"
-            yield site.altered(Id.SCALE_FACTOR, change, what, rank=2)
+            yield site.altered(Id.SCALE_FACTOR, change, what, rank=2, has_size=True)
         if op.is_backward:
             continue
         if op.name in ("add", "sub", "to_copy") and op.result_shapes:
             target = "what is cast" if op.name == "to_copy" else "the result of {op}"
             change = of_result(lambda result, size: result + size)
-            yield site.altered(Id.WRONG_PARAMETER, change, "{size} were added to " + target, rank=3)
+            yield site.altered(
+                Id.WRONG_PARAMETER, change, "{size} were added to " + target, rank=3, has_size=True
+            )
         if op.name in _EXPONENTIALS:
             what = "the argument of {op} were multiplied by {factor}"
-            yield site.altered(Id.SCALE_FACTOR, _with_scaled_argument, what, rank=3)
+            yield site.altered(Id.SCALE_FACTOR, _with_scaled_argument, what, rank=3, has_size=True)
 
 
 def _with_scaled_argument(step: WideOp, size: float) -> Any:
