@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bf16cli.commands.scalar.api import decode, encode, limits, round
     from bf16cli.commands.scan.api import ScanReport, ScanReports, cast, scan
     from bf16cli.commands.trace.api import TraceReport, WatchedRun, keep_f32, trace, watch
+    from bf16cli.commands.trace.quantising.report import QuantisedReport, QuantisedReports
     from bf16cli.errors import InputError
     from bf16cli.report.base import Report
 
@@ -34,6 +35,7 @@ _HOMES = {
     "report.base": ("Report",),
     "commands.scalar.api": ("decode", "encode", "limits", "round"),
     "commands.trace.api": ("TraceReport", "WatchedRun", "keep_f32", "trace", "watch"),
+    "commands.trace.quantising.report": ("QuantisedReport", "QuantisedReports"),
     "errors": ("InputError",),
 }
 __all__ = [
@@ -44,6 +46,8 @@ __all__ = [
     "MatchReport",
     "OpReport",
     "OpReports",
+    "QuantisedReport",
+    "QuantisedReports",
     "Report",
     "ScanReport",
     "ScanReports",

@@ -23,6 +23,7 @@ SCRIPT_METAVAR = "SCRIPT [ARGS]..."
 # A command's help lists the options that it shares with others after its own.
 _SECTIONS = {
     "Matmul and attention": ContractionKeywords.__annotations__,
+    "Quantising": ("skip", "activations", "keep"),
     "Report": ReportKeywords.__annotations__,
     "Rounding": RoundingKeywords.__annotations__,
     "Reading": ReadingKeywords.__annotations__,
@@ -90,7 +91,7 @@ class OperandCommand(TyperCommand):
                 flags.append(word)
             elif (value := next(words, None)) is None:
                 raise InputError(f"{word} needs a value.")
-            elif word == "--allow" and word in flags:
+            elif word in ("--allow", "--skip") and word in flags:
                 flags[flags.index(word) + 1] += f",{value}"
             else:
                 flags += [word, value]

@@ -22,12 +22,14 @@ def trace(
     It runs the script unchanged, and watches each model call and each step of training for NaN and
     inf. It compares a spread of them with f32, with their losses, gradients and updates, and
     explains the worst. It exits with 1 for a NaN, an inf or an exception that f32 does not have.
-    Options go before the script.
+    With scaled or integer formats, it says what quantising the weights does to the output, and
+    which layers to keep wide. Options go before the script.
 
     Examples:
       bf16 trace infer.py --prompt 'Hello'
       bf16 trace --verify train.py
       bf16 trace --dtype f16 --plot shares.png infer.py
+      bf16 trace --dtype fp8_row,nvfp4,int4_g32 infer.py
       bf16 trace --max-error kl=1e-3 --json generate.py
     """
     from bf16cli.commands.trace.whole_script import trace_script

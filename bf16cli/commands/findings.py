@@ -32,6 +32,7 @@ from bf16cli.commands.op.findings import digits, formulas, losses, ranges, sums,
 from bf16cli.commands.scan import findings as scan_findings
 from bf16cli.commands.trace import findings as trace_findings
 from bf16cli.commands.trace.attribution import causes
+from bf16cli.commands.trace.quantising import findings as quantising
 from bf16cli.commands.trace.watching import accumulation, not_finite, outcome, stalls
 from bf16cli.reference import tensor
 from bf16cli.reference.formula.computation import FormulaComputation
@@ -274,6 +275,9 @@ USES: dict[Id, list[Use]] = {
             [trace_findings.fails_in_format],
         )
     ],
+    Id.FEW_ROWS: [
+        Use(TRACE, "A quantised model's KL or shares rest on few rows.", [quantising.few_rows])
+    ],
     Id.FLATTERED: [
         Use(
             SCAN_CONVERT,
@@ -426,6 +430,13 @@ USES: dict[Id, list[Use]] = {
     Id.NONFINITE_INPUT: [
         Use(SCAN_CONVERT, "The input already holds NaN or inf.", [scan_findings.nonfinite_input])
     ],
+    Id.NOT_CAST: [
+        Use(
+            TRACE,
+            "Some weights, or some layers' inputs, were not quantised.",
+            [quantising.uncast_weights, quantising.uncast_inputs],
+        )
+    ],
     Id.NOT_EXAMINED: [
         Use(
             TRACE,
@@ -434,6 +445,7 @@ USES: dict[Id, list[Use]] = {
                 trace_findings.unreadable_outputs,
                 trace_findings.unrestorable_state,
                 outcome.not_examined,
+                quantising.other_models,
             ],
         ),
         Use(
@@ -451,6 +463,7 @@ USES: dict[Id, list[Use]] = {
                 trace_findings.not_finite_in_both,
                 not_finite.Origin.at,
                 not_finite.find_origin,
+                quantising.not_finite,
             ],
         )
     ],
@@ -775,7 +788,13 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "The shares do not account for the error, or could not be computed.",
-            [trace_findings.unexplained, trace_findings.not_shared_out, trace_findings.other_draws],
+            [
+                trace_findings.unexplained,
+                trace_findings.not_shared_out,
+                trace_findings.other_draws,
+                quantising.no_gradient,
+                quantising.rough_shares,
+            ],
         ),
     ],
     Id.UNQUANTISED_DIFFERS: [

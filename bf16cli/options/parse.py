@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.fast_dataclass import fast_dataclass
@@ -75,7 +75,7 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
     if isinstance(found, ScaledFormat):
         problem = (
             f"{found.name} is {found.element.name} with a scale for each block, which only encode,"
-            " scan, convert and op take."
+            " scan, convert, op and trace take."
         )
     elif Q8_0 in allowed and re.match(r"u?int\d", name.lower()):
         raise InputError(
@@ -88,7 +88,7 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
         if meant:
             raise InputError(f"{name} is several formats. Choose from {', '.join(meant)}.")
     elif "," in name:
-        problem = "Only scan, op and limits take several formats."
+        problem = "Only scan, op, trace and limits take several formats."
     elif re.fullmatch(r"e\d+m\d+", name) and TF32 in allowed:
         problem = f"{name} will not do: an eXmY has 2 to 8 exponent bits and 0 to 23 fraction bits."
     raise InputError(f"{problem} Choose from {format_names(allowed)}.")
@@ -162,7 +162,7 @@ def _parsed(name: str, value: Any, kind: Any, about: About) -> Any:
         if not isinstance(value, str | os.PathLike):
             raise InputError(f"`{name}` needs a path, not {type(value).__name__}.")
         return os.fspath(value)
-    choices = (False, True) if kind is bool else get_args(kind)
+    choices = (False, True) if kind is bool else get_args(kind) * (get_origin(kind) is Literal)
     is_array = bool(getattr(value, "shape", None))
     if choices and (is_array or value not in choices):
         names = ", ".join(map(str, choices))

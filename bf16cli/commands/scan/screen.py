@@ -35,6 +35,10 @@ _COUNTS = (
 )
 # These findings go before the summary, since a small error there would seem to deny them.
 _WARNINGS = (Id.MISSING_SCALE, Id.NONFINITE_INPUT, Id.INTEGERS_COLLIDE, Id.WHOLE_NUMBERS)
+OF_THE_WEIGHTS = (
+    "These are errors of the weights, and do not tell which tensors matter to a model's output."
+    " bf16 trace measures that."
+)
 
 
 def lead_with_warnings(
@@ -203,5 +207,7 @@ def show_scan(screen: Screen, report: ScanRecord, top: int) -> None:
     screen.findings(findings)
     _show_tensors(screen, report, top)
     screen.gap()
+    if report.total.blocks and report.total.tensors > 1 and not report.update:
+        screen.paragraph(OF_THE_WEIGHTS, style=FAINT)
     if report.exponents and isinstance(fmt := find_format(report.dtype), FloatFormat):
         _show_exponents(screen, report.exponents, fmt)

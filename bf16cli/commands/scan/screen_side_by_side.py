@@ -13,7 +13,12 @@ from bf16cli.commands.scan.ranking import (
     worst_in_any_format,
 )
 from bf16cli.commands.scan.record import Effect, ScanRecord, TensorScan
-from bf16cli.commands.scan.screen import error_text, lead_with_warnings, tensor_count
+from bf16cli.commands.scan.screen import (
+    OF_THE_WEIGHTS,
+    error_text,
+    lead_with_warnings,
+    tensor_count,
+)
 from bf16cli.formats.printing import brief, rough
 from bf16cli.report.error_lines import modes
 from bf16cli.report.finding_lines import merged_findings
@@ -157,7 +162,7 @@ def show_scan_side_by_side(screen: Screen, reports: Scans, top: int) -> None:
     screen.findings(findings)
     notes = []
     if total.tensors > 1:
-        notes.append("These errors do not tell which tensors matter to a model's output.")
+        notes.append(OF_THE_WEIGHTS)
     if any(report.total.blocks for report in reports.values()):
         notes.append("Bits include the scales.")
     if any(map(leaves_out_vectors, reports.values())):

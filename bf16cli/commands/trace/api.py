@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, TypeVar, Unpack
 
+from bf16cli.commands.trace.gate import with_gate
 from bf16cli.commands.trace.options import (
     TraceKeywords,
     TraceSettings,
@@ -13,7 +13,15 @@ from bf16cli.commands.trace.options import (
     WatchSettings,
 )
 from bf16cli.commands.trace.plot import trace_figure
-from bf16cli.commands.trace.record import MaxErrorResult, Remedy, TraceRecord
+from bf16cli.commands.trace.quantising.plan import Plan
+from bf16cli.commands.trace.quantising.record import QuantisedRecord
+from bf16cli.commands.trace.quantising.report import (
+    QuantisedReport,
+    QuantisedReports,
+    records_of,
+    report_on_formats,
+)
+from bf16cli.commands.trace.record import Remedy, TraceRecord
 from bf16cli.commands.trace.screen import show_trace
 from bf16cli.commands.trace.watching.outcome import WatchRequest, record_of
 from bf16cli.errors import InputError
@@ -39,12 +47,15 @@ class TraceReport(Report, TraceRecord):
         show_trace(screen, self, self._top)
 
 
+AnyTraceReport = TraceReport | QuantisedReport | QuantisedReports
+
+
 def _need_torch() -> None:
     if find_spec("torch") is None:
         raise InputError("trace needs the torch extra. Install it with: pip install torch")
 
 
-def _check_options(session: Session[TraceSettings]) -> None:
+def check_options(session: Session[TraceSettings]) -> None:
     _need_torch()
     session.plot_destination()
 
@@ -53,15 +64,8 @@ def report_on(
     find: Callable[[_Settings, Reporter], TraceRecord], session: Session[_Settings]
 ) -> TraceReport:
     """Checks the options, has `find` make the trace, and then applies `max_error` and plots."""
-    _check_options(session)
-    record = find(session.settings, session.reporter)
-    if limits := session.settings.max_error:
-        if record.is_complete and not record.has_fault:
-            limits.refuse_unused(error.limit_name for error in record.worst)
-            passed = all(limits.allows(error.limit_name, error.value) for error in record.worst)
-        else:
-            passed = False
-        record = replace(record, gate=MaxErrorResult(limits.given, passed))
+    check_options(session)
+    record = with_gate(find(session.settings, session.reporter), session.settings.max_error)
     session.save_plot(lambda: trace_figure(record))
     return TraceReport.of(record, notes=session.reporter.notes, _top=session.top)
 
@@ -71,13 +75,17 @@ def trace(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[TraceKeywords],
-) -> TraceReport:
+) -> AnyTraceReport:
     """Which line of my PyTorch model is to blame for its error in a narrow format?
 
     It explains the call `model(*args, **kwargs)`; anything but a tuple or a list is one argument.
     An f32 model is traced as if it and its inputs were cast to `dtype`. One that is narrow, or
     under autocast, is traced as it is, unless `dtype` names the other format. The model and the
     random state are left as they were.
+
+    With a scaled or integer format, or a list of them, only the weights of the linear and
+    convolution layers are cast. The report then says what that does to the output, and which layers
+    to keep wide.
     """
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs needs a mapping of names, not {type(kwargs).__name__}.")
@@ -87,23 +95,32 @@ def trace(
         from bf16cli.commands.trace.measurement.traced_call import TracedCall
         from bf16cli.commands.trace.run import explain
 
-        dtype = settings.dtype.name if settings.dtype else None
-        return explain(TracedCall(model, arguments, kwargs or {}), dtype, settings.metric, reporter)
+        call = TracedCall(model, arguments, kwargs or {})
+        return explain(call, settings.narrow_name, settings.metric, reporter)
+
+    def quantise(plan: Plan) -> list[QuantisedRecord]:
+        from bf16cli.commands.trace.quantising.run import quantise_call
+        from bf16cli.commands.trace.quantising.runs import QuantisedCall
+
+        return quantise_call(QuantisedCall(model, arguments, kwargs or {}), plan, session.reporter)
 
     with random_state_kept(), open_session(TraceSettings.parse(options)) as session:
-        return report_on(find, session)
+        if not session.settings.quantises:
+            return report_on(find, session)
+        check_options(session)
+        return report_on_formats(quantise, session)
 
 
 class WatchedRun:
     """What `watch` gives. Its report is there once the `with` block has ended."""
 
     def __init__(self) -> None:
-        self._ending: TraceReport | InputError = InputError(
+        self._ending: AnyTraceReport | InputError = InputError(
             "The report is made when the `with` block ends. Read it after that."
         )
 
     @property
-    def report(self) -> TraceReport:
+    def report(self) -> AnyTraceReport:
         """Raises `InputError` if nothing could be measured."""
         if isinstance(self._ending, InputError):
             raise self._ending
@@ -119,13 +136,26 @@ def watch(**options: Unpack[WatchKeywords]) -> Iterator[WatchedRun]:
     """
     settings, run = WatchSettings.parse(options), WatchedRun()
     with random_state_kept(), open_session(settings) as session:
-        _check_options(session)
+        check_options(session)
+        from bf16cli.commands.trace.quantising.watcher import QuantisingWatcher
         from bf16cli.commands.trace.watching.watcher import Watcher
 
-    watcher, early_end = Watcher(WatchRequest.of(settings)), None
+    watcher, early_end = (
+        (
+            QuantisingWatcher(Plan.of(settings), settings.call)
+            if settings.quantises
+            else Watcher(WatchRequest.of(settings))
+        ),
+        None,
+    )
 
-    def find(settings: WatchSettings, reporter: Reporter) -> TraceRecord:
-        return record_of("The block", watcher.outcome(), early_end, settings.call, reporter)
+    def report(session: Session[WatchSettings]) -> AnyTraceReport:
+        ending = early_end, settings.call, session.reporter
+        if isinstance(watcher, Watcher):
+            return report_on(lambda *_: record_of("The block", watcher.outcome(), *ending), session)
+        return report_on_formats(
+            lambda _: records_of("The block", watcher.outcomes(), *ending), session
+        )
 
     try:
         with watcher.watching():
@@ -136,7 +166,7 @@ def watch(**options: Unpack[WatchKeywords]) -> Iterator[WatchedRun]:
     finally:
         try:
             with random_state_kept(), open_session(settings) as session:
-                run._ending = report_on(find, session)
+                run._ending = report(session)
         except InputError as refusal:
             run._ending = refusal
 

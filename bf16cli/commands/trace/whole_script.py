@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any
 
 from bf16cli.commands.trace import thresholds
-from bf16cli.commands.trace.api import report_on
+from bf16cli.commands.trace.api import check_options, report_on
 from bf16cli.commands.trace.options import ScriptKeywords, ScriptSettings
+from bf16cli.commands.trace.quantising.plan import Plan
+from bf16cli.commands.trace.quantising.record import QuantisedRecord
+from bf16cli.commands.trace.quantising.report import records_of, report_on_formats
 from bf16cli.commands.trace.record import Remedy, RemedyKind, TraceRecord, Verification
-from bf16cli.commands.trace.script.launch import run_script
+from bf16cli.commands.trace.script.launch import Finished, run_script
 from bf16cli.commands.trace.watching.outcome import (
     Losses,
     Outcome,
@@ -25,6 +28,7 @@ from bf16cli.session import open_session
 
 # What is started in the script's process.
 _WATCH = "bf16cli.commands.trace.watching.in_script:watch_script"
+_QUANTISE = "bf16cli.commands.trace.quantising.watcher:watch_script"
 _RERUN = "bf16cli.commands.trace.watching.rerun:rerun_script"
 
 
@@ -35,12 +39,25 @@ def _own_options(arguments: list[str]) -> list[str]:
     return [flag for flag in flags if flag in given]
 
 
+def _run(words: list[str], listener: str, request: Any, reporter: Reporter) -> Finished:
+    finished = run_script(words, listener, request)
+    if flags := ", ".join(_own_options(words[1:])):
+        reporter.note(f"{flags} went to {words[0]}. Options for trace go before the script.")
+    return finished
+
+
+def _quantised(
+    words: list[str], picked: int | None, reporter: Reporter, plan: Plan
+) -> list[QuantisedRecord]:
+    finished = _run(words, _QUANTISE, (plan, picked), reporter)
+    outcomes = [replace(each, missed=finished.missed) for each in finished.outcome or [Outcome()]]
+    return records_of(words[0], outcomes, finished.early_end, picked, reporter)
+
+
 def _record_of(words: list[str], settings: ScriptSettings, reporter: Reporter) -> TraceRecord:
     if settings.verify and settings.call:
         raise InputError("`verify` is about the whole run, so it cannot go with `call`.")
-    finished = run_script(words, _WATCH, WatchRequest.of(settings))
-    if flags := ", ".join(_own_options(words[1:])):
-        reporter.note(f"{flags} went to {words[0]}. Options for trace go before the script.")
+    finished = _run(words, _WATCH, WatchRequest.of(settings), reporter)
     outcome = replace(finished.outcome or Outcome(), missed=finished.missed)
     record = record_of(words[0], outcome, finished.early_end, settings.call, reporter)
     if not settings.verify:
@@ -89,4 +106,8 @@ def start_alike(loss: float | None, in_f32: float | None) -> bool:
 
 def trace_script(*words: str, **options: Any) -> Report:
     with open_session(ScriptSettings.parse(options)) as session:
-        return report_on(partial(_record_of, list(words)), session)
+        if not session.settings.quantises:
+            return report_on(partial(_record_of, list(words)), session)
+        check_options(session)
+        find = partial(_quantised, list(words), session.settings.call, session.reporter)
+        return report_on_formats(find, session)

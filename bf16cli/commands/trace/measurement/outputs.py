@@ -73,12 +73,20 @@ class MeasuredOutput:
 
     def gradient(self, values: Tensor) -> Tensor:
         """The gradient of the error, scaled so that its dot product with a change is a share."""
-        difference = self._unmasked(finite_part(values - self.reference))
-        gradient = difference
         if self.metric == "kl":
-            gradient = finite_part(values.softmax(-1) - self.reference.softmax(-1))
-        gradient = finite_part(gradient / gradient.abs().max())
+            return self._kl_gradient(values)
+        difference = self._unmasked(finite_part(values - self.reference))
+        gradient = finite_part(difference / difference.abs().max())
         return finite_part(gradient / (gradient * difference).sum())
+
+    def _kl_gradient(self, values: Tensor) -> Tensor:
+        """In batches of rows, as logits are large."""
+        gradient, total = values.new_empty(values.shape), 0.0
+        batches = map(_row_batches, (gradient, values, self.reference))
+        for part, got, wanted in zip(*batches, strict=True):
+            part.copy_(finite_part(got.softmax(-1) - wanted.softmax(-1)))
+            total += float((part * finite_part(got - wanted)).sum(dtype=torch.float64))
+        return gradient.div_(total).nan_to_num_(0.0, 0.0, 0.0)
 
     def relative(self, error: float) -> float:
         """The error as a fraction of the output's size, whatever the metric."""

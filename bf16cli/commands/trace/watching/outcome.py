@@ -29,8 +29,7 @@ class WatchRequest:
 
     @classmethod
     def of(cls, settings: WatchSettings) -> "WatchRequest":
-        dtype = settings.dtype.name if settings.dtype else None
-        return cls(settings.call, dtype, settings.metric, settings.max_error)
+        return cls(settings.call, settings.narrow_name, settings.metric, settings.max_error)
 
 
 @fast_dataclass

@@ -48,6 +48,14 @@ def _reason(error: Exception) -> tuple[str, ...]:
     return "It could not be traced.", f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
+def note_refusal(refusals: dict[tuple[str, ...], list[int]], error: Exception, call: int) -> None:
+    """Lists a call that could not be examined under its reason."""
+    lines = _reason(error)
+    if lines not in refusals and len(refusals) >= _MAX_REASONS:
+        lines = _OTHER_REASONS
+    refusals.setdefault(lines, []).append(call)
+
+
 class Watcher:
     """`on_event` is called after each event, with whether it has changed what was found."""
 
@@ -200,10 +208,7 @@ class Watcher:
             self._spread.note_examined(call.model, record.ops if record else 0)
             self._training.is_narrow |= record is not None and record.mode != "cast"
         except Exception as error:
-            lines = _reason(error)
-            if lines not in self._refusals and len(self._refusals) >= _MAX_REASONS:
-                lines = _OTHER_REASONS
-            self._refusals.setdefault(lines, []).append(call.number)
+            note_refusal(self._refusals, error, call.number)
         self._tell(is_news=True)
 
     def _check_output(self, call: PastCall, output: Any, was_examined: bool) -> None:

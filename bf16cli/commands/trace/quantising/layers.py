@@ -1,0 +1,133 @@
+"""Finds the layers of a model whose weights a quantiser would cast."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bf16cli.commands.trace.options import DEFAULT_SKIP
+from bf16cli.commands.trace.quantising.plan import matches
+from bf16cli.commands.trace.quantising.record import Weights
+from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.text import quoted
+
+_WIDE = {torch.float64: "f64", torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+@dataclass(eq=False)
+class Layer:
+    """The weights of a module. Modules that share a weight are one layer."""
+
+    # The first names the layer.
+    modules: dict[str, nn.Module]
+    weights: list[Tensor]
+    # The weights' axis of the outputs. All their other axes make one row of the cast.
+    output_axis: int
+    # Each weight is a stack of matrices, of which `output_axis` is an axis.
+    has_experts: bool
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.modules))
+
+    @property
+    def count(self) -> int:
+        return sum(weight.numel() for weight in self.weights)
+
+
+def channel_axis(module: nn.Module) -> int:
+    """The axis of the module's input over which it sums."""
+    is_convolution = isinstance(module, _CONVOLUTIONS + _TRANSPOSED)
+    return -1 - len(module.kernel_size) if is_convolution else -1
+
+
+def _has_experts(module: nn.Module) -> bool:
+    """transformers fuses the linear layers of a mixture's experts, and marks which way they lie."""
+    is_marked = isinstance(getattr(module, "is_transposed", None), bool)
+    return is_marked and type(module).__name__.endswith("Experts")
+
+
+def _output_axis(module: nn.Module) -> int | None:
+    """None for what is no linear layer and no convolution."""
+    if isinstance(module, (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS)):
+        return 0
+    if _has_experts(module):
+        return int(module.is_transposed)
+    # GPT-2's linear layers, in transformers, have a row for each input.
+    is_conv1d = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    return 1 if is_conv1d or isinstance(module, _TRANSPOSED) else None
+
+
+def _own_weights(module: nn.Module) -> Iterator[Tensor]:
+    """A weight that is computed, as by weight norm, is not among them, nor is a quantised one."""
+    for name, tensor in module.named_parameters(recurse=False):
+        is_weight = name == "weight" or name.endswith("_proj_weight")
+        if _has_experts(module):
+            is_weight = name.endswith("_proj") and tensor.dim() == 3
+        if is_weight and tensor.dtype in _WIDE and tensor.dim() > 1 and tensor.numel():
+            yield tensor
+
+
+@fast_dataclass
+class Selection:
+    layers: list[Layer]
+    skipped: list[str]
+    # The sizes of the other matrices, by name, apart from embeddings and what was skipped.
+    uncast: dict[str, int]
+    weights: Weights
+
+
+def select_layers(model: nn.Module, skip: Sequence[str]) -> Selection:
+    """A weight stays wide if any of the modules that share it is skipped."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    spared = {name for name in modules if any(matches(name, pattern) for pattern in skip)}
+    wide = {id(weight) for name in spared for weight in modules[name].parameters(recurse=False)}
+    layers, skipped, owners = list[Layer](), list[str](), dict[int, Layer]()
+    for name, module in modules.items():
+        axis, weights = _output_axis(module), list(_own_weights(module))
+        if axis is None or not weights:
+            continue
+        if id(weights[0]) in wide:
+            skipped.append(name)
+        elif layer := owners.get(id(weights[0])):
+            layer.modules[name] = module
+        else:
+            layers.append(Layer({name: module}, weights, axis, _has_experts(module)))
+            owners |= dict.fromkeys(map(id, weights), layers[-1])
+    embeddings = (m for m in modules.values() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    known = {*wide, *owners, *(id(weight) for each in embeddings for weight in each.parameters())}
+    uncast = {
+        name: weight.numel()
+        for name, weight in model.named_parameters()
+        if weight.dim() > 1 and id(weight) not in known
+    }
+    types = Counter[str]()
+    for layer in layers:
+        types[_WIDE[layer.weights[0].dtype]] += layer.count
+    total, usual = (
+        sum(w.numel() for w in model.parameters()),
+        max(types, key=types.__getitem__, default=""),
+    )
+    return Selection(layers, skipped, uncast, Weights(total, types.total(), len(layers), usual))
+
+
+def refuse_if_unmet(model: nn.Module, selection: Selection, skip: Sequence[str]) -> None:
+    """Raises if a pattern of the user's names no module, or if there is nothing to cast."""
+    names, kind = [name for name, _ in model.named_modules(remove_duplicate=False)], type(model)
+    for pattern in skip:
+        if pattern != DEFAULT_SKIP and not any(matches(name, pattern) for name in names):
+            raise InputError(
+                f"`skip` has {quoted(pattern)}, which names no module of {kind.__name__}. Give"
+                " whole parts of a name, with * for any text, as in down_proj, layers.0 or *_proj."
+            )
+    if not selection.layers:
+        why = "`skip` leaves none" if selection.skipped else "it has none in f32, bf16 or f16"
+        raise InputError(
+            f"Of {kind.__name__}, trace would cast the weights of the linear and convolution"
+            f" layers, but {why}."
+        )

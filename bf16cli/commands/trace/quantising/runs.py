@@ -1,0 +1,197 @@
+"""Runs a call as it is or with some layers cast, and shares out the difference among those."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bf16cli.commands.trace.measurement.traced_call import TracedCall
+from bf16cli.commands.trace.quantising.casts import Casts, cast_input
+from bf16cli.commands.trace.quantising.layers import Layer, channel_axis
+from bf16cli.dispatch.op_call import traits
+from bf16cli.dispatch.private import unintercepted
+from bf16cli.dispatch.runs import NarrowRun
+from bf16cli.dispatch.unpacking import NamedOutputs, tensors_by_path, unpacked
+from bf16cli.dispatch.values import as_real, is_plain, tensors_in, widened
+from bf16cli.formats.scaled import AnyFormat
+
+# So many values stay in the processor's cache.
+_PART = 1 << 17
+# Takes a layer's name, its input, and the axis over which it sums. Gives the input to use.
+InputChange = Callable[[str, Tensor, int], Tensor]
+# Takes the outputs of a run. Gives the name of one, and the error's gradient there if it has one.
+Judge = Callable[[NamedOutputs], tuple[str, Tensor | None]]
+
+
+class CountingRun(NarrowRun):
+    """The run as it is. It adds up the ops' results, which a backward pass may have to keep."""
+
+    def __init__(self) -> None:
+        super().__init__(follows_modules=False)
+        self.ops = self.result_bytes = 0
+
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        returned = super().compute(op, args, kwargs)
+        if traits(op).name != "unsafe_view":
+            self.ops += 1
+            self.result_bytes += sum(t.nbytes for t in tensors_in(returned) if is_plain(t))
+        return returned
+
+
+class _RunWithInputs(NarrowRun):
+    def __init__(self, layers: Sequence[Layer], change: InputChange | None) -> None:
+        super().__init__(follows_modules=False)
+        self._layers, self._change = layers, change
+
+    def start(self, function: Any) -> None:
+        for layer in self._layers if self._change else ():
+            for module in {id(module): module for module in layer.modules.values()}.values():
+                module.register_forward_pre_hook(partial(self._enter, layer.name), with_kwargs=True)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        def changed(value: Any) -> Any:
+            is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+            if not is_float or not self._change:
+                return value
+            with unintercepted():
+                return self._change(name, value, channel_axis(module))
+
+        count = 3 if isinstance(module, nn.MultiheadAttention) else 1
+        inputs = {
+            k: changed(kwargs[k]) for k in ("input", "x", "query", "key", "value") if k in kwargs
+        }
+        return (*map(changed, args[:count]), *args[count:]), kwargs | inputs
+
+
+class _WithGradients(TorchFunctionMode):  # type: ignore[misc]
+    """Records each op for a backward pass, even where the model itself turns that off."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled():
+            return func(*args, **(kwargs or {}))
+        with torch.inference_mode(False), torch.enable_grad():
+            return func(*args, **(kwargs or {}))
+
+
+def _weights_and_casts(
+    layers: Sequence[Layer], casts: Casts
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    for layer in layers:
+        for weight, cast in zip(layer.weights, casts[layer.name].values, strict=True):
+            yield layer.name, weight, cast
+
+
+def _along(cast: Tensor, weight: Tensor, gradient: Tensor) -> float:
+    """The gradient's dot product with the cast's error. In parts, whose memory is used again."""
+    rows = max(_PART * len(weight) // weight.numel(), 1) if weight.is_cpu else len(weight)
+    parts = zip(*(tensor.detach().split(rows) for tensor in (cast, weight, gradient)), strict=True)
+    return float(
+        sum(torch.dot(widened(g).flatten(), widened(c - w).flatten()) for c, w, g in parts)
+    )
+
+
+class Shares:
+    """A layer's share is the error of each of its casts times the gradient there."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._names, self._leaves = [layer.name for layer in layers], list[Tensor]()
+        # Empty until the backward pass.
+        self.of_layers: dict[str, float] = {}
+        # The layers whose inputs were cast.
+        self.called: set[str] = set()
+
+    def follow(self, leaf: Tensor, layer: str, reduced: Callable[[Tensor], float]) -> Tensor:
+        """Its gradient becomes a number at once, so that they never fill the memory together."""
+
+        def add(leaf: Tensor) -> None:
+            term, leaf.grad = reduced(leaf.grad), None
+            self.of_layers[layer] += term if math.isfinite(term) else 0
+
+        self._leaves.append(leaf.requires_grad_())
+        leaf.register_post_accumulate_grad_hook(add)
+        return leaf
+
+    def go_back_from(self, output: Tensor, gradient: Tensor) -> None:
+        self.of_layers = dict.fromkeys(self._names, 0.0)
+        # f16 could not hold the gradient as it is.
+        size = max(abs(float(end)) for end in gradient.aminmax()) or 1.0
+        seed = gradient.div_(size).to(output.dtype)
+        # Given a gradient, `backward` would spend a second on loading SymPy.
+        torch.dot(output.flatten(), seed.flatten()).backward(inputs=self._leaves)
+        self.of_layers = {name: size * total for name, total in self.of_layers.items()}
+        # Their hooks refer to this object, and would keep the cast weights alive.
+        self._leaves.clear()
+
+
+class QuantisedCall(TracedCall):
+    """`activations` is the format of the cast layers' inputs, if they are cast too."""
+
+    activations: AnyFormat | None = None
+    # Wraps the model's call, inside a run.
+    _around: Callable[[Callable[[], Any]], Any] | None = None
+
+    def _invoke(self, args: Any, kwargs: Any) -> Any:
+        call = partial(super()._invoke, args, kwargs)
+        return self._around(call) if self._around else call()
+
+    def _run_with(self, layers: Sequence[Layer], casts: Casts, change: InputChange) -> NamedOutputs:
+        values = {id(weight): cast for _, weight, cast in _weights_and_casts(layers, casts)}
+        own = {key: self.narrow[key] for key in values}
+        self.narrow.update(values)
+        try:
+            return self.run(_RunWithInputs(layers, change if self.activations else None))
+        finally:
+            self.narrow.update(own)
+
+    def _cast_input(self, layer: str, values: Tensor, axis: int) -> Tensor:
+        assert self.activations
+        return cast_input(values, axis, self.activations)
+
+    def run_cast(self, layers: Sequence[Layer], casts: Casts) -> NamedOutputs:
+        return self._run_with(layers, casts, self._cast_input)
+
+    def run_for_shares(self, layers: Sequence[Layer], casts: Casts, judge: Judge) -> Shares:
+        """As `run_cast`, and then a backward pass. It raises an error if the model has none."""
+        shares = Shares(layers)
+
+        def change(layer: str, values: Tensor, axis: int) -> Tensor:
+            shares.called.add(layer)
+            with torch.inference_mode(False), torch.enable_grad():
+                cast, given = self._cast_input(layer, values, axis), values.detach()
+                # Both terms are zeros. One passes the gradient on, and one finds the share.
+                more = shares.follow(torch.zeros((), device=values.device), layer, float)
+                return cast + (values - given) + more * (cast - given)
+
+        def with_backward_pass(call: Callable[[], Any]) -> None:
+            stand_ins = dict(self.model.named_parameters(remove_duplicate=False))
+            for layer, weight, cast in _weights_and_casts(layers, casts):
+                shares.follow(stand_ins[self.name_of(weight)], layer, partial(_along, cast, weight))
+            with torch.enable_grad(), _WithGradients():
+                returned = call()
+            with (
+                unintercepted(),
+                torch.enable_grad(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
+                (outputs := unpacked(returned)).copy_floats()
+                name, gradient = judge(outputs)
+                if gradient is not None:
+                    shares.go_back_from(
+                        as_real(dict(tensors_by_path(returned, ""))[name]), gradient
+                    )
+
+        # These are not replaced during a run, so a write would leave them in its graph.
+        plain = [tensor for tensor in self.snapshot.others if not tensor.requires_grad]
+        self._around = with_backward_pass
+        try:
+            self._run_with(layers, casts, change)
+        finally:
+            self._around = None
+            for tensor in plain:
+                if tensor.requires_grad:
+                    tensor.detach_()
+        return shares
