@@ -450,8 +450,12 @@ USES: dict[Id, list[Use]] = {
         ),
         Use(
             MATCH,
-            "A gradient was not judged.",
-            [match_findings.not_examined, match_findings.extra_gradients],
+            "A gradient, or the state in an attribute, was not judged.",
+            [
+                match_findings.not_examined,
+                match_findings.extra_gradients,
+                match_findings.other_state,
+            ],
         ),
     ],
     Id.NOT_FINITE: [

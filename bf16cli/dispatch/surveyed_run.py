@@ -82,9 +82,10 @@ def _choices_of(step: WideOp, returned: Any) -> list[Choice]:
     axis = arguments.get("dim", -1 if step.name in ("topk", "sort") or values.ndim == 1 else None)
     if axis not in (-1, values.ndim - 1) or not values.numel() or not values.ndim:
         return []
+    if not isinstance(returned, tuple) and step.name not in ("argmax", "argmin"):
+        return []
     rows = values.detach().reshape(-1, values.shape[-1]).to("cpu", copy=True)
-    indexes = (tensor for tensor in tensors_in(returned) if not has_floats(tensor))
-    return [Choice(rows, each.reshape(len(rows), -1).to("cpu", copy=True)) for each in indexes]
+    return [Choice(rows, tensors_in(returned)[-1].reshape(len(rows), -1).to("cpu", copy=True))]
 
 
 class SurveyedRun(ShadowOnlyRun):
@@ -124,7 +125,7 @@ class SurveyedRun(ShadowOnlyRun):
         if step.operands and not self.has_jumps:
             jumps = op_kinds.jumps(step) or op_kinds.is_steep(step)
             self.has_jumps = is_discrete or is_to_fp8 or jumps
-        if step.name in op_kinds.PICKING and step.operands:
+        if step.name in op_kinds.PICKING and not step.kwargs.get("stable"):
             self.choices += _choices_of(step, returned)
         if step.name in op_kinds.MATMULS and step.operands and as_real(returned).numel():
             ends = torch.aminmax(as_real(returned))

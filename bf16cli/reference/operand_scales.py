@@ -53,8 +53,8 @@ def scale_of_each_element(scale: Tensor, operand: Tensor, summed_axis: int) -> T
     lengths = [*filter(None, map(_block_length, operand.shape, counts))]
     if len(counts) > rank or len(lengths) < rank:
         raise InputError(
-            f"Shapes do not match: {describe(scale)}, which does not divide {describe(operand)}"
-            " into blocks. Give one scale, or the operand's axes with a scale for each block."
+            f"Shapes do not match: {describe(scale)}, but {describe(operand)}. Give one scale, or"
+            " the operand's axes with a scale for each block."
         )
     stored, width = scale.read(0, scale.count).reshape(-1, counts[-1]), operand.shape[-1]
     block_of_column = np.arange(width) // lengths[-1]

@@ -67,7 +67,7 @@ def as_meant(record: AnyJudgement, cause: Id, description: str, is_allowed: bool
     record = replace(record, findings=[finding, *record.findings])
     if not _is_faulty(record):
         record = replace(record, cause=Cause(cause, 1.0, description))
-    return as_usual(record, f"It is right apart from {cause}, which {why}.")
+    return as_usual(record, f"Its errors are within those of {cause}, which {why}.")
 
 
 def with_advice_to_allow(record: AnyJudgement, allowable: Set[str]) -> AnyJudgement:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from bf16cli.commands.match.copies import Copies
 from bf16cli.dispatch.repeatable_call import stored_tensors
-from bf16cli.dispatch.unpacking import tensors_within
+from bf16cli.dispatch.unpacking import leaves_by_path, tensors_within
 from bf16cli.errors import InputError
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 class _Owner(torch.nn.Module):  # type: ignore[misc]
@@ -58,6 +60,16 @@ class Callee:
             yield from tensors_within(value, name)
         # torch.compile wraps a module, and so lengthens its names.
         yield from ((name.replace("_orig_mod.", ""), t) for name, t in self._stored.items())
+
+    def attributes(self) -> dict[str, Any]:
+        """The values in a module's own attributes, by name."""
+        own = {
+            f"{prefix}.{name}".lstrip("."): value
+            for prefix, part in (self._module.named_modules() if self._module is not None else ())
+            for name, value in vars(part).items()
+            if name not in _OF_EVERY_MODULE
+        }
+        return leaves_by_path(own)
 
     def bound(self, inputs: Sequence[Any], copies: Copies) -> Callable[[], Any]:
         """The call on these inputs, and on copies of the tensors that it holds."""

@@ -1,5 +1,6 @@
 """Calls a kernel or a reference, forward and backward, and names all that comes of it."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -37,11 +38,13 @@ def call(
     """
     given, copies = _by_name(callee, inputs), Copies(device)
     own_inputs = copies.of(dict(inputs))
-    before, bound = leaves_by_path(own_inputs), callee.bound(list(own_inputs.values()), copies)
+    before, bound = _contents(own_inputs), callee.bound(list(own_inputs.values()), copies)
+    attributes = {} if first else callee.attributes()
     with mode or nullcontext():
         returned = call_as_outermost(bound)
     outputs = _as_tensors(leaves_by_path(returned))
-    replaced = _as_tensors(_new_leaves(before, leaves_by_path(own_inputs)))
+    contents = _contents(own_inputs)
+    replaced = _as_tensors(_new_leaves(before, contents))
 
     leaves = {name: copies.leaves[id(t)] for name, t in given.items() if id(t) in copies.leaves}
     captured = _captured_leaves(outputs, leaves)
@@ -57,6 +60,8 @@ def call(
     if leaves and upstream and all(_takes(outputs.get(name), upstream[name]) for name in upstream):
         _run_backward(results, leaves, mode)
 
+    results.removed = frozenset(before.keys() - contents.keys())
+    results.other_state = [] if first else list(_new_leaves(attributes, callee.attributes()))
     results.spilled = [name for name, tensor in given.items() if copies.has_spilled(tensor)]
     results.tensors |= {(Role.OUTPUT, n): t for n, t in replaced.items() if n not in given}
     for name, tensor in given.items():
@@ -101,6 +106,14 @@ def _by_name(callee: Callee, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         is_taken = any(name == other for other, _ in unique.values())
         unique.setdefault(id(tensor), (f"its own {name}" if is_taken else name, tensor))
     return dict(unique.values())
+
+
+def _contents(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """All that the inputs hold, by name, with the `.grad` of each tensor that has one."""
+    leaves = leaves_by_path(inputs)
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns of .grad on any but a leaf.
+        gradients = {f"{name}.grad": getattr(leaf, "grad", None) for name, leaf in leaves.items()}
+    return leaves | {name: each for name, each in gradients.items() if each is not None}
 
 
 def _new_leaves(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:

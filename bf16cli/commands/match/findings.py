@@ -46,6 +46,15 @@ def extra_gradients(first: Results, got: Results) -> Iterator[Finding]:
         yield Finding(Id.NOT_EXAMINED, len(names), message)
 
 
+def other_state(first: Results) -> Iterator[Finding]:
+    if names := first.other_state:
+        message = (
+            f"The reference also sets {listed(names)}, which was not judged. To judge state, keep"
+            " it in a buffer, or return it."
+        )
+        yield Finding(Id.NOT_EXAMINED, len(names), message)
+
+
 def other_dtypes(first: Results, results: Sequence[Errors]) -> Iterator[Finding]:
     for result in results:
         name, mine, theirs = name_of(result.key), result.got, first.tensors.get(result.key)

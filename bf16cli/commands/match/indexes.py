@@ -52,25 +52,38 @@ class IndexErrors(Errors):
         chosen = self._chosen(runs)
         is_right = (chosen == got[..., None]).any(-1)
         if not is_right.all():
-            is_right |= _has_many_ties(chosen) & self._is_as_good(got, chosen)
-        if self.expectation.has_ranking and got.ndim and not _is_repeat(self.exact).any():
-            is_right &= ~_is_repeat(got)
-        return ~is_right
+            is_right |= self._is_as_good(got, chosen)
+        return ~is_right | self._repeats(got)
 
-    def _is_as_good(self, got: Tensor, chosen: Tensor) -> Tensor | bool:
-        """Whether each index points at a value like those that the runs chose, if that is known."""
+    def _is_as_good(self, got: Tensor, chosen: Tensor) -> Tensor:
+        """Whether each index points at the exact one's value, or among many ties at one like it."""
         if self._choice is None:
-            return True
+            return _has_many_ties(chosen)
         rows = self._choice.values
 
         def values_at(indexes: Tensor) -> Tensor:
-            within = indexes.reshape(len(rows), -1).clamp(0, rows.shape[1] - 1)
+            within = indexes.long().reshape(len(rows), -1).clamp(0, rows.shape[1] - 1)
             return rows.gather(1, within).view(indexes.shape)
 
         # The runs show only part of the range, so half as much again is granted on each side.
-        low, high = values_at(chosen).aminmax(dim=-1)
+        low, high = values_at(chosen).double().aminmax(dim=-1)
         value, slack = values_at(got), ((high - low) / 2).nan_to_num(0, 0, 0)
-        return (got >= 0) & (got < rows.shape[1]) & (value >= low - slack) & (value <= high + slack)
+        is_like = _has_many_ties(chosen) & (value >= low - slack) & (value <= high + slack)
+        return (got >= 0) & (got < rows.shape[1]) & (is_like | (value == values_at(self.exact)))
+
+    def _repeats(self, got: Tensor) -> Tensor:
+        """The indexes that come twice in what topk or sort gave for one row."""
+        repeats = torch.zeros_like(got, dtype=torch.bool)
+        if not self.expectation.has_ranking:
+            return repeats
+        if self._choice:
+            return _is_repeat(got.reshape(len(self._choice.values), -1)).view(got.shape)
+        lengths = {choice.indexes.shape[1] for choice in self.expectation.choices}
+        for axis, length in enumerate(got.shape):
+            is_of_a_row = length in lengths or axis == got.ndim - 1
+            if is_of_a_row and not _is_repeat(self.exact.movedim(axis, -1)).any():
+                repeats |= _is_repeat(got.movedim(axis, -1)).movedim(-1, axis)
+        return repeats
 
 
 def _has_many_ties(chosen: Tensor) -> Tensor:

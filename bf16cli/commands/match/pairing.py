@@ -1,5 +1,7 @@
 """Sets each of the kernel's results beside the reference's, and fails those that do not fit it."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -24,9 +26,17 @@ def paired(expectation: Expectation, got: Results) -> list[Errors | OutputRecord
     pairs = [
         _pair(key, expectation, got) for key in keys if _is_judged(key, expectation.first, got)
     ]
-    message = "The kernel writes to memory that lies between or beside its elements."
-    spilled = [name for name in got.spilled if name not in expectation.first.spilled]
-    return pairs + [_unequal((Role.IN_PLACE, name), None, message) for name in spilled]
+    return [*pairs, *_other_effects(expectation.first, got)]
+
+
+def _other_effects(first: Results, got: Results) -> Iterator[OutputRecord]:
+    for name in got.spilled:
+        if name not in first.spilled:
+            message = "The kernel writes to memory that lies between or beside its elements."
+            yield _unequal((Role.IN_PLACE, name), None, message)
+    for name in sorted(first.removed ^ got.removed):
+        side = "kernel" if name in got.removed else "reference"
+        yield _unequal((Role.IN_PLACE, name), None, f"Only the {side} removes it.")
 
 
 def _is_judged(key: Key, first: Results, got: Results) -> bool:

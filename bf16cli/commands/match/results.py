@@ -33,6 +33,10 @@ class Results:
     has_backward: bool = False
     # The tensors that are views of more memory, where the call wrote to the rest of it.
     spilled: list[str] = field(default_factory=list)
+    # The entries that the call took out of its inputs, and the gradients that it set to None.
+    removed: frozenset[str] = frozenset()
+    # The attributes of a module that the first run set, other than its tensors in `given`.
+    other_state: list[str] = field(default_factory=list)
 
     @property
     def outputs(self) -> dict[str, Tensor]:

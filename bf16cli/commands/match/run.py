@@ -54,6 +54,7 @@ def judge_results(
     verdict = max((output.verdict for output in outputs), key=VERDICTS.index)
     found = [*findings.not_examined(expectation.first, got)]
     found += findings.extra_gradients(expectation.first, got)
+    found += findings.other_state(expectation.first)
     found += findings.other_dtypes(expectation.first, results)
     found += [findings.rounded_constants()] if decision.has_rounded_constants else []
     found += findings.weak_test(results, decision.rounded) if verdict != "fail" else ()

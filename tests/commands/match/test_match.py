@@ -191,6 +191,44 @@ def test_among_many_ties_an_index_must_point_at_one_of_them():
     assert ids(unknown) == ["weak-test"]
 
 
+@pytest.mark.parametrize("arranged", [torch.flatten, torch.t])
+def test_a_repeated_index_fails_in_any_arrangement(arranged):
+    x = normal(16, 8)
+    x[5, :2] = 9
+    twice = x.topk(2).indices
+    twice[5] = 0
+    assert not match(lambda x: arranged(twice), lambda x: arranged(x.topk(2).indices), x).passed
+
+
+def test_integers_may_be_sorted_in_any_order_unless_it_must_be_stable():
+    def last_first(x):
+        return len(x) - 1 - x.flip(0).argsort(stable=True)
+
+    experts = torch.arange(48) % 4
+    assert match(last_first, lambda x: x.argsort(), experts, strict=True).passed
+    assert not match(last_first, lambda x: x.argsort(stable=True), experts).passed
+
+
+def test_what_is_removed_is_judged_and_other_state_is_named():
+    def evicting(entries):
+        return entries.pop() * 2
+
+    assert list(failing(match(lambda e: e[-1] * 2, evicting, [normal(8), normal(8)])))
+    weight = normal(8)
+    weight.grad = normal(8)
+    report = match(lambda w: -w, lambda w: (setattr(w, "grad", None), -w)[1], weight)
+    assert list(failing(report)) == ["w.grad in place"]
+
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return -x
+
+    assert ids(match(torch.neg, Counting(), normal(8))) == ["not-examined"]
+
+
 def test_strict_holds_in_the_sweep_and_beside_allow():
     def kernel(x):
         return fused(swish)(x) if x.is_contiguous() else swish(x)
