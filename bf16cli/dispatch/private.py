@@ -3,10 +3,14 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 
 # The method of nn.Module through which to(), half() and cuda() change its tensors.
 CONVERTING_METHOD = "_apply"
@@ -14,6 +18,8 @@ CONVERTING_METHOD = "_apply"
 COMPILER = "torch._dynamo"
 # The function through which every backward pass starts.
 BACKWARD_ENTRY = "_engine_run_backward"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Interceptor(TorchDispatchMode):  # type: ignore[misc]
@@ -61,15 +67,16 @@ class Bystander(Interceptor):
         return is_innermost
 
 
-def _never_compile(function: Callable[..., Any]) -> None:
+def never_compile(function: _Function) -> _Function:
     """Nor what it calls. Unlike torch.compiler.disable, this does not load the compiler."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)
+    return function
 
 
-_never_compile(Interceptor.__torch_dispatch__)
-_never_compile(Bystander.__torch_dispatch__)
+never_compile(Interceptor.__torch_dispatch__)
+never_compile(Bystander.__torch_dispatch__)
 
 
 def is_higher_order(op: Any) -> bool:
@@ -142,9 +149,15 @@ def is_replica(module: torch.nn.Module) -> bool:
 def on_compiling(callback: Callable[[], None]) -> Callable[[], None]:
     """Calls back whenever the loaded compiler starts on a function. Returns what ends that."""
     compiler = sys.modules[COMPILER]
-    registered = compiler.on_compile_start(lambda *_: callback())
+    # The compiler holds a lock meanwhile, and would wait for itself if it started on the callback.
+    registered = compiler.on_compile_start(never_compile(lambda *_: callback()))
     callbacks = compiler.callback_handler.start_callbacks
     return lambda: callbacks.remove(registered) if registered in callbacks else None
+
+
+def without_modes() -> Any:
+    """A context in which the modes that are on now, such as a FLOP counter, see nothing."""
+    return _disable_current_modes()
 
 
 def unintercepted() -> Any:

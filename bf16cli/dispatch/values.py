@@ -30,27 +30,30 @@ def is_plain(tensor: Tensor) -> bool:
 
 def has_nan_or_inf(tensor: Tensor) -> bool:
     """Whether it has a NaN or +inf. -inf does not count, because masks are made of it."""
-    return bool(tensor.numel()) and not tensor.max() < math.inf
+    return bool(tensor.numel()) and not float(tensor.detach().max()) < math.inf
 
 
+def _own_part(tensor: Tensor) -> Tensor | None:
+    """Of a DTensor, only this rank's part can be read without a message to the others."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+        return None if tensor.is_meta or tensor.is_nested else tensor
+    part = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part if is_plain(part) else None
+
+
+@torch.no_grad()
 def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
     """The first that has a NaN or inf. Where none has, it waits for each device only once."""
     by_device: dict[Any, list[tuple[Tensor, Tensor]]] = {}
     for tensor in tensors:
-        if tensor is not None and tensor.dtype in _WATCHED:
-            values = tensor.detach()
-            # Of a DTensor, only this rank's part can be read without a message to the others.
-            values = values.to_local() if hasattr(values, "to_local") else values
-            if is_plain(values):
-                by_device.setdefault(values.device, []).append((tensor, values))
+        is_watched = tensor is not None and tensor.dtype in _WATCHED
+        if is_watched and (values := _own_part(tensor)) is not None:
+            by_device.setdefault(values.device, []).append((tensor, values))
     for device, group in by_device.items():
         parts = [values for _, values in group]
-        if device.type == "cpu":
-            total = sum(float(values.sum()) for values in parts)
-        else:
-            total = float(torch.stack(norms(parts)).sum())
-        if not math.isfinite(total):
-            # A total may overflow though each of its terms is finite.
+        totals = list(map(torch.sum, parts)) if device.type == "cpu" else norms(parts)
+        # A total may overflow though each of its terms is finite.
+        if not math.isfinite(torch.stack(totals).sum(dtype=torch.float32)):
             for tensor, values in group:
                 if not values.isfinite().all():
                     return tensor

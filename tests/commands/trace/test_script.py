@@ -295,6 +295,21 @@ def test_the_first_trace_leaves_pythons_random_state(run, call, command):
     assert "kept True" in traced.stdout + traced.stderr
 
 
+def test_a_compiled_step_computes_what_it_would_have(run):
+    rest = """
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    @torch.compile(backend="aot_eager")
+    def step():
+        model(x).exp().mean().backward()
+        optimizer.step()
+    step()
+    print(model(x).sum().item())
+    """
+    plain, traced = run((SMALL, rest), command=[sys.executable]), run((SMALL, rest), "--json")
+    assert plain.stdout in traced.stderr
+    assert {finding["id"] for finding in reported(traced)[1]["findings"]} == {"not-examined"}
+
+
 def test_verify_runs_the_script_twice_more(run):
     source = """
     from commands.trace import loops

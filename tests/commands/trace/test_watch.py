@@ -15,6 +15,7 @@ from commands.trace import loops  # noqa: E402
 from commands.trace.loops import BF16, F16, LOOPS, adam, batches, descend, mlp, watched  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from bf16cli.commands.trace.script.channel import Channel  # noqa: E402
 from bf16cli.commands.trace.watching.outcome import RerunRequest  # noqa: E402
@@ -190,7 +191,10 @@ def test_other_uses_of_pytorch_work_meanwhile():
             mlp().to(BF16)
         with torch.device("cpu"):
             torch.autograd.backward(model(x).sum())
+        with FlopCounterMode(display=False) as counter:
+            model(x)
         return [
+            counter.get_total_flops(),
             torch.load(file).float().numpy().tolist(),
             torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x).tolist(),
             torch.fft.rfft(model(x).float()).abs().tolist(),
@@ -203,7 +207,7 @@ def test_other_uses_of_pytorch_work_meanwhile():
     report, returned = watched(work)
     torch.manual_seed(0)
     assert returned == work()
-    assert (report.calls.count, report.culprit, ids_of(report)) == (3, None, [])
+    assert (report.calls.count, report.culprit, ids_of(report)) == (4, None, [])
 
 
 @pytest.mark.parametrize("options", [{"call": 2}, {"dtype": "f16"}])

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from bf16cli.dispatch.patching import patched
-from bf16cli.dispatch.private import is_in_backward_pass, is_transformed
+from bf16cli.dispatch.private import is_in_backward_pass, is_transformed, never_compile
 from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import tensors_in
 
@@ -64,6 +64,7 @@ class StepHooks:
         finally:
             self._threads_inside.discard(threading.get_ident())
 
+    @never_compile
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._is_scripts_own():
             return
@@ -74,6 +75,7 @@ class StepHooks:
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             self._listener.before_step(optimizer, has_closure)
 
+    @never_compile
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._is_scripts_own() and sys._getframe(1) is self._stepping:
             self._stepping, self._steps = None, self._steps + 1
@@ -86,6 +88,7 @@ class StepHooks:
         scale, step = GradScaler.scale, GradScaler.step
 
         @wraps(backward)
+        @never_compile
         def going_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             run = partial(backward, tensors, *args, **kwargs)
             if not self._is_scripts_own() or not (losses := tensors_in(tensors)):
@@ -95,6 +98,7 @@ class StepHooks:
             return self._once(listener.on_backward, losses, seeds, run)
 
         @wraps(grad)
+        @never_compile
         def differentiating(*args: Any, **kwargs: Any) -> Any:
             run = partial(grad, *args, **kwargs)
             return (
@@ -102,12 +106,14 @@ class StepHooks:
             )
 
         @wraps(scale)
+        @never_compile
         def scaling(scaler: GradScaler, outputs: Any) -> Any:
             if self._is_scripts_own() and scaler.is_enabled():
                 listener.on_scale(outputs)
             return scale(scaler, outputs)
 
         @wraps(step)
+        @never_compile
         def stepping(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             steps, returned = self._steps, step(scaler, optimizer, *args, **kwargs)
             is_seen = isinstance(optimizer, Optimizer) and self._is_scripts_own()

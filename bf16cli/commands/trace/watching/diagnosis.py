@@ -111,6 +111,18 @@ def _is_after_the_layers(site: Site, tape: Tape) -> bool:
     return site.is_outside or not any(each.op in PRODUCTS for each in later)
 
 
+def _is_no_chance(blamed: BlamedCalls, values: Tensor) -> bool:
+    """A few values may lie near 0 by chance, unless the terms that make them cancel as well.
+
+    The difference between a tensor and its own cast is how a script measures a rounding.
+    """
+    if values.numel() >= thresholds.FEW_VALUES:
+        return True
+    with_many = [site for site in blamed.sites if not site.has_few_values]
+    gain = causes.amplifier(replace(blamed, sites=with_many))[1]
+    return blamed.site.op != "to_copy" and gain >= thresholds.AMPLIFYING_GAIN
+
+
 def blame_error(
     traced: ReplayedCall,
     name: str,
@@ -124,10 +136,7 @@ def blame_error(
     tape, values = shared_out(traced, run_in_f32(traced), dtype)
     for blamed in _suspects(tape):
         site, cause = blamed.site, cause_of(blamed)
-        # A few values may lie near 0 by chance.
-        may_be_enlarged = (
-            _is_after_the_layers(site, tape) and values.numel() >= thresholds.FEW_VALUES
-        )
+        may_be_enlarged = _is_after_the_layers(site, tape) and _is_no_chance(blamed, values)
         if cause.id in wanted and (may_be_enlarged or cause.id not in _ENLARGING):
             cause = replace(cause, message=f"{effect} {cause.message}")
             return Fault.at(site, rank, cause, remedy_for(blamed, cause))

@@ -31,6 +31,7 @@ from bf16cli.dispatch.values import NARROW, is_plain, tensors_in
 _LATEST, _LARGEST_KEPT = 16, 1 << 22
 # The ops by which a script reads a number.
 _READING = ("local_scalar_dense", "item")
+_DETACH = torch.ops.aten.detach.default
 
 
 class PausableMode(Bystander):
@@ -87,6 +88,9 @@ class Follower(PausableMode):
         self._read: deque[tuple[Tensor, Result]] = deque(maxlen=_LATEST)
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Autograd detaches each result that it saves, and no history goes on from there.
+        if op is _DETACH and args[0].requires_grad:
+            return op(*args)
         if not self.is_on or is_examining() or is_in_backward_pass() or is_transformed():
             return op(*args, **kwargs)
         finish = None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from typing import Any
 
+from bf16cli.dispatch.private import without_modes
 from bf16cli.random_state import random_state_kept
 from bf16cli.reporter import Reporter
 
@@ -26,10 +27,10 @@ class _MutedStream:
 
 @contextmanager
 def unnoticed() -> Iterator[None]:
-    """Mutes our extra runs, so that prints appear only once, and keeps the random state."""
+    """Hides our extra runs from the script: from its output, its modes and its random state."""
     stream: Any = _MutedStream(sys.stdout)
     try:
-        with random_state_kept(), redirect_stdout(stream):
+        with random_state_kept(), without_modes(), redirect_stdout(stream):
             yield
     finally:
         # A logging handler that the model made meanwhile still holds it.
