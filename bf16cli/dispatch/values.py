@@ -41,7 +41,6 @@ def _own_part(tensor: Tensor) -> Tensor | None:
     return part if is_plain(part) else None
 
 
-@torch.no_grad()
 def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
     """The first that has a NaN or inf. Where none has, it waits for each device only once."""
     by_device: dict[Any, list[tuple[Tensor, Tensor]]] = {}
@@ -51,7 +50,8 @@ def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
             by_device.setdefault(values.device, []).append((tensor, values))
     for device, group in by_device.items():
         parts = [values for _, values in group]
-        totals = list(map(torch.sum, parts)) if device.type == "cpu" else norms(parts)
+        with torch.no_grad():
+            totals = list(map(torch.sum, parts)) if device.type == "cpu" else norms(parts)
         # A total may overflow though each of its terms is finite.
         if not math.isfinite(torch.stack(totals).sum(dtype=torch.float32)):
             for tensor, values in group:

@@ -342,6 +342,22 @@ def few_rows_for_many_tokens():
         descend(optimizer, functional.mse_loss(model(kinds).float()[:, 0], kinds + 3.0))
 
 
+@faulty("backward", "stalled-sum")
+def layer_norm_over_many_tokens():
+    model = nn.LayerNorm(16).to(BF16)
+    optimizer = adam(model, 5e-2)
+    for x in torch.randn(2, 8192, 16).to(BF16):
+        descend(optimizer, (model(x).float() + 2).square().mean())  # blamed
+
+
+@faulty("update", "lost-update")
+def temperature_in_bf16():
+    model, temperature = mlp(), nn.Parameter(torch.tensor(4.0, dtype=BF16))
+    optimizer = torch.optim.Adam([*model.parameters(), temperature], 1e-3, (0.9, 0.95))
+    for x, y in batches(5):
+        descend(optimizer, functional.cross_entropy(model(x) * temperature, y))
+
+
 # Losses and other code outside the model
 
 
@@ -371,6 +387,31 @@ def ratio_of_summed_log_probabilities():
             before = log_probability(old, ids)
         ratio = (log_probability(model, ids) - before).exp()
         descend(optimizer, -(ratio * torch.randn(4)).mean())
+
+
+@faulty("forward", "cancellation")
+def divergence_of_close_distributions():
+    model = mlp(12, 50)
+    teacher, optimizer = copy.deepcopy(model), adam(model, 1e-5)
+    teacher[2].weight.data *= 1.05
+    for x, _ in batches(4):
+        with autocast():
+            scores = model(x), teacher(x).detach()
+        own, wanted = (each.log_softmax(1) for each in scores)  # blamed
+        descend(optimizer, (wanted.exp() * (wanted - own)).sum(1).mean())
+
+
+@faulty("forward", "not-finite")
+def norm_of_the_gradients_overflows():
+    model = mlp().half()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches(3, dtype=F16):
+        optimizer.zero_grad()
+        (functional.cross_entropy(model(x).float(), y) * 5e3).backward()
+        norm = sum(weight.grad.square().sum() for weight in model.parameters()).sqrt()  # blamed
+        for weight in model.parameters():
+            weight.grad /= norm
+        optimizer.step()
 
 
 @faulty("forward", "saturated-probability")
@@ -572,6 +613,17 @@ def contrast_with_a_learned_temperature():
             a, b = (functional.normalize(model(x + 0.3 * torch.randn_like(x))) for _ in range(2))
             loss = functional.cross_entropy(temperature.exp() * a @ b.T, torch.arange(48))
         losses.append(descend(optimizer, loss))
+    return losses
+
+
+@clean
+def cosine_of_two_views():
+    model = mlp(12, 16)
+    optimizer, losses = adam(model, 1e-3), []
+    for x, _ in batches(6):
+        with autocast():
+            views = model(x).float(), model(x + torch.randn_like(x)).float()
+        losses.append(descend(optimizer, 1 - functional.cosine_similarity(*views).mean()))
     return losses
 
 

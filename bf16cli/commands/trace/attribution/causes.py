@@ -22,7 +22,14 @@ _F32_INTEGERS = 2**24
 _ADDING = ("add", "sub", "rsub", "addcmul", "addmm", "baddbmm", "lerp")
 _ACCUMULATING = (*_ADDING, "mul", "to_copy", "copy", "clone")
 _CANCELLING = (*_ADDING, "sum", "mean", "mm", "bmm", "convolution", "var", "std", "dot", "mv")
-_SCATTERING = ("embedding", "index_put", "index_add", "scatter", "put")
+_SCATTERING = (
+    "embedding",
+    "index_put",
+    "index_add",
+    "scatter",
+    "put",
+    "native_layer_norm_backward",
+)
 _PROBABILITIES = ("sigmoid", "softmax", "exp")
 _CAST_IDS = {"weight": Id.ROUNDED_WEIGHT, "buffer": Id.ROUNDED_BUFFER, "input": Id.ROUNDED_INPUT}
 _CAST_ADVICE = {

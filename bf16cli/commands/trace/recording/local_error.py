@@ -111,7 +111,11 @@ class OpMeasurement:
         is_finite = math.isfinite(local_size) and not self._origin
         local = local if is_finite else finite_part(local)
         errors = [(site, local)] if local_size else []
-        if site.exact is None or (local_size and not site.accumulated_error):
+        # Of several results, the first that has an error is sampled, or else one that is far off.
+        is_far_off = number and local_size > thresholds.MAX_ERROR_FOR_DERIVATIVE * vector_norm(
+            with_all
+        )
+        if site.exact is None or (local_size and not site.accumulated_error) or is_far_off:
             site.dtype, site.exact, site.rounded = result.dtype, sample(with_all), sample(values)
         site.accumulated_error = max(site.accumulated_error, distance(values, shadow))
         if self._weight is not None and (cast := self._casts[self._weight]):

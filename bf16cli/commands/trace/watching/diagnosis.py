@@ -82,7 +82,7 @@ def remedy_for(blamed: BlamedCalls, cause: Finding, *more: Site) -> Remedy | Rem
     site = blamed.site
     if cause.id in (Id.OVERFLOW, Id.UNDERFLOW) and blamed.dtype == torch.float16:
         return RemedyKind.BF16
-    if site.op.startswith("embedding"):
+    if site.op.startswith(("embedding", "native_layer_norm_backward")):
         return RemedyKind.F32_WEIGHTS
     path, gain = causes.amplifier(blamed)
     sites = [*(path if gain >= thresholds.AMPLIFYING_GAIN else [site]), *more]

@@ -12,7 +12,13 @@ from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 
 # Causes in a model call that every narrow model has to some degree.
-_ORDINARY = (Id.COARSE_ROUNDING, Id.ROUNDED_WEIGHT, Id.AMPLIFIED_ROUNDING, Id.UNEXPLAINED)
+_ORDINARY = (
+    Id.COARSE_ROUNDING,
+    Id.ROUNDED_WEIGHT,
+    Id.AMPLIFIED_ROUNDING,
+    Id.FLIPPED_DECISION,
+    Id.UNEXPLAINED,
+)
 _BLOCKING = (Id.NOT_EXAMINED, Id.FAILS_IN_FORMAT)
 
 
@@ -32,7 +38,7 @@ class Rank(IntEnum):
 
 
 # These may only repeat the cause of another fault, such as a NaN.
-_ECHOES = (Rank.OUTSIDE_CODE, Rank.LOST_EPSILON)
+_ECHOES = (Rank.GRADIENT, Rank.OUTSIDE_CODE, Rank.LOST_EPSILON)
 
 
 @fast_dataclass

@@ -195,7 +195,7 @@ class Follower(PausableMode):
             for tensor in written:
                 journal.forget(tensor)
             return None
-        entry = journal.begin(op, place, (args, kwargs))
+        entry = journal.begin(op, place, (args, kwargs), written)
         if kind.is_random:
             entry.random_states = RandomStates(tensors_in((args, kwargs))[0].device)
         return entry

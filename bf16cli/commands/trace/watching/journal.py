@@ -110,13 +110,15 @@ class Journal:
     def writer_of(self, tensor: Tensor) -> Entry | None:
         return self._writers.get(tensor.untyped_storage()) if is_plain(tensor) else None
 
-    def begin(self, action: Any, place: Place, arguments: Any) -> Entry:
+    def begin(
+        self, action: Any, place: Place, arguments: Any, written: Sequence[Tensor] = ()
+    ) -> Entry:
         """An entry for what is about to run. With no action, it only names some tensors."""
         number, is_grad_enabled = next(self._numbers), torch.is_grad_enabled() or action is None
         entry = Entry(number, action, place, is_grad_enabled, self.calls, self._passes)
         entry.is_constant = entry.is_op and not self.calls
         walk = mapped if entry.is_op else rebuilt
-        entry.arguments = walk(lambda value: self._linked(entry, value), arguments)
+        entry.arguments = walk(lambda value: self._linked(entry, value, written), arguments)
         return entry
 
     def end(self, entry: Entry, returned: Any, written: Sequence[Tensor] = ()) -> None:
@@ -172,7 +174,7 @@ class Journal:
             return False
         if writer.is_constant and self.calls:
             return False
-        is_linked = torch.is_grad_enabled() or not writer.is_in_graph
+        is_linked = tensor.requires_grad == writer.is_in_graph
         return is_linked and self.result_of(tensor) is not None
 
     def adopt(self, tensor: Tensor, place: Place) -> None:
@@ -213,11 +215,13 @@ class Journal:
             if is_dropped(entry):
                 del self._writers[storage]
 
-    def _linked(self, entry: Entry, value: Any) -> Any:
+    def _linked(self, entry: Entry, value: Any, written: Sequence[Tensor]) -> Any:
         """What stands for an argument of the entry: its `Result`, or else itself."""
         if not isinstance(value, Tensor):
             return value
-        needs_gradient = value.requires_grad and entry.is_grad_enabled
+        # A tensor stays in its graph though it is written to without gradients.
+        is_followed = entry.is_grad_enabled or any(value is tensor for tensor in written)
+        needs_gradient = value.requires_grad and is_followed
         entry.is_in_graph |= needs_gradient
         result = self.result_of(value)
         writer = self._writers.get(value.untyped_storage()) if result else None

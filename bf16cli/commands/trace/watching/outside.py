@@ -8,13 +8,15 @@ from torch import Tensor
 
 from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.measurement.traced_call import RoundedInput
-from bf16cli.commands.trace.sites import rounding_error
+from bf16cli.commands.trace.naming import site_text
+from bf16cli.commands.trace.sites import Site, rounding_error
 from bf16cli.commands.trace.watching.diagnosis import blame_error
 from bf16cli.commands.trace.watching.faults import Fault, Rank
 from bf16cli.commands.trace.watching.journal import Journal, Result
 from bf16cli.commands.trace.watching.not_finite import Origin, find_origin
 from bf16cli.commands.trace.watching.replay import OutputGone, Replay, ReplayedCall
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
+from bf16cli.dispatch.op_call import traits
 from bf16cli.dispatch.shadow_store import Shadow
 from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.unpacking import tensors_by_path
@@ -85,11 +87,23 @@ def is_not_finite(tensor: Tensor) -> bool:
     return has_nan_or_inf(tensor.abs() if tensor.numel() == 1 else tensor)
 
 
-def origin_among(journal: Journal, values: Sequence[Value]) -> Origin | None:
+def origin_among(
+    journal: Journal, values: Sequence[Value], has_bad_gradients: bool
+) -> Origin | None:
     """Where a NaN or inf begins, if the code between calls made it. An inf may well be meant."""
     for value in values:
         with suppress(OutputGone):
             origin = find_origin(_replayed(journal, value))
+            is_computed = value[1].entry.rounds and has_nan_or_inf(value[0])
+            if origin is None and is_computed and not has_bad_gradients:
+                site = Site(
+                    traits(value[1].entry.action).name, "", *value[1].entry.place, is_outside=True
+                )
+                message = (
+                    f"The result of {site_text(site)} has a NaN or inf. What it was computed from"
+                    " has changed since, so it was not compared with f32."
+                )
+                return Origin.at(site, message, None)
             is_meant = origin and origin.in_f32_too and not value[0].isnan().any()
             if origin and not (origin.was_given or is_meant):
                 return origin

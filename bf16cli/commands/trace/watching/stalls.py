@@ -50,6 +50,10 @@ class _Tally:
     def kept(self) -> float:
         return self.arrived / self.wanted
 
+    @property
+    def is_always_lost(self) -> bool:
+        return len(self.history) > 2 and max(self.history) < thresholds.MIN_UPDATE_KEPT
+
     def add(self, updates: list[Update], step: int, calls: int) -> None:
         kept, span = _kept(updates) or 0.0, max(calls - self.calls, 1)
         wanted = span * sum(update.size * update.wanted for update in updates)
@@ -119,7 +123,8 @@ def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
         name: tally
         for name, tally in weights.items()
         if tally.kept < thresholds.MIN_UPDATE_KEPT
-        and tally.size >= thresholds.FEW_VALUES
+        # What arrives in a few values is mostly chance, unless it is little each time.
+        and (tally.size >= thresholds.FEW_VALUES or tally.is_always_lost)
         and tally.wanted / tally.size
         >= thresholds.NEGLIGIBLE_UPDATE * wanted[tally.group] / sizes[tally.group]
     }

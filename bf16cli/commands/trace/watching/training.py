@@ -54,7 +54,8 @@ class Training:
         self._has_optimizer = False
         # An overflow of the gradients, and its call. It is a fault unless the script discards them.
         self._overflow: tuple[Origin, int] | None = None
-        self._has_bad_gradients = False
+        # Whether this step's gradients have had a NaN or inf.
+        self.has_bad_gradients = False
         # Whether a weight has a NaN or inf. Nothing that comes after is worth examining.
         self.is_spoiled = False
         # Whether the script is known to compute in a narrow format.
@@ -113,7 +114,7 @@ class Training:
         self, backward: BackwardPass, weights: list[Tensor], has_bad_loss: bool, place: Place
     ) -> None:
         # The gradients of a step's later passes are added to those that have a NaN already.
-        was_known, self._has_bad_gradients = self._has_bad_gradients, True
+        was_known, self.has_bad_gradients = self.has_bad_gradients, True
         if self._found.has_not_finite_fault or (was_known and not has_bad_loss):
             return
         step, call = self._steps.current, self._follower.journal.calls
@@ -140,7 +141,7 @@ class Training:
         """After an overflow, that means that the script has skipped the step by itself."""
         if self._overflow:
             self._steps.skip_before_last_pass()
-        self._overflow, self._has_bad_gradients = None, False
+        self._overflow, self.has_bad_gradients = None, False
 
     def confirm_overflow(self) -> None:
         if self._overflow:
@@ -170,7 +171,7 @@ class Training:
         self._follower.updates = None
         self._close_step()
 
-    def end_interval(self) -> None:
+    def end_interval(self, is_last: bool) -> None:
         """The code between two model calls has ended. It may have updated weights or totals."""
         weights, written = self._own_weights, self._follower.written
         has_stepped = self._steps.is_open and any(
@@ -178,6 +179,9 @@ class Training:
             for w in filter(is_plain, weights)
         )
         if has_stepped:
+            if is_last and self._steps.count:
+                # The script's variables are gone, and a compensation may have been among them.
+                self._follower.updates = None
             self.confirm_overflow()
             self._steps.add_step(None)
             self._finish_update(weights, None, None)
@@ -189,7 +193,7 @@ class Training:
     def _close_step(self) -> None:
         if self._accumulation and not self._found.has(Rank.GRADIENT_SUM):
             self._found.add_fault(self._accumulation.fault(), self._steps.count)
-        self._accumulation, self._overflow, self._has_bad_gradients = None, None, False
+        self._accumulation, self._overflow, self.has_bad_gradients = None, None, False
 
     def _add_updates(self, labels: dict[Address, Label], line: Place | None) -> None:
         shadows, self._follower.updates = self._follower.updates, None
@@ -212,9 +216,9 @@ class Training:
         if (bad := first_not_finite([*weights, *moments])) is None:
             return
         self.is_spoiled = True
-        if optimizer is None and not self._has_bad_gradients:
+        if optimizer is None and not self.has_bad_gradients:
             self._found.place_not_finite_in_update(step)
-        if not self._has_bad_gradients or self._found.not_finite is None:
+        if not self.has_bad_gradients or self._found.not_finite is None:
             named, is_narrow = self.names.named(weights), self._is_narrow(weights)
             origin = not_finite.in_update(
                 bad, named, optimizer, self._lost_epsilon, place, is_narrow

@@ -114,7 +114,7 @@ class Watcher:
             is_whole_run=self._is_narrow and self._covers_the_rest,
             is_spoiled=self._training.is_spoiled,
         )
-        if record.is_about_run and steps.count:
+        if steps.count:
             # Weights that are trained have no f32 values that they could have been cast from.
             findings = [each for each in record.findings if each.id != Id.CAST_NOT_COUNTED]
             record = replace(record, findings=findings)
@@ -239,13 +239,15 @@ class Watcher:
             if is_examined and values and not (found.has(Rank.OUTSIDE_CODE) or found.not_finite):
                 with self._examining("The code between model calls"):
                     found.add_fault(outside.judge_values(journal, values), step)
-            self._training.end_interval()
+            self._training.end_interval(is_last=not arguments)
 
     def _look_for_not_finite(self, values: list[outside.Value], call: int) -> None:
         bad = [value for value in values if outside.is_not_finite(value[0])]
         if bad and not (self._found.has_not_finite_fault or self._survey.has_not_finite_fault):
             with self._examining("The code between model calls"):
-                if origin := outside.origin_among(self._follower.journal, bad):
+                if origin := outside.origin_among(
+                    self._follower.journal, bad, self._training.has_bad_gradients
+                ):
                     self._found.add_not_finite(origin, self._steps.current, call)
                     self._steps.end_in_nan()
 
