@@ -12,7 +12,7 @@ from bf16cli.files.disk import DiskFile
 from bf16cli.files.extras import library, reporting_damage
 from bf16cli.files.request import ReadRequest
 from bf16cli.formats.arrays import Array
-from bf16cli.formats.scaled import Q4_0, Q8_0
+from bf16cli.formats.scaled import Q8_0
 from bf16cli.tensors.storage import Blob
 from bf16cli.tensors.tensor import (
     ELEMENTS,
@@ -84,9 +84,9 @@ def _tensor(gguf: Any, entry: Any, file: DiskFile, request: ReadRequest) -> Tens
 
     stored = Tensor(name, label, shape, ELEMENTS["uint8"], read_bytes, is_forkable=True)
     quantised = Quantised(kind.name, 8 * int(entry.n_bytes))
-    if fmt := {fmt.name.upper(): fmt for fmt in (Q8_0, Q4_0)}.get(kind.name):
-        # With an importance matrix, llama.cpp searches for each block's scale.
-        quantised = replace(quantised, block=fmt.block, fmt=fmt, may_be_clipped=fmt is Q4_0)
+    # Of the other types a plain cast says little, as an importance matrix sacrifices whole blocks.
+    if kind.name == Q8_0.name.upper():
+        quantised = replace(quantised, block=Q8_0.block, fmt=Q8_0)
     return computed_from(stored, values, quantised=quantised)
 
 

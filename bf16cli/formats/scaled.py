@@ -113,7 +113,6 @@ NVFP4 = ScaledFormat("nvfp4", E2M1, E4M3, (1, 16), Rule.TWO_LEVEL)
 FP8_BLOCK = ScaledFormat("fp8_block", E4M3, F32, (128, 128), Rule.RATIO)
 NF4 = ScaledFormat("nf4", NF4_LEVELS, F32, (1, 64), Rule.NF4)
 Q8_0 = ScaledFormat("q8_0", integers(8, is_signed=True), F16, (1, 32), Rule.Q8_0)
-Q4_0 = ScaledFormat("q4_0", integers(4, is_signed=True), F16, (1, 32), Rule.Q4_0)
 SCALED_FLOAT_FORMATS = (
     ScaledFormat("fp8_tensor", E4M3, F32, PER_TENSOR, Rule.RATIO),
     ScaledFormat("fp8_row", E4M3, F32, PER_ROW, Rule.RATIO),
@@ -132,7 +131,7 @@ SCALED_INTEGER_FORMATS = (
     integer_format(4, (1, 128), has_zero_point=True),
     NF4,
     Q8_0,
-    Q4_0,
+    ScaledFormat("q4_0", integers(4, is_signed=True), F16, (1, 32), Rule.Q4_0),
 )
 SCALED_FORMATS = (*SCALED_FLOAT_FORMATS, *SCALED_INTEGER_FORMATS)
 

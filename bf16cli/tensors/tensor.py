@@ -144,8 +144,8 @@ class Quantised:
     padded_to: int = 1
     # Its blocks run on from one row into the next.
     is_flat: bool = False
-    # Its scales are quantised too, in blocks that span rows.
-    has_coarse_scales: bool = False
+    # Where its scales are quantised too: how far that may have moved the scale of each weight.
+    scale_error: "Tensor | None" = None
     # Its grids are placed by a bias, which is rounded, and not by a zero point.
     has_bias: bool = False
     # Its quantiser may have clipped each block on purpose, to make the grid finer.

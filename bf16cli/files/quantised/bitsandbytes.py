@@ -12,6 +12,7 @@ from bf16cli.files.quantised.arrangement import high_nibble_first
 from bf16cli.files.quantised.layouts import Layout
 from bf16cli.files.quantised.weights import Misfit, Weight, expect
 from bf16cli.files.request import is_shape
+from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Codebook
 from bf16cli.formats.scaled import GROUP_SIZES, NF4
 from bf16cli.tensors.dequantiser import Dequantiser
@@ -51,6 +52,18 @@ def _codebook(name: str, levels: Tensor, width: int) -> Codebook:
     return Codebook(name, (), width, tuple(values.tolist()))
 
 
+def _rounding_error(outer: Tensor, codes: Codebook, count: int, length: int) -> Tensor:
+    """For each weight, the most that its scale's rounding costs. `length` share an outer scale."""
+    half_gap = np.float32(np.diff(np.sort(codes.levels)).max() / 2)
+
+    def errors(start: int, stop: int) -> Array:
+        sizes = np.abs(outer.values(start // length, (stop - 1) // length + 1)) * half_gap
+        spread: Array = sizes[np.arange(start, stop) // length - start // length]
+        return spread
+
+    return computed_from(outer, errors, shape=(count,))
+
+
 def fitted_4_bits(
     stored: Tensor, stem: str, layout: Layout, tensors: Mapping[str, Tensor]
 ) -> Weight | None:
@@ -72,14 +85,16 @@ def fitted_4_bits(
     if not count or packed.count != packed_size(count, 4):
         raise Misfit(f"has {packed.count:,} bytes, but its state gives it {count:,} weights.")
     scale, blocks = part(layout.scale), (-(-count // block[1]),)
+    scale_error = None
     if size := state.get("nested_blocksize"):
         # The scales are quantised in turn, about their mean.
-        codes = element_of(_codebook("nested", part(".nested_quant_map"), 8))
+        codes = _codebook("nested", part(".nested_quant_map"), 8)
         outer = expect(part(".nested_absmax"), _F32, [(-(-blocks[0] // size),)])
         mean = in_memory("", np.array([state["nested_offset"]], np.float32), ELEMENTS["f32"])
-        inner = replace(expect(scale, _BYTES, [blocks]), element=codes)
+        inner = replace(expect(scale, _BYTES, [blocks]), element=element_of(codes))
         nested = Dequantiser(inner, (1, size), outer, bias=broadcast(mean, outer.shape))
         scale = computed_from(scale, nested.reader())
+        scale_error = _rounding_error(outer, codes, count, size * block[1])
     # The blocks run on from one row into the next.
     read = unpacking(high_nibble_first(packed).read, 4)
     elements = replace(stored, shape=(count,), element=element_of(levels), read=read)
@@ -91,5 +106,5 @@ def fitted_4_bits(
         layout,
         tuple(parts),
         shape=tuple(state["shape"]),
-        has_coarse_scales=bool(size),
+        scale_error=scale_error,
     )

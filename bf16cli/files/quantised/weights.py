@@ -73,7 +73,7 @@ class Weight:
     column_order: Callable[[], Array | None] | None = None
     # The weight's shape, if the dequantiser has it flat.
     shape: tuple[int, ...] | None = None
-    has_coarse_scales: bool = False
+    scale_error: Tensor | None = None
     may_be_clipped: bool = False
 
     @property
@@ -192,7 +192,7 @@ class Weight:
             replace(self.fmt, block=block),
             padded_to=self.block[1] if self.layout.is_tiled else 1,
             is_flat=self.shape is not None,
-            has_coarse_scales=self.has_coarse_scales,
+            scale_error=self.scale_error,
             has_bias=self.dequantiser.bias is not None,
             may_be_clipped=self.may_be_clipped,
             stored_order=partial(self._stored_order, stored, plain, is_conv1d, cache),

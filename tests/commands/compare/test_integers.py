@@ -62,6 +62,18 @@ def test_a_zero_point_that_is_off_by_one_fails_with_or_without_calibration(bf16,
     assert judged(arrays, config).failures == 128
 
 
+def test_a_nested_scale_may_be_as_far_off_as_its_rounding_allows(bf16):
+    arrays, config = recorded("bnb_nf4_nested")
+    # A scale may move by 0.7% of the outer one, which here is far larger than the first block's.
+    arrays["l.weight.nested_absmax"] *= 100
+    arrays["l.weight.absmax"][:] = 127
+    weight = bf16cli.cast(saved(arrays, config) + ":l.weight", "f32")
+    for factor, passes in ((0.7, True), (0.1, False)):
+        original = weight.copy()
+        original[0, :64] *= factor
+        assert judged(arrays, config, original).passed == passes
+
+
 def test_a_wrong_order_of_the_columns_fails(bf16):
     arrays, config = as_gptq(WEIGHT, order=ORDER)
     assert not judged(arrays | {"l.g_idx": np.sort(arrays["l.g_idx"])}, config).passed

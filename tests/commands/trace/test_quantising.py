@@ -233,7 +233,7 @@ def test_a_new_nan_fails_and_an_old_one_does_not():
         ({"dtype": None, "activations": "fp8_row"}, "`activations`"),
         ({"keep": 101}, "`keep`"),
         ({"skip": "layr"}, "layr"),
-        ({"skip": "layer"}, "leaves none"),
+        ({"skip": "layer"}, "nothing to cast"),
         ({"skip": 3}, "`skip`"),
     ],
 )

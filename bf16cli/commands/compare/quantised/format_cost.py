@@ -98,17 +98,23 @@ class FormatCost:
         return bool(self.fmt and self.fmt.is_mx and self._block[1] == 1)
 
     @cached_property
-    def plain_cast(self) -> Tensor | None:
+    def _scaling(self) -> Scaling | None:
         if not self.fmt or self._runs_down_columns:
             return None
         shape = (self.original.count,) if self.stored_as.is_flat else self.original.shape
-        return Scaling(replace(self.original, shape=shape), self.fmt, NEAREST).result()
+        return Scaling(replace(self.original, shape=shape), self.fmt, NEAREST)
 
     @cached_property
-    def _integer_scales(self) -> Tensor | None:
-        if not self.fmt or not isinstance(self.fmt.element, IntegerFormat):
-            return None
-        return Scaling(self.original, self.fmt, NEAREST).scales()
+    def _plain_scales(self) -> Tensor | None:
+        return self._scaling.scales() if self._scaling else None
+
+    @cached_property
+    def plain_cast(self) -> Tensor | None:
+        return self._scaling.result() if self._scaling else None
+
+    @property
+    def _has_integers(self) -> bool:
+        return self.fmt is not None and isinstance(self.fmt.element, IntegerFormat)
 
     @cached_property
     def _largest(self) -> float:
@@ -154,9 +160,9 @@ class FormatCost:
 
     def _steps(self, piece: Span, shape: tuple[int, ...]) -> Array | None:
         """The gap between the integers of a plain cast, at each weight."""
-        if not self.fmt or not self._integer_scales:
+        if not self.fmt or not self._has_integers or not self._plain_scales:
             return None
-        steps = self._integer_scales.values(*piece).reshape(shape)
+        steps = self._plain_scales.values(*piece).reshape(shape)
         # A rounded bias moves the whole grid, which for 8 bits costs as much again.
         shift = thresholds.SCALE_ROUNDING * self.fmt.element.max_value / 2
         return steps * np.float32(math.hypot(1, shift)) if self.stored_as.has_bias else steps
@@ -180,7 +186,7 @@ class FormatCost:
     def _explained(self, sums: Array, least: Array | float = 0.0) -> Array:
         """The squared error that the format explains, even where a plain cast was lucky."""
         rounding = thresholds.ROUNDING_COST * self.fmt.element.epsilon if self.fmt else 0
-        usual = sums[GRID_ERROR] if self._integer_scales else rounding**2 * sums[SIGNAL]
+        usual = sums[GRID_ERROR] if self._has_integers else rounding**2 * sums[SIGNAL]
         explained: Array = np.maximum(np.maximum(sums[PLAIN_ERROR], usual), least)
         return explained
 
@@ -191,6 +197,13 @@ class FormatCost:
         steps = self._steps(piece, got.shape)
         meant = original if steps is None else self._clipped_like(got, original, steps)
         terms = terms_of(got, meant, self._plain_error(original, piece), steps)
+        plain_error = terms[PLAIN_ERROR].sum(dtype=float) if self.stored_as.scale_error else None
+        if self.stored_as.scale_error and self._plain_scales:
+            # A scale that is quantised beside a far larger one may be far off.
+            share = self.stored_as.scale_error.values(*piece) / self._plain_scales.values(*piece)
+            terms[PLAIN_ERROR] += np.nan_to_num(
+                terms[SIGNAL] * share.reshape(got.shape) ** 2, posinf=0
+            )
         runs = _run_sums(terms, self._block[1])
         sums = runs.sum(axis=2).astype(np.float64)
         least = self._least_row_error(sums)
@@ -198,6 +211,8 @@ class FormatCost:
         blocks, heights = self._blocks(runs, np.maximum(sums[PLAIN_ERROR], least), start, length)
         columns = np.ones(len(got), terms.dtype) @ terms
         whole = sums.sum(axis=1, keepdims=True)
+        if plain_error is not None:
+            whole[PLAIN_ERROR] = plain_error
         if meant is not original:
             # Clipping excuses a part, but the whole must still be near.
             whole[ERROR] = np.square(
@@ -213,9 +228,7 @@ class FormatCost:
 
     def _least_row_error(self, sums: Array) -> float:
         """The squared error that any row may have, however small it is beside the median row."""
-        has_outer_scale = self.stored_as.has_coarse_scales or (
-            self.fmt and self.fmt.has_tensor_scale
-        )
+        has_outer_scale = self.stored_as.scale_error or (self.fmt and self.fmt.has_tensor_scale)
         shares_scale = self.stored_as.block[0] > 1 or has_outer_scale
         share = (
             thresholds.MIN_SHARE_WITH_SHARED_SCALE
@@ -277,7 +290,7 @@ class FormatCost:
 
     def _are_most_near(self, columns: Array | None) -> bool:
         """Whether most columns of integers are as near as calibration leaves a whole weight."""
-        if columns is None or not self._integer_scales:
+        if columns is None or not self._has_integers:
             return False
         limits = thresholds.MAX_CALIBRATED_TENSOR_RATIO**2 * self._explained(columns)
         return bool(np.mean(columns[ERROR] <= limits) > thresholds.MAJORITY)

@@ -126,8 +126,8 @@ def refuse_if_unmet(model: nn.Module, selection: Selection, skip: Sequence[str])
                 " whole parts of a name, with * for any text, as in down_proj, layers.0 or *_proj."
             )
     if not selection.layers:
-        why = "`skip` leaves none" if selection.skipped else "it has none in f32, bf16 or f16"
+        rest = ", apart from what `skip` leaves wide" if selection.skipped else ""
         raise InputError(
-            f"Of {kind.__name__}, trace would cast the weights of the linear and convolution"
-            f" layers, but {why}."
+            f"There is nothing to cast: {kind.__name__} has no linear or convolution layer with"
+            f" weights in f32, bf16 or f16{rest}."
         )
