@@ -59,7 +59,9 @@ def _open(gguf: Any, file: DiskFile) -> Any:
     return Reader(file.path)
 
 
-def _tensor(gguf: Any, entry: Any, file: DiskFile, request: ReadRequest) -> Tensor:
+def _tensor(
+    gguf: Any, entry: Any, file: DiskFile, request: ReadRequest, is_weighted: bool
+) -> Tensor:
     name, label, kind = entry.name, f"{request.path}:{entry.name}", entry.tensor_type
     shape, offset = tuple(reversed(entry.shape.tolist())), int(entry.data_offset)
     if offset + int(entry.n_bytes) > file.size:
@@ -83,10 +85,10 @@ def _tensor(gguf: Any, entry: Any, file: DiskFile, request: ReadRequest) -> Tens
         return weights[start - first * members : stop - first * members]
 
     stored = Tensor(name, label, shape, ELEMENTS["uint8"], read_bytes, is_forkable=True)
-    quantised = Quantised(kind.name, 8 * int(entry.n_bytes))
-    # Of the other types a plain cast says little, as an importance matrix sacrifices whole blocks.
+    quantised = Quantised(kind.name, 8 * int(entry.n_bytes), is_weighted=is_weighted)
+    # Q8_0 is always a plain cast. For the other types, llama.cpp may search for the scales.
     if kind.name == Q8_0.name.upper():
-        quantised = replace(quantised, block=Q8_0.block, fmt=Q8_0)
+        quantised = replace(quantised, block=Q8_0.block, fmt=Q8_0, is_weighted=False)
     return computed_from(stored, values, quantised=quantised)
 
 
@@ -102,7 +104,8 @@ def read(blob: Blob, request: ReadRequest) -> Source:
         if max(counts) > MAX_TENSORS:
             raise InputError(f"{request.place} claims over {MAX_TENSORS:,} entries, the limit.")
         reader = _open(gguf, blob)
-        tensors = {entry.name: _tensor(gguf, entry, blob, request) for entry in reader.tensors}
+        is_weighted = any(key.startswith("quantize.imatrix.") for key in reader.fields)
+        tensors = {e.name: _tensor(gguf, e, blob, request, is_weighted) for e in reader.tensors}
         if (parts := reader.get_field("split.count")) and (count := parts.parts[-1].item()) > 1:
             request.note(f"it is one of the {count} files of a model, and is read alone.")
         settings = {

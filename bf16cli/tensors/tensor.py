@@ -150,6 +150,8 @@ class Quantised:
     has_bias: bool = False
     # Its quantiser may have clipped each block on purpose, to make the grid finer.
     may_be_clipped: bool = False
+    # Its quantiser gave up some weights for others, as llama.cpp does with an importance matrix.
+    is_weighted: bool = False
     stored_order: Callable[[], StoredOrder | None] = lambda: None
 
 

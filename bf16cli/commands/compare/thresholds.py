@@ -50,11 +50,14 @@ MAX_RATIO_OF_A_MULTIPLE: float = 2.5
 MAX_CLOSE_RATIO: float = 1.25
 # GPTQ offsets each rounding in other weights. It reached 2.14 for a tensor.
 MAX_CALIBRATED_TENSOR_RATIO: float = 2.5
-# In integers it reached 3.15 in 280 layers, where a few inputs are massive. The median column had
+# In integers it reached 3.15 in 56 layers, where a few inputs are massive. The median column had
 # at most 1.8, so where that keeps to the limit above, the tensor gets this one: a judgement.
 MAX_UNEVEN_TENSOR_RATIO: float = 6.0
 # It reached 18 for a row, and 87 for a block.
 MAX_CALIBRATED_PART_RATIO: float = 256.0
+# With an importance matrix, llama.cpp left blocks at 0.03 to 1.55 times the original, in eight
+# types. This lies between that and a scale that is doubled.
+MAX_WEIGHTED_FACTOR: float = 1.75
 
 # Whether a part is larger or smaller than the original (quantised/parts.py)
 

@@ -115,6 +115,21 @@ def with_error_in_a_quarter_of_the_columns(ratio):
     return in_integers(*as_gptq(weight, 8))
 
 
+def with_a_block_of_gguf_times(factor):
+    """The file names an importance matrix."""
+    gguf, weight = pytest.importorskip("gguf"), WEIGHT.copy()
+    weight[BLOCK] *= factor
+    with TemporaryDirectory() as folder:
+        writer, kind = gguf.GGUFWriter(f"{folder}/m.gguf", "llama"), gguf.GGMLQuantizationType.Q5_0
+        writer.add_string("quantize.imatrix.file", "imatrix.gguf")
+        writer.add_tensor("l.weight", gguf.quantize(weight, kind), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return report(f"{folder}/m.gguf").verdict
+
+
 def smoothed_in_integers(factor):
     return in_onnx_integers(127, np.where(np.arange(256) == 3, factor, 1))
 
@@ -261,6 +276,12 @@ def shrunk_by(share):
 
 
 CASES = [
+    on_either_side(
+        "MAX_WEIGHTED_FACTOR",
+        with_a_block_of_gguf_times,
+        {0.5: "usual", 1.7: "usual", 1.8: "fail"},
+        (1.6, 1.9),
+    ),
     on_either_side(
         "MIN_SHARE_LEFT_BY_CLIPPING",
         lambda share: with_one_weight_clipped_to(share) == "fail",

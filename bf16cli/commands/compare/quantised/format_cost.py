@@ -254,6 +254,7 @@ class FormatCost:
             sums,
             self._explained(sums, inherited[:, None].astype(sums.dtype)),
             lambda at: start + int(tops[at // across]) * length + at % across * width,
+            is_weighted=self.stored_as.is_weighted,
         )
         return blocks, np.diff(tops, append=numbers.size)
 
@@ -276,7 +277,9 @@ class FormatCost:
             # A column of small weights shares its scales, and so may have the usual one's error.
             least = whole.sums[PLAIN_ERROR] / length * thresholds.MIN_SHARE_WITH_SHARED_SCALE
             explained = self._explained(stats.columns, least)
-            columns = Parts(PartKind.COLUMN, stats.columns, explained)
+            columns = Parts(
+                PartKind.COLUMN, stats.columns, explained, is_weighted=self.stored_as.is_weighted
+            )
             is_bad = columns.are_bad[quantiser]
             # A few bad rows or blocks spoil every column that they cross, and the reverse.
             if 0 < (spoiled := how_many(is_bad) * count // length) <= (found.count or count):
@@ -312,9 +315,8 @@ class FormatCost:
         return Cost(
             damage,
             # Where the grid is not known, its zero may not be 0, and that changes signs too.
-            looks_calibrated=bool(
-                self.fmt and flips_widely and not damage[Quantiser.CALIBRATED].worst
-            ),
+            looks_calibrated=self.stored_as.is_weighted
+            or bool(self.fmt and flips_widely and not damage[Quantiser.CALIBRATED].worst),
             is_plain=bool(is_near and not damage[Quantiser.ROUNDING].worst),
             plain_error=math.sqrt(plain / (signal or 1)) if self.fmt else None,
             explained=math.sqrt(whole.explained.item() / (signal or 1)),

@@ -134,6 +134,8 @@ class Parts:
     position: Callable[[int], int] = int
     # Of a tensor: its error lies in a minority of its columns.
     is_uneven: bool = False
+    # Of blocks and columns: the quantiser may have given them up for more important weights.
+    is_weighted: bool = False
 
     @cached_property
     def are_bad(self) -> dict[Quantiser, Array]:
@@ -145,7 +147,13 @@ class Parts:
             return {Quantiser.ROUNDING: is_bad, Quantiser.CALIBRATED: if_calibrated}
         is_doubtful = is_bad | self._exceed(thresholds.MAX_RATIO_OF_A_MULTIPLE)
         is_gross = self._are_gross(is_doubtful) if is_doubtful.any() else is_bad
-        return {Quantiser.ROUNDING: is_bad | is_gross, Quantiser.CALIBRATED: is_gross}
+        if_calibrated = is_gross
+        if self.is_weighted:
+            is_larger = self.sums[BIAS] > (thresholds.MAX_WEIGHTED_FACTOR - 1) * self.sums[SIGNAL]
+            if_calibrated = is_gross & (
+                is_larger | self._exceed(thresholds.MAX_CALIBRATED_PART_RATIO)
+            )
+        return {Quantiser.ROUNDING: is_bad | is_gross, Quantiser.CALIBRATED: if_calibrated}
 
     def _exceed(self, ratio: float) -> Array:
         exceed: Array = self.sums[ERROR] > ratio**2 * self.explained
