@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bf16cli.commands.check.api import CheckReport, check
     from bf16cli.commands.compare.api import CheckpointReport, compare
     from bf16cli.commands.convert.api import ConversionReport, convert
+    from bf16cli.commands.diff.api import DiffReport, diff
     from bf16cli.commands.match.api import MatchReport, match
     from bf16cli.commands.op.api import OpReport, OpReports, evaluate, op
     from bf16cli.commands.op.list_ops import list_ops
@@ -31,6 +32,7 @@ _HOMES = {
     "commands.convert.api": ("ConversionReport", "convert"),
     "commands.check.api": ("CheckReport", "check"),
     "commands.compare.api": ("CheckpointReport", "compare"),
+    "commands.diff.api": ("DiffReport", "diff"),
     "commands.match.api": ("MatchReport", "match"),
     "report.base": ("Report",),
     "commands.scalar.api": ("decode", "encode", "limits", "round"),
@@ -42,6 +44,7 @@ __all__ = [
     "CheckReport",
     "CheckpointReport",
     "ConversionReport",
+    "DiffReport",
     "InputError",
     "MatchReport",
     "OpReport",
@@ -58,6 +61,7 @@ __all__ = [
     "compare",
     "convert",
     "decode",
+    "diff",
     "encode",
     "evaluate",
     "keep_f32",

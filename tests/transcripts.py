@@ -22,7 +22,7 @@ PICTURE = ROOT / "docs" / "report.svg"
 _PICTURED = "bf16 check gelu pre_gelu.npy --got gelu_torch_bf16_bits.npy@bf16 --top 3"
 _BLOCK = re.compile(r"(?<=```console\n).*?(?=```)", re.S)
 # These need PyTorch, and their last digits vary with the processor.
-TRACES = re.compile(r"(?<=```text\n)\$ (?:bf16 trace|python).*?(?=```)", re.S)
+TRACES = re.compile(r"(?<=```text\n)\$ (?:bf16 trace|bf16 diff|python).*?(?=```)", re.S)
 # A command may carry a here-document, which ends at EOF.
 _COMMAND = re.compile(r"^\$ (.*<<'EOF'\n(?s:.*?)\nEOF|.*)$", re.M)
 _FUNCTIONS = 'bf16() { "$PYTHON" -m bf16cli "$@"; }; python() { "$PYTHON" "$@"; }\n'

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from bf16cli import __version__
-from bf16cli.cli import check_and_compare, completions, op, scalar, scan_and_convert, trace
+from bf16cli.cli import check_and_compare, completions, diff, op, scalar, scan_and_convert, trace
 from bf16cli.cli.command import OperandCommand, with_flags
 from bf16cli.cli.flags import as_flags
 from bf16cli.errors import InputError
@@ -33,6 +33,7 @@ _GROUPS: dict[str, dict[str, Command]] = {
         "op": op.op,
         "eval": op.evaluate,
         "trace": trace.trace,
+        "diff": diff.diff,
     },
     "Is my kernel right?": {"check": check_and_compare.check, "compare": check_and_compare.compare},
     "Which format can I ship in?": {

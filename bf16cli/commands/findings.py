@@ -22,6 +22,7 @@ from bf16cli.commands.check.faults.generic import casts as generic_casts
 from bf16cli.commands.check.faults.generic import layout, positions
 from bf16cli.commands.check.faults.generic import scale as generic_scale
 from bf16cli.commands.compare.quantised import findings as quantised
+from bf16cli.commands.diff import findings as diff_findings
 from bf16cli.commands.match import findings as match_findings
 from bf16cli.commands.match import sweep
 from bf16cli.commands.match.alterations import casts as match_casts
@@ -53,6 +54,7 @@ CHECK, COMPARE, OP, SCAN, TRACE = ("check",), ("compare",), ("op",), ("scan",), 
 CHECK_COMPARE, OP_EVAL, SCAN_CONVERT = ("check", "compare"), ("op", "eval"), ("scan", "convert")
 # `match` also names the causes that `compare` does.
 MATCH = ("match",)
+DIFF = ("diff",)
 # These follow a formula step by step.
 STEPS = ("eval", "op --steps")
 
@@ -290,7 +292,12 @@ USES: dict[Id, list[Use]] = {
             TRACE,
             "A comparison, an argmax or a topk goes the other way in f32.",
             [causes.flipped_decisions],
-        )
+        ),
+        Use(
+            DIFF,
+            "A near tie falls otherwise in f32, which then decides.",
+            [diff_findings.flipped_decisions],
+        ),
     ],
     Id.FLUSH_TO_ZERO: [
         Use(
@@ -308,7 +315,17 @@ USES: dict[Id, list[Use]] = {
             TRACE,
             "An op cannot be run or differentiated in f32, so the shares before it are rough.",
             [trace_findings.gaps, trace_findings.gaps_in_gradients],
-        )
+        ),
+        Use(
+            DIFF,
+            "Something cannot be run in f32, so a larger bug could be missed.",
+            [
+                diff_findings.opaque_kernels,
+                diff_findings.no_shadows,
+                diff_findings.other_code,
+                diff_findings.coarse_output,
+            ],
+        ),
     ],
     Id.GQA_MAPPING: [
         Use(
@@ -364,7 +381,12 @@ USES: dict[Id, list[Use]] = {
             CHECK_COMPARE,
             "The values are right, but in the wrong order or in another format's bits.",
             [layout.layout],
-        )
+        ),
+        Use(
+            DIFF,
+            "The outputs have other shapes, or their values in another order.",
+            [diff_findings.other_order, diff_findings.other_shapes, diff_findings.permuted_axes],
+        ),
     ],
     Id.LOST_UPDATE: [
         Use(
@@ -379,7 +401,14 @@ USES: dict[Id, list[Use]] = {
         ),
     ],
     Id.MASK: [
-        Use(TRACE, "The error leaves out values that a mask has made huge.", [trace_findings.masks])
+        Use(
+            TRACE, "The error leaves out values that a mask has made huge.", [trace_findings.masks]
+        ),
+        Use(
+            DIFF,
+            "One input has tokens before the common ones that no mask hides.",
+            [diff_findings.shifted_tokens],
+        ),
     ],
     Id.MISPLACED_EPS: [
         Use(CHECK, "A norm adds its eps after the square root.", [definition.misplaced_eps])
@@ -398,7 +427,10 @@ USES: dict[Id, list[Use]] = {
             [scan_findings.missing_scale],
         )
     ],
-    Id.MISSING_STEP: [Use(MATCH, "One op is left out.", [other_ops._left_out])],
+    Id.MISSING_STEP: [
+        Use(MATCH, "One op is left out.", [other_ops._left_out]),
+        Use(DIFF, "A has a step that B lacks.", [diff_findings.missing_step]),
+    ],
     Id.MOVED_SCALES: [
         Use(
             COMPARE,
@@ -455,6 +487,17 @@ USES: dict[Id, list[Use]] = {
                 match_findings.not_examined,
                 match_findings.extra_gradients,
                 match_findings.other_state,
+            ],
+        ),
+        Use(
+            DIFF,
+            "A call, an output, a weight or some rows were not compared.",
+            [
+                diff_findings.not_compared,
+                diff_findings.unread_outputs,
+                diff_findings.unused_caches,
+                diff_findings.unmatched_weights,
+                diff_findings.missed,
             ],
         ),
     ],
@@ -581,7 +624,12 @@ USES: dict[Id, list[Use]] = {
             TRACE,
             "The cast of a buffer loses digits that the output needs.",
             [causes.rounded_tensor],
-        )
+        ),
+        Use(
+            DIFF,
+            "Only one side has rounded a buffer or a constant, which counts as a gap.",
+            [diff_findings.rounded_table],
+        ),
     ],
     Id.ROUNDED_CONSTANT: [
         Use(
@@ -731,6 +779,11 @@ USES: dict[Id, list[Use]] = {
         )
     ],
     Id.SUBNORMAL: [Use(SCAN_CONVERT, "Many values become subnormal.", [scan_findings.subnormal])],
+    Id.TABLE_DIFFERS: [
+        Use(
+            DIFF, "Something that does not depend on the input differs.", [diff_findings.lone_table]
+        )
+    ],
     Id.TF32_INPUTS: [
         Use(
             CHECK,
@@ -822,6 +875,7 @@ USES: dict[Id, list[Use]] = {
             [trace_findings.varying_outputs],
         ),
         Use(MATCH, "A second call of the kernel gives other values.", [sweep._with_a_second_run]),
+        Use(DIFF, "A side draws random numbers.", [diff_findings.random_draws]),
     ],
     Id.VIA_F32: [
         Use(
@@ -830,7 +884,27 @@ USES: dict[Id, list[Use]] = {
             [generic_casts.via_f32],
         )
     ],
-    Id.WEAK_TEST: [Use(MATCH, "A large error would have passed too.", [match_findings.weak_test])],
+    Id.WEAK_TEST: [
+        Use(MATCH, "A large error would have passed too.", [match_findings.weak_test]),
+        Use(
+            DIFF,
+            "The outputs are integers or constant, and show little.",
+            [diff_findings.only_discrete, diff_findings.constant_outputs],
+        ),
+    ],
+    Id.WEIGHT_DIFFERS: [
+        Use(
+            DIFF,
+            "A weight has other values, or is used transposed or in the wrong place.",
+            [
+                diff_findings.lone_weight,
+                diff_findings.misplaced_weight,
+                diff_findings.rearranged_weight,
+                diff_findings.turned_weight,
+                diff_findings.changed_rows,
+            ],
+        )
+    ],
     Id.WHOLE_NUMBERS: [
         Use(
             SCAN_CONVERT,

@@ -29,9 +29,8 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Only in inference mode do composite ops such as linear arrive whole. Split them, so that
-        # every mode sees the same ops.
-        if torch.is_inference_mode_enabled() and not is_higher_order(op) and _is_composite(op):
+        # Split ops such as linear, so that every mode sees the same ops.
+        if arrives_whole(op):
             with self:
                 return op.decompose(*args, **(kwargs or {}))
         return self.intercept(op, args, kwargs or {})
@@ -82,6 +81,11 @@ never_compile(Bystander.__torch_dispatch__)
 def is_higher_order(op: Any) -> bool:
     """Whether it takes functions as arguments, as flex_attention and cond do."""
     return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def arrives_whole(op: Any) -> bool:
+    """Whether it is a composite op, which PyTorch splits into others except in inference mode."""
+    return bool(torch.is_inference_mode_enabled() and not is_higher_order(op) and _is_composite(op))
 
 
 @cache
@@ -144,6 +148,11 @@ def is_making_a_graph() -> bool:
 def is_replica(module: torch.nn.Module) -> bool:
     """Whether it is one of the copies that DataParallel runs."""
     return bool(vars(module).get("_is_replica"))
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Whether torch.compile has wrapped it or one of its modules."""
+    return any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
 
 
 def on_compiling(callback: Callable[[], None]) -> Callable[[], None]:

@@ -106,10 +106,14 @@ class Run(Interceptor):
         if op.is_view:
             return self.view(op, args, kwargs)
         for tensor in filter(is_plain, written_tensors(op, args, kwargs)):
-            if (storage := tensor.untyped_storage()) in self._protected:
-                self._protected.remove(storage)
-                self._backups.append((storage, storage.clone()))
+            self.back_up(tensor)
         return self.compute(op, args, kwargs)
+
+    def back_up(self, tensor: Tensor) -> None:
+        """Call this before a write to the tensor."""
+        if (storage := tensor.untyped_storage()) in self._protected:
+            self._protected.remove(storage)
+            self._backups.append((storage, storage.clone()))
 
     def locate(self, op_name: str) -> OpLocation:
         """The module and the source line that the run has reached."""

@@ -82,14 +82,21 @@ def _unchanged(values: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 class ShadowRun(NarrowRun):
-    """The mode for one run of `call`. If that has wide values, they are the first shadows."""
+    """The mode for one run of `call`. If that has wide values, they are the first shadows.
+
+    Without a `call` it shadows whatever ops it is given. `shadows` may come from an earlier run.
+    """
 
     def __init__(
-        self, call: RepeatableCall, listener: ShadowListener, wide_dtype: Any = torch.float32
+        self,
+        call: RepeatableCall | None,
+        listener: ShadowListener,
+        wide_dtype: Any = torch.float32,
+        shadows: ShadowStore | None = None,
     ) -> None:
         super().__init__(wide_dtype)
         self._call, self._listener = call, listener
-        self._shadows = ShadowStore(wide_dtype)
+        self._shadows = shadows or ShadowStore(wide_dtype)
         self._unseen = UnseenKernels()
         self._narrower = WIDENED_DTYPES[wide_dtype]
         # The labels of each weight and buffer, by its storage.
@@ -101,7 +108,8 @@ class ShadowRun(NarrowRun):
 
     def start(self, function: Any) -> None:
         super().start(function)
-        call = self._call
+        if (call := self._call) is None:
+            return
         for key, labels in call.labels().items():
             if (narrow := call.narrow.get(key)) is None or not is_plain(narrow):
                 continue
@@ -127,7 +135,7 @@ class ShadowRun(NarrowRun):
         changing = [tensor.untyped_storage() for tensor in written if is_plain(tensor)]
         inputs = [t.clone() if s in changing else t for t, s in zip(inputs, storages, strict=True)]
 
-        returned = super().compute(op, args, kwargs)
+        returned = self.run_op(op, args, kwargs)
 
         results = [tensor.detach() for tensor in results_of(returned, written)]
         is_alias = not written and all(
@@ -148,6 +156,10 @@ class ShadowRun(NarrowRun):
             shadows[1] = None
         self._shadow_op(call, inputs, shadows, results)
         return returned
+
+    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the real op, as opposed to its wide repeat."""
+        return super().compute(op, args, kwargs)
 
     def run_functions(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.name() != "cond":

@@ -149,6 +149,10 @@ class Snapshot:
             return any(map(self._is_or_holds_hidden, item))
         return id(item) in self._hidden
 
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return [item for item in self._seen.values() if isinstance(item, torch.nn.Module)]
+
     def note_unrestorable(self, what: str) -> None:
         if what not in self.unrestorable:
             self.unrestorable.append(what)

@@ -17,7 +17,7 @@ from bf16cli.dispatch.values import as_real, is_float8, mapped, tensors_in
 from bf16cli.fast_dataclass import fast_dataclass
 
 # These hand a tensor's memory to code that the dispatcher cannot see.
-_EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
+EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
 
 
 class RandomDrawError(Exception):
@@ -65,7 +65,7 @@ class StayInPyTorch(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _EXITS and has_floats(args[0]):
+        if name in EXITS and has_floats(args[0]):
             raise LeavesPyTorchError(name)
         return func(*args, **(kwargs or {}))
 

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class CheckpointReport(Report, CheckpointRecord):
-    """The verdict on a checkpoint, with one for each of its `tensors`, worst first."""
+    """The verdict on a checkpoint, with one for each of its `tensors`.
+
+    The worst comes first, except that with a baseline they keep the order of their saving.
+    """
 
     _top: int
 
@@ -51,7 +54,12 @@ def judge_pair(
         record = run_compare(Comparison(judged, wanted, trusted, report_options, session))
         if isinstance(record, CheckRecord):
             return reported(record, session)
-        save_plot(record, session)
+        if record.is_dump and settings.plot is not None:
+            from bf16cli.commands.compare.plot import layer_figure
+
+            session.save_plot(lambda: layer_figure(record))
+        else:
+            save_plot(record, session)
         return CheckpointReport.of(record, notes=session.reporter.notes, _top=session.top)
 
 

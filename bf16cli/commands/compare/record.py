@@ -50,6 +50,13 @@ class CheckpointRecord(Judgement):
     shape_mismatches: list[ShapeMismatch]
     # The schemes of a quantised checkpoint.
     quantised: Omissible[list[str]] = None
+    # With a baseline, `tensors` are in the order in which they were saved. This is the first that
+    # fails with more error than the baseline allows.
+    first_outgrowing: Omissible[str] = None
+
+    @property
+    def is_dump(self) -> bool:
+        return sum(row.baseline is not None for row in self.tensors) > 1
 
     @property
     def has_baseline(self) -> bool:

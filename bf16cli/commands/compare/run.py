@@ -5,6 +5,7 @@ from dataclasses import replace
 from bf16cli.commands.check.record import CheckRecord, Reason
 from bf16cli.commands.compare.checkpoints import judge_checkpoint
 from bf16cli.commands.compare.comparison import Comparison
+from bf16cli.commands.compare.dumps import in_saved_order
 from bf16cli.commands.compare.max_error import with_error_limits
 from bf16cli.commands.compare.one_tensor import compare_tensors
 from bf16cli.commands.compare.pairing import pairs_by_name
@@ -30,7 +31,11 @@ def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
         record = replace(record, reason=Reason.UNEQUAL)
     limits = comparison.settings.max_error
     fails_strictly = comparison.settings.strict and record.verdict == "fail"
-    return with_error_limits(record, limits) if limits and not fails_strictly else record
+    if limits and not fails_strictly:
+        record = with_error_limits(record, limits)
+    if isinstance(record, CheckpointRecord) and record.is_dump:
+        return in_saved_order(record, comparison)
+    return record
 
 
 def _compare_checkpoints(comparison: Comparison) -> CheckpointRecord:

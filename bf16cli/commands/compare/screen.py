@@ -11,6 +11,9 @@ from bf16cli.report.ids import Id
 from bf16cli.report.screen import BAD, FAINT, Cell, Screen, badge, styled
 from bf16cli.text import counted, listed, shape_text
 
+# So many layers of a dump are listed, unless `top` asks for more.
+_LAYERS = 40
+
 
 def _unpaired(report: CheckpointRecord) -> str:
     """Sentences to append, each with a space before it."""
@@ -98,6 +101,40 @@ def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:
     screen.table(("tensor", "format", "rel L2", plain_title, "max abs"), rows, "llr")
 
 
+def growth_text(report: CheckpointRecord) -> str:
+    rows = [row for row in report.tensors if row.baseline]
+    names = [row.name for row in rows]
+    if report.first_outgrowing is None:
+        return "In no tensor does the error outgrow the baseline's."
+    at = names.index(report.first_outgrowing)
+    after = f"after {names[at - 1]}" if at else "which is the first tensor"
+    return f"The error first outgrows the baseline's in {names[at]}, {after}."
+
+
+def _show_layers(screen: Screen, report: CheckpointRecord, most: int) -> None:
+    """If there are too many, those around the first that outgrows the baseline or fails."""
+    tensors = report.tensors
+    failing = (n for n, row in enumerate(tensors) if row.verdict == "fail")
+    outgrowing = (n for n, row in enumerate(tensors) if row.name == report.first_outgrowing)
+    first = next(outgrowing, next(failing, 0))
+    start = max(min(first - most // 2, len(tensors) - most), 0)
+    rows = [
+        (
+            row.name,
+            _marked(row.verdict, row),
+            row.dtype if row.rel_l2 is None else rough(row.rel_l2),
+            _figure(row.baseline.rel_l2 if row.baseline else None),
+            _figure(row.baseline.ratio if row.baseline else None),
+            styled("< first", BAD) if row.name == report.first_outgrowing else "",
+        )
+        for row in tensors[start : start + most]
+    ]
+    screen.table(("tensor, as saved", "verdict", "rel L2", "baseline", "ratio", ""), rows, "llrrrl")
+    if len(tensors) > most:
+        text = f"These are {start + 1:,} to {start + most:,}; `top={len(tensors)}` shows all"
+        screen.paragraph(text, style=FAINT)
+
+
 def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
     tensors = report.tensors
     if len(tensors) == 1 and (only := tensors[0]).verdict == "fail" and only.rel_l2 is None:
@@ -117,7 +154,12 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
     if not report.gate and any(r.verdict == "fail" and r.dtype == "f64" for r in tensors):
         summary += " An f64 tensor must be equal, unless a tolerance is given."
     summary = f"{report.headline} {summary}" if report.headline else summary
+    if report.is_dump:
+        summary = f"{growth_text(report)} {summary}"
     show_judgement(screen, report, report.count, summary + _unpaired(report))
+    if report.is_dump:
+        _show_layers(screen, report, max(top, _LAYERS))
+        return
     rows = [
         (
             row.name,
@@ -142,5 +184,5 @@ def show_checkpoints(screen: Screen, report: CheckpointRecord, top: int) -> None
         _show_distances(screen, report, top)
     else:
         _show_verdicts(screen, report, top)
-    if count > top:
+    if count > top and not report.is_dump:
         screen.paragraph(f"and {count - top:,} more; `top={count}` shows all", style=FAINT)

@@ -47,7 +47,7 @@ def free_bytes(device: Any) -> float:
     return min(limits)
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 
@@ -64,8 +64,8 @@ def check_weights(traced: TracedCall) -> None:
     needed = copied * itemsize + _largest_weight_bytes(traced)
     if needed > (free := free_bytes(traced.device)):
         raise InputError(
-            f"A second copy of the weights needs {_size(needed)}, and {_size(free)} is free."
-            " Trace one block of the model, or a version with fewer layers."
+            f"A second copy of the weights needs {size_text(needed)}, and {size_text(free)} is"
+            " free. Trace one block of the model, or a version with fewer layers."
         )
 
 
@@ -81,7 +81,7 @@ def check_tape(traced: TracedCall, op_count: int, result_bytes: int) -> None:
         largest = max(traced.snapshot.inputs, key=torch.numel, default=None)
         shape = "" if largest is None else f" Its largest input is {shape_text(largest.shape)}."
         raise InputError(
-            f"Tracing this call needs about {_size(needed)}, and {_size(free)} is free.{shape}"
-            f" Shorten the batch or the sequence to 1/{math.ceil(needed / free)} of that,"
+            f"Tracing this call needs about {size_text(needed)}, and {size_text(free)} is free."
+            f"{shape} Shorten the batch or the sequence to 1/{math.ceil(needed / free)} of that,"
             " or trace one block of the model."
         )

@@ -23,6 +23,11 @@ _START = (
 _STDERR = 2
 # Only this many bytes of a file are read to tell whether it is a script: some 25,000 lines.
 _LONGEST_SCRIPT = 1 << 20
+# For each command, what to do with a file that is no script, and its call in Python.
+_ADVICE = {
+    "trace": ("For a model's weights alone, use scan.", "trace(model, x)"),
+    "diff": ("For two dumps of tensors, use compare with --baseline.", "diff(a, b, x)"),
+}
 
 
 class Finished(NamedTuple):
@@ -52,7 +57,7 @@ def run_script(words: Sequence[str], listener: str, request: Any) -> Finished:
     Once the script has imported PyTorch, that is called with a `Channel` that has the "request".
     It returns a context manager, which lasts until the script ends.
     """
-    _refuse_if_no_script(Path(words[0]))
+    refuse_if_no_script(words[0], "trace")
     package_home = str(Path(bf16cli.__file__).parent.parent)
     with TemporaryDirectory(prefix="bf16-") as folder:
         channel = Channel(folder)
@@ -84,15 +89,16 @@ def _is_script(path: Path) -> bool:
     return any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
 
 
-def _refuse_if_no_script(path: Path) -> None:
+def refuse_if_no_script(word: str, command: str) -> None:
+    path = Path(word)
     if re.fullmatch(r"python[\d.]*", path.name):
-        raise InputError(f"Leave out {path.name}: trace starts the script itself.")
+        raise InputError(f"Leave out {path.name}: {command} starts the script itself.")
     # Fails here, by name, for a file that is missing or cannot be read.
     if not _is_script(path):
-        advice = "For a model's weights alone, use scan."
+        advice, call = _ADVICE[command]
         if path.suffix == ".ipynb":
-            advice = "In a notebook, call bf16cli.trace(model, x)."
+            advice = f"In a notebook, call bf16cli.{call}."
         raise InputError(
-            f"{path} is not a Python script. trace needs one that builds a PyTorch model and calls"
-            f" it. {advice}"
+            f"{path} is not a Python script. {command} needs one that builds a PyTorch model and"
+            f" calls it. {advice}"
         )

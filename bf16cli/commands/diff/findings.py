@@ -1,0 +1,219 @@
+"""The findings of `diff`: what it knows of a cause, and what a verdict does not cover."""
+
+from collections.abc import Sequence
+
+from bf16cli.commands.diff.pairing.paired import Pair
+from bf16cli.commands.diff.record import Place, Sides
+from bf16cli.commands.diff.recorded import Recording
+from bf16cli.commands.diff.wording import gap_text, module_text, place_text
+from bf16cli.report.ids import Id
+from bf16cli.report.records import Finding
+from bf16cli.text import counted, listed, shape_text
+
+# --- Causes ---
+
+
+def lone_weight(names: Sides[str | None]) -> Finding:
+    if names.a and names.b:
+        message = f"B's {names.b} does not have the values of A's {names.a}."
+    elif names.b:
+        message = f"B's {names.b} has values that no weight of A has."
+    else:
+        message = f"A's {names.a} has values that no weight of B has."
+    return Finding(Id.WEIGHT_DIFFERS, 1, message)
+
+
+def misplaced_weight(name: str, equal: str, wanted: str) -> Finding:
+    message = f"B's {name} has the values of A's {equal}, where A uses {wanted}."
+    return Finding(Id.WEIGHT_DIFFERS, 1, message)
+
+
+def rearranged_weight(names: Sides[str | None]) -> Finding:
+    message = f"B's {names.b} has the values of A's {names.a}, but in another order."
+    return Finding(Id.WEIGHT_DIFFERS, 1, message)
+
+
+def turned_weight(names: Sides[str | None]) -> Finding:
+    message = f"As B uses it, {names.b} is the transpose of A's {names.a}."
+    return Finding(Id.WEIGHT_DIFFERS, 1, message)
+
+
+def changed_rows(names: Sides[str | None], count: int) -> Finding:
+    message = (
+        f"B's {names.b} differs from A's {names.a} in {counted(count, 'row')}. These inputs do not"
+        " show that in the outputs, but others may."
+    )
+    return Finding(Id.WEIGHT_DIFFERS, count, message)
+
+
+def lone_table(table: Place, use: Place) -> Finding:
+    message = (
+        f"What {module_text(table.module)} computes does not depend on the input, and is not what A"
+        f" has. The gap shows where it is used, in {place_text(use)}."
+    )
+    return Finding(Id.TABLE_DIFFERS, 1, message)
+
+
+def missing_step(step: Place, after: Place) -> Finding:
+    message = (
+        f"B seems to lack a step in or after {module_text(after.module)}: A has {place_text(step)}."
+    )
+    return Finding(Id.MISSING_STEP, 1, message)
+
+
+def other_order() -> Finding:
+    message = "B's output has the values of A's, but in another order."
+    return Finding(Id.LAYOUT, 1, message)
+
+
+def other_shapes(pair: Pair) -> Finding:
+    a, b = pair.outputs.a, pair.outputs.b
+    message = (
+        f"For the same input, A's {a.name} is {shape_text(a.wide.shape)} and B's {b.name} is"
+        f" {shape_text(b.wide.shape)}."
+    )
+    return Finding(Id.LAYOUT, 1, message)
+
+
+def shifted_tokens() -> Finding:
+    message = (
+        "One side's input has other tokens before the common ones, and no mask hides them. They"
+        " were taken for padding or for packed sequences. If they are neither, the inputs differ."
+    )
+    return Finding(Id.MASK, 1, message)
+
+
+def random_draws(side: str, place: Place) -> Finding:
+    message = (
+        f"{side} draws random numbers, first in {place_text(place)}. Unless both sides draw the"
+        " same ones, call model.eval(), or pass the noise in."
+    )
+    return Finding(Id.VARYING_OUTPUT, 1, message)
+
+
+# --- What a verdict rests on ---
+
+
+def permuted_axes(pair: Pair) -> Finding:
+    a, b = pair.outputs.a, pair.outputs.b
+    message = (
+        f"B's {b.name} is {shape_text(b.wide.shape)}. Its axes were put in the order of A's"
+        f" {shape_text(a.wide.shape)}."
+    )
+    return Finding(Id.LAYOUT, 1, message)
+
+
+def _could_miss(limit: float) -> str:
+    return f"a bug that moves each row of the output by under {gap_text(limit)} could be missed."
+
+
+def opaque_kernels(side: str, places: Sequence[Place], limit: float, is_coarse: bool) -> Finding:
+    subject = f"In {side}, {place_text(places[0])}"
+    others = f" Nor can {counted(len(places) - 1, 'other')}." if len(places) > 1 else ""
+    if is_coarse:
+        message = (
+            f"{subject} cannot be run in f32.{others} From there on rounding hides more:"
+            f" {_could_miss(limit)} Test the kernel alone with bf16cli.match."
+        )
+    else:
+        message = (
+            f"{subject} cannot be seen into.{others} It ran in f32, so only {_could_miss(limit)}"
+        )
+    return Finding(Id.GAP, len(places), message)
+
+
+def no_shadows(side: str, calls: Sequence[int], reason: str, limit: float) -> Finding:
+    message = (
+        f"{side}'s {_calls_text(calls)} could not be run in f32 ({reason}). Only the outputs as"
+        f" they ran were compared, so {_could_miss(limit)}"
+    )
+    return Finding(Id.GAP, len(calls), message)
+
+
+def other_code(side: str, limit: float) -> Finding:
+    message = (
+        f"{side} runs compiled or fused code, and the f32 run follows its plain ops. In that code"
+        f" itself, {_could_miss(limit)}"
+    )
+    return Finding(Id.GAP, 1, message)
+
+
+def coarse_output(limit: float) -> Finding:
+    message = f"An output or a cache left PyTorch in its narrow format, so {_could_miss(limit)}"
+    return Finding(Id.GAP, 1, message)
+
+
+def rounded_table(side: str, name: str, limit: float) -> Finding:
+    message = (
+        f"Only {side} has rounded {name}, and the f32 values are gone. From there on,"
+        f" {_could_miss(limit)} For a finer test, give both sides the same values."
+    )
+    return Finding(Id.ROUNDED_BUFFER, 1, message)
+
+
+def flipped_decisions(side: str, recording: Recording) -> Finding:
+    worst = max(recording.flips, key=recording.flips.__getitem__)
+    count = sum(recording.flips.values())
+    message = (
+        f"In {side}, {counted(count, 'decision goes', 'decisions go')} another way in"
+        f" {recording.dtype} than in f32, most of all in {place_text(worst.place)}. For the"
+        " verdict, f32 decided."
+    )
+    return Finding(Id.FLIPPED_DECISION, count, message)
+
+
+def only_discrete() -> Finding:
+    message = "The outputs are integers or text, so a bug that changes none of them is missed."
+    return Finding(Id.WEAK_TEST, 1, message + " Return the floats that they come from.")
+
+
+def constant_outputs() -> Finding:
+    message = "Each compared output has one value throughout, or no finite one, which shows little."
+    return Finding(Id.WEAK_TEST, 1, message)
+
+
+# --- What was not compared ---
+
+
+def _calls_text(calls: Sequence[int]) -> str:
+    return f"call{'s' * (len(calls) > 1)} {listed([f'{call + 1:,}' for call in calls], 4)}"
+
+
+def lone_calls(side: str, calls: Sequence[int]) -> str:
+    return f"{side}'s {_calls_text(calls)}"
+
+
+def not_compared(lone: Sequence[str], masked: Sequence[str], parted_after: int | None) -> Finding:
+    parts = (
+        [f"Not compared, as the other side has nothing like it: {listed(lone)}."] if lone else []
+    )
+    if masked:
+        parts.append(f"Not compared, as a mask calls it padding: {listed(masked)}.")
+    if parted_after is not None:
+        parts.append(
+            f"After {counted(parted_after, 'token')} the scripts go on with different ones, as a"
+            " near tie or sampling can make them. Give both the same text to compare all of it."
+        )
+    return Finding(Id.NOT_EXAMINED, len(lone) + len(masked), " ".join(parts))
+
+
+def unread_outputs(names: Sequence[str]) -> Finding:
+    message = f"Not compared, as the values cannot be read: {listed(names)}."
+    return Finding(Id.NOT_EXAMINED, len(names), message)
+
+
+def unused_caches(names: Sequence[str]) -> Finding:
+    message = f"Not compared, as no later call reads the cache: {listed(names)}."
+    return Finding(Id.NOT_EXAMINED, len(names), message)
+
+
+def unmatched_weights(names: Sides[Sequence[str]]) -> Finding:
+    message = (
+        f"Some weights have no equal on the other side: A's {listed(names.a, 2)}, and B's"
+        f" {listed(names.b, 2)}. They are folded otherwise, or these inputs do not use them."
+    )
+    return Finding(Id.NOT_EXAMINED, len(names.a) + len(names.b), message)
+
+
+def missed(side: str, message: str) -> Finding:
+    return Finding(Id.NOT_EXAMINED, 1, f"{side}: {message}")

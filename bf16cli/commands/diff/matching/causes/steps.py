@@ -1,0 +1,96 @@
+"""A step that B lacks, or values that it moves wrongly. The gap shows one op later."""
+
+import re
+
+from bf16cli.commands.diff import findings
+from bf16cli.commands.diff.matching.frontier import Frontier
+from bf16cli.commands.diff.matching.parting import Parting
+from bf16cli.commands.diff.record import Sides
+from bf16cli.commands.diff.recorded import Location, is_within
+
+_ARITHMETIC = {"mul": "scales", "div": "scales", "add": "shifts", "sub": "shifts", "rsub": "shifts"}
+_FUSING = re.compile("mm$|attention|addc|lerp|convolution|kernel")
+
+
+def step_of(frontier: Frontier, number: int) -> tuple[str, int] | None:
+    """Whether an op adds or multiplies, and how many of its operands depend on the input."""
+    node = frontier.nodes[number]
+    kind = _ARITHMETIC.get(node.location.op)
+    return (kind, sum(frontier.nodes[p].is_data for p in node.parents)) if kind else None
+
+
+def _lacked_step(a: Frontier, b: Frontier, number: int) -> int | None:
+    """The one op that A applies to the twin of B's node, if B applies nothing like it."""
+    if (twin := b.twins.agreeing.get(number)) is None:
+        return None
+    steps, readers = a.readers(a.maker(twin.node)), b.readers(number)
+    if len(steps) != 1 or steps[0] not in a.suspects or not (step := step_of(a, steps[0])):
+        return None
+    # A factor may be applied after a product as well as before, or inside a fused op.
+    may_have_it = any(
+        step_of(b, reader) == step or _FUSING.search(b.nodes[reader].location.op)
+        for reader in readers
+    )
+    return None if may_have_it else steps[0]
+
+
+def find_missing_step(parting: Parting, sides: Sides[Frontier]) -> None:
+    """A scales or shifts a tensor that one of B's modules returns as it is."""
+    a, b = sides.a, sides.b
+    if b.first is None:
+        return
+    first = b.nodes[b.first]
+    for number in sorted({b.maker(p) for p in first.parents} | {b.last or 0}, reverse=True):
+        made = b.nodes[number].location
+        if is_within(first.location.module, made.module):
+            continue
+        if (step := _lacked_step(a, b, number)) is not None:
+            parting.findings.append(findings.missing_step(a.nodes[step].location.place, made.place))
+            parting.first = Sides(a.place(step), made.place)
+            return
+
+
+def _idle_module(b: Frontier, number: int) -> Location | None:
+    """One that was given the node's values, and returned them as they were."""
+    node, twin = b.nodes[number], b.twins.agreeing.get(number)
+    if node.passed_by:
+        return Location("no op", node.passed_by, None, None)
+    before = (b.twins.agreeing.get(b.maker(parent)) for parent in node.parents)
+    is_idle = twin and any(each and each.node == twin.node for each in before)
+    return node.location if is_idle and node.returned_by else None
+
+
+def find_missing_layer(parting: Parting, sides: Sides[Frontier]) -> None:
+    """B projects a tensor as it is, which A first gives to a norm or an activation."""
+    a, b = sides.a, sides.b
+    if a.first is None or b.first is None or b.last is None:
+        return
+    if (twin := b.twins.agreeing.get(b.last)) is None:
+        return
+    readers, first = a.readers(a.maker(twin.node)), b.nodes[b.first]
+    if not readers or any(_FUSING.search(a.nodes[n].location.op) for n in readers):
+        return
+    if first.weights and first.location.op in ("mm", "addmm", "bmm", "convolution"):
+        step, made = a.nodes[a.first].location, b.nodes[b.last].location
+        if idle := _idle_module(b, b.last):
+            parting.first = Sides(parting.first.a, idle.place)
+        parting.findings.append(findings.missing_step(step.place, (idle or made).place))
+
+
+def find_wrong_move(parting: Parting, sides: Sides[Frontier]) -> None:
+    """Both sides apply the same weight to the same values, which B has moved to other places."""
+    a, b = sides.a, sides.b
+    if (
+        a.first is None
+        or b.first is None
+        or not (a.nodes[a.first].weights and b.nodes[b.first].weights)
+    ):
+        return
+    wrong = None
+    for number in b.moves_before(b.first):
+        if b.nodes[number].fingerprints:
+            if (twin := b.twins.nearest.get(number)) and twin.agreement:
+                break
+            wrong = number
+    if wrong is not None:
+        parting.first = Sides(parting.first.a, b.place(wrong))

@@ -1,0 +1,66 @@
+"""Chooses which output of one call goes with which output of the other."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from bf16cli.commands.diff.pairing.paired import Selection
+from bf16cli.commands.diff.record import Sides
+from bf16cli.commands.diff.recorded import Output
+from bf16cli.commands.diff.tolerances import distance
+
+
+class Fit(NamedTuple):
+    """A way to put two outputs side by side."""
+
+    a: Selection
+    b: Selection
+    # 0 if nothing is rearranged, 1 if axes are, and 2 if values are left out.
+    rank: int = 0
+    is_permuted: bool = False
+
+
+_Option = tuple[Output, Output, Fit]
+
+
+def _rank(option: _Option) -> tuple[int, float]:
+    return option[2].rank, 0.0
+
+
+def _nearness(option: _Option) -> tuple[int, float]:
+    a, b, fit = option
+    return fit.rank, distance(fit.b(b.wide), fit.a(a.wide))
+
+
+def chosen(
+    outputs: Sides[Sequence[Output]], fits: Callable[[Output, Output], list[Fit]]
+) -> list[tuple[Output, Output, Fit | None]]:
+    """Outputs pair by name, and the others by their shapes. None is for shapes that do not fit."""
+    a, b = list(outputs.a), list(outputs.b)
+
+    def best(x: Output, y: Output) -> _Option | None:
+        options = [(x, y, fit) for fit in fits(x, y)]
+        return min(options, key=_nearness) if len(options) > 1 else next(iter(options), None)
+
+    by_name = {y.name: y for y in b}
+    # A place in a tuple is a name only if both tuples have the same places.
+    is_alike = {x.name for x in a} == set(by_name)
+    named = [
+        (x, by_name[x.name])
+        for x in a
+        if x.name in by_name and (is_alike or not x.name.startswith("output"))
+    ]
+    found: list[tuple[Output, Output, Fit | None]] = []
+    for x, y in [(a[0], b[0])] if len(a) == len(b) == 1 else named:
+        found.append(best(x, y) or (x, y, None))
+        a.remove(x)
+        b.remove(y)
+    has_spares = len(a) != len(b)
+    for each in list(a if len(a) <= len(b) else b):
+        pairs = [(each, y) for y in b] if each in a else [(x, each) for x in a]
+        options = [best(x, y) for x, y in pairs if x.is_discrete == y.is_discrete]
+        # Among spare outputs, such as hidden states, the nearest would hide a missing last step.
+        if pair := min(filter(None, options), key=_rank if has_spares else _nearness, default=None):
+            found.append(pair)
+            a.remove(pair[0])
+            b.remove(pair[1])
+    return found

@@ -1,0 +1,132 @@
+"""The main flow of `diff`: from a way to record each side to the verdict."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from bf16cli.commands.diff import coverage, findings
+from bf16cli.commands.diff.gaps import Measured, by_output, has_other_order, measured, noise_of
+from bf16cli.commands.diff.matching.matcher import Matcher
+from bf16cli.commands.diff.pairing.calls import pair_calls
+from bf16cli.commands.diff.pairing.paired import Pairing
+from bf16cli.commands.diff.record import DiffRecord, Sides, Verdict
+from bf16cli.commands.diff.recorded import Recording, Request
+from bf16cli.errors import InputError
+from bf16cli.reporter import Reporter
+
+Record = Callable[[Request], Recording]
+
+
+def run_diff(record: Sides[Record], reporter: Reporter, has_plot: bool) -> DiffRecord:
+    sides = _recordings(record)
+    reporter.progress("matching tensors", 0, None)
+    pairing = pair_calls(sides)
+    every = _measure(sides, pairing)
+    matcher = Matcher(sides, pairing, every)
+    if matcher.excuses_a_rounded_table():
+        every = _measure(sides, pairing)
+        matcher = Matcher(sides, pairing, every)
+
+    if (differing := next((each for each in every if not each.gap.agrees), None)) is not None:
+        if pairing.conflict:
+            raise InputError(
+                f"The inputs differ. {pairing.conflict} Give both scripts the same input, and seed"
+                " it if it is random."
+            )
+        result = _differs(_outline(Verdict.DIFFERS, matcher, differing), matcher, differing)
+    else:
+        result = _agrees(matcher, max(every, key=lambda e: e.judged_error / e.allowed_error))
+    found = [*result.findings, *coverage.gaps(sides, every), *coverage.missed(sides)]
+    along = matcher.gaps_along(result.verdict is Verdict.DIFFERS) if has_plot else []
+    return replace(result, findings=found, along=along)
+
+
+def _recordings(record: Sides[Record]) -> Sides[Recording]:
+    a = record.a(Request(is_reference=True))
+    noise = min((noise_of(o, a) for call in a.calls for o in call.outputs[:1]), default=0.0)
+    b = record.b(Request(False, a.storage, noise, a.dtype, a.noise_dtype))
+    if a.storage.needs_rounding_for(b.storage):
+        # B has A's weights or inputs in a narrow format, so A's f32 run must start from those.
+        del a
+        a = record.a(Request(is_reference=True, other=b.storage))
+    return Sides(a, b)
+
+
+def _measure(sides: Sides[Recording], pairing: Pairing) -> list[Measured]:
+    if not pairing.pairs:
+        lacking = [side for side, each in coverage.named(sides) if not each.calls[-1].outputs]
+        raise InputError(
+            f"{' and '.join(lacking) or 'One side'} returned no tensor, array or number, so there"
+            " is nothing to compare."
+        )
+    return [measured(pair, sides) for pair in pairing.pairs]
+
+
+def _outline(verdict: Verdict, matcher: Matcher, deciding: Measured) -> DiffRecord:
+    a, b = matcher.sides.a, matcher.sides.b
+    outputs = by_output(matcher.every, deciding)
+    return DiffRecord(
+        verdict=verdict,
+        model=Sides(a.calls[deciding.pair.calls.a].model, b.calls[deciding.pair.calls.b].model),
+        dtype=Sides(a.dtype, b.dtype),
+        calls=Sides(len(a.calls), len(b.calls)),
+        call=None if verdict is Verdict.ROUNDING else deciding.call_numbers,
+        gap=outputs[0].gap,
+        error=outputs[0].error,
+        tolerance=max(each.could_miss for each in matcher.every),
+        outputs=outputs,
+        matched=matcher.matched(),
+        findings=[],
+    )
+
+
+def _differs(outline: DiffRecord, matcher: Matcher, deciding: Measured) -> DiffRecord:
+    parting, found = matcher.parting, []
+    if deciding.pair.rows is None:
+        found.append(findings.other_shapes(deciding.pair))
+    elif has_other_order(deciding):
+        found.append(findings.other_order())
+    if matcher.pairing.is_shifted:
+        found.append(findings.shifted_tokens())
+    for side, recording in coverage.named(matcher.sides):
+        if recording.first_draw:
+            found.append(findings.random_draws(side, recording.first_draw.place))
+    return replace(
+        outline,
+        last_agreeing=parting.last,
+        first_differing=parting.first,
+        weight=parting.weight,
+        findings=[*parting.findings, *found],
+    )
+
+
+def _agrees(matcher: Matcher, deciding: Measured) -> DiffRecord:
+    """The outputs agree in f32. A difference may still show before a gap, or in a weight."""
+    sides, outline = matcher.sides, _outline(Verdict.ROUNDING, matcher, deciding)
+    if matcher.difference_before_a_gap is not None:
+        return _differs(replace(outline, verdict=Verdict.DIFFERS), matcher, deciding)
+    if changed := matcher.weights.b.changed():
+        names = Sides[str | None](changed[1], changed[0])
+        return replace(
+            outline,
+            verdict=Verdict.DIFFERS,
+            last_agreeing=Sides(None, None),
+            first_differing=matcher.places_of_weights(names),
+            weight=names,
+            findings=[findings.changed_rows(names, changed[2])],
+        )
+    found = [*coverage.remarks(sides, matcher.every), *coverage.left_out(sides, matcher.pairing)]
+    lone = Sides(matcher.weights.a.lone_parameters(), matcher.weights.b.lone_parameters())
+    if lone.a and lone.b:
+        found.append(findings.unmatched_weights(lone))
+    if not deciding.is_less_precise:
+        return replace(outline, findings=found)
+    last, first = matcher.first_loss(deciding)
+    blame = sides.b.blame
+    return replace(
+        _outline(Verdict.LESS_PRECISE, matcher, deciding),
+        last_agreeing=last,
+        first_differing=Sides(first.a, blame.place if blame else first.b),
+        why=blame.why if blame else None,
+        remedy=blame.remedy if blame else None,
+        findings=found,
+    )

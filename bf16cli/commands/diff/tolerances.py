@@ -1,0 +1,66 @@
+"""How far apart two tensors may be, given the noise of the reference's."""
+
+import math
+
+import numpy as np
+
+from bf16cli.commands.diff import thresholds
+
+_MANTISSA_BITS = {"bf16": 7, "f16": 10, "f32": 23, "f64": 52}
+# From here on a value is taken for a mask. Its square is still finite in f32.
+HUGE = 1e18
+
+
+def one_rounding(dtype: str) -> float:
+    """About the relative L2 error that rounding a tensor once gives."""
+    return 2.0 ** -(_MANTISSA_BITS[dtype] + 2)
+
+
+def noise_in(dtype: str, noise: float, noise_dtype: str) -> float:
+    """The noise that a tensor would have in `dtype`, if it has `noise` in `noise_dtype`."""
+    scaled = noise * one_rounding(dtype) / one_rounding(noise_dtype) if math.isfinite(noise) else 0
+    return max(scaled, one_rounding(dtype))
+
+
+def fine_tolerance(noise: float, noise_dtype: str) -> float:
+    """For two shadows that have no rounding of a narrow format in them."""
+    allowed = noise_in("bf16", noise, noise_dtype) * thresholds.SHARE_OF_NOISE
+    return min(max(allowed, thresholds.MIN_TOLERANCE), thresholds.MAX_TOLERANCE)
+
+
+def allowed_error(noise: float, noise_dtype: str, dtypes: tuple[str, ...]) -> float:
+    """How far off a tensor may be that was computed in the coarsest of `dtypes`."""
+    expected = noise_in(max(dtypes, key=one_rounding), noise, noise_dtype)
+    return max(thresholds.TIMES_THE_NOISE * expected, thresholds.MIN_TOLERANCE)
+
+
+def row_distances(values: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The norms of each row's difference and of the reference's row.
+
+    A NaN, an inf or a mask's huge value counts for nothing where both sides have it.
+    """
+    with np.errstate(all="ignore"):
+        is_special = ~(np.abs(reference) < HUGE)
+        difference = values - reference
+        if is_special.any():
+            both_nan = np.isnan(values) & np.isnan(reference)
+            both_huge = (np.abs(values) >= HUGE) & (np.sign(values) == np.sign(reference))
+            difference = np.where(is_special, np.where(both_nan | both_huge, 0, np.inf), difference)
+            reference = np.where(is_special, 0, reference)
+        return np.nan_to_num(_norms(difference), nan=np.inf, posinf=np.inf), _norms(reference)
+
+
+def distance(values: np.ndarray, reference: np.ndarray) -> float:
+    """The relative L2 distance."""
+    with np.errstate(all="ignore"):
+        apart, size = (float(np.linalg.norm(each)) for each in (values - reference, reference))
+    # Squares in f32 are quicker, but they can overflow or underflow.
+    if apart < HUGE and 1 / HUGE**0.5 < size < HUGE:
+        return apart / size
+    apart, size = (float(_norms(each.ravel())) for each in row_distances(values, reference))
+    return apart / size if size and apart < math.inf else math.inf if apart else 0.0
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    squares = np.einsum("...i,...i->...", *[np.atleast_1d(rows)] * 2, dtype=np.float64)
+    return np.asarray(np.sqrt(squares))

@@ -1,0 +1,398 @@
+"""`bf16cli.diff`, on two callables."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+import torch.nn.functional as F  # noqa: E402
+from corpus.ports import FAMILIES  # noqa: E402
+from corpus.ports.decoder import DECODER, MIXTURE, Decoder, DecoderPort  # noqa: E402
+from corpus.ports.family import Step, drawn, loaded, tokens  # noqa: E402
+from torch import nn  # noqa: E402
+
+import bf16cli  # noqa: E402
+from bf16cli import InputError  # noqa: E402
+from bf16cli.commands.trace.measurement import memory  # noqa: E402
+from bf16cli.reporter import Reporter  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("torch")
+X = drawn("x", 6, 32).bfloat16()
+
+
+def net(middle=F.silu, first=lambda x: x, dtype=torch.bfloat16):
+    layers = [loaded(nn.Linear(32, 32), name) for name in "abc"]
+    return nn.Sequential(layers[0], Step(first), layers[1], Step(middle), layers[2]).to(dtype)
+
+
+def ids_of(report):
+    return [finding.id for finding in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [(family, variant) for family in FAMILIES for variant in family.clean],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_no_clean_port_is_accused(family, variant):
+    assert bf16cli.diff(*family.pair(variant)).verdict == "rounding"
+
+
+def test_every_bug_is_noticed_and_nine_in_ten_are_placed():
+    reports = [(f, bug, bf16cli.diff(*f.pair(bug))) for f in FAMILIES for bug in f.bugs]
+    assert [(f.name, bug) for f, bug, report in reports if report.passed] == []
+    assert np.mean([f.is_placed(bug, report) for f, bug, report in reports]) >= 0.9
+
+
+def test_the_figures_are_those_of_plain_runs():
+    a, b, (ids,) = DECODER.pair("other-gelu")
+    report = bf16cli.diff(a, b, ids)
+    with torch.no_grad():
+        narrow = a(ids).float(), b(ids).float()
+        wide = a.float()(ids), b.float()(ids)
+
+    def apart(values, reference):
+        return pytest.approx(float((values - reference).norm() / reference.norm()), rel=0.01)
+
+    assert (report.gap.narrow, report.gap.f32) == (apart(*narrow[::-1]), apart(*wide[::-1]))
+    assert (report.error.a, report.error.b) == tuple(map(apart, narrow, wide))
+
+
+def test_the_json_names_both_places_on_both_sides():
+    found = json.loads(json.dumps(bf16cli.diff(*DECODER.pair("other-gelu")).to_dict()))
+    places = [found[key][side] for key in ("last_agreeing", "first_differing") for side in "ab"]
+    assert found["verdict"] == "differs"
+    assert [place["module"] for place in places] == [
+        *("layers.1.up", "blocks.1.feed.wide", "layers.1", "blocks.1.feed")
+    ]
+    for place in places:
+        with open(place["file"], encoding="utf-8") as source:
+            assert source.readlines()[place["line"] - 1].strip() == place["text"]
+    assert places[3]["op"] == "gelu"
+
+
+@pytest.mark.parametrize("variant", ["plain", "other-gelu", "not-loaded"])
+def test_the_screen_fits_80_columns(variant):
+    assert max(map(len, str(bf16cli.diff(*DECODER.pair(variant))).splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("bug", "names"),
+    [
+        ("not-loaded", ("layers.1.ln2.weight", "blocks.1.second.g")),
+        ("transposed", ("layers.1.o.weight", "blocks.1.attend.out.w")),
+        ("other-layer", ("layers.1.down.weight", "blocks.1.feed.back.w")),
+        ("bias-missing", ("layers.1.o.bias", None)),
+        *((bug, None) for bug in ("heads-not-merged", "wrong-eps", "q-k-swapped")),
+    ],
+)
+def test_a_weight_is_named_only_if_it_is_the_cause(bug, names):
+    a, b, inputs = DECODER.pair(bug)
+    if bug == "bias-missing":
+        del b.blocks[1].attend.out.b
+    weight = bf16cli.diff(a, b, inputs).weight
+    assert (weight and (weight.a, weight.b)) == names
+
+
+def test_a_weight_differs_even_where_the_input_does_not_reach_it():
+    a, b, inputs = DECODER.pair("plain")
+    b.start.table.data[0, 3] += 1
+    report = bf16cli.diff(a, b, inputs)
+    assert (report.verdict, report.weight.b) == ("differs", "start.table")
+    assert report.first_differing.b.module == "start"
+
+
+@pytest.mark.parametrize("variant", ["plain", "other-gelu"])
+@pytest.mark.parametrize(
+    "formats", ["f32 bf16", "bf16 f32", "f32 f32", "f32 f16", "f16 f16", "f64 bf16"]
+)
+def test_the_sides_may_have_other_formats(formats, variant):
+    dtypes = {
+        "f32": torch.float32,
+        "bf16": torch.bfloat16,
+        "f16": torch.float16,
+        "f64": torch.float64,
+    }
+    a, b = (dtypes[name] for name in formats.split())
+    report = bf16cli.diff(Decoder().to(a), DecoderPort(variant).to(b), tokens())
+    assert report.verdict == ("rounding" if variant == "plain" else "differs")
+    assert [report.dtype.a, report.dtype.b] == formats.split()
+    assert (report.error.a == 0) == (a.itemsize >= 4)
+
+
+def test_weights_in_two_narrow_formats_get_a_coarse_verdict():
+    report = bf16cli.diff(Decoder().half(), DecoderPort().bfloat16(), tokens())
+    assert (report.verdict, ids_of(report)[-1]) == ("rounding", "rounded-buffer")
+    assert report.tolerance > 0.01
+
+
+def test_a_port_under_autocast_is_compared_with_f32():
+    port = DecoderPort()
+    report = bf16cli.diff(Decoder(), torch.autocast("cpu")(lambda ids: port(ids)), tokens())
+    assert (report.verdict, report.dtype.b) == ("rounding", "bf16")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_loss_of_precision_goes_to_the_tracer(dtype):
+    a, b = net(dtype=dtype), net(lambda x: F.silu((x + 64) - 64))
+    report = bf16cli.diff(lambda x: a(x.to(dtype)), b, X)
+    assert (report.verdict, report.passed) == ("less-precise", False)
+    assert (report.first_differing.b.module, report.first_differing.b.op) == ("3", "add")
+    assert report.why
+    assert bf16cli.diff(b, lambda x: a(x.to(dtype)), X).verdict == "rounding"
+
+
+def test_an_overflow_that_only_b_has_is_a_loss_of_precision():
+    a, b = net(dtype=torch.half), net(lambda x: F.silu(x * 1e5 / 1e5), dtype=torch.half)
+    assert bf16cli.diff(a, b, X.half()).verdict == "less-precise"
+
+
+def test_near_ties_fall_as_in_f32():
+    report = bf16cli.diff(*MIXTURE.pair("plain"))
+    assert report.verdict == "rounding"
+    assert "flipped-decision" in ids_of(report)
+
+
+def test_a_number_that_python_reads_is_the_f32_one():
+    a, b = net(lambda x: x / x.std()), net(lambda x: x / x.std().item())
+    assert bf16cli.diff(a, b, X).verdict == "rounding"
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        (lambda y: y.flip(0), "differs"),
+        (lambda y: y.roll(1, 1), "differs"),
+        (lambda y: y.flip(2), "differs"),
+        (lambda y: y[:, :-1], "differs"),
+        (lambda y: y[:, 1:], "differs"),
+        (lambda y: y[:1], "differs"),
+        (lambda y: y[..., :-1], "differs"),
+        (lambda y: y[:, 0], "differs"),
+        (lambda y: y.index_fill(1, torch.tensor([11]), torch.nan), "differs"),
+        (lambda y: y[:, -1], "rounding"),
+        (lambda y: y.flatten(0, 1), "rounding"),
+        (lambda y: y.transpose(0, 1), "rounding"),
+        (lambda y: F.pad(y, (0, 14)), "rounding"),
+        (lambda y: {"logits": y, "mean": y.mean()}, "rounding"),
+    ],
+)
+def test_outputs_must_have_their_rows_in_the_same_order(change, verdict):
+    a, b, inputs = DECODER.pair("plain")
+    report = bf16cli.diff(a, lambda ids: change(b(ids)), inputs)
+    assert report.verdict == verdict
+    if verdict == "rounding":
+        changed = change(torch.zeros(2, 12, 50))
+        is_whole = torch.is_tensor(changed) and changed.numel() == 1200
+        assert ("not-examined" in ids_of(report)) != is_whole
+
+
+@pytest.mark.parametrize(
+    "second",
+    [lambda y: y.sum() * 1.01, lambda y: y.sum()[None].repeat(3), lambda y: y.sum().item() + 1],
+)
+def test_every_output_counts(second):
+    model = net()
+    report = bf16cli.diff(
+        lambda x: (model(x), model(x).sum()), lambda x: (model(x), second(model(x))), X
+    )
+    assert [(o.name.b, o.agrees) for o in report.outputs] == [
+        ("output[1]", False),
+        ("output[0]", True),
+    ]
+
+
+def test_a_spare_output_does_not_stand_in_for_the_main_one():
+    model = net()
+    report = bf16cli.diff(lambda x: {"last": model(x).tanh(), "hidden": model(x)}, model, X)
+    assert (report.verdict, report.outputs[0].name.a) == ("differs", "last")
+
+
+def test_a_cast_to_fp8_is_a_step_of_its_own():
+    b = net(lambda x: F.silu(x).to(torch.float8_e4m3fn).to(x.dtype))
+    place = bf16cli.diff(net(), b, X).first_differing.b
+    assert (place.module, place.op) == ("3", "cast")
+
+
+def test_equal_nans_agree_but_show_little():
+    report = bf16cli.diff(net(torch.log), net(torch.log), X)
+    assert (report.verdict, ids_of(report)) == ("rounding", ["weak-test"])
+
+
+def test_a_layer_that_is_switched_off_is_named():
+    b = net()
+    b[3] = nn.Identity()
+    report = bf16cli.diff(net(), b, X)
+    assert (report.first_differing.b.module, ids_of(report)) == ("3", ["missing-step"])
+
+
+def test_one_wrong_value_among_many_is_seen():
+    x = drawn("x", 4096, 32).bfloat16()
+    shift = torch.zeros_like(x).index_put((torch.tensor(9), torch.tensor(9)), x.new_tensor(0.01))
+    model = net()
+    assert bf16cli.diff(model, lambda x: model(x) + shift, x).verdict == "differs"
+
+
+def test_integer_outputs_must_be_equal_in_f32():
+    a, b, inputs = DECODER.pair("plain")
+    report = bf16cli.diff(lambda x: a(x).argmax(-1), lambda x: b(x).argmax(-1), inputs)
+    assert (report.verdict, "weak-test" in ids_of(report)) == ("rounding", True)
+    assert not bf16cli.diff(lambda x: a(x).argmax(-1), lambda x: b(x).argmin(-1), inputs)
+
+
+def test_a_function_has_the_names_of_the_modules_that_it_calls():
+    a, b, inputs = DECODER.pair("other-gelu")
+    report = bf16cli.diff(a.forward, lambda ids: b(ids), inputs)
+    assert report.first_differing.b.module == "blocks.1.feed"
+
+
+@torch.library.custom_op("diff_tests::silu", mutates_args=())
+def only_narrow(x: torch.Tensor, factor: float) -> torch.Tensor:
+    assert x.dtype == torch.bfloat16
+    return F.silu(x) * factor
+
+
+@torch.library.custom_op("diff_tests::casting_silu", mutates_args=())
+def casting(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return (F.silu(x.bfloat16()) * factor).to(x.dtype)
+
+
+def silu_of_bits(x, factor):
+    values = (x.detach().view(torch.int16).numpy().astype(np.int32) << 16).view(np.float32)
+    results = factor * values / (1 + np.exp(-values))
+    return ((results.view(np.int32) + 0x8000) >> 16).astype(np.int16)
+
+
+def into_empty(x, factor):
+    result = torch.empty_like(x)
+    result.view(torch.int16).numpy()[...] = silu_of_bits(x, factor)
+    return result
+
+
+def in_place(x, factor):
+    x.detach().view(torch.int16).numpy()[...] = silu_of_bits(x, factor)
+    return x
+
+
+def from_bits(x, factor):
+    return torch.from_numpy(silu_of_bits(x, factor)).view(torch.bfloat16)
+
+
+def in_numpy(x, factor):
+    values = x.detach().float().numpy()
+    return torch.from_numpy(factor * values / (1 + np.exp(-values))).to(x.dtype)
+
+
+def in_sparse(x, factor):
+    return (F.silu(x) * factor).to_sparse().to_dense()
+
+
+KERNELS = [in_sparse, only_narrow, casting, into_empty, in_place, from_bits]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_kernel_without_shadows_is_judged_coarsely(kernel):
+    clean, buggy = (net(lambda x, factor=factor: kernel(x, factor)) for factor in (1.0, 1.2))
+    for report in (bf16cli.diff(net(), clean, X), bf16cli.diff(clean, net(), X)):
+        assert (report.verdict, ids_of(report)) == ("rounding", ["gap"])
+        assert 0.005 < report.tolerance < 0.03
+    report = bf16cli.diff(net(), buggy, X)
+    assert (report.verdict, report.first_differing.b.module) == ("differs", "3")
+
+
+def test_a_kernel_that_takes_f32_is_judged_finely():
+    clean, buggy = (net(lambda x, factor=factor: in_numpy(x, factor)) for factor in (1.0, 1.001))
+    assert bf16cli.diff(net(), clean, X).verdict == "rounding"
+    assert bf16cli.diff(net(), buggy, X).first_differing.b.module == "3"
+
+
+def test_a_slight_bug_before_a_kernel_is_still_seen():
+    report = bf16cli.diff(net(), net(lambda x: only_narrow(x, 1.0), lambda x: x * 1.001), X)
+    assert (report.verdict, report.first_differing.b.module) == ("differs", "1")
+
+
+def test_a_call_that_cannot_be_followed_is_judged_by_its_output():
+    def with_opaque_buffer(factor):
+        model = net(lambda x: F.silu(x) * factor)
+        model.register_buffer("opaque", torch.nested.nested_tensor([X, X[1:]], layout=torch.jagged))
+        return model
+
+    clean = bf16cli.diff(net(), with_opaque_buffer(1), X)
+    assert (clean.verdict, ids_of(clean)) == ("rounding", ["gap"])
+    assert bf16cli.diff(net(), with_opaque_buffer(1.2), X).verdict == "differs"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.2, "less-precise")])
+def test_compiled_code_is_run_as_it_is_and_held_to_its_error(factor, verdict):
+    def backend(graph, examples):
+        return lambda *inputs: [(y.float() * 1.003 * factor).to(y) for y in graph(*inputs)]
+
+    torch.compiler.reset()
+    report = bf16cli.diff(net(), torch.compile(net(), backend=backend), X)
+    assert (report.verdict, ids_of(report), report.tolerance > 0.005) == (verdict, ["gap"], True)
+
+
+class Scaled(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.register_buffer("scales", base ** torch.linspace(0, 1, 32))
+
+    def forward(self, x):
+        return x * self.scales.to(x.dtype)
+
+
+def test_a_buffer_that_one_side_has_rounded_is_no_bug():
+    report = bf16cli.diff(Scaled(3), Scaled(3).bfloat16(), X)
+    assert (report.verdict, ids_of(report)) == ("rounding", ["rounded-buffer"])
+    assert bf16cli.diff(Scaled(3), Scaled(4).bfloat16(), X).verdict == "differs"
+
+
+def test_dropout_is_pointed_out():
+    report = bf16cli.diff(net(), net(F.dropout), X)
+    assert (report.verdict, "varying-output" in ids_of(report)) == ("differs", True)
+
+
+def test_the_models_the_input_and_the_random_state_are_left_alone():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(32), nn.Dropout()).bfloat16()
+    before, x, state = copy.deepcopy(model.state_dict()), X.clone(), torch.get_rng_state()
+    assert bf16cli.diff(model, model, x).verdict == "rounding"
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+    assert torch.equal(x, X) and torch.equal(state, torch.get_rng_state())
+
+
+def test_it_says_what_to_shorten_before_memory_runs_out(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1e6)
+    with pytest.raises(InputError, match=r"\(4096, 32\)"):
+        bf16cli.diff(net(), net(), X[:1].repeat(4096, 1))
+
+
+def test_it_reports_progress():
+    tasks, reporter = [], Reporter()
+    reporter.progress = lambda task, done, total: tasks.append(task)
+    bf16cli.diff(*DECODER.pair("cached"), reporter=reporter)
+    assert len(set(tasks)) > 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("a.py", "b.py"),
+        (net(), lambda x: x @ x, X),
+        (net(), lambda x: None, X),
+        (net(), net(), X, 3),
+    ],
+)
+def test_bad_input_is_refused(arguments):
+    with pytest.raises(InputError):
+        bf16cli.diff(*arguments)
+
+
+@pytest.mark.parametrize("variant", ["plain", "other-gelu"])
+def test_the_plot_shows_where_the_gap_begins(tmp_path, variant):
+    pytest.importorskip("matplotlib")
+    report = bf16cli.diff(*DECODER.pair(variant), plot=tmp_path / "gap.svg")
+    beyond = [each.module for each in report.along if each.has_parted and each.gap > each.tolerance]
+    assert beyond[:1] == ([] if variant == "plain" else ["blocks.1.feed"])
+    assert (tmp_path / "gap.svg").stat().st_size
