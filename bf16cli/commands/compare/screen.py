@@ -105,7 +105,9 @@ def growth_text(report: CheckpointRecord) -> str:
     rows = [row for row in report.tensors if row.baseline]
     names = [row.name for row in rows]
     if report.first_outgrowing is None:
-        return "In no tensor does the error outgrow the baseline's."
+        failing = next((row.name for row in report.tensors if row.verdict == "fail"), None)
+        rest = f", but {failing} is the first that fails" if failing else ""
+        return f"In no tensor does the error as a whole outgrow the baseline's{rest}."
     at = names.index(report.first_outgrowing)
     after = f"after {names[at - 1]}" if at else "which is the first tensor"
     return f"The error first outgrows the baseline's in {names[at]}, {after}."

@@ -216,7 +216,8 @@ def test_a_baseline_may_be_a_tree():
     assert [row.baseline.ratio for row in report.tensors] == pytest.approx([1, 1], abs=0.05)
     assert report.verdict == "usual"
     got[1]["dx"] = noisy(1.025 * want[1]["dx"], 4)
-    assert compare(got, want, baseline=baseline).first_outgrowing == "1.dx"
+    rows = compare(got, want, baseline=baseline).tensors
+    assert [row.name for row in rows if row.verdict == "fail"] == ["1.dx"]
     assert compare(got, want, baseline=baseline).reason == "bias"
 
 
