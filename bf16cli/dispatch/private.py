@@ -140,7 +140,9 @@ def is_transformed() -> bool:
 
 
 def is_making_a_graph() -> bool:
-    """Whether torch.jit or torch.fx is running the model only to record its ops."""
+    """Whether torch.jit, torch.fx or a CUDA graph is running the code only to record its ops."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return True
     file = torch.nn.Module.__call__.__code__.co_filename
     return bool(torch.jit.is_tracing() or file == torch.fx._symbolic_trace.__file__)
 

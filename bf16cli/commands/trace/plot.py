@@ -23,7 +23,7 @@ def trace_figure(record: TraceRecord) -> "Figure":
 
 def _run_figure(record: TraceRecord) -> "Figure":
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
+    from matplotlib.ticker import PercentFormatter
 
     history = record.history or []
     kept = [(each.step, each.update_kept) for each in history if each.update_kept is not None]
@@ -57,9 +57,10 @@ def _run_figure(record: TraceRecord) -> "Figure":
     for panel in panels:
         panel.grid(alpha=0.25)
     panels[-1].set_xlabel("step" if history else "model call")
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    panels[-1].set_xscale("log", base=2)
+    panels[-1].xaxis.set_major_formatter("{x:,.0f}")
     if panels[0].get_legend_handles_labels()[0]:
-        panels[0].legend(loc="upper left")
+        panels[0].legend()
     return figure
 
 

@@ -17,6 +17,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
+from bf16cli.commands.trace.measurement import memory  # noqa: E402
 from bf16cli.commands.trace.script.channel import Channel  # noqa: E402
 from bf16cli.commands.trace.watching.outcome import RerunRequest  # noqa: E402
 from bf16cli.commands.trace.watching.rerun import rerun_script  # noqa: E402
@@ -180,6 +181,14 @@ def test_a_pass_that_cannot_be_replayed_is_named(backward):
     model = mlp().to(BF16)
     report, _ = watched(lambda: backward(model(torch.ones(4, 12).to(BF16)).sum()), max_error=1)
     assert (ids_of(report)[-1], report.passed) == ("not-examined", False)
+
+
+def test_a_pass_that_would_not_fit_in_memory_is_left_out(monkeypatch):
+    monkeypatch.setattr(memory, "_BYTES_BETWEEN_CHECKS", 1)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 10_000)
+    report, _ = watched(loops.large_steps_in_bf16)
+    assert "not-examined" in ids_of(report)
+    assert {each.gradient_error for each in report.history} == {None}
 
 
 def test_other_uses_of_pytorch_work_meanwhile():

@@ -19,6 +19,8 @@ _CGROUPS = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
 )
+# Reading the free memory takes as long as a few ops on this much.
+_BYTES_BETWEEN_CHECKS = 1 << 26
 
 
 def _field(path: Path, name: str) -> int:
@@ -67,6 +69,24 @@ def check_weights(traced: TracedCall) -> None:
             f"A second copy of the weights needs {size_text(needed)}, and {size_text(free)} is"
             " free. Trace one block of the model, or a version with fewer layers."
         )
+
+
+class MemoryGauge:
+    """Stops a run whose need is not known beforehand, while there is still room for the script."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._unchecked = device, 0
+
+    def add(self, result_bytes: int) -> None:
+        """Call it with the f32 size of each op's results."""
+        self._unchecked += result_bytes
+        if self._unchecked < _BYTES_BETWEEN_CHECKS:
+            return
+        needed, self._unchecked = thresholds.BYTES_PER_RESULT_BYTE * self._unchecked, 0
+        if needed > (free := free_bytes(self._device)):
+            raise InputError(
+                f"Its f32 shadows left only {size_text(free)} free. Use a shorter batch."
+            )
 
 
 def tape_bytes(op_count: int, result_bytes: int) -> int:

@@ -159,8 +159,9 @@ class Recorder(ShadowListener):
         return sites
 
     def _count_flips(self, site: Site, taken: Tensor, wide: Tensor) -> None:
-        """Counts the integer results that differ in f32. An RNN's are only its workspace."""
-        if not is_plain(taken) or site.op.startswith(("isinf", "isnan")) or "rnn" in site.op:
+        """Counts the integer results that differ in f32. An RNN's or an attention's are its own."""
+        is_workspace = "rnn" in site.op or "attention" in site.op
+        if not is_plain(taken) or site.op.startswith(("isinf", "isnan")) or is_workspace:
             return
         if taken.shape != wide.shape:
             site.flips, site.decisions = abs(taken.numel() - wide.numel()), taken.numel()

@@ -20,7 +20,12 @@ from torch.optim.optimizer import (
 )
 
 from bf16cli.dispatch.patching import patched
-from bf16cli.dispatch.private import is_in_backward_pass, is_transformed, never_compile
+from bf16cli.dispatch.private import (
+    is_in_backward_pass,
+    is_making_a_graph,
+    is_transformed,
+    never_compile,
+)
 from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import tensors_in
 
@@ -52,7 +57,7 @@ class StepHooks:
         self._threads_inside: set[int] = set()
 
     def _is_scripts_own(self) -> bool:
-        if torch.compiler.is_compiling() or is_transformed():
+        if torch.compiler.is_compiling() or is_transformed() or is_making_a_graph():
             return False
         is_inside = threading.get_ident() in self._threads_inside or is_in_backward_pass()
         return not (is_examining() or is_inside) and os.getpid() == self._process

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace.measurement.memory import MemoryGauge
 from bf16cli.commands.trace.naming import module_text
 from bf16cli.commands.trace.record import Phase
 from bf16cli.commands.trace.sites import Site, current_phase, rounding_error, sample
@@ -65,13 +66,15 @@ class PassErrors(NamedTuple):
 
 
 class _Overview(ShadowListener):
-    def __init__(self) -> None:
+    def __init__(self, device: Any) -> None:
+        self._memory = MemoryGauge(device)
         self.dtype: Any = None
         self.gaps: dict[str, None] = {}
         # Samples of each buffer that is written to: as it was, and as the last such op left it.
         self._buffers: dict[Address, tuple[Tensor, Tensor, Tensor, Update]] = {}
 
     def on_op(self, op: ShadowedOp) -> None:
+        self._memory.add(sum(4 * tensor.numel() for tensor in op.results))
         self.dtype = next((t.dtype for t in op.results if t.dtype in NARROW), self.dtype)
         if op.is_gap:
             self.gaps[op.location.op] = None
@@ -128,7 +131,7 @@ class _Sizes(NamedTuple):
 
 def measure_pass(traced: ReplayedCall) -> PassErrors | None:
     """None for a pass that is all in f32."""
-    overview = _Overview()
+    overview = _Overview(traced.device)
     pairs = traced.with_shadows(overview)
     if overview.dtype is None:
         return None

@@ -74,7 +74,7 @@ class CallSpread:
         owner = call.model if has_own else type(call.model)
         history = self._models.get(owner) or self._models.setdefault(owner, _ModelHistory())
         dtype = None if weight is None else weight.dtype
-        kind = call.method, call.model.training, call.autocast, dtype
+        kind = call.method, call.model.training, call.autocast, dtype, torch.is_grad_enabled()
         size, peak = _size_and_peak(call.arguments)
         factor = thresholds.LARGER_INPUT_FACTOR
         is_due = (
