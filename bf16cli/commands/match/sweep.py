@@ -84,7 +84,9 @@ class _Sweeper:
         yield from variation.singly()
         for length in self.free_lengths:
             now = variation.lengths.get(length, length)
-            for shorter in sorted({1, 2, 3, now // 2, now // 2 + 1} - {0}):
+            # One more than a tile is the shortest length that has a remainder.
+            past_tiles = (2**power + 1 for power in range(now.bit_length()))
+            for shorter in sorted({1, *past_tiles, now // 2, now // 2 + 1} - {0}):
                 if shorter < now:
                     yield replace(variation, lengths={**variation.lengths, length: shorter})
 
@@ -101,12 +103,16 @@ class _Sweeper:
         return judge_results(self.kernel, trial.got, trial.expectation, self.session)
 
     def smallest(self, trial: _Trial, record: MatchRecord) -> MatchRecord:
-        """The cause comes from the first failure, since the smallest may have too few values."""
+        """If the smallest failure has too few values for a cause, the first one's is kept."""
         small = self.shrunk(trial)
         of_small = record if small is trial else self.record(small)
         if of_small.verdict != "fail":
             small, of_small = trial, record
-        return replace(of_small, cause=record.cause, variation=small.variation.words)
+        cause = of_small.cause
+        if small is not trial and record.cause and not (cause and cause.line):
+            found_on = f"That was found on other inputs: {trial.variation.words}."
+            cause = replace(record.cause, message=f"{record.cause.message} {found_on}")
+        return replace(of_small, cause=cause, variation=small.variation.words)
 
 
 def _count_not_finite(expectation: Expectation) -> int:
