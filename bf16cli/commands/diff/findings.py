@@ -210,7 +210,8 @@ def unused_caches(names: Sequence[str]) -> Finding:
 def unmatched_weights(names: Sides[Sequence[str]]) -> Finding:
     message = (
         f"Some weights have no equal on the other side: A's {listed(names.a, 2)}, and B's"
-        f" {listed(names.b, 2)}. They are folded otherwise, or these inputs do not use them."
+        f" {listed(names.b, 2)}. They are folded otherwise, or differ too little to show"
+        " with these inputs."
     )
     return Finding(Id.NOT_EXAMINED, len(names.a) + len(names.b), message)
 

@@ -49,29 +49,61 @@ def _is_coarse(output: Output, recording: Recording) -> bool:
     return output.is_coarse or (output.node is not None and recording.nodes[output.node].is_coarse)
 
 
-def _worst_row(rows: Sides[Output], least_width: int) -> float:
+def _worst_row(values: np.ndarray, reference: np.ndarray, least_width: int) -> float:
     """Each row's distance is taken over its own norm, or over the rows' rms if that is larger."""
-    apart, norms = row_distances(rows.b.wide, rows.a.wide)
-    if (joined := -(-least_width // rows.a.wide.shape[1])) > 1:
+    apart, norms = row_distances(values, reference)
+    if (joined := -(-least_width // reference.shape[1])) > 1:
         starts = np.arange(0, max(len(apart) - joined + 1, 1), joined)
         apart, norms = (np.sqrt(np.add.reduceat(each**2, starts)) for each in (apart, norms))
     scales = np.maximum(norms, np.sqrt(np.mean(norms**2)))
     return float(np.where(apart > 0, apart / scales, 0).max())
 
 
-def measured(pair: Pair, sides: Sides[Recording]) -> Measured:
+def rms(values: Sequence[float], weights: Sequence[int] | None = None) -> float:
+    return float(np.sqrt(np.average(np.square(values), weights=weights))) if values else 0.0
+
+
+class _Usual(NamedTuple):
+    """One output over all its calls, of which each may have too few rows to judge by."""
+
+    noise_a: float
+    noise_b: float
+    rows: int
+
+
+def _usual(pairs: Sequence[Pair], sides: Sides[Recording]) -> _Usual:
+    every = [pair.rows for pair in pairs if pair.rows]
+    counts = [len(rows.a.wide) for rows in every]
+    noise_a = rms([noise_of(rows.a, sides.a) for rows in every], counts)
+    return _Usual(noise_a, rms([noise_of(rows.b, sides.b) for rows in every], counts), sum(counts))
+
+
+def _allowance(
+    pair: Pair, rows: Sides[Output], sides: Sides[Recording], usual: _Usual
+) -> tuple[float, float]:
+    """The fine tolerance, and how large an error the narrow format explains."""
+    # A side without shadows shows no noise.
+    is_blind = pair.calls.a in sides.a.unshadowed
+    output, side = (rows.b, sides.b) if is_blind else (rows.a, sides.a)
+    noise = max(noise_of(output, side), usual.noise_b if is_blind else usual.noise_a)
+    dtypes = sides.a.dtype, sides.b.dtype
+    allowed = allowed_error(noise, side.noise_dtype, dtypes)
+    is_usually_worse = usual.noise_b > allowed_error(usual.noise_a, side.noise_dtype, dtypes)
+    is_chance = len(output.wide) < thresholds.FEW_ROWS and not (
+        is_usually_worse and usual.rows >= thresholds.FEW_ROWS
+    )
+    factor = thresholds.ROW_BY_CHANCE if is_chance else 1
+    return fine_tolerance(noise, side.noise_dtype), allowed * factor
+
+
+def _measured(pair: Pair, sides: Sides[Recording], usual: _Usual) -> Measured:
     names = Sides(pair.outputs.a.name, pair.outputs.b.name)
     if (rows := pair.rows) is None:
         endless = Gap(math.inf, math.inf)
         return Measured(pair, OutputGap(names, 0, False, endless, Sides(0.0, 0.0), math.inf, 0.0))
-    a, b, dtypes = rows.a, rows.b, (sides.a.dtype, sides.b.dtype)
-    # A side without shadows shows no noise.
-    yardstick = (b, sides.b) if pair.calls.a in sides.a.unshadowed else (a, sides.a)
-    noise = noise_of(*yardstick), yardstick[1].noise_dtype
-    allowed, is_coarse = (
-        allowed_error(*noise, dtypes),
-        _is_coarse(a, sides.a) or _is_coarse(b, sides.b),
-    )
+    a, b = rows.a, rows.b
+    tolerance, allowed = _allowance(pair, rows, sides, usual)
+    is_coarse = _is_coarse(a, sides.a) or _is_coarse(b, sides.b)
     if a.is_discrete and b.is_discrete:
         gap = Gap(float(np.mean(a.real != b.real)), float(np.mean(a.wide != b.wide)))
         error = Sides(*(float(np.mean(each.real != each.wide)) for each in (a, b)))
@@ -81,16 +113,24 @@ def measured(pair: Pair, sides: Sides[Recording]) -> Measured:
         return Measured(pair, replace(record, is_discrete=True), is_coarse)
     gap = Gap(distance(b.real, a.real), distance(b.wide, a.wide))
     # The shadows of an f32 side may start from rounded weights, which is no error of that side.
-    error = Sides(
-        *(
-            distance(o.real, o.wide) if side.rounds else 0.0
-            for o, side in ((a, sides.a), (b, sides.b))
-        )
-    )
-    worst = _worst_row(rows, thresholds.FEW_VALUES if is_coarse else 1)
-    tolerance = max(allowed if is_coarse else 0, fine_tolerance(*noise))
+    error_a = distance(a.real, a.wide) if sides.a.rounds else 0.0
+    error = Sides(error_a, distance(b.real, b.wide) if sides.b.rounds else 0.0)
+    worst = _worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
+    if is_coarse:
+        # Some rows are far more sensitive than the others, and A's worst shows how much.
+        own = _worst_row(a.judged, a.wide, thresholds.FEW_VALUES) if sides.a.rounds else 0
+        tolerance = max(tolerance, allowed, own * thresholds.ROW_BY_CHANCE if own < math.inf else 0)
     record = OutputGap(names, a.wide.size, worst <= tolerance, gap, error, worst, tolerance)
+    record = replace(record, is_coarse=is_coarse)
     return Measured(pair, record, is_coarse, distance(b.judged, b.wide), allowed)
+
+
+def measure(pairs: Sequence[Pair], sides: Sides[Recording]) -> list[Measured]:
+    groups: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        groups.setdefault(pair.outputs.a.name, []).append(pair)
+    usual = {name: _usual(group, sides) for name, group in groups.items()}
+    return [_measured(pair, sides, usual[pair.outputs.a.name]) for pair in pairs]
 
 
 def has_other_order(differing: Measured) -> bool:
@@ -106,15 +146,15 @@ def _pooled(gaps: Sequence[OutputGap]) -> OutputGap:
     """One output over all its calls. Each call weighs as much as it has values."""
     weights = [max(each.count, 1) for each in gaps]
 
-    def rms(values: Sequence[float]) -> float:
-        return float(np.sqrt(np.average(np.square(values), weights=weights)))
+    def mean(values: Sequence[float]) -> float:
+        return rms(values, weights)
 
     worst = max(gaps, key=lambda each: (not each.agrees, each.tolerance))
     return replace(
         worst,
         count=sum(each.count for each in gaps),
-        gap=Gap(rms([each.gap.narrow for each in gaps]), rms([each.gap.f32 for each in gaps])),
-        error=Sides(rms([each.error.a for each in gaps]), rms([each.error.b for each in gaps])),
+        gap=Gap(mean([each.gap.narrow for each in gaps]), mean([each.gap.f32 for each in gaps])),
+        error=Sides(mean([each.error.a for each in gaps]), mean([each.error.b for each in gaps])),
         worst_row=max(each.worst_row for each in gaps),
     )
 

@@ -57,6 +57,8 @@ class OutputGap:
     tolerance: float
     # Of integers or text, the gaps and errors are the shares of the values that differ.
     is_discrete: Unlisted[bool] = False
+    # Whether a side ran in f32 only in part, so that its error is understated.
+    is_coarse: Unlisted[bool] = False
 
 
 @fast_dataclass

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bf16cli.commands.diff import coverage, findings
-from bf16cli.commands.diff.gaps import Measured, by_output, has_other_order, measured, noise_of
+from bf16cli.commands.diff.gaps import Measured, by_output, has_other_order, measure, noise_of, rms
 from bf16cli.commands.diff.matching.matcher import Matcher
 from bf16cli.commands.diff.pairing.calls import pair_calls
 from bf16cli.commands.diff.pairing.paired import Pairing
 from bf16cli.commands.diff.record import DiffRecord, Sides, Verdict
 from bf16cli.commands.diff.recorded import Recording, Request
 from bf16cli.errors import InputError
+from bf16cli.report.records import Finding
 from bf16cli.reporter import Reporter
 
 Record = Callable[[Request], Recording]
@@ -42,7 +43,8 @@ def run_diff(record: Sides[Record], reporter: Reporter, has_plot: bool) -> DiffR
 
 def _recordings(record: Sides[Record]) -> Sides[Recording]:
     a = record.a(Request(is_reference=True))
-    noise = min((noise_of(o, a) for call in a.calls for o in call.outputs[:1]), default=0.0)
+    firsts = [next((o for o in call.outputs if not o.is_discrete), None) for call in a.calls]
+    noise = rms([noise_of(output, a) for output in firsts if output])
     b = record.b(Request(False, a.storage, noise, a.dtype, a.noise_dtype))
     if a.storage.needs_rounding_for(b.storage):
         # B has A's weights or inputs in a narrow format, so A's f32 run must start from those.
@@ -58,7 +60,7 @@ def _measure(sides: Sides[Recording], pairing: Pairing) -> list[Measured]:
             f"{' and '.join(lacking) or 'One side'} returned no tensor, array or number, so there"
             " is nothing to compare."
         )
-    return [measured(pair, sides) for pair in pairing.pairs]
+    return measure(pairing.pairs, sides)
 
 
 def _outline(verdict: Verdict, matcher: Matcher, deciding: Measured) -> DiffRecord:
@@ -99,20 +101,33 @@ def _differs(outline: DiffRecord, matcher: Matcher, deciding: Measured) -> DiffR
     )
 
 
+def _unseen_weight(matcher: Matcher) -> tuple[Sides[str | None], Finding] | None:
+    """One that differs although the outputs agree. It must not be one that is only folded."""
+    if changed := matcher.weights.b.changed():
+        names = Sides[str | None](changed[1], changed[0])
+        return names, findings.changed_rows(names, changed[2])
+    # A coarse agreement is no proof of a fold, unless a side is known to have rounded its weights.
+    is_rounded = matcher.sides.a.rounded_table or matcher.sides.b.rounded_table
+    is_coarse = any(each.is_coarse for each in matcher.every) and not is_rounded
+    if is_coarse and (name := matcher.weights.b.namesake(matcher.weights.a)):
+        names = Sides[str | None](name, name)
+        return names, findings.lone_weight(names)
+    return None
+
+
 def _agrees(matcher: Matcher, deciding: Measured) -> DiffRecord:
     """The outputs agree in f32. A difference may still show before a gap, or in a weight."""
     sides, outline = matcher.sides, _outline(Verdict.ROUNDING, matcher, deciding)
     if matcher.difference_before_a_gap is not None:
         return _differs(replace(outline, verdict=Verdict.DIFFERS), matcher, deciding)
-    if changed := matcher.weights.b.changed():
-        names = Sides[str | None](changed[1], changed[0])
+    if unseen := _unseen_weight(matcher):
         return replace(
             outline,
             verdict=Verdict.DIFFERS,
             last_agreeing=Sides(None, None),
-            first_differing=matcher.places_of_weights(names),
-            weight=names,
-            findings=[findings.changed_rows(names, changed[2])],
+            first_differing=matcher.places_of_weights(unseen[0]),
+            weight=unseen[0],
+            findings=[unseen[1]],
         )
     found = [*coverage.remarks(sides, matcher.every), *coverage.left_out(sides, matcher.pairing)]
     lone = Sides(matcher.weights.a.lone_parameters(), matcher.weights.b.lone_parameters())

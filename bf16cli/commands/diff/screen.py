@@ -55,21 +55,16 @@ def _figures(record: DiffRecord) -> list[tuple[str, Cell]]:
             ("as run", f"{gap_text(record.gap.narrow)} of the values of {names} differ"),
             ("in f32", f"{gap_text(record.gap.f32)} differ"),
         ]
-    facts: list[tuple[str, Cell]] = []
-    if error.a or error.b:
-        apart = (
-            "one has a NaN or inf"
-            if math.isinf(record.gap.narrow)
-            else f"{gap_text(record.gap.narrow)} apart"
+    is_finite = math.isfinite(record.gap.narrow)
+    as_run = f"{gap_text(record.gap.narrow)} apart" if is_finite else "only one has a NaN or inf"
+    if (error.a or error.b) and not lead.is_coarse:
+        as_run += (
+            f"; the error against f32 is {gap_text(error.a)} in A and {gap_text(error.b)} in B"
         )
-        off = [f"{gap_text(each)}" for each in (error.a, error.b)]
-        facts.append(
-            ("as run", f"{apart}; the error against f32 is {off[0]} in A and {off[1]} in B")
-        )
-    if math.isinf(record.gap.f32):
-        return [*facts, ("in f32", "only one side has a NaN or inf in some places")]
     rows = f"the worst row {gap_text(lead.worst_row)}; rounding allows {gap_text(lead.tolerance)}"
-    return [*facts, ("in f32", f"{gap_text(record.gap.f32)} apart, {rows}")]
+    is_finite = math.isfinite(record.gap.f32)
+    wide = f"{gap_text(record.gap.f32)} apart, {rows}" if is_finite else "only one has a NaN or inf"
+    return [("as run", as_run), ("part f32" if lead.is_coarse else "in f32", wide)]
 
 
 def _scope(record: DiffRecord) -> str:

@@ -16,6 +16,12 @@ TIMES_THE_NOISE: float = 3
 # The noise of a tensor with fewer values is chance, so that of its parents counts too. Of two
 # equally precise tensors with 32 values, one errs three times as much once in 100 million.
 FEW_VALUES: int = 32
+# The error of a row is mostly one shift, so that of fewer rows than this is chance too. They may
+# err `ROW_BY_CHANCE` times as much again. A judgement: the mean of 8 varies a third as much.
+FEW_ROWS: int = 8
+# Measured on 120 rows of SmolLM2-135M's logits: SDPA's error is from 0.24 to 5.2 times that of
+# eager attention, and over 3 times in 6 rows.
+ROW_BY_CHANCE: float = 2
 # Two weights are one weight with some rows changed if this share of their rows is equal. A
 # judgement: a scale that is folded into a part of a fused weight changes a sixth or more.
 MIN_EQUAL_ROWS: float = 0.9

@@ -19,7 +19,7 @@ from bf16cli.commands.trace.measurement import memory  # noqa: E402
 from bf16cli.reporter import Reporter  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("torch")
-X = drawn("x", 6, 32).bfloat16()
+X = drawn("x", 8, 32).bfloat16()
 
 
 def net(middle=F.silu, first=lambda x: x, dtype=torch.bfloat16):
@@ -228,6 +228,35 @@ def test_a_layer_that_is_switched_off_is_named():
     assert (report.first_differing.b.module, ids_of(report)) == ("3", ["missing-step"])
 
 
+def test_a_wrong_scale_is_not_excused_by_the_norm_that_cancels_it():
+    def model(factor):
+        residual = Step(lambda x: x + F.layer_norm(x, (32,), eps=1e-12).tanh())
+        return nn.Sequential(Step(lambda x: x * factor), residual)
+
+    assert bf16cli.diff(model(3), model(5), X).first_differing.b.module == "0"
+
+
+def test_a_partial_sum_before_the_bug_is_passed_over():
+    class Parallel(nn.Module):
+        def __init__(self, second, is_early):
+            super().__init__()
+            self.first, self.second, self.is_early = Step(torch.sin), Step(second), is_early
+
+        def forward(self, x):
+            if self.is_early:
+                return x + self.first(x) + self.second(x)
+            return self.first(x) + self.second(x) + x
+
+    report = bf16cli.diff(Parallel(F.silu, False), Parallel(F.gelu, True), X)
+    assert report.first_differing.b.module == "second"
+
+
+def test_a_residual_connection_that_is_left_out_is_placed_before_the_next_layer():
+    a, b = net(lambda x: x + x.tanh()), net(torch.tanh)
+    report = bf16cli.diff(a, b, X)
+    assert (report.first_differing.b.module, ids_of(report)) == ("3", ["missing-step"])
+
+
 def test_one_wrong_value_among_many_is_seen():
     x = drawn("x", 4096, 32).bfloat16()
     shift = torch.zeros_like(x).index_put((torch.tensor(9), torch.tensor(9)), x.new_tensor(0.01))
@@ -311,6 +340,13 @@ def test_a_kernel_that_takes_f32_is_judged_finely():
 def test_a_slight_bug_before_a_kernel_is_still_seen():
     report = bf16cli.diff(net(), net(lambda x: only_narrow(x, 1.0), lambda x: x * 1.001), X)
     assert (report.verdict, report.first_differing.b.module) == ("differs", "1")
+
+
+def test_a_slightly_wrong_weight_after_a_kernel_is_still_named():
+    b = net(lambda x: only_narrow(x, 1.0))
+    b[4].bias.data[0] *= 1.01
+    report = bf16cli.diff(net(), b, X)
+    assert (report.verdict, report.weight.b) == ("differs", "4.bias")
 
 
 def test_a_call_that_cannot_be_followed_is_judged_by_its_output():

@@ -8,7 +8,7 @@ from support import ROOT
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 from corpus.ports.decoder import Decoder, DecoderPort  # noqa: E402
-from corpus.ports.family import drawn, loaded, tokens  # noqa: E402
+from corpus.ports.family import Step, drawn, loaded, tokens  # noqa: E402
 from corpus.ports.running import diff_of  # noqa: E402
 from corpus.ports.vision import ConvNet, ConvNetPort  # noqa: E402
 from torch import nn  # noqa: E402
@@ -74,6 +74,14 @@ def test_a_right_warm_up_call_does_not_excuse_later_ones():
         decoding(forget_a_token)()
 
     assert diff_of(reference(), script).verdict == "differs"
+
+
+def test_a_loss_that_each_short_call_could_have_by_chance_shows_over_all_of_them():
+    def script(offset):
+        model = Step(lambda x: (x + offset) - offset)
+        return lambda: list(map(model, drawn("x", 8, 1, 64).bfloat16()))
+
+    assert diff_of(script(16), script(64)).verdict == "less-precise"
 
 
 def test_a_stale_result_is_found():

@@ -32,8 +32,8 @@ def verdict_on_factor(offset, change):
     return bf16cli.diff(noisy(offset), lambda x: noisy(offset)(x) * (1 + change), X).verdict
 
 
-def verdict_on_noise(offset):
-    return bf16cli.diff(noisy(16), noisy(offset), X).verdict
+def verdict_on_noise(offset, rows=16):
+    return bf16cli.diff(noisy(16), noisy(offset), X[:rows]).verdict
 
 
 def verdict_on_a_lucky_reference(count):
@@ -97,6 +97,15 @@ def factor_case(name, offset, changes, moved):
 
 
 CASES = [
+    on_either_side(
+        "FEW_ROWS", partial(verdict_on_noise, 64), {7: "rounding", 8: "less-precise"}, (7, 9)
+    ),
+    on_either_side(
+        "ROW_BY_CHANCE",
+        partial(verdict_on_noise, rows=4),
+        {64: "rounding", 128: "less-precise"},
+        (1.2, 3),
+    ),
     factor_case("SHARE_OF_NOISE", 16, (8e-5, 1.5e-4), (1 / 512, 1 / 128)),
     factor_case("MIN_TOLERANCE", 0, (9e-6, 1.2e-5), (5e-6, 2e-5)),
     factor_case("MAX_TOLERANCE", 4096, (1.5e-3, 2.5e-3), (1e-3, 3e-3)),

@@ -31,6 +31,8 @@ class Frontier:
     def __init__(self, twins: Twins, outputs: list[int], holders: Set[int] = frozenset()) -> None:
         self._holders = holders
         self.twins, self.nodes, self._outputs = twins, twins.ours.nodes, outputs
+        # Set by `choose_first`.
+        self.first: int | None = None
         self._needed = ancestors(self.nodes, outputs)
         self.children: dict[int, list[int]] = defaultdict(list)
         for number in sorted(self._needed):
@@ -63,10 +65,15 @@ class Frontier:
         reach: dict[int, float] = {}
         for number in sorted(self._needed, reverse=True):
             children = self.children[number]
-            parts = [reach[child] for child in children if self.nodes[child].is_part]
-            wholes = [reach[child] for child in children if not self.nodes[child].is_part]
-            # One slice of a fused projection says nothing of the others.
-            best = min([self._own_reach(number), max(parts, default=math.inf), *wholes])
+            through = [reach[child] for child in children]
+            # One slice of a fused projection says nothing of the others, and a norm that agrees
+            # says nothing of the scale that a residual connection gets.
+            needs_all = self.nodes[number].fingerprints or any(
+                self.nodes[c].is_part for c in children
+            )
+            best = min(
+                self._own_reach(number), (max if needs_all else min)(through, default=math.inf)
+            )
             is_void = best > number or (best > -math.inf and self.is_contradicted(number))
             reach[number] = math.inf if is_void else best
         return {number for number, earliest in reach.items() if earliest < math.inf}
@@ -84,11 +91,53 @@ class Frontier:
         ]
 
     @cached_property
-    def first(self) -> int | None:
-        """Where all the values agree, the fault is in their order, and shows at the output."""
-        nodes = self.nodes
-        compared = (n for n in self.suspects if nodes[n].fingerprints or nodes[n].is_opaque)
-        return next(compared, next(iter([*self.suspects, *self._outputs]), None))
+    def _roots(self) -> list[int]:
+        """The suspects that come from no other suspect."""
+        suspects, tainted, roots = set(self.suspects), set[int](), []
+        for number in sorted(self._needed - self._vouched):
+            if not tainted.isdisjoint(self.nodes[number].parents):
+                tainted.add(number)
+            elif number in suspects:
+                tainted.add(number)
+                roots.append(number)
+        return roots
+
+    def _inputs(self, number: int) -> list[int]:
+        return [parent for parent in self.nodes[number].parents if self.nodes[parent].is_data]
+
+    def _is_compared(self, number: int) -> bool:
+        """Whether it has fingerprints, itself or once it is moved, or is a kernel's result."""
+        node = self.nodes[number]
+        moved = (child for child in self.children[number] if self.nodes[child].is_move)
+        return bool(node.fingerprints) or node.is_opaque or any(map(self._is_compared, moved))
+
+    def choose_first(self, other: "Frontier") -> None:
+        """A sum whose terms are added in another order is harmless, and may run before the bug.
+
+        It is passed over if it reads a tensor from which the other side does not go astray.
+        """
+        theirs = {other.maker(each) for root in other._roots for each in other._inputs(root)}
+
+        def is_shared(number: int) -> bool:
+            chain = number, *self.moves_before(number), self.maker(number)
+            twins = filter(None, map(self.twins.agreeing.get, chain))
+            return any(other.maker(twin.node) in theirs for twin in twins)
+
+        def is_partial_sum(root: int) -> bool:
+            terms = self._inputs(root)
+            is_sum = self.nodes[root].location.op == "add" and len(terms) > 1
+            return is_sum and not all(map(is_shared, terms))
+
+        start = next((root for root in self._roots if not is_partial_sum(root)), 0)
+        later = [number for number in self.suspects if number >= start]
+        # Where all the values agree, the fault is in their order, and shows at the output.
+        self.first = next(
+            filter(self._is_compared, later), next(iter([*later, *self._outputs]), None)
+        )
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.first is not None and self.nodes[self.first].is_coarse
 
     @cached_property
     def last(self) -> int | None:
@@ -100,7 +149,7 @@ class Frontier:
         return None if number is None else self.maker(number)
 
     def _source(self, number: int) -> int | None:
-        return max((p for p in self.nodes[number].parents if self.nodes[p].is_data), default=None)
+        return max(self._inputs(number), default=None)
 
     def maker(self, number: int) -> int:
         """The node itself, or the one whose values it moves."""

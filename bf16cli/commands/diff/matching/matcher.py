@@ -53,20 +53,28 @@ class Matcher:
         else:
             outputs = self._output_nodes(self.every)
         a, b = self._twins.a, self._twins.b
-        return Sides(Frontier(a, outputs.a, b.holders()), Frontier(b, outputs.b, a.holders()))
+        sides = Sides(Frontier(a, outputs.a, b.holders()), Frontier(b, outputs.b, a.holders()))
+        sides.a.choose_first(sides.b)
+        sides.b.choose_first(sides.a)
+        return sides
 
     @cached_property
     def parting(self) -> Parting:
-        """The first cause that is found is the only one."""
+        """The first cause that is found ends the search."""
         sides = self._frontiers
         parting = parting_of(sides)
-        for find in (
+        finders: list[Callable[[Parting, Sides[Frontier]], None]] = [
             partial(weights.find_misused_weight, finders=self.weights),
             partial(weights.find_lone_weight, finders=self.weights),
-            *(tables.find_wrong_table, steps.find_missing_step, steps.find_missing_layer),
-            steps.find_wrong_move,
-        ):
-            if not parting.findings:
+        ]
+        # The others rest on which tensors are equal, and after a gap that is not known.
+        if not any(each.is_coarse for each in (sides.a, sides.b)):
+            finders += [tables.find_wrong_table, steps.find_missing_step]
+            finders += [steps.find_missing_layer, steps.find_wrong_move]
+        for find in finders:
+            # A weight that only A has may belong to a step that B lacks.
+            is_only_in_a = parting.weight is not None and parting.weight.b is None
+            if len(parting.findings) <= is_only_in_a:
                 find(parting, sides)
         return parting
 

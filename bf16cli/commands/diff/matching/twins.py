@@ -25,7 +25,7 @@ class Agreement(IntEnum):
 
 class Twin(NamedTuple):
     node: int
-    # That of the worst row, leaving out as many as are padding.
+    # That of the worst row, or of all if either is coarse. As many are left out as are padding.
     gap: float
     tolerance: float
     agreement: Agreement
@@ -125,13 +125,22 @@ class Twins:
                     order = start + gaps[start:end].argsort()
                     needed = order[: max(int(share * len(order) + 1e-6), 1)]
                     twins, counts = np.unique(others.owners[found[needed]], return_counts=True)
-                    yield number, int(twins[counts.argmax()]), float(gaps[needed[-1]])
+                    twin, gap = int(twins[counts.argmax()]), gaps[needed[-1]]
+                    if self._is_coarse(number, twin):
+                        # The noise is that of the whole tensor, and single rows have far more.
+                        sizes = bank.points[needed, -1].astype(np.float64)
+                        squares = np.exp(2 * (sizes - sizes.max()))
+                        gap = np.sqrt(np.average(gaps[needed] ** 2, weights=squares))
+                    yield number, twin, float(gap)
+
+    def _is_coarse(self, number: int, twin: int) -> bool:
+        return self.ours.nodes[number].is_coarse or self.theirs.nodes[twin].is_coarse
 
     def _judged(self, number: int, twin: int, gap: float) -> Twin:
         a, b = self._sides.a, self._sides.b
         noise = a.nodes[number if self._is_a else twin].noise, a.noise_dtype
         tolerance = fine_tolerance(*noise)
-        if self.ours.nodes[number].is_coarse or self.theirs.nodes[twin].is_coarse:
+        if self._is_coarse(number, twin):
             tolerance = max(tolerance, allowed_error(*noise, (a.dtype, b.dtype)))
             agreement = Agreement.COARSE
         else:

@@ -66,6 +66,11 @@ class WeightFinder:
     def has_equal(self, name: str, others: Iterable[str]) -> bool:
         return any(self.theirs[other].total == self.ours[name].total for other in others)
 
+    def namesake(self, theirs: "WeightFinder") -> str | None:
+        """A weight that has the same name and shape on both sides, and other values."""
+        names = (name for name in self.lone_parameters() if name in theirs.lone)
+        return next((n for n in names if self.ours[n].shape == self.theirs[n].shape), None)
+
     def changed(self) -> tuple[str, str, int] | None:
         """A weight of each side that are equal but for a few rows, and the number of those."""
         for weight in (self.ours[name] for name in self.ours if name in self.lone):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -74,6 +74,7 @@ class RecordingRun(ShadowRun, ShadowListener):
         self._unwritten: WeakSet[Any] = WeakSet()
         # The nodes that went into sparse or nested tensors, which have no shadows.
         self._hidden: list[int] = []
+        self._flipped: WeakKeyDictionary[Any, tuple[Location, int]] = WeakKeyDictionary()
         self._shadowed: ShadowedOp | None = None
         # In the script's own run, the result of the op that is being recorded, once it has run.
         self.returned: list[Any] = []
@@ -97,6 +98,7 @@ class RecordingRun(ShadowRun, ShadowListener):
                 self._unwritten.add(returned.untyped_storage())
             return returned
         if kind.name == "local_scalar_dense" and not self._is_own_run:
+            self._count_flips(args[0])
             number = op(self._graph.wide(args[0]))
             self.is_altered |= number != op(args[0])
             return number
@@ -171,9 +173,14 @@ class RecordingRun(ShadowRun, ShadowListener):
                 numbers = (self._graph.number_of(tensor) for tensor in op.inputs)
                 is_data = any(n is not None and self._graph.nodes[n].is_data for n in numbers)
                 if is_data and op.call.name in _NEAR_TIES:
-                    counts, location = self._graph.recording.flips, Location(*op.location)
-                    counts[location] = counts.get(location, 0) + flips
-                    self.has_near_ties = True
+                    self._flipped[real.untyped_storage()] = Location(*op.location), flips
+
+    def _count_flips(self, tensor: Tensor) -> None:
+        """They count once they are read, which the indexes of a maximum often are not."""
+        if self._flipped and (flipped := self._flipped.pop(tensor.untyped_storage(), None)):
+            counts, (location, count) = self._graph.recording.flips, flipped
+            counts[location] = counts.get(location, 0) + count
+            self.has_near_ties = True
 
     def _add_result(
         self,
@@ -206,7 +213,9 @@ class RecordingRun(ShadowRun, ShadowListener):
             node.edges = edges_of(graph.wide(arguments[-1]))
         graph.recording.rounds |= tensor.dtype in NARROW
         graph.add(node, tensor)
-        if node.is_move and (name in _COPIES or not node.is_data):
+        # Rows that are only copied have their fingerprints already, as those of a cache do.
+        keeps_rows = all(t.shape[-1:] == tensor.shape[-1:] for t, each in floats if each.is_data)
+        if node.is_move and (name in _COPIES or (keeps_rows and not node.has_channels)):
             node.noise = max(each.noise for _, each in floats)
             return
         if self._rounds_steps and node.is_data and not node.is_move:
@@ -243,7 +252,9 @@ class RecordingRun(ShadowRun, ShadowListener):
             node = graph.new_node(Location(*self.locate(traits(op).name)), tensor, [number])
             node.is_move, node.is_part = True, is_part
             graph.add(node, tensor, is_view=True)
-            graph.measure(node, tensor)
+            is_copied = parent.is_move and parent.location.op not in _COPIES
+            if not (is_copied and not parent.fingerprints and last_axes[0] == last_axes[1]):
+                graph.measure(node, tensor)
         return viewed
 
     def module_returned(self, module: str, outputs: list[Tensor]) -> None:
@@ -256,7 +267,7 @@ class RecordingRun(ShadowRun, ShadowListener):
             if node.returned_by is None:
                 node.returned_by = module
             elif not is_within(node.returned_by, module) and "drop" not in module:
-                node.passed_by = module
+                node.passed_by = node.passed_by or module
         self._running.pop()
         self._exits.recent.clear()
 
@@ -328,6 +339,7 @@ class RecordingRun(ShadowRun, ShadowListener):
                 node.rounded = f"the constant at {line_text(location.place)}"
             return graph.add(node, tensor)
         self._note_read(graph.nodes[number])
+        self._count_flips(tensor)
         return number
 
     def _note_read(self, node: Node) -> None:

@@ -26,12 +26,16 @@ def _lacked_step(a: Frontier, b: Frontier, number: int) -> int | None:
     steps, readers = a.readers(a.maker(twin.node)), b.readers(number)
     if len(steps) != 1 or steps[0] not in a.suspects or not (step := step_of(a, steps[0])):
         return None
-    # A factor may be applied after a product as well as before, or inside a fused op.
-    may_have_it = any(
-        step_of(b, reader) == step or _FUSING.search(b.nodes[reader].location.op)
-        for reader in readers
-    )
-    return None if may_have_it else steps[0]
+
+    def may_be_it(reader: int) -> bool:
+        node = b.nodes[reader]
+        # A factor or a bias may be inside a product, but a residual connection cannot.
+        is_fusing = _FUSING.search(node.location.op) and not (step[1] > 1 and node.weights)
+        # A norm subtracts a mean, but that comes from the tensor itself.
+        is_centring = step[0] == "shifts" and any(b.maker(p) in b.suspects for p in node.parents)
+        return bool(is_fusing) or (step_of(b, reader) == step and not is_centring)
+
+    return None if any(map(may_be_it, readers)) else steps[0]
 
 
 def find_missing_step(parting: Parting, sides: Sides[Frontier]) -> None:
@@ -65,12 +69,18 @@ def find_missing_layer(parting: Parting, sides: Sides[Frontier]) -> None:
     a, b = sides.a, sides.b
     if a.first is None or b.first is None or b.last is None:
         return
+    if b.first in b.twins.agreeing and (idle := _idle_module(b, b.first)):
+        # It is B's output, and A goes on from there.
+        parting.first = Sides(parting.first.a, idle.place)
+        return
     if (twin := b.twins.agreeing.get(b.last)) is None:
         return
     readers, first = a.readers(a.maker(twin.node)), b.nodes[b.first]
     if not readers or any(_FUSING.search(a.nodes[n].location.op) for n in readers):
         return
-    if first.weights and first.location.op in ("mm", "addmm", "bmm", "convolution"):
+    # A pooling may come after the projection as well as before it.
+    keeps_size = a.nodes[a.first].size == a.nodes[a.maker(twin.node)].size
+    if keeps_size and first.weights and first.location.op in ("mm", "addmm", "bmm", "convolution"):
         step, made = a.nodes[a.first].location, b.nodes[b.last].location
         if idle := _idle_module(b, b.last):
             parting.first = Sides(parting.first.a, idle.place)
