@@ -27,12 +27,8 @@ def run_diff(record: Sides[Record], reporter: Reporter, has_plot: bool) -> DiffR
         every = _measure(sides, pairing)
         matcher = Matcher(sides, pairing, every)
 
+    _refuse_other_inputs(pairing, every)
     if (differing := next((each for each in every if not each.gap.agrees), None)) is not None:
-        if pairing.conflict:
-            raise InputError(
-                f"The inputs differ. {pairing.conflict} Give both scripts the same input, and seed"
-                " it if it is random."
-            )
         result = _differs(_outline(Verdict.DIFFERS, matcher, differing), matcher, differing)
     else:
         result = _agrees(matcher, max(every, key=lambda e: e.judged_error / e.allowed_error))
@@ -61,6 +57,16 @@ def _measure(sides: Sides[Recording], pairing: Pairing) -> list[Measured]:
             " is nothing to compare."
         )
     return measure(pairing.pairs, sides)
+
+
+def _refuse_other_inputs(pairing: Pairing, every: list[Measured]) -> None:
+    """Inputs may be spelled otherwise, but only floats that agree finely can show that they are."""
+    has_fine_floats = any(not (each.is_coarse or each.gap.is_discrete) for each in every)
+    if pairing.conflict and not (has_fine_floats and all(each.gap.agrees for each in every)):
+        raise InputError(
+            f"The inputs differ. {pairing.conflict} Give both scripts the same input, and seed it"
+            " if it is random."
+        )
 
 
 def _outline(verdict: Verdict, matcher: Matcher, deciding: Measured) -> DiffRecord:

@@ -385,6 +385,11 @@ def test_a_buffer_that_one_side_has_rounded_is_no_bug():
     assert bf16cli.diff(Scaled(3), Scaled(4).bfloat16(), X).verdict == "differs"
 
 
+def test_a_buffer_that_both_sides_have_rounded_excuses_nothing():
+    a = nn.Sequential(Step(lambda x: x * 1.001), Scaled(3)).bfloat16()
+    assert bf16cli.diff(a, Scaled(3).bfloat16(), X).verdict == "differs"
+
+
 def test_dropout_is_pointed_out():
     report = bf16cli.diff(net(), net(F.dropout), X)
     assert (report.verdict, "varying-output" in ids_of(report)) == ("differs", True)

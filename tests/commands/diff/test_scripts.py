@@ -207,6 +207,12 @@ def test_a_second_input_that_differs_is_an_error_too():
         diff_of(lambda: model(x, x[:, :4]), lambda: model(x, x[:, 4:8]))
 
 
+def test_equal_labels_do_not_excuse_inputs_that_differ():
+    model, x = Step(lambda x: x.argmax(-1)), drawn("x", 6, 32)
+    with pytest.raises(InputError, match="inputs differ"):
+        diff_of(lambda: model(x), lambda: model(x + 1))
+
+
 def test_a_backward_pass_is_declared_as_not_compared():
     def script():
         Decoder().bfloat16()(IDS).sum().backward()

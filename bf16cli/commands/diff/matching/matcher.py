@@ -102,9 +102,12 @@ class Matcher:
             next((each.nodes[n].rounded for n in each.nearby() if each.nodes[n].rounded), None)
             for each in (self._frontiers.a, self._frontiers.b)
         ]
-        if all(rounded) or not (table := rounded[0] or rounded[1]):
+        recording, other = (
+            (self.sides.a, self.sides.b) if rounded[0] else (self.sides.b, self.sides.a)
+        )
+        # The other side may use the same rounded values a few steps later.
+        if not (table := rounded[0] or rounded[1]) or any(node.rounded for node in other.nodes):
             return False
-        recording = self.sides.a if rounded[0] else self.sides.b
         _make_coarse(recording, table, lambda node: node.rounded == table)
         return True
 
