@@ -21,6 +21,7 @@ from bf16cli.commands.check.faults.formula import definition, extremes, other_op
 from bf16cli.commands.check.faults.generic import casts as generic_casts
 from bf16cli.commands.check.faults.generic import layout, positions
 from bf16cli.commands.check.faults.generic import scale as generic_scale
+from bf16cli.commands.compare import gguf_settings
 from bf16cli.commands.compare.quantised import findings as quantised
 from bf16cli.commands.diff import findings as diff_findings
 from bf16cli.commands.match import findings as match_findings
@@ -402,7 +403,9 @@ USES: dict[Id, list[Use]] = {
     ],
     Id.MASK: [
         Use(
-            TRACE, "The error leaves out values that a mask has made huge.", [trace_findings.masks]
+            TRACE,
+            "The error leaves out padding, or values that a mask has made huge.",
+            [trace_findings.masks, trace_findings.padding],
         ),
         Use(
             DIFF,
@@ -466,7 +469,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "Some weights, or some layers' inputs, were not quantised.",
-            [quantising.uncast_weights, quantising.uncast_inputs],
+            [quantising.uncast_weights, quantising.uncast_inputs, quantising.unused_layers],
         )
     ],
     Id.NOT_EXAMINED: [
@@ -478,6 +481,7 @@ USES: dict[Id, list[Use]] = {
                 trace_findings.unrestorable_state,
                 outcome.not_examined,
                 quantising.other_models,
+                quantising.parts_called_alone,
             ],
         ),
         Use(
@@ -725,6 +729,13 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "An attention rounds its scores or its scaled queries.",
             [attention_softmax.scores_rounded],
+        )
+    ],
+    Id.SETTINGS_DIFFER: [
+        Use(
+            COMPARE,
+            "A GGUF file has other settings than its original.",
+            [gguf_settings.differing_settings],
         )
     ],
     Id.SHORT_ACCUMULATOR: [

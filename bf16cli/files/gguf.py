@@ -31,7 +31,7 @@ _HEADER = struct.Struct("<4xIQQ")
 # The type of an array's items, and their count.
 _ARRAY_HEADER = struct.Struct("<IQ")
 # What tells how llama.cpp's converter has treated the tensors.
-_SETTING = re.compile(r"general\.architecture|.*\.(attention\.head_count(_kv)?|expert_count)")
+_SETTING = re.compile(r"general\.architecture|(?!general\.|tokenizer\.|GGUF\.).*")
 _PLAIN = {
     **{name.upper(): ELEMENTS[name] for name in ("bf16", "f16", "f32", "f64")},
     **{f"I{bits}": ELEMENTS[f"int{bits}"] for bits in (8, 16, 32, 64)},

@@ -93,6 +93,7 @@ class Id(StrEnum):
     SCALE_FACTOR = "scale-factor"
     SCALED_INPUTS = "scaled-inputs"
     SCORES_ROUNDED = "scores-rounded"
+    SETTINGS_DIFFER = "settings-differ"
     SHORT_ACCUMULATOR = "short-accumulator"
     SHORT_BLOCKS = "short-blocks"
     SPECIAL_VALUES = "special-values"

@@ -60,6 +60,16 @@ class Dequantiser:
             elements = elements - self.offset
         return elements, numbers, self.with_tensor_scale(_of_blocks(self.scale, numbers))
 
+    def first_rows(self, rows: int) -> tuple[Array, Array, Array]:
+        """Their elements, and the scales and zero points of their groups, as matrices of f64."""
+
+        def top(tensor: Tensor, length: int) -> Array:
+            return tensor.values(0, rows * length).reshape(rows, length).astype(float)
+
+        scales = top(self.scale, self.tiling.grid[1])
+        zeros = top(self.zero_point, scales.shape[1]) if self.zero_point else np.zeros_like(scales)
+        return top(self.elements, self.elements.shape[-1]), scales, zeros + self.offset
+
     def _weights(self, piece: Span) -> Array:
         elements, numbers, scales = self.factors(piece)
         weights: Array = elements * scales

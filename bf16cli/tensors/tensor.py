@@ -152,6 +152,9 @@ class Quantised:
     may_be_clipped: bool = False
     # Its quantiser gave up some weights for others, as llama.cpp does with an importance matrix.
     is_weighted: bool = False
+    # Where an index gives each column's group: the codes of so many rows, group by group, and the
+    # scales and zero points of their groups.
+    first_rows: Callable[[int], tuple[Array, Array, Array]] | None = None
     stored_order: Callable[[], StoredOrder | None] = lambda: None
 
 
@@ -277,7 +280,7 @@ class Source:
     index_metadata: Mapping[str, object] = field(default_factory=dict)
     # Reads the config.json of a model's checkpoint. It gives nothing where there is none.
     config: Callable[[], Mapping[str, Any]] = dict
-    # Of a GGUF file: its architecture and its numbers of heads and experts, by their keys.
+    # Of a GGUF file: its architecture and the settings of that, by their keys.
     gguf_settings: Mapping[str, Any] | None = None
     # The names of what else it holds, which no output gets.
     left_out: tuple[str, ...] = ()

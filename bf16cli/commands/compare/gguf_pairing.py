@@ -23,7 +23,9 @@ def with_original_names(comparison: Comparison) -> Comparison:
         return replace(source, tensors=kept or source.tensors)
 
     reference, got, *baseline = map(renamed, sources)
-    if tables := [t.name for s in sources for t in s.tensors if ROTARY_TABLE.search(t.name)]:
+    # Those of a GGUF file are judged with its settings.
+    plain = (t.name for s in sources if s.gguf_settings is None for t in s.tensors)
+    if tables := list(filter(ROTARY_TABLE.search, plain)):
         comparison.session.reporter.note(
             f"these follow from the config, and are not judged: {listed(tables)}."
         )

@@ -11,16 +11,22 @@ from bf16cli.commands.compare.one_tensor import compare_tensors
 from bf16cli.commands.compare.pairing import pairs_by_name
 from bf16cli.commands.compare.plain import PlainJudge
 from bf16cli.commands.compare.record import CheckpointRecord
+from bf16cli.commands.compare.tied_head import with_tied_head
 from bf16cli.errors import InputError
+from bf16cli.report.records import Finding
 from bf16cli.text import listed
 
 
 def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     comparison = _with_rules_for_text(comparison)
+    of_settings: list[Finding] = []
     if comparison.got.gguf_settings is not None or comparison.reference.gguf_settings is not None:
         from bf16cli.commands.compare.gguf_pairing import with_original_names
+        from bf16cli.commands.compare.gguf_settings import differing_settings
 
-        comparison = with_original_names(comparison)
+        renamed = with_original_names(comparison)
+        comparison, of_settings = renamed, differing_settings(comparison)
+    comparison = with_tied_head(comparison)
     _note_quantised_reference(comparison)
     record: CheckRecord | CheckpointRecord
     if comparison.judges_quantisation or pairs_by_name(comparison.got, comparison.reference):
@@ -33,6 +39,9 @@ def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     fails_strictly = comparison.settings.strict and record.verdict == "fail"
     if limits and not fails_strictly:
         record = with_error_limits(record, limits)
+    if of_settings:
+        found = [*of_settings, *record.findings]
+        record = replace(record, verdict="fail", reason=Reason.UNEQUAL, findings=found)
     if isinstance(record, CheckpointRecord) and record.is_dump:
         return in_saved_order(record, comparison)
     return record

@@ -42,11 +42,26 @@ def _marked(text: str, row: TensorVerdict) -> Cell:
     return styled(text, BAD if row.verdict == "fail" else "")
 
 
+def _what_could_hide(report: CheckpointRecord, is_smoothed: bool) -> str:
+    usual = [row for row in report.tensors if row.verdict == "usual"]
+    # Independent errors add as squares.
+    most = max((row.rel_l2 or 0) ** 2 - (row.plain_cast_rel_l2 or 0) ** 2 for row in usual)
+    cause = "Smoothing" if is_smoothed else "Calibration, such as GPTQ,"
+    size = f"with a relative error of up to {rough(most**0.5)} in a tensor, or one " * (most > 0)
+    return (
+        f"A plain cast would be nearer for {counted(len(usual), 'tensor')}. {cause} can cost that"
+        f" much, but a fault {size}in a few blocks could hide in it. The model's output would"
+        " tell: compare the logits of the two."
+    )
+
+
 def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
     """Why a quantised checkpoint passes or fails."""
     has_failed, reasons = report.verdict == "fail", []
     verdicts = [row.verdict for row in report.tensors]
     found = {finding.id for finding in report.findings}
+    if Id.SETTINGS_DIFFER in found:
+        reasons.append("The settings differ.")
     if report.gate and report.headline:
         reasons += [report.headline, gate_message(report.gate, report.count)]
     # A tolerance that is met is no reason for a failure.
@@ -58,12 +73,8 @@ def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
         )
     elif found & {Id.BEYOND_THE_FORMAT, Id.UNQUANTISED_DIFFERS}:
         reasons.append("Quantising does not explain all of it, but the rest is allowed.")
-    elif count := verdicts.count("usual"):
-        cause = "Smoothing" if Id.MOVED_SCALES in found else "Calibration, such as GPTQ,"
-        reasons.append(
-            f"A plain cast would be nearer for {counted(count, 'tensor')}. {cause} can cost that"
-            " much, and so can a small fault."
-        )
+    elif "usual" in verdicts and (not has_failed or report.reason is Reason.STRICT):
+        reasons.append(_what_could_hide(report, Id.MOVED_SCALES in found))
     elif not has_failed and report.verdict != "exact":
         start = "In the tensors that pair, that" if _unpaired(report) else "That"
         reasons.append(f"{start} is what quantising costs, and no row, column or block stands out.")

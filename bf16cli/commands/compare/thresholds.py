@@ -52,7 +52,7 @@ MAX_CLOSE_RATIO: float = 1.25
 MAX_CALIBRATED_TENSOR_RATIO: float = 2.5
 # In integers it reached 3.15 in 56 layers, where a few inputs are massive. The median column had
 # at most 1.8, so where that keeps to the limit above, the tensor gets this one: a judgement.
-MAX_UNEVEN_TENSOR_RATIO: float = 6.0
+MAX_UNEVEN_TENSOR_RATIO: float = 4.5
 # It reached 18 for a row, and 87 for a block.
 MAX_CALIBRATED_PART_RATIO: float = 256.0
 # With an importance matrix, llama.cpp left blocks at 0.03 to 1.55 times the original, in eight
@@ -67,6 +67,7 @@ CHANCE_DEVIATIONS: float = 6.0
 SCALE_ROUNDING: float = 2.0**-7
 # Clipping and flushing to zero only shrink a part. A flushed weight shrinks it by its own squared
 # error, and a clipped one by more. This many times the squared error is allowed: a judgement.
+# A whole weight of integers gets none: GPTQ and AWQ shrank none of 504 by its explained error.
 SHRINKAGE_FACTOR: float = 2.0
 # That counts the squared error only up to this many times the explained one, or else a large error
 # would excuse itself. It covers the 1.33^2 that other scale rules reached.
@@ -90,6 +91,22 @@ MAJORITY: float = 0.5
 # Rounding never changes a sign. GPTQ does so in over this share of both the rows and the columns,
 # which a few bad rows, columns or blocks do not.
 CALIBRATED_SIGN_FLIP_SHARE: float = 1 / 8
+
+# Columns with the scales of a wrong group (quantised/misplaced_columns.py)
+
+# So many rows are tried. Chance then moves a squared error by about a tenth.
+ROWS_TO_PLACE_COLUMNS: int = 256
+# A column is misplaced if another group leaves under this share of its squared error: a judgement,
+# at twice that chance.
+MAX_MISFIT_LEFT: float = 0.8
+# A weight fails if over this share of its columns are. In 252 weights of GPTQ with groups, in 3 and
+# 4 bits, at most 0.004 were.
+MAX_MISPLACED_SHARE: float = 0.1
+
+# The settings of a GGUF file (gguf_settings.py)
+
+# They are f32, and its rotary tables are computed in f32 by a few steps that each err by 6e-8.
+SETTING_TOLERANCE: float = 1e-5
 
 # Tensors that are not quantised (quantised/weight.py)
 

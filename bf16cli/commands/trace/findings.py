@@ -81,6 +81,11 @@ def masks(counts: Mapping[str, int]) -> list[Finding]:
     return [Finding(Id.MASK, total, message)] if total else []
 
 
+def padding(count: int) -> list[Finding]:
+    message = f"The error leaves out {counted(count, 'position')} that the call masks as padding."
+    return [Finding(Id.MASK, count, message)] if count else []
+
+
 def gaps(sites: Iterable[Site]) -> list[Finding]:
     found = [site for site in sites if site.is_gap]
     places = listed(list({site.op: site_text(site) for site in reversed(found)}.values()), 3)

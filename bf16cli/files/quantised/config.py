@@ -14,6 +14,7 @@ from bf16cli.files.quantisation_signs import (
     is_named_as_a_model,
     is_narrow,
 )
+from bf16cli.files.quantised.chosen_layers import ChosenLayers, chosen_layers
 from bf16cli.files.quantised.integer_config import (
     INTEGER_CONFIGS,
     IntegerConfig,
@@ -48,6 +49,9 @@ class Config:
     elsewhere: tuple[str, ...] = ()
     integers: IntegerConfig = field(default_factory=IntegerConfig)
     model_type: object = None
+    layers: ChosenLayers = field(default_factory=ChosenLayers)
+    # Of bitsandbytes: the bits of all its layers.
+    only_width: int | None = None
 
     def method_of(self, module: str) -> object:
         """As a layout `needs` it. Each layer of MLX has a mode."""
@@ -81,6 +85,8 @@ def _parsed(entries: Mapping[str, Any], place: str) -> Config:
     is_dense = entries.get("format") == "dense" or entries.get("quantization_status") == "frozen"
     method = entries.get("quant_method")
     config = Config(place, method=method, blocks=blocks, widths=widths, is_dense=is_dense)
+    stated = [width for width in (4, 8) if entries.get(f"load_in_{width}bit")]
+    config = replace(config, layers=chosen_layers(entries), only_width=next(iter(stated), None))
     if entries.get("format") == "dense" or not (integers_of := INTEGER_CONFIGS.get(str(method))):
         return config
     try:

@@ -40,6 +40,8 @@ class IntegerConfig:
     # GPTQ's first format stores each zero point less 1. GPTQModel takes that from whole words.
     zero_points_are_less_one: bool = False
     zero_points_borrow: bool = False
+    # The config's key that says that every layer has its groups in order, if one does.
+    in_order_by: str | None = None
 
     def grids_of(self, module: str) -> tuple[Grid, ...]:
         return (self.of_module[module],) if module in self.of_module else self.grids
@@ -99,7 +101,10 @@ def _compressed_tensors(entries: Entries) -> IntegerConfig:
                 grids.append(Grid(width, block, is_symmetric, is_scattered, may_clip))
     if not grids and entries.get("format") in _OF_INTEGERS:
         raise UnknownVariant(f"format {entries['format']}, but no integer weights in config_groups")
-    return IntegerConfig(tuple(dict.fromkeys(grids)))
+    is_scattered = any(grid.is_scattered for grid in grids)
+    return IntegerConfig(
+        tuple(dict.fromkeys(grids)), in_order_by=None if is_scattered else "actorder"
+    )
 
 
 def _gptq(entries: Entries) -> IntegerConfig:
@@ -130,6 +135,7 @@ def _gptq(entries: Entries) -> IntegerConfig:
         tuple(dict.fromkeys(grids)),
         zero_points_are_less_one="gptq_v2" not in formats,
         zero_points_borrow="gptqmodel" in str(meta.get("quantizer")),
+        in_order_by="desc_act" if all(x.get("desc_act") is False for x in layers) else None,
     )
 
 

@@ -36,7 +36,7 @@ def _words(count: int, width: int) -> int:
     return -(-count * width // WORD_BITS)
 
 
-def _column_order(groups: Tensor, size: int) -> Array | None:
+def _column_order(groups: Tensor, size: int, in_order_by: str | None) -> Array | None:
     """The columns, group by group. None if they lie so already."""
     of_column = groups.read(0, groups.count)
     in_order = np.arange(groups.count) // size
@@ -48,6 +48,11 @@ def _column_order(groups: Tensor, size: int) -> Array | None:
         raise InputError(
             f"{groups.label} is damaged, or does not fit the config: it should put {size:,} columns"
             f" in each of the groups 0 to {in_order[-1]:,}."
+        )
+    if in_order_by:
+        raise InputError(
+            f"{groups.label} scatters the groups, but by its {in_order_by} the config says that"
+            " they lie in order. Some libraries would then ignore it. Correct the config."
         )
     return order
 
@@ -72,6 +77,22 @@ def _without_zeros(less_one: Tensor, width: int) -> Tensor:
         return codes
 
     return replace(less_one, read=read)
+
+
+def _only_the_middle(zero_points: Tensor, middle: int) -> Tensor:
+    """Raises when another zero point is read than that of a symmetric grid."""
+
+    def read(start: int, stop: int) -> Array:
+        codes = zero_points.read(start, stop)
+        if (zero_points.as_numbers(codes) != middle).any():
+            raise InputError(
+                f"{zero_points.label} has zero points off the middle, but the config says that the"
+                " weights are symmetric. Some libraries would then ignore them. Check the config's"
+                " symmetric or sym, and its format."
+            )
+        return codes
+
+    return replace(zero_points, read=read)
 
 
 @fast_dataclass
@@ -171,10 +192,17 @@ class _Layer:
         if not any(self.part(end, is_needed=False) for end in (integers.shape, integers.groups)):
             expect_whole_groups(shape, grid.block)
         zero_point, offset = self.zero_point(grid, scale)
+        if zero_point and grid.is_symmetric:
+            is_in_bytes = integers.is_signed and not self.is_packed
+            zero_point = _only_the_middle(
+                zero_point, (0 if is_in_bytes else 1 << grid.width - 1) - offset
+            )
         order = None
         if groups := self.part(integers.groups, grid.is_scattered):
             size = Tiling.of(shape[-1:], grid.block).width
-            load = partial(_column_order, expect(groups, _INDEXES, [shape[-1:]]), size)
+            load = partial(
+                _column_order, expect(groups, _INDEXES, [shape[-1:]]), size, self.config.in_order_by
+            )
             order = partial(self.cache, load)
             elements = with_columns_in_order(elements, order)
         if (mark := self.part(integers.row_major, is_needed=False)) and (

@@ -184,6 +184,7 @@ class Weight:
             plain = with_columns_in_order(plain, self.column_order, undoes=True)
         if is_conv1d := is_conv1d and len(shape) == 2:
             plain = with_matrices_transposed(plain, cache)
+        has_groups = self.layout.integers and self.layout.integers.groups and block[0] == 1
         quantised = Quantised(
             self.scheme,
             sum(part.stored_bits for part in self.parts),
@@ -195,6 +196,7 @@ class Weight:
             scale_error=self.scale_error,
             has_bias=self.dequantiser.bias is not None,
             may_be_clipped=self.may_be_clipped,
+            first_rows=self.dequantiser.first_rows if has_groups else None,
             stored_order=partial(self._stored_order, stored, plain, is_conv1d, cache),
         )
         return replace(plain, quantised=quantised)

@@ -1,11 +1,12 @@
 """A GGUF file against the checkpoint that it was converted from."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import cast, normal
+from support import cast, finding_ids, normal
 
 import bf16cli
 
@@ -23,11 +24,14 @@ ORIGINAL = {name: cast(normal(LAYERS[name][1], seed)) for seed, name in enumerat
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 
-def converted(architecture="llama", kind="Q8_0", interleaves=True, path="m.gguf", **settings):
+def converted(
+    architecture="llama", kind="Q8_0", interleaves=True, path="m.gguf", extra=(), **settings
+):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in {"attention.head_count": 4, "attention.head_count_kv": 2, **settings}.items():
         if value is not None:
-            writer.add_uint32(f"{architecture}.{key}", value)
+            add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+            add(f"{architecture}.{key}", value)
     for name, values in ORIGINAL.items():
         if interleaves and ("q_proj" in name or "k_proj" in name):
             values = (
@@ -35,7 +39,8 @@ def converted(architecture="llama", kind="Q8_0", interleaves=True, path="m.gguf"
             )
         form = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
         writer.add_tensor(LAYERS[name][0], gguf.quantize(values, form), raw_dtype=form)
-    writer.add_tensor("rope_freqs.weight", np.ones(8, np.float32))
+    for name, values in {"rope_freqs.weight": np.ones(8), **dict(extra)}.items():
+        writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -96,3 +101,63 @@ def test_a_conversion_that_is_not_known_is_refused(bf16, architecture, settings,
     assert named in bf16.error(
         "compare", converted(architecture, **settings), "original.safetensors"
     )
+
+
+CONFIG = {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
+CONFIG |= {"hidden_size": 64, "num_hidden_layers": 1, "rms_norm_eps": 1e-5, "rope_theta": 1e4}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 256}
+# By hand, from the wavelengths 6.3, 19.9, 62.8, 198.7, 628 and so on.
+LLAMA3_TABLE = np.array([1, 1, 1, 4.781834, 8, 8, 8, 8])
+
+
+def with_config(**changes):
+    Path("original").mkdir(exist_ok=True)
+    save_file(ORIGINAL, "original/model.safetensors")
+    Path("original/config.json").write_text(json.dumps(CONFIG | changes))
+    return "original"
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "BF16"])
+@pytest.mark.parametrize(
+    ("settings", "changes", "differs"),
+    [
+        ({"block_count": 1, "attention.layer_norm_rms_epsilon": 1e-5}, {}, False),
+        ({}, {"model_type": "mistral"}, False),
+        ({"extra": {"rope_freqs.weight": LLAMA3_TABLE}}, {"rope_scaling": LLAMA3}, False),
+        ({}, {"model_type": "qwen2"}, True),
+        ({}, {"num_attention_heads": 8}, True),
+        ({"block_count": 2}, {}, True),
+        ({"attention.layer_norm_rms_epsilon": 1e-6}, {}, True),
+        ({"rope.freq_base": 1e5}, {}, True),
+        ({}, {"rope_parameters": {"rope_theta": 1e5}}, True),
+        ({}, {"rope_scaling": {"type": "linear", "factor": 2}}, True),
+        ({}, {"rope_scaling": LLAMA3}, True),
+        ({"extra": {"rope_freqs.weight": LLAMA3_TABLE}}, {}, True),
+    ],
+)
+def test_its_settings_must_be_the_configs(bf16, kind, settings, changes, differs):
+    got, original = converted(kind=kind, **settings), with_config(**changes)
+    for options in ({}, {"max_error": 1}):
+        report = bf16cli.compare(got, original, **options).to_dict()
+        assert (
+            (report["verdict"] == "fail") == ("settings-differ" in finding_ids(report)) == differs
+        )
+
+
+def test_a_table_of_nan_fails_without_a_config(bf16):
+    got = converted(extra={"rope_freqs.weight": np.full(8, np.nan)})
+    assert bf16cli.compare(got, ORIGINAL).verdict == "fail"
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "BF16"])
+def test_a_head_of_its_own_must_be_the_tied_embedding(bf16, kind):
+    tied = ORIGINAL["model.embed_tokens.weight"]
+    for head in (tied, normal(tied.shape, 9), tied * np.nan, tied[:-1]):
+        report = bf16cli.compare(converted(kind=kind, extra={"output.weight": head}), with_config())
+        assert (report.verdict != "fail", report.only_in_got) == (head is tied, [])
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(1, "usual"), (np.nan, "fail"), (np.inf, "fail")])
+def test_a_tensor_that_the_original_lacks_must_be_finite(bf16, value, verdict):
+    got = converted(extra={"other": np.full(4, value)})
+    assert bf16cli.compare(got, ORIGINAL).verdict == verdict

@@ -22,6 +22,7 @@ from commands.compare.quantisers import (
     scales_of,
     smoothed,
 )
+from integer_layers import as_gptq, saved
 from safetensors.numpy import save_file
 from support import ALL_DTYPES, FORMATS, cast, finding_ids, normal
 
@@ -290,3 +291,22 @@ def test_layers_of_any_name_may_offset_a_norm():
     norm, factors = 1 + normal(256, 1, 0.1), np.exp(normal(256, 2))
     got = quantised(WEIGHT * factors, "fp8_row") | {"norm.weight": norm / factors}
     assert judged(got, {"l.weight": WEIGHT, "norm.weight": norm}) == ("usual", [MOVED, ASSUMED])
+
+
+@pytest.mark.parametrize("fault", [None, "g_idx", "scales"])
+def test_calibration_does_not_excuse_a_lost_order_or_a_factor(bf16, fault):
+    weight, order = WEIGHT[:256], np.random.default_rng(0).permutation(256)
+    arrays, config = as_gptq(weight + np.float32(0.003) * normal(weight.shape, 3), order=order)
+    if fault:
+        stored = arrays[f"l.{fault}"]
+        stored[:] = np.sort(stored) if fault == "g_idx" else stored * 0.96
+    verdict, _ = judged(saved(arrays, config), {"l.weight": weight})
+    assert verdict == ("fail" if fault else "usual")
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_plain_copy_may_save_a_head_that_the_config_ties(bf16, is_tied):
+    tensors = {"model.embed_tokens.weight": WEIGHT}
+    original = saved(tensors, {"tie_word_embeddings": is_tied})
+    verdict, _ = judged(tensors | {"lm_head.weight": WEIGHT}, original)
+    assert verdict == ("exact" if is_tied else "fail")

@@ -115,6 +115,33 @@ def with_error_in_a_quarter_of_the_columns(ratio):
     return in_integers(*as_gptq(weight, 8))
 
 
+def with_groups_swapped(columns, factor=1.6, first_row=0):
+    """In a noisy weight of two groups, so many columns of each get the other's scales."""
+    wanted = normal((512, 64), scale=0.02)
+    wanted[first_row:, 32:] *= np.float32(factor)
+    if first_row:
+        # Before that row, the two groups are the same.
+        wanted[:first_row, 32:] = wanted[:first_row, :32]
+    arrays, config = as_gptq(wanted + np.float32(0.003) * np.tile(normal((512, 32), 1), 2))
+    arrays["l.g_idx"][2 : 2 + columns], arrays["l.g_idx"][34 : 34 + columns] = 1, 0
+    with TemporaryDirectory() as folder:
+        return report(saved(arrays, config, folder), wanted).tensors[0].failures == wanted.size
+
+
+def with_a_rotary_base_times(factor):
+    gguf = pytest.importorskip("gguf")
+    with TemporaryDirectory() as folder:
+        for name, base in (("a", 1e4 * factor), ("b", 1e4)):
+            writer = gguf.GGUFWriter(f"{folder}/{name}.gguf", "llama")
+            writer.add_rope_freq_base(base)
+            writer.add_tensor("l.weight", WEIGHT)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+        return bf16cli.compare(f"{folder}/a.gguf", f"{folder}/b.gguf").verdict
+
+
 def with_a_block_of_gguf_times(factor):
     """The file names an importance matrix."""
     gguf, weight = pytest.importorskip("gguf"), WEIGHT.copy()
@@ -288,12 +315,31 @@ CASES = [
         {0.48: True, 0.52: False},
         (0.45, 0.55),
     ),
+    on_either_side("MAX_MISPLACED_SHARE", with_groups_swapped, {3: False, 4: True}, (0.08, 0.14)),
+    on_either_side(
+        "MAX_MISFIT_LEFT",
+        lambda columns: with_groups_swapped(columns, 1.0),
+        {0: False, 4: True},
+        (0.1, 1.1),
+    ),
+    on_either_side(
+        "ROWS_TO_PLACE_COLUMNS",
+        lambda row: with_groups_swapped(4, first_row=row),
+        {128: True, 256: False},
+        (128, 512),
+    ),
+    on_either_side(
+        "SETTING_TOLERANCE",
+        with_a_rotary_base_times,
+        {1.000008: "exact", 1.000012: "fail"},
+        (6e-6, 1.4e-5),
+    ),
     on_either_side("OFFSET_SHARE", with_a_shifted_block, {0.7: "usual", 0.8: "fail"}, (0.65, 0.85)),
     on_either_side(
         "MAX_UNEVEN_TENSOR_RATIO",
         with_error_in_a_quarter_of_the_columns,
-        {5.6: "usual", 6.4: "fail"},
-        (5.2, 6.8),
+        {4.2: "usual", 4.8: "fail"},
+        (3.9, 5.1),
     ),
     on_either_side(
         "MAX_NOISE_OF",

@@ -210,8 +210,8 @@ def test_what_cannot_be_done_is_a_finding():
     assert finding_ids(cut.to_dict()) == ["unexplained"] and str(cut)
     uncalled = traced(lambda layer, x: x @ layer.weight.T, activations="fp8_row")
     assert finding_ids(uncalled.to_dict()) == ["not-cast"]
-    unused = traced(lambda layer, x: x + 1)
-    assert unused.error.value == 0 and str(unused)
+    with pytest.raises(bf16cli.InputError):
+        traced(lambda layer, x: x + 1)
 
 
 def test_a_new_nan_fails_and_an_old_one_does_not():
@@ -326,3 +326,133 @@ CASES = [
 ]
 
 test_each_threshold, test_none_is_missing = threshold_tests(thresholds, CASES)
+
+
+class Masked(Tiny):
+    def forward(self, ids, attention_mask=None):
+        return super().forward(ids)
+
+
+class TwoSequences(Tiny):
+    def forward(self, ids, attention_mask=None, decoder_attention_mask=None):
+        return super().forward(ids)
+
+
+class Cached(Tiny):
+    def forward(self, ids, attention_mask, past_key_values):
+        return super().forward(ids[:, -40:])
+
+
+@pytest.mark.parametrize("metric", ["kl", "l2"])
+@pytest.mark.parametrize("dtype", ["int4_g32", "bf16"])
+@pytest.mark.parametrize(
+    ("kind", "real"), [(Masked, slice(0, 30)), (Masked, slice(50, 80)), (Cached, slice(40, 70))]
+)
+def test_padding_counts_in_no_figure(kind, real, dtype, metric):
+    ids, mask = tokens(80), torch.zeros(1, 80, dtype=torch.long)
+    mask[:, real] = 1
+    inputs = (ids, mask, ()) if kind is Cached else (ids, mask)
+    padded = bf16cli.trace(kind(), inputs, dtype=dtype, metric=metric)
+    plain = bf16cli.trace(Tiny(), ids[:, real], dtype=dtype, metric=metric)
+    assert padded.error.value == pytest.approx(plain.error.value, rel=1e-3)
+    assert padded.top1 == plain.top1
+    assert set(finding_ids(padded.to_dict())) == {*finding_ids(plain.to_dict()), "mask"}
+    shares = [{m.name: m.share for m in report.modules} for report in (padded, plain)]
+    assert shares[0] == pytest.approx(shares[1], abs=1e-3)
+
+
+def test_only_a_mask_that_surely_is_the_outputs_hides_rows():
+    ids, mask = tokens(80), (torch.arange(80) < 30).long()[None]
+    wrapper = Masked()
+    wrapper.encoder, wrapper.decoder = nn.Identity(), nn.Identity()
+    cases = [
+        (wrapper, (ids, mask), 80),
+        (TwoSequences(), (ids, mask), 80),
+        (TwoSequences(), (ids, None, mask), 30),
+        (Masked(), (ids, mask.bool()), 80),
+        (Masked(), (ids, mask * 0), 80),
+        (Masked(), (ids[:, :60], mask), 60),
+    ]
+    for model, inputs, rows in cases:
+        assert bf16cli.trace(model, inputs, dtype="int4_g32", keep=0).rows == rows
+
+
+class Viewing(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b = nn.Linear(32, 32), nn.Linear(32, 32)
+        if how == "fused":
+            both = torch.randn(64, 32)
+            self.a.weight.data, self.b.weight.data, self.view = both[:32], both[32:], both.T
+        elif how == "buffer":
+            self.register_buffer("view", self.a.weight.detach().T)
+        else:
+            self.view = self.a.weight.detach().T.clone()
+
+    def forward(self, x):
+        return (x @ self.view)[:, :32] + 0.01 * self.b(x)
+
+
+@pytest.mark.parametrize(("how", "layers"), [("buffer", 2), ("fused", 2), ("copy", 1)])
+def test_a_view_of_a_weight_is_cast_with_it(how, layers):
+    model, x = Viewing(how), torch.randn(80, 32)
+    report, wanted = bf16cli.trace(model, x, dtype="int4_g32"), model(x).detach()
+    for layer in (model.a, model.b):
+        layer.weight.data.copy_(cast(layer.weight, "int4_g32"))
+    error = float((model(x).detach() - wanted).norm() / wanted.norm())
+    assert report.error.value == pytest.approx(error, rel=1e-3)
+    assert report.explained == pytest.approx(1, abs=0.01)
+    assert (report.weights.layers, "not-cast" in finding_ids(report.to_dict())) == (
+        layers,
+        layers == 1,
+    )
+
+
+def test_a_view_that_cannot_be_replaced_is_refused():
+    model = nn.Sequential(nn.Linear(32, 32))
+    view = model[0].weight.detach().T
+    model.register_forward_hook(lambda _, inputs, output: output @ view)
+    with pytest.raises(bf16cli.InputError):
+        bf16cli.trace(model, torch.randn(8, 32), dtype="int4_g32")
+
+
+def test_skipping_a_remedys_names_gives_its_error():
+    torch.manual_seed(0)
+    attention = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    attention.self_attn.in_proj_weight.data *= 6
+    nested = nn.Sequential(nn.Linear(32, 8), nn.Sequential(nn.Linear(8, 96), nn.Linear(96, 32)))
+    x = torch.randn(2, 40, 32)
+    for model, keep, name in ((attention, 40, "self_attn"), (nested, 10, "0")):
+        remedy = bf16cli.trace(model, x, dtype="int4_g32", keep=keep).remedy
+        again = bf16cli.trace(model, x, dtype="int4_g32", skip=remedy.keep_f32, keep=0)
+        assert remedy.keep_f32 == again.skipped == [name]
+        assert again.error.value == pytest.approx(remedy.error_after)
+
+
+def test_a_part_that_is_called_alone_is_not_counted_and_fails_a_limit():
+    class Parts(Tiny):
+        def forward(self, x):
+            return {"logits": self.lm_head(self.layers[1](x))}
+
+    model = Parts()
+    with bf16cli.watch(dtype="int4_g32", max_error=1) as watched:
+        model(model.layers[0](torch.randn(80, 32)))
+    report = watched.report
+    assert (report.weights.layers, report.passed) == (1, False)
+    assert set(finding_ids(report.to_dict())) == {"not-cast", "not-examined"}
+
+
+def test_llama_4s_experts_are_cast_with_a_row_for_each_output():
+    class Llama4TextExperts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down_proj = nn.Parameter(torch.randn(2, 64, 8))
+
+        def forward(self, x):
+            return x @ self.down_proj
+
+    model, x = Llama4TextExperts(), torch.randn(2, 40, 64)
+    report, wanted = bf16cli.trace(model, x, dtype="int4_g32"), model(x).detach()
+    got = x @ torch.stack([cast(w.T.contiguous(), "int4_g32").T for w in model.down_proj.detach()])
+    assert report.error.value == pytest.approx(float((got - wanted).norm() / wanted.norm()), 1e-4)

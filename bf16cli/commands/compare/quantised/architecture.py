@@ -56,14 +56,14 @@ class Architecture:
         )
 
 
-def _config_of(source: Source, subfolder: str) -> Mapping[str, Any]:
+def config_of(source: Source, subfolder: str) -> Mapping[str, Any]:
     parts = {entry.parent: part for entry, part in source.parts.items()}
     return parts.get(PurePosixPath(subfolder), source).config()
 
 
 def architectures_of(got: Source, original: Source) -> Callable[[str], Architecture]:
     """Gives the architecture of a block, by its name. A config is read only when it is needed."""
-    config = cache(lambda prefix: _config_of(original, prefix) or _config_of(got, prefix))
+    config = cache(lambda prefix: config_of(original, prefix) or config_of(got, prefix))
 
     def architecture_of(block: str) -> Architecture:
         prefix = block[: block.rfind("/") + 1]

@@ -13,7 +13,7 @@ from bf16cli.commands.compare.record import TensorVerdict
 from bf16cli.formats.printing import rough
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
-from bf16cli.text import counted, index_text, listed
+from bf16cli.text import counted, index_text, listed, percent
 
 
 def _likewise(others: Sequence[TensorVerdict]) -> str:
@@ -40,13 +40,21 @@ def beyond_the_format(results: Sequence[WeightResult]) -> Iterator[Finding]:
     assert part
     row = rows[0]
     how = f"is off by {rough(part.error)}, where {row.dtype} explains {rough(part.explained)}"
-    advice = "Check that this is the original: a rotation or more training moves the weights too."
+    advice = "Check how it was written, and that this is the original."
     if is_lost:
         advice = "The moved scales are too extreme for the format: clamp them, or smooth less."
     elif part.error == np.inf:
         how = "is zero in the original, or far too large here"
+    elif part.misplaced:
+        how += f". {percent(part.misplaced)} of its columns fit the scales of another group better"
+        advice = "Check its g_idx, and the order of its scales."
+    elif part.is_shifted:
+        how += ". Most of that is one offset"
+        advice = "Check the zero points."
+    elif part.is_unrelated:
+        how += ". It is unrelated to the original"
     elif part.factor is not None:
-        how += f". It is about {rough(round(part.factor, 3))} times the original"
+        how += f". It is about {rough(round(part.factor, 3) + 0.0)} times the original"
         advice = "Check the scales, and that this is the original."
     yield Finding(
         Id.BEYOND_THE_FORMAT,

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from bf16cli.commands.compare import thresholds
+from bf16cli.commands.compare.quantised.misplaced_columns import misplaced_share
 from bf16cli.commands.compare.quantised.parts import (
     ERROR,
     GRID_ERROR,
@@ -306,6 +307,11 @@ class FormatCost:
         is_near = (
             whole.sums[ERROR] <= thresholds.MAX_CLOSE_RATIO**2 * whole.explained or not self.fmt
         )
+        is_plain = bool(is_near and not damage[Quantiser.ROUNDING].worst)
+        misplaced = 0 if is_plain else misplaced_share(self.stored_as, self.original)
+        if misplaced > thresholds.MAX_MISPLACED_SHARE and (part := whole.worst(np.ones(1, bool))):
+            found = Damage(self.original.count, replace(part, misplaced=misplaced))
+            damage = dict.fromkeys(Quantiser, found)
         in_columns = 0 if stats.columns is None else np.mean(stats.columns[SIGN_FLIPS] > 0)
         flips_widely = (
             min(stats.rows_with_flips / stats.rows, float(in_columns))
@@ -317,7 +323,7 @@ class FormatCost:
             # Where the grid is not known, its zero may not be 0, and that changes signs too.
             looks_calibrated=self.stored_as.is_weighted
             or bool(self.fmt and flips_widely and not damage[Quantiser.CALIBRATED].worst),
-            is_plain=bool(is_near and not damage[Quantiser.ROUNDING].worst),
+            is_plain=is_plain,
             plain_error=math.sqrt(plain / (signal or 1)) if self.fmt else None,
             explained=math.sqrt(whole.explained.item() / (signal or 1)),
         )

@@ -12,7 +12,12 @@ from bf16cli.commands.compare.comparison import Comparison
 from bf16cli.commands.compare.pairing import Pair
 from bf16cli.commands.compare.quantised import findings
 from bf16cli.commands.compare.quantised.architecture import architectures_of
-from bf16cli.commands.compare.quantised.pairing import adds_a_bias, pair_with_original
+from bf16cli.commands.compare.quantised.pairing import (
+    adds_a_bias,
+    adds_an_unread_tensor,
+    pair_with_original,
+    unpaired_not_finite,
+)
 from bf16cli.commands.compare.quantised.smoothing import Assumption, Smoothed, smoothed_tensors
 from bf16cli.commands.compare.quantised.weight import (
     Measurement,
@@ -36,6 +41,7 @@ class QuantisedJudge(CheckpointJudge):
         # Among rows of equal severity, those that had to be equal are listed first.
         pairs = sorted(pairing.pairs, key=lambda pair: self.is_measured(*pair))
         self.pairing = replace(pairing, pairs=pairs)
+        self._unpaired_not_finite = unpaired_not_finite(comparison.got, pairing)
         # Both are by the tensor's name.
         self._results: dict[str, WeightResult] = {}
         self._smoothed: dict[str, Smoothed] = {}
@@ -92,9 +98,15 @@ class QuantisedJudge(CheckpointJudge):
         pairing = self.pairing
         if pairing.is_complete:
             return "usual" if self._assumptions() else "close" if self._smoothed else "exact"
-        # A quantiser may save a tied weight under its second name too, which the original lacks.
+        # A quantiser may save a buffer that the original lacks.
         is_wrong = pairing.only_in_reference or pairing.shape_mismatches or self._options.tolerance
-        return "fail" if is_wrong or adds_a_bias(self.comparison.got, pairing) else "usual"
+        got = self.comparison.got
+        adds_harm = (
+            self._unpaired_not_finite
+            or adds_an_unread_tensor(got, pairing)
+            or adds_a_bias(got, pairing)
+        )
+        return "fail" if is_wrong or adds_harm else "usual"
 
     def explained(self, record: CheckpointRecord, total: FigureStats) -> CheckpointRecord:
         results = [self._results[row.name] for row in record.tensors]
@@ -108,6 +120,7 @@ class QuantisedJudge(CheckpointJudge):
         damaged = [result for result in results if result.bad_part or result.row.failures]
         return replace(
             record,
+            nonfinite_mismatches=record.nonfinite_mismatches + self._unpaired_not_finite,
             worst=list(results[0].worst_elements),
             findings=[
                 *bad_scales((result.got, result.row.rel_l2 == math.inf) for result in damaged),

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from operator import gt
 
+import numpy as np
+
 from bf16cli.commands.compare.pairing import Pairing
 from bf16cli.errors import InputError
 from bf16cli.stats.report_options import ReportOptions
@@ -54,6 +56,18 @@ def _without_padding(got: Source, original: Source) -> Source:
         return part if held == kept else weight
 
     return replace(got, tensors=list(map(unpadded, got.tensors)))
+
+
+def unpaired_not_finite(got: Source, pairing: Pairing) -> int:
+    """How many NaN and inf lie in the tensors that the original lacks."""
+    names = set(pairing.only_in_got)
+    extra = (t for t in got.tensors if t.name in names and t.element.is_float and not t.refusal)
+    return sum(how_many(~np.isfinite(part)) for tensor in extra for part in tensor.chunks())
+
+
+def adds_an_unread_tensor(got: Source, pairing: Pairing) -> bool:
+    names = set(pairing.only_in_got)
+    return any(tensor.refusal for tensor in got.tensors if tensor.name in names)
 
 
 def adds_a_bias(got: Source, pairing: Pairing) -> bool:

@@ -65,6 +65,12 @@ class BadPart:
     explained: float
     # The part divided by the original, if one factor makes most of its error.
     factor: float | None
+    # One offset makes most of its error, and the format explains the rest.
+    is_shifted: bool = False
+    # Little of it lies along the original.
+    is_unrelated: bool = False
+    # Of a tensor: the share of its columns that have the scales of a wrong group.
+    misplaced: float = 0.0
 
     @property
     def ratio(self) -> float:
@@ -167,6 +173,9 @@ class Parts:
         bound = thresholds.SCALE_ROUNDING * signal + self.explained + by_chance
         shrinking_error = np.minimum(error, thresholds.MAX_SHRINKING_ERROR * self.explained)
         shrinkage = thresholds.SHRINKAGE_FACTOR * shrinking_error
+        # The whole of a weight of integers shrinks by no more than its explained error.
+        if self.kind is PartKind.TENSOR and len(self.sums) > COUNT:
+            shrinkage = np.zeros_like(shrinkage)
         is_larger = bias > bound + np.maximum(plain_bias, 0)
         is_smaller = bias < np.minimum(plain_bias, 0) - bound - shrinkage
         are_scaled: Array = is_larger | is_smaller
@@ -205,4 +214,22 @@ class Parts:
         is_mostly_a_factor = bias**2 > thresholds.MAJORITY * error * signal
         factor = float(1 + bias / signal) if is_mostly_a_factor else None
         own, explained = np.sqrt(np.array([error, self.explained.flat[at]]) / signal).tolist()
-        return BadPart(self.kind, self.position(at), own, explained, factor)
+        size, along = signal + 2 * bias + error, (signal + bias) ** 2 / signal
+        is_unrelated = bool(along < thresholds.UNRELATED_FACTOR_GAP**2 * size)
+        return BadPart(
+            self.kind,
+            self.position(at),
+            own,
+            explained,
+            factor,
+            self._is_right_but_for_an_offset(at),
+            is_unrelated,
+        )
+
+    def _is_right_but_for_an_offset(self, at: int) -> bool:
+        if len(self.sums) <= COUNT:
+            return False
+        error, offset, count = (float(self.sums[n].flat[at]) for n in (ERROR, OFFSET, COUNT))
+        most = thresholds.MAX_CALIBRATED_TENSOR_RATIO**2 * float(self.explained.flat[at])
+        rest = error - offset**2 / count
+        return count >= thresholds.RUN_LENGTH and rest < min(thresholds.MAJORITY * error, most)

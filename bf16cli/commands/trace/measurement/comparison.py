@@ -26,11 +26,11 @@ from bf16cli.dispatch.unpacking import NamedOutputs
 from bf16cli.dispatch.values import NARROW, has_nan_or_inf
 
 
-def _top_changes(values: Tensor, reference: Tensor) -> TopChanges | None:
+def _top_changes(values: Tensor, target: MeasuredOutput) -> TopChanges | None:
     """Scores have a batch, perhaps a sequence, and the classes. An image has more axes."""
     if values.dim() not in (2, 3) or values.shape[-1] < 2:
         return None
-    differs = values.argmax(-1) != reference.argmax(-1)
+    differs = target.counted(values.argmax(-1) != target.reference.argmax(-1))
     return TopChanges(int(differs.sum()), differs.numel())
 
 
@@ -52,12 +52,13 @@ def compare_runs(
         {name: values for name, values in outputs.floats.items() if name not in varying}
         for outputs in (narrow, wide)
     )
-    target, errors, masked = measure_outputs(got, wanted, metric)
+    target, errors, masked = measure_outputs(got, wanted, metric, traced.padding)
     errors += mismatches(narrow.discrete, wide.discrete)
     found = [
         *findings.unreadable_outputs(narrow.unreadable),
         *findings.unrestorable_state(traced.snapshot.unrestorable),
         *findings.masks(masked),
+        *findings.padding(0 if target.padding is None else int(target.padding.sum())),
         *findings.varying_outputs(varying),
     ]
     not_finite = None
@@ -81,7 +82,7 @@ def compare_runs(
         findings=found,
         not_finite=not_finite,
         worst=worst_errors(CallError(1, out.name, out.metric, out.value) for out in errors),
-        top1=_top_changes(got[target.name], target.reference),
+        top1=_top_changes(got[target.name], target),
         caches=narrow.caches,
         discrete_sizes={n: max(a.size, 1) for n, a in (narrow.discrete | wide.discrete).items()},
     )

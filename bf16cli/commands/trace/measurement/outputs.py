@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.measurement.masks import masked_elements
+from bf16cli.commands.trace.measurement.padding import Padding
 from bf16cli.commands.trace.record import MISMATCH, NamedError
 from bf16cli.dispatch.values import distance, finite_part, in_f64
 from bf16cli.errors import InputError
@@ -45,8 +46,16 @@ class MeasuredOutput:
     reference: Tensor
     # The elements that the error leaves out, since a mask's large values would hide the rest.
     masked: Tensor | None = None
+    # The rows that the call's own mask hides. They count only if they have a new NaN or inf.
+    padding: Tensor | None = None
+
+    def counted(self, values: Tensor) -> Tensor:
+        """Without the padding. It takes anything that has the output's leading axes."""
+        return values if self.padding is None else values[~self.padding]
 
     def _unmasked(self, values: Tensor) -> Tensor:
+        if self.padding is not None:
+            values = values.masked_fill(self.padding[..., None], 0)
         return values if self.masked is None else values.masked_fill(self.masked, 0)
 
     def new_not_finite(self, values: Tensor) -> Tensor:
@@ -65,8 +74,8 @@ class MeasuredOutput:
             return math.inf
         if self.metric == "l2":
             return distance(self._unmasked(values), self._unmasked(self.reference))
-        total = 0.0
-        for got, wanted in zip(_row_batches(values), _row_batches(self.reference), strict=True):
+        total, values, reference = 0.0, self.counted(values), self.counted(self.reference)
+        for got, wanted in zip(_row_batches(values), _row_batches(reference), strict=True):
             got, wanted = in_f64(got).log_softmax(-1), in_f64(wanted).log_softmax(-1)
             total += float(finite_part(wanted.exp() * (wanted - got)).sum())
         return float(max(total, 0.0) * values.shape[-1] / values.numel())
@@ -82,7 +91,9 @@ class MeasuredOutput:
     def _kl_gradient(self, values: Tensor) -> Tensor:
         """In batches of rows, as logits are large."""
         gradient, total = values.new_empty(values.shape), 0.0
-        batches = map(_row_batches, (gradient, values, self.reference))
+        batches = map(
+            _row_batches, (gradient, self._unmasked(values), self._unmasked(self.reference))
+        )
         for part, got, wanted in zip(*batches, strict=True):
             part.copy_(finite_part(got.softmax(-1) - wanted.softmax(-1)))
             total += float((part * finite_part(got - wanted)).sum(dtype=torch.float64))
@@ -94,7 +105,7 @@ class MeasuredOutput:
             return error
         # Noise of size s in the logits gives a KL of about s*s/2. That noise is compared with
         # their standard deviation, since neither an offset nor a masked logit affects the KL.
-        rows = next(iter(_row_batches(self.reference)))
+        rows = next(iter(_row_batches(self.counted(self.reference))))
         rows = rows.where(
             rows > rows.amax(-1, keepdim=True) - thresholds.MASKED_LOGIT_DISTANCE, math.nan
         )
@@ -117,15 +128,14 @@ def _row_batches(values: Tensor) -> tuple[Tensor, ...]:
 
 
 def _measured_output(
-    name: str, reference: Mapping[str, Tensor], metric: str | None
+    name: str, reference: Mapping[str, Tensor], metric: str | None, padding: Padding | None
 ) -> MeasuredOutput:
     """The metric is KL for logits. If KL is asked for and no output has that name, all get it."""
     values = reference[name]
     wants_kl = _is_logits(name) or (metric == "kl" and not any(map(_is_logits, reference)))
     has_classes = values.dim() > 0 and values.shape[-1] > 1
-    return MeasuredOutput(
-        name, "kl" if wants_kl and has_classes and metric != "l2" else "l2", values
-    )
+    metric = "kl" if wants_kl and has_classes and metric != "l2" else "l2"
+    return MeasuredOutput(name, metric, values, padding=padding and padding.of(name, values))
 
 
 def _without_mask(target: MeasuredOutput, values: Tensor) -> MeasuredOutput:
@@ -148,7 +158,10 @@ def mismatches(got: Mapping[str, Any], reference: Mapping[str, Any]) -> list[Nam
 
 
 def measure_outputs(
-    got: Mapping[str, Tensor], reference: Mapping[str, Tensor], metric: str | None
+    got: Mapping[str, Tensor],
+    reference: Mapping[str, Tensor],
+    metric: str | None,
+    padding: Padding | None = None,
 ) -> tuple[MeasuredOutput, list[NamedError], dict[str, int]]:
     """The output to explain, the error of each, and how many masked values any leaves out."""
     names = [name for name in got if name in reference and got[name].shape == reference[name].shape]
@@ -163,7 +176,7 @@ def measure_outputs(
             " Trace the part of the model before the step that selects elements."
         )
     targets = {
-        name: _without_mask(_measured_output(name, reference, metric), got[name])
+        name: _without_mask(_measured_output(name, reference, metric, padding), got[name])
         for name in got
         if name in reference
     }

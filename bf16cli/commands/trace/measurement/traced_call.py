@@ -1,10 +1,12 @@
 """The call that is traced: a model and its arguments, in the narrow format and in f32."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from bf16cli.commands.trace.measurement.padding import Padding
 from bf16cli.dispatch.private import as_base_tensor
 from bf16cli.dispatch.repeatable_call import RepeatableCall, stored_tensors
 from bf16cli.dispatch.source import Place
@@ -57,6 +59,9 @@ class TracedCall(RepeatableCall):
         _refuse_untraceable(model)
         super().__init__(model, args, kwargs)
         self.model: torch.nn.Module = model
+        is_forward = not method or method.__name__ == "__call__"
+        called = partial(method, model) if method and not is_forward else model.forward
+        self.padding = Padding(model, called, args, kwargs)
         self._method, self.name = method, type(model).__name__
         if method and method.__name__ != "__call__":
             self.name += f".{method.__name__}"

@@ -10,6 +10,7 @@ from bf16cli.commands.trace.measurement.outputs import (
     measure_outputs,
     mismatches,
 )
+from bf16cli.commands.trace.measurement.padding import Padding
 from bf16cli.commands.trace.record import NamedError
 from bf16cli.dispatch.unpacking import NamedOutputs
 from bf16cli.errors import InputError
@@ -30,8 +31,9 @@ def main_output(reference: NamedOutputs) -> str:
     return name
 
 
-def row_count(reference: NamedOutputs, name: str) -> int:
-    return math.prod(reference.floats[name].shape[:-1])
+def row_count(reference: NamedOutputs, name: str, padding: Padding) -> int:
+    hidden = padding.of(name, values := reference.floats[name])
+    return math.prod(values.shape[:-1]) - (0 if hidden is None else int(hidden.sum()))
 
 
 @fast_dataclass
@@ -48,7 +50,7 @@ class RunErrors:
 
 
 def errors_of(
-    got: NamedOutputs, reference: NamedOutputs, name: str, metric: str | None
+    got: NamedOutputs, reference: NamedOutputs, name: str, metric: str | None, padding: Padding
 ) -> RunErrors:
     values, wanted = got.floats.get(name), reference.floats[name]
     if values is None or values.shape != wanted.shape:
@@ -56,7 +58,7 @@ def errors_of(
             f"The model's {name} has another shape once it is quantised, so the two cannot be"
             " compared. Trace the part of the model before the step that selects elements."
         )
-    target, errors, _ = measure_outputs({name: values}, {name: wanted}, metric)
+    target, errors, _ = measure_outputs({name: values}, {name: wanted}, metric, padding)
     # A Python float is more likely a timing than a result.
     others = dict.fromkeys([*got.floats, *reference.floats])
     for other in (n for n in others if n != name and n not in reference.python_floats):
@@ -65,11 +67,11 @@ def errors_of(
             errors.append(NamedError(other, "l2", math.inf))
         else:
             own_metric = metric if metric == "l2" else None
-            errors += measure_outputs({other: mine}, {other: theirs}, own_metric)[1]
+            errors += measure_outputs({other: mine}, {other: theirs}, own_metric, padding)[1]
     has_nan = has_new_not_finite(got.floats, reference.floats, errors)
     flips = None
     if wanted.dim() and wanted.shape[-1] > 1:
-        flips = int((values.argmax(-1) != wanted.argmax(-1)).sum())
+        flips = int(target.counted(values.argmax(-1) != wanted.argmax(-1)).sum())
     return RunErrors(target, errors + mismatches(got.discrete, reference.discrete), flips, has_nan)
 
 

@@ -35,6 +35,14 @@ def uncast_weights(selection: Selection) -> list[Finding]:
     return [Finding(Id.NOT_CAST, count, message)]
 
 
+def unused_layers(names: Sequence[str]) -> list[Finding]:
+    message = (
+        f"The call does not use {counted(len(names), 'layer')}, so the figures leave out"
+        f" {listed(names, 2)}. Trace a call that uses them."
+    )
+    return [Finding(Id.NOT_CAST, len(names), message)] if names else []
+
+
 def uncast_inputs(names: Sequence[str]) -> list[Finding]:
     """`names` are the layers whose weights were used, though they were not called, or are fused."""
     message = (
@@ -68,8 +76,18 @@ def not_finite(number: int, is_new: bool) -> Finding:
 
 
 def other_models(names: Sequence[str], reported: str) -> list[Finding]:
+    others = [f"another {name}" if name == reported else name for name in names]
     message = (
-        f"Only {reported}, which has the most weights, was quantised, and not {listed(names, 3)}."
+        f"Only {reported}, which has the most weights, was quantised, and not {listed(others, 3)}."
         " `call` picks another model by the number of its call."
+    )
+    return [Finding(Id.NOT_EXAMINED, len(names), message)] if names else []
+
+
+def parts_called_alone(names: Sequence[str], reported: str) -> list[Finding]:
+    message = (
+        f"The errors leave out the separate calls of {listed(names, 3)}, in {reported}, which ran"
+        " unquantised. Call the whole model once. In place of an encoder-decoder's generate(),"
+        " that is model(ids, decoder_input_ids=answer)."
     )
     return [Finding(Id.NOT_EXAMINED, len(names), message)] if names else []

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -46,10 +46,16 @@ def channel_axis(module: nn.Module) -> int:
     return -1 - len(module.kernel_size) if is_convolution else -1
 
 
-def _has_experts(module: nn.Module) -> bool:
+def _experts_axis(module: nn.Module) -> int | None:
     """transformers fuses the linear layers of a mixture's experts, and marks which way they lie."""
-    is_marked = isinstance(getattr(module, "is_transposed", None), bool)
-    return is_marked and type(module).__name__.endswith("Experts")
+    kind = type(module).__name__
+    # Llama 4's have no mark.
+    mark = getattr(module, "is_transposed", True if kind == "Llama4TextExperts" else None)
+    return int(mark) if isinstance(mark, bool) and kind.endswith("Experts") else None
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return _experts_axis(module) is not None
 
 
 def _output_axis(module: nn.Module) -> int | None:
@@ -57,7 +63,7 @@ def _output_axis(module: nn.Module) -> int | None:
     if isinstance(module, (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS)):
         return 0
     if _has_experts(module):
-        return int(module.is_transposed)
+        return _experts_axis(module)
     # GPT-2's linear layers, in transformers, have a row for each input.
     is_conv1d = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
     return 1 if is_conv1d or isinstance(module, _TRANSPOSED) else None
@@ -81,11 +87,16 @@ class Selection:
     uncast: dict[str, int]
     weights: Weights
 
+    def only(self, layers: list[Layer]) -> "Selection":
+        weights = replace(self.weights, cast=sum(x.count for x in layers), layers=len(layers))
+        return replace(self, layers=layers, weights=weights)
+
 
 def select_layers(model: nn.Module, skip: Sequence[str]) -> Selection:
     """A weight stays wide if any of the modules that share it is skipped."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    spared = {name for name in modules if any(matches(name, pattern) for pattern in skip)}
+    castable = {name for name, module in modules.items() if _output_axis(module) is not None}
+    spared = {name for name in modules if any(matches(name, each, castable) for each in skip)}
     wide = {id(weight) for name in spared for weight in modules[name].parameters(recurse=False)}
     layers, skipped, owners = list[Layer](), list[str](), dict[int, Layer]()
     for name, module in modules.items():

@@ -1,7 +1,7 @@
 """What to cast, and how. The command's process reads this too, so it loads no PyTorch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from typing import cast
 
@@ -24,11 +24,16 @@ def _part_matches(part: str, pattern: str) -> bool:
     return part.isdecimal() and any(ends[0] <= int(part) <= ends[-1] for ends in ranges)
 
 
-def matches(name: str, pattern: str) -> bool:
-    """Whether the pattern fits a run of whole parts of a dotted name, or the whole name."""
+def matches(name: str, pattern: str, layers: Container[str] = ()) -> bool:
+    """Whether the pattern fits a run of whole parts of a dotted name, or the whole name.
+
+    Where it spells out the whole name of one of the `layers`, it stands for that layer alone.
+    """
     parts, wanted = name.split("."), _DOT.split(pattern)
     starts = range(len(parts) - len(wanted) + 1)
-    is_inside = any(all(map(_part_matches, parts[start:], wanted)) for start in starts)
+    runs = (parts[start : start + len(wanted)] for start in starts)
+    fitting = (".".join(run) for run in runs if all(map(_part_matches, run, wanted)))
+    is_inside = any(run == name or "*" in pattern or run not in layers for run in fitting)
     return is_inside or fnmatchcase(name, pattern)
 
 

@@ -31,6 +31,7 @@ from bf16cli.commands.trace.quantising.plan import Plan
 from bf16cli.commands.trace.quantising.record import KeptWide, QuantisedRecord
 from bf16cli.commands.trace.quantising.remedy import layers_to_keep
 from bf16cli.commands.trace.quantising.runs import CountingRun, QuantisedCall
+from bf16cli.commands.trace.quantising.views import memory_of, views_of
 from bf16cli.commands.trace.record import (
     CallError,
     ModuleShare,
@@ -61,24 +62,29 @@ class _Examined:
     output: str
     ops: int
     plan: Plan
+    # The layers whose weights the call reads.
+    used: list[Layer]
 
     @property
     def rows(self) -> int:
-        return row_count(self.reference, self.output)
+        return row_count(self.reference, self.output, self.call.padding)
+
+    def errors(self, got: NamedOutputs) -> RunErrors:
+        return errors_of(got, self.reference, self.output, self.plan.metric, self.call.padding)
 
     def measure(self, layers: list[Layer], casts: Casts) -> RunErrors:
         try:
             got = self.call.run_cast(layers, casts)
         except Exception as error:
             raise model_failure(self.call.model, "once it is quantised", error) from error
-        return errors_of(got, self.reference, self.output, self.plan.metric)
+        return self.errors(got)
 
     def share_out(self, casts: Casts) -> tuple[RunErrors, dict[str, float], list[Finding]]:
         """The errors with all layers cast, each layer's share, and any findings on those."""
         layers, judged = self.selection.layers, list[RunErrors]()
 
         def judge(got: NamedOutputs) -> tuple[str, Tensor | None]:
-            judged.append(errors := errors_of(got, self.reference, self.output, self.plan.metric))
+            judged.append(errors := self.errors(got))
             if not 0 < errors.value < math.inf:
                 return self.output, None
             return self.output, errors.target.gradient(got.floats[self.output])
@@ -173,13 +179,14 @@ def _explanation(
     shares: dict[str, float],
     found: list[Finding],
 ) -> _Explanation:
-    selection, plan, metric = examined.selection, examined.plan, errors.target.metric
+    selection, plan = examined.selection.only(examined.used), examined.plan
+    metric, hidden = errors.target.metric, errors.target.padding
     layers, count = {layer.name: layer for layer in selection.layers}, selection.weights.cast
     sizes = {name: layer.count for name, layer in layers.items()}
-    kept, bits = (
-        layers_to_keep(shares, sizes, plan.keep * count),
-        sum(c.bits for c in casts.values()),
-    )
+    shares = {name: share for name, share in shares.items() if name in layers}
+    unused = [layer.name for layer in examined.selection.layers if layer.name not in layers]
+    kept = layers_to_keep(shares, sizes, plan.keep * count)
+    bits = sum(casts[name].bits for name in layers)
     added_bits = sum(8 * weight_bytes([layers[name]]) - casts[name].bits for name in kept)
     remedy = KeptWide(
         keep_f32=[module for name in kept for module in layers[name].modules],
@@ -202,7 +209,12 @@ def _explanation(
         caches=examined.reference.caches,
         explained=sum(shares.values()) if errors.value else 1.0,
         remedy=remedy if kept else None,
-        findings=[*found, *findings.uncast_weights(selection)],
+        findings=[
+            *found,
+            *findings.uncast_weights(selection),
+            *findings.unused_layers(unused),
+            *trace_findings.padding(0 if hidden is None else int(hidden.sum())),
+        ],
         modules=[ModuleShare(n, shares[n]) for n in sorted(shares, key=lambda n: -shares[n])],
         call=ScriptCall(examined.number, examined.number),
         worst=[],
@@ -236,6 +248,28 @@ def _refuse_if_too_large(call: QuantisedCall, layers: list[Layer], result_bytes:
         )
 
 
+def _views(call: QuantisedCall, selection: Selection) -> list[tuple[Tensor, list[Layer]]]:
+    """Raises if there is one that no run can replace. A skipped weight stays as it is."""
+    if outside := views_of(selection.layers, call.snapshot.others):
+        raise InputError(
+            f"A global or a closure holds a view of the weight of {outside[0][1][0].name}, which"
+            " would stay wide. Make the view a buffer of the model, or take it in forward."
+        )
+    skipped = map(call.model.get_submodule, selection.skipped)
+    wide = {id(weight) for module in skipped for weight in module.parameters(recurse=False)}
+    return views_of(selection.layers, (t for t in call.tensors if id(t) not in wide))
+
+
+def _used_layers(call: QuantisedCall, layers: list[Layer], counted: CountingRun) -> list[Layer]:
+    def is_used(tensor: Tensor) -> bool:
+        return memory_of(call.narrow[id(tensor)]) in counted.used_memory
+
+    shown = {layer for view, layers in call.views if is_used(view) for layer in layers}
+    if used := [x for x in layers if x in shown or any(map(is_used, x.weights))]:
+        return used
+    raise InputError(f"This call of {call.name} uses none of the weights that would be cast.")
+
+
 class ModelStudy:
     """`has_more_calls` says whether it is worth keeping the cast weights."""
 
@@ -251,12 +285,15 @@ class ModelStudy:
         """Raises an error if the call cannot be measured."""
         plan, selection = self._plan, select_layers(call.model, self._plan.skip)
         refuse_if_unmet(call.model, selection, plan.skip)
-        call.activations = plan.activations
+        call.activations, call.views = plan.activations, _views(call, selection)
         with shadowing_switches(call.device.type):
             reporter.progress("running the model", 0, None)
             reference = call.run(counted := CountingRun())
             output, layers = main_output(reference), selection.layers
-            examined = _Examined(number, call, selection, reference, output, counted.ops, plan)
+            used = _used_layers(call, layers, counted)
+            examined = _Examined(
+                number, call, selection, reference, output, counted.ops, plan, used
+            )
             is_explained = examined.rows >= thresholds.MORE_ROWS_FACTOR * self._explained_rows
             if is_explained:
                 _refuse_if_too_large(call, layers, counted.result_bytes)

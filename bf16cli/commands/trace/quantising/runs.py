@@ -1,7 +1,7 @@
 """Runs a call as it is or with some layers cast, and shares out the difference among those."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.quantising.casts import Casts, cast_input
 from bf16cli.commands.trace.quantising.layers import Layer, channel_axis
+from bf16cli.commands.trace.quantising.views import memory_of, view_after
 from bf16cli.dispatch.op_call import traits
 from bf16cli.dispatch.private import unintercepted
 from bf16cli.dispatch.runs import NarrowRun
+from bf16cli.dispatch.snapshot import Snapshot
 from bf16cli.dispatch.unpacking import NamedOutputs, tensors_by_path, unpacked
 from bf16cli.dispatch.values import as_real, is_plain, tensors_in, widened
 from bf16cli.formats.scaled import AnyFormat
@@ -33,8 +35,11 @@ class CountingRun(NarrowRun):
     def __init__(self) -> None:
         super().__init__(follows_modules=False)
         self.ops = self.result_bytes = 0
+        # The address of each storage that an op was given.
+        self.used_memory: set[int] = set()
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.used_memory.update(memory_of(t) for t in tensors_in((args, kwargs)) if is_plain(t))
         returned = super().compute(op, args, kwargs)
         if traits(op).name != "unsafe_view":
             self.ops += 1
@@ -85,6 +90,18 @@ def _weights_and_casts(
             yield layer.name, weight, cast
 
 
+def _cast_view(view: Tensor, layers: Sequence[Layer], casts: Casts) -> Tensor:
+    return view_after(view, (each[1:] for each in _weights_and_casts(layers, casts)))
+
+
+def _along_view(view: Tensor, layer: Layer, casts: Casts, gradient: Tensor) -> float:
+    return _along(*torch.atleast_1d(_cast_view(view, [layer], casts), view, gradient))
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
 def _along(cast: Tensor, weight: Tensor, gradient: Tensor) -> float:
     """The gradient's dot product with the cast's error. In parts, whose memory is used again."""
     rows = max(_PART * len(weight) // weight.numel(), 1) if weight.is_cpu else len(weight)
@@ -104,12 +121,14 @@ class Shares:
         # The layers whose inputs were cast.
         self.called: set[str] = set()
 
-    def follow(self, leaf: Tensor, layer: str, reduced: Callable[[Tensor], float]) -> Tensor:
+    def follow(self, leaf: Tensor, of_layers: Mapping[str, Callable[[Tensor], float]]) -> Tensor:
         """Its gradient becomes a number at once, so that they never fill the memory together."""
 
         def add(leaf: Tensor) -> None:
-            term, leaf.grad = reduced(leaf.grad), None
-            self.of_layers[layer] += term if math.isfinite(term) else 0
+            for layer, reduced in of_layers.items():
+                term = reduced(leaf.grad)
+                self.of_layers[layer] += term if math.isfinite(term) else 0
+            leaf.grad = None
 
         self._leaves.append(leaf.requires_grad_())
         leaf.register_post_accumulate_grad_hook(add)
@@ -131,6 +150,8 @@ class QuantisedCall(TracedCall):
     """`activations` is the format of the cast layers' inputs, if they are cast too."""
 
     activations: AnyFormat | None = None
+    # The tensors that show the weights of some layers, and so change with them.
+    views: Sequence[tuple[Tensor, list[Layer]]] = ()
     # Wraps the model's call, inside a run.
     _around: Callable[[Callable[[], Any]], Any] | None = None
 
@@ -140,12 +161,25 @@ class QuantisedCall(TracedCall):
 
     def _run_with(self, layers: Sequence[Layer], casts: Casts, change: InputChange) -> NamedOutputs:
         values = {id(weight): cast for _, weight, cast in _weights_and_casts(layers, casts)}
+        for view, shown in self.views:
+            values[id(view)] = _cast_view(view, [x for x in shown if x in layers], casts)
         own = {key: self.narrow[key] for key in values}
         self.narrow.update(values)
         try:
             return self.run(_RunWithInputs(layers, change if self.activations else None))
         finally:
             self.narrow.update(own)
+
+    def _follow_views(self, shares: Shares, casts: Casts) -> None:
+        """Call this inside a run, where the model holds stand-ins."""
+        if not self.views:
+            return
+        held = filter(is_plain, Snapshot(self.model, []).state)
+        stand_ins = {_place(tensor): tensor for tensor in held if tensor.is_floating_point()}
+        for view, shown in self.views:
+            if (stand_in := stand_ins.get(_place(self.narrow[id(view)]))) is not None:
+                terms = {x.name: partial(_along_view, view, x, casts) for x in shown}
+                shares.follow(stand_in, terms)
 
     def _cast_input(self, layer: str, values: Tensor, axis: int) -> Tensor:
         assert self.activations
@@ -163,13 +197,16 @@ class QuantisedCall(TracedCall):
             with torch.inference_mode(False), torch.enable_grad():
                 cast, given = self._cast_input(layer, values, axis), values.detach()
                 # Both terms are zeros. One passes the gradient on, and one finds the share.
-                more = shares.follow(torch.zeros((), device=values.device), layer, float)
+                more = shares.follow(torch.zeros((), device=values.device), {layer: float})
                 return cast + (values - given) + more * (cast - given)
 
         def with_backward_pass(call: Callable[[], Any]) -> None:
             stand_ins = dict(self.model.named_parameters(remove_duplicate=False))
             for layer, weight, cast in _weights_and_casts(layers, casts):
-                shares.follow(stand_ins[self.name_of(weight)], layer, partial(_along, cast, weight))
+                shares.follow(
+                    stand_ins[self.name_of(weight)], {layer: partial(_along, cast, weight)}
+                )
+            self._follow_views(shares, casts)
             with torch.enable_grad(), _WithGradients():
                 returned = call()
             with (

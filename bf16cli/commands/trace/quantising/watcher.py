@@ -48,6 +48,8 @@ class QuantisingWatcher:
         self._refusals: dict[tuple[str, ...], list[int]] = {}
         # The classes of the other models that have weights to cast.
         self._others: dict[str, None] = {}
+        # The names of the model's own parts that the script has called by themselves.
+        self._parts: dict[str, None] = {}
         self._missed: dict[str, None] = {}
 
     @contextmanager
@@ -86,7 +88,9 @@ class QuantisingWatcher:
             return self._study
         if self._study:
             smaller, larger = sorted((model, self._study.model), key=_size)
-            self._others |= {type(smaller).__name__: None} if _size(smaller) else {}
+            part = next((name for name, m in larger.named_modules() if m is smaller), None)
+            if _size(smaller):
+                (self._parts if part else self._others)[part or type(smaller).__name__] = None
             if larger is not model:
                 return None
         self._study = ModelStudy(model, self._plan, has_more_calls=self._picked is None)
@@ -112,6 +116,7 @@ class QuantisingWatcher:
         if not (study := self._study) or not (records := study.records()):
             return [outcome]
         others = findings.other_models(list(self._others), records[0].model)
+        others += findings.parts_called_alone(list(self._parts), records[0].model)
         return [
             replace(
                 outcome,
