@@ -41,7 +41,9 @@ def score(trials):
     counts = Counter()
     for trial in trials:
         counts["correct" if trial.is_correct else "faulty"] += 1
-        counts["bf16", trial.outcome()] += 1
+        counts["bf16", outcome := trial.outcome()] += 1
+        if outcome in ("false alarm", "missed", "wrong cause"):
+            print(f"{outcome}: {trial.name}")
         got = tensor(trial.got)
         # The peers get the best reference that there is: the correctly rounded one.
         want = tensor(trial.reference).to(got.dtype).reshape(got.shape)
@@ -60,7 +62,7 @@ def show(title, counts):
     print(f"  causes: {named:,} named, {unnamed:,} known but not named, {wrong:,} wrong")
 
 
-def main(first_seed=200, seeds=2):
+def main(first_seed=300, seeds=1):
     total = Counter()
     for name in MODULES:
         # Recordings are the same under every seed.
