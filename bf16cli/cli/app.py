@@ -7,13 +7,14 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from bf16cli import __version__
-from bf16cli.cli import check_and_compare, completions, diff, op, scalar, scan_and_convert, trace
+from bf16cli.cli import completions
 from bf16cli.cli.command import OperandCommand, with_flags
 from bf16cli.cli.flags import as_flags
 from bf16cli.errors import InputError
@@ -21,26 +22,30 @@ from bf16cli.text import printable
 
 Command = Callable[..., None]
 
-# As the help lists them: by the user's question.
-_GROUPS: dict[str, dict[str, Command]] = {
+# As the help lists them: by the user's question. Each is a function of a module in this package,
+# which is imported only when that command is built.
+_GROUPS: dict[str, dict[str, str]] = {
     "What becomes of a number?": {
-        "encode": scalar.encode,
-        "decode": scalar.decode,
-        "round": scalar.explain_rounding,
-        "limits": scalar.limits,
+        "encode": "scalar:encode",
+        "decode": "scalar:decode",
+        "round": "scalar:explain_rounding",
+        "limits": "scalar:limits",
     },
     "Why is my loss or my model off?": {
-        "op": op.op,
-        "eval": op.evaluate,
-        "trace": trace.trace,
-        "diff": diff.diff,
+        "op": "op:op",
+        "eval": "op:evaluate",
+        "trace": "trace:trace",
+        "diff": "diff:diff",
     },
-    "Is my kernel right?": {"check": check_and_compare.check, "compare": check_and_compare.compare},
+    "Is my kernel right?": {
+        "check": "check_and_compare:check",
+        "compare": "check_and_compare:compare",
+    },
     "Which format can I ship in?": {
-        "scan": scan_and_convert.scan,
-        "convert": scan_and_convert.convert,
+        "scan": "scan_and_convert:scan",
+        "convert": "scan_and_convert:convert",
     },
-    "What else is there?": {"ops": op.ops, "completions": completions.completions},
+    "What else is there?": {"ops": "op:ops", "completions": "completions:completions"},
 }
 COMMANDS = {name: command for group in _GROUPS.values() for name, command in group.items()}
 BAD_INPUT = 2
@@ -54,11 +59,17 @@ class _GroupedCommands(TyperGroup):
             formatter.write_paragraph()
             formatter.write_text(question)
             with formatter.indentation():
-                formatter.write_dl([(name.ljust(width), _summary(group[name])) for name in group])
+                formatter.write_dl([(name.ljust(width), _summary(name)) for name in group])
 
 
-def _summary(command: Command) -> str:
-    return (command.__doc__ or "").partition("\n")[0]
+def _function(name: str) -> Command:
+    module, _, attribute = COMMANDS[name].partition(":")
+    function: Command = getattr(import_module(f"{__package__}.{module}"), attribute)
+    return function
+
+
+def _summary(name: str) -> str:
+    return (_function(name).__doc__ or "").partition("\n")[0]
 
 
 def _help(function: Command) -> dict[str, Any]:
@@ -104,9 +115,9 @@ def build(names: Iterable[str] = COMMANDS) -> Any:
     app.callback(**_help(_bf16))(_bf16)
     for name in names:
         register = app.command(
-            name, cls=OperandCommand, context_settings=_SETTINGS, **_help(COMMANDS[name])
+            name, cls=OperandCommand, context_settings=_SETTINGS, **_help(_function(name))
         )
-        register(with_flags(COMMANDS[name]))
+        register(with_flags(_function(name)))
     return typer.main.get_command(app)
 
 

@@ -364,7 +364,7 @@ def test_the_example_of_the_manual():
 
 
 def test_other_commands_do_not_load_what_runs_a_script():
-    code = "import sys, bf16cli.cli.app; print(*sys.modules)"
+    code = "import sys, bf16cli.cli.app as app; app.build(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "bf16cli.cli.trace" in loaded
     assert not {
