@@ -35,7 +35,14 @@ from bf16cli.commands.scan import findings as scan_findings
 from bf16cli.commands.trace import findings as trace_findings
 from bf16cli.commands.trace.attribution import causes
 from bf16cli.commands.trace.quantising import findings as quantising
-from bf16cli.commands.trace.watching import accumulation, not_finite, outcome, stalls
+from bf16cli.commands.trace.watching import (
+    accumulation,
+    not_finite,
+    outcome,
+    outside,
+    stale_casts,
+    stalls,
+)
 from bf16cli.reference import tensor
 from bf16cli.reference.formula.computation import FormulaComputation
 from bf16cli.report.ids import Id
@@ -398,7 +405,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             TRACE,
             "A narrow weight loses most of its updates, or its decay.",
-            [stalls.lost_updates, stalls.lost_weight_decay],
+            [stalls.lost_updates, stalls.lost_later, stalls.lost_merge, stalls.lost_weight_decay],
         ),
     ],
     Id.MASK: [
@@ -513,6 +520,7 @@ USES: dict[Id, list[Use]] = {
                 trace_findings.not_finite,
                 trace_findings.not_finite_in_both,
                 not_finite.Origin.at,
+                outside.stray_nan,
                 not_finite.find_origin,
                 quantising.not_finite,
             ],
@@ -752,6 +760,13 @@ USES: dict[Id, list[Use]] = {
             [scan_findings.short_blocks],
         )
     ],
+    Id.SKIPPED_STEPS: [
+        Use(
+            TRACE,
+            "A GradScaler skips most steps, and its scale does not settle.",
+            [not_finite.skipped_steps],
+        )
+    ],
     Id.SPECIAL_VALUES: [
         Use(
             CHECK_COMPARE,
@@ -764,6 +779,13 @@ USES: dict[Id, list[Use]] = {
             CHECK,
             "A matmul rounds the parts of a split sum before it adds them.",
             [matmul.split_k_rounded],
+        )
+    ],
+    Id.STALE_CAST: [
+        Use(
+            TRACE,
+            "Autocast reuses its casts of weights that have been updated since.",
+            [stale_casts.StaleCasts.fault],
         )
     ],
     Id.STALE_K_TAIL: [

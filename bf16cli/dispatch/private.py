@@ -1,7 +1,7 @@
 """Every use of PyTorch's private names. Look here first when a new PyTorch breaks something."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -196,6 +196,25 @@ def argument_names(op: Any) -> list[str]:
 def newest_node_number() -> int:
     """The number of the autograd node that this thread made last, which is the running op's."""
     return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def is_inside_autocast() -> bool:
+    """Whether any autocast block is open, even one that is off. Its cache lives until then."""
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting())
+
+
+def casts_of_leaves(tensors: list[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each cast of a leaf in the tensors' autograd graph: the number of its node, and the leaf."""
+    pending, seen = [tensor.grad_fn for tensor in tensors], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        earlier = [each for each, _ in node.next_functions]
+        if node.name() == "ToCopyBackward0" and hasattr(earlier[0], "variable"):
+            yield int(node._sequence_nr()), earlier[0].variable
+        pending += earlier
 
 
 def running_node_number() -> int | None:

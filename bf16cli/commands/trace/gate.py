@@ -13,7 +13,7 @@ def with_gate(record: _Record, limits: ErrorLimits | None) -> _Record:
     """What was not examined cannot pass."""
     if not limits:
         return record
-    passed = record.is_complete and not record.has_fault
+    passed = record.is_complete and not (record.has_fault or record.has_stale_casts)
     if passed:
         limits.refuse_unused(error.limit_name for error in record.worst)
         passed = all(limits.allows(error.limit_name, error.value) for error in record.worst)

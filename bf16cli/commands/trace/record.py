@@ -32,6 +32,8 @@ class RemedyKind(StrEnum):
     F32_TOTAL = "f32-total"
     # Use bf16 in place of f16.
     BF16 = "bf16"
+    # Have autocast cast the weights again after each update.
+    FRESH_CASTS = "fresh-casts"
 
 
 @fast_dataclass
@@ -68,6 +70,10 @@ class Steps:
     count: int = 0
     examined: int = 0
     skipped: int = 0
+
+    @property
+    def are_mostly_skipped(self) -> bool:
+        return self.skipped > thresholds.MOST_STEPS * self.count
 
 
 @fast_dataclass
@@ -108,6 +114,15 @@ class Verification:
     loss_remedy: float | None
     # Whether the runs began with nearly the same loss, as they do if their seeds are the same.
     start_alike: bool
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether the script ends with another loss than in f32."""
+        if self.loss is None or self.loss_f32 is None:
+            return False
+        if not math.isfinite(self.loss) or not math.isfinite(self.loss_f32):
+            return math.isfinite(self.loss) != math.isfinite(self.loss_f32)
+        return not math.isclose(self.loss, self.loss_f32, rel_tol=thresholds.MAX_LAST_LOSS_GAP)
 
 
 @fast_dataclass
@@ -273,7 +288,9 @@ class TraceRecord:
     is_culprit_not_finite: Unlisted[bool] = False
     # Whether the script's code outside its model calls was followed.
     is_whole_run: Unlisted[bool] = False
-    # Whether the weights got a NaN or inf, after which nothing was examined.
+    # How many narrow weights have updates that could not be measured.
+    unmeasured_updates: Unlisted[int] = 0
+    # Whether a weight or a moment got a NaN or inf, after which nothing was examined.
     is_spoiled: Unlisted[bool] = False
     # The error of each examined call, in the metric of its own explained output.
     call_errors: Unlisted[tuple[CallError, ...]] = ()
@@ -303,6 +320,11 @@ class TraceRecord:
     def fails_in_format(self) -> bool:
         """Whether a call raises an error in the narrow format, and none in f32."""
         return any(finding.id == Id.FAILS_IN_FORMAT for finding in self.findings)
+
+    @property
+    def has_stale_casts(self) -> bool:
+        """Whether the script's calls used other weights than those that were examined."""
+        return any(finding.id == Id.STALE_CAST for finding in self.findings)
 
     @property
     def has_fault(self) -> bool:

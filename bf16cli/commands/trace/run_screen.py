@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.naming import place_text
 from bf16cli.commands.trace.record import (
     Culprit,
@@ -27,6 +28,8 @@ _PHASES = {
 }
 _HEADLINES: dict[str, str] = {
     Id.LOST_UPDATE: "Updates are lost",
+    Id.STALE_CAST: "The model runs on weights from before their update",
+    Id.SKIPPED_STEPS: "Most steps are skipped",
     Id.STALLED_SUM: "A sum or an average stalls",
     Id.EPSILON_UNDERFLOW: "The update's eps underflows",
     Id.UNDERFLOW: "Values underflow",
@@ -45,6 +48,36 @@ def _size(error: float) -> str:
     return f"{rough(100 * error)}%"
 
 
+def _skipped_text(steps: Steps) -> str:
+    return f"{steps.skipped:,} of {counted(steps.count, 'step')} {_was(steps.skipped)} skipped"
+
+
+def _was(count: int) -> str:
+    return "was" if count == 1 else "were"
+
+
+def reservation(record: TraceRecord) -> str | None:
+    """What keeps a run of training in which nobody is blamed from an all-clear."""
+    found, history = record.verification, record.history or []
+    if found and found.has_gap:
+        return f"the last loss is {_loss_text(found.loss)}, and {_loss_text(found.loss_f32)} in f32"
+    if not (record.is_training and record.is_whole_run):
+        return None
+    if record.steps and record.steps.are_mostly_skipped:
+        return _skipped_text(record.steps)
+    if error := record.far_gradient_error:
+        return f"the gradients are up to {_size(error)} off"
+    measured = [(each.update_kept, each.step) for each in history if each.update_kept is not None]
+    kept, step = min(measured, default=(1.0, 0))
+    if kept < thresholds.MIN_UPDATE_KEPT:
+        return f"only {max(kept, 0):.0%} of the update of step {step:,} arrives"
+    if record.unmeasured_updates:
+        return f"the updates of {counted(record.unmeasured_updates, 'weight')} were not measured"
+    if all(each.gradient_error is None for each in history):
+        return "no gradient was compared with f32"
+    return None
+
+
 def run_verdict(record: TraceRecord, culprit: Culprit) -> str:
     """For a culprit that was found outside the call that the record describes."""
     if record.not_finite and record.is_culprit_not_finite:
@@ -54,6 +87,8 @@ def run_verdict(record: TraceRecord, culprit: Culprit) -> str:
         )
         if step is None:
             return f"NaN or inf arises outside the model{too}"
+        if record.steps and record.steps.are_mostly_skipped:
+            too += f", and {_skipped_text(record.steps)}"
         return f"NaN or inf arises at step {step:,}, in {_PHASES[culprit.phase]}{too}"
     where = " in the backward pass" * (culprit.phase is Phase.BACKWARD)
     if headline := _HEADLINES.get(culprit.cause):
@@ -73,6 +108,11 @@ def change_text(record: TraceRecord, remedy: Remedy) -> str:
         )
     if remedy.kind is RemedyKind.F32_TOTAL:
         return "Keep that sum or average in f32."
+    if remedy.kind is RemedyKind.FRESH_CASTS:
+        return (
+            "Put only the forward pass and the loss under autocast, inside the loop. Or give"
+            " autocast cache_enabled=False."
+        )
     if remedy.kind is RemedyKind.BF16:
         is_gradient = record.culprit and record.culprit.phase is Phase.BACKWARD
         has_scaler = record.steps and record.steps.skipped
@@ -81,6 +121,9 @@ def change_text(record: TraceRecord, remedy: Remedy) -> str:
             if is_gradient and not has_scaler
             else "compute this in f32"
         )
+        is_skipping = record.culprit and record.culprit.cause == Id.SKIPPED_STEPS
+        if is_skipping or (is_gradient and record.steps and record.steps.are_mostly_skipped):
+            other = "lower the loss scale, and let it fall after each overflow"
         return f"Use bf16, which has f32's range. Or {other}."
     lines = listed([place_text(*line) for line in remedy.lines or ()], 4)
     return f"Compute {lines} in f32: call float() on the arguments, and do not cast back between."
@@ -132,6 +175,9 @@ def error_rows(record: TraceRecord) -> Iterator[Row]:
         low, high = (f"{max(end, 0):.0%}" for end in (min(kept), max(kept)))
         amount = low if low == high else f"{low} to {high}"
         yield "updates", f"{amount} of the wanted change to the narrow weights arrives."
+    if count := record.unmeasured_updates:
+        why = "they are computed from random numbers or bits, as in stochastic rounding"
+        yield "" if kept else "updates", f"Not measured in {counted(count, 'weight')}: {why}."
 
 
 def top1_text(record: TraceRecord) -> str | None:
@@ -148,12 +194,13 @@ def steps_text(record: TraceRecord, steps: Steps) -> str:
         return f"{steps.count:,}. None was examined."
     text = f"{steps.examined:,} of {steps.count:,} examined in f32."
     if record.is_spoiled:
-        text += " Nothing was watched once the weights had a NaN or inf."
+        text += " Nothing was watched once a weight or a moment had a NaN or inf."
     elif steps.examined < steps.count:
         text += " The others were only watched for NaN and inf."
     if steps.skipped:
-        verb = "was" if steps.skipped == 1 else "were"
-        text += f" {steps.skipped:,} {verb} skipped for a NaN or inf in the gradients."
+        text += (
+            f" {steps.skipped:,} {_was(steps.skipped)} skipped for a NaN or inf in the gradients."
+        )
     return text
 
 

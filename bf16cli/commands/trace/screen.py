@@ -97,9 +97,9 @@ def verdict(record: TraceRecord) -> str:
         return f"{name_that_differs} has other values than in f32"
     if _saturates(record):
         return "Ordinary rounding, but the output saturates"
+    if reservation := run_screen.reservation(record):
+        return f"No line is to blame, but {reservation}"
     if record.is_training and record.is_whole_run:
-        if error := record.far_gradient_error:
-            return f"No line is to blame, but the gradients are up to {rough(100 * error)}% off"
         return "No fault was found: what was examined has only ordinary rounding"
     if record.call:
         worst = [error.call for error in record.worst if error.metric == record.error.metric]
@@ -175,7 +175,7 @@ def _max_error_text(record: TraceRecord, result: MaxErrorResult) -> Cell:
     limits = _limits(record, result)
     sizes = joined([error_text(record, limit, metric) for metric, limit in limits.items()])
     if result.passed:
-        what = "the model's outputs are " * record.is_culprit_of_run
+        what = "the model's outputs are " * record.is_about_run
         return styled(f"PASS: {what}within the limit of {sizes}", GOOD)
     if record.has_not_finite_fault:
         return styled("FAIL: there is a NaN or inf", BAD)
@@ -334,7 +334,7 @@ def show_trace(screen: Screen, record: TraceRecord, top: int) -> None:
     screen.gap()
     is_harmless = record.is_explained and record.is_complete
     is_harmless &= not (_saturates(record) or record.not_finite or _mismatched(record))
-    is_harmless &= not record.far_gradient_error
+    is_harmless &= not run_screen.reservation(record)
     style = BAD if record.culprit or record.has_fault else GOOD if is_harmless else NOTICE
     screen.paragraph(verdict(record) + ".", style=style)
     screen.gap()

@@ -253,3 +253,9 @@ MAX_LEFT_BY_COMPENSATION: float = 0.25
 # Two runs did not start alike if their first losses differ by more than this fraction. It is 30
 # roundings of bf16. A judgement: other seeds may give a closer loss than that, and pass unnoticed.
 MAX_FIRST_LOSS_GAP: float = 0.05
+# A run whose last loss differs from f32's by more than this fraction of the larger gets no
+# all-clear. A judgement: it is twice what two runs may differ by at their start.
+MAX_LAST_LOSS_GAP: float = 0.1
+# Skipped steps, and updates that are lost only from some step on, speak for a run if they are more
+# than this fraction of its steps: a majority.
+MOST_STEPS: float = 0.5

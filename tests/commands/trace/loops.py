@@ -28,6 +28,7 @@ class Loop(NamedTuple):
 
 
 LOOPS: dict[str, Loop] = {}
+LOST, OVERFLOWS = (("lost-update",), "update"), (("overflow",), "update")
 
 
 def faulty(phase, *causes):
@@ -134,6 +135,189 @@ class Compensated(torch.optim.Optimizer):
                 rest = self.state[weight].setdefault("rest", torch.zeros_like(weight)).add_(change)
                 before = weight.clone()
                 rest.add_(before.sub_(weight.add_(rest)))
+
+
+def stepping_in_hooks(model, lr):
+    optimizers = {weight: torch.optim.Adam([weight], lr) for weight in model.parameters()}
+
+    def step(weight):
+        optimizers[weight].step()  # blamed
+        optimizers[weight].zero_grad()
+
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(step)
+    losses = []
+    for x, y in batches(10, dtype=next(model.parameters()).dtype):
+        with torch.autocast("cpu", BF16, x.dtype == torch.float32):
+            loss = functional.cross_entropy(model(x).float(), y)
+        loss.backward()
+        losses.append(loss.item())
+    return losses
+
+
+def under_one_autocast(is_cached):
+    model, losses = mlp(), []
+    optimizer = adam(model)
+    with torch.autocast("cpu", BF16, cache_enabled=is_cached):
+        for x, y in batches(10):
+            scores = model(x)  # blamed
+            losses.append(descend(optimizer, functional.cross_entropy(scores, y)))
+    return losses
+
+
+def clipped(clip, factor, has_optimizer=True):
+    model = mlp().half()
+    weights = list(model.parameters())
+    optimizer = torch.optim.SGD(weights, 0.5)
+    for x, y in batches(6, dtype=F16):
+        optimizer.zero_grad()
+        (functional.cross_entropy(model(x).float(), y) * factor).backward()
+        clip(weights)
+        if has_optimizer:
+            optimizer.step()
+        else:
+            for weight in weights:
+                weight.data -= 0.5 * weight.grad
+    return weights[0].tolist()
+
+
+def clip_by_hand(weights):
+    norm = sum(weight.grad.square().sum() for weight in weights).sqrt()  # blamed
+    for weight in weights:
+        weight.grad *= (1 / norm).clamp(max=1)
+
+
+def clip_by_a_number(weights):
+    norm = sum(weight.grad.square().sum().item() for weight in weights) ** 0.5  # blamed
+    for weight in weights:
+        weight.grad *= min(1 / norm, 1.0)
+
+
+def with_master_weights(is_copied_back):
+    model = mlp().to(BF16)
+    pairs = [(weight.detach().float(), weight) for weight in model.parameters()]
+    optimizer = torch.optim.Adam([master for master, _ in pairs], 1e-5)
+    for x, y in batches(10, dtype=BF16):
+        model.zero_grad()
+        functional.cross_entropy(model(x).float(), y).backward()
+        for master, weight in pairs:
+            master.grad = weight.grad.float()
+            if is_copied_back:
+                master.copy_(weight.data)  # blamed
+        optimizer.step()
+        for master, weight in pairs:
+            weight.data.copy_(master)
+    return pairs[0][0].tolist()
+
+
+def with_a_falling_rate(last_large_step):
+    model, losses = mlp().to(BF16), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for step, (x, y) in enumerate(batches(32, dtype=BF16), 1):
+        optimizer.param_groups[0]["lr"] = 0.5 if step <= last_large_step else 1e-4
+        losses.append(descend(optimizer, functional.cross_entropy(model(x).float(), y)))
+    return losses
+
+
+def with_a_logged_nan(lr):
+    model, losses = mlp().to(BF16), []
+    optimizer = adam(model, lr)
+    for x, y in batches(6, dtype=BF16):
+        scores = model(x)
+        losses.append(descend(optimizer, functional.cross_entropy(scores.float(), y)))
+        losses.append(scores[y == 7].mean().item())
+    return losses
+
+
+def merged(size):
+    model = mlp().to(BF16).eval()
+    model[0].weight.data += (torch.randn(32, 12) * size).to(BF16)  # blamed
+    return model(torch.ones(4, 12).to(BF16)).tolist()
+
+
+def calibrated(momentum):
+    norm = nn.BatchNorm1d(12, momentum=momentum).to(BF16)
+    with torch.no_grad():
+        for x, _ in batches(20, dtype=BF16):
+            norm(x / 2)  # blamed
+    return norm.running_var.tolist()
+
+
+# The same code with a fault and without
+
+for name, run, *fault in [
+    ("stale_casts", partial(under_one_autocast, True), ("stale-cast",), "forward"),
+    ("one_autocast_without_a_cache", partial(under_one_autocast, False)),
+    ("small_steps_in_hooks", lambda: stepping_in_hooks(mlp().to(BF16), 1e-5), *LOST),
+    ("steps_in_hooks_under_autocast", lambda: stepping_in_hooks(mlp(), 1e-2)),
+    (
+        "adam_in_hooks_in_f16",
+        lambda: stepping_in_hooks(mlp().half(), 1e-3),
+        ("epsilon-underflow",),
+        "update",
+    ),
+    ("overflow_in_clipping", partial(clipped, clip_by_hand, 5000), *OVERFLOWS),
+    ("overflow_read_as_a_number", partial(clipped, clip_by_a_number, 5000), *OVERFLOWS),
+    ("overflow_before_an_own_update", partial(clipped, clip_by_hand, 5000, False), *OVERFLOWS),
+    ("clipping_in_range", partial(clipped, clip_by_hand, 10)),
+    ("masters_copied_back", partial(with_master_weights, True), *LOST),
+    ("masters_left_alone", partial(with_master_weights, False)),
+    ("rate_that_falls_early", partial(with_a_falling_rate, 4), *LOST),
+    ("rate_that_falls_at_the_end", partial(with_a_falling_rate, 28)),
+    ("logged_nan_and_small_steps", partial(with_a_logged_nan, 1e-5), *LOST),
+    ("logged_nan", partial(with_a_logged_nan, 1e-2)),
+    ("small_merge", partial(merged, 5e-5), *LOST),
+    ("large_merge", partial(merged, 1e-2)),
+    ("slow_calibration", partial(calibrated, 0.001), ("stalled-sum",), "update"),
+    ("quick_calibration", partial(calibrated, 0.1)),
+]:
+    LOOPS[name] = Loop(run, *fault)
+
+
+@faulty("update", "skipped-steps")
+def scale_that_is_put_back():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", 2.0**26)
+    optimizer = adam(model)
+    for x, y in batches(8):
+        with autocast(F16):
+            loss = functional.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)  # blamed
+        scaler.update(2.0**26)
+
+
+@faulty("update", "lost-update")
+def small_steps_with_noise():
+    model = mlp().to(BF16)
+    for x, y in batches(6, dtype=BF16):
+        model.zero_grad()
+        functional.cross_entropy(model(x).float(), y).backward()
+        for weight in model.parameters():
+            weight.data -= 1e-4 * (weight.grad + 0.01 * torch.randn_like(weight))  # blamed
+    return model[0].weight.tolist()
+
+
+@faulty("forward", "amplified-rounding", "cancellation")
+def regression_with_a_large_offset():
+    model, losses = mlp(outputs=1), []
+    model[2].bias.data += 1000
+    optimizer = adam(model)
+    for x, _ in batches(4):
+        with autocast():
+            guess = model(x)  # blamed
+        losses.append(descend(optimizer, functional.mse_loss(guess.float(), x[:, :1] + 1000)))
+    return losses
+
+
+@faulty("forward", "amplified-rounding", "cancellation")
+def choice_among_long_answers():
+    model, ids = nn.Embedding(50, 50).to(BF16), torch.randint(50, (1, 1000)).repeat(4, 1)
+    ids[:, -1] = torch.arange(4)
+    with torch.no_grad():
+        each = model(ids[:, :-1]).log_softmax(-1).gather(-1, ids[:, 1:, None])
+        chances = each.sum((1, 2)).softmax(0)  # blamed
+    return chances.tolist()
 
 
 # NaN and inf
@@ -401,7 +585,7 @@ def divergence_of_close_distributions():
         descend(optimizer, (wanted.exp() * (wanted - own)).sum(1).mean())
 
 
-@faulty("forward", "not-finite")
+@faulty("update", "overflow")
 def norm_of_the_gradients_overflows():
     model = mlp().half()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

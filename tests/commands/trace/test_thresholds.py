@@ -17,6 +17,7 @@ from commands.trace.parts import Branches, Cancellation, chain, normal, rounding
 from commands.trace.zoo import Apply  # noqa: E402
 
 from bf16cli.commands.trace.measurement import memory  # noqa: E402
+from bf16cli.commands.trace.record import Steps, Verification  # noqa: E402
 from bf16cli.commands.trace.recording.module_outputs import ModuleOutputs  # noqa: E402
 from bf16cli.commands.trace.watching.survey import Survey  # noqa: E402
 
@@ -490,6 +491,8 @@ RUNS = [
     flips("MIN_LOST_WEIGHT_DECAY", loses_decay, 80, 130),
     flips("MAX_LEFT_BY_COMPENSATION", loses_compensated_updates, 0.8, 0.6),
     flips("MAX_FIRST_LOSS_GAP", lambda k: not whole_script.start_alike(1 + k, 1.0), 0.04, 0.07),
+    flips("MAX_LAST_LOSS_GAP", lambda k: Verification(1, 1 - k, None, True).has_gap, 0.07, 0.15),
+    flips("MOST_STEPS", lambda n: Steps(10, 0, n).are_mostly_skipped, 4, 6),
 ]
 
 test_each_threshold_moves_an_answer, test_none_is_missing = threshold_tests(

@@ -5,6 +5,7 @@ import io
 import math
 import threading
 import weakref
+from dataclasses import replace
 
 import pytest
 
@@ -17,7 +18,9 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
+from bf16cli.commands.trace import run_screen  # noqa: E402
 from bf16cli.commands.trace.measurement import memory  # noqa: E402
+from bf16cli.commands.trace.record import Verification  # noqa: E402
 from bf16cli.commands.trace.script.channel import Channel  # noqa: E402
 from bf16cli.commands.trace.watching.outcome import RerunRequest  # noqa: E402
 from bf16cli.commands.trace.watching.rerun import rerun_script  # noqa: E402
@@ -56,6 +59,9 @@ def test_each_loop_is_judged_rightly_and_computes_what_it_would_have(name):
         ("root_of_zero_under_a_scaler", 1, True),
         ("norm_with_a_tiny_epsilon", 10, False),
         ("rmsprop_in_f16", 1, False),
+        ("adam_in_hooks_in_f16", 1, False),
+        ("overflow_in_clipping", 1, False),
+        ("overflow_before_an_own_update", 1, False),
     ],
 )
 def test_the_step_of_the_first_nan(name, step, in_f32_too):
@@ -246,6 +252,9 @@ def test_the_plot(tmp_path, name):
         ("rmsprop_in_f16", "f32-weights"),
         ("probabilities_given_to_the_loss", "f32-lines"),
         ("loss_scale_that_never_falls", "bf16"),
+        ("scale_that_is_put_back", "bf16"),
+        ("stale_casts", "fresh-casts"),
+        ("small_steps_in_hooks", "f32-weights"),
     ],
 )
 def test_a_rerun_with_the_remedy_has_the_loss_of_f32(tmp_path, name, kind):
@@ -272,6 +281,112 @@ def test_a_rerun_in_f32_is_the_script_written_for_f32(tmp_path):
         train(BF16)
     torch.manual_seed(7)
     assert channel.read("outcome").last == train(torch.float32)
+
+
+def test_a_rerun_in_f32_has_no_stale_casts(tmp_path):
+    channel = Channel(tmp_path)
+    channel.write("request", RerunRequest(None, "bf16", "Sequential", 7, None))
+    with rerun_script(channel):
+        loops.under_one_autocast(is_cached=True)
+    torch.manual_seed(7)
+    model = mlp()
+    right = loops.classify(model, adam(model), 10)[-1]
+    assert channel.read("outcome").last == pytest.approx(right, rel=1e-5)
+
+
+def test_a_limit_cannot_pass_on_stale_casts():
+    assert not watched(LOOPS["stale_casts"].run, max_error=0.5)[0].passed
+
+
+def test_an_overflow_in_pytorchs_own_clipping():
+    def clip(weights):
+        for weight in weights:
+            weight.grad.fill_(20_000)
+        nn.utils.clip_grad_norm_(weights, 1.0)  # blamed
+
+    report, _ = watched(lambda: loops.clipped(clip, 1))
+    assert (report.not_finite.step, report.not_finite.in_f32_too) == (1, False)
+    assert (report.culprit.cause, report.culprit.phase) == ("overflow", "update")
+    assert loops.is_on_blamed_line(report.culprit)
+
+
+def test_a_logged_overflow_belongs_to_the_step_that_has_just_ended():
+    def train():
+        model = mlp().half()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for step, (x, y) in enumerate(batches(4, dtype=F16), 1):
+            loss = functional.cross_entropy(model(x), y)
+            descend(optimizer, loss)
+            (loss.detach() * (20 if step == 3 else 1)).exp().item()
+
+    assert watched(train)[0].not_finite.step == 3
+
+
+def test_steps_in_hooks_and_steps_that_the_script_skips_are_counted():
+    def skip_all():
+        model = mlp()
+        for x, y in batches(5):
+            with loops.autocast(F16):
+                loss = functional.cross_entropy(model(x), y)
+            model.zero_grad()
+            (loss * 2.0**26).backward()
+
+    steps = watched(LOOPS["small_steps_in_hooks"].run)[0].steps
+    assert (steps.count, steps.examined) == (10, 4)
+    report, _ = watched(skip_all)
+    assert (report.steps.count, report.steps.skipped, report.not_finite.step) == (5, 5, 1)
+
+
+def test_no_loss_scale_is_offered_for_an_underflow_in_the_forward_pass():
+    def train():
+        model, ((x, _),) = mlp(), batches(1)
+        with loops.autocast(F16):
+            rows = model(x) * (torch.arange(48) > 0)[:, None]
+        functional.normalize(rows).nan_to_num().float().sum().backward()
+
+    report, _ = watched(train)
+    assert (report.culprit.phase, report.remedy.kind) == ("backward", "f32-lines")
+
+
+def by_autograd_grad(lr):
+    model = mlp().to(BF16)
+    weights, optimizer = list(model.parameters()), adam(model, lr)
+    for x, y in batches(3, dtype=BF16):
+        gradients = torch.autograd.grad(functional.cross_entropy(model(x), y), weights)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+
+def test_weights_have_their_names_without_a_backward_pass():
+    report, _ = watched(lambda: by_autograd_grad(1e-5))
+    assert {each.name for each in report.parameters} == set(mlp().state_dict())
+
+
+def rounding_stochastically():
+    model = mlp().to(BF16)
+    loops.classify(model, loops.Compensated(model.parameters(), 1e-3, is_stochastic=True), 3)
+
+
+@pytest.mark.parametrize(
+    ("run", "is_all_clear"),
+    [
+        (LOOPS["logged_nan"].run, True),
+        (LOOPS["rate_that_falls_at_the_end"].run, False),
+        (rounding_stochastically, False),
+        (lambda: by_autograd_grad(1e-2), False),
+    ],
+)
+def test_what_was_lost_or_not_measured_gets_no_all_clear(run, is_all_clear):
+    report, _ = watched(run)
+    assert (report.culprit, run_screen.reservation(report) is None) == (None, is_all_clear)
+
+
+def test_a_gap_in_the_verified_loss_gets_no_all_clear():
+    report, _ = watched(LOOPS["logged_nan"].run)
+    for loss, is_all_clear in ((1.01, True), (20.0, False), (math.inf, False)):
+        verified = replace(report, verification=Verification(loss, 1.0, None, True))
+        assert (run_screen.reservation(verified) is None) == is_all_clear
 
 
 def test_a_block_without_a_model_and_a_bad_option():

@@ -56,11 +56,16 @@ class StepHooks:
         # A function mode makes PyTorch enter backward() and grad() twice.
         self._threads_inside: set[int] = set()
 
-    def _is_scripts_own(self) -> bool:
+    def _is_scripts_step(self) -> bool:
+        """An optimizer may step inside a backward pass, from a weight's hook."""
         if torch.compiler.is_compiling() or is_transformed() or is_making_a_graph():
             return False
-        is_inside = threading.get_ident() in self._threads_inside or is_in_backward_pass()
-        return not (is_examining() or is_inside) and os.getpid() == self._process
+        return not is_examining() and os.getpid() == self._process
+
+    def _is_scripts_own(self) -> bool:
+        return self._is_scripts_step() and not (
+            threading.get_ident() in self._threads_inside or is_in_backward_pass()
+        )
 
     def _once(self, function: Callable[..., Any], *args: Any) -> Any:
         self._threads_inside.add(threading.get_ident())
@@ -71,7 +76,7 @@ class StepHooks:
 
     @never_compile
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._is_scripts_own():
+        if not self._is_scripts_step():
             return
         frame = sys._getframe(1)
         # The frame of a step that raised an error is no longer on the stack.
@@ -82,7 +87,7 @@ class StepHooks:
 
     @never_compile
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._is_scripts_own() and sys._getframe(1) is self._stepping:
+        if self._is_scripts_step() and sys._getframe(1) is self._stepping:
             self._stepping, self._steps = None, self._steps + 1
             # A fused optimizer is told of an overflow, and skips the step itself.
             self._listener.after_step(optimizer, bool(getattr(optimizer, "found_inf", False)))

@@ -10,6 +10,9 @@ All is *watched* for NaN and inf, which is cheap. What `spread.py` picks is *exa
 | Other code between calls | `outside.py` | The same |
 | An update or a running sum | `updates.py`, `stalls.py` | A sample is shadowed as it happens |
 | A sum of gradients over passes | `accumulation.py` | The same |
+| A merge, or master weights that are rounded | `lost_changes.py` | The same |
+| f16 ops between a pass and its update | `overflows.py` | Each result is checked |
+| Autocast's casts of the weights | `stale_casts.py` | The script's autograd graph is read |
 
 `training.py` has the flow for backward passes and steps. `follower.py` sees the ops between model
 calls, `journal.py` notes them, and `replay.py` makes a module of a part of the journal.

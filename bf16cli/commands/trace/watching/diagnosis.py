@@ -80,7 +80,13 @@ def cause_of(blamed: BlamedCalls) -> Finding:
 def remedy_for(blamed: BlamedCalls, cause: Finding, *more: Site) -> Remedy | RemedyKind:
     """`more` has later sites that must be in f32 too."""
     site = blamed.site
-    if cause.id in (Id.OVERFLOW, Id.UNDERFLOW) and blamed.dtype == torch.float16:
+    # No scale of the loss reaches a forward value, though only the backward pass shows its fault.
+    shows_later = site.phase is Phase.FORWARD and any(s.phase is Phase.BACKWARD for s in more)
+    if (
+        cause.id in (Id.OVERFLOW, Id.UNDERFLOW)
+        and blamed.dtype == torch.float16
+        and not shows_later
+    ):
         return RemedyKind.BF16
     if site.op.startswith(("embedding", "native_layer_norm_backward")):
         return RemedyKind.F32_WEIGHTS
@@ -105,18 +111,29 @@ def _suspects(tape: Tape) -> list[BlamedCalls]:
 
 def _is_after_the_layers(site: Site, tape: Tape) -> bool:
     """The layers' own errors are judged by the trace of the model call."""
-    if site.phase is not Phase.FORWARD or site.op in PRODUCTS:
+    if site.phase is not Phase.FORWARD or (site.op in PRODUCTS and not _has_offset(site)):
         return False
-    later = (each for each in tape.sites[tape.sites.index(site) :] if each.phase is Phase.FORWARD)
+    later = (s for s in tape.sites[tape.sites.index(site) + 1 :] if s.phase is Phase.FORWARD)
     return site.is_outside or not any(each.op in PRODUCTS for each in later)
+
+
+def _has_offset(site: Site) -> bool:
+    """Whether its values share a part so large that their rounding is gross beside the rest."""
+    if site.exact is None or site.exact.numel() < thresholds.FEW_VALUES:
+        return False
+    return bool(site.exact.mean().abs() >= thresholds.GROSS_ROUNDINGS * site.exact.std())
 
 
 def _is_no_chance(blamed: BlamedCalls, values: Tensor) -> bool:
     """A few values may lie near 0 by chance, unless the terms that make them cancel as well.
 
+    A softmax enlarges the rounding of any large scores, and so not by chance.
     The difference between a tensor and its own cast is how a script measures a rounding.
     """
     if values.numel() >= thresholds.FEW_VALUES:
+        return True
+    path, gain = causes.amplifier(blamed)
+    if gain >= thresholds.AMPLIFYING_GAIN and path[-1].op == "softmax":
         return True
     with_many = [site for site in blamed.sites if not site.has_few_values]
     gain = causes.amplifier(replace(blamed, sites=with_many))[1]

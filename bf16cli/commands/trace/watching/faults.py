@@ -26,11 +26,13 @@ class Rank(IntEnum):
     """Of several faults, the one that comes first here is the culprit."""
 
     NOT_FINITE = auto()
+    NO_PROGRESS = auto()
     MODEL_CALL = auto()
     GRADIENT = auto()
     LOST_UPDATE = auto()
     GRADIENT_SUM = auto()
     RUNNING_SUM = auto()
+    LOST_MERGE = auto()
     OUTSIDE_CODE = auto()
     ROUNDING_IN_MODEL_CALL = auto()
     LOST_DECAY = auto()

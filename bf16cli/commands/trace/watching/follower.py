@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from bf16cli.commands.trace.watching.journal import Entry, Journal, Result
+from bf16cli.commands.trace.watching.lost_changes import Merges
+from bf16cli.commands.trace.watching.overflows import Overflows
 from bf16cli.commands.trace.watching.past_call import RandomStates
 from bf16cli.commands.trace.watching.spread import Spread
 from bf16cli.commands.trace.watching.updates import UpdateShadows
@@ -77,6 +79,10 @@ class Follower(PausableMode):
         self.journal, self._on_failure = Journal(), on_failure
         # Not None while the code since the last model call is being examined.
         self.updates: UpdateShadows | None = None
+        # Not None from a backward pass to the next model call.
+        self.overflows: Overflows | None = None
+        # None once there has been a backward pass.
+        self.merges: Merges | None = Merges()
         # Whether an optimizer is stepping. Its ops are not written to the journal.
         self.is_in_optimizer = False
         # The last line that wrote to each storage since the last model call, by the storage's id.
@@ -91,7 +97,8 @@ class Follower(PausableMode):
         # Autograd detaches each result that it saves, and no history goes on from there.
         if op is _DETACH and args[0].requires_grad:
             return op(*args)
-        if not self.is_on or is_examining() or is_in_backward_pass() or is_transformed():
+        is_autograds = is_in_backward_pass() and not self.is_in_optimizer
+        if not self.is_on or is_examining() or is_autograds or is_transformed():
             return op(*args, **kwargs)
         finish = None
         try:
@@ -102,6 +109,9 @@ class Follower(PausableMode):
         try:
             if finish:
                 finish(returned)
+            if self.overflows and self.overflows.concerns(args, kwargs) and not is_making_a_graph():
+                place = source_line(walk_stack(sys._getframe()))
+                self.overflows.note(op, args, kwargs, returned, place)
         except Exception as error:
             self._on_failure(error)
         return returned
@@ -125,7 +135,7 @@ class Follower(PausableMode):
     def drop_interval(self) -> None:
         self.take_values()
         self.written.clear()
-        self.updates = None
+        self.updates = self.overflows = None
 
     def line_that_changed(self, tensor: Tensor) -> Place:
         storage = tensor.untyped_storage()
@@ -156,11 +166,14 @@ class Follower(PausableMode):
         if is_narrow and not op.is_view and self._lines.is_due(place, journal.calls):
             self.examine_updates()
         shadow = self.updates.prepare(op, args, kwargs, place) if self.updates else None
+        merge = self.updates and self.merges and self.merges.prepare(op, args, kwargs, place)
         entry = self._begin(op, args, kwargs, place, written, has_gradient) if is_wanted else None
 
         def finish(returned: Any) -> None:
             if shadow:
                 shadow(returned)
+            if merge:
+                merge(returned)
             if entry:
                 journal.end(entry, returned, written)
             for tensor in tensors_in(returned) if is_wanted and not written else ():

@@ -23,6 +23,7 @@ from bf16cli.commands.trace.watching.faults import (
 from bf16cli.commands.trace.watching.not_finite import Origin
 from bf16cli.commands.trace.watching.passes import PassErrors
 from bf16cli.commands.trace.watching.stalls import Stalls
+from bf16cli.report.records import Finding
 
 
 class Measurements:
@@ -36,6 +37,10 @@ class Measurements:
         self._gradients: dict[str, tuple[float, int]] = {}
         self._gaps: dict[str, None] = {}
         self._not_finite: tuple[NotFinite, Fault] | None = None
+        # A NaN that f32 has too, in a value on which the training does not depend.
+        self.stray_nan: Finding | None = None
+        # The narrow weights whose updates could not be measured.
+        self.unmeasured: set[str] = set()
         # How often something new has been noted.
         self.changes = 0
 
@@ -112,10 +117,12 @@ class Measurements:
             if first is None or _is_before(own, record):
                 first = own
                 faults.insert(0, fault)
+        stray = [self.stray_nan] if self.stray_nan and not first else []
         record = replace(
             record,
             not_finite=first,
-            findings=[*record.findings, *findings.gaps_in_gradients(list(self._gaps))],
+            findings=[*record.findings, *findings.gaps_in_gradients(list(self._gaps)), *stray],
+            unmeasured_updates=len(self.unmeasured),
             parameters=self._parameters(),
             history=[self._history[step] for step in self.examined_steps],
         )

@@ -20,6 +20,7 @@ from bf16cli.commands.trace.watching.replay import ReplayedCall, name_as_in_scri
 from bf16cli.commands.trace.watching.updates import LostEpsilon
 from bf16cli.commands.trace.watching.weights import state_of
 from bf16cli.dispatch.op_call import OpCall, results_of, traits, written_tensors
+from bf16cli.dispatch.private import is_in_backward_pass
 from bf16cli.dispatch.runs import Run
 from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.values import (
@@ -142,6 +143,16 @@ def _overflow_at(blamed: BlamedCalls) -> Origin | None:
     return None
 
 
+def before_update(site: Site, target: str) -> Origin | None:
+    """For an overflow after the backward pass, from which `target` was then computed."""
+    if (origin := _overflow_at(BlamedCalls([site], [site], site.dtype))) is None:
+        return None
+    fault = origin.fault
+    message = f"{fault.finding.message} The {target} are then computed from that inf."
+    cause = replace(fault.finding, message=message)
+    return Origin(Fault.at(site, fault.rank, cause, fault.remedy), False)
+
+
 def _at_the_growth(origin: Origin, growth: _Growth | None) -> Origin:
     """The op that overflows may be innocent, if an earlier one made the gradient large."""
     fault = origin.fault
@@ -231,6 +242,15 @@ def _step_at(place: Place) -> Site:
     return Site("step", "", *place, phase=Phase.UPDATE, is_outside=True)
 
 
+def skipped_steps(skipped: int, count: int, place: Place) -> Fault:
+    message = (
+        f"{skipped:,} of {count:,} steps are skipped for a NaN or inf in the scaled gradients,"
+        " and the loss scale does not stay low enough to end that."
+    )
+    finding = Finding(Id.SKIPPED_STEPS, skipped, message)
+    return Fault.at(_step_at(place), Rank.NO_PROGRESS, finding, RemedyKind.BF16)
+
+
 def lost_epsilon(lost: LostEpsilon, place: Place) -> Fault:
     limits = torch.finfo(lost.dtype)
     message = (
@@ -265,6 +285,12 @@ def in_update(
             f"The gradient of {name} has a NaN or inf when the weight is updated. It came after"
             " the backward pass, as from clipping, or from one that was not seen."
         )
+        if is_in_backward_pass():
+            site.phase = Phase.BACKWARD
+            message = (
+                f"The gradient of {name} has a NaN or inf. Where it began is not known: the"
+                " optimizer steps inside the backward pass, so no replay has the same weights."
+            )
         return Origin.at(site, message, None if is_narrow else True)
     overflowed = [k for k, t in state.items() if t.dtype == torch.float16 and t.isinf().any()]
     if bad.dtype == torch.float16 and (overflowed or (not lost and not bad.isnan().any())):

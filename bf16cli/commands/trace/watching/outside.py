@@ -21,6 +21,8 @@ from bf16cli.dispatch.shadow_store import Shadow
 from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.unpacking import tensors_by_path
 from bf16cli.dispatch.values import NARROW, distance, has_nan_or_inf, widened
+from bf16cli.report.ids import Id
+from bf16cli.report.records import Finding
 from bf16cli.text import percent
 
 # A tensor of the script, and how the journal says that it was made.
@@ -87,27 +89,28 @@ def is_not_finite(tensor: Tensor) -> bool:
     return has_nan_or_inf(tensor.abs() if tensor.numel() == 1 else tensor)
 
 
-def origin_among(
-    journal: Journal, values: Sequence[Value], has_bad_gradients: bool
-) -> Origin | None:
+def origin_of(journal: Journal, value: Value, has_bad_gradients: bool) -> Origin | None:
     """Where a NaN or inf begins, if the code between calls made it. An inf may well be meant."""
-    for value in values:
-        with suppress(OutputGone):
-            origin = find_origin(_replayed(journal, value))
-            is_computed = value[1].entry.rounds and has_nan_or_inf(value[0])
-            if origin is None and is_computed and not has_bad_gradients:
-                site = Site(
-                    traits(value[1].entry.action).name, "", *value[1].entry.place, is_outside=True
-                )
-                message = (
-                    f"The result of {site_text(site)} has a NaN or inf. What it was computed from"
-                    " has changed since, so it was not compared with f32."
-                )
-                return Origin.at(site, message, None)
-            is_meant = origin and origin.in_f32_too and not value[0].isnan().any()
-            if origin and not (origin.was_given or is_meant):
-                return origin
-    return None
+    try:
+        origin = find_origin(_replayed(journal, value))
+    except OutputGone:
+        return None
+    tensor, entry = value[0], value[1].entry
+    if origin is None and entry.rounds and has_nan_or_inf(tensor) and not has_bad_gradients:
+        site = Site(traits(entry.action).name, "", *entry.place, is_outside=True)
+        message = (
+            f"The result of {site_text(site)} has a NaN or inf. What it was computed from"
+            " has changed since, so it was not compared with f32."
+        )
+        return Origin.at(site, message, None)
+    is_meant = origin and origin.in_f32_too and not tensor.isnan().any()
+    return None if origin is None or origin.was_given or is_meant else origin
+
+
+def stray_nan(origin: Origin) -> Finding:
+    """For one that f32 has too, in a value that is only logged or the like."""
+    message = f"{origin.fault.finding.message} No gradient or weight gets it, so it is no fault."
+    return Finding(Id.NOT_FINITE, 1, message)
 
 
 def judge_values(journal: Journal, values: Sequence[Value]) -> Fault | None:

@@ -9,6 +9,7 @@ from torch.linalg import vector_norm
 
 from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.measurement.memory import MemoryGauge
+from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.naming import module_text
 from bf16cli.commands.trace.record import Phase
 from bf16cli.commands.trace.sites import Site, current_phase, rounding_error, sample
@@ -20,6 +21,8 @@ from bf16cli.commands.trace.watching.replay import LOSS, Replay, ReplayedCall, n
 from bf16cli.commands.trace.watching.updates import Address, Label, Role, Update, measure_change
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
 from bf16cli.dispatch.runs import OpLocation
+from bf16cli.dispatch.shadow_run import ShadowRun
+from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.values import NARROW, distance, tensors_in, widened
 from bf16cli.errors import InputError
 from bf16cli.text import counted, percent
@@ -32,6 +35,11 @@ class BackwardPass:
         self._start, self._entries = start, history_of(start.parents, runs_models=True)
         called = (e.action.model for e in self._entries if isinstance(e.action, PastCall))
         self.models = list({id(model): model for model in called}.values())
+
+    @property
+    def last_call_place(self) -> Place:
+        calls = [entry for entry in self._entries if isinstance(entry.action, PastCall)]
+        return (calls[-1] if calls else self._start).place
 
     def leaves(self) -> list[Tensor]:
         """What it gives gradients to outside the models, such as a learned temperature."""
@@ -66,8 +74,8 @@ class PassErrors(NamedTuple):
 
 
 class _Overview(ShadowListener):
-    def __init__(self, device: Any) -> None:
-        self._memory = MemoryGauge(device)
+    def __init__(self, traced: TracedCall) -> None:
+        self._memory, self._is_replay = MemoryGauge(traced.device), isinstance(traced, ReplayedCall)
         self.dtype: Any = None
         self.gaps: dict[str, None] = {}
         # Samples of each buffer that is written to: as it was, and as the last such op left it.
@@ -92,7 +100,7 @@ class _Overview(ShadowListener):
         address, name, module = Address.of(buffer), op.location.op, op.location.module
         earlier = self._buffers.get(address)
         old = earlier[0] if earlier else widened(sample(op.inputs[op.call.written[number]]))
-        module = name_as_in_script(Site(name, module)).module
+        module = name_as_in_script(Site(name, module)).module if self._is_replay else module
         label = Label(Role.TOTAL, f"in {module_text(module)}")
         update = Update(
             label,
@@ -129,9 +137,16 @@ class _Sizes(NamedTuple):
     elements: int
 
 
+def buffer_updates(traced: TracedCall) -> list[Update]:
+    """What a model call that has no backward pass does to its narrow buffers."""
+    overview = _Overview(traced)
+    traced.run(ShadowRun(traced, overview))
+    return list(overview.updates())
+
+
 def measure_pass(traced: ReplayedCall) -> PassErrors | None:
     """None for a pass that is all in f32."""
-    overview = _Overview(traced.device)
+    overview = _Overview(traced)
     pairs = traced.with_shadows(overview)
     if overview.dtype is None:
         return None

@@ -128,9 +128,12 @@ class _Rerun:
         return run()
 
     def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
+        self.steps.add_unfollowed_pass(losses, self._request.passes_in_step)
         with self._inside_models():
             run()
-        self.steps.add_unfollowed_pass(losses, self._request.passes_in_step)
+        # A script in f32 has no casts that could outlive an update.
+        if self._remedy is None or self._kind is RemedyKind.FRESH_CASTS:
+            torch.clear_autocast_cache()
 
     def before_step(self, optimizer: Any, has_closure: bool) -> None:
         if self._converts_weights:

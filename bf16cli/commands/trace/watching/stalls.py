@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class _Tally:
     lost_factor: float | None = None
     # The first step at which it lost an update or a decay.
     first_step: int | None = None
+    is_copied_back: bool = False
 
     @property
     def kept(self) -> float:
@@ -60,6 +62,7 @@ class _Tally:
         self.wanted, self.arrived = self.wanted + wanted, self.arrived + wanted * kept
         self.calls = calls
         self.history.append(kept)
+        self.is_copied_back |= any(update.is_copied_back for update in updates)
         self.lost_factor = next((u.lost_factor for u in updates if u.lost_factor), self.lost_factor)
         if kept < thresholds.MIN_UPDATE_KEPT or self.lost_factor:
             self.first_step = self.first_step or step
@@ -73,6 +76,10 @@ def _arrived(tallies: Iterable[_Tally]) -> str:
 class Stalls:
     def __init__(self) -> None:
         self._tallies: dict[Role, dict[str, _Tally]] = {role: {} for role in Role}
+        # By step, the weights' updates. Those from before the loss converged are dropped.
+        self._by_step: dict[int, list[Update]] = {}
+        # Whether the loss has converged, so that the updates are small by right.
+        self.has_converged = False
 
     def add(
         self, updates: Iterable[Update], step: int, calls: int, stepping_line: Place | None
@@ -91,7 +98,14 @@ class Stalls:
                 name, _Tally(site, first.dtype, first.size, first.label.owner)
             )
             tally.add(group, step, calls)
-        return _kept(u for (role, _), group in groups.items() if role is Role.WEIGHT for u in group)
+        weights = [u for (role, _), group in groups.items() if role is Role.WEIGHT for u in group]
+        if not weights:
+            return None
+        # Several optimizers may make one step.
+        self._by_step.setdefault(step, []).extend(weights)
+        if self.has_converged:
+            self._by_step = {step: self._by_step[step]}
+        return _kept(self._by_step[step])
 
     def kept_by_weight(self) -> dict[str, float]:
         return {name: tally.kept for name, tally in self._tallies[Role.WEIGHT].items()}
@@ -99,7 +113,8 @@ class Stalls:
     def faults(self, steps: int) -> Iterator[Fault]:
         """`steps` is how many the run has made."""
         weights = self._tallies[Role.WEIGHT]
-        if fault := lost_updates(weights) or lost_weight_decay(weights, steps):
+        fault = lost_updates(weights) or lost_later(self._by_step, weights, steps)
+        if fault := fault or lost_weight_decay(weights, steps):
             yield fault
         for name, tally in self._tallies[Role.STATE].items():
             yield from stalled(f"The optimizer's {name}", tally, RemedyKind.F32_WEIGHTS)
@@ -139,9 +154,48 @@ def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
         f"Updates are lost: {_arrived(losing.values())} of the wanted change arrives in"
         f" {which}. {_dropped(worst.dtype)}"
     )
+    if worst.is_copied_back:
+        message = (
+            f"Updates are lost: the optimizer's f32 weights are overwritten with their"
+            f" {NARROW[worst.dtype]} copies between steps, so {_arrived(losing.values())} of the"
+            f" wanted change stays in {len(losing):,} of them. {_dropped(worst.dtype)}"
+        )
     finding = Finding(Id.LOST_UPDATE, len(losing), message)
     fault = Fault.at(worst.site, Rank.LOST_UPDATE, finding, RemedyKind.F32_WEIGHTS)
     return fault.seen_at(min(tally.first_step or 1 for tally in losing.values()))
+
+
+def lost_later(
+    by_step: Mapping[int, list[Update]], weights: Mapping[str, _Tally], steps: int
+) -> Fault | None:
+    """A few large updates, as before the learning rate drops, must not stand for a whole run."""
+    least = thresholds.MIN_UPDATE_KEPT
+    lost = list(
+        takewhile(lambda step: (_kept(by_step[step]) or 0) < least, sorted(by_step, reverse=True))
+    )
+    if len(lost) <= 2 or steps - lost[-1] < thresholds.MOST_STEPS * steps:
+        return None
+    updates = [update for step in lost for update in by_step[step]]
+    tally = weights[max(updates, key=lambda update: update.size).label.name]
+    message = (
+        f"Updates are lost from step {lost[-1]:,} on: {percent(max(_kept(updates) or 0, 0))} of the"
+        f" wanted change arrives in the steps examined since. {_dropped(tally.dtype)}"
+    )
+    finding = Finding(Id.LOST_UPDATE, len({update.label.name for update in updates}), message)
+    return Fault.at(tally.site, Rank.LOST_UPDATE, finding, RemedyKind.F32_WEIGHTS).seen_at(lost[-1])
+
+
+def lost_merge(updates: list[Update]) -> Fault | None:
+    if (kept := _kept(updates)) is None or kept >= thresholds.MIN_UPDATE_KEPT:
+        return None
+    worst = min(updates, key=lambda update: update.kept)
+    which = worst.label.name if len(updates) == 1 else counted(len(updates), "weight")
+    message = (
+        f"{percent(max(kept, 0))} of the change that is added to {which} arrives."
+        f" {_dropped(worst.dtype)} Keep the change apart from the weights, or keep them in f32."
+    )
+    site = Site(worst.op, "", *worst.place, phase=Phase.UPDATE, is_outside=True)
+    return Fault.at(site, Rank.LOST_MERGE, Finding(Id.LOST_UPDATE, len(updates), message), None)
 
 
 def lost_weight_decay(weights: Mapping[str, _Tally], steps: int) -> Fault | None:

@@ -5,8 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.watching.outcome import Losses
 from bf16cli.dispatch.values import is_plain, tensors_in
+
+# A scale is read as the ratio of two losses, which may each be rounded to bf16.
+_SAME_SCALE = 2**-6
 
 
 class StepCounter:
@@ -22,7 +26,10 @@ class StepCounter:
         self._is_skipped = False
         self._unscaled: float | None = None
         self._first: float | None = None
-        self._loss = self._last_pass = math.nan
+        self._loss = math.nan
+        # The skipped steps whose GradScaler's scale was no lower than at the skipped one before.
+        self.skipped_in_vain = 0
+        self._scale, self._skipped_scale = math.nan, math.inf
 
     @property
     def current(self) -> int:
@@ -34,6 +41,10 @@ class StepCounter:
         return Losses(self._first, self._loss) if self.count else Losses()
 
     @property
+    def has_converged(self) -> bool:
+        return abs(self._loss) < thresholds.CONVERGED_LOSS * abs(self._first or 0)
+
+    @property
     def passes_in_own_step(self) -> int | None:
         """How many backward passes make a step, if the script updates its weights by itself."""
         return max(self.passes // self.count, 1) if self._optimizers == {id(None)} else None
@@ -42,10 +53,10 @@ class StepCounter:
         self.is_scaled, self._unscaled = True, _total(tensors_in(loss))
 
     def add_pass(self, losses: list[Tensor]) -> float:
-        """Returns the loss as it was before any scaling."""
+        """Call it before the pass, in which an optimizer may step. Returns the unscaled loss."""
         loss = _total(losses) if self._unscaled is None else self._unscaled
         self._loss = loss + self._loss if self.is_open else loss
-        self._last_pass = loss
+        self._scale = _total(losses) / self._unscaled if self._unscaled else math.nan
         self.passes, self.is_open, self._unscaled = self.passes + 1, True, None
         return loss
 
@@ -63,15 +74,20 @@ class StepCounter:
         if (number := self.number_for(optimizer)) > self.count:
             self._optimizers, self._is_skipped = set(), False
         self._optimizers.add(id(optimizer))
-        self.skipped += is_skipped and not self._is_skipped
+        if is_skipped and not self._is_skipped:
+            is_same = math.isclose(self._scale, self._skipped_scale, rel_tol=_SAME_SCALE)
+            self.skipped_in_vain += is_same or self._scale > self._skipped_scale
+            self.skipped, self._skipped_scale = self.skipped + 1, self._scale
         self._is_skipped |= is_skipped
         self.count, self.is_open, self.is_scaled = number, False, False
         if self._first is None:
             self._first = self._loss
 
-    def skip_before_last_pass(self) -> None:
+    def add_own_skip(self) -> None:
         """For a script that scales its loss by itself, and has discarded the gradients."""
-        self.count, self.skipped, self._loss = self.count + 1, self.skipped + 1, self._last_pass
+        self.count, self.skipped, self.is_open = self.count + 1, self.skipped + 1, False
+        if self._first is None:
+            self._first = self._loss
 
     def end_in_nan(self) -> None:
         """For a run that stops at a NaN, before the backward pass."""

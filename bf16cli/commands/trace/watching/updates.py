@@ -26,6 +26,8 @@ from bf16cli.dispatch.values import NARROW, is_float8, is_plain, tensors_in, wid
 # Ops on lists of tensors, and the elementwise ops that PyTorch does not tag as such.
 _ON_LISTS = ("foreach", "fused")
 _COPYING = ("to", "to_copy", "copy")
+# Gaussian noise is part of the wanted change, as in Langevin dynamics. No rounding uses it.
+_NOISE = ("randn", "normal")
 # In a loop that calls no model, shadowing stops after so many ops.
 _MAX_OPS = 100_000
 
@@ -74,6 +76,8 @@ class Update(NamedTuple):
     lost_factor: float | None
     # The module whose buffer it is, if it is one.
     module: str | None = None
+    # Whether it arrived in an f32 weight, which was then overwritten with its narrow copy.
+    is_copied_back: bool = False
 
 
 class LostEpsilon(NamedTuple):
@@ -129,7 +133,8 @@ class UpdateShadows:
         if not all(map(is_plain, tensors)):
             return None
         storages = [tensor.untyped_storage() for tensor in tensors]
-        is_dithered = kind.is_draw or is_bit_view or any(s in self._dithered for s in storages)
+        is_dithered = (kind.is_draw and not kind.name.startswith(_NOISE)) or is_bit_view
+        is_dithered = is_dithered or any(storage in self._dithered for storage in storages)
         written = written_tensors(op, args, kwargs)
         is_elementwise = kind.is_pointwise or kind.name in _COPYING
         is_elementwise |= kind.name.startswith(_ON_LISTS) and not kind.name.endswith(
@@ -151,6 +156,9 @@ class UpdateShadows:
                 self._shadow(call, args, inputs, results, place)
 
         return finish
+
+    def is_dithered(self, tensor: Tensor) -> bool:
+        return is_plain(tensor) and tensor.untyped_storage() in self._dithered
 
     def _older(self, tensor: Tensor) -> Place | None:
         is_new = tensor.dtype not in NARROW or tensor.untyped_storage() in self._made

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16cli.commands.trace.record import Calls, Steps, TraceRecord, without_a_call
+from bf16cli.commands.trace.measurement.traced_call import TracedCall
+from bf16cli.commands.trace.record import Calls, Phase, Steps, TraceRecord, without_a_call
 from bf16cli.commands.trace.script.hooks import ModelCallHooks
 from bf16cli.commands.trace.script.step_hooks import StepHooks
-from bf16cli.commands.trace.watching import outside
+from bf16cli.commands.trace.watching import outside, passes, stalls
 from bf16cli.commands.trace.watching.faults import Rank
 from bf16cli.commands.trace.watching.follower import Follower
 from bf16cli.commands.trace.watching.journal import outputs_of
@@ -22,13 +23,13 @@ from bf16cli.commands.trace.watching.measurements import Measurements
 from bf16cli.commands.trace.watching.outcome import Outcome, WatchRequest
 from bf16cli.commands.trace.watching.past_call import PastCall
 from bf16cli.commands.trace.watching.quiet import progress_reporter, unnoticed
-from bf16cli.commands.trace.watching.spread import CallSpread
+from bf16cli.commands.trace.watching.spread import CallSpread, is_in_spread
 from bf16cli.commands.trace.watching.steps import StepCounter
 from bf16cli.commands.trace.watching.survey import Survey, may_return_floats, not_finite_outputs
 from bf16cli.commands.trace.watching.training import Training
 from bf16cli.dispatch.originals import keeping_originals_of_casts
-from bf16cli.dispatch.private import is_transformed
-from bf16cli.dispatch.source import source_line
+from bf16cli.dispatch.private import is_in_backward_pass, is_transformed
+from bf16cli.dispatch.source import Place, is_users_file, source_line, users_line
 from bf16cli.dispatch.switches import shadowing_switches
 from bf16cli.dispatch.values import NARROW
 from bf16cli.errors import InputError
@@ -56,6 +57,10 @@ def note_refusal(refusals: dict[tuple[str, ...], list[int]], error: Exception, c
     refusals.setdefault(lines, []).append(call)
 
 
+def _may_update_buffers(module: torch.nn.Module) -> bool:
+    return module.training and any(each.dtype in NARROW for each in module.buffers(recurse=False))
+
+
 class Watcher:
     """`on_event` is called after each event, with whether it has changed what was found."""
 
@@ -77,6 +82,8 @@ class Watcher:
         self._refusals: dict[tuple[str, ...], list[int]] = {}
         self._missed: list[str] = []
         self._failures: set[tuple[str, ...]] = set()
+        # The lines whose NaN was harmless. It is replayed again only at a spread of the calls.
+        self._stray_lines: set[Place] = set()
         # The optimizer that is stepping, and the device of the last model call.
         self._optimizer: Any = None
         self._device = "cpu"
@@ -172,6 +179,8 @@ class Watcher:
             self._calls += 1
             if is_due := self._is_due(call):
                 self._examine(call, args, kwargs)
+            if self._follows_the_rest and not is_transformed():
+                self._examine_stored(call, is_due)
             if follower.is_own_thread and not is_transformed():
                 with self._guarded("A model call"):
                     entry = journal.begin_call(call, source_line(walk_stack(sys._getframe())))
@@ -211,6 +220,24 @@ class Watcher:
             note_refusal(self._refusals, error, call.number)
         self._tell(is_news=True)
 
+    def _examine_stored(self, call: PastCall, is_due: bool) -> None:
+        """Changes to a model's weights and buffers that no backward pass or step covers."""
+        model, steps, merges = call.model, self._steps, self._follower.merges
+        with self._guarded("A change to the weights"):
+            if merges:
+                self._found.add_fault(stalls.lost_merge(merges.take(model)), steps.current)
+        may_have_pass = torch.is_grad_enabled() and (steps.passes or call.number == 1)
+        if is_due and not may_have_pass and any(map(_may_update_buffers, model.modules())):
+            with suppress(Exception), unnoticed():  # Examining the call has said what is wrong.
+                traced = TracedCall(model, call.arguments[0], call.arguments[1], call.method)
+                with shadowing_switches(self._device):
+                    updates = passes.buffer_updates(traced)
+                line = users_line(walk_stack(sys._getframe()))
+                updates = [
+                    u if is_users_file(u.place[0]) else u._replace(place=line) for u in updates
+                ]
+                self._found.stalls.add(updates, steps.current, call.number, None)
+
     def _check_output(self, call: PastCall, output: Any, was_examined: bool) -> None:
         is_wanted = self._request.call in (None, call.number) and not self._training.is_spoiled
         if not is_wanted or not (tensors := not_finite_outputs(output)):
@@ -233,6 +260,7 @@ class Watcher:
         journal, found, step = self._follower.journal, self._found, self._steps.current
         is_examined, values = self._follower.updates is not None, self._follower.take_values()
         with self._guarded("The code between model calls"):
+            self._training.look_behind_own_update()
             # A NaN that is passed to a model counts for that call.
             self._look_for_not_finite(outside.values_among(journal, arguments), self._calls + 1)
             self._look_for_not_finite(values, self._calls)
@@ -242,14 +270,33 @@ class Watcher:
             self._training.end_interval(is_last=not arguments)
 
     def _look_for_not_finite(self, values: list[outside.Value], call: int) -> None:
-        bad = [value for value in values if outside.is_not_finite(value[0])]
-        if bad and not (self._found.has_not_finite_fault or self._survey.has_not_finite_fault):
-            with self._examining("The code between model calls"):
-                if origin := outside.origin_among(
-                    self._follower.journal, bad, self._training.has_bad_gradients
-                ):
-                    self._found.add_not_finite(origin, self._steps.current, call)
-                    self._steps.end_in_nan()
+        for value in values:
+            is_known = self._found.has_not_finite_fault or self._survey.has_not_finite_fault
+            is_stray = call == self._calls and value[1].entry.place in self._stray_lines
+            is_known |= is_stray and not is_in_spread(call)
+            if not is_known and outside.is_not_finite(value[0]):
+                with self._examining("The code between model calls"):
+                    self._judge_not_finite(value, call)
+
+    def _judge_not_finite(self, value: outside.Value, call: int) -> None:
+        steps, since_pass = self._steps, self._follower.overflows
+        origin = outside.origin_of(self._follower.journal, value, self._training.has_bad_gradients)
+        if origin is None:
+            return
+        is_left_over, culprit = call == self._calls, origin.fault.culprit
+        # A loss that the script has not gone backward from may be why it has not.
+        may_be_loss = value[1].entry.is_in_graph and not since_pass
+        if origin.in_f32_too and is_left_over and steps.passes and not may_be_loss:
+            self._found.stray_nan = self._found.stray_nan or outside.stray_nan(origin)
+            self._stray_lines.add(value[1].entry.place)
+            return
+        if since_pass and (culprit.file, culprit.line) in since_pass.lines and is_left_over:
+            fault = replace(origin.fault, culprit=replace(culprit, phase=Phase.UPDATE))
+            origin = origin._replace(fault=fault)
+        has_ended = is_left_over and since_pass and not steps.is_open
+        self._found.add_not_finite(origin, steps.count if has_ended else steps.current, call)
+        if not has_ended:
+            steps.end_in_nan()
 
     # Backward passes and steps
 
@@ -265,6 +312,9 @@ class Watcher:
             with self._guarded("A call of autograd.grad"):
                 place = source_line(walk_stack(sys._getframe()))
                 entry = journal.begin(torch.autograd.grad, place, (args, kwargs))
+                for model in passes.BackwardPass(entry).models:
+                    self._training.names.add(model)
+                self._follower.merges = None
             gradients = run()
             if entry:
                 with self._guarded("A call of autograd.grad"):
@@ -274,9 +324,9 @@ class Watcher:
     def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
         with self._follower.paused():
             if not self._follows_the_rest:
-                run()
                 with self._guarded("A backward pass"):
                     self._steps.add_unfollowed_pass(losses, self._steps.passes_in_own_step)
+                run()
                 if not self._follower.is_own_thread:
                     self.missed("A backward pass ran in another thread, and was not examined.")
                 return
@@ -294,6 +344,8 @@ class Watcher:
     def after_step(self, optimizer: Any, is_skipped: bool) -> None:
         with self._follower.paused():
             self._steps.add_step(optimizer, is_skipped)
+            if not self._follower.is_own_thread:
+                self.missed("An optimizer stepped in another thread, and was not examined.")
             if self._follows_the_rest:
                 with self._guarded(f"The update of step {self._steps.count:,}"):
                     self._training.end_step(optimizer, is_skipped)
@@ -316,12 +368,12 @@ class Watcher:
         follower = self._follower
         if follower.is_in_optimizer and follower.is_own_thread:
             follower.is_in_optimizer = False
-            follower.turn(True)
+            follower.turn(not is_in_backward_pass())
 
     def _finish(self) -> None:
         self._follower.turn(False)
         self._end_interval()
-        self._training.confirm_overflow()
+        self._training.end_run()
         self._tell(is_news=True)
 
     # What could not be done
