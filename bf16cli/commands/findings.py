@@ -21,7 +21,7 @@ from bf16cli.commands.check.faults.formula import definition, extremes, other_op
 from bf16cli.commands.check.faults.generic import casts as generic_casts
 from bf16cli.commands.check.faults.generic import layout, positions
 from bf16cli.commands.check.faults.generic import scale as generic_scale
-from bf16cli.commands.compare import gguf_settings
+from bf16cli.commands.compare import gguf_settings, tied_head
 from bf16cli.commands.compare.quantised import findings as quantised
 from bf16cli.commands.diff import findings as diff_findings
 from bf16cli.commands.match import findings as match_findings
@@ -742,8 +742,8 @@ USES: dict[Id, list[Use]] = {
     Id.SETTINGS_DIFFER: [
         Use(
             COMPARE,
-            "A GGUF file has other settings than its original.",
-            [gguf_settings.differing_settings],
+            "A config contradicts its tensors, or a GGUF file's settings are not its original's.",
+            [gguf_settings.differing_settings, tied_head.wrongly_tied],
         )
     ],
     Id.SHORT_ACCUMULATOR: [

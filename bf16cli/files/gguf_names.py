@@ -15,7 +15,7 @@ from bf16cli.text import joined, quoted
 
 # The converter interleaves the two halves of each head of these architectures' queries and keys.
 _INTERLEAVED = ("llama", "granite", "smollm3")
-_ARCHITECTURES = (*_INTERLEAVED, "olmo2", "phi3", "qwen2", "qwen3")
+ARCHITECTURES = (*_INTERLEAVED, "olmo2", "phi3", "qwen2", "qwen3")
 # By transformers' names. Meta's and Mistral's own checkpoints are interleaved already.
 _QUERY_OR_KEY = re.compile(r"\.([qk])_proj\.(weight|bias)$")
 _BLOCK = re.compile(r"blk\.\d+\.")
@@ -51,11 +51,11 @@ def _in_halves(tensor: Tensor, heads: Any) -> Tensor:
 def _architecture(settings: Mapping[str, Any], place: str) -> str:
     name = str(settings.get("general.architecture"))
     has_experts = bool(settings.get(f"{name}.expert_count"))
-    if name not in _ARCHITECTURES or has_experts:
+    if name not in ARCHITECTURES or has_experts:
         raise InputError(
             f"{place} has the architecture {quoted(name)}{' with experts' * has_experts}, and bf16"
             " does not know what llama.cpp's converter does to its tensors. It knows"
-            f" {joined(sorted(_ARCHITECTURES))}, without experts. Compare it with a GGUF file of"
+            f" {joined(sorted(ARCHITECTURES))}, without experts. Compare it with a GGUF file of"
             " the original, in bf16 or f16."
         )
     return name

@@ -15,6 +15,10 @@ CONFIG_FILES = {
 # ComfyUI marks a quantised layer by a tensor of this name, or in the metadata under this key.
 MARKER, MARKERS_KEY = "comfy_quant", "_quantization_metadata"
 WEIGHT_NAME = re.compile(r"weight|proj|\.kernel$|[._](blocks|codes)$|\.[wW](\d*|_q)$")
+# The names of a language model's embedding.
+EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|token_embd|shared)"
+# The parts of a model that its language model's config, and its quantiser, do not speak of.
+OTHER_MODALITY = re.compile(r"vision|visual|image|audio|projector|\bmtp\b")
 SCALE_OF_WEIGHT = re.compile(r"(.*weight)(_scale(_inv|_2)?|_global_scale|\.absmax)")
 
 

@@ -280,6 +280,8 @@ class Source:
     index_metadata: Mapping[str, object] = field(default_factory=dict)
     # Reads the config.json of a model's checkpoint. It gives nothing where there is none.
     config: Callable[[], Mapping[str, Any]] = dict
+    # Sentences on where that config contradicts the quantised tensors.
+    config_faults: tuple[str, ...] = ()
     # Of a GGUF file: its architecture and the settings of that, by their keys.
     gguf_settings: Mapping[str, Any] | None = None
     # The names of what else it holds, which no output gets.

@@ -1,9 +1,9 @@
-"""A library goes by the config, so tensors that contradict it are refused."""
+"""A library goes by the config, so a checkpoint that contradicts its own does not pass."""
 
 import numpy as np
 import pytest
-from integer_layers import as_awq, as_gptq, recorded, saved
-from support import normal
+from integer_layers import as_awq, as_gptq, original, recorded, saved
+from support import finding_ids, normal
 
 import bf16cli
 
@@ -19,46 +19,134 @@ def is_refused(arrays, config):
     return False
 
 
-def layer(library):
+def layer(library, module=FIRST):
+    """The stored tensors, the config and the original."""
     if library in ("gptq", "awq"):
-        return (as_gptq if library == "gptq" else as_awq)(WEIGHT, module=FIRST)
+        pack = as_gptq if library == "gptq" else as_awq
+        return *pack(WEIGHT, module=module), {f"{module}.weight": WEIGHT}
     arrays, config = recorded(library)
-    for group in config.get("quantization_config", {}).get("config_groups", {}).values():
-        group["targets"] = ["Linear"]
-    return {FIRST + name[1:]: array for name, array in arrays.items()}, config
+    arrays = {module + name[1:]: array for name, array in arrays.items()}
+    return arrays, config, {f"{module}.weight": original(library)}
+
+
+def contradicts(arrays, config, weights):
+    report = bf16cli.compare(saved(arrays, config), weights, max_error=1).to_dict()
+    assert (report["verdict"] == "fail") == ("settings-differ" in finding_ids(report))
+    # The weights themselves are in no doubt.
+    assert not is_refused(arrays, config)
+    return report["verdict"] == "fail"
+
+
+SKIP, EMBEDDING = "llm_int8_skip_modules", "model.embed_tokens"
 
 
 @pytest.mark.parametrize(
-    ("library", "settings", "wide", "refused"),
+    ("library", "settings", "wide", "fails"),
     [
         ("ct_4", {"ignore": ["lm_head"]}, "lm_head", False),
-        ("ct_4", {"ignore": []}, "lm_head", True),
-        ("ct_4", {"ignore": []}, "model.embed_tokens", False),
+        ("ct_4", {}, "lm_head", True),
+        ("ct_4", {}, EMBEDDING, False),
+        ("ct_4", {}, SECOND, True),
+        ("ct_4", {}, "model.layers.0.down_proj", True),
         ("ct_4", {"ignore": [FIRST]}, None, True),
         ("ct_4", {"ignore": ["re:.*up$"]}, None, True),
-        ("ct_4", {"ignore": ["re:("]}, None, True),
-        ("ct_4", {"ignore": []}, SECOND, True),
+        ("ct_4", {"ignore": ["Linear"]}, None, True),
+        ("ct_4", {"ignore": ["Embedding"]}, EMBEDDING, False),
+        ("ct_4", {"ignore": ["Router"]}, SECOND, False),
         ("ct_4", {"ignore": ["model.language_model.layers.1.up"]}, SECOND, False),
+        ("ct_4", {"quantization_status": "frozen"}, None, True),
+        ("ct_4_in_bytes", {"quantization_status": "frozen"}, None, True),
         ("gptq", {}, "lm_head", False),
         ("gptq", {}, SECOND, True),
         ("gptq", {"dynamic": {r"-:.*\.1\.": {}}}, SECOND, False),
         ("gptq", {"dynamic": {r"-:.*\.0\.": {}}}, None, True),
-        ("gptq", {"sym": True}, None, True),
+        ("gptq", {"dynamic": {r"+:.*\.0\.": {}, "-:.*": {}}}, SECOND, False),
         ("awq", {"modules_to_not_convert": ["up"]}, None, True),
         ("awq", {"modules_to_not_convert": ["layers.1."]}, SECOND, False),
         ("awq", {}, SECOND, True),
-        ("bnb_nf4", {"llm_int8_skip_modules": ["model.layers.0"]}, None, True),
-        ("bnb_nf4", {"llm_int8_skip_modules": ["model.layers.1"]}, SECOND, False),
+        ("bnb_nf4", {SKIP: ["model.layers.0"]}, None, True),
+        ("bnb_nf4", {SKIP: ["model.layers.*.up"]}, None, True),
+        ("bnb_nf4", {SKIP: ["model.layers.0."]}, None, True),
+        ("bnb_int8", {SKIP: ["p"]}, None, True),
+        ("bnb_nf4", {SKIP: ["*.gate", "model.layers.1"]}, SECOND, False),
         ("bnb_nf4", {"load_in_4bit": False, "load_in_8bit": True}, None, True),
+        ("bnb_nf4", {"quant_method": "fp8"}, None, True),
         ("mlx_4", {FIRST: False}, None, True),
         ("mlx_4", {}, SECOND, False),
     ],
 )
-def test_the_layers_must_be_those_that_the_config_chooses(bf16, library, settings, wide, refused):
-    arrays, config = layer(library)
+def test_the_layers_must_be_those_that_the_config_chooses(bf16, library, settings, wide, fails):
+    arrays, config, weights = layer(library)
     key = "quantization" if library == "mlx_4" else "quantization_config"
     config.setdefault(key, {"quant_method": "bitsandbytes"}).update(settings)
-    assert is_refused(arrays | ({f"{wide}.weight": WEIGHT} if wide else {}), config) == refused
+    more = {f"{wide}.weight": WEIGHT} if wide else {}
+    assert contradicts(arrays | more, config, weights | more) == fails
+
+
+STATIC = {"dynamic": False, "strategy": "tensor"}
+
+
+@pytest.mark.parametrize(
+    ("change", "stored", "fails"),
+    [
+        ({"targets": ["Linear", "Embedding"]}, [], True),
+        ({"targets": ["Embedding"]}, [], True),
+        ({"targets": ["re:.*(up|embed_tokens)$"]}, [], True),
+        ({"targets": ["re:.*down$"]}, [], True),
+        ({"targets": ["re:.*up$"]}, [], False),
+        ({"targets": ["Conv1D"]}, [], False),
+        ({"input_activations": {"dynamic": True}}, [], False),
+        ({"input_activations": STATIC}, [], True),
+        ({"input_activations": STATIC}, ["input_scale"], False),
+        ({"input_activations": STATIC | {"symmetric": False}}, ["input_scale"], True),
+        ({"output_activations": STATIC}, ["input_scale"], True),
+        ({"input_activations": {"dynamic": "local", "strategy": "tensor_group"}}, [], True),
+    ],
+)
+def test_a_group_must_find_its_layers_and_their_scales(bf16, change, stored, fails):
+    arrays, config, weights = layer("ct_4")
+    config["quantization_config"]["config_groups"]["group_0"] |= change
+    arrays |= {f"{FIRST}.{leaf}": np.ones(1, np.float32) for leaf in stored}
+    more = {f"{EMBEDDING}.weight": WEIGHT}
+    assert contradicts(arrays | more, config, weights | more) == fails
+
+
+@pytest.mark.parametrize("case", ["bnb_nf4", "bnb_int8"])
+def test_a_models_config_must_say_that_it_is_quantised(bf16, case):
+    arrays, _, weights = layer(case)
+    assert not contradicts(arrays, {}, weights)
+    assert contradicts(arrays, {"model_type": "llama"}, weights)
+    config = {"quantization_config": {"load_in_4bit" if "4" in case else "load_in_8bit": True}}
+    assert not contradicts(arrays, config | {"model_type": "llama"}, weights)
+    head, _, weights = layer(case, "lm_head")
+    assert contradicts(head, config, weights)
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused"),
+    [
+        ({"sym": True}, True),
+        ({"dynamic": {"-:(": {}}}, True),
+        ({"dynamic": {"+:.*up": {"bits": 8}}}, True),
+        ({"dynamic": {".*up": {"group_size": 64}}}, True),
+        ({"dynamic": {"+:.*up": {"sym": True}}}, True),
+        ({"dynamic": {"+:.*down": {"bits": 8}}}, False),
+        ({"dynamic": {"+:.*up": {"bits": 4}, "+:.*": {"bits": 8}}, "bits": 8}, False),
+        ({"dynamic": {"+:.*down": {"bits": 4}}, "bits": 8}, True),
+    ],
+)
+def test_a_layer_of_gptq_is_read_by_its_own_settings(bf16, settings, refused):
+    arrays, config, _ = layer("gptq")
+    config["quantization_config"] |= settings
+    assert is_refused(arrays, config) == refused
+
+
+@pytest.mark.parametrize(("named", "refused"), [("re:.*up$", True), ("re:.*down$", False)])
+def test_a_layer_is_read_by_the_group_that_targets_it(bf16, named, refused):
+    arrays, config, _ = layer("ct_4")
+    other = recorded("ct_8")[1]["quantization_config"]["config_groups"]["group_0"]
+    config["quantization_config"]["config_groups"]["group_1"] = other | {"targets": [named]}
+    assert is_refused(arrays, config) == refused
 
 
 @pytest.mark.parametrize(

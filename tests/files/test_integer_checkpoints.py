@@ -158,7 +158,7 @@ def test_layers_may_differ_in_their_bits_and_groups(bf16):
     config["quantization_config"]["dynamic"] = {"+:b": {"bits": 8}}
     check("autogptq_4_32", "autogptq_8_32", config)
     config, other = (recorded(case)[1]["quantization_config"] for case in ("ct_4", "ct_8"))
-    config["config_groups"]["group_1"] = other["config_groups"]["group_0"]
+    config["config_groups"]["group_1"] = other["config_groups"]["group_0"] | {"targets": ["b"]}
     check("ct_4", "ct_8", {"quantization_config": config})
 
 

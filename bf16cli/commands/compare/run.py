@@ -11,21 +11,22 @@ from bf16cli.commands.compare.one_tensor import compare_tensors
 from bf16cli.commands.compare.pairing import pairs_by_name
 from bf16cli.commands.compare.plain import PlainJudge
 from bf16cli.commands.compare.record import CheckpointRecord
-from bf16cli.commands.compare.tied_head import with_tied_head
+from bf16cli.commands.compare.tied_head import with_tied_head, wrongly_tied
 from bf16cli.errors import InputError
+from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.text import listed
 
 
 def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     comparison = _with_rules_for_text(comparison)
-    of_settings: list[Finding] = []
+    of_settings = _config_faults(comparison)
     if comparison.got.gguf_settings is not None or comparison.reference.gguf_settings is not None:
         from bf16cli.commands.compare.gguf_pairing import with_original_names
         from bf16cli.commands.compare.gguf_settings import differing_settings
 
         renamed = with_original_names(comparison)
-        comparison, of_settings = renamed, differing_settings(comparison)
+        comparison, of_settings = renamed, of_settings + differing_settings(comparison)
     comparison = with_tied_head(comparison)
     _note_quantised_reference(comparison)
     record: CheckRecord | CheckpointRecord
@@ -40,11 +41,19 @@ def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     if limits and not fails_strictly:
         record = with_error_limits(record, limits)
     if of_settings:
-        found = [*of_settings, *record.findings]
+        finding = Finding(Id.SETTINGS_DIFFER, len(of_settings), " ".join(of_settings))
+        found = [finding, *record.findings]
         record = replace(record, verdict="fail", reason=Reason.UNEQUAL, findings=found)
     if isinstance(record, CheckpointRecord) and record.is_dump:
         return in_saved_order(record, comparison)
     return record
+
+
+def _config_faults(comparison: Comparison) -> list[str]:
+    """Sentences on why a library would not load the weights that are compared."""
+    sources = (comparison.got, *comparison.got.parts.values())
+    faults = dict.fromkeys(fault for source in sources for fault in source.config_faults)
+    return [*faults, *wrongly_tied(comparison)]
 
 
 def _compare_checkpoints(comparison: Comparison) -> CheckpointRecord:

@@ -61,7 +61,7 @@ def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
     verdicts = [row.verdict for row in report.tensors]
     found = {finding.id for finding in report.findings}
     if Id.SETTINGS_DIFFER in found:
-        reasons.append("The settings differ.")
+        reasons.append("A library would not load it as the original.")
     if report.gate and report.headline:
         reasons += [report.headline, gate_message(report.gate, report.count)]
     # A tolerance that is met is no reason for a failure.

@@ -15,8 +15,8 @@ from bf16cli.files.quantisation_signs import (
 )
 from bf16cli.files.quantised.arrangement import recent_results, tiled_shape
 from bf16cli.files.quantised.bitsandbytes import fitted_4_bits
-from bf16cli.files.quantised.chosen_layers import kind_of
 from bf16cli.files.quantised.config import Config, config_for
+from bf16cli.files.quantised.contradictions import contradictions
 from bf16cli.files.quantised.fitting import fitted, without_block_axis
 from bf16cli.files.quantised.integer_fitting import fitted_integers
 from bf16cli.files.quantised.layouts import LAYOUTS, SCALED_FP8, Layout
@@ -40,7 +40,6 @@ _NEEDING_A_CONFIG = {
     "weight_scale": "compressed-tensors",
 }
 _READABLE = "Dequantise it with its own library"
-_MISREAD = "Its library goes by the config, and would not load these weights."
 # Models have vectors of these names too.
 _COMMON_NAMES = ("scale", "scales", "biases")
 # ModelOpt puts its config under this key of the metadata when it exports a single file.
@@ -113,9 +112,6 @@ class _Checkpoint:
             if module_of(tensor.name) not in refused:
                 self._refuse_unused_scale(tensor)
                 self._refuse_stray_part(tensor)
-        kinds = {kind_of(module_of(name)) for name in self.readable}
-        for tensor in unused.values() if kinds and not config.is_dense else ():
-            self._refuse_if_meant_to_be_quantised(tensor, kinds)
 
     def _is_announced(self, layout: Layout, module: str) -> bool:
         if layout.needs == SCALED_FP8:
@@ -168,7 +164,6 @@ class _Checkpoint:
                     continue
                 if name != stored.name and name in self.tensors:
                     why = f"stands for {name}, which the checkpoint also holds."
-                why = why or self._against_the_config(name, weight)
             except Misfit as misfit:
                 weight, why = None, str(misfit)
             self.scales |= {stem + ending for ending in layout.parts}
@@ -180,24 +175,6 @@ class _Checkpoint:
                 self.weights[stored.name] = weight.tensor(name, packed, self._cache, is_conv1d)
                 self.readable[name] = weight
                 return
-
-    def _against_the_config(self, name: str, weight: Weight) -> str:
-        config, width = self.config, weight.fmt.element.width
-        if key := config.layers.why_wide(module_of(name)):
-            return f"is quantised, but {config.place} leaves it wide, by its {key}. {_MISREAD}"
-        if config.only_width not in (None, width):
-            return f"has {width} bits, but {config.place} says {config.only_width}. {_MISREAD}"
-        return ""
-
-    def _refuse_if_meant_to_be_quantised(self, tensor: Tensor, kinds: set[str]) -> None:
-        """`kinds` are those of the quantised layers, and so of linear ones."""
-        module = module_of(tensor.name)
-        is_wide = tensor.element.is_float and not is_narrow(tensor) and len(tensor.shape) == 2
-        if not is_wide or tensor.name != f"{module}.weight":
-            return
-        if self.config.layers.is_quantised(module, kind_of(module) in kinds):
-            why = f"is {tensor.element.name}, but {self.config.place} says that it is quantised."
-            self.weights.setdefault(tensor.name, unscaled(tensor, f"{why} {_MISREAD}"))
 
     def _fitted(
         self, stored: Tensor, stem: str, layout: Layout, marker: Marker | None
@@ -321,8 +298,14 @@ def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Sour
             note += f", and left out {counted(unused, 'scale')} of activations"
         for message in [f"{note}."] * wants_all + [*checkpoint.assumptions()]:
             request.note(message)
+    # A file for ComfyUI describes itself, whatever config lies beside it.
+    is_judged = wants_all and not checkpoint.markers and not checkpoint.is_scaled_fp8
+    faults = contradictions(config, checkpoint.readable, checkpoint.tensors) if is_judged else ()
+    if faults:
+        request.note(f"its library would not load these weights as they are. {' '.join(faults)}")
     return replace(
         source,
+        config_faults=faults,
         tensors=list(kept.values()),
         # These would tell a loader that the weights are still quantised.
         metadata={k: v for k, v in source.metadata.items() if k not in (MARKERS_KEY, _CONFIG_KEY)},

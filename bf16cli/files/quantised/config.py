@@ -20,8 +20,8 @@ from bf16cli.files.quantised.integer_config import (
     IntegerConfig,
     UnknownVariant,
     block_of,
-    mapping,
 )
+from bf16cli.files.quantised.layer_patterns import mapping
 from bf16cli.files.quantised.layouts import LAYOUTS
 from bf16cli.formats.scaled import Block
 from bf16cli.tensors.tensor import Source
@@ -50,8 +50,10 @@ class Config:
     integers: IntegerConfig = field(default_factory=IntegerConfig)
     model_type: object = None
     layers: ChosenLayers = field(default_factory=ChosenLayers)
-    # Of bitsandbytes: the bits of all its layers.
-    only_width: int | None = None
+    # Of compressed-tensors: its status, if by that transformers would expect wide weights.
+    uncompressed_status: str | None = None
+    # Whether transformers would load the checkpoint by the config.json beside it.
+    is_a_models: bool = False
 
     def method_of(self, module: str) -> object:
         """As a layout `needs` it. Each layer of MLX has a mode."""
@@ -82,11 +84,17 @@ def _parsed(entries: Mapping[str, Any], place: str) -> Config:
     weights = [mapping(group.get("weights")) for group in groups]
     blocks = tuple(filter(None, map(block_of, [entries, *weights])))
     widths = tuple(group["num_bits"] for group in weights if "num_bits" in group)
-    is_dense = entries.get("format") == "dense" or entries.get("quantization_status") == "frozen"
-    method = entries.get("quant_method")
-    config = Config(place, method=method, blocks=blocks, widths=widths, is_dense=is_dense)
-    stated = [width for width in (4, 8) if entries.get(f"load_in_{width}bit")]
-    config = replace(config, layers=chosen_layers(entries), only_width=next(iter(stated), None))
+    method, status = entries.get("quant_method"), entries.get("quantization_status", "initialized")
+    is_uncompressed = method == "compressed-tensors" and status != "compressed"
+    config = Config(
+        place,
+        method=method,
+        blocks=blocks,
+        widths=widths,
+        is_dense=entries.get("format") == "dense" or status == "frozen",
+        layers=chosen_layers(entries),
+        uncompressed_status=str(status)[:40] if is_uncompressed else None,
+    )
     if entries.get("format") == "dense" or not (integers_of := INTEGER_CONFIGS.get(str(method))):
         return config
     try:
@@ -127,6 +135,8 @@ def _entries(path: Path, whole: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"quant_method": "gptq", **whole} if whole else {}
     # A model of several modalities keeps it with its language model's.
     entries = mapping(whole.get(key) or mapping(whole.get("text_config")).get(key))
+    if entries.get("load_in_4bit") or entries.get("load_in_8bit"):
+        return {"quant_method": "bitsandbytes", **entries}
     if "bits" in (of_mlx := mapping(whole.get("quantization"))) and "quant_method" not in entries:
         return {"quant_method": "mlx", **of_mlx}
     if entries.get("quant_method") == "gptq":
@@ -151,5 +161,7 @@ def _config_in(folder: Path) -> Config:
 def config_for(stored: Source, path: Path) -> Config:
     """A folder's config describes only the files that look like a model, by content or by name."""
     if any(map(is_narrow, stored.tensors)):
-        return replace(_config_in(path.parent), elsewhere=_in_other_shards(path))
+        config = _config_in(path.parent)
+        is_a_models = bool(config.model_type) and is_named_as_a_model(path)
+        return replace(config, elsewhere=_in_other_shards(path), is_a_models=is_a_models)
     return _config_in(path.parent) if is_named_as_a_model(path) else Config()

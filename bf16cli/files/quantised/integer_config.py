@@ -1,14 +1,23 @@
 """What each library's config says of its integers: their bits, their groups and their variant."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import field
 from typing import Any
 
 from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.files.quantised.layer_patterns import (
+    Entries,
+    Pattern,
+    dynamic_overrides,
+    groups_by_target,
+    is_class,
+    mapping,
+    name_or_pattern,
+    names_once_loaded,
+)
 from bf16cli.formats.scaled import GROUP_SIZES, PER_ROW, PER_TENSOR, Block
 from bf16cli.tensors.tensor import CHUNK
 
-Entries = Mapping[str, Any]
+_OF_INTEGERS = ("pack-quantized", "int-quantized")
 # What MLX calls integers, and the bits and the group of each of its other modes.
 _AFFINE, _MLX_FLOATS = "affine", {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
 
@@ -34,9 +43,12 @@ class Grid:
 
 @fast_dataclass
 class IntegerConfig:
-    # A layer has the one of these that its shapes fit, unless `of_module` gives its own.
+    # A layer that no pattern names has the one of these that its shapes fit.
     grids: tuple[Grid, ...] = ()
-    of_module: Mapping[str, Grid] = field(default_factory=dict)
+    # The first of these that fits a layer's name gives its grid.
+    named: tuple[tuple[Pattern, Grid], ...] = ()
+    # The patterns are of the names that the layers have once transformers has loaded them.
+    names_loaded_layers: bool = False
     # GPTQ's first format stores each zero point less 1. GPTQModel takes that from whole words.
     zero_points_are_less_one: bool = False
     zero_points_borrow: bool = False
@@ -44,11 +56,9 @@ class IntegerConfig:
     in_order_by: str | None = None
 
     def grids_of(self, module: str) -> tuple[Grid, ...]:
-        return (self.of_module[module],) if module in self.of_module else self.grids
-
-
-def mapping(value: object) -> Entries:
-    return value if isinstance(value, dict) else {}
+        names = names_once_loaded(module) if self.names_loaded_layers else [module]
+        own = ((grid,) for name in names for pattern, grid in self.named if pattern.match(name))
+        return next(own, self.grids)
 
 
 def block_of(weights: Entries) -> Block | None:
@@ -84,27 +94,47 @@ def _group(entries: Entries, may_be_row: bool = False) -> Block:
     return PER_ROW if size == -1 else (1, size)
 
 
-def _compressed_tensors(entries: Entries) -> IntegerConfig:
-    grids = []
-    for group in mapping(entries.get("config_groups")).values():
-        weights = mapping(mapping(group).get("weights"))
-        # The library takes integers where no type is given, but the tensors tell that better.
-        is_int = weights.get("type") == "int"
-        if is_int or ("type" not in weights and weights and entries.get("format") in _OF_INTEGERS):
-            _setting(mapping(group), "format", None, "dense", "naive-quantized", *_OF_INTEGERS)
-            _setting(weights, "strategy", "tensor", "channel", "group", "block")
-            width, block = _setting(weights, "num_bits", *range(2, 9)), block_of(weights)
-            is_scattered = weights.get("actorder") in ("group", "dynamic", True)
-            if block:
-                is_symmetric = weights.get("symmetric") is not False
-                may_clip = "mse" in str(weights.get("observer"))
-                grids.append(Grid(width, block, is_symmetric, is_scattered, may_clip))
-    if not grids and entries.get("format") in _OF_INTEGERS:
-        raise UnknownVariant(f"format {entries['format']}, but no integer weights in config_groups")
-    is_scattered = any(grid.is_scattered for grid in grids)
-    return IntegerConfig(
-        tuple(dict.fromkeys(grids)), in_order_by=None if is_scattered else "actorder"
+def _grid_of_group(group: Entries, file_format: object) -> Grid | None:
+    """None if it has no integer weights."""
+    weights = mapping(group.get("weights"))
+    # The library takes integers where no type is given, but the tensors tell that better.
+    if weights.get("type", "int" if weights and file_format in _OF_INTEGERS else None) != "int":
+        return None
+    _setting(group, "format", None, "dense", "naive-quantized", *_OF_INTEGERS)
+    _setting(weights, "strategy", "tensor", "channel", "group", "block")
+    width, block = _setting(weights, "num_bits", *range(2, 9)), block_of(weights)
+    return block and Grid(
+        width,
+        block,
+        is_symmetric=weights.get("symmetric") is not False,
+        is_scattered=weights.get("actorder") in ("group", "dynamic", True),
+        may_clip="mse" in str(weights.get("observer")),
     )
+
+
+def _compressed_tensors(entries: Entries) -> IntegerConfig:
+    file_format, groups = entries.get("format"), mapping(entries.get("config_groups")).values()
+    grids = list(filter(None, (_grid_of_group(mapping(group), file_format) for group in groups)))
+    if not grids and file_format in _OF_INTEGERS:
+        raise UnknownVariant(f"format {file_format}, but no integer weights in config_groups")
+    by_target = {
+        target: grid
+        for target, group in groups_by_target(entries).items()
+        if (grid := _grid_of_group(group, file_format))
+    }
+    of_classes = [grid for target, grid in by_target.items() if is_class(target)]
+    return IntegerConfig(
+        tuple(dict.fromkeys(of_classes or grids)),
+        tuple((name_or_pattern(t), grid) for t, grid in by_target.items() if not is_class(t)),
+        names_loaded_layers=True,
+        in_order_by=None if any(grid.is_scattered for grid in grids) else "actorder",
+    )
+
+
+def _gptq_grid(settings: Entries) -> Grid:
+    width, block = _setting(settings, "bits", 2, 3, 4, 8), _group(settings, may_be_row=True)
+    is_scattered = bool(settings.get("desc_act")) and block != PER_ROW
+    return Grid(width, block, settings.get("sym") is not False, is_scattered, may_clip=True)
 
 
 def _gptq(entries: Entries) -> IntegerConfig:
@@ -117,22 +147,11 @@ def _gptq(entries: Entries) -> IntegerConfig:
     meta = mapping(entries.get("meta"))
     for settings in (entries, meta):
         _setting(settings, "rotation", None)
-    # GPTQModel gives some layers other settings, by patterns of their names.
-    layers = [
-        {**entries, **mapping(own)} for own in (None, *mapping(entries.get("dynamic")).values())
-    ]
-    grids = (
-        Grid(
-            _setting(layer, "bits", 2, 3, 4, 8),
-            block := _group(layer, may_be_row=True),
-            layer.get("sym") is not False,
-            bool(layer.get("desc_act")) and block != PER_ROW,
-            may_clip=True,
-        )
-        for layer in layers
-    )
+    named = [(pattern, {**entries, **(own or {})}) for pattern, own in dynamic_overrides(entries)]
+    layers = [entries, *(settings for _, settings in named)]
     return IntegerConfig(
-        tuple(dict.fromkeys(grids)),
+        (_gptq_grid(entries),),
+        tuple((pattern, _gptq_grid(settings)) for pattern, settings in named),
         zero_points_are_less_one="gptq_v2" not in formats,
         zero_points_borrow="gptqmodel" in str(meta.get("quantizer")),
         in_order_by="desc_act" if all(x.get("desc_act") is False for x in layers) else None,
@@ -162,11 +181,11 @@ def _mlx_grid(entries: Entries) -> Grid:
 
 
 def _mlx(entries: Entries) -> IntegerConfig:
-    own = {name: _mlx_grid(value) for name, value in entries.items() if isinstance(value, dict)}
-    return IntegerConfig((_mlx_grid(entries),), own)
+    own = ((name, value) for name, value in entries.items() if isinstance(value, dict))
+    named = tuple((name_or_pattern(name), _mlx_grid(value)) for name, value in own)
+    return IntegerConfig((_mlx_grid(entries),), named)
 
 
-_OF_INTEGERS = ("pack-quantized", "int-quantized")
 # By `quant_method`. Each raises UnknownVariant for what was never checked against its library.
 INTEGER_CONFIGS: Mapping[str, Callable[[Entries], IntegerConfig]] = {
     "compressed-tensors": _compressed_tensors,

@@ -12,6 +12,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.quantised.arrangement import Cache, with_matrices_transposed
 from bf16cli.files.quantised.integer_config import Grid, IntegerConfig
 from bf16cli.files.quantised.layouts import Integers, Layout
+from bf16cli.files.quantised.neighbours import module_of
 from bf16cli.files.quantised.weights import (
     Misfit,
     Weight,
@@ -229,7 +230,7 @@ def fitted_integers(
     """None if the tensor has another layout. Raises Misfit if it cannot be read in this one."""
     integers = layout.integers
     assert integers
-    grids = (integers.grid,) if integers.grid else config.grids_of(stem.removesuffix("."))
+    grids = (integers.grid,) if integers.grid else config.grids_of(module_of(stored.name))
     layer = _Layer(stored, stem, layout, integers, tensors, config, cache)
     if not grids or not (layer.is_packed or stem + layout.scale in tensors):
         return None

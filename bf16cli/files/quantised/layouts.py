@@ -15,8 +15,7 @@ _FLOATS = ("f32", "bf16", "f16", "f64")
 _POWERS = ("uint8", "e8m0")
 _FP8_BLOCKS = (PER_TENSOR, PER_ROW, FP8_BLOCK.block)
 _COMPRESSED, _MODELOPT = "quant_method=compressed-tensors", "quant_method=modelopt"
-
-
+BITSANDBYTES = "quant_method=bitsandbytes"
 # The tensor by which ComfyUI's older files announce their scales.
 SCALED_FP8 = "scaled_fp8"
 
@@ -260,7 +259,7 @@ LAYOUTS = (
     # bitsandbytes.
     Layout(
         scheme="int",
-        announced_by=["quant_method=bitsandbytes"],
+        announced_by=[BITSANDBYTES],
         plain="weight",
         stored="weight",
         stored_types=["int8"],
@@ -274,6 +273,7 @@ LAYOUTS = (
     *(
         Layout(
             scheme=scheme,
+            announced_by=[BITSANDBYTES],
             # For FSDP, the bytes are kept as if they were floats.
             stored_types=["uint8", "int8", "bf16", "f16", "f32"],
             scale=".absmax",

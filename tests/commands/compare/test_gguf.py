@@ -21,6 +21,10 @@ LAYERS = {
     "model.layers.0.self_attn.v_proj.weight": ("blk.0.attn_v.weight", (32, 64)),
 }
 ORIGINAL = {name: cast(normal(LAYERS[name][1], seed)) for seed, name in enumerate(LAYERS)}
+EPSILON = "attention.layer_norm_rms_epsilon"
+SETTINGS = {"attention.head_count": 4, "attention.head_count_kv": 2, EPSILON: 1e-5}
+SETTINGS |= {"block_count": 1, "embedding_length": 64}
+LINEAR = {"rope_scaling": {"type": "linear", "factor": 2}}
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 
@@ -28,10 +32,10 @@ def converted(
     architecture="llama", kind="Q8_0", interleaves=True, path="m.gguf", extra=(), **settings
 ):
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in {"attention.head_count": 4, "attention.head_count_kv": 2, **settings}.items():
+    adders = {float: writer.add_float32, int: writer.add_uint32, str: writer.add_string}
+    for key, value in (SETTINGS | settings).items():
         if value is not None:
-            add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-            add(f"{architecture}.{key}", value)
+            adders[type(value)](f"{architecture}.{key}", value)
     for name, values in ORIGINAL.items():
         if interleaves and ("q_proj" in name or "k_proj" in name):
             values = (
@@ -121,16 +125,30 @@ def with_config(**changes):
 @pytest.mark.parametrize(
     ("settings", "changes", "differs"),
     [
-        ({"block_count": 1, "attention.layer_norm_rms_epsilon": 1e-5}, {}, False),
+        ({}, {"hidden_act": "silu", "head_dim": 16}, False),
+        ({}, {"hidden_act": "gelu"}, True),
+        ({EPSILON: None}, {}, True),
+        ({EPSILON: None}, {"rms_norm_eps": None}, True),
+        ({"block_count": None}, {}, True),
+        ({"attention.key_length": 16, "attention.value_length": 16}, {}, False),
+        ({"attention.key_length": 8}, {}, True),
+        ({"attention.value_length": 8}, {}, True),
+        ({}, {"head_dim": 32}, True),
+        ({}, {"partial_rotary_factor": 0.5}, True),
+        ({"rope.scale_linear": 2.0}, {}, True),
+        ({"rope.scale_linear": 2.0}, LINEAR, False),
+        ({"rope.scale_linear": 4.0}, LINEAR, True),
+        ({"rope.scaling.factor": 2.0, "rope.scale_linear": 4.0}, LINEAR, False),
+        ({"rope.scaling.factor": 2.0, "rope.scaling.type": "none"}, LINEAR, True),
         ({}, {"model_type": "mistral"}, False),
         ({"extra": {"rope_freqs.weight": LLAMA3_TABLE}}, {"rope_scaling": LLAMA3}, False),
         ({}, {"model_type": "qwen2"}, True),
         ({}, {"num_attention_heads": 8}, True),
         ({"block_count": 2}, {}, True),
-        ({"attention.layer_norm_rms_epsilon": 1e-6}, {}, True),
+        ({EPSILON: 1e-6}, {}, True),
         ({"rope.freq_base": 1e5}, {}, True),
         ({}, {"rope_parameters": {"rope_theta": 1e5}}, True),
-        ({}, {"rope_scaling": {"type": "linear", "factor": 2}}, True),
+        ({}, LINEAR, True),
         ({}, {"rope_scaling": LLAMA3}, True),
         ({"extra": {"rope_freqs.weight": LLAMA3_TABLE}}, {}, True),
     ],
@@ -155,6 +173,11 @@ def test_a_head_of_its_own_must_be_the_tied_embedding(bf16, kind):
     for head in (tied, normal(tied.shape, 9), tied * np.nan, tied[:-1]):
         report = bf16cli.compare(converted(kind=kind, extra={"output.weight": head}), with_config())
         assert (report.verdict != "fail", report.only_in_got) == (head is tied, [])
+
+
+def test_a_tied_head_that_the_original_stores_may_be_left_out(bf16):
+    head = {"lm_head.weight": ORIGINAL["model.embed_tokens.weight"]}
+    assert bf16cli.compare(converted(), ORIGINAL | head).verdict == "close"
 
 
 @pytest.mark.parametrize(("value", "verdict"), [(1, "usual"), (np.nan, "fail"), (np.inf, "fail")])

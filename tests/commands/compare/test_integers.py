@@ -92,6 +92,7 @@ def test_clipping_is_meant_only_where_the_library_searches_for_it(bf16):
         weights = {"type": "int", "num_bits": 4, "strategy": "channel", "observer": observer}
         config = {
             "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
             "config_groups": {"g": {"weights": weights}},
         }
         assert judged(arrays, {"quantization_config": config}, weight).passed == passes

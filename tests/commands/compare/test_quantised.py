@@ -302,11 +302,3 @@ def test_calibration_does_not_excuse_a_lost_order_or_a_factor(bf16, fault):
         stored[:] = np.sort(stored) if fault == "g_idx" else stored * 0.96
     verdict, _ = judged(saved(arrays, config), {"l.weight": weight})
     assert verdict == ("fail" if fault else "usual")
-
-
-@pytest.mark.parametrize("is_tied", [True, False])
-def test_a_plain_copy_may_save_a_head_that_the_config_ties(bf16, is_tied):
-    tensors = {"model.embed_tokens.weight": WEIGHT}
-    original = saved(tensors, {"tie_word_embeddings": is_tied})
-    verdict, _ = judged(tensors | {"lm_head.weight": WEIGHT}, original)
-    assert verdict == ("exact" if is_tied else "fail")

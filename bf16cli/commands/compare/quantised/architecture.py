@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.files.quantisation_signs import OTHER_MODALITY
 from bf16cli.tensors.tensor import Source
 
 # By `model_type`, as transformers defines them. In the first two kinds, a norm feeds only the
@@ -21,7 +22,6 @@ _BY_ONE_PLUS_WEIGHT = re.compile(
 # In these, a norm's output is also the residual stream, which no layer's columns can offset.
 _POST_NORM = re.compile(r"(distil|camem|al)?bert|(xlm-)?roberta|deberta(-v2)?|electra|bart|marian")
 _ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "activation")
-_OTHER_MODALITY = re.compile(r"vision|visual|image|audio|projector")
 
 
 @fast_dataclass
@@ -39,7 +39,7 @@ class Architecture:
         """`block` is the name that the tensors of one of the model's blocks begin with."""
         if isinstance(text := config.get("text_config"), dict):
             config = text
-        if _OTHER_MODALITY.search(block):
+        if OTHER_MODALITY.search(block):
             return cls()
         kind = str(config.get("model_type")).removesuffix("_text")
         offsets = enumerate((_BY_WEIGHT, _BY_ONE_PLUS_WEIGHT))

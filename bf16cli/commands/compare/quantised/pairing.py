@@ -71,8 +71,7 @@ def adds_an_unread_tensor(got: Source, pairing: Pairing) -> bool:
 
 
 def adds_a_bias(got: Source, pairing: Pairing) -> bool:
-    """Whether a layer of the original has gained a bias, which changes what it computes."""
-    layers = {mine.name.removesuffix("weight") for mine, _ in pairing.pairs}
-    added = {f"{layer}bias" for layer in layers}.intersection(pairing.only_in_got)
-    biases = (tensor for tensor in got.tensors if tensor.name in added)
+    """A bias changes what its layer computes. GPT-2's mask has the same name, but more axes."""
+    added = {name for name in pairing.only_in_got if name.rpartition(".")[2] == "bias"}
+    biases = (t for t in got.tensors if t.name in added and len(t.shape) <= 2)
     return any(bias.refusal or any(part.any() for part in bias.chunks()) for bias in biases)
