@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bf16cli.commands.diff import findings
+from bf16cli.commands.diff.afterwards import steps_afterwards
 from bf16cli.commands.diff.gaps import Measured
 from bf16cli.commands.diff.pairing.paired import Pairing
 from bf16cli.commands.diff.record import Sides
 from bf16cli.commands.diff.recorded import Recording
+from bf16cli.commands.diff.tolerances import row_distances
 from bf16cli.report.records import Finding
 from bf16cli.text import percent
 
@@ -60,13 +62,14 @@ def left_out(sides: Sides[Recording], pairing: Pairing) -> Iterator[Finding]:
     (lone_a, masked_a), (lone_b, masked_b) = (_left_out(*each, pairing) for each in named(sides))
     if lone_a or lone_b or masked_a or masked_b:
         yield findings.not_compared(lone_a + lone_b, masked_a + masked_b, pairing.parted_after)
-    unread, caches = [], []
+    caches, afterwards = [], []
     for side, recording in named(sides):
-        unread += [f"{side}'s {name}" for call in recording.calls for name in call.unreadable]
+        steps = steps_afterwards(recording)[:1]
+        afterwards += [(side, recording.nodes[number].location.place) for number in steps]
         if all(call.follows is None for call in recording.calls):
             caches += [f"{side}'s {name}" for call in recording.calls for name in call.caches]
-    if unread:
-        yield findings.unread_outputs(list(dict.fromkeys(unread)))
+    if afterwards:
+        yield findings.code_afterwards(afterwards)
     if caches:
         yield findings.unused_caches(list(dict.fromkeys(caches)))
 
@@ -85,9 +88,23 @@ def remarks(sides: Sides[Recording], every: Sequence[Measured]) -> Iterator[Find
         yield findings.constant_outputs()
     for side, recording in named(sides):
         if any(output.has_other_code for call in recording.calls for output in call.outputs):
-            yield findings.other_code(side, max(each.could_miss for each in every))
+            yield findings.other_code(side, recording.fused_module, max(e.could_miss for e in every))
         if recording.flips and recording.rounds:
             yield findings.flipped_decisions(side, recording)
+
+
+def unread_masks(recording: Recording, differing: Measured) -> Iterator[Finding]:
+    """A mask that was not taken for padding, if the outputs differ only where it has one value."""
+    if (rows := differing.pair.rows) is None:
+        return
+    shape = differing.pair.outputs.a.wide.shape
+    for mask in recording.calls[differing.pair.calls.a].inputs:
+        if mask.is_auxiliary and mask.values.shape == shape[:2] == shape[:-1]:
+            apart, norms = row_distances(rows.b.wide, rows.a.wide)
+            if len(apart) == mask.values.size and len(np.unique(mask.values)) == 2:
+                marks = mask.values.ravel()[apart > differing.gap.tolerance * norms]
+                if len(np.unique(marks)) == 1:
+                    yield findings.unread_mask(mask.name)
 
 
 def missed(sides: Sides[Recording]) -> list[Finding]:

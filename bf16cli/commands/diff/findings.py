@@ -75,6 +75,34 @@ def other_shapes(pair: Pair) -> Finding:
     return Finding(Id.LAYOUT, 1, message)
 
 
+def lone_outputs(names: Sides[Sequence[str]]) -> Finding:
+    parts = [
+        f"{other} returns nothing like {side}'s {listed(lone)}."
+        for side, other, lone in (("A", "B", names.a), ("B", "A", names.b))
+        if lone
+    ]
+    message = " ".join([*parts, "If that is meant, return only what both have."])
+    return Finding(Id.LAYOUT, len(names.a) + len(names.b), message)
+
+
+def overwritten_inputs(names: Sequence[str]) -> Finding:
+    message = f"B overwrites its argument {listed(names)}, and A does not."
+    return Finding(Id.INPUT_MODIFIED, len(names), message)
+
+
+def differs_afterwards() -> Finding:
+    message = "The models' outputs agree. What the scripts then compute from them does not."
+    return Finding(Id.AFTER_THE_MODEL, 1, message)
+
+
+def unread_mask(name: str) -> Finding:
+    message = (
+        f"The rows that {name} marks were compared too. If they are padding, pass that as"
+        " attention_mask or padding_mask."
+    )
+    return Finding(Id.MASK, 1, message)
+
+
 def shifted_tokens() -> Finding:
     message = (
         "One side's input has other tokens before the common ones, and no mask hides them. They"
@@ -130,10 +158,13 @@ def no_shadows(side: str, calls: Sequence[int], reason: str, limit: float) -> Fi
     return Finding(Id.GAP, len(calls), message)
 
 
-def other_code(side: str, limit: float) -> Finding:
+def other_code(side: str, fused_module: str | None, limit: float) -> Finding:
+    code = "compiled or fused code"
+    if fused_module is not None:
+        code = f"PyTorch's fused attention in {module_text(fused_module)}"
     message = (
-        f"{side} runs compiled or fused code, and the f32 run follows its plain ops. In that code"
-        f" itself, {_could_miss(limit)}"
+        f"{side} runs {code}, and the f32 run follows its plain ops. In that code itself,"
+        f" {_could_miss(limit)}"
     )
     return Finding(Id.GAP, 1, message)
 
@@ -197,9 +228,13 @@ def not_compared(lone: Sequence[str], masked: Sequence[str], parted_after: int |
     return Finding(Id.NOT_EXAMINED, len(lone) + len(masked), " ".join(parts))
 
 
-def unread_outputs(names: Sequence[str]) -> Finding:
-    message = f"Not compared, as the values cannot be read: {listed(names)}."
-    return Finding(Id.NOT_EXAMINED, len(names), message)
+def code_afterwards(places: Sequence[tuple[str, Place]]) -> Finding:
+    starts = " and ".join(f"{place_text(place)} in {side}" for side, place in places)
+    message = (
+        f"The verdict does not cover what a script computes from the outputs, from {starts} on."
+        " To compare that, move it into the model."
+    )
+    return Finding(Id.NOT_EXAMINED, len(places), message)
 
 
 def unused_caches(names: Sequence[str]) -> Finding:

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bf16cli.commands.diff import thresholds
+from bf16cli.commands.diff.outliers import levelled
 from bf16cli.commands.diff.pairing.paired import Pair
 from bf16cli.commands.diff.record import Gap, OutputGap, Sides
 from bf16cli.commands.diff.recorded import Output, Recording
-from bf16cli.commands.diff.tolerances import allowed_error, distance, fine_tolerance, row_distances
+from bf16cli.commands.diff.tolerances import allowed_error, distance, fine_tolerance, worst_row
 
 
 class Measured(NamedTuple):
@@ -47,16 +48,6 @@ def noise_of(output: Output, recording: Recording) -> float:
 
 def _is_coarse(output: Output, recording: Recording) -> bool:
     return output.is_coarse or (output.node is not None and recording.nodes[output.node].is_coarse)
-
-
-def _worst_row(values: np.ndarray, reference: np.ndarray, least_width: int) -> float:
-    """Each row's distance is taken over its own norm, or over the rows' rms if that is larger."""
-    apart, norms = row_distances(values, reference)
-    if (joined := -(-least_width // reference.shape[1])) > 1:
-        starts = np.arange(0, max(len(apart) - joined + 1, 1), joined)
-        apart, norms = (np.sqrt(np.add.reduceat(each**2, starts)) for each in (apart, norms))
-    scales = np.maximum(norms, np.sqrt(np.mean(norms**2)))
-    return float(np.where(apart > 0, apart / scales, 0).max())
 
 
 def rms(values: Sequence[float], weights: Sequence[int] | None = None) -> float:
@@ -115,17 +106,26 @@ def _measured(pair: Pair, sides: Sides[Recording], usual: _Usual) -> Measured:
     # The shadows of an f32 side may start from rounded weights, which is no error of that side.
     error_a = distance(a.real, a.wide) if sides.a.rounds else 0.0
     error = Sides(error_a, distance(b.real, b.wide) if sides.b.rounds else 0.0)
-    worst = _worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
+    worst = worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
+    # Some rows are far more sensitive than the others, and A's worst shows how much.
+    row_errors = Sides(*(worst_row(o.judged, o.wide, thresholds.FEW_VALUES) for o in (a, b)))
     if is_coarse:
-        # Some rows are far more sensitive than the others, and A's worst shows how much.
-        own = _worst_row(a.judged, a.wide, thresholds.FEW_VALUES) if sides.a.rounds else 0
+        own = row_errors.a if sides.a.rounds else 0
         tolerance = max(tolerance, allowed, own * thresholds.ROW_BY_CHANCE if own < math.inf else 0)
     record = OutputGap(names, a.wide.size, worst <= tolerance, gap, error, worst, tolerance)
     record = replace(record, is_coarse=is_coarse)
-    return Measured(pair, record, is_coarse, distance(b.judged, b.wide), allowed)
+    judged = distance(b.judged, b.wide)
+    dtypes = sides.a.dtype, sides.b.dtype
+    in_a_row = max(allowed, allowed_error(row_errors.a, sides.a.noise_dtype, dtypes))
+    in_a_row *= thresholds.ROW_BY_CHANCE
+    if judged <= allowed and row_errors.b > in_a_row and not is_coarse:
+        record = replace(record, row_errors=row_errors)
+        judged = allowed * row_errors.b / in_a_row
+    return Measured(pair, record, is_coarse, judged, allowed)
 
 
 def measure(pairs: Sequence[Pair], sides: Sides[Recording]) -> list[Measured]:
+    pairs = list(map(levelled, pairs))
     groups: dict[str, list[Pair]] = {}
     for pair in pairs:
         groups.setdefault(pair.outputs.a.name, []).append(pair)
@@ -156,6 +156,7 @@ def _pooled(gaps: Sequence[OutputGap]) -> OutputGap:
         gap=Gap(mean([each.gap.narrow for each in gaps]), mean([each.gap.f32 for each in gaps])),
         error=Sides(mean([each.error.a for each in gaps]), mean([each.error.b for each in gaps])),
         worst_row=max(each.worst_row for each in gaps),
+        row_errors=next(filter(None, (each.row_errors for each in gaps)), None),
     )
 
 

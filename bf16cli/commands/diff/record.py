@@ -59,6 +59,8 @@ class OutputGap:
     is_discrete: Unlisted[bool] = False
     # Whether a side ran in f32 only in part, so that its error is understated.
     is_coarse: Unlisted[bool] = False
+    # The error of each side's worst row, if only that makes B less precise.
+    row_errors: Unlisted[Sides[float] | None] = None
 
 
 @fast_dataclass
@@ -78,6 +80,8 @@ class GapAlong:
     tolerance: float
     # Whether it is the first that differs, or comes after that.
     has_parted: bool
+    # B's model call, from 1.
+    call: int
 
 
 @fast_dataclass(kw_only=True)

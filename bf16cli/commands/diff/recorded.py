@@ -53,12 +53,16 @@ class Node:
     is_opaque: bool = False
     is_coarse: bool = False
     has_channels: bool = False
+    # Whether the script made it, outside any model call.
+    is_the_scripts: bool = False
     # The weights and buffers that its op uses, directly or through tables.
     weights: tuple[str, ...] = ()
     # Of a product with a square weight: the hashes of its first row and column, as it is used.
     edges: tuple[int, ...] = ()
     # The buffer or constant among those that came rounded, with no f32 original.
     rounded: str | None = None
+    # Whether one among those came in a narrow format, however short its values are.
+    has_narrow_table: bool = False
     # The innermost module that returned it.
     returned_by: str | None = None
     # A later module that returned it as it was given, other than a dropout.
@@ -75,6 +79,7 @@ class Input:
     values: np.ndarray
     # Whether it is a mask, positions or lengths, which each side may spell in its own way.
     is_auxiliary: bool
+    is_overwritten: bool = False
 
 
 @dataclass(eq=False)
@@ -92,6 +97,8 @@ class Output:
     is_coarse: bool = False
     # Whether `real` came from other code than the ops that were shadowed, such as compiled code.
     has_other_code: bool = False
+    # For each sequence and position, whether the call's own mask calls that row padding.
+    padding: np.ndarray | None = None
 
 
 @dataclass(eq=False)
@@ -179,6 +186,8 @@ class Recording:
     unshadowed: dict[int, str] = field(default_factory=dict)
     # A buffer or a constant that only this side has rounded, and that counts as a gap.
     rounded_table: str | None = None
+    # A module whose fast path PyTorch may take, as the f32 run never does.
+    fused_module: str | None = None
     # What the script did that was not recorded.
     missed: list[str] = field(default_factory=list)
     blame: Blame | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from bf16cli.commands.diff import coverage, findings
+from bf16cli.commands.diff import coverage, findings, unpaired
 from bf16cli.commands.diff.gaps import Measured, by_output, has_other_order, measure, noise_of, rms
 from bf16cli.commands.diff.matching.matcher import Matcher
 from bf16cli.commands.diff.pairing.calls import pair_calls
@@ -93,6 +93,7 @@ def _differs(outline: DiffRecord, matcher: Matcher, deciding: Measured) -> DiffR
         found.append(findings.other_shapes(deciding.pair))
     elif has_other_order(deciding):
         found.append(findings.other_order())
+    found += coverage.unread_masks(matcher.sides.a, deciding)
     if matcher.pairing.is_shifted:
         found.append(findings.shifted_tokens())
     for side, recording in coverage.named(matcher.sides):
@@ -135,11 +136,16 @@ def _agrees(matcher: Matcher, deciding: Measured) -> DiffRecord:
             weight=unseen[0],
             findings=[unseen[1]],
         )
+    if lacking := list(unpaired.differences(sides, matcher.pairing)):
+        return replace(outline, verdict=Verdict.DIFFERS, findings=lacking)
+    if places := matcher.difference_afterwards():
+        return replace(outline, verdict=Verdict.DIFFERS, first_differing=places, findings=[findings.differs_afterwards()])
     found = [*coverage.remarks(sides, matcher.every), *coverage.left_out(sides, matcher.pairing)]
     lone = Sides(matcher.weights.a.lone_parameters(), matcher.weights.b.lone_parameters())
     if lone.a and lone.b:
         found.append(findings.unmatched_weights(lone))
     if not deciding.is_less_precise:
+        unpaired.refuse_what_cannot_be_compared(sides, matcher.pairing)
         return replace(outline, findings=found)
     last, first = matcher.first_loss(deciding)
     blame = sides.b.blame

@@ -37,6 +37,8 @@ def answer(record: DiffRecord) -> str:
     if record.weight:
         name = f"B's {record.weight.b}" if record.weight.b else f"A's {record.weight.a}"
         return f"They have different weights, from {name} on."
+    if not place and all(each.agrees for each in record.outputs):
+        return "The outputs that pair agree, but the two sides do not give the same results."
     return "They compute different things" + (f", from {where} on." if where else ".")
 
 
@@ -61,6 +63,8 @@ def _figures(record: DiffRecord) -> list[tuple[str, Cell]]:
         as_run += (
             f"; the error against f32 is {gap_text(error.a)} in A and {gap_text(error.b)} in B"
         )
+    if worst := lead.row_errors:
+        as_run += f", but in the worst row {gap_text(worst.a)} and {gap_text(worst.b)}"
     rows = f"the worst row {gap_text(lead.worst_row)}; rounding allows {gap_text(lead.tolerance)}"
     is_finite = math.isfinite(record.gap.f32)
     wide = f"{gap_text(record.gap.f32)} apart, {rows}" if is_finite else "only one has a NaN or inf"

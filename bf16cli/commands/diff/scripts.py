@@ -43,7 +43,7 @@ class _Script:
         self._words, self._reporter, self._has_run = _words_of(command), reporter, False
 
     def record(self, request: Request) -> Recording:
-        name = self._words[0]
+        name, side = self._words[0], "A" if request.is_reference else "B"
         if self._has_run:
             self._reporter.note(
                 f"The other script has rounded weights or inputs that {name} holds in f32. So"
@@ -52,21 +52,21 @@ class _Script:
         self._has_run = True
         if sys.stderr.isatty():
             print(
-                f"Running {'A' if request.is_reference else 'B'}: {printable(name)}",
+                f"Running {side}: {printable(name)}",
                 file=sys.stderr,
             )
         finished = run_script(self._words, _RECORD, request)
         if finished.is_interrupted:
             raise KeyboardInterrupt
         if finished.early_end:
-            raise InputError(f"{finished.early_end}. diff needs two scripts that run to their end.")
+            raise InputError(f"In {side}, {finished.early_end}. diff needs two scripts that run to their end.")
         if isinstance(finished.outcome, InputError):
-            raise InputError(f"{name}: {finished.outcome.args[0]}")
+            raise InputError(f"In {side}, {name}: {finished.outcome.args[0]}")
         recording: Recording = finished.outcome or Recording()
         recording.missed += finished.missed
         if not recording.calls:
             raise InputError(
-                f"{name} called no model, or left through os._exit. diff needs a call of a"
+                f"In {side}, {name} called no model, or left through os._exit. diff needs a call of a"
                 " torch.nn.Module, as in model(x). For plain functions, use bf16cli.diff(a, b, x).",
                 *finished.missed,
             )

@@ -25,6 +25,12 @@ ROW_BY_CHANCE: float = 2
 # Two weights are one weight with some rows changed if this share of their rows is equal. A
 # judgement: a scale that is folded into a part of a fused weight changes a sixth or more.
 MIN_EQUAL_ROWS: float = 0.9
+# Values are judged apart from those that lie this many empty binades above them, as a mask's do.
+# A judgement: a nearer value raises the scale by less than the margin of `TIGHT_SHARE`.
+CLIFF: int = 4
+# They are also judged apart from those that are this many times their median. A judgement: the
+# largest of a billion normal values is 9 times the median.
+OUTLIER: float = 1024
 
 # --- The place ---
 

@@ -50,6 +50,17 @@ def row_distances(values: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray
         return np.nan_to_num(_norms(difference), nan=np.inf, posinf=np.inf), _norms(reference)
 
 
+def worst_row(values: np.ndarray, reference: np.ndarray, least_width: int) -> float:
+    """Each row's distance is taken over its own norm, or over the rows' rms if that is larger."""
+    apart, norms = row_distances(values, reference)
+    if (joined := -(-least_width // reference.shape[1])) > 1:
+        starts = np.arange(0, max(len(apart) - joined + 1, 1), joined)
+        apart, norms = (np.sqrt(np.add.reduceat(each**2, starts)) for each in (apart, norms))
+    scales = np.maximum(norms, np.sqrt(np.mean(norms**2)))
+    with np.errstate(all="ignore"):
+        return float(np.where(apart > 0, apart / scales, 0).max())
+
+
 def distance(values: np.ndarray, reference: np.ndarray) -> float:
     """The relative L2 distance."""
     with np.errstate(all="ignore"):

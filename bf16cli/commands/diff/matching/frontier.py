@@ -65,7 +65,8 @@ class Frontier:
         reach: dict[int, float] = {}
         for number in sorted(self._needed, reverse=True):
             children = self.children[number]
-            through = [reach[child] for child in children]
+            # An output that differs is not excused by what is pooled from it.
+            through = [] if number in self._outputs else [reach[child] for child in children]
             # One slice of a fused projection says nothing of the others, and a norm that agrees
             # says nothing of the scale that a residual connection gets.
             needs_all = self.nodes[number].fingerprints or any(
@@ -112,7 +113,7 @@ class Frontier:
         return bool(node.fingerprints) or node.is_opaque or any(map(self._is_compared, moved))
 
     def choose_first(self, other: "Frontier") -> None:
-        """A sum whose terms are added in another order is harmless, and may run before the bug.
+        """A sum in another order, or a scatter into zeros, is harmless and may run before the bug.
 
         It is passed over if it reads a tensor from which the other side does not go astray.
         """
@@ -123,12 +124,15 @@ class Frontier:
             twins = filter(None, map(self.twins.agreeing.get, chain))
             return any(other.maker(twin.node) in theirs for twin in twins)
 
-        def is_partial_sum(root: int) -> bool:
+        def is_harmless(root: int) -> bool:
             terms = self._inputs(root)
+            if self.nodes[root].location.op == "scatter":
+                values = [term for term in terms if self.maker(term) in self.twins.agreeing]
+                return bool(values) and not any(map(is_shared, values))
             is_sum = self.nodes[root].location.op == "add" and len(terms) > 1
             return is_sum and not all(map(is_shared, terms))
 
-        start = next((root for root in self._roots if not is_partial_sum(root)), 0)
+        start = next((root for root in self._roots if not is_harmless(root)), 0)
         later = [number for number in self.suspects if number >= start]
         # Where all the values agree, the fault is in their order, and shows at the output.
         self.first = next(

@@ -1,18 +1,19 @@
 """All that is found by matching the two sides' tensors. Each part is computed when it is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
+from bf16cli.commands.diff.afterwards import difference_afterwards
 from bf16cli.commands.diff.gaps import Measured
 from bf16cli.commands.diff.matching.causes import steps, tables, weights
 from bf16cli.commands.diff.matching.frontier import Frontier, ancestors
 from bf16cli.commands.diff.matching.parting import Parting, parting_of
-from bf16cli.commands.diff.matching.twins import Twins
+from bf16cli.commands.diff.matching.twins import Twin, Twins
 from bf16cli.commands.diff.matching.weights import WeightFinder
 from bf16cli.commands.diff.pairing.paired import Pairing
 from bf16cli.commands.diff.record import GapAlong, Matched, Place, Sides
 from bf16cli.commands.diff.recorded import Node, Output, Recording
-from bf16cli.commands.diff.tolerances import allowed_error
+from bf16cli.commands.diff.tolerances import allowed_error, one_rounding
 
 
 def _nodes_of(outputs: Sequence[Output], recording: Recording, call: int) -> list[int]:
@@ -26,6 +27,23 @@ def _make_coarse(recording: Recording, table: str, uses_it: Callable[[Node], boo
     recording.rounded_table, nodes = table, recording.nodes
     for node in nodes:
         node.is_coarse |= uses_it(node) or any(nodes[p].is_coarse for p in node.parents)
+
+
+def _may_be_one_rounding(ours: Frontier, theirs: Frontier) -> bool:
+    """Whether our narrow table may be the other side's, rounded."""
+    if ours.first is None or theirs.first is None:
+        return True
+    node, other = ours.nodes[ours.first], theirs.nodes[theirs.first]
+    if node.rounded and other.has_narrow_table and node.location.op == other.location.op:
+        return False
+    # A rounded factor moves its product by at most half a ULP.
+    factors = (ours.nodes[parent] for parent in node.parents)
+    is_scaled = any(each.rounded and each.size == 1 and not each.parents for each in factors)
+    if not is_scaled or node.location.op not in ("mul", "div"):
+        return True
+    twin = ours.twins.nearest.get(ours.first)
+    is_near = twin is not None and ours.twins.has_a_counterpart(ours.first)
+    return not (twin and is_near) or twin.gap <= 2 * one_rounding("bf16")
 
 
 class Matcher:
@@ -108,6 +126,9 @@ class Matcher:
         # The other side may use the same rounded values a few steps later.
         if not (table := rounded[0] or rounded[1]) or any(node.rounded for node in other.nodes):
             return False
+        a_side, b_side = self._frontiers.a, self._frontiers.b
+        if not _may_be_one_rounding(*((a_side, b_side) if rounded[0] else (b_side, a_side))):
+            return False
         _make_coarse(recording, table, lambda node: node.rounded == table)
         return True
 
@@ -129,6 +150,13 @@ class Matcher:
             if is_slight and is_exact_result(ours) and is_exact_result(theirs):
                 return number
         return None
+
+    def difference_afterwards(self) -> Sides[Place | None] | None:
+        a, b = self.sides.a, self.sides.b
+        agreeing = Sides[Mapping[int, Twin]](self._twins.a.agreeing, self._twins.b.agreeing)
+        if (found := difference_afterwards(self.sides, self.pairing, agreeing)) is None:
+            return None
+        return Sides(a.nodes[found.a].location.place, b.nodes[found.b].location.place)
 
     def first_loss(self, deciding: Measured) -> tuple[Sides[Place | None], Sides[Place | None]]:
         """The last tensor that B has about as precisely as A, and the first that it has not."""
@@ -162,7 +190,7 @@ class Matcher:
         for number in self._compared:
             twin = twins.agreeing.get(number) or twins.nearest.get(number)
             if twin and twins.has_a_counterpart(number):
-                module = self.sides.b.nodes[number].location.module
+                node = self.sides.b.nodes[number]
                 has_begun = first is not None and number >= first
-                along.append(GapAlong(module, twin.gap, twin.tolerance, has_begun))
+                along.append(GapAlong(node.location.module, twin.gap, twin.tolerance, has_begun, node.call + 1))
         return along

@@ -1,5 +1,6 @@
 """Finds for each node of one side the node of the other side that has its rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum, IntEnum
@@ -123,7 +124,7 @@ class Twins:
                 number = int(bank.owners[start])
                 if share := self.shares.get(self.ours.nodes[number].call):
                     order = start + gaps[start:end].argsort()
-                    needed = order[: max(int(share * len(order) + 1e-6), 1)]
+                    needed = order[: max(math.ceil(share * len(order) - 1e-6), 1)]
                     twins, counts = np.unique(others.owners[found[needed]], return_counts=True)
                     twin, gap = int(twins[counts.argmax()]), gaps[needed[-1]]
                     if self._is_coarse(number, twin):

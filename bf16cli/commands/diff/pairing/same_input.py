@@ -29,7 +29,7 @@ def _tokens_of_both(calls: Sides[Call]) -> Tokens | None:
     """A's tokens, less those that either side masks."""
     a, b = tokens_of(calls.a), tokens_of(calls.b)
     if a and b and a.ids.shape == b.ids.shape and a.is_kept.all():
-        return a._replace(is_kept=b.is_kept)
+        return a._replace(is_kept=b.is_kept, is_named_padding=b.is_named_padding)
     return a
 
 
@@ -41,11 +41,18 @@ def _is_alike_in_padding(a: Output, b: Output, every: Selection, unmasked: Selec
     return all(of_all <= thresholds.TIMES_THE_NOISE * of_kept for of_all, of_kept in errors)
 
 
+def _padding(a: Output, b: Output, tokens: Tokens | None) -> np.ndarray | None:
+    """The rows of A's output in which each side may leave what it likes."""
+    named = ~tokens.is_kept if tokens and tokens.is_named_padding else None
+    marks = (each for each in (a.padding, b.padding, named) if each is not None and each.any())
+    return next((each for each in marks if each.shape == a.wide.shape[:2]), None)
+
+
 def _in_layouts(a: Output, b: Output, tokens: Tokens | None) -> list[Fit]:
     """For equally many values: as they lie, and with B's axes in any order that gives A's shape."""
     select = partial(rows_at, width=a.wide.shape[-1] if a.wide.ndim else 1)
-    if tokens and not tokens.is_kept.all() and a.wide.shape[:2] == tokens.ids.shape:
-        unmasked = partial(rows_at, width=a.wide[0, 0].size, at=tokens.is_kept.ravel())
+    if (padding := _padding(a, b, tokens)) is not None:
+        unmasked = partial(rows_at, width=a.wide[0, 0].size, at=~padding.ravel())
         if not _is_alike_in_padding(a, b, select, unmasked):
             select = unmasked
     wanted, shape = _squeezed(a.wide.shape), _squeezed(b.wide.shape)
@@ -75,12 +82,19 @@ def _by_tokens(a: Output, b: Output, tokens: Tokens) -> list[Fit]:
     return [Fit(partial(rows_at, width=width, at=at_a), partial(rows_at, width=width, at=at_b), 2)]
 
 
-def _without_padding(a: Output, b: Output) -> list[Fit]:
-    """Where B is longer in one axis, as with a vocabulary that is padded to a round size."""
+def _without_padding(a: Output, b: Output, tokens: Tokens | None) -> list[Fit]:
+    """Where B is longer in one axis, by rows that belong to no token or by filler."""
     if a.wide.ndim != b.wide.ndim or not a.wide.ndim:
         return []
     extra = np.subtract(b.wide.shape, a.wide.shape)
     if extra.min() < 0 or np.count_nonzero(extra) != 1:
+        return []
+    axis = int(extra.argmax())
+    has_all_tokens = tokens is not None and a.wide.shape[:2] == tokens.ids.shape
+    added = np.split(b.wide, [a.wide.shape[axis]], axis)[1]
+    # As a vocabulary is padded to a round size: with zeros, or with logits that cannot win.
+    is_filler = not added.any() or added.max() == added.min() <= np.fmin.reduce(a.wide, None)
+    if not is_filler and not (has_all_tokens and axis < min(2, a.wide.ndim - 1)):
         return []
     common = tuple(slice(length) for length in a.wide.shape)
 
@@ -99,19 +113,21 @@ def pair_whole(pairing: Pairing, numbers: Sides[int], calls: Sides[Call]) -> Non
             return _in_layouts(a, b, tokens)
         is_same_output = are_only_ones or a.name == b.name
         by_tokens = _by_tokens(a, b, tokens) if tokens else []
-        return by_tokens or (_without_padding(a, b) if is_same_output else [])
+        return by_tokens or (_without_padding(a, b, tokens) if is_same_output else [])
 
     found = chosen(Sides(calls.a.outputs, calls.b.outputs), fits)
     if not found and calls.a.outputs and calls.b.outputs:
         found = [(calls.a.outputs[0], calls.b.outputs[0], None)]
-    share = float(tokens.is_kept.mean()) if tokens else 1.0
+    share = 1.0
     for a, b, fit in found:
         rows = Sides(selected(a, fit.a), selected(b, fit.b)) if fit else None
         pairing.pairs.append(Pair(numbers, Sides(a, b), rows, bool(fit and fit.is_permuted)))
         for output in (a, b):
             pairing.compared[output] = rows.a.wide.size if rows else output.wide.size
-            if tokens and output.wide.shape[:2] == tokens.ids.shape:
-                masked = round(output.wide.size * (1 - share))
+            padding = _padding(a, b, tokens)
+            padding = ~tokens.is_kept if padding is None and tokens else padding
+            if padding is not None and output.wide.shape[:2] == padding.shape:
+                masked = round(output.wide.size * padding.mean())
                 pairing.masked[output] = min(masked, output.wide.size - pairing.compared[output])
-    has_masked_rows = any(pairing.masked.get(output) for a, b, _ in found for output in (a, b))
-    pairing.shares.a[numbers.a] = pairing.shares.b[numbers.b] = share if has_masked_rows else 1.0
+                share = 1 - float(padding.mean()) if pairing.masked[output] else share
+    pairing.shares.a[numbers.a] = pairing.shares.b[numbers.b] = share

@@ -86,7 +86,7 @@ def _best_partner(
 
 def _paired_tokens(pairing: Pairing, sequences: Sides[list[_Sequence]]) -> np.ndarray | None:
     """A row for each pair: A's call and index, and B's. None if each side has input of its own."""
-    found, partnered = [], set()
+    found, partnered, ends = [], set(), dict[_Sequence, int]()
     for ours, theirs in ((sequences.a, sequences.b), (sequences.b, sequences.a)):
         for sequence in ours:
             if partner := _best_partner(sequence, theirs):
@@ -97,6 +97,13 @@ def _paired_tokens(pairing: Pairing, sequences: Sides[list[_Sequence]]) -> np.nd
                 pairing.is_shifted |= offset > 0
                 if length < min(len(sequence.ids), len(other.ids) - offset):
                     pairing.parted_after = min(length, pairing.parted_after or length)
+                elif ours is sequences.b and len(set(rest := other.ids[offset + length :])) > 1:
+                    ends[other] = min(len(rest), ends.get(other, len(rest)))
+                elif ours is sequences.b:
+                    ends[other] = 0
+    # A sequence that lies within one of B's is compared to its end.
+    cut = (n for each, n in ends.items() if not any(each.text in b.text for b in sequences.b))
+    pairing.cut_tokens = max(cut, default=0)
     if not found or not (partnered >= set(sequences.a) or partnered >= set(sequences.b)):
         return None
     return np.unique(np.vstack(found), axis=0)

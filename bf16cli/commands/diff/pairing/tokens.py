@@ -7,12 +7,16 @@ import numpy as np
 
 from bf16cli.commands.diff.recorded import Call, Input, Output
 
+_NAMES_PADDING = re.compile(r"^(key_)?pad(ding)?_mask$|^(seq_|input_)?len(gth)?s$", re.I)
+
 
 class Tokens(NamedTuple):
     # One number for each token. A vector or an image is one token.
     ids: np.ndarray
     is_kept: np.ndarray
     are_integers: bool
+    # Whether an argument's name says that the others are padding, and it can mean no other input.
+    is_named_padding: bool = False
 
     def rows_of(self, output: Output) -> tuple[np.ndarray, int] | None:
         """The number of the output's row for each token, or -1, and the width of a row."""
@@ -83,6 +87,12 @@ def tokens_of(call: Call, batch: int | None = None) -> Tokens | None:
         ids = ids[:, None] if len(ids) == batch else ids[None]
     is_decoder = "decoder" in inputs[0].name
     masks = (e for e in call.inputs if e.is_auxiliary and ("decoder" in e.name) == is_decoder)
-    kept = (_kept_by(mask, len(ids), ids.shape[1], call.follows is not None) for mask in masks)
-    is_kept = next((each for each in kept if each is not None), np.ones(ids.shape, bool))
-    return Tokens(ids, is_kept, are_integers)
+    has_padding = any(output.padding is not None for output in call.outputs)
+    for mask in sorted(masks, key=lambda each: not each.name.endswith("attention_mask")):
+        is_kept = _kept_by(mask, len(ids), ids.shape[1], call.follows is not None)
+        if is_kept is not None:
+            is_named = len(inputs) == 1 and bool(_NAMES_PADDING.search(mask.name))
+            # Any other mask may mark what is to be painted or scored, so it must hide only filler.
+            if is_named or has_padding or len(np.unique(ids[~is_kept])) <= 1:
+                return Tokens(ids, is_kept, are_integers, is_named)
+    return Tokens(ids, np.ones(ids.shape, bool), are_integers)

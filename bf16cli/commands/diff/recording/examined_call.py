@@ -95,14 +95,19 @@ def call_name(model: Module, method: Any) -> str:
     return f"{_name_of(model)}.{method.__name__}" if is_named else _name_of(model)
 
 
+def called_function(model: Module, method: Any) -> Callable[..., Any]:
+    """What gets the arguments."""
+    function: Callable[..., Any] = model.function if isinstance(model, _Function) else model.forward
+    return partial(method, model) if method else function
+
+
 def named_inputs(
     model: Module, args: Sequence[Any], kwargs: Mapping[str, Any], method: Any
 ) -> list[tuple[str, Tensor]]:
     """The tensors among the arguments, each under the name of its parameter."""
-    function = model.function if isinstance(model, _Function) else model.forward
     names: list[str] = []
     with suppress(TypeError, ValueError):
-        parameters = inspect.signature(partial(method, model) if method else function).parameters
+        parameters = inspect.signature(called_function(model, method)).parameters
         names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     named = {names[n] if n < len(names) else f"input {n}": arg for n, arg in enumerate(args)}
     found = (tensors_by_path(value, name) for name, value in {**named, **kwargs}.items())

@@ -71,6 +71,7 @@ class Graph:
             is_coarse=any(parent.is_coarse for parent in made_from),
             weights=tuple(dict.fromkeys(weights))[:_MOST_WEIGHTS],
             rounded=next((table.rounded for table in tables if table.rounded), None),
+            has_narrow_table=any(table.has_narrow_table for table in tables),
         )
 
     def add(self, node: Node, tensor: Tensor, is_view: bool = False) -> int:
@@ -102,6 +103,9 @@ class Graph:
             node.noise = distance(array_of(tensor), values)
         if node.size < thresholds.FEW_VALUES:
             node.noise = max([node.noise, *(self.nodes[parent].noise for parent in node.parents)])
+        if values.ndim > 1 and 1 < values.shape[-1] < thresholds.MIN_WIDTH and not node.has_channels:
+            # Such as a router's weights for its top 2. They are found as a whole.
+            values = values.ravel()
         axes = [-1, 1] if node.has_channels else [-1] if values.ndim else []
         node.fingerprints = tuple(filter(None, (fingerprints_of(values, axis) for axis in axes)))
         for prints in node.fingerprints:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from bf16cli.commands.diff import thresholds
 from bf16cli.commands.diff.recorded import Call, Output, Recording, Request
 from bf16cli.commands.diff.recording.examined_call import (
     ExaminedCall,
     call_name,
+    called_function,
     named_inputs,
     tensors_within,
 )
@@ -24,7 +26,8 @@ from bf16cli.commands.diff.recording.memory import MemoryGuard, TooLargeError
 from bf16cli.commands.diff.recording.recording_run import RecordingRun
 from bf16cli.commands.diff.recording.start import Start
 from bf16cli.commands.diff.recording.tracing import blame_for
-from bf16cli.commands.diff.tolerances import allowed_error, distance
+from bf16cli.commands.diff.tolerances import allowed_error, distance, worst_row
+from bf16cli.commands.trace.measurement.padding import Padding
 from bf16cli.dispatch.private import is_compiled, unintercepted
 from bf16cli.dispatch.switches import shadowing_switches
 from bf16cli.dispatch.unpacking import NamedOutputs, leaves_by_path, unpacked
@@ -52,6 +55,12 @@ def _by_kind(tensors: Sequence[Tensor]) -> dict[Any, list[Tensor]]:
     return groups
 
 
+def _fused_module(model: Module) -> str | None:
+    kinds = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer
+    fused = (n for n, each in model.named_modules() if isinstance(each, kinds) and not each.training)
+    return None if any(map(is_compiled, model.modules())) else next(fused, None)
+
+
 class Recorder:
     def __init__(self, request: Request, has_more_calls: bool = True) -> None:
         self._has_more_calls = has_more_calls
@@ -65,6 +74,7 @@ class Recorder:
         self.origins: list[int] | None = None
         # Whether some result of an earlier call may have come into a later one without a shadow.
         self.has_lost_shadows = False
+        self._padding: Padding | None = None
 
     def examine(
         self,
@@ -81,7 +91,10 @@ class Recorder:
         recording, start = self.recording, self._start
         start.note_format(model.parameters())
         named = named_inputs(model, args, kwargs, method)
+        if recording.fused_module is None:
+            recording.fused_module = _fused_module(model)
         with torch.no_grad(), np.errstate(all="ignore"):
+            self._padding = Padding(model, called_function(model, method), args, kwargs)
             recording.calls.append(Call(call_name(model, method), start.inputs(named)))
         recording.calls[-1].origins, self.origins = self.origins, None
         self._left, self._is_judged_as_run, self._is_altered = [], True, True
@@ -91,7 +104,7 @@ class Recorder:
             with shadowing_switches(call.device.type), np.errstate(all="ignore"):
                 self.guard.begin_call([t for _, t in named], list(call.stored.values()))
                 start.prepare(call, named)
-                self._run(call, reporter)
+                self._run(call, method, dict(named), reporter)
         except TooLargeError:
             raise
         except Exception as error:  # If the fault is the model's, its own run is about to show it.
@@ -119,6 +132,9 @@ class Recorder:
             elif each.real.shape == real.shape and not np.array_equal(each.real, real, True):
                 each.real, each.judged = real, real if self._is_judged_as_run else each.judged
                 each.has_other_code = self._is_judged_as_run and not self._is_altered
+            if self._padding:
+                hidden = self._padding.of(name, torch.from_numpy(real))
+                each.padding = None if hidden is None else array_of(hidden)
             call.outputs.append(each)
             self.graph.kept_bytes += 3 * real.nbytes
         if self._left:
@@ -131,7 +147,7 @@ class Recorder:
         self.recording.unshadowed.pop(len(self.recording.calls) - 1, None)
         self.recording.calls[-1].outputs, self._left = [], []
 
-    def _run(self, call: ExaminedCall, reporter: Reporter) -> None:
+    def _run(self, call: ExaminedCall, method: Any, named: dict[str, Tensor], reporter: Reporter) -> None:
         recording, graph = self.recording, self.graph
         formats = [call.autocast, *(tensor.dtype for tensor in call.snapshot.inputs)]
         if own := recording.storage.dtype or next(filter(None, map(NARROW.get, formats)), None):
@@ -143,6 +159,8 @@ class Recorder:
         run.is_all_data = not any(each.main_inputs for each in recording.calls)
         shadows: dict[str, tuple[np.ndarray, int]] = {}
         first = len(graph.nodes)
+        inputs = recording.calls[-1].main_inputs
+        given = {each.name: array_of(as_real(named[each.name])).copy() for each in inputs}
 
         def on_return(args: Any, kwargs: Any, output: Any) -> None:
             with unintercepted():
@@ -153,6 +171,13 @@ class Recorder:
                         shadows[name] = array_of(graph.wide(tensor)).copy(), run.node_of(tensor)
                         if tensor.dtype in NARROW and recording.dtype == "f32":
                             recording.dtype = NARROW[tensor.dtype]
+                if run.has_written_protected:
+                    now = dict(named_inputs(call.model, args, kwargs, method))
+                    for each in inputs:
+                        left = array_of(as_real(now[each.name])) if each.name in now else None
+                        each.is_overwritten = left is not None and not np.array_equal(
+                            left, given[each.name], equal_nan=True
+                        )
                 if self._has_more_calls:
                     self._left = tensors_within(call.model, args, kwargs, output)
 
@@ -186,8 +211,15 @@ class Recorder:
                 self.has_lost_shadows = True
 
     def _error(self) -> float:
-        outputs = self.recording.calls[-1].outputs
-        return max((distance(each.judged, each.wide) for each in outputs), default=0.0)
+        """That of an output, or a part of that of its worst row."""
+        errors = [0.0]
+        for each in self.recording.calls[-1].outputs:
+            errors.append(distance(each.judged, each.wide))
+            if each.wide.ndim > 1 and not each.is_discrete and each.padding is None:
+                narrow, wide = (v.reshape(-1, v.shape[-1]) for v in (each.judged, each.wide))
+                row = worst_row(narrow, wide, thresholds.FEW_VALUES)
+                errors.append(row / thresholds.ROW_BY_CHANCE)
+        return max(errors)
 
     def _needs_the_tracer(self) -> bool:
         """A later call is traced only if it is far worse than the one that was."""

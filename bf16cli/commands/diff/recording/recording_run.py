@@ -120,7 +120,7 @@ class RecordingRun(ShadowRun, ShadowListener):
         if kind.is_draw:
             self.has_draws = True
             self._graph.recording.first_draw = self._graph.recording.first_draw or location
-        results = results_of(returned, written)
+        results, first = results_of(returned, written), len(self._graph.nodes)
         if not all(map(is_plain, results)):
             self._hidden += [number for number in parents if self._graph.nodes[number].is_data]
         is_opaque = bool(self._hidden) and not all(map(is_plain, tensors_in((args, kwargs))))
@@ -128,6 +128,10 @@ class RecordingRun(ShadowRun, ShadowListener):
             # A token that the script picks is an input of the next call, like any other.
             if tensor.is_floating_point() or not self._is_own_run:
                 self._add_result(location, tensor, arguments, parents, is_opaque)
+            else:
+                self._graph.nodes.append(self._graph.new_node(location, tensor, parents))
+        for node in self._graph.nodes[first:]:
+            node.is_the_scripts = self._is_own_run
         self._exits.settle()
         return returned
 
@@ -250,7 +254,7 @@ class RecordingRun(ShadowRun, ShadowListener):
                 graph.add_alias(tensor, number)
                 continue
             node = graph.new_node(Location(*self.locate(traits(op).name)), tensor, [number])
-            node.is_move, node.is_part = True, is_part
+            node.is_move, node.is_part, node.is_the_scripts = True, is_part, self._is_own_run
             graph.add(node, tensor, is_view=True)
             is_copied = parent.is_move and parent.location.op not in _COPIES
             if not (is_copied and not parent.fingerprints and last_axes[0] == last_axes[1]):
@@ -335,6 +339,7 @@ class RecordingRun(ShadowRun, ShadowListener):
                 return self._add_kernel_result(tensor, location)
             node = graph.new_node(location._replace(op="constant"), tensor)
             node.is_data = self.is_all_data
+            node.has_narrow_table = tensor.dtype in NARROW
             if node.size == 1 and looks_rounded(tensor):
                 node.rounded = f"the constant at {line_text(location.place)}"
             return graph.add(node, tensor)

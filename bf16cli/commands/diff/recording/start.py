@@ -115,8 +115,9 @@ class Start:
         label = name if name not in weights else f"{name} of call {len(graph.recording.calls)}"
         node = graph.new_node(Location("weight", name.rpartition(".")[0], None, None), tensor)
         node.weights = (label,)
-        if not is_loaded and graph.wide(tensor) is tensor and looks_rounded(tensor):
-            node.rounded = label
+        if not is_loaded and graph.wide(tensor) is tensor:
+            node.has_narrow_table = tensor.dtype in NARROW
+            node.rounded = label if looks_rounded(tensor) else None
         graph.add(node, tensor)
         if tensor.is_floating_point():
             weights[label] = weight_of(label, graph.wide(tensor), is_loaded)

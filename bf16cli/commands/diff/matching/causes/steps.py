@@ -1,6 +1,7 @@
 """A step that B lacks, or values that it moves wrongly. The gap shows one op later."""
 
 import re
+from collections.abc import Iterator
 
 from bf16cli.commands.diff import findings
 from bf16cli.commands.diff.matching.frontier import Frontier
@@ -87,6 +88,16 @@ def find_missing_layer(parting: Parting, sides: Sides[Frontier]) -> None:
         parting.findings.append(findings.missing_step(step.place, (idle or made).place))
 
 
+def _reordered_before(b: Frontier, number: int) -> Iterator[int]:
+    """The moves that lead to a node, and the activations among them, which keep any order."""
+    while sources := [parent for parent in b.nodes[number].parents if b.nodes[parent].is_data]:
+        node = b.nodes[number := max(sources)]
+        is_activation = [b.nodes[parent].size for parent in node.parents] == [node.size]
+        if not (node.is_move or (is_activation and number in b.twins.agreeing)):
+            return
+        yield number
+
+
 def find_wrong_move(parting: Parting, sides: Sides[Frontier]) -> None:
     """Both sides apply the same weight to the same values, which B has moved to other places."""
     a, b = sides.a, sides.b
@@ -97,10 +108,10 @@ def find_wrong_move(parting: Parting, sides: Sides[Frontier]) -> None:
     ):
         return
     wrong = None
-    for number in b.moves_before(b.first):
+    for number in _reordered_before(b, b.first):
         if b.nodes[number].fingerprints:
             if (twin := b.twins.nearest.get(number)) and twin.agreement:
                 break
-            wrong = number
+            wrong = number if b.nodes[number].is_move else wrong
     if wrong is not None:
         parting.first = Sides(parting.first.a, b.place(wrong))
