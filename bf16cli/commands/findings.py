@@ -71,6 +71,13 @@ USES: dict[Id, list[Use]] = {
         Use(OP_EVAL, "The smaller operand of an addition changes nothing.", [digits.Absorption]),
         Use(STEPS, "A step returns one of its operands unchanged.", [formulas._step_findings]),
     ],
+    Id.AFTER_THE_MODEL: [
+        Use(
+            DIFF,
+            "The scripts differ in what they do with the outputs.",
+            [diff_findings.differs_afterwards],
+        )
+    ],
     Id.ALREADY_ROUNDED: [
         Use(
             OP_EVAL + SCAN_CONVERT,
@@ -361,6 +368,9 @@ USES: dict[Id, list[Use]] = {
             [formulas._step_findings],
         )
     ],
+    Id.INPUT_MODIFIED: [
+        Use(DIFF, "B overwrites an argument, and A does not.", [diff_findings.overwritten_inputs])
+    ],
     Id.INPUT_OVERFLOW: [
         Use(OP_EVAL, "A finite input overflows in its cast.", [ranges.InputOverflow])
     ],
@@ -392,8 +402,13 @@ USES: dict[Id, list[Use]] = {
         ),
         Use(
             DIFF,
-            "The outputs have other shapes, or their values in another order.",
-            [diff_findings.other_order, diff_findings.other_shapes, diff_findings.permuted_axes],
+            "An output is missing, or has another shape or order.",
+            [
+                diff_findings.other_order,
+                diff_findings.other_shapes,
+                diff_findings.permuted_axes,
+                diff_findings.lone_outputs,
+            ],
         ),
     ],
     Id.LOST_UPDATE: [
@@ -416,8 +431,8 @@ USES: dict[Id, list[Use]] = {
         ),
         Use(
             DIFF,
-            "One input has tokens before the common ones that no mask hides.",
-            [diff_findings.shifted_tokens],
+            "Tokens that may be padding are hidden by no mask that is known to mean that.",
+            [diff_findings.shifted_tokens, diff_findings.unread_mask],
         ),
     ],
     Id.MISPLACED_EPS: [
@@ -505,7 +520,7 @@ USES: dict[Id, list[Use]] = {
             "A call, an output, a weight or some rows were not compared.",
             [
                 diff_findings.not_compared,
-                diff_findings.unread_outputs,
+                diff_findings.code_afterwards,
                 diff_findings.unused_caches,
                 diff_findings.unmatched_weights,
                 diff_findings.missed,

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 class Id(StrEnum):
     ABSORPTION = "absorption"
+    AFTER_THE_MODEL = "after-the-model"
     ALREADY_ROUNDED = "already-rounded"
     AMPLIFIED_ROUNDING = "amplified-rounding"
     APPROXIMATE_FUNCTION = "approximate-function"
@@ -45,6 +46,7 @@ class Id(StrEnum):
     HIDDEN_SCALE = "hidden-scale"
     INACCURATE_OP = "inaccurate-op"
     INFINITY = "infinity"
+    INPUT_MODIFIED = "input-modified"
     INPUT_OVERFLOW = "input-overflow"
     INPUT_ROUNDING = "input-rounding"
     INTEGER_SATURATION = "integer-saturation"

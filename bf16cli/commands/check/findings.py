@@ -28,7 +28,7 @@ class FrameworkBehaviour:
 FRAMEWORK_BEHAVIOURS = {
     ErrorClass.AS_BASELINE: FrameworkBehaviour(
         Id.BASELINE,
-        "The computation loses digits in {fmt}, in the baseline too",
+        "The computation loses digits, in the baseline too",
         "If that matters, widen its steps.",
     ),
     ErrorClass.CONVENTION: FrameworkBehaviour(

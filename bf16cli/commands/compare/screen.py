@@ -118,7 +118,8 @@ def growth_text(report: CheckpointRecord) -> str:
     if report.first_outgrowing is None:
         failing = next((row.name for row in report.tensors if row.verdict == "fail"), None)
         rest = f", but {failing} is the first that fails" if failing else ""
-        return f"In no tensor does the error as a whole outgrow the baseline's{rest}."
+        tensor = "tensor that pairs" if _unpaired(report) else "tensor"
+        return f"In no {tensor} does the error as a whole outgrow the baseline's{rest}."
     at = names.index(report.first_outgrowing)
     after = f"after {names[at - 1]}" if at else "which is the first tensor"
     return f"The error first outgrows the baseline's in {names[at]}, {after}."
@@ -167,9 +168,11 @@ def _show_verdicts(screen: Screen, report: CheckpointRecord, top: int) -> None:
     if not report.gate and any(r.verdict == "fail" and r.dtype == "f64" for r in tensors):
         summary += " An f64 tensor must be equal, unless a tolerance is given."
     summary = f"{report.headline} {summary}" if report.headline else summary
+    unpaired = _unpaired(report)
     if report.is_dump:
-        summary = f"{growth_text(report)} {summary}"
-    show_judgement(screen, report, report.count, summary + _unpaired(report))
+        # A tensor that does not pair fails the dump, so that comes first.
+        summary, unpaired = f"{unpaired} {growth_text(report)} {summary}".lstrip(), ""
+    show_judgement(screen, report, report.count, summary + unpaired)
     if report.is_dump:
         _show_layers(screen, report, max(top, _LAYERS))
         return

@@ -88,7 +88,9 @@ def remarks(sides: Sides[Recording], every: Sequence[Measured]) -> Iterator[Find
         yield findings.constant_outputs()
     for side, recording in named(sides):
         if any(output.has_other_code for call in recording.calls for output in call.outputs):
-            yield findings.other_code(side, recording.fused_module, max(e.could_miss for e in every))
+            yield findings.other_code(
+                side, recording.fused_module, max(e.could_miss for e in every)
+            )
         if recording.flips and recording.rounds:
             yield findings.flipped_decisions(side, recording)
 

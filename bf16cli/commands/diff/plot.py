@@ -29,5 +29,7 @@ def gap_figure(record: DiffRecord) -> "Figure":
         for start in starts[1:]:
             axes.axvline(start - 0.5, color="#999999", lw=0.6, ls=":")
         top = axes.secondary_xaxis("top")
-        top.set_xticks([n - 0.5 for n in named], [f"call {along[n].call:,}" for n in named], ha="left")
+        top.set_xticks(
+            [n - 0.5 for n in named], [f"call {along[n].call:,}" for n in named], ha="left"
+        )
     return figure

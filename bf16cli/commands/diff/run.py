@@ -139,7 +139,12 @@ def _agrees(matcher: Matcher, deciding: Measured) -> DiffRecord:
     if lacking := list(unpaired.differences(sides, matcher.pairing)):
         return replace(outline, verdict=Verdict.DIFFERS, findings=lacking)
     if places := matcher.difference_afterwards():
-        return replace(outline, verdict=Verdict.DIFFERS, first_differing=places, findings=[findings.differs_afterwards()])
+        return replace(
+            outline,
+            verdict=Verdict.DIFFERS,
+            first_differing=places,
+            findings=[findings.differs_afterwards()],
+        )
     found = [*coverage.remarks(sides, matcher.every), *coverage.left_out(sides, matcher.pairing)]
     lone = Sides(matcher.weights.a.lone_parameters(), matcher.weights.b.lone_parameters())
     if lone.a and lone.b:

@@ -59,15 +59,18 @@ class _Script:
         if finished.is_interrupted:
             raise KeyboardInterrupt
         if finished.early_end:
-            raise InputError(f"In {side}, {finished.early_end}. diff needs two scripts that run to their end.")
+            raise InputError(
+                f"In {side}, {finished.early_end}. diff needs two scripts that run to their end."
+            )
         if isinstance(finished.outcome, InputError):
             raise InputError(f"In {side}, {name}: {finished.outcome.args[0]}")
         recording: Recording = finished.outcome or Recording()
         recording.missed += finished.missed
         if not recording.calls:
             raise InputError(
-                f"In {side}, {name} called no model, or left through os._exit. diff needs a call of a"
-                " torch.nn.Module, as in model(x). For plain functions, use bf16cli.diff(a, b, x).",
+                f"In {side}, {name} called no model, or left through os._exit. diff needs a call"
+                " of a torch.nn.Module, as in model(x). For plain functions, use"
+                " bf16cli.diff(a, b, x).",
                 *finished.missed,
             )
         return recording

@@ -27,6 +27,7 @@ ROW_BY_CHANCE: float = 2
 MIN_EQUAL_ROWS: float = 0.9
 # Values are judged apart from those that lie this many empty binades above them, as a mask's do.
 # A judgement: a nearer value raises the scale by less than the margin of `TIGHT_SHARE`.
+# A row with twice that gap below a large value gets no fingerprint.
 CLIFF: int = 4
 # They are also judged apart from those that are this many times their median. A judgement: the
 # largest of a billion normal values is 9 times the median.

@@ -1,7 +1,7 @@
 """Finds what keeps two sides from passing although all their paired outputs agree."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def _lone_outputs(recording: Recording, pairing: Pairing) -> list[str]:
 
 
 def differences(sides: Sides[Recording], pairing: Pairing) -> Iterator[Finding]:
-    lone = Sides(_lone_outputs(sides.a, pairing), _lone_outputs(sides.b, pairing))
+    lone = Sides[Sequence[str]](_lone_outputs(sides.a, pairing), _lone_outputs(sides.b, pairing))
     if lone.a or lone.b:
         yield findings.lone_outputs(lone)
     overwritten = {
@@ -56,7 +56,8 @@ def _lone_calls(recording: Recording, shares: dict[int, float]) -> list[int]:
     """A call is compared through a later one that reads its results."""
     covered = set(shares)
     outputs = [o.node for n in shares for o in recording.calls[n].outputs if o.node is not None]
-    covered |= {recording.nodes[n].call for n in ancestors(recording.nodes, outputs)}
+    sources = (recording.nodes[number] for number in ancestors(recording.nodes, outputs))
+    covered |= {node.call for node in sources if node.is_data and node.parents}
     return [n for n, call in enumerate(recording.calls) if call.outputs and n not in covered]
 
 

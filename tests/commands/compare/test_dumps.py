@@ -64,3 +64,10 @@ def test_the_plot_has_the_layers_in_order(tmp_path):
     (axes,) = layer_figure(report).axes
     assert axes.collections[0].get_offsets()[:, 1].tolist() == [r.rel_l2 for r in report.tensors]
     assert (tmp_path / "layers.png").stat().st_size
+
+
+def test_a_tensor_that_is_missing_is_named_before_the_growth_of_the_error():
+    got, trusted = dump(ml_dtypes.bfloat16, names=NAMES[:-1]), dump(ml_dtypes.bfloat16)
+    report = bf16cli.compare(got, dump(np.float32), baseline=trusted)
+    assert (report.passed, report.only_in_reference) == (False, ["head"])
+    assert "head" in str(report).splitlines()[2]

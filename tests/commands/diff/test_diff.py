@@ -176,7 +176,11 @@ def test_a_number_that_python_reads_is_the_f32_one():
         (lambda y: y.flatten(0, 1), "rounding"),
         (lambda y: y.transpose(0, 1), "rounding"),
         (lambda y: F.pad(y, (0, 14)), "rounding"),
-        (lambda y: {"logits": y, "mean": y.mean()}, "rounding"),
+        (lambda y: {"logits": y, "mean": y.mean()}, "differs"),
+        (lambda y: {"logits": y, "past_key_values": y.mean()}, "rounding"),
+        (lambda y: F.pad(y, (0, 14), value=-torch.inf), "rounding"),
+        (lambda y: F.pad(y, (0, 14), value=100), "differs"),
+        (lambda y: torch.cat([y, y], -1), "differs"),
     ],
 )
 def test_outputs_must_have_their_rows_in_the_same_order(change, verdict):
@@ -216,9 +220,151 @@ def test_a_cast_to_fp8_is_a_step_of_its_own():
     assert (place.module, place.op) == ("3", "cast")
 
 
-def test_equal_nans_agree_but_show_little():
-    report = bf16cli.diff(net(torch.log), net(torch.log), X)
-    assert (report.verdict, ids_of(report)) == ("rounding", ["weak-test"])
+@pytest.mark.parametrize("model", [net(torch.log), lambda x: (x + 1, iter(x))])
+def test_outputs_that_are_all_nan_or_cannot_be_read_are_no_pass(model):
+    with pytest.raises(InputError):
+        bf16cli.diff(model, model, X)
+
+
+@pytest.mark.parametrize("banned", [1, 29])
+@pytest.mark.parametrize("value", [-1e3, -1e4, 1e7, -1e9])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_no_outlier_sets_the_scale_for_the_rest(is_added, value, banned):
+    def model(middle):
+        mask = torch.arange(32) < banned
+        ban = Step(lambda y: y + mask * value if is_added else y.masked_fill(mask, value))
+        return nn.Sequential(*net(middle), ban)
+
+    assert bf16cli.diff(model(F.silu), model(lambda x: x * x.sigmoid()), X).verdict == "rounding"
+    report = bf16cli.diff(model(F.silu), model(lambda x: F.silu(x) * 1.001), X)
+    assert (report.verdict, report.first_differing.b.module) == ("differs", "3")
+    lossy = model(lambda x: F.silu((x + 64) - 64))
+    assert bf16cli.diff(model(F.silu), lossy, X).verdict == "less-precise"
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (lambda x: (x * 30).softmax(-1), lambda x: (x * 30).float().log_softmax(-1).exp().to(x)),
+        (
+            lambda x: F.gelu(x * 8),
+            lambda x: (4 * x.float() * (1 + (x.float() * 32**0.5).erf())).to(x),
+        ),
+        (
+            lambda x: F.pad(x * 3, (0, 8)),
+            lambda x: torch.cat([x * 3, (x / 7 * 7 - x)[:, :8] / 9], 1),
+        ),
+    ],
+)
+def test_values_near_zero_are_not_magnified_into_a_difference(a, b, seed):
+    assert bf16cli.diff(a, b, drawn(f"x{seed}", 8, 32).bfloat16()).verdict != "differs"
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        *((name, "differs") for name in ("mask", "loss_mask", "global_attention_mask")),
+        ("encoder_attention_mask", "differs"),
+        *((name, "rounding") for name in ("attention_mask", "padding_mask")),
+    ],
+)
+def test_only_a_mask_of_padding_excuses_rows(name, verdict):
+    mask, x = torch.tensor([[1, 1, 1, 0], [1, 1, 1, 1]]), X.view(2, 4, 32)
+    given = {name: 1 - mask if name == "padding_mask" else mask}
+    report = bf16cli.diff(
+        lambda x, **_: x.tanh(), lambda x, **_: x.tanh() * mask[..., None], x, given
+    )
+    assert (report.verdict, "mask" in ids_of(report)) == (verdict, verdict == "differs")
+
+
+@pytest.mark.parametrize("rest", [{"loss": None}, {}, {"losses": X[0]}])
+def test_an_output_that_b_lacks_differs(rest):
+    report = bf16cli.diff(lambda x: {"y": -x, "loss": x.sum()}, lambda x: {"y": -x, **rest}, X)
+    assert (report.verdict, ids_of(report)) == ("differs", ["layout"])
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdict"),
+    [(1.006, "rounding"), (1.0, "differs"), (torch.tensor(1.0).bfloat16(), "differs")],
+)
+def test_a_constant_is_excused_only_as_the_rounding_of_the_other(factor, verdict):
+    b = net(lambda x: x * torch.tensor(1.008, dtype=x.dtype))
+    assert bf16cli.diff(net(lambda x: x * factor), b, X).verdict == verdict
+
+
+def test_a_loss_in_one_row_of_many_is_seen():
+    x, offset = drawn("x", 1024, 32).bfloat16(), torch.zeros(1024, 1).bfloat16()
+    offset[7] = 16
+    model = net()
+    report = bf16cli.diff(model, lambda x: model(x) + offset - offset, x)
+    assert (report.verdict, report.error.b < 3 * report.error.a) == ("less-precise", True)
+
+
+def test_an_input_that_only_b_overwrites_differs():
+    report = bf16cli.diff(nn.ReLU(), nn.ReLU(inplace=True), X.clone())
+    assert (report.verdict, ids_of(report)) == ("differs", ["input-modified"])
+
+
+def test_a_forgotten_mask_is_not_excused_by_the_sequences_without_padding():
+    class Pooled(nn.Module):
+        def __init__(self, has_mask):
+            super().__init__()
+            self.mix, self.last, self.has_mask = Step(torch.sin), Step(torch.tanh), has_mask
+
+        def forward(self, x, attention_mask):
+            seen = attention_mask[:, None].bool() if self.has_mask else None
+            y = self.last(self.mix(F.scaled_dot_product_attention(x, x, x, seen)))
+            return y * attention_mask[..., None] + self.has_mask * (
+                1 - attention_mask[..., None]
+            ), y[:, 0].cos()
+
+    mask = (torch.arange(10) < torch.tensor([10, 6, 10])[:, None]).long()
+    report = bf16cli.diff(Pooled(True), Pooled(False), (drawn("x", 3, 10, 32).bfloat16() / 2, mask))
+    assert (report.verdict, report.first_differing.b.module) == ("differs", "")
+
+
+def test_halves_in_the_wrong_order_are_placed_before_their_activation():
+    a, b = (
+        net(lambda x, f=f: F.silu(torch.cat([g(x[:, :16]) for g in f], 1)))
+        for f in ((torch.sin, torch.cos), (torch.cos, torch.sin))
+    )
+    place = bf16cli.diff(a, b, X).first_differing.b
+    assert (place.module, place.op) == ("3", "cat")
+
+
+class Experts(nn.Module):
+    """With an `order`, the experts are stacked and each gets every token."""
+
+    def __init__(self, order=None, act=F.silu):
+        super().__init__()
+        self.gate, self.act, self.order = loaded(nn.Linear(32, 4), "gate"), Step(act), order
+        ups, downs = ([drawn(f"{name}{n}", 32, 32) / 6 for n in range(4)] for name in "ud")
+        self.ups = nn.Parameter(torch.stack(ups)) if order else nn.ParameterList(ups)
+        self.downs = nn.Parameter(torch.stack(downs)[order]) if order else nn.ParameterList(downs)
+
+    def forward(self, x):
+        scores = self.gate(x).softmax(-1)
+        shares, chosen = scores.topk(2)
+        if self.order:
+            spread = torch.zeros_like(scores).scatter(1, chosen, shares)
+            return (self.act(x @ self.ups) @ self.downs * spread.T[..., None]).sum(0)
+        total = torch.zeros_like(x)
+        for n in range(4):
+            rows, ranks = torch.where(chosen == n)
+            active = self.act(x[rows] @ self.ups[n])
+            result = active @ self.downs[n]
+            total.index_add_(0, rows, result * shares[rows, ranks, None])
+        return total
+
+
+def test_a_bug_in_stacked_experts_is_not_blamed_on_the_router():
+    a, x = Experts().bfloat16(), drawn("x", 24, 32).bfloat16()
+    assert bf16cli.diff(a, Experts([0, 1, 2, 3]).bfloat16(), x).verdict == "rounding"
+    report = bf16cli.diff(a, Experts([0, 1, 2, 3], F.gelu).bfloat16(), x)
+    assert (report.first_differing.b.module, report.weight) == ("act", None)
+    weight = bf16cli.diff(a, Experts([0, 1, 3, 2]).bfloat16(), x).weight
+    assert (weight.a, weight.b) == ("downs.2", "downs")
 
 
 def test_a_layer_that_is_switched_off_is_named():
@@ -388,6 +534,20 @@ def test_a_buffer_that_one_side_has_rounded_is_no_bug():
 def test_a_buffer_that_both_sides_have_rounded_excuses_nothing():
     a = nn.Sequential(Step(lambda x: x * 1.001), Scaled(3)).bfloat16()
     assert bf16cli.diff(a, Scaled(3).bfloat16(), X).verdict == "differs"
+
+
+def test_the_plot_marks_the_calls(tmp_path):
+    pytest.importorskip("matplotlib")
+    from corpus.ports.running import diff_of
+
+    from bf16cli.commands.diff.plot import gap_figure
+
+    def script():
+        list(map(net(), [X, X * 2, X * 3]))
+
+    report = diff_of(script, script, plot=tmp_path / "gap.png")
+    (top,) = gap_figure(report).axes[0].child_axes
+    assert top.get_xticks().tolist() == [-0.5, 3.5, 7.5]
 
 
 def test_dropout_is_pointed_out():

@@ -103,8 +103,7 @@ def test_a_stale_result_is_found():
         ([IDS.flip(0)], True),
         ([IDS, IDS], True),
         ([F.pad(IDS, (0, 5))], False),
-        ([IDS[:1, :7]], False),
-        ([IDS.flip(1), IDS], False),
+        ([IDS[:1]], False),
     ],
 )
 def test_rows_pair_by_their_tokens_and_the_rest_is_declared(inputs, is_whole):
@@ -121,8 +120,8 @@ class Encoder(nn.Module):
         super().__init__()
         self.words, self.garbage = loaded(nn.Embedding(50, 32), "words"), garbage
 
-    def forward(self, ids, mask=None, sequences=None):
-        x = self.words(ids) * 4
+    def forward(self, ids, attention_mask=None, sequences=None):
+        x, mask = self.words(ids) * 4, attention_mask
         allowed = None if mask is None else mask[:, None].bool()
         if sequences is not None:
             allowed = torch.tensor(sequences)[:, None] == torch.tensor(sequences)
@@ -201,6 +200,31 @@ def test_inputs_that_differ_are_an_error(inputs):
         diff_of(reference(*given), port(*inputs))
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [([IDS, IDS.flip(1)], [IDS]), ([IDS], [IDS.flip(1), IDS]), ([IDS], [IDS[:, :7]])],
+)
+def test_input_that_only_one_side_has_is_no_pass(a, b):
+    with pytest.raises(InputError, match="inputs differ"):
+        diff_of(reference(*a), port(*b))
+    assert diff_of(reference(*a), port(*b, variant="other-gelu")).verdict == "differs"
+
+
+@pytest.mark.parametrize(
+    ("then", "verdict", "finding"),
+    [
+        (lambda y: y.softmax(1).sum().item(), "differs", "after-the-model"),
+        (lambda y: y.float().softmax(2), "rounding", "not-examined"),
+        (lambda y: y.abs().max(), "rounding", "not-examined"),
+        (lambda y: y.argmax(-1), "rounding", "not-examined"),
+    ],
+)
+def test_code_after_the_last_call_is_compared_or_declared(then, verdict, finding):
+    report = diff_of(lambda: reference()()[0].softmax(2), lambda: then(port()()[0]))
+    assert (report.verdict, [each.id for each in report.findings]) == (verdict, [finding])
+    assert report.findings[0].count == (1 if verdict == "differs" else 2)
+
+
 def test_a_second_input_that_differs_is_an_error_too():
     model, x = loaded(nn.Bilinear(32, 4, 8), "b").bfloat16(), drawn("x", 6, 32).bfloat16()
     with pytest.raises(InputError, match="inputs differ"):
@@ -218,7 +242,7 @@ def test_a_backward_pass_is_declared_as_not_compared():
         Decoder().bfloat16()(IDS).sum().backward()
 
     report = diff_of(script, script)
-    assert (report.verdict, left_out(report)) == ("rounding", 2)
+    assert (report.verdict, left_out(report)) == ("rounding", 4)
 
 
 def test_a_script_gets_the_results_that_it_would_alone():

@@ -52,7 +52,7 @@ def verdict_on_unused_rows(changed):
 
 def has_a_last_agreeing(width):
     a, b = (nn.Sequential(Step(torch.tanh), Step(last)) for last in (torch.sin, torch.cos))
-    return bf16cli.diff(a, b, X[:, :width].clone()).last_agreeing.b is not None
+    return bf16cli.diff(a, b, X[0, :width].clone()).last_agreeing.b is not None
 
 
 class Fading(nn.Module):
@@ -81,6 +81,13 @@ def is_in_the_plot(change):
     return bool(run_diff(record, Reporter(), has_plot=True).along)
 
 
+def verdict_beside(outliers, change=1.5e-5):
+    """Other values lie between 1 and 2, and are off by `change`."""
+    large = torch.tensor(outliers).expand(16, -1)
+    sides = (lambda x, f=f: torch.cat([x.float() * f, large], 1) for f in (1, 1 + change))
+    return bf16cli.diff(*sides, X.abs().clamp(max=0.9) + 1).verdict
+
+
 def fits_in(megabytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "free_bytes", lambda device: megabytes * 1e6)
@@ -97,6 +104,15 @@ def factor_case(name, offset, changes, moved):
 
 
 CASES = [
+    on_either_side(
+        "CLIFF", lambda size: verdict_beside([size]), {31.0: "rounding", 32.0: "differs"}, (3, 5)
+    ),
+    on_either_side(
+        "OUTLIER",
+        lambda top: verdict_beside([16.0, 256.0, top], 5e-4),
+        {2000.0: "rounding", 2100.0: "differs"},
+        (512, 2048),
+    ),
     on_either_side(
         "FEW_ROWS", partial(verdict_on_noise, 64), {7: "rounding", 8: "less-precise"}, (7, 9)
     ),

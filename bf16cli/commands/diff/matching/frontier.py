@@ -124,16 +124,19 @@ class Frontier:
             twins = filter(None, map(self.twins.agreeing.get, chain))
             return any(other.maker(twin.node) in theirs for twin in twins)
 
-        def is_harmless(root: int) -> bool:
+        def only_spreads(number: int) -> bool:
+            if self.nodes[number].location.op != "scatter":
+                return False
+            values = [n for n in self._inputs(number) if self.maker(n) in self.twins.agreeing]
+            return bool(values) and not any(map(is_shared, values))
+
+        def is_partial_sum(root: int) -> bool:
             terms = self._inputs(root)
-            if self.nodes[root].location.op == "scatter":
-                values = [term for term in terms if self.maker(term) in self.twins.agreeing]
-                return bool(values) and not any(map(is_shared, values))
             is_sum = self.nodes[root].location.op == "add" and len(terms) > 1
             return is_sum and not all(map(is_shared, terms))
 
-        start = next((root for root in self._roots if not is_harmless(root)), 0)
-        later = [number for number in self.suspects if number >= start]
+        start = next((root for root in self._roots if not is_partial_sum(root)), 0)
+        later = [number for number in self.suspects if number >= start and not only_spreads(number)]
         # Where all the values agree, the fault is in their order, and shows at the output.
         self.first = next(
             filter(self._is_compared, later), next(iter([*later, *self._outputs]), None)

@@ -83,6 +83,7 @@ class Matcher:
         parting = parting_of(sides)
         finders: list[Callable[[Parting, Sides[Frontier]], None]] = [
             partial(weights.find_misused_weight, finders=self.weights),
+            partial(weights.find_shuffled_stack, finders=self.weights),
             partial(weights.find_lone_weight, finders=self.weights),
         ]
         # The others rest on which tensors are equal, and after a gap that is not known.
@@ -192,5 +193,9 @@ class Matcher:
             if twin and twins.has_a_counterpart(number):
                 node = self.sides.b.nodes[number]
                 has_begun = first is not None and number >= first
-                along.append(GapAlong(node.location.module, twin.gap, twin.tolerance, has_begun, node.call + 1))
+                along.append(
+                    GapAlong(
+                        node.location.module, twin.gap, twin.tolerance, has_begun, node.call + 1
+                    )
+                )
         return along

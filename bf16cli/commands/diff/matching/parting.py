@@ -20,9 +20,9 @@ class Parting:
 def parting_of(sides: Sides[Frontier]) -> Parting:
     a, b = sides.a, sides.b
     last_a = a.last
-    if b.last is not None and (twin := b.twins.agreeing.get(b.last)):
-        # What agrees must come before what differs.
-        if a.first is None or a.maker(twin.node) <= a.first or a.last is None:
-            last_a = a.maker(twin.node)
+    twin = None if b.last is None else b.twins.agreeing.get(b.last)
+    # What agrees must not come after what differs.
+    if twin and (a.first is None or a.maker(twin.node) <= a.first):
+        last_a = a.maker(twin.node)
     last, first = Sides(a.place(last_a), b.place(b.last)), Sides(a.place(a.first), b.place(b.first))
     return Parting(last, first, b.first)

@@ -63,6 +63,14 @@ class WeightFinder:
         has_same_rows = ours.shape == theirs.shape and np.array_equal(ours.rows, theirs.rows)
         return has_same_rows and not np.array_equal(ours.columns, theirs.columns)
 
+    def members(self, name: str) -> list[str]:
+        """The other side's weights of which this one is a stack, as of experts. Else none."""
+        stack, names = self.ours[name], {each.total: each.name for each in self.theirs.values()}
+        if len(stack.shape) != 3 or len(stack.rows) % stack.shape[0]:
+            return []
+        totals = stack.rows.reshape(stack.shape[0], -1).sum(1).tolist()
+        return [names[total] for total in totals] if set(totals) <= names.keys() else []
+
     def has_equal(self, name: str, others: Iterable[str]) -> bool:
         return any(self.theirs[other].total == self.ours[name].total for other in others)
 

@@ -39,11 +39,12 @@ def fingerprints_of(values: np.ndarray, axis: int) -> Fingerprints | None:
     least, most = ordered[:, 0], ordered[:, -1]
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     is_telling = (least > -HUGE) & (most < HUGE) & (least < most) & (norms > 0) & (norms < np.inf)
-    if (is_large := np.maximum(-least, most) > thresholds.OUTLIER).any():
+    cliff = 4.0**thresholds.CLIFF
+    if (is_large := np.maximum(-least, most) > cliff).any():
         # A finite mask would make any two rows look alike.
         sizes = np.sort(np.abs(rows[is_large]))
-        is_cliff = (sizes[:, 1:] / thresholds.OUTLIER > sizes[:, :-1]) & (sizes[:, :-1] > 0)
-        is_telling[is_large] &= ~(is_cliff & (sizes[:, 1:] > thresholds.OUTLIER)).any(1)
+        is_cliff = (sizes[:, 1:] / cliff > sizes[:, :-1]) & (sizes[:, :-1] > 0)
+        is_telling[is_large] &= ~(is_cliff & (sizes[:, 1:] > cliff)).any(1)
     if not is_telling.all():
         rows, ordered, norms = rows[is_telling], ordered[is_telling], norms[is_telling]
     if not len(rows):

@@ -103,7 +103,11 @@ class Graph:
             node.noise = distance(array_of(tensor), values)
         if node.size < thresholds.FEW_VALUES:
             node.noise = max([node.noise, *(self.nodes[parent].noise for parent in node.parents)])
-        if values.ndim > 1 and 1 < values.shape[-1] < thresholds.MIN_WIDTH and not node.has_channels:
+        if (
+            values.ndim > 1
+            and 1 < values.shape[-1] < thresholds.MIN_WIDTH
+            and not node.has_channels
+        ):
             # Such as a router's weights for its top 2. They are found as a whole.
             values = values.ravel()
         axes = [-1, 1] if node.has_channels else [-1] if values.ndim else []

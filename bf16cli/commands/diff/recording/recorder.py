@@ -57,7 +57,9 @@ def _by_kind(tensors: Sequence[Tensor]) -> dict[Any, list[Tensor]]:
 
 def _fused_module(model: Module) -> str | None:
     kinds = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer
-    fused = (n for n, each in model.named_modules() if isinstance(each, kinds) and not each.training)
+    fused = (
+        n for n, each in model.named_modules() if isinstance(each, kinds) and not each.training
+    )
     return None if any(map(is_compiled, model.modules())) else next(fused, None)
 
 
@@ -147,7 +149,9 @@ class Recorder:
         self.recording.unshadowed.pop(len(self.recording.calls) - 1, None)
         self.recording.calls[-1].outputs, self._left = [], []
 
-    def _run(self, call: ExaminedCall, method: Any, named: dict[str, Tensor], reporter: Reporter) -> None:
+    def _run(
+        self, call: ExaminedCall, method: Any, named: dict[str, Tensor], reporter: Reporter
+    ) -> None:
         recording, graph = self.recording, self.graph
         formats = [call.autocast, *(tensor.dtype for tensor in call.snapshot.inputs)]
         if own := recording.storage.dtype or next(filter(None, map(NARROW.get, formats)), None):

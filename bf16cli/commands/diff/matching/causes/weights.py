@@ -65,3 +65,26 @@ def find_lone_weight(
         if any(weight and weight.is_parameter for weight in weights) or all(weights):
             parting.weight = Sides(lone_a, lone_b)
             parting.findings = [findings.lone_weight(parting.weight)]
+
+
+def find_shuffled_stack(
+    parting: Parting, sides: Sides[Frontier], finders: Sides[WeightFinder]
+) -> None:
+    """One of B's stacks has the experts in A's order, and the one where they part has not."""
+    a, b = sides.a, sides.b
+    places = {name: place for place, name in enumerate(finders.a.ours)}
+    stacks = {name: found for name in finders.b.ours if (found := finders.b.members(name))}
+    wanted = {name: sorted(found, key=places.__getitem__) for name, found in stacks.items()}
+    right = {len(found) for name, found in stacks.items() if found == wanted[name]}
+    used_a = set(_weights_of(a, finders.a, a.nearby()[:1]))
+    for number in b.nearby():
+        for name in b.nodes[number].weights:
+            found = stacks.get(name, [])
+            if used_a & set(found) and len(found) in right and found != wanted[name]:
+                has, lacks = next(p for p in zip(found, wanted[name], strict=True) if p[0] != p[1])
+                parting.weight = Sides(lacks, name)
+                parting.findings = [
+                    findings.misplaced_weight(f"{name}[{found.index(has)}]", has, lacks)
+                ]
+                parting.first = Sides(parting.first.a, b.place(number))
+                return
