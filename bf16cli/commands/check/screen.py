@@ -206,7 +206,7 @@ def _guessed_format(judgement: Judgement) -> str:
         return " The output is judged as bf16."
     if judgement.format_of_figures:
         return f" Each {judgement.stored_as} output that has only bf16 values is judged as bf16."
-    return f" The output's {judgement.stored_as} values are all bf16 values, so are judged as bf16."
+    return f" The {judgement.stored_as} values are all bf16 values, so are judged as bf16."
 
 
 def _cause(judgement: Judgement) -> str | None:
