@@ -153,6 +153,10 @@ class Snapshot:
     def modules(self) -> list[torch.nn.Module]:
         return [item for item in self._seen.values() if isinstance(item, torch.nn.Module)]
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [item for item in self._seen.values() if isinstance(item, np.ndarray)]
+
     def note_unrestorable(self, what: str) -> None:
         if what not in self.unrestorable:
             self.unrestorable.append(what)

@@ -81,9 +81,30 @@ def masks(counts: Mapping[str, int]) -> list[Finding]:
     return [Finding(Id.MASK, total, message)] if total else []
 
 
-def padding(count: int) -> list[Finding]:
-    message = f"The error leaves out {counted(count, 'position')} that the call masks as padding."
-    return [Finding(Id.MASK, count, message)] if count else []
+class LeftOut(NamedTuple):
+    """The rows of an output that are padding, what marks them, and the marks that are in doubt."""
+
+    rows: int = 0
+    sources: Sequence[str] = ()
+    in_doubt: Sequence[str] = ()
+
+    def plus(self, other: "LeftOut") -> "LeftOut":
+        sources, in_doubt = {*self.sources, *other.sources}, {*self.in_doubt, *other.in_doubt}
+        return LeftOut(self.rows + other.rows, sorted(sources), sorted(in_doubt))
+
+
+def padding(left_out: LeftOut) -> list[Finding]:
+    rows, sources, in_doubt = left_out
+    sentences = [
+        f"The error leaves out {counted(rows, 'position')} of padding, as marked by"
+        f" {listed(sources)}."
+    ] * bool(rows)
+    if in_doubt:
+        sentences.append(
+            f"It is not sure which rows of the output {listed(in_doubt)} marks as padding, so"
+            " those count in the error. To leave them out, trace a call without padding."
+        )
+    return [Finding(Id.MASK, rows or len(in_doubt), " ".join(sentences))] if sentences else []
 
 
 def gaps(sites: Iterable[Site]) -> list[Finding]:

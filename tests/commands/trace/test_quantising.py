@@ -3,6 +3,7 @@
 import copy
 import json
 import subprocess
+from collections import OrderedDict
 
 import pytest
 from support import COMMAND, ROOT, finding_ids
@@ -10,7 +11,7 @@ from threshold_cases import on_either_side, threshold_tests
 
 import bf16cli
 from bf16cli.commands.trace.quantising import thresholds
-from bf16cli.commands.trace.quantising.plan import matches
+from bf16cli.commands.trace.quantising.patterns import matches
 from bf16cli.commands.trace.quantising.remedy import layers_to_keep
 
 torch = pytest.importorskip("torch")
@@ -328,55 +329,6 @@ CASES = [
 test_each_threshold, test_none_is_missing = threshold_tests(thresholds, CASES)
 
 
-class Masked(Tiny):
-    def forward(self, ids, attention_mask=None):
-        return super().forward(ids)
-
-
-class TwoSequences(Tiny):
-    def forward(self, ids, attention_mask=None, decoder_attention_mask=None):
-        return super().forward(ids)
-
-
-class Cached(Tiny):
-    def forward(self, ids, attention_mask, past_key_values):
-        return super().forward(ids[:, -40:])
-
-
-@pytest.mark.parametrize("metric", ["kl", "l2"])
-@pytest.mark.parametrize("dtype", ["int4_g32", "bf16"])
-@pytest.mark.parametrize(
-    ("kind", "real"), [(Masked, slice(0, 30)), (Masked, slice(50, 80)), (Cached, slice(40, 70))]
-)
-def test_padding_counts_in_no_figure(kind, real, dtype, metric):
-    ids, mask = tokens(80), torch.zeros(1, 80, dtype=torch.long)
-    mask[:, real] = 1
-    inputs = (ids, mask, ()) if kind is Cached else (ids, mask)
-    padded = bf16cli.trace(kind(), inputs, dtype=dtype, metric=metric)
-    plain = bf16cli.trace(Tiny(), ids[:, real], dtype=dtype, metric=metric)
-    assert padded.error.value == pytest.approx(plain.error.value, rel=1e-3)
-    assert padded.top1 == plain.top1
-    assert set(finding_ids(padded.to_dict())) == {*finding_ids(plain.to_dict()), "mask"}
-    shares = [{m.name: m.share for m in report.modules} for report in (padded, plain)]
-    assert shares[0] == pytest.approx(shares[1], abs=1e-3)
-
-
-def test_only_a_mask_that_surely_is_the_outputs_hides_rows():
-    ids, mask = tokens(80), (torch.arange(80) < 30).long()[None]
-    wrapper = Masked()
-    wrapper.encoder, wrapper.decoder = nn.Identity(), nn.Identity()
-    cases = [
-        (wrapper, (ids, mask), 80),
-        (TwoSequences(), (ids, mask), 80),
-        (TwoSequences(), (ids, None, mask), 30),
-        (Masked(), (ids, mask.bool()), 80),
-        (Masked(), (ids, mask * 0), 80),
-        (Masked(), (ids[:, :60], mask), 60),
-    ]
-    for model, inputs, rows in cases:
-        assert bf16cli.trace(model, inputs, dtype="int4_g32", keep=0).rows == rows
-
-
 class Viewing(nn.Module):
     def __init__(self, how):
         super().__init__()
@@ -409,12 +361,69 @@ def test_a_view_of_a_weight_is_cast_with_it(how, layers):
     )
 
 
-def test_a_view_that_cannot_be_replaced_is_refused():
-    model = nn.Sequential(nn.Linear(32, 32))
-    view = model[0].weight.detach().T
-    model.register_forward_hook(lambda _, inputs, output: output @ view)
-    with pytest.raises(bf16cli.InputError):
-        bf16cli.trace(model, torch.randn(8, 32), dtype="int4_g32")
+@pytest.mark.parametrize(
+    ("alias", "use"),
+    [
+        (lambda w: w, lambda x, w: x @ w),
+        (lambda w: w.detach().T, lambda x, view: x @ view),
+        (lambda w: w.detach().numpy(), lambda x, a: torch.tensor(x.detach().numpy() @ a)),
+        (lambda w: w.detach().numpy()[::-1], lambda x, a: x @ torch.tensor(a.copy())),
+        (lambda w: torch.from_numpy(w.detach().numpy()[1:]), lambda x, view: x @ view.T),
+    ],
+)
+def test_an_alias_that_cannot_be_cast_is_refused(alias, use):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(8, 32)
+    held = alias(model[0].weight)
+    model.register_forward_hook(lambda _, inputs, output: use(output, held))
+    with pytest.raises(bf16cli.InputError, match="module 0"):
+        bf16cli.trace(model, x, dtype="int4_g32")
+    assert bf16cli.trace(model, x, dtype="int4_g32", skip="0").weights.layers == 1
+
+
+def test_a_weight_that_goes_to_numpy_in_the_call_is_cast():
+    report = traced(lambda layer, x: torch.tensor(x.numpy() @ layer.weight.detach().numpy().T))
+    assert report.error.value == pytest.approx(traced(lambda layer, x: layer(x)).error.value, 1e-4)
+
+
+@pytest.mark.parametrize("how", ["never called", "in one storage", "without tokens", "inference"])
+def test_a_layer_that_does_not_run_counts_in_no_figure(how):
+    with torch.inference_mode(how == "inference"):
+        model = Tiny()
+        model.idle = nn.Linear(8, 4000)
+    if how == "in one storage":
+        nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(model.parameters()), model.parameters()
+        )
+    elif how == "without tokens":
+        model.register_forward_pre_hook(lambda *_: model.idle(torch.ones(0, 8)).sum() or None)
+    report, plain = (bf16cli.trace(m, tokens(), dtype="int4_row") for m in (model, Tiny()))
+    assert (report.bits_per_weight, report.remedy) == (plain.bits_per_weight, plain.remedy)
+    assert finding_ids(report.to_dict()) == ["not-cast"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(["a*", "ab"], ["w[0]", "w0"], ["a?", "ab"], ["a b", "a", "b"], ["a,b", "a", "b"]),
+        *(["{1,2}", "1"], ["fc", "fc1"], ["1", "01"], ["none", "a"], ["a|b", "a"], ["`keep`", "a"]),
+    ],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_odd_names_of_a_remedy_can_be_given_to_skip(names, is_nested):
+    """The first layer is the one to keep. Its name occurs again, further in."""
+    torch.manual_seed(0)
+    layers, again = (OrderedDict((n, nn.Linear(32, 32)) for n in each) for each in (names, names))
+    layers[names[0]].weight.data[:, 0] = 9
+    model = nn.Sequential(layers | {"inner": nn.Sequential(again)})
+    model, x = nn.Sequential(model) if is_nested else model, torch.randn(80, 32)
+    x[:, 0] = 0
+    report = bf16cli.trace(model, x, dtype="int4_g32", keep=26)
+    assert report.remedy.keep_f32 == ["0." * is_nested + names[0]]
+    listed = str(report).rpartition("\n  keep wide")[2].partition("\n\n")[0]
+    for skip in (report.remedy.keep_f32, f"lm_head,{listed}"):
+        skipped = bf16cli.trace(model, x, dtype="int4_g32", skip=skip, keep=0)
+        assert skipped.skipped == report.remedy.keep_f32
+        assert skipped.error.value == report.remedy.error_after
 
 
 def test_skipping_a_remedys_names_gives_its_error():

@@ -58,7 +58,7 @@ def compare_runs(
         *findings.unreadable_outputs(narrow.unreadable),
         *findings.unrestorable_state(traced.snapshot.unrestorable),
         *findings.masks(masked),
-        *findings.padding(0 if target.padding is None else int(target.padding.sum())),
+        *findings.padding(traced.padding.left_out(target.name, target.reference)),
         *findings.varying_outputs(varying),
     ]
     not_finite = None

@@ -1,9 +1,10 @@
 """The errors of a quantised run against the model as it is, and their sum over several calls."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bf16cli.commands.trace import thresholds
+from bf16cli.commands.trace.findings import LeftOut
 from bf16cli.commands.trace.measurement.outputs import (
     MeasuredOutput,
     has_new_not_finite,
@@ -31,11 +32,6 @@ def main_output(reference: NamedOutputs) -> str:
     return name
 
 
-def row_count(reference: NamedOutputs, name: str, padding: Padding) -> int:
-    hidden = padding.of(name, values := reference.floats[name])
-    return math.prod(values.shape[:-1]) - (0 if hidden is None else int(hidden.sum()))
-
-
 @fast_dataclass
 class RunErrors:
     target: MeasuredOutput
@@ -43,6 +39,7 @@ class RunErrors:
     outputs: list[NamedError]
     flips: int | None
     has_new_not_finite: bool
+    padding: LeftOut
 
     @property
     def value(self) -> float:
@@ -72,7 +69,8 @@ def errors_of(
     flips = None
     if wanted.dim() and wanted.shape[-1] > 1:
         flips = int(target.counted(values.argmax(-1) != wanted.argmax(-1)).sum())
-    return RunErrors(target, errors + mismatches(got.discrete, reference.discrete), flips, has_nan)
+    errors += mismatches(got.discrete, reference.discrete)
+    return RunErrors(target, errors, flips, has_nan, padding.left_out(name, wanted))
 
 
 @dataclass
@@ -85,10 +83,12 @@ class Pool:
     flips: int | None = None
     # Of each row's KL, or of its squared error.
     total: float = 0.0
+    padding: LeftOut = field(default_factory=LeftOut)
 
     def add(self, errors: RunErrors, rows: int) -> None:
         self.calls, self.rows = self.calls + 1, self.rows + rows
         self.total += rows * (errors.value if self.metric == "kl" else errors.value * errors.value)
+        self.padding = self.padding.plus(errors.padding)
         if errors.flips is not None:
             self.flips = (self.flips or 0) + errors.flips
 

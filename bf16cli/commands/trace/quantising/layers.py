@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from bf16cli.commands.trace.options import DEFAULT_SKIP
-from bf16cli.commands.trace.quantising.plan import matches
+from bf16cli.commands.trace.quantising.patterns import matches, patterns_in
 from bf16cli.commands.trace.quantising.record import Weights
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
@@ -92,24 +93,47 @@ class Selection:
         return replace(self, layers=layers, weights=weights)
 
 
+def _named_by(skip: Sequence[str], model: nn.Module) -> Iterator[str]:
+    """Raises if a pattern of the user's names no module."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name for name, module in modules.items() if _output_axis(module) is not None}
+    for pattern in chain.from_iterable([t] if t in layers else patterns_in(t) for t in skip):
+        # A layer's name is taken as it is, whatever characters it has.
+        if pattern in layers:
+            yield pattern
+        elif found := [name for name in modules if matches(name, pattern, layers)]:
+            yield from found
+        elif pattern != DEFAULT_SKIP:
+            raise InputError(
+                f"`skip` has {quoted(pattern)}, which names no module of {type(model).__name__}."
+                " Give whole parts of a name, with * for any text, as in down_proj, layers.0 or"
+                " *_proj."
+            )
+
+
 def select_layers(model: nn.Module, skip: Sequence[str]) -> Selection:
     """A weight stays wide if any of the modules that share it is skipped."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    castable = {name for name, module in modules.items() if _output_axis(module) is not None}
-    spared = {name for name in modules if any(matches(name, each, castable) for each in skip)}
+    spared = _named_by(skip, model)
     wide = {id(weight) for name in spared for weight in modules[name].parameters(recurse=False)}
     layers, skipped, owners = list[Layer](), list[str](), dict[int, Layer]()
     for name, module in modules.items():
-        axis, weights = _output_axis(module), list(_own_weights(module))
-        if axis is None or not weights:
+        axis, own = _output_axis(module), list(_own_weights(module))
+        if axis is None or not own:
             continue
-        if id(weights[0]) in wide:
+        if id(own[0]) in wide:
             skipped.append(name)
-        elif layer := owners.get(id(weights[0])):
+        elif layer := owners.get(id(own[0])):
             layer.modules[name] = module
         else:
-            layers.append(Layer({name: module}, weights, axis, _has_experts(module)))
-            owners |= dict.fromkeys(map(id, weights), layers[-1])
+            layers.append(Layer({name: module}, own, axis, _has_experts(module)))
+            owners |= dict.fromkeys(map(id, own), layers[-1])
+    if not layers:
+        rest = ", apart from what `skip` leaves wide" if skipped else ""
+        raise InputError(
+            f"There is nothing to cast: {type(model).__name__} has no linear or convolution layer"
+            f" with weights in f32, bf16 or f16{rest}."
+        )
     embeddings = (m for m in modules.values() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     known = {*wide, *owners, *(id(weight) for each in embeddings for weight in each.parameters())}
     uncast = {
@@ -120,25 +144,6 @@ def select_layers(model: nn.Module, skip: Sequence[str]) -> Selection:
     types = Counter[str]()
     for layer in layers:
         types[_WIDE[layer.weights[0].dtype]] += layer.count
-    total, usual = (
-        sum(w.numel() for w in model.parameters()),
-        max(types, key=types.__getitem__, default=""),
-    )
-    return Selection(layers, skipped, uncast, Weights(total, types.total(), len(layers), usual))
-
-
-def refuse_if_unmet(model: nn.Module, selection: Selection, skip: Sequence[str]) -> None:
-    """Raises if a pattern of the user's names no module, or if there is nothing to cast."""
-    names, kind = [name for name, _ in model.named_modules(remove_duplicate=False)], type(model)
-    for pattern in skip:
-        if pattern != DEFAULT_SKIP and not any(matches(name, pattern) for name in names):
-            raise InputError(
-                f"`skip` has {quoted(pattern)}, which names no module of {kind.__name__}. Give"
-                " whole parts of a name, with * for any text, as in down_proj, layers.0 or *_proj."
-            )
-    if not selection.layers:
-        rest = ", apart from what `skip` leaves wide" if selection.skipped else ""
-        raise InputError(
-            f"There is nothing to cast: {kind.__name__} has no linear or convolution layer with"
-            f" weights in f32, bf16 or f16{rest}."
-        )
+    total = sum(weight.numel() for weight in model.parameters())
+    weights = Weights(total, types.total(), len(layers), max(types, key=types.__getitem__))
+    return Selection(layers, skipped, uncast, weights)

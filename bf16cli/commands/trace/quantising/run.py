@@ -19,19 +19,17 @@ from bf16cli.commands.trace.quantising.errors import (
     RunErrors,
     errors_of,
     main_output,
-    row_count,
 )
 from bf16cli.commands.trace.quantising.layers import (
     Layer,
     Selection,
-    refuse_if_unmet,
     select_layers,
 )
 from bf16cli.commands.trace.quantising.plan import Plan
 from bf16cli.commands.trace.quantising.record import KeptWide, QuantisedRecord
 from bf16cli.commands.trace.quantising.remedy import layers_to_keep
 from bf16cli.commands.trace.quantising.runs import CountingRun, QuantisedCall
-from bf16cli.commands.trace.quantising.views import memory_of, views_of
+from bf16cli.commands.trace.quantising.views import UncastAlias, WeightMemory
 from bf16cli.commands.trace.record import (
     CallError,
     ModuleShare,
@@ -67,7 +65,9 @@ class _Examined:
 
     @property
     def rows(self) -> int:
-        return row_count(self.reference, self.output, self.call.padding)
+        """Without the padding."""
+        values = self.reference.floats[self.output]
+        return math.prod(values.shape[:-1]) - self.call.padding.left_out(self.output, values).rows
 
     def errors(self, got: NamedOutputs) -> RunErrors:
         return errors_of(got, self.reference, self.output, self.plan.metric, self.call.padding)
@@ -75,6 +75,8 @@ class _Examined:
     def measure(self, layers: list[Layer], casts: Casts) -> RunErrors:
         try:
             got = self.call.run_cast(layers, casts)
+        except UncastAlias:
+            raise
         except Exception as error:
             raise model_failure(self.call.model, "once it is quantised", error) from error
         return self.errors(got)
@@ -154,7 +156,11 @@ class _Format:
         remedy = None
         if record.remedy and remedied.rows == cast.rows and remedied.error < cast.error:
             remedy = replace(record.remedy, error_after=remedied.error, top1_flips=remedied.flips)
-        found = [*record.findings, *findings.few_rows(cast.metric, cast.rows, explanation.rows)]
+        found = [
+            *record.findings,
+            *trace_findings.padding(cast.padding),
+            *findings.few_rows(cast.metric, cast.rows, explanation.rows),
+        ]
         if first := self.not_finite:
             found.insert(0, findings.not_finite(first.call, first.is_fault))
         return replace(
@@ -180,7 +186,7 @@ def _explanation(
     found: list[Finding],
 ) -> _Explanation:
     selection, plan = examined.selection.only(examined.used), examined.plan
-    metric, hidden = errors.target.metric, errors.target.padding
+    metric = errors.target.metric
     layers, count = {layer.name: layer for layer in selection.layers}, selection.weights.cast
     sizes = {name: layer.count for name, layer in layers.items()}
     shares = {name: share for name, share in shares.items() if name in layers}
@@ -213,7 +219,6 @@ def _explanation(
             *found,
             *findings.uncast_weights(selection),
             *findings.unused_layers(unused),
-            *trace_findings.padding(0 if hidden is None else int(hidden.sum())),
         ],
         modules=[ModuleShare(n, shares[n]) for n in sorted(shares, key=lambda n: -shares[n])],
         call=ScriptCall(examined.number, examined.number),
@@ -250,24 +255,11 @@ def _refuse_if_too_large(call: QuantisedCall, layers: list[Layer], result_bytes:
 
 def _views(call: QuantisedCall, selection: Selection) -> list[tuple[Tensor, list[Layer]]]:
     """Raises if there is one that no run can replace. A skipped weight stays as it is."""
-    if outside := views_of(selection.layers, call.snapshot.others):
-        raise InputError(
-            f"A global or a closure holds a view of the weight of {outside[0][1][0].name}, which"
-            " would stay wide. Make the view a buffer of the model, or take it in forward."
-        )
     skipped = map(call.model.get_submodule, selection.skipped)
     wide = {id(weight) for module in skipped for weight in module.parameters(recurse=False)}
-    return views_of(selection.layers, (t for t in call.tensors if id(t) not in wide))
-
-
-def _used_layers(call: QuantisedCall, layers: list[Layer], counted: CountingRun) -> list[Layer]:
-    def is_used(tensor: Tensor) -> bool:
-        return memory_of(call.narrow[id(tensor)]) in counted.used_memory
-
-    shown = {layer for view, layers in call.views if is_used(view) for layer in layers}
-    if used := [x for x in layers if x in shown or any(map(is_used, x.weights))]:
-        return used
-    raise InputError(f"This call of {call.name} uses none of the weights that would be cast.")
+    memory = WeightMemory(selection.layers)
+    memory.refuse_arrays(call.snapshot.arrays)
+    return memory.views(tensor for tensor in call.tensors if id(tensor) not in wide)
 
 
 class ModelStudy:
@@ -284,13 +276,15 @@ class ModelStudy:
     def examine(self, number: int, call: QuantisedCall, reporter: Reporter) -> None:
         """Raises an error if the call cannot be measured."""
         plan, selection = self._plan, select_layers(call.model, self._plan.skip)
-        refuse_if_unmet(call.model, selection, plan.skip)
         call.activations, call.views = plan.activations, _views(call, selection)
         with shadowing_switches(call.device.type):
             reporter.progress("running the model", 0, None)
-            reference = call.run(counted := CountingRun())
+            reference = call.run(counted := CountingRun(call.memory_of(selection.layers)))
             output, layers = main_output(reference), selection.layers
-            used = _used_layers(call, layers, counted)
+            if not (used := [layer for layer in layers if layer in counted.used]):
+                raise InputError(
+                    f"This call of {call.name} uses none of the weights that would be cast."
+                )
             examined = _Examined(
                 number, call, selection, reference, output, counted.ops, plan, used
             )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,12 @@ from torch.overrides import TorchFunctionMode
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.quantising.casts import Casts, cast_input
 from bf16cli.commands.trace.quantising.layers import Layer, channel_axis
-from bf16cli.commands.trace.quantising.views import memory_of, view_after
+from bf16cli.commands.trace.quantising.views import (
+    UncastAlias,
+    WeightMemory,
+    storage_of,
+    view_after,
+)
 from bf16cli.dispatch.op_call import traits
 from bf16cli.dispatch.private import unintercepted
 from bf16cli.dispatch.runs import NarrowRun
@@ -29,17 +35,46 @@ InputChange = Callable[[str, Tensor, int], Tensor]
 Judge = Callable[[NamedOutputs], tuple[str, Tensor | None]]
 
 
-class CountingRun(NarrowRun):
-    """The run as it is. It adds up the ops' results, which a backward pass may have to keep."""
+class _ReadingRun(NarrowRun):
+    """Calls `on_read` for each weight that an op reads."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: WeightMemory) -> None:
         super().__init__(follows_modules=False)
-        self.ops = self.result_bytes = 0
-        # The address of each storage that an op was given.
-        self.used_memory: set[int] = set()
+        self._memory = memory
+
+    def on_read(self, weight: Tensor, layer: Layer) -> None:
+        raise NotImplementedError
+
+    def _note_reads(self, arguments: Any) -> None:
+        tensors = list(tensors_in(arguments))
+        # An expert that gets no tokens may still be called.
+        if all(tensor.numel() for tensor in tensors):
+            for weight, layer in chain.from_iterable(map(self._memory.under, tensors)):
+                self.on_read(weight, layer)
+
+    def view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # This is all that shows of a weight that goes to NumPy.
+        if traits(op).name == "detach":
+            self._note_reads(args)
+        return super().view(op, args, kwargs)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.used_memory.update(memory_of(t) for t in tensors_in((args, kwargs)) if is_plain(t))
+        self._note_reads((args, kwargs))
+        return super().compute(op, args, kwargs)
+
+
+class CountingRun(_ReadingRun):
+    """The run as it is. It adds up the ops' results, which a backward pass may have to keep."""
+
+    def __init__(self, memory: WeightMemory) -> None:
+        super().__init__(memory)
+        self.ops = self.result_bytes = 0
+        self.used: set[Layer] = set()
+
+    def on_read(self, weight: Tensor, layer: Layer) -> None:
+        self.used.add(layer)
+
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         returned = super().compute(op, args, kwargs)
         if traits(op).name != "unsafe_view":
             self.ops += 1
@@ -47,10 +82,19 @@ class CountingRun(NarrowRun):
         return returned
 
 
-class _RunWithInputs(NarrowRun):
-    def __init__(self, layers: Sequence[Layer], change: InputChange | None) -> None:
-        super().__init__(follows_modules=False)
-        self._layers, self._change = layers, change
+class _CastRun(_ReadingRun):
+    """Casts the layers' inputs with `change`, and sees to it that their wide weights go unread."""
+
+    def __init__(
+        self, layers: Sequence[Layer], change: InputChange | None, meant: set[int]
+    ) -> None:
+        """`meant` has the storages that may be read: a weight that stays wide may share one."""
+        super().__init__(WeightMemory(layers))
+        self._layers, self._change, self._meant = layers, change, meant
+
+    def on_read(self, weight: Tensor, layer: Layer) -> None:
+        if storage_of(weight) not in self._meant:
+            raise UncastAlias(layer, "a global, a closure or a tensor made from an array")
 
     def start(self, function: Any) -> None:
         for layer in self._layers if self._change else ():
@@ -159,6 +203,14 @@ class QuantisedCall(TracedCall):
         call = partial(super()._invoke, args, kwargs)
         return self._around(call) if self._around else call()
 
+    def memory_of(self, layers: Sequence[Layer]) -> WeightMemory:
+        """Where a run finds their weights. It has copies of inference tensors."""
+        weights = ((weight, layer) for layer in layers for weight in layer.weights)
+        views = ((view, layer) for view, shown in self.views for layer in shown)
+        pairs = ((self.narrow[id(tensor)], tensor, x) for tensor, x in (*weights, *views))
+        copies = ((v, x) for v, tensor, x in pairs if storage_of(v) != storage_of(tensor))
+        return WeightMemory(layers, copies)
+
     def _run_with(self, layers: Sequence[Layer], casts: Casts, change: InputChange) -> NamedOutputs:
         values = {id(weight): cast for _, weight, cast in _weights_and_casts(layers, casts)}
         for view, shown in self.views:
@@ -166,7 +218,8 @@ class QuantisedCall(TracedCall):
         own = {key: self.narrow[key] for key in values}
         self.narrow.update(values)
         try:
-            return self.run(_RunWithInputs(layers, change if self.activations else None))
+            meant = {storage_of(value) for value in self.narrow.values() if is_plain(value)}
+            return self.run(_CastRun(layers, change if self.activations else None, meant))
         finally:
             self.narrow.update(own)
 

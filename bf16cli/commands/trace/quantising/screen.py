@@ -1,14 +1,12 @@
 """The screen of `trace` in scaled formats: what each costs, and which layers do the harm."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from textwrap import wrap
 
 from rich.text import Text
 
+from bf16cli.commands.trace.quantising.patterns import as_patterns
 from bf16cli.commands.trace.quantising.record import QuantisedRecord
 from bf16cli.commands.trace.record import MISMATCH
 from bf16cli.commands.trace.screen import error_text, module_label
@@ -21,7 +19,6 @@ from bf16cli.text import counted, joined, listed, percent
 Records = Sequence[QuantisedRecord]
 # So many kinds of layer are named.
 _KINDS = 4
-_NUMBERED = re.compile(r"((?:.*?\.)??)(0|[1-9][0-9]*)((?:\..*)?)")
 
 
 def _figure(record: QuantisedRecord, value: float) -> str:
@@ -60,24 +57,6 @@ def _show_costs(screen: Screen, records: Records) -> None:
     screen.table(("format", "bits", *(("KL", "top-1 flips") if is_kl else ("rel L2", ""))), rows)
 
 
-def _as_patterns(names: Sequence[str], width: int) -> Iterator[str]:
-    """Layers that differ only in their first number are named once, as `skip` takes them."""
-    numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for name in names:
-        if found := _NUMBERED.fullmatch(name):
-            numbers[found[1], found[3]].append(int(found[2]))
-        else:
-            yield name
-    for (before, after), each in numbers.items():
-        in_turn = groupby(enumerate(sorted(each)), lambda pair: pair[1] - pair[0])
-        runs = ([number for _, number in run] for _, run in in_turn)
-        words = (f"{r[0]}..{r[-1]}" if len(r) > 2 else " ".join(map(str, r)) for r in runs)
-        room = max(width - len(before + after) - len("{},"), 10)
-        for line in wrap(" ".join(words), room):
-            inside = line.replace(" ", ",")
-            yield before + (inside if inside.isdigit() else f"{{{inside}}}") + after
-
-
 def _by_kind(record: QuantisedRecord) -> str:
     """The shares of the layers that have one name in every block, if there are such."""
     shares: dict[str, float] = defaultdict(float)
@@ -111,7 +90,7 @@ def _show_layers(screen: Screen, record: QuantisedRecord, top: int) -> None:
     kinds, remedy = _by_kind(record), record.remedy
     keep = _why_none_is_kept(record)
     if remedy:
-        keep = ", ".join(_as_patterns(remedy.keep_f32, screen.width - len("  keep wide  ")))
+        keep = ", ".join(as_patterns(remedy.keep_f32, screen.width - len("  keep wide  ")))
     screen.facts(
         [("by kind", kinds) if kinds else None, ("keep wide", keep) if record.keep else None]
     )
@@ -152,7 +131,7 @@ def _notes(records: Records) -> Iterator[str]:
             f"The rounding of {weights.dtype} adds to them: to judge 8 bits, load the model in f32."
         )
     if first.skipped:
-        yield f"Skipped: {listed(list(_as_patterns(first.skipped, 60)), 3)}."
+        yield f"Skipped: {listed(list(as_patterns(first.skipped, 60)), 3)}."
     wide = [record.dtype for record in records if _has_wide_scales(record.dtype)]
     yield "Bits are those of the cast layers, with scales" + (
         f", which are f32 in {joined(wide)}." if wide else "."
