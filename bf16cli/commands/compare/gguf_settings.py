@@ -9,7 +9,7 @@ import numpy as np
 
 from bf16cli.commands.compare import thresholds
 from bf16cli.commands.compare.comparison import Comparison
-from bf16cli.commands.compare.quantised.architecture import config_of
+from bf16cli.commands.compare.model_config import config_of
 from bf16cli.files.extras import library
 from bf16cli.files.gguf_names import ARCHITECTURES, ROTARY_TABLE
 from bf16cli.formats.arrays import Array
@@ -100,7 +100,6 @@ def _of_rotation(config: Mapping[str, Any], head_size: int) -> Settings:
 
 def _of_config(config: Mapping[str, Any]) -> Settings:
     """A setting that the config does not give is None, or is left out."""
-    config = text if isinstance(text := config.get("text_config"), dict) else config
     settings = {key: config.get(theirs) for key, theirs in _COPIED.items()}
     kind = str(config.get("model_type"))
     known = library("gguf", "The comparison", "a GGUF file").MODEL_ARCH_NAMES.values()
@@ -152,7 +151,7 @@ def differing_settings(comparison: Comparison) -> list[str]:
     gguf, other = (other, gguf) if gguf.gguf_settings is None else (gguf, other)
     if gguf.gguf_settings is None or not other.is_checkpoint:
         return []
-    config = {} if other.gguf_settings is not None else config_of(other, "")
+    config = {} if other.gguf_settings is not None else config_of(other)
     theirs = _of_config(config) if other.gguf_settings is None else _of_file(other)
     if other.gguf_settings is None and not config:
         comparison.session.reporter.note(

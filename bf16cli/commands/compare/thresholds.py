@@ -9,7 +9,7 @@ tests/commands/compare/test_thresholds.py holds each to a case whose answer chan
 
 import math
 
-# The explained error (quantised/format_cost.py)
+# The explained error (quantised/plain_cast.py, format_cost.py)
 
 # It is at least this many epsilons of the weights, even where a plain cast was lucky. That is the
 # rms error of rounding values whose sizes are spread evenly on a logarithmic scale.

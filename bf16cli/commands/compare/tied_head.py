@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.commands.compare.comparison import Comparison
-from bf16cli.commands.compare.quantised.architecture import config_of
+from bf16cli.commands.compare.model_config import config_of
 from bf16cli.files.quantisation_signs import EMBEDDING
 from bf16cli.tensors.tensor import Source, Tensor
 
@@ -20,10 +20,8 @@ def _named(source: Source, pattern: re.Pattern[str]) -> list[Tensor]:
 
 def _is_tied(source: Source) -> bool | None:
     """None if no config tells."""
-    config = config_of(source, "")
-    configs = (c for c in (config, config.get("text_config")) if isinstance(c, dict))
-    stated = (each.get("tie_word_embeddings") for each in configs)
-    return next((value for value in stated if isinstance(value, bool)), None)
+    stated = config_of(source).get("tie_word_embeddings")
+    return stated if isinstance(stated, bool) else None
 
 
 def _is_copy(head: Tensor, embedding: Tensor) -> bool:
@@ -78,7 +76,7 @@ def wrongly_tied(comparison: Comparison) -> list[str]:
     mine, theirs = _is_tied(got), _is_tied(reference)
     if mine is False and theirs is not False and not _named(got, _HEAD):
         # An encoder has no head, and a shard that is given alone may have none.
-        classes = str(config_of(got, "").get("architectures"))
+        classes = str(config_of(got).get("architectures"))
         if theirs or (got.parts and re.search("CausalLM|LMHead|ConditionalGeneration", classes)):
             return ["The config has tie_word_embeddings false, but no head is stored."]
     if mine and theirs is False and _named(_without_copied_heads(reference), _HEAD):

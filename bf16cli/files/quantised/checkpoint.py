@@ -1,6 +1,6 @@
 """Finds each quantised weight of a checkpoint, and applies its scales or says why it cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from bf16cli.files.quantisation_signs import (
     is_named_as_a_model,
     is_narrow,
 )
-from bf16cli.files.quantised.arrangement import recent_results, tiled_shape
+from bf16cli.files.quantised.arrangement import recent_results
+from bf16cli.files.quantised.assumptions import assumptions
 from bf16cli.files.quantised.bitsandbytes import fitted_4_bits
 from bf16cli.files.quantised.config import Config, config_for
 from bf16cli.files.quantised.contradictions import contradictions
@@ -25,7 +26,7 @@ from bf16cli.files.quantised.neighbours import Neighbours, activation_scales, mo
 from bf16cli.files.quantised.weights import ONE_SHARD, Misfit, Weight
 from bf16cli.files.request import ReadRequest
 from bf16cli.tensors.tensor import UNSCALED, Source, Tensor, unscaled
-from bf16cli.text import counted, joined, listed, typed
+from bf16cli.text import counted, joined, typed
 
 _KNOWN_BY_NAME = {
     "absmax": "bitsandbytes",
@@ -44,8 +45,6 @@ _READABLE = "Dequantise it with its own library"
 _COMMON_NAMES = ("scale", "scales", "biases")
 # ModelOpt puts its config under this key of the metadata when it exports a single file.
 _CONFIG_KEY = "quantization_config"
-# The schemes whose names and types are the same in a plain layout and in a tiled one.
-_SOMETIMES_TILED = {layout.scheme for layout in LAYOUTS if layout.is_tiled}
 
 
 def _unknown_scheme(scheme: str) -> str:
@@ -75,10 +74,6 @@ def _unexplained(tensor: Tensor, config: Config, neighbour: str, *others: str) -
     return unscaled(tensor, why)
 
 
-def _may_be_tiled(layout: Layout) -> bool:
-    return layout.scheme in _SOMETIMES_TILED and not layout.stored and not layout.is_tiled
-
-
 class _Checkpoint:
     """Sorts the stored tensors into weights, their scales, and those that need no scale."""
 
@@ -105,10 +100,14 @@ class _Checkpoint:
         self.rest = [tensor for tensor in rest if tensor.name not in self.of_activations]
         unused = {t.name: t for t in others if t.name not in self.of_activations}
         self.neighbours = Neighbours({**unused, **dict.fromkeys(config.elsewhere)})
+        self._refuse_what_is_unexplained(unused.values())
+
+    def _refuse_what_is_unexplained(self, unused: Iterable[Tensor]) -> None:
+        """A tensor that no layout has used may still change what its neighbour's values mean."""
         for tensor in self.rest:
             self._refuse_if_in_doubt(tensor)
         refused = {module_of(name) for name, weight in self.weights.items() if weight.refusal}
-        for tensor in unused.values():
+        for tensor in unused:
             if module_of(tensor.name) not in refused:
                 self._refuse_unused_scale(tensor)
                 self._refuse_stray_part(tensor)
@@ -118,9 +117,12 @@ class _Checkpoint:
             return self.is_scaled_fp8
         return layout.needs is None or layout.needs == self.config.method_of(module)
 
+    def _marker_of(self, stored: Tensor) -> Marker | None:
+        return marker_for(stored.name, self.markers) if self.markers else None
+
     def _layouts_of(self, stored: Tensor) -> Iterator[tuple[str, Layout]]:
         """Each layout that its name, type and marker fit, with the stem of its weight's names."""
-        marker = marker_for(stored.name, self.markers) if self.markers else None
+        marker = self._marker_of(stored)
         for layout in LAYOUTS:
             is_meant = marker.format in layout.marked_as if marker else not layout.is_tiled
             is_of_type = stored.element.name in layout.stored_types
@@ -137,7 +139,7 @@ class _Checkpoint:
                 "is nvfp4 in a single-file export of ModelOpt, which does not record whether its"
                 " scales are tiled. Export it again without the options for ComfyUI."
             )
-        if self.markers and _may_be_tiled(layout):
+        if self.markers and layout.may_be_tiled:
             return (
                 f"is {layout.scheme} in a file for ComfyUI, but no marker names its layer, so the"
                 " order of its scales is unknown."
@@ -146,7 +148,7 @@ class _Checkpoint:
 
     def _try_layouts(self, stored: Tensor) -> None:
         """The first layout that fits wins. If none does, the first complaint is the refusal."""
-        marker = marker_for(stored.name, self.markers) if self.markers else None
+        marker = self._marker_of(stored)
         if marker and marker.unknown_scheme:
             self.weights[stored.name] = unscaled(stored, _unknown_scheme(marker.unknown_scheme))
             return
@@ -244,7 +246,7 @@ class _Checkpoint:
     def _missing_scales(self, tensor: Tensor) -> list[str]:
         """The names that its scale may have. Nothing, if there is no sign that it had one."""
         fitting = list(self._layouts_of(tensor))
-        if marker_for(tensor.name, self.markers):
+        if self._marker_of(tensor):
             return [f"{tensor.name}_scale"]
         is_named_as_packed = any(layout.stored != layout.plain for _, layout in fitting)
         has_sign = self.config.place or self.layouts_seen or is_named_as_packed
@@ -254,29 +256,6 @@ class _Checkpoint:
         likely = [(n, layout) for n, layout in fitting if layout in self.layouts_seen] or fitting
         likely = [(n, layout) for n, layout in likely if layout.stored != layout.plain] or likely
         return list(dict.fromkeys(name + layout.scale for name, layout in likely))
-
-    def assumptions(self) -> Iterator[str]:
-        """What the tensors cannot confirm of the way in which they were read."""
-        grids = (
-            w.dequantiser.scale.shape for w in self.readable.values() if _may_be_tiled(w.layout)
-        )
-        if not self.config.place and any(len(g) == 2 and g == tiled_shape(g) for g in grids):
-            yield (
-                "no config or marker gives the order of the scales, so they are read row by row, as"
-                " ModelOpt and compressed-tensors store them. A file for ComfyUI needs its markers."
-            )
-        blocked = [name for name, w in self.readable.items() if w.scheme == "fp8_block"]
-        ragged = [name for name in blocked if self.readable[name].has_partial_blocks()]
-        if ragged and not self.config.blocks:
-            yield (
-                "no config gives the size of the blocks, so they are taken as 128x128, with smaller"
-                f" ones at the edges of {listed(ragged, 3)}. Other sizes would fit the scales too."
-            )
-        if padded := [name for name, weight in self.readable.items() if weight.may_be_padded()]:
-            yield (
-                f"the zeros in the last rows or columns of {listed(padded, 3)} may be padding."
-                " The file does not give the shape without them; only an original can."
-            )
 
 
 def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Source:
@@ -296,8 +275,10 @@ def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Sour
         note = f"applied the scales of {counted(len(weights), f'{schemes} weight')}"
         if unused := len(checkpoint.of_activations):
             note += f", and left out {counted(unused, 'scale')} of activations"
-        for message in [f"{note}."] * wants_all + [*checkpoint.assumptions()]:
-            request.note(message)
+        if wants_all:
+            request.note(f"{note}.")
+        for assumption in assumptions(config, checkpoint.readable):
+            request.note(assumption)
     # A file for ComfyUI describes itself, whatever config lies beside it.
     is_judged = wants_all and not checkpoint.markers and not checkpoint.is_scaled_fp8
     faults = contradictions(config, checkpoint.readable, checkpoint.tensors) if is_judged else ()

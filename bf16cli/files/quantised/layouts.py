@@ -85,6 +85,12 @@ class Layout:
     transposes_conv1d: bool = False
 
     @property
+    def may_be_tiled(self) -> bool:
+        """Whether it is plain, and a tiled layout has the same names and types."""
+        has_twin = any(other.is_tiled and other.scheme == self.scheme for other in LAYOUTS)
+        return has_twin and not self.stored and not self.is_tiled
+
+    @property
     def parts(self) -> list[str]:
         """The endings of all that may be stored beside the weight."""
         endings = [self.scale, self.tensor_scale]

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import PurePosixPath
 from typing import Any
 
+from bf16cli.commands.compare.model_config import config_of
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.files.quantisation_signs import OTHER_MODALITY
 from bf16cli.tensors.tensor import Source
@@ -37,8 +37,6 @@ class Architecture:
     @classmethod
     def of(cls, config: Mapping[str, Any], block: str) -> "Architecture":
         """`block` is the name that the tensors of one of the model's blocks begin with."""
-        if isinstance(text := config.get("text_config"), dict):
-            config = text
         if OTHER_MODALITY.search(block):
             return cls()
         kind = str(config.get("model_type")).removesuffix("_text")
@@ -54,11 +52,6 @@ class Architecture:
             heads=heads if isinstance(heads, int) and heads > 0 else None,
             activation=next((str(config[k]) for k in _ACTIVATION_KEYS if config.get(k)), None),
         )
-
-
-def config_of(source: Source, subfolder: str) -> Mapping[str, Any]:
-    parts = {entry.parent: part for entry, part in source.parts.items()}
-    return parts.get(PurePosixPath(subfolder), source).config()
 
 
 def architectures_of(got: Source, original: Source) -> Callable[[str], Architecture]:

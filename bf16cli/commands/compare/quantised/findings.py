@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from bf16cli.commands.compare.quantised.moves import Assumed, Assumption
 from bf16cli.commands.compare.quantised.parts import BadPart, PartKind
-from bf16cli.commands.compare.quantised.smoothing import Assumed, Assumption
 from bf16cli.commands.compare.quantised.weight import WeightResult
 from bf16cli.commands.compare.record import TensorVerdict
 from bf16cli.formats.printing import rough

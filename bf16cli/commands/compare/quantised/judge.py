@@ -12,13 +12,14 @@ from bf16cli.commands.compare.comparison import Comparison
 from bf16cli.commands.compare.pairing import Pair
 from bf16cli.commands.compare.quantised import findings
 from bf16cli.commands.compare.quantised.architecture import architectures_of
+from bf16cli.commands.compare.quantised.moves import Assumption, Smoothed
 from bf16cli.commands.compare.quantised.pairing import (
     adds_a_bias,
     adds_an_unread_tensor,
     pair_with_original,
     unpaired_not_finite,
 )
-from bf16cli.commands.compare.quantised.smoothing import Assumption, Smoothed, smoothed_tensors
+from bf16cli.commands.compare.quantised.smoothing import smoothed_tensors
 from bf16cli.commands.compare.quantised.weight import (
     Measurement,
     WeightPair,

@@ -32,6 +32,11 @@ class Layer:
         return self.module.removesuffix(self.role).removesuffix("self.")
 
     @property
+    def is_embedding(self) -> bool:
+        """GPT-NeoX calls its head `embed_out`."""
+        return "embed" in self.role and self.role != "embed_out"
+
+    @property
     def inputs(self) -> int:
         return self.got.shape[-1]
 

@@ -56,11 +56,11 @@ class WeightPair:
         return cls(got, original, cost, uncertainty, order, order.arranged(got))
 
     def tasks(self) -> list[Span]:
-        return self.cost.tasks(TASK) if self.cost else spans(0, self.got.count, TASK)
+        return self.cost.plain.tasks(TASK) if self.cost else spans(0, self.got.count, TASK)
 
     def stats(self, task: Span, fmt: Format, report_options: ReportOptions) -> _WeightStats:
         stats = _WeightStats(*report_options.empty_stats(fmt))
-        for piece in self.cost.pieces(task) if self.cost else spans(*task):
+        for piece in self.cost.plain.pieces(task) if self.cost else spans(*task):
             got, wanted = self.got.values(*piece), self.original.values(*piece)
             stats.add(got, wanted, piece[0], fmt)
             if self.cost and self.arranged:
@@ -108,7 +108,7 @@ def measure(
 
     cuts = {number: pair.tasks() for number, pair in enumerate(pairs)}
     read = [pair.got for pair in pairs]
-    read += [(pair.cost and pair.cost.plain_cast) or pair.original for pair in pairs]
+    read += [(pair.cost and pair.cost.plain.result) or pair.original for pair in pairs]
     for number, parts in workers.reading(read).by_tensor("comparing", work, cuts):
         pair, stats = pairs[number], reduce(_WeightStats.merge, parts)
         figures = FigureStats(stats.errors, stats.tolerance, stats.profile, Largest(0), fmt)

@@ -33,7 +33,7 @@ class NothingFinite(InputError):
         self.in_f32_too = in_f32_too
 
 
-def _is_logits(name: str) -> bool:
+def is_logits(name: str) -> bool:
     return name.rpartition(".")[2] == "logits"
 
 
@@ -132,7 +132,7 @@ def _measured_output(
 ) -> MeasuredOutput:
     """The metric is KL for logits. If KL is asked for and no output has that name, all get it."""
     values = reference[name]
-    wants_kl = _is_logits(name) or (metric == "kl" and not any(map(_is_logits, reference)))
+    wants_kl = is_logits(name) or (metric == "kl" and not any(map(is_logits, reference)))
     has_classes = values.dim() > 0 and values.shape[-1] > 1
     metric = "kl" if wants_kl and has_classes and metric != "l2" else "l2"
     return MeasuredOutput(name, metric, values, padding=padding and padding.of(name, values))
@@ -186,7 +186,7 @@ def measure_outputs(
     eligible = [
         n for n in names if got[n].numel() >= thresholds.FEW_VALUES or math.isinf(errors[n])
     ] or names
-    name = next(filter(_is_logits, names), eligible[0])
+    name = next(filter(is_logits, names), eligible[0])
     worst = max(eligible, key=sizes.__getitem__)
     if metric == "kl" and targets[name].metric != "kl":
         raise InputError(f'`metric="kl"` needs logits of two classes or more, and {name} has one.')

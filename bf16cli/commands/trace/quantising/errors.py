@@ -8,6 +8,7 @@ from bf16cli.commands.trace.findings import LeftOut
 from bf16cli.commands.trace.measurement.outputs import (
     MeasuredOutput,
     has_new_not_finite,
+    is_logits,
     measure_outputs,
     mismatches,
 )
@@ -24,9 +25,8 @@ def main_output(reference: NamedOutputs) -> str:
     if not floats:
         # This raises, and says what to trace instead.
         measure_outputs(floats, floats, None)
-    logits = (name for name in floats if name.rpartition(".")[2] == "logits")
     large = (name for name in floats if floats[name].numel() >= thresholds.FEW_VALUES)
-    name = next(logits, None) or next(large, None) or next(iter(floats))
+    name = next(filter(is_logits, floats), None) or next(large, None) or next(iter(floats))
     if not floats[name].isfinite().any():
         raise InputError(f"The model's {name} is all NaN or inf before anything is quantised.")
     return name
