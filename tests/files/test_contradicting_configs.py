@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from integer_layers import as_awq, as_gptq, original, recorded, saved
-from support import finding_ids, normal
+from support import ALL_DTYPES, finding_ids, normal
 
 import bf16cli
 
@@ -109,6 +109,28 @@ def test_a_group_must_find_its_layers_and_their_scales(bf16, change, stored, fai
     arrays |= {f"{FIRST}.{leaf}": np.ones(1, np.float32) for leaf in stored}
     more = {f"{EMBEDDING}.weight": WEIGHT}
     assert contradicts(arrays | more, config, weights | more) == fails
+
+
+@pytest.mark.parametrize(
+    ("scale", "settings"),
+    [
+        ("weight_scale_inv", {"quant_method": "fp8", "activation_scheme": "static"}),
+        (
+            "weight_scale",
+            {
+                "quant_method": "modelopt",
+                "quant_algo": "FP8",
+                "config_groups": {"g": {"targets": ["Linear"], "input_activations": STATIC}},
+            },
+        ),
+    ],
+)
+def test_static_activations_of_fp8_need_their_scale(bf16, scale, settings):
+    stored, one = WEIGHT.astype(ALL_DTYPES["e4m3"]), np.ones((1, 1), np.float32)
+    arrays, config = {"l.weight": stored, f"l.{scale}": one}, {"quantization_config": settings}
+    weights = {"l.weight": stored.astype(np.float32)}
+    assert contradicts(arrays, config, weights)
+    assert not contradicts(arrays | {"l.input_scale": one}, config, weights)
 
 
 @pytest.mark.parametrize("case", ["bnb_nf4", "bnb_int8"])

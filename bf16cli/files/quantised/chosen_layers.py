@@ -159,6 +159,13 @@ def chosen_layers(entries: Entries) -> ChosenLayers:
         case "bitsandbytes":
             width = next((n for n in (4, 8) if entries.get(f"load_in_{n}bit")), None)
             return _with_skip_list(entries, "llm_int8_skip_modules", Scheme(width))
+        case "modelopt":
+            groups = groups_by_target(entries).values()
+            inputs = (mapping(group.get("input_activations")) for group in groups)
+            is_static = {settings.get("dynamic") is False for settings in inputs} == {True}
+            # Its other algorithms may have no such scale.
+            has_scale = is_static and entries.get("quant_algo") in ("FP8", "NVFP4")
+            return ChosenLayers(of_classes=[(_ANY, Scheme(scales=(("input_scale",),) * has_scale))])
         case "fp8" | "fbgemm_fp8" | "mxfp4":
             # The first name is vLLM's, the second that of transformers, and the third Mistral's.
             scale = ("input_scale", "activation_scale", "qscale_act")

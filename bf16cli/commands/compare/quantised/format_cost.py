@@ -103,9 +103,8 @@ class FormatCost:
 
     def _explained(self, sums: Array, least: Array | float = 0.0) -> Array:
         """The squared error that the format explains, even where a plain cast was lucky."""
-        rounding = (
-            thresholds.ROUNDING_COST * self.plain.fmt.element.epsilon if self.plain.fmt else 0
-        )
+        fmt = self.plain.fmt
+        rounding = thresholds.ROUNDING_COST * fmt.element.epsilon if fmt else 0
         usual = sums[GRID_ERROR] if self.plain.has_integers else rounding**2 * sums[SIGNAL]
         explained: Array = np.maximum(np.maximum(sums[PLAIN_ERROR], usual), least)
         return explained
@@ -151,9 +150,8 @@ class FormatCost:
 
     def _least_row_error(self, sums: Array) -> float:
         """The squared error that any row may have, however small it is beside the median row."""
-        has_outer_scale = self.stored_as.scale_error or (
-            self.plain.fmt and self.plain.fmt.has_tensor_scale
-        )
+        fmt = self.plain.fmt
+        has_outer_scale = self.stored_as.scale_error or (fmt and fmt.has_tensor_scale)
         shares_scale = self.stored_as.block[0] > 1 or has_outer_scale
         share = (
             thresholds.MIN_SHARE_WITH_SHARED_SCALE
@@ -228,10 +226,8 @@ class FormatCost:
         explained, is_uneven = self._explained(stats.whole), self._are_most_near(stats.columns)
         whole = Parts(PartKind.TENSOR, stats.whole, explained, is_uneven=is_uneven)
         damage = {quantiser: self._damage(stats, whole, quantiser) for quantiser in Quantiser}
-        is_near = (
-            whole.sums[ERROR] <= thresholds.MAX_CLOSE_RATIO**2 * whole.explained
-            or not self.plain.fmt
-        )
+        most = thresholds.MAX_CLOSE_RATIO**2 * whole.explained
+        is_near = whole.sums[ERROR] <= most or not self.plain.fmt
         is_plain = bool(is_near and not damage[Quantiser.ROUNDING].worst)
         misplaced = 0 if is_plain else misplaced_share(self.stored_as, self.original)
         if misplaced > thresholds.MAX_MISPLACED_SHARE and (part := whole.worst(np.ones(1, bool))):
