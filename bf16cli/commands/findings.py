@@ -21,8 +21,8 @@ from bf16cli.commands.check.faults.formula import definition, extremes, other_op
 from bf16cli.commands.check.faults.generic import casts as generic_casts
 from bf16cli.commands.check.faults.generic import layout, positions
 from bf16cli.commands.check.faults.generic import scale as generic_scale
-from bf16cli.commands.compare import gguf_settings, tied_head
 from bf16cli.commands.compare.quantised import findings as quantised
+from bf16cli.commands.compare.run import settings_differ
 from bf16cli.commands.diff import findings as diff_findings
 from bf16cli.commands.match import findings as match_findings
 from bf16cli.commands.match import sweep
@@ -758,7 +758,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             COMPARE,
             "A config contradicts its tensors, or a GGUF file's settings are not its original's.",
-            [gguf_settings.differing_settings, tied_head.wrongly_tied],
+            [settings_differ],
         )
     ],
     Id.SHORT_ACCUMULATOR: [

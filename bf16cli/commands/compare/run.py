@@ -41,12 +41,15 @@ def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     if limits and not fails_strictly:
         record = with_error_limits(record, limits)
     if of_settings:
-        finding = Finding(Id.SETTINGS_DIFFER, len(of_settings), " ".join(of_settings))
-        found = [finding, *record.findings]
+        found = [settings_differ(of_settings), *record.findings]
         record = replace(record, verdict="fail", reason=Reason.UNEQUAL, findings=found)
     if isinstance(record, CheckpointRecord) and record.is_dump:
         return in_saved_order(record, comparison)
     return record
+
+
+def settings_differ(faults: list[str]) -> Finding:
+    return Finding(Id.SETTINGS_DIFFER, len(faults), " ".join(faults))
 
 
 def _config_faults(comparison: Comparison) -> list[str]:
