@@ -20,8 +20,9 @@ import bf16cli
 
 
 def by_other_rules(a, b, inputs):
-    """Whether each rule on the outputs alone raises an alarm."""
-    x, y = (model(*inputs).float() for model in (a, b))
+    """Whether each rule on the first output alone raises an alarm."""
+    results = (model(*inputs) for model in (a, b))
+    x, y = ((each[0] if isinstance(each, tuple) else each).float() for each in results)
     return {
         "allclose at 1e-2": not torch.allclose(y, x, rtol=1e-2, atol=1e-2),
         "cosine under 0.999": bool(torch.cosine_similarity(x.flatten(), y.flatten(), 0) < 0.999),

@@ -369,7 +369,9 @@ USES: dict[Id, list[Use]] = {
         )
     ],
     Id.INPUT_MODIFIED: [
-        Use(DIFF, "B overwrites an argument, and A does not.", [diff_findings.overwritten_inputs])
+        Use(
+            DIFF, "B leaves other values in an argument than A.", [diff_findings.overwritten_inputs]
+        )
     ],
     Id.INPUT_OVERFLOW: [
         Use(OP_EVAL, "A finite input overflows in its cast.", [ranges.InputOverflow])

@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from bf16cli.dispatch import op_kinds
 from bf16cli.dispatch.op_call import traits
 from bf16cli.dispatch.private import argument_names, newest_node_number, running_node_number
 from bf16cli.dispatch.shadow_only_run import ShadowOnlyRun, WideOp, has_floats
 from bf16cli.dispatch.source import source_line
+from bf16cli.dispatch.unseen_kernels import ExitDetector
 from bf16cli.dispatch.values import as_real, is_float8, mapped, tensors_in
 from bf16cli.fast_dataclass import fast_dataclass
-
-# These hand a tensor's memory to code that the dispatcher cannot see.
-EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
 
 
 class RandomDrawError(Exception):
@@ -60,14 +57,16 @@ class Choice:
     indexes: Tensor
 
 
-class StayInPyTorch(TorchFunctionMode):  # type: ignore[misc]
+class StayInPyTorch(ExitDetector):
     """Raises LeavesPyTorchError where that happens."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in EXITS and has_floats(args[0]):
-            raise LeavesPyTorchError(name)
-        return func(*args, **(kwargs or {}))
+    def __init__(self) -> None:
+        super().__init__(_refuse_floats)
+
+
+def _refuse_floats(tensor: Tensor, method: str) -> None:
+    if has_floats(tensor):
+        raise LeavesPyTorchError(method)
 
 
 def _described(value: Any) -> Any:

@@ -81,10 +81,7 @@ def remarks(sides: Sides[Recording], every: Sequence[Measured]) -> Iterator[Find
     rows = [each.pair.rows.a for each in every if each.pair.rows]
     if all(output.is_discrete for output in rows):
         yield findings.only_discrete()
-    elif all(
-        not np.isfinite(output.wide).any() or (output.wide.size > 1 and not np.ptp(output.wide))
-        for output in rows
-    ):
+    elif all(output.wide.size > 1 and not np.ptp(output.wide) for output in rows):
         yield findings.constant_outputs()
     for side, recording in named(sides):
         if any(output.has_other_code for call in recording.calls for output in call.outputs):

@@ -86,7 +86,7 @@ def lone_outputs(names: Sides[Sequence[str]]) -> Finding:
 
 
 def overwritten_inputs(names: Sequence[str]) -> Finding:
-    message = f"B overwrites its argument {listed(names)}, and A does not."
+    message = f"After the call, B's argument {listed(names)} has other values than A's."
     return Finding(Id.INPUT_MODIFIED, len(names), message)
 
 
@@ -161,7 +161,8 @@ def no_shadows(side: str, calls: Sequence[int], reason: str, limit: float) -> Fi
 def other_code(side: str, fused_module: str | None, limit: float) -> Finding:
     code = "compiled or fused code"
     if fused_module is not None:
-        code = f"PyTorch's fused attention in {module_text(fused_module)}"
+        code = "PyTorch's fused attention"
+        code += f" in {module_text(fused_module)}" if fused_module else ""
     message = (
         f"{side} runs {code}, and the f32 run follows its plain ops. In that code itself,"
         f" {_could_miss(limit)}"
@@ -199,7 +200,7 @@ def only_discrete() -> Finding:
 
 
 def constant_outputs() -> Finding:
-    message = "Each compared output has one value throughout, or no finite one, which shows little."
+    message = "Each compared output has one value throughout, which shows little."
     return Finding(Id.WEAK_TEST, 1, message)
 
 

@@ -18,10 +18,13 @@ from bf16cli.commands.diff.tolerances import allowed_error, distance, fine_toler
 class Measured(NamedTuple):
     pair: Pair
     gap: OutputGap
-    is_coarse: bool = False
     # The error of B that is judged, and how large it may be.
     judged_error: float = 0.0
     allowed_error: float = math.inf
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.gap.is_coarse
 
     @property
     def call_numbers(self) -> Sides[int]:
@@ -87,41 +90,53 @@ def _allowance(
     return fine_tolerance(noise, side.noise_dtype), allowed * factor
 
 
+def _names(pair: Pair) -> Sides[str]:
+    return Sides(pair.outputs.a.name, pair.outputs.b.name)
+
+
+def _of_integers(pair: Pair, rows: Sides[Output], tolerance: float, is_coarse: bool) -> Measured:
+    a, b = rows.a, rows.b
+    gap = Gap(float(np.mean(a.real != b.real)), float(np.mean(a.wide != b.wide)))
+    error = Sides(*(float(np.mean(each.real != each.wide)) for each in (a, b)))
+    agrees = gap.f32 <= tolerance
+    record = OutputGap(_names(pair), a.wide.size, agrees, gap, error, gap.f32, tolerance)
+    return Measured(pair, replace(record, is_discrete=True, is_coarse=is_coarse))
+
+
 def _measured(pair: Pair, sides: Sides[Recording], usual: _Usual) -> Measured:
-    names = Sides(pair.outputs.a.name, pair.outputs.b.name)
     if (rows := pair.rows) is None:
-        endless = Gap(math.inf, math.inf)
-        return Measured(pair, OutputGap(names, 0, False, endless, Sides(0.0, 0.0), math.inf, 0.0))
+        endless, none = Gap(math.inf, math.inf), Sides(0.0, 0.0)
+        return Measured(pair, OutputGap(_names(pair), 0, False, endless, none, math.inf, 0.0))
     a, b = rows.a, rows.b
     tolerance, allowed = _allowance(pair, rows, sides, usual)
     is_coarse = _is_coarse(a, sides.a) or _is_coarse(b, sides.b)
     if a.is_discrete and b.is_discrete:
-        gap = Gap(float(np.mean(a.real != b.real)), float(np.mean(a.wide != b.wide)))
-        error = Sides(*(float(np.mean(each.real != each.wide)) for each in (a, b)))
         # Without shadows, near ties cannot be kept from falling either way.
-        worst, tolerance = gap.f32, allowed if is_coarse else 0.0
-        record = OutputGap(names, a.wide.size, worst <= tolerance, gap, error, worst, tolerance)
-        return Measured(pair, replace(record, is_discrete=True), is_coarse)
+        return _of_integers(pair, rows, allowed if is_coarse else 0.0, is_coarse)
+
+    # Do they compute the same thing?
+    worst = worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
+    row_errors = Sides(*(worst_row(o.judged, o.wide, thresholds.FEW_VALUES) for o in (a, b)))
+    if is_coarse:
+        tolerance = max(tolerance, allowed)
+        # Some rows are far more sensitive than the others, and A's worst shows how much.
+        if sides.a.rounds and row_errors.a < math.inf:
+            tolerance = max(tolerance, row_errors.a * thresholds.ROW_BY_CHANCE)
     gap = Gap(distance(b.real, a.real), distance(b.wide, a.wide))
     # The shadows of an f32 side may start from rounded weights, which is no error of that side.
     error_a = distance(a.real, a.wide) if sides.a.rounds else 0.0
     error = Sides(error_a, distance(b.real, b.wide) if sides.b.rounds else 0.0)
-    worst = worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
-    # Some rows are far more sensitive than the others, and A's worst shows how much.
-    row_errors = Sides(*(worst_row(o.judged, o.wide, thresholds.FEW_VALUES) for o in (a, b)))
-    if is_coarse:
-        own = row_errors.a if sides.a.rounds else 0
-        tolerance = max(tolerance, allowed, own * thresholds.ROW_BY_CHANCE if own < math.inf else 0)
-    record = OutputGap(names, a.wide.size, worst <= tolerance, gap, error, worst, tolerance)
+    record = OutputGap(_names(pair), a.wide.size, worst <= tolerance, gap, error, worst, tolerance)
     record = replace(record, is_coarse=is_coarse)
+
+    # Does B lose more, as a whole or else in its worst row?
     judged = distance(b.judged, b.wide)
-    dtypes = sides.a.dtype, sides.b.dtype
-    in_a_row = max(allowed, allowed_error(row_errors.a, sides.a.noise_dtype, dtypes))
-    in_a_row *= thresholds.ROW_BY_CHANCE
-    if judged <= allowed and row_errors.b > in_a_row and not is_coarse:
+    in_a_row = allowed_error(row_errors.a, sides.a.noise_dtype, (sides.a.dtype, sides.b.dtype))
+    allowed_in_a_row = max(allowed, in_a_row) * thresholds.ROW_BY_CHANCE
+    if judged <= allowed and row_errors.b > allowed_in_a_row and not is_coarse:
         record = replace(record, row_errors=row_errors)
-        judged = allowed * row_errors.b / in_a_row
-    return Measured(pair, record, is_coarse, judged, allowed)
+        judged = allowed * row_errors.b / allowed_in_a_row
+    return Measured(pair, record, judged, allowed)
 
 
 def measure(pairs: Sequence[Pair], sides: Sides[Recording]) -> list[Measured]:

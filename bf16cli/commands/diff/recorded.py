@@ -2,6 +2,7 @@
 
 import linecache
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +26,16 @@ class Location(NamedTuple):
 
 def is_within(module: str, outer: str) -> bool:
     return not outer or f"{module}.".startswith(f"{outer}.")
+
+
+class Constant(NamedTuple):
+    """A buffer, or a tensor or a Python float that the model's code spells out."""
+
+    name: str
+    # Sorted, since each side may lay them out in its own way. Empty if there are too many.
+    values: np.ndarray
+    # Whether it came in a narrow format and looks rounded, and its f32 original is gone.
+    is_rounded: bool = False
 
 
 class Fingerprints(NamedTuple):
@@ -59,10 +70,8 @@ class Node:
     weights: tuple[str, ...] = ()
     # Of a product with a square weight: the hashes of its first row and column, as it is used.
     edges: tuple[int, ...] = ()
-    # The buffer or constant among those that came rounded, with no f32 original.
-    rounded: str | None = None
-    # Whether one among those came in a narrow format, however short its values are.
-    has_narrow_table: bool = False
+    # The constants that its op uses, directly or through tables.
+    constants: tuple[Constant, ...] = ()
     # The innermost module that returned it.
     returned_by: str | None = None
     # A later module that returned it as it was given, other than a dropout.
@@ -71,6 +80,22 @@ class Node:
     fingerprints: tuple[Fingerprints, ...] = ()
     # Of a table: figures that stay the same when it is repeated or laid out otherwise.
     moments: tuple[float, ...] = ()
+    # Of a single number that the script computes, such as a loss: its value in f32.
+    value: float | None = None
+
+    @property
+    def rounded(self) -> Constant | None:
+        return next((each for each in self.constants if each.is_rounded), None)
+
+
+def ancestors(nodes: list[Node], numbers: Iterable[int]) -> set[int]:
+    """With the nodes themselves."""
+    found, pending = set(numbers), list(numbers)
+    while pending:
+        new = set(nodes[pending.pop()].parents) - found
+        found |= new
+        pending += new
+    return found
 
 
 @dataclass(eq=False)
@@ -79,7 +104,8 @@ class Input:
     values: np.ndarray
     # Whether it is a mask, positions or lengths, which each side may spell in its own way.
     is_auxiliary: bool
-    is_overwritten: bool = False
+    # What the f32 run leaves in it, if it overwrites it.
+    left: np.ndarray | None = None
 
 
 @dataclass(eq=False)

@@ -38,6 +38,7 @@ def run_diff(record: Sides[Record], reporter: Reporter, has_plot: bool) -> DiffR
 
 
 def _recordings(record: Sides[Record]) -> Sides[Recording]:
+    """B is told how A holds its weights and how much it errs, so that it can be run only once."""
     a = record.a(Request(is_reference=True))
     firsts = [next((o for o in call.outputs if not o.is_discrete), None) for call in a.calls]
     noise = rms([noise_of(output, a) for output in firsts if output])
@@ -123,28 +124,24 @@ def _unseen_weight(matcher: Matcher) -> tuple[Sides[str | None], Finding] | None
 
 
 def _agrees(matcher: Matcher, deciding: Measured) -> DiffRecord:
-    """The outputs agree in f32. A difference may still show before a gap, or in a weight."""
+    """The outputs agree in f32. A difference may still show elsewhere, and B may lose more."""
     sides, outline = matcher.sides, _outline(Verdict.ROUNDING, matcher, deciding)
+    differs = replace(outline, verdict=Verdict.DIFFERS)
     if matcher.difference_before_a_gap is not None:
-        return _differs(replace(outline, verdict=Verdict.DIFFERS), matcher, deciding)
+        return _differs(differs, matcher, deciding)
     if unseen := _unseen_weight(matcher):
+        names, finding = unseen
         return replace(
-            outline,
-            verdict=Verdict.DIFFERS,
+            differs,
             last_agreeing=Sides(None, None),
-            first_differing=matcher.places_of_weights(unseen[0]),
-            weight=unseen[0],
-            findings=[unseen[1]],
+            first_differing=matcher.places_of_weights(names),
+            weight=names,
+            findings=[finding],
         )
-    if lacking := list(unpaired.differences(sides, matcher.pairing)):
-        return replace(outline, verdict=Verdict.DIFFERS, findings=lacking)
+    if lacking := list(unpaired.differences(sides, matcher.pairing, outline.tolerance)):
+        return replace(differs, findings=lacking)
     if places := matcher.difference_afterwards():
-        return replace(
-            outline,
-            verdict=Verdict.DIFFERS,
-            first_differing=places,
-            findings=[findings.differs_afterwards()],
-        )
+        return replace(differs, first_differing=places, findings=[findings.differs_afterwards()])
     found = [*coverage.remarks(sides, matcher.every), *coverage.left_out(sides, matcher.pairing)]
     lone = Sides(matcher.weights.a.lone_parameters(), matcher.weights.b.lone_parameters())
     if lone.a and lone.b:

@@ -129,10 +129,9 @@ def show_diff(screen: Screen, record: DiffRecord) -> None:
     screen.findings(record.findings)
     facts: list[tuple[str, Cell]] = [("compared", _scope(record)), *_figures(record)]
     if is_pass:
-        limit = f"a bug that moves each row by under {gap_text(record.tolerance)}, or " * bool(
-            record.tolerance
-        )
-        facts.append(("may miss", f"{limit}{'one' if limit else 'a bug'} that needs other inputs"))
+        slight = f"a bug that moves each row by under {gap_text(record.tolerance)}, or one"
+        missed = f"{slight if record.tolerance else 'a bug'} that needs other inputs"
+        facts.append(("may miss", missed))
     screen.facts(facts)
     screen.gap()
     is_loss = record.verdict is Verdict.LESS_PRECISE

@@ -51,12 +51,18 @@ def row_distances(values: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray
 
 
 def worst_row(values: np.ndarray, reference: np.ndarray, least_width: int) -> float:
-    """Each row's distance is taken over its own norm, or over the rows' rms if that is larger."""
+    """Each row's distance is taken over its own norm, or over a usual row's if that is larger.
+
+    A usual row is the median, so that a few large rows hide nothing in the others. But most rows
+    may be what is left of a cancellation, so it is at most a cliff below the rms.
+    """
     apart, norms = row_distances(values, reference)
     if (joined := -(-least_width // reference.shape[1])) > 1:
         starts = np.arange(0, max(len(apart) - joined + 1, 1), joined)
         apart, norms = (np.sqrt(np.add.reduceat(each**2, starts)) for each in (apart, norms))
-    scales = np.maximum(norms, np.sqrt(np.mean(norms**2)))
+    median = np.median(norms[norms > 0]) if norms.any() else 0
+    rms = np.sqrt(np.mean(norms**2))
+    scales = np.maximum(norms, np.clip(median, rms / 2**thresholds.CLIFF, rms))
     with np.errstate(all="ignore"):
         return float(np.where(apart > 0, apart / scales, 0).max())
 

@@ -7,19 +7,20 @@ import numpy as np
 
 from bf16cli.commands.diff import findings
 from bf16cli.commands.diff.coverage import named
-from bf16cli.commands.diff.matching.frontier import ancestors
-from bf16cli.commands.diff.pairing.paired import Pairing
+from bf16cli.commands.diff.pairing.paired import Pair, Pairing
 from bf16cli.commands.diff.record import Sides
-from bf16cli.commands.diff.recorded import Recording
+from bf16cli.commands.diff.recorded import Input, Recording, ancestors
+from bf16cli.commands.diff.tolerances import HUGE, distance
 from bf16cli.errors import InputError
 from bf16cli.report.records import Finding
 from bf16cli.text import counted, listed
 
-_CACHE = re.compile("cache|past_|present|^kv", re.I)
+# Each side may keep a cache in its own way, and the next call that reads it tests it.
+_CACHE = re.compile(r"(\b|_)(k?v?caches?|kvs?|past|presents?)(\b|_)", re.I)
 
 
 def _lone_outputs(recording: Recording, pairing: Pairing) -> list[str]:
-    """A cache is none: only a side that decodes in steps needs one, and its next call tests it."""
+    """The outputs that have no partner, other than caches and what a later call reads."""
     outputs = [(n, output) for n, call in enumerate(recording.calls) for output in call.outputs]
     paired = [(n, output) for n, output in outputs if output in pairing.compared]
     calls = {number for number, _ in paired}
@@ -35,18 +36,33 @@ def _lone_outputs(recording: Recording, pairing: Pairing) -> list[str]:
     return [name for name in names if name not in read and not _CACHE.search(name)]
 
 
-def differences(sides: Sides[Recording], pairing: Pairing) -> Iterator[Finding]:
+def _are_one_argument(a: Input, b: Input) -> bool:
+    """Any two buffers of zeros are equal, so those must have the same name too."""
+    is_equal = np.array_equal(a.values.ravel(), b.values.ravel(), equal_nan=True)
+    return is_equal and (a.name == b.name or bool(a.values.any()))
+
+
+def _is_left_otherwise(a: Input, b: Input, tolerance: float) -> bool:
+    """B need not destroy data that A does, but it must fill an empty buffer that A fills."""
+    if b.left is None:
+        return a.left is not None and not a.values.any()
+    if a.left is None or a.left.size != b.left.size:
+        return True
+    ours, theirs = (each.ravel().astype(np.float64) for each in (a.left, b.left))
+    return distance(theirs, ours) > tolerance
+
+
+def differences(sides: Sides[Recording], pairing: Pairing, tolerance: float) -> Iterator[Finding]:
     lone = Sides[Sequence[str]](_lone_outputs(sides.a, pairing), _lone_outputs(sides.b, pairing))
     if lone.a or lone.b:
         yield findings.lone_outputs(lone)
     overwritten = {
         theirs.name
         for a, b in {(pair.calls.a, pair.calls.b) for pair in pairing.pairs}
-        for theirs in sides.b.calls[b].main_inputs
-        for ours in sides.a.calls[a].main_inputs
-        # A cache that is still empty is there to be written to.
-        if theirs.is_overwritten and not ours.is_overwritten and theirs.values.any()
-        if np.array_equal(ours.values.ravel(), theirs.values.ravel())
+        for theirs in sides.b.calls[b].inputs
+        for ours in sides.a.calls[a].inputs
+        if _is_left_otherwise(ours, theirs, tolerance) and _are_one_argument(ours, theirs)
+        if not _CACHE.search(theirs.name)
     }
     if overwritten:
         yield findings.overwritten_inputs(sorted(overwritten))
@@ -59,6 +75,23 @@ def _lone_calls(recording: Recording, shares: dict[int, float]) -> list[int]:
     sources = (recording.nodes[number] for number in ancestors(recording.nodes, outputs))
     covered |= {node.call for node in sources if node.is_data and node.parents}
     return [n for n, call in enumerate(recording.calls) if call.outputs and n not in covered]
+
+
+def _refuse_invalid_values(pair: Pair) -> None:
+    """Two NaNs are no agreement. An inf or a huge value among ordinary ones is a mask."""
+    if not pair.rows or not (values := pair.rows.a.wide).size or _CACHE.search(pair.outputs.a.name):
+        return
+    names = f"A's {pair.outputs.a.name} and B's {pair.outputs.b.name}"
+    if count := int(np.isnan(values).sum()):
+        raise InputError(
+            f"{names} are both NaN in {count:,} of {counted(values.size, 'value')}, in f32 too, so"
+            " they cannot be compared. bf16 trace finds the first NaN. If the NaNs are meant,"
+            " return nan_to_num of the output."
+        )
+    if not (np.abs(values) < HUGE).any():
+        raise InputError(
+            f"{names} are inf or huge throughout, in f32 too, so they cannot be compared."
+        )
 
 
 def refuse_what_cannot_be_compared(sides: Sides[Recording], pairing: Pairing) -> None:
@@ -76,14 +109,11 @@ def refuse_what_cannot_be_compared(sides: Sides[Recording], pairing: Pairing) ->
                 f"{start} the values of {side}'s {listed(list(dict.fromkeys(names)))} cannot be"
                 " read. Return plain tensors."
             )
-    if pairing.cut_tokens and pairing.parted_after is None:
+    if pairing.tokens_only_in_a and pairing.parted_after is None:
         raise InputError(
-            f"{start} the inputs differ: B stops {counted(pairing.cut_tokens, 'token')} before the"
-            " end of a sequence of A. Give both scripts the same inputs."
+            f"{start} the inputs differ: B is not given"
+            f" {counted(pairing.tokens_only_in_a, 'token')} that A is. Give both scripts the same"
+            " inputs, or make A the one that has fewer."
         )
     for pair in pairing.pairs:
-        if pair.rows and pair.rows.a.wide.size and np.isnan(pair.rows.a.wide).all():
-            raise InputError(
-                f"A's {pair.outputs.a.name} and B's {pair.outputs.b.name} are NaN throughout, in"
-                " f32 too, so they cannot be compared. bf16 trace finds the first NaN."
-            )
+        _refuse_invalid_values(pair)

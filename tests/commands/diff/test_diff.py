@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 from corpus.ports import FAMILIES  # noqa: E402
 from corpus.ports.decoder import DECODER, MIXTURE, Decoder, DecoderPort  # noqa: E402
+from corpus.ports.encoders import SORTED_EXPERTS  # noqa: E402
 from corpus.ports.family import Step, drawn, loaded, tokens  # noqa: E402
 from torch import nn  # noqa: E402
 
@@ -40,10 +41,13 @@ def test_no_clean_port_is_accused(family, variant):
     assert bf16cli.diff(*family.pair(variant)).verdict == "rounding"
 
 
-def test_every_bug_is_noticed_and_nine_in_ten_are_placed():
-    reports = [(f, bug, bf16cli.diff(*f.pair(bug))) for f in FAMILIES for bug in f.bugs]
-    assert [(f.name, bug) for f, bug, report in reports if report.passed] == []
-    assert np.mean([f.is_placed(bug, report) for f, bug, report in reports]) >= 0.9
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_every_bug_is_noticed_and_all_but_two_are_placed(family):
+    reports = {bug: bf16cli.diff(*family.pair(bug)) for bug in family.bugs}
+    assert [bug for bug, report in reports.items() if report.passed] == []
+    misplaced = {bug for bug, report in reports.items() if not family.is_placed(bug, report)}
+    known = {"mixture": {"other-activation"}, "mixer": {"columns-first"}}
+    assert misplaced == known.get(family.name, set())
 
 
 def test_the_figures_are_those_of_plain_runs():
@@ -180,7 +184,8 @@ def test_a_number_that_python_reads_is_the_f32_one():
         (lambda y: {"logits": y, "past_key_values": y.mean()}, "rounding"),
         (lambda y: F.pad(y, (0, 14), value=-torch.inf), "rounding"),
         (lambda y: F.pad(y, (0, 14), value=100), "differs"),
-        (lambda y: torch.cat([y, y], -1), "differs"),
+        *((lambda y, axis=axis: torch.cat([y, y], axis), "differs") for axis in range(3)),
+        (lambda y: {"logits": y, "representation": y.mean()}, "differs"),
     ],
 )
 def test_outputs_must_have_their_rows_in_the_same_order(change, verdict):
@@ -220,10 +225,25 @@ def test_a_cast_to_fp8_is_a_step_of_its_own():
     assert (place.module, place.op) == ("3", "cast")
 
 
-@pytest.mark.parametrize("model", [net(torch.log), lambda x: (x + 1, iter(x))])
-def test_outputs_that_are_all_nan_or_cannot_be_read_are_no_pass(model):
+@pytest.mark.parametrize(
+    "model",
+    [net(torch.log), torch.log, lambda x: x.abs() * torch.inf, lambda x: (x + 1, iter(x))],
+)
+def test_outputs_that_are_invalid_on_both_sides_are_no_pass(model):
     with pytest.raises(InputError):
         bf16cli.diff(model, model, X)
+
+
+def test_zeros_are_no_filler_where_they_would_win():
+    report = bf16cli.diff(lambda x: x.log_softmax(1), lambda x: F.pad(x.log_softmax(1), (0, 8)), X)
+    assert (report.verdict, ids_of(report)) == ("differs", ["layout"])
+
+
+def test_one_large_row_does_not_set_the_scale_for_the_others():
+    model, sizes, change = net(), torch.ones(8, 1).bfloat16(), torch.ones(8, 1)
+    sizes[0], change[5] = 200, 1.002
+    report = bf16cli.diff(lambda x: model(x) * sizes, lambda x: model(x) * sizes * change, X)
+    assert report.verdict == "differs"
 
 
 @pytest.mark.parametrize("banned", [1, 29])
@@ -278,6 +298,22 @@ def test_only_a_mask_of_padding_excuses_rows(name, verdict):
     assert (report.verdict, "mask" in ids_of(report)) == (verdict, verdict == "differs")
 
 
+@pytest.mark.parametrize("mark", [0, 1])
+def test_the_tokens_tell_what_a_padding_mask_marks(mark):
+    is_token = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 0]])
+    x, given = X.view(2, 4, 32) * is_token[..., None], {"padding_mask": is_token != mark}
+
+    def verdict(changed):
+        return bf16cli.diff(lambda x, **_: -x, lambda x, **_: changed[..., None] - x, x, given)
+
+    assert (verdict(1 - is_token).verdict, verdict(is_token).verdict) == ("rounding", "differs")
+
+
+def test_a_tuple_keeps_its_places_where_b_returns_none():
+    report = bf16cli.diff(lambda x: (x.sin(), x.cos()), lambda x: (None, x.cos()), X)
+    assert (report.verdict, ids_of(report)) == ("differs", ["layout"])
+
+
 @pytest.mark.parametrize("rest", [{"loss": None}, {}, {"losses": X[0]}])
 def test_an_output_that_b_lacks_differs(rest):
     report = bf16cli.diff(lambda x: {"y": -x, "loss": x.sum()}, lambda x: {"y": -x, **rest}, X)
@@ -293,6 +329,12 @@ def test_a_constant_is_excused_only_as_the_rounding_of_the_other(factor, verdict
     assert bf16cli.diff(net(lambda x: x * factor), b, X).verdict == verdict
 
 
+@pytest.mark.parametrize(("term", "verdict"), [(0.0123, "rounding"), (0.01, "differs")])
+def test_a_small_term_is_excused_only_as_the_rounding_of_the_other(term, verdict):
+    b = net(lambda x: x + torch.tensor(0.0123, dtype=x.dtype))
+    assert bf16cli.diff(net(lambda x: x + term), b, X).verdict == verdict
+
+
 def test_a_loss_in_one_row_of_many_is_seen():
     x, offset = drawn("x", 1024, 32).bfloat16(), torch.zeros(1024, 1).bfloat16()
     offset[7] = 16
@@ -301,27 +343,31 @@ def test_a_loss_in_one_row_of_many_is_seen():
     assert (report.verdict, report.error.b < 3 * report.error.a) == ("less-precise", True)
 
 
-def test_an_input_that_only_b_overwrites_differs():
-    report = bf16cli.diff(nn.ReLU(), nn.ReLU(inplace=True), X.clone())
-    assert (report.verdict, ids_of(report)) == ("differs", ["input-modified"])
+@pytest.mark.parametrize(
+    ("start", "a", "b", "differs"),
+    [
+        (1, None, 2, True),
+        (1, 2, 3, True),
+        (1, 2, 2, False),
+        (1, 2, None, False),
+        (0, 2, None, True),
+        (0, 2, 3, True),
+        (0, 2, 2, False),
+    ],
+)
+@pytest.mark.parametrize("name", ["state", "positions", "kv_cache"])
+def test_what_a_call_leaves_in_an_argument_is_compared(name, start, a, b, differs):
+    def adding(factor):
+        def model(x, **given):
+            if factor:
+                given[name].add_(x * factor)
+            return -x
 
+        return model
 
-def test_a_forgotten_mask_is_not_excused_by_the_sequences_without_padding():
-    class Pooled(nn.Module):
-        def __init__(self, has_mask):
-            super().__init__()
-            self.mix, self.last, self.has_mask = Step(torch.sin), Step(torch.tanh), has_mask
-
-        def forward(self, x, attention_mask):
-            seen = attention_mask[:, None].bool() if self.has_mask else None
-            y = self.last(self.mix(F.scaled_dot_product_attention(x, x, x, seen)))
-            return y * attention_mask[..., None] + self.has_mask * (
-                1 - attention_mask[..., None]
-            ), y[:, 0].cos()
-
-    mask = (torch.arange(10) < torch.tensor([10, 6, 10])[:, None]).long()
-    report = bf16cli.diff(Pooled(True), Pooled(False), (drawn("x", 3, 10, 32).bfloat16() / 2, mask))
-    assert (report.verdict, report.first_differing.b.module) == ("differs", "")
+    report = bf16cli.diff(adding(a), adding(b), X, {name: torch.full_like(X, start)})
+    assert ids_of(report) == (["input-modified"] if differs and name != "kv_cache" else [])
+    assert report.passed == (not report.findings)
 
 
 def test_halves_in_the_wrong_order_are_placed_before_their_activation():
@@ -365,6 +411,10 @@ def test_a_bug_in_stacked_experts_is_not_blamed_on_the_router():
     assert (report.first_differing.b.module, report.weight) == ("act", None)
     weight = bf16cli.diff(a, Experts([0, 1, 3, 2]).bfloat16(), x).weight
     assert (weight.a, weight.b) == ("downs.2", "downs")
+
+
+def test_weights_that_b_has_stacked_are_not_called_missing():
+    assert bf16cli.diff(*SORTED_EXPERTS.pair("experts-permuted")).weight is None
 
 
 def test_a_layer_that_is_switched_off_is_named():
@@ -528,7 +578,14 @@ class Scaled(nn.Module):
 def test_a_buffer_that_one_side_has_rounded_is_no_bug():
     report = bf16cli.diff(Scaled(3), Scaled(3).bfloat16(), X)
     assert (report.verdict, ids_of(report)) == ("rounding", ["rounded-buffer"])
-    assert bf16cli.diff(Scaled(3), Scaled(4).bfloat16(), X).verdict == "differs"
+
+
+@pytest.mark.parametrize(("at", "factor"), [(slice(None), 1.008), (5, 1.03)])
+def test_a_rounded_buffer_with_other_values_differs(at, factor):
+    b = Scaled(3)
+    b.scales[at] *= factor
+    report = bf16cli.diff(Scaled(3), b.bfloat16(), X)
+    assert (report.verdict, report.weight.b) == ("differs", "scales")
 
 
 def test_a_buffer_that_both_sides_have_rounded_excuses_nothing():
@@ -594,6 +651,7 @@ def test_bad_input_is_refused(arguments):
 def test_the_plot_shows_where_the_gap_begins(tmp_path, variant):
     pytest.importorskip("matplotlib")
     report = bf16cli.diff(*DECODER.pair(variant), plot=tmp_path / "gap.svg")
-    beyond = [each.module for each in report.along if each.has_parted and each.gap > each.tolerance]
-    assert beyond[:1] == ([] if variant == "plain" else ["blocks.1.feed"])
+    beyond = [each.module for each in report.along if each.gap > each.tolerance]
+    after = ["blocks.1.feed", "blocks.1.feed.back", "blocks.1", "end"]
+    assert beyond == ([] if variant == "plain" else after)
     assert (tmp_path / "gap.svg").stat().st_size

@@ -103,7 +103,7 @@ def test_a_stale_result_is_found():
         ([IDS.flip(0)], True),
         ([IDS, IDS], True),
         ([F.pad(IDS, (0, 5))], False),
-        ([IDS[:1]], False),
+        ([torch.cat([IDS, IDS.flip(1)])], False),
     ],
 )
 def test_rows_pair_by_their_tokens_and_the_rest_is_declared(inputs, is_whole):
@@ -202,7 +202,12 @@ def test_inputs_that_differ_are_an_error(inputs):
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [([IDS, IDS.flip(1)], [IDS]), ([IDS], [IDS.flip(1), IDS]), ([IDS], [IDS[:, :7]])],
+    [
+        ([IDS, IDS.flip(1)], [IDS]),
+        ([IDS], [IDS.flip(1), IDS]),
+        ([IDS], [IDS[:, :7]]),
+        ([IDS], [IDS[:1]]),
+    ],
 )
 def test_input_that_only_one_side_has_is_no_pass(a, b):
     with pytest.raises(InputError, match="inputs differ"):
@@ -217,12 +222,35 @@ def test_input_that_only_one_side_has_is_no_pass(a, b):
         (lambda y: y.float().softmax(2), "rounding", "not-examined"),
         (lambda y: y.abs().max(), "rounding", "not-examined"),
         (lambda y: y.argmax(-1), "rounding", "not-examined"),
+        (lambda y: y[:, 0].tolist(), "rounding", "not-examined"),
     ],
 )
 def test_code_after_the_last_call_is_compared_or_declared(then, verdict, finding):
     report = diff_of(lambda: reference()()[0].softmax(2), lambda: then(port()()[0]))
     assert (report.verdict, [each.id for each in report.findings]) == (verdict, [finding])
     assert report.findings[0].count == (1 if verdict == "differs" else 2)
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(1, "rounding"), (0, "differs")])
+def test_a_loss_that_the_scripts_compute_is_compared(shift, verdict):
+    def scoring(script, shift):
+        return lambda: F.cross_entropy(script()[0].mT, IDS.roll(-shift, 1))
+
+    assert diff_of(scoring(reference(), 1), scoring(port(), shift)).verdict == verdict
+
+
+def test_a_sum_that_cancels_after_the_model_is_no_difference():
+    def summing(script):
+        return lambda: F.layer_norm(script()[0], (50,)).sum()
+
+    assert diff_of(summing(reference()), summing(port())).verdict == "rounding"
+
+
+def test_a_loop_that_b_ends_early_is_not_blamed_on_a_weight():
+    layers = (loaded(nn.Linear(32, 32), name) for name in "ab")
+    model, x = nn.Sequential(*layers).bfloat16(), drawn("x", 8, 32).bfloat16()
+    report = diff_of(lambda: model(model(model(x))), lambda: model(model(x)))
+    assert (report.verdict, report.weight) == ("differs", None)
 
 
 def test_a_second_input_that_differs_is_an_error_too():

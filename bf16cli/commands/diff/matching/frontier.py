@@ -2,23 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from functools import cached_property
 
 from bf16cli.commands.diff import thresholds
 from bf16cli.commands.diff.matching.twins import Agreement, Twins
 from bf16cli.commands.diff.record import Place
-from bf16cli.commands.diff.recorded import Node
-
-
-def ancestors(nodes: list[Node], numbers: Iterable[int]) -> set[int]:
-    """With the nodes themselves."""
-    found, pending = set(numbers), list(numbers)
-    while pending:
-        new = set(nodes[pending.pop()].parents) - found
-        found |= new
-        pending += new
-    return found
+from bf16cli.commands.diff.recorded import ancestors
 
 
 class Frontier:
@@ -147,13 +137,22 @@ class Frontier:
         return self.first is not None and self.nodes[self.first].is_coarse
 
     @cached_property
-    def last(self) -> int | None:
-        """The latest tensor on the way to the first that agrees, as the op that computed it."""
+    def _last_agreeing(self) -> int | None:
         if self.first is None:
             return None
         before = ancestors(self.nodes, self.nodes[self.first].parents)
-        number = max(before & self.twins.agreeing.keys(), default=None)
-        return None if number is None else self.maker(number)
+        return max(before & self.twins.agreeing.keys(), default=None)
+
+    @property
+    def last(self) -> int | None:
+        """The latest tensor on the way to the first that agrees, as the op that computed it."""
+        return None if self._last_agreeing is None else self.maker(self._last_agreeing)
+
+    @property
+    def last_twin(self) -> int | None:
+        """The other side's node that has the rows of `last`, as it is or once it is moved."""
+        number = self._last_agreeing
+        return None if number is None else self.twins.agreeing[number].node
 
     def _source(self, number: int) -> int | None:
         return max(self._inputs(number), default=None)
@@ -174,8 +173,9 @@ class Frontier:
         if (source := self._source(number)) is None:
             return False
         chain = *self.moves_before(number), self.maker(source)
-        twin = self.twins.nearest.get(next((n for n in chain if self.nodes[n].fingerprints), -1))
-        return bool(twin and twin.agreement)
+        return self.twins.agrees_in_order(
+            next((n for n in chain if self.nodes[n].fingerprints), -1)
+        )
 
     def readers(self, number: int) -> list[int]:
         """The ops that compute something from a node, or from its values when they are moved."""

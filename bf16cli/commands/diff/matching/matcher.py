@@ -1,19 +1,23 @@
 """All that is found by matching the two sides' tensors. Each part is computed when it is needed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from bf16cli.commands.diff.afterwards import difference_afterwards
 from bf16cli.commands.diff.gaps import Measured
 from bf16cli.commands.diff.matching.causes import steps, tables, weights
-from bf16cli.commands.diff.matching.frontier import Frontier, ancestors
+from bf16cli.commands.diff.matching.frontier import Frontier
 from bf16cli.commands.diff.matching.parting import Parting, parting_of
-from bf16cli.commands.diff.matching.twins import Twin, Twins
+from bf16cli.commands.diff.matching.rounded_constants import (
+    excuse_a_rounded_constant,
+    excuse_other_formats,
+)
+from bf16cli.commands.diff.matching.twins import Twins
 from bf16cli.commands.diff.matching.weights import WeightFinder
 from bf16cli.commands.diff.pairing.paired import Pairing
 from bf16cli.commands.diff.record import GapAlong, Matched, Place, Sides
-from bf16cli.commands.diff.recorded import Node, Output, Recording
-from bf16cli.commands.diff.tolerances import allowed_error, one_rounding
+from bf16cli.commands.diff.recorded import Node, Output, Recording, ancestors
+from bf16cli.commands.diff.tolerances import allowed_error
 
 
 def _nodes_of(outputs: Sequence[Output], recording: Recording, call: int) -> list[int]:
@@ -21,29 +25,6 @@ def _nodes_of(outputs: Sequence[Output], recording: Recording, call: int) -> lis
     numbers = [output.node for output in outputs if output.node is not None]
     latest = (n for n, node in enumerate(recording.nodes) if node.call == call and node.is_data)
     return numbers or list(latest)[-1:]
-
-
-def _make_coarse(recording: Recording, table: str, uses_it: Callable[[Node], bool]) -> None:
-    recording.rounded_table, nodes = table, recording.nodes
-    for node in nodes:
-        node.is_coarse |= uses_it(node) or any(nodes[p].is_coarse for p in node.parents)
-
-
-def _may_be_one_rounding(ours: Frontier, theirs: Frontier) -> bool:
-    """Whether our narrow table may be the other side's, rounded."""
-    if ours.first is None or theirs.first is None:
-        return True
-    node, other = ours.nodes[ours.first], theirs.nodes[theirs.first]
-    if node.rounded and other.has_narrow_table and node.location.op == other.location.op:
-        return False
-    # A rounded factor moves its product by at most half a ULP.
-    factors = (ours.nodes[parent] for parent in node.parents)
-    is_scaled = any(each.rounded and each.size == 1 and not each.parents for each in factors)
-    if not is_scaled or node.location.op not in ("mul", "div"):
-        return True
-    twin = ours.twins.nearest.get(ours.first)
-    is_near = twin is not None and ours.twins.has_a_counterpart(ours.first)
-    return not (twin and is_near) or twin.gap <= 2 * one_rounding("bf16")
 
 
 class Matcher:
@@ -89,7 +70,7 @@ class Matcher:
         # The others rest on which tensors are equal, and after a gap that is not known.
         if not any(each.is_coarse for each in (sides.a, sides.b)):
             finders += [tables.find_wrong_table, steps.find_missing_step]
-            finders += [steps.find_missing_layer, steps.find_wrong_move]
+            finders += [steps.find_missing_layer, steps.find_missing_terms, steps.find_wrong_move]
         for find in finders:
             # A weight that only A has may belong to a step that B lacks.
             is_only_in_a = parting.weight is not None and parting.weight.b is None
@@ -113,25 +94,9 @@ class Matcher:
         """If the sides part where only one has rounded something, that is a gap from now on."""
         if not self._differing:
             return False
-        a, b = self.sides.a.storage.dtype, self.sides.b.storage.dtype
-        if a and b and a != b and self.parting.weight:
-            _make_coarse(self.sides.b, f"its weights to {b}", lambda node: bool(node.weights))
+        if self.parting.weight and excuse_other_formats(self.sides):
             return True
-        rounded = [
-            next((each.nodes[n].rounded for n in each.nearby() if each.nodes[n].rounded), None)
-            for each in (self._frontiers.a, self._frontiers.b)
-        ]
-        recording, other = (
-            (self.sides.a, self.sides.b) if rounded[0] else (self.sides.b, self.sides.a)
-        )
-        # The other side may use the same rounded values a few steps later.
-        if not (table := rounded[0] or rounded[1]) or any(node.rounded for node in other.nodes):
-            return False
-        a_side, b_side = self._frontiers.a, self._frontiers.b
-        if not _may_be_one_rounding(*((a_side, b_side) if rounded[0] else (b_side, a_side))):
-            return False
-        _make_coarse(recording, table, lambda node: node.rounded == table)
-        return True
+        return excuse_a_rounded_constant(self._frontiers)
 
     @cached_property
     def difference_before_a_gap(self) -> int | None:
@@ -153,11 +118,7 @@ class Matcher:
         return None
 
     def difference_afterwards(self) -> Sides[Place | None] | None:
-        a, b = self.sides.a, self.sides.b
-        agreeing = Sides[Mapping[int, Twin]](self._twins.a.agreeing, self._twins.b.agreeing)
-        if (found := difference_afterwards(self.sides, self.pairing, agreeing)) is None:
-            return None
-        return Sides(a.nodes[found.a].location.place, b.nodes[found.b].location.place)
+        return difference_afterwards(self.sides, self.every, self._twins)
 
     def first_loss(self, deciding: Measured) -> tuple[Sides[Place | None], Sides[Place | None]]:
         """The last tensor that B has about as precisely as A, and the first that it has not."""
@@ -185,17 +146,19 @@ class Matcher:
         return Sides(place(self.sides.a, names.a), place(self.sides.b, names.b))
 
     def gaps_along(self, has_parted: bool) -> list[GapAlong]:
-        """A step that only B has is far from every tensor of A, and is left out."""
+        """B's own steps, such as a product before its bias, would look like differences.
+
+        So of those that do not agree, only the first and the results of later modules are shown.
+        """
         twins, first = self._twins.b, self.parting.node if has_parted else None
         along = []
-        for number in self._compared:
-            twin = twins.agreeing.get(number) or twins.nearest.get(number)
-            if twin and twins.has_a_counterpart(number):
-                node = self.sides.b.nodes[number]
-                has_begun = first is not None and number >= first
-                along.append(
-                    GapAlong(
-                        node.location.module, twin.gap, twin.tolerance, has_begun, node.call + 1
-                    )
+        for number in filter(twins.has_a_counterpart, self._compared):
+            node, has_begun = self.sides.b.nodes[number], first is not None and number >= first
+            is_result = has_begun and node.returned_by is not None
+            if number in twins.agreeing or number == first or is_result:
+                twin, module = (
+                    twins.agreeing.get(number) or twins.nearest[number],
+                    node.location.module,
                 )
+                along.append(GapAlong(module, twin.gap, twin.tolerance, has_begun, node.call + 1))
         return along

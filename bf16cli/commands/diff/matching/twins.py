@@ -12,7 +12,7 @@ import numpy as np
 from bf16cli.commands.diff import thresholds
 from bf16cli.commands.diff.matching.nearest import nearest
 from bf16cli.commands.diff.record import Sides
-from bf16cli.commands.diff.recorded import Fingerprints, Location, Recording
+from bf16cli.commands.diff.recorded import Fingerprints, Location, Recording, ancestors
 from bf16cli.commands.diff.tolerances import allowed_error, fine_tolerance
 
 
@@ -47,9 +47,21 @@ class _Bank(NamedTuple):
     starts: np.ndarray
 
 
+def _used_nodes(recording: Recording) -> list[int]:
+    """A right value that a side computes and then drops must vouch for nothing."""
+    nodes = recording.nodes
+    outputs = [output.node for call in recording.calls for output in call.outputs]
+    if None in outputs or any(node.is_opaque for node in nodes):
+        # What leaves PyTorch may have come from any of them.
+        return list(range(len(nodes)))
+    own = [number for number, node in enumerate(nodes) if node.is_the_scripts]
+    return sorted(ancestors(nodes, [*own, *(n for n in outputs if n is not None)]))
+
+
 def _banks(recording: Recording, rows: _Rows) -> dict[int, _Bank]:
     by_width: dict[int, list[tuple[int, Fingerprints]]] = defaultdict(list)
-    for number, node in enumerate(recording.nodes):
+    for number in _used_nodes(recording):
+        node = recording.nodes[number]
         for prints in () if rows is _Rows.SORTED and node.is_coarse else node.fingerprints:
             by_width[prints.width].append((number, prints))
     banks = {}
@@ -99,6 +111,11 @@ class Twins:
                 by_line[node.location].append(self.agreeing.get(number))
         whole = (twins for twins in by_line.values() if all(twins))
         return {t.node for twins in whole for t in twins if t and t.agreement is Agreement.TIGHT}
+
+    def agrees_in_order(self, number: int) -> bool:
+        """Whether the other side has the node's rows, with their values in the same order."""
+        twin = self.nearest.get(number)
+        return bool(twin and twin.agreement)
 
     def has_a_counterpart(self, number: int) -> bool:
         twin = self.agreeing.get(number) or self.nearest.get(number)

@@ -30,14 +30,13 @@ class WeightFinder:
         lines = [each for w in self.theirs.values() for each in (w.rows, w.columns, [w.total])]
         return np.sort(np.concatenate([*lines, [0]]))
 
-    def _has(self, hashes: np.ndarray) -> np.ndarray:
+    def _has(self, hashes: np.ndarray) -> bool:
         at = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
-        return np.asarray(self._hashes[at] == hashes)
+        return bool((self._hashes[at] == hashes).all())
 
     @cached_property
     def lone(self) -> set[str]:
         """The names of our weights that have values which the other side has not."""
-        totals = {weight.total for weight in self.theirs.values()}
         ours, theirs = self.ours.values(), self.theirs.values()
         fused = {whole.name for whole, *_ in _fusions(theirs, ours)}
         fused |= {part.name for _, *parts in _fusions(ours, theirs) for part in parts}
@@ -45,8 +44,7 @@ class WeightFinder:
             name
             for name, weight in self.ours.items()
             if name not in fused
-            and weight.total not in totals
-            and not (self._has(weight.rows).all() or self._has(weight.columns).all())
+            and not any(map(self._has, (np.array([weight.total]), weight.rows, weight.columns)))
         }
 
     def lone_parameters(self) -> Sequence[str]:

@@ -23,7 +23,8 @@ _Option = tuple[Output, Output, Fit]
 
 
 def _rank(option: _Option) -> tuple[int, float]:
-    return option[2].rank, 0.0
+    a, b, fit = option
+    return fit.rank, a.name != b.name
 
 
 def _nearness(option: _Option) -> tuple[int, float]:

@@ -44,5 +44,5 @@ class Pairing:
     is_shifted: bool = False
     # After how many tokens the two sides went on with different ones.
     parted_after: int | None = None
-    # The most tokens, other than padding, that a sequence of A has after B's has ended.
-    cut_tokens: int = 0
+    # How many of A's tokens, other than padding, B is not given.
+    tokens_only_in_a: int = 0

@@ -35,7 +35,7 @@ def _tokens_of_both(calls: Sides[Call]) -> Tokens | None:
 
 def _is_alike_in_padding(a: Output, b: Output, every: Selection, unmasked: Selection) -> bool:
     """What a model leaves in the padding is its own affair, but often even that is the same."""
-    if distance(every(b.wide), every(a.wide)) > thresholds.MIN_TOLERANCE:
+    if distance(every(b.wide), every(a.wide)) > thresholds.MIN_TOLERANCE or np.isnan(a.wide).any():
         return False
     errors = ([distance(rows(o.real), rows(o.wide)) for rows in (every, unmasked)] for o in (a, b))
     return all(of_all <= thresholds.TIMES_THE_NOISE * of_kept for of_all, of_kept in errors)
@@ -74,6 +74,9 @@ def _by_tokens(a: Output, b: Output, tokens: Tokens) -> list[Fit]:
     if not placed_a or not placed_b or placed_a[1] != placed_b[1]:
         return []
     (rows_a, width), (rows_b, _) = placed_a, placed_b
+    if b.wide.size > max(a.wide.size, width * rows_b.size):
+        # B has rows that belong to no token.
+        return []
     is_common = tokens.is_kept & (rows_a >= 0) & (rows_b >= 0)
     is_last_only = min(a.wide.size, b.wide.size) == width * len(rows_a)
     if not is_common.any() or not (is_last_only or (is_common == tokens.is_kept).all()):
@@ -82,19 +85,23 @@ def _by_tokens(a: Output, b: Output, tokens: Tokens) -> list[Fit]:
     return [Fit(partial(rows_at, width=width, at=at_a), partial(rows_at, width=width, at=at_b), 2)]
 
 
-def _without_padding(a: Output, b: Output, tokens: Tokens | None) -> list[Fit]:
-    """Where B is longer in one axis, by rows that belong to no token or by filler."""
-    if a.wide.ndim != b.wide.ndim or not a.wide.ndim:
+def _is_filler(added: np.ndarray, kept: np.ndarray, axis: int) -> bool:
+    """As a vocabulary is padded to a round size: with zeros or a very low value, that never win."""
+    value = added.max()
+    if value != added.min() or not (value == 0 or value <= np.fmin.reduce(kept, None)):
+        return False
+    return axis < kept.ndim - 1 or not (kept.max(-1) < value).any()
+
+
+def _without_padding(a: Output, b: Output) -> list[Fit]:
+    """Where B has filler at the end of one axis."""
+    if a.wide.ndim != b.wide.ndim or not a.wide.ndim or not a.wide.size:
         return []
     extra = np.subtract(b.wide.shape, a.wide.shape)
     if extra.min() < 0 or np.count_nonzero(extra) != 1:
         return []
     axis = int(extra.argmax())
-    has_all_tokens = tokens is not None and a.wide.shape[:2] == tokens.ids.shape
-    added = np.split(b.wide, [a.wide.shape[axis]], axis)[1]
-    # As a vocabulary is padded to a round size: with zeros, or with logits that cannot win.
-    is_filler = not added.any() or added.max() == added.min() <= np.fmin.reduce(a.wide, None)
-    if not is_filler and not (has_all_tokens and axis < min(2, a.wide.ndim - 1)):
+    if not _is_filler(np.split(b.wide, [a.wide.shape[axis]], axis)[1], a.wide, axis):
         return []
     common = tuple(slice(length) for length in a.wide.shape)
 
@@ -113,7 +120,7 @@ def pair_whole(pairing: Pairing, numbers: Sides[int], calls: Sides[Call]) -> Non
             return _in_layouts(a, b, tokens)
         is_same_output = are_only_ones or a.name == b.name
         by_tokens = _by_tokens(a, b, tokens) if tokens else []
-        return by_tokens or (_without_padding(a, b, tokens) if is_same_output else [])
+        return by_tokens or (_without_padding(a, b) if is_same_output else [])
 
     found = chosen(Sides(calls.a.outputs, calls.b.outputs), fits)
     if not found and calls.a.outputs and calls.b.outputs:

@@ -84,9 +84,18 @@ def _best_partner(
     return max(options, key=lambda option: option[0])[1] if options else None
 
 
+def _tokens_only_in_a(sequences: list[_Sequence], reached: dict[_Sequence, int]) -> int:
+    """`reached` has how far each was compared. A run of one token at the end is padding."""
+    texts = [each.text for each, length in reached.items() if length == len(each.ids)]
+    # Generating without a cache passes the start of a text many times.
+    lone = [each for each in sequences if not any(text.startswith(each.text) for text in texts)]
+    rests = (each.ids[reached.get(each, 0) :] for each in lone)
+    return sum(len(rest) for rest in rests if len(set(rest)) > 1)
+
+
 def _paired_tokens(pairing: Pairing, sequences: Sides[list[_Sequence]]) -> np.ndarray | None:
     """A row for each pair: A's call and index, and B's. None if each side has input of its own."""
-    found, partnered, ends = [], set(), dict[_Sequence, int]()
+    found, partnered, reached = [], set(), dict[_Sequence, int]()
     for ours, theirs in ((sequences.a, sequences.b), (sequences.b, sequences.a)):
         for sequence in ours:
             if partner := _best_partner(sequence, theirs):
@@ -97,13 +106,9 @@ def _paired_tokens(pairing: Pairing, sequences: Sides[list[_Sequence]]) -> np.nd
                 pairing.is_shifted |= offset > 0
                 if length < min(len(sequence.ids), len(other.ids) - offset):
                     pairing.parted_after = min(length, pairing.parted_after or length)
-                elif ours is sequences.b and len(set(rest := other.ids[offset + length :])) > 1:
-                    ends[other] = min(len(rest), ends.get(other, len(rest)))
-                elif ours is sequences.b:
-                    ends[other] = 0
-    # A sequence that lies within one of B's is compared to its end.
-    cut = (n for each, n in ends.items() if not any(each.text in b.text for b in sequences.b))
-    pairing.cut_tokens = max(cut, default=0)
+                for each, end in ((sequence, length), (other, offset + length)):
+                    reached[each] = max(end, reached.get(each, 0))
+    pairing.tokens_only_in_a = _tokens_only_in_a(sequences.a, reached)
     if not found or not (partnered >= set(sequences.a) or partnered >= set(sequences.b)):
         return None
     return np.unique(np.vstack(found), axis=0)

@@ -57,8 +57,13 @@ def _is_padding(is_kept: np.ndarray) -> bool:
     return bool((starts.sum(1) == 1).all())
 
 
-def _kept_by(given: Input, count: int, length: int, has_cache: bool) -> np.ndarray | None:
-    values, name = given.values, given.name.lower()
+def _hides_only_filler(ids: np.ndarray, is_kept: np.ndarray) -> bool:
+    return len(np.unique(ids[~is_kept])) <= 1
+
+
+def _kept_by(given: Input, ids: np.ndarray, has_cache: bool) -> np.ndarray | None:
+    """The tokens that an argument keeps, if it can be read as padding."""
+    values, name, (count, length) = given.values, given.name.lower(), ids.shape
     if values.shape == (count,) and re.search("lengths?$|lens$", name):
         return np.asarray(np.arange(length) < values[:, None]) if values.max() <= length else None
     is_mask = "mask" in name and values.ndim == 2 and np.isin(values, (0, 1)).all()
@@ -68,9 +73,12 @@ def _kept_by(given: Input, count: int, length: int, has_cache: bool) -> np.ndarr
         return None
     # PyTorch's key_padding_mask marks the padding, and most other masks mark the tokens.
     readings = [values == 0, values == 1] if "pad" in name else [values == 1, values == 0]
-    is_kept = next(filter(_is_padding, readings), None)
     # With a cache, the mask covers the earlier tokens too.
-    return None if is_kept is None else is_kept[:, -length:]
+    options = [each[:, -length:] for each in readings if _is_padding(each)]
+    if len(options) > 1 and "pad" in name and "key_pad" not in name:
+        # Libraries disagree on what a padding_mask marks, so the tokens must tell.
+        options = [each for each in options if _hides_only_filler(ids, each)]
+    return next(iter(options), None)
 
 
 def tokens_of(call: Call, batch: int | None = None) -> Tokens | None:
@@ -89,10 +97,10 @@ def tokens_of(call: Call, batch: int | None = None) -> Tokens | None:
     masks = (e for e in call.inputs if e.is_auxiliary and ("decoder" in e.name) == is_decoder)
     has_padding = any(output.padding is not None for output in call.outputs)
     for mask in sorted(masks, key=lambda each: not each.name.endswith("attention_mask")):
-        is_kept = _kept_by(mask, len(ids), ids.shape[1], call.follows is not None)
+        is_kept = _kept_by(mask, ids, call.follows is not None)
         if is_kept is not None:
             is_named = len(inputs) == 1 and bool(_NAMES_PADDING.search(mask.name))
             # Any other mask may mark what is to be painted or scored, so it must hide only filler.
-            if is_named or has_padding or len(np.unique(ids[~is_kept])) <= 1:
+            if is_named or has_padding or _hides_only_filler(ids, is_kept):
                 return Tokens(ids, is_kept, are_integers, is_named)
     return Tokens(ids, np.ones(ids.shape, bool), are_integers)

@@ -48,7 +48,7 @@ def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def tensors_within(model: Module, *held: Any) -> list[Tensor]:
+def held_tensors(model: Module, *held: Any) -> list[Tensor]:
     """All that a call can leave a tensor in, in an order that depends only on the structure."""
     snapshot = Snapshot(model, list(held))
     return list(filter(is_plain, [*snapshot.state, *snapshot.inputs, *snapshot.others]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.commands.diff import thresholds
-from bf16cli.commands.diff.recorded import Fingerprints, Weight
+from bf16cli.commands.diff.recorded import Constant, Fingerprints, Weight
 from bf16cli.commands.diff.tolerances import HUGE
 from bf16cli.dispatch.values import NARROW
 
@@ -15,6 +15,8 @@ from bf16cli.dispatch.values import NARROW
 _PROJECTIONS = 8
 # A weight is hashed in pieces of this many values, which fit the processor's cache.
 _PIECE = 1 << 17
+# A table with more values is a weight that was cast or merged. Nothing is kept of its values.
+LARGEST_TABLE = 1 << 17
 
 
 def array_of(tensor: Tensor) -> np.ndarray:
@@ -101,9 +103,14 @@ def fits_narrow(tensor: Tensor) -> bool:
     return any(torch.equal(tensor.to(dtype).to(tensor.dtype), tensor) for dtype in NARROW)
 
 
-def looks_rounded(tensor: Tensor) -> bool:
+def _looks_rounded(tensor: Tensor) -> bool:
     """Whether it is narrow, and has a value that is neither whole nor as short as 0.375."""
     if tensor.dtype not in NARROW:
         return False
     values = tensor.float()
     return bool(((values.frexp().mantissa * 16).frac().ne(0) & values.frac().abs().gt(0)).any())
+
+
+def constant_of(name: str, tensor: Tensor) -> Constant:
+    values = np.sort(array_of(tensor), None) if tensor.numel() <= LARGEST_TABLE else np.empty(0)
+    return Constant(name, values, _looks_rounded(tensor))

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from bf16cli.commands.diff import thresholds
 from bf16cli.commands.diff.recorded import Location, Node, Recording
-from bf16cli.commands.diff.recording.fingerprints import array_of, fingerprints_of, moments_of
+from bf16cli.commands.diff.recording.fingerprints import (
+    LARGEST_TABLE,
+    array_of,
+    fingerprints_of,
+    moments_of,
+)
 from bf16cli.commands.diff.tolerances import distance
 from bf16cli.dispatch.shadow_store import ShadowStore
 from bf16cli.dispatch.values import is_plain
 
-# A table with more values is a weight that was cast or merged, and gets no moments.
-_LARGEST_TABLE = 1 << 17
-# A node lists no more weights than this.
-_MOST_WEIGHTS = 8
+# A node lists no more weights than this, and no more constants.
+_MOST_NAMES = 8
 # Roughly what a node takes without its fingerprints.
 _NODE_BYTES = 1000
 
@@ -62,6 +65,7 @@ class Graph:
         made_from = [self.nodes[parent] for parent in parents]
         tables = [parent for parent in made_from if not parent.is_data]
         weights = (name for table in tables for name in table.weights)
+        constants = {id(each): each for table in tables for each in table.constants}
         return Node(
             location,
             len(self.recording.calls) - 1,
@@ -69,9 +73,10 @@ class Graph:
             tuple(dict.fromkeys(parents)),
             is_data=any(parent.is_data for parent in made_from),
             is_coarse=any(parent.is_coarse for parent in made_from),
-            weights=tuple(dict.fromkeys(weights))[:_MOST_WEIGHTS],
-            rounded=next((table.rounded for table in tables if table.rounded), None),
-            has_narrow_table=any(table.has_narrow_table for table in tables),
+            weights=tuple(dict.fromkeys(weights))[:_MOST_NAMES],
+            constants=tuple(
+                sorted(constants.values(), key=lambda c: not c.is_rounded)[:_MOST_NAMES]
+            ),
         )
 
     def add(self, node: Node, tensor: Tensor, is_view: bool = False) -> int:
@@ -95,7 +100,7 @@ class Graph:
             return
         wide = self.wide(tensor)
         if not node.is_data:
-            if node.size <= _LARGEST_TABLE:
+            if node.size <= LARGEST_TABLE:
                 node.moments = moments_of(array_of(wide))
             return
         values = array_of(wide)

@@ -24,7 +24,7 @@ def record_call(
         # One that cannot be followed cannot be restored either.
         returned = call.run_as_it_is() if call else unpacked(model(*args, **kwargs))
     except Exception as error:
-        side, cause = "a" if request.is_reference else "b", f"{type(error).__name__}: {error}"
+        side, cause = "A" if request.is_reference else "B", f"{type(error).__name__}: {error}"
         raise InputError(f"{side} fails on these inputs.", cause.partition("\n")[0]) from error
     recorder.note_real(returned)
     return recorder.recording

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from bf16cli.commands.diff.recorded import Recording
-from bf16cli.commands.diff.recording.examined_call import tensors_within
+from bf16cli.commands.diff.recording.examined_call import held_tensors
 from bf16cli.commands.diff.recording.recorder import Recorder
 from bf16cli.commands.diff.recording.recording_run import RecordingRun
 from bf16cli.commands.trace.measurement.traced_call import unwrapped
@@ -93,9 +93,7 @@ class _Listener:
             raise
         if not self._refusal:
             with self._guarded():
-                self._recorder.note_real(
-                    output, lambda: tensors_within(model, args, kwargs, output)
-                )
+                self._recorder.note_real(output, lambda: held_tensors(model, args, kwargs, output))
             self.between.turn(True)
         return output
 

@@ -16,12 +16,11 @@ from bf16cli.commands.diff.recording.examined_call import (
     ExaminedCall,
     call_name,
     called_function,
+    held_tensors,
     named_inputs,
-    tensors_within,
 )
 from bf16cli.commands.diff.recording.fingerprints import array_of
 from bf16cli.commands.diff.recording.graph import Graph
-from bf16cli.commands.diff.recording.kernels import ExitDetector
 from bf16cli.commands.diff.recording.memory import MemoryGuard, TooLargeError
 from bf16cli.commands.diff.recording.recording_run import RecordingRun
 from bf16cli.commands.diff.recording.start import Start
@@ -31,6 +30,7 @@ from bf16cli.commands.trace.measurement.padding import Padding
 from bf16cli.dispatch.private import is_compiled, unintercepted
 from bf16cli.dispatch.switches import shadowing_switches
 from bf16cli.dispatch.unpacking import NamedOutputs, leaves_by_path, unpacked
+from bf16cli.dispatch.unseen_kernels import ExitDetector
 from bf16cli.dispatch.values import NARROW, as_real, is_plain
 from bf16cli.reporter import Reporter
 
@@ -163,7 +163,7 @@ class Recorder:
         run.is_all_data = not any(each.main_inputs for each in recording.calls)
         shadows: dict[str, tuple[np.ndarray, int]] = {}
         first = len(graph.nodes)
-        inputs = recording.calls[-1].main_inputs
+        inputs = recording.calls[-1].inputs
         given = {each.name: array_of(as_real(named[each.name])).copy() for each in inputs}
 
         def on_return(args: Any, kwargs: Any, output: Any) -> None:
@@ -177,13 +177,12 @@ class Recorder:
                             recording.dtype = NARROW[tensor.dtype]
                 if run.has_written_protected:
                     now = dict(named_inputs(call.model, args, kwargs, method))
-                    for each in inputs:
-                        left = array_of(as_real(now[each.name])) if each.name in now else None
-                        each.is_overwritten = left is not None and not np.array_equal(
-                            left, given[each.name], equal_nan=True
-                        )
+                    for each in (each for each in inputs if each.name in now):
+                        left = as_real(now[each.name].detach())
+                        if not np.array_equal(array_of(left), given[each.name], equal_nan=True):
+                            each.left = array_of(graph.wide(left)).copy()
                 if self._has_more_calls:
-                    self._left = tensors_within(call.model, args, kwargs, output)
+                    self._left = held_tensors(call.model, args, kwargs, output)
 
         call.context, call.on_return = ExitDetector(run.on_exit), on_return
         outputs = call.run(run)

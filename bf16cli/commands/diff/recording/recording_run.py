@@ -6,13 +6,13 @@ from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bf16cli.commands.diff.recorded import Location, Node, is_within
-from bf16cli.commands.diff.recording.fingerprints import edges_of, fits_narrow, looks_rounded
+from bf16cli.commands.diff.recorded import Constant, Location, Node, is_within
+from bf16cli.commands.diff.recording.fingerprints import constant_of, edges_of, fits_narrow
 from bf16cli.commands.diff.recording.graph import Graph
-from bf16cli.commands.diff.recording.kernels import Exits
 from bf16cli.commands.diff.recording.memory import MemoryGuard
 from bf16cli.commands.diff.wording import line_text
 from bf16cli.dispatch import op_kinds
@@ -21,6 +21,7 @@ from bf16cli.dispatch.op_call import results_of, traits, written_tensors
 from bf16cli.dispatch.private import unintercepted
 from bf16cli.dispatch.repeatable_call import RepeatableCall
 from bf16cli.dispatch.shadow_run import ShadowRun
+from bf16cli.dispatch.unseen_kernels import Exits
 from bf16cli.dispatch.values import (
     NARROW,
     all_widened,
@@ -124,14 +125,19 @@ class RecordingRun(ShadowRun, ShadowListener):
         if not all(map(is_plain, results)):
             self._hidden += [number for number in parents if self._graph.nodes[number].is_data]
         is_opaque = bool(self._hidden) and not all(map(is_plain, tensors_in((args, kwargs))))
+        floats = tuple(Constant("", np.array([each])) for each in args if type(each) is float)
         for tensor in filter(is_plain, results):
             # A token that the script picks is an input of the next call, like any other.
-            if tensor.is_floating_point() or not self._is_own_run:
-                self._add_result(location, tensor, arguments, parents, is_opaque)
-            else:
+            if self._is_own_run and not tensor.is_floating_point():
                 self._graph.nodes.append(self._graph.new_node(location, tensor, parents))
-        for node in self._graph.nodes[first:]:
-            node.is_the_scripts = self._is_own_run
+            else:
+                self._add_result(location, tensor, arguments, parents, is_opaque)
+            node = self._graph.nodes[-1]
+            node.is_the_scripts, node.constants = self._is_own_run, node.constants + floats
+            # An op's first result is its main one: a loss comes with the count of its terms.
+            is_number = node.size == 1 and tensor.is_floating_point()
+            if self._is_own_run and is_number and node is self._graph.nodes[first]:
+                node.value = float(self._graph.wide(tensor))
         self._exits.settle()
         return returned
 
@@ -277,7 +283,7 @@ class RecordingRun(ShadowRun, ShadowListener):
 
     # Kernels outside PyTorch
 
-    def on_exit(self, tensor: Tensor) -> None:
+    def on_exit(self, tensor: Tensor, method: str) -> None:
         """A wide tensor gets its shadow's values, so that the kernel continues the f32 run."""
         with unintercepted(), torch.no_grad():
             if not is_plain(tensor) or not tensor.numel() or tensor.is_complex():
@@ -297,13 +303,13 @@ class RecordingRun(ShadowRun, ShadowListener):
                 self.is_altered = True
                 self._exits.settle()
             self.has_narrow_exits |= is_data and not is_wide
-            self._exits.add(tensor, number, Location(*self.locate(KERNEL)), is_wide or not is_data)
+            self._exits.add(tensor, number, self.locate(KERNEL), is_wide or not is_data)
 
     def notice_kernels(self) -> None:
         for each in self._exits.changed():
             self._unwritten.discard(each.tensor.untyped_storage())
             self._graph.shadows.forget(each.tensor)
-            self._add_kernel_result(each.tensor, each.location)
+            self._add_kernel_result(each.tensor, Location(*each.location))
         self._exits.settle()
 
     def _note_unseen(self, read: Sequence[Tensor], written: Sequence[Tensor] = ()) -> None:
@@ -339,9 +345,9 @@ class RecordingRun(ShadowRun, ShadowListener):
                 return self._add_kernel_result(tensor, location)
             node = graph.new_node(location._replace(op="constant"), tensor)
             node.is_data = self.is_all_data
-            node.has_narrow_table = tensor.dtype in NARROW
-            if node.size == 1 and looks_rounded(tensor):
-                node.rounded = f"the constant at {line_text(location.place)}"
+            if node.size == 1 and tensor.is_floating_point():
+                name = f"the constant at {line_text(location.place)}"
+                node.constants = (constant_of(name, tensor),)
             return graph.add(node, tensor)
         self._note_read(graph.nodes[number])
         self._count_flips(tensor)

@@ -11,9 +11,9 @@ from bf16cli.commands.diff.recorded import Input, Location, Storage
 from bf16cli.commands.diff.recording.examined_call import ExaminedCall
 from bf16cli.commands.diff.recording.fingerprints import (
     array_of,
+    constant_of,
     fits_narrow,
     hash_of,
-    looks_rounded,
     weight_of,
 )
 from bf16cli.commands.diff.recording.graph import Graph
@@ -115,9 +115,8 @@ class Start:
         label = name if name not in weights else f"{name} of call {len(graph.recording.calls)}"
         node = graph.new_node(Location("weight", name.rpartition(".")[0], None, None), tensor)
         node.weights = (label,)
-        if not is_loaded and graph.wide(tensor) is tensor:
-            node.has_narrow_table = tensor.dtype in NARROW
-            node.rounded = label if looks_rounded(tensor) else None
+        if not is_loaded and tensor.is_floating_point():
+            node.constants = (constant_of(label, graph.wide(tensor)),)
         graph.add(node, tensor)
         if tensor.is_floating_point():
             weights[label] = weight_of(label, graph.wide(tensor), is_loaded)

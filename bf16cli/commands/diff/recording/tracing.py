@@ -5,8 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from bf16cli.commands.diff.record import Place
-from bf16cli.commands.diff.recorded import Blame
+from bf16cli.commands.diff.recorded import Blame, Location
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.run import explain
 from bf16cli.reporter import Reporter
@@ -22,8 +21,8 @@ def blame_for(
         return None
     if (culprit := record.culprit) is None:
         return None
-    op = "cast" if culprit.op == "to_copy" else culprit.op
-    place, remedy = Place(culprit.module or "", op, culprit.file, culprit.line, culprit.text), None
+    place = Location(culprit.op, culprit.module or "", culprit.file, culprit.line).place
+    remedy = None
     if record.remedy and record.remedy.error_after is not None and any(record.remedy.keep_f32):
         remedy = (
             f"Keep {listed(record.remedy.keep_f32, 3)} in f32. A run with that change has an error"

@@ -88,6 +88,26 @@ def find_missing_layer(parting: Parting, sides: Sides[Frontier]) -> None:
         parting.findings.append(findings.missing_step(step.place, (idle or made).place))
 
 
+def find_missing_terms(parting: Parting, sides: Sides[Frontier]) -> None:
+    """One of B's modules returns a sum to which A goes on adding, as when experts drop tokens.
+
+    Each row of that sum is one of A's partial sums, so it seems to agree.
+    """
+    a, b = sides.a, sides.b
+    if b.first is None or b.last is None or b.last_twin is None:
+        return
+    made, partial = b.nodes[b.last].location, a.nodes[a.maker(b.last_twin)]
+    # Rows are added to in place, or as in `total[rows] += ...`.
+    reads_rows = any(a.nodes[parent].location.op == "index" for parent in partial.parents)
+    op = partial.location.op
+    if op not in ("index_add", "scatter_add") and not (op == "add" and reads_rows):
+        return
+    goes_on = any(a.nodes[number].location == partial.location for number in a.suspects)
+    if goes_on and not is_within(b.nodes[b.first].location.module, made.module):
+        parting.findings.append(findings.missing_step(partial.location.place, made.place))
+        parting.first = Sides(partial.location.place, made.place)
+
+
 def _reordered_before(b: Frontier, number: int) -> Iterator[int]:
     """The moves that lead to a node, and the activations among them, which keep any order."""
     while sources := [parent for parent in b.nodes[number].parents if b.nodes[parent].is_data]:
@@ -98,20 +118,33 @@ def _reordered_before(b: Frontier, number: int) -> Iterator[int]:
         yield number
 
 
-def find_wrong_move(parting: Parting, sides: Sides[Frontier]) -> None:
-    """Both sides apply the same weight to the same values, which B has moved to other places."""
-    a, b = sides.a, sides.b
-    if (
-        a.first is None
-        or b.first is None
-        or not (a.nodes[a.first].weights and b.nodes[b.first].weights)
-    ):
-        return
+def _first_wrong_move(frontier: Frontier, number: int) -> int | None:
+    """The move from which the rows that a node reads are no longer the other side's."""
     wrong = None
-    for number in _reordered_before(b, b.first):
-        if b.nodes[number].fingerprints:
-            if (twin := b.twins.nearest.get(number)) and twin.agreement:
+    for before in _reordered_before(frontier, number):
+        if frontier.nodes[before].fingerprints:
+            if frontier.twins.agrees_in_order(before):
                 break
-            wrong = number if b.nodes[number].is_move else wrong
-    if wrong is not None:
+            wrong = before if frontier.nodes[before].is_move else wrong
+    return wrong
+
+
+def find_wrong_move(parting: Parting, sides: Sides[Frontier]) -> None:
+    """Both sides have the same values, but B has moved them to other places.
+
+    Many layouts are right, so that counts only where the two must be alike: if both then apply a
+    weight, or if both join parts into one shape and B's module returns that.
+    """
+    a, b = sides.a, sides.b
+    if a.first is None or b.first is None or (wrong := _first_wrong_move(b, b.first)) is None:
+        return
+    ours, theirs = b.nodes[wrong], [a.nodes[n] for n in _reordered_before(a, a.first)]
+    is_returned = any(b.nodes[n].returned_by is not None for n in _reordered_before(b, b.first))
+    is_joined_alike = ours.location.op == "cat" and any(
+        each.location.op == "cat"
+        and each.size == ours.size
+        and [p.width for p in each.fingerprints] == [p.width for p in ours.fingerprints]
+        for each in theirs
+    )
+    if (a.nodes[a.first].weights and b.nodes[b.first].weights) or (is_returned and is_joined_alike):
         parting.first = Sides(parting.first.a, b.place(wrong))

@@ -4,9 +4,10 @@ import numpy as np
 
 from bf16cli.commands.diff import findings, thresholds
 from bf16cli.commands.diff.matching.causes.steps import step_of
-from bf16cli.commands.diff.matching.frontier import Frontier, ancestors
+from bf16cli.commands.diff.matching.frontier import Frontier
 from bf16cli.commands.diff.matching.parting import Parting
 from bf16cli.commands.diff.record import Sides
+from bf16cli.commands.diff.recorded import ancestors
 
 # One side may repeat a table for each half of a head, or for each sequence of a small batch.
 _MOST_REPEATS = 8

@@ -31,6 +31,9 @@ def find_misused_weight(
     a, b = sides.a, sides.b
     if a.first is None or a.last is None or b.first is None or b.last is None:
         return
+    if b.twins.agrees_in_order(b.first):
+        # B's output is right so far, and A goes on from there.
+        return
     used_a, used_b = _weights_of(a, finders.a, [a.first]), _weights_of(b, finders.b, [b.first])
     if not used_a or not used_b or not finders.b.ours[name := used_b[-1]].is_parameter:
         return
