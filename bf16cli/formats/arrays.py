@@ -141,6 +141,12 @@ def round_array(
     values: Array, fmt: Format, rounding: Rounding = NEAREST, start: int = 0, stream: int = 0
 ) -> Array:
     """Round f32 or f64 values once. `start` and `stream` pick the stochastic draws."""
+    drawn = draws(rounding, stream, start, values.shape) if rounding.is_random else None
+    return round_with_draws(values, fmt, rounding, drawn)
+
+
+def round_with_draws(values: Array, fmt: Format, rounding: Rounding, draw: Array | None) -> Array:
+    """`draw` has a random number for each value, which only stochastic rounding reads."""
     is_plain = rounding.mode is Mode.NEAREST_EVEN and not rounding.ftz and not rounding.saturate
     if is_plain and fmt is BF16 and values.itemsize == 4:
         return _bias_round(values)
@@ -149,7 +155,6 @@ def round_array(
     with np.errstate(all="ignore"):
         if rounding.via_f32 and fmt is not F32:
             values = values.astype(np.float32, copy=False)
-        draw = draws(rounding, stream, start, values.shape) if rounding.is_random else None
         if isinstance(fmt, Codebook):
             return _round_to_levels(values, fmt, rounding.mode, draw)
         rounded = _round_to_steps(values, fmt, rounding.mode, draw)

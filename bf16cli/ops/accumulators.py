@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Protocol
@@ -12,15 +11,14 @@ import numpy as np
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, draws, round_array
 from bf16cli.formats.elements import Format
-from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Rounding, overflows_outward
+from bf16cli.formats.rounding import Rounding
+from bf16cli.formats.running_sums import partial_sums
 from bf16cli.ops import thresholds
 from bf16cli.ops.compiler import Step
 from bf16cli.ops.op import Compute
 
 # Under this many elements a plain loop ends before ml_dtypes has loaded.
 LOOP_LIMIT = 300_000
-# From this many rows up, one array step for each column beats a loop over the elements.
-_MANY_ROWS = 64
 # Far from the streams of draws that a formula's own steps take.
 _STREAM = 1 << 20
 
@@ -117,58 +115,16 @@ class _NarrowRunningSum:
     def add(self, piece: Array, start: int) -> None:
         terms = round_array(piece, self._fmt, self._rounding, start, self._stream)
         carry = np.broadcast_to(self._partial[:, -1:], (len(terms), 1))
-        is_plain = replace(self._rounding, seed=0, via_f32=False) == NEAREST
-        if self._is_large and self._fmt.aliases and is_plain:
-            sums = self._by_dtype(carry, terms)
-        elif len(terms) >= _MANY_ROWS and not self._rounding.is_random:
-            sums = self._by_column(carry, terms)
-        else:
-            sums = self._by_element(carry, terms, start)
+        drawn = np.broadcast_to(0.0, terms.shape)
+        if self._rounding.is_random:
+            drawn = draws(self._rounding, self._stream + 1, start, terms.shape)
+        sums = partial_sums(carry[:, 0], terms, self._fmt, self._rounding, drawn, self._is_large)
         self._track_stall(carry, terms, sums)
         self._partial = sums
 
     def result(self) -> Array:
         """The partial sums of the last piece."""
         return self._partial
-
-    def _by_dtype(self, carry: Array, terms: Array) -> Array:
-        import ml_dtypes
-
-        name = self._fmt.aliases[0]
-        dtype = getattr(ml_dtypes, name, name)
-        narrow = np.concatenate([carry, terms], axis=1).astype(dtype)
-        return np.add.accumulate(narrow, axis=1)[:, 1:].astype(np.float32)
-
-    def _by_column(self, carry: Array, terms: Array) -> Array:
-        sums = np.empty_like(terms)
-        total = carry[:, 0]
-        for column in range(terms.shape[1]):
-            total = round_array(
-                total.astype(np.float64) + terms[:, column], self._fmt, self._rounding
-            )
-            sums[:, column] = total
-        return sums
-
-    def _by_element(self, carry: Array, terms: Array, start: int) -> Array:
-        fmt, mode = self._fmt, self._rounding.mode
-        steps_away, smallest = STEPS_AWAY[mode], fmt.min_normal if self._rounding.ftz else 0.0
-        drawn = draws(self._rounding, self._stream + 1, start, terms.shape)
-        sums = []
-        for total, row, row_draws in zip(
-            carry[:, 0].tolist(), terms.tolist(), drawn.tolist(), strict=True
-        ):
-            for term, draw in zip(row, row_draws, strict=True):
-                total += term
-                if math.isfinite(total):
-                    step = fmt.spacing(total)
-                    kept, rest = divmod(abs(total) / step, 1)
-                    size = (kept + steps_away(rest, kept % 2 == 1, total < 0, draw)) * step
-                    if size > fmt.max_value:
-                        is_outward = overflows_outward(self._rounding, total < 0)
-                        size = fmt.overflow_value if is_outward else fmt.max_value
-                    total = math.copysign(0.0 if size < smallest else size, total)
-                sums.append(total)
-        return np.array(sums, np.float32).reshape(terms.shape)
 
     def _track_stall(self, carry: Array, terms: Array, sums: Array) -> None:
         width = terms.shape[1]

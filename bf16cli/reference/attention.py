@@ -1,7 +1,7 @@
 """Attention in blocks of queries, so that the whole matrix of scores is never held."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -12,6 +12,7 @@ from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, F32, TF32, FloatFormat, Format
+from bf16cli.formats.running_sums import running_sum
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
 from bf16cli.reference import bound_thresholds
@@ -21,7 +22,6 @@ from bf16cli.reference.blocked import (
     Costs,
     Placed,
     broadcasts_to,
-    running_sum,
     stacked,
 )
 from bf16cli.reference.method import Method
@@ -272,14 +272,18 @@ class Attention(Contraction[QueryBlock]):
     def pieces(self, positions: Array) -> Iterator[Placed[QueryBlock]]:
         return ((at, self.query_block(block), picks) for at, block, picks in self.blocks(positions))
 
-    def ways(self, fmt: Format) -> dict[str, Callable[[QueryBlock], Array]]:
-        return {
+    def alternatives(self, positions: Array, fmt: Format) -> dict[str, Array]:
+        ways = {
             "f32 accumulator": partial(accumulated, F32),
             "rounded weights (flash)": partial(flash, fmt),
             "rounded scores (eager)": partial(stepwise, fmt),
             "f16 accumulator": partial(accumulated, F16),
             "bf16 accumulator": partial(accumulated, BF16),
         }
+        values = np.empty((len(ways), positions.size))
+        for at, query_block, picks in self.pieces(positions):
+            values[:, at] = [way(query_block).ravel()[picks] for way in ways.values()]
+        return dict(zip(ways, values, strict=True))
 
     @cached_property
     def interleaved(self) -> "Attention":

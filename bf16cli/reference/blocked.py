@@ -39,14 +39,6 @@ def broadcasts_to(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(own) <= len(shape) and all(size in (1, full) for size, full in sizes)
 
 
-def running_sum(parts: Iterable[Array], fmt: Format, start: Array | None = None) -> Array:
-    """Adds the parts from left to right, and rounds every partial sum."""
-    total = np.zeros(1, np.float32) if start is None else start
-    for part in parts:
-        total = round_array(total + part, fmt)
-    return total
-
-
 class BoundedResult(NamedTuple):
     exact: Array
     # How far from `exact` a correct kernel may be before it rounds its result.
@@ -128,8 +120,8 @@ class Contraction(ABC, Generic[Piece]):
         """The inputs of these results, a bounded part at a time."""
 
     @abstractmethod
-    def ways(self, fmt: Format) -> dict[str, Callable[[Piece], Array]]:
-        """The ways to compute it that are worth a comparison."""
+    def alternatives(self, positions: Array, fmt: Format) -> dict[str, Array]:
+        """These results, computed in each of the ways that are worth a comparison."""
 
     @property
     def parameters(self) -> dict[str, float]:

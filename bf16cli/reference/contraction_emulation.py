@@ -49,9 +49,7 @@ class ContractionEmulation(Emulation):
         if not self._has_alternatives:
             return None
         fmt, positions = self._method.fmt, self._cast.drawn(_COMPARED_RESULTS, _COMPARED_ROWS)
-        ways = self._cast.ways(fmt)
-        values = np.empty((len(ways), positions.size))
-        for at, piece, picks in self._cast.pieces(positions):
-            values[:, at] = [way(piece).ravel()[picks] for way in ways.values()]
-        results = dict(zip(ways, round_array(values, fmt, self._method.rounding), strict=True))
+        held = self._cast.alternatives(positions, fmt)
+        values = round_array(np.stack(list(held.values())), fmt, self._method.rounding)
+        results = dict(zip(held, values, strict=True))
         return SampledAlternatives(self._given.exact_at(positions), results)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.formats.running_sums import running_sum
 from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
 from bf16cli.reference import bound_thresholds
@@ -21,20 +22,21 @@ from bf16cli.reference.blocked import (
     Costs,
     Placed,
     broadcasts_to,
-    running_sum,
     stacked,
 )
 from bf16cli.reference.method import Method
 from bf16cli.reference.operand_scales import ONE, SCALE_NAMES, fp8_format_of, scale_of_each_element
 from bf16cli.tensors.pairing import describe
-from bf16cli.tensors.tensor import Tensor, spans
-from bf16cli.tensors.views import transposed
+from bf16cli.tensors.tensor import Span, Tensor, spans
+from bf16cli.tensors.views import sliced, transposed
 from bf16cli.text import shape_text
 
 # Tiles this wide keep a band's temporaries small.
 _TILE = 1024
 # The significant bits of the accumulator of Hopper's and Ada's fp8 tensor cores.
 _FP8_SUM_BITS = 14
+# Hopper's add this many products at once, and Ada's half as many.
+_HOPPER_GROUP = 32
 # The exponent that is given to zero, so that it is never the largest.
 _NO_EXPONENT = -1000
 
@@ -86,7 +88,8 @@ class Terms:
     def sums_of(self, group: int) -> Array:
         """The sums of `group` terms at a time, with a row per group and a column per result."""
         starts = np.arange(0, self.a.shape[1], group)
-        return np.add.reduceat(self.products, starts, axis=1).T.astype(np.float32, order="C")
+        sums = self.products if group == 1 else np.add.reduceat(self.products, starts, axis=1)
+        return sums.T.astype(np.float32, order="C")
 
 
 def accumulated(fmt: Format, group: int, terms: Terms) -> Array:
@@ -95,26 +98,39 @@ def accumulated(fmt: Format, group: int, terms: Terms) -> Array:
     return total
 
 
-def fp8_tensor_core(
-    terms: Terms, group: int = 32, moved_every: int | None = None, adds_bias_first: bool = False
-) -> Array:
+def _added_by_tensor_core(held: Array, stored: Terms, span: Span, group: int) -> Array:
     """Aligns `group` products and the sum to the largest exponent, truncates each, and adds.
 
-    That is the model of Khattak and Mikaitis (arXiv 2512.07004). Hopper adds 32 products at once,
-    and Ada 16. A kernel may move the sum to an f32 accumulator every `moved_every` terms, and it
-    applies the operands' scales when it does.
+    That is the model of Khattak and Mikaitis (arXiv 2512.07004).
     """
-    stored, depth = terms.unscaled, terms.a.shape[1]
+    groups = spans(*span, group)
+    starts = [start for start, _ in groups]
+    tops = np.maximum.reduceat(stored.exponents[:, : span[1]], starts, axis=1).T
+    for (start, stop), top in zip(groups, tops, strict=True):
+        largest = np.maximum(top, np.where(held == 0, _NO_EXPONENT, np.frexp(held)[1] - 1))
+        unit = np.ldexp(1.0, largest + 1 - _FP8_SUM_BITS)
+        units = np.trunc(stored.products[:, start:stop] / unit[:, None]).sum(axis=1)
+        fraction, power = np.frexp((units + np.trunc(held / unit)) * unit)
+        held = np.ldexp(np.trunc(fraction * 2**_FP8_SUM_BITS), power - _FP8_SUM_BITS)
+    return held
+
+
+def fp8_tensor_core(
+    terms: Terms,
+    group: int = _HOPPER_GROUP,
+    moved_every: int | None = None,
+    adds_bias_first: bool = False,
+) -> Array:
+    """The results of a tensor core that adds `group` products at once.
+
+    A kernel may move the sum to an f32 accumulator every `moved_every` terms, and it applies the
+    operands' scales when it does.
+    """
+    depth = terms.a.shape[1]
     total = np.zeros(terms.positions.size) if adds_bias_first else terms.bias.copy()
     for first, last in spans(0, depth, moved_every or depth):
         held = terms.bias if adds_bias_first and not first else np.zeros(total.size)
-        for start, stop in spans(first, last, group):
-            held_exponent = np.where(held == 0, _NO_EXPONENT, np.frexp(held)[1] - 1)
-            largest = np.maximum(stored.exponents[:, start:stop].max(axis=1), held_exponent)
-            unit = np.ldexp(1.0, largest + 1 - _FP8_SUM_BITS)
-            units = np.trunc(stored.products[:, start:stop] / unit[:, None]).sum(axis=1)
-            fraction, power = np.frexp((units + np.trunc(held / unit)) * unit)
-            held = np.ldexp(np.trunc(np.ldexp(fraction, _FP8_SUM_BITS)), power - _FP8_SUM_BITS)
+        held = _added_by_tensor_core(held, terms.unscaled, (first, last), group)
         total += held * terms.scales[:, first]
     return np.where(np.isfinite(terms.total), total, terms.total + terms.bias)
 
@@ -265,13 +281,36 @@ class Matmul(Contraction[Terms]):
             at = np.arange(start, stop)
             yield at, self.terms(positions[at]), at - start
 
-    def ways(self, fmt: Format) -> dict[str, Callable[[Terms], Array]]:
-        return {
-            "f32 accumulator": partial(accumulated, F32, 1),
-            "14-bit accumulator": fp8_tensor_core,
-            "f16 accumulator": partial(accumulated, F16, 1),
-            "bf16 accumulator": partial(accumulated, BF16, 1),
+    def _of_terms(self, span: Span) -> "Matmul":
+        """The product that sums only these terms."""
+
+        def cut(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            axes = {"a": -1, "b": -2}
+            return {n: sliced(t, axes[n], span) if n in axes else t for n, t in tensors.items()}
+
+        depth = span[1] - span[0]
+        return replace(self, operands=cut(self.operands), scales=cut(self.scales), depth=depth)
+
+    def alternatives(self, positions: Array, fmt: Format) -> dict[str, Array]:
+        """All the sums advance together, some terms at a time, so that B is read only once."""
+        sums = dict.fromkeys((F32, F16, BF16), np.zeros(positions.size, np.float32))
+        exact, held = np.zeros((2, positions.size))
+        at_once = _HOPPER_GROUP * max(1, BLOCK // 8 // _HOPPER_GROUP // positions.size)
+        for span in spans(0, self.depth, at_once):
+            terms = self._of_terms(span).terms(positions)
+            products = terms.sums_of(1)
+            sums = {kept: running_sum(products, kept, total) for kept, total in sums.items()}
+            held = _added_by_tensor_core(held, terms.unscaled, (0, len(products)), _HOPPER_GROUP)
+            exact += terms.total
+        held *= self._of_terms((0, 1)).terms(positions).scales[:, 0]
+        totals = {
+            "f32 accumulator": sums[F32],
+            "14-bit accumulator": np.where(np.isfinite(exact), held, exact),
+            "f16 accumulator": sums[F16],
+            "bf16 accumulator": sums[BF16],
         }
+        bias = self.bias_at(positions)
+        return {label: total + bias for label, total in totals.items()}
 
     @cached_property
     def misread(self) -> "Matmul":

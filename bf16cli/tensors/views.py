@@ -9,7 +9,7 @@ import numpy as np
 
 from bf16cli.formats.arrays import Array
 from bf16cli.tensors.storage import Spool, deferred
-from bf16cli.tensors.tensor import Element, Reader, Tensor
+from bf16cli.tensors.tensor import Element, Reader, Span, Tensor
 
 TILE_ELEMENTS = 1 << 21
 
@@ -69,6 +69,28 @@ def broadcast(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         return _joined(list(map(part, _boxes(shape, start, stop))), tensor.element)
 
     return replace(tensor, shape=shape, read=read if shape else tensor.read)
+
+
+def sliced(tensor: Tensor, axis: int, span: Span) -> Tensor:
+    """Only this range of an axis. What lies outside it is not read."""
+    shape = list(tensor.shape)
+    length, shape[axis] = shape[axis], span[1] - span[0]
+    if shape[axis] == length:
+        return tensor
+    inner = math.prod(shape[axis:][1:])
+    kept = shape[axis] * inner
+
+    def run(number: int, start: int, stop: int) -> Array:
+        offset = (number * length + span[0]) * inner - number * kept
+        return tensor.read(
+            offset + max(start, number * kept), offset + min(stop, (number + 1) * kept)
+        )
+
+    def read(start: int, stop: int) -> Array:
+        numbers = range(start // kept, -(-stop // kept))
+        return _joined([run(number, start, stop) for number in numbers], tensor.element)
+
+    return replace(tensor, shape=tuple(shape), read=read)
 
 
 def padded_shape(shape: tuple[int, ...], multiple: int) -> tuple[int, ...]:

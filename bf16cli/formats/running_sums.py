@@ -1,0 +1,140 @@
+"""Sums from left to right in which every partial sum is rounded.
+
+Each step needs the one before it, so no array operation does that in general. These are the ways
+around a call of `round_array` for each term, and they all give the same bits as that would.
+"""
+
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from bf16cli.formats.arrays import Array, round_array, round_with_draws
+from bf16cli.formats.elements import BF16, F16, F32, Format
+from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Mode, Rounding
+
+# From this many rows up, one array step for each column beats following each row.
+_MANY_ROWS = 64
+# Under this many sums side by side, `np.add.at` beats one array step for each term.
+_FEW_SUMS = 16
+# A guess costs about as much as adding this many terms one by one.
+_GUESS_COST = 256
+_LONGEST_GUESS, _LONGEST_LOOP = 8192, 2048
+
+
+def _numpy_type(fmt: Format, is_worth_loading: bool) -> type[np.generic] | None:
+    """A type whose casts and additions round to nearest-even in the format, if there is one.
+
+    ml_dtypes can take most of a second to load, so that is done only for much work.
+    """
+    if fmt in (F16, F32):
+        return np.dtype(fmt.aliases[0]).type
+    if not fmt.aliases or not (is_worth_loading or "ml_dtypes" in sys.modules):
+        return None
+    import ml_dtypes
+
+    return getattr(ml_dtypes, fmt.aliases[0], None)
+
+
+def running_sum(parts: Iterable[Array], fmt: Format, start: Array | None = None) -> Array:
+    """Adds the parts in their own type, and rounds every partial sum to nearest-even."""
+    total = np.zeros(1, np.float32) if start is None else start
+    kind = _numpy_type(fmt, is_worth_loading=False) if fmt in (BF16, F16, F32) else None
+    is_table = isinstance(parts, np.ndarray) and parts.dtype == np.float32 and parts.ndim == 2
+    with np.errstate(all="ignore"):
+        if kind and is_table and (table := np.asarray(parts)).shape[1] < _FEW_SUMS:
+            sums = np.broadcast_to(total, table.shape[1]).astype(kind)
+            np.add.at(sums, np.tile(np.arange(sums.size), len(table)), table.ravel())
+            return sums.astype(np.float32)
+        for part in parts:
+            total = total + part
+            # ml_dtypes casts f64 by way of f32, which would round twice.
+            is_cast = kind and (fmt is not BF16 or total.itemsize == 4)
+            total = total.astype(kind) if is_cast else round_array(total, fmt)
+    return total.astype(np.float32, copy=False)
+
+
+def partial_sums(
+    carry: Array, terms: Array, fmt: Format, rounding: Rounding, drawn: Array, is_large: bool
+) -> Array:
+    """The partial sums of each row of terms, which begin with that row's `carry`.
+
+    The terms and the carry are values of the format. `drawn` has a random draw for each term.
+    """
+    is_plain = replace(rounding, seed=0, via_f32=False) == NEAREST
+    if is_plain and (kind := _numpy_type(fmt, is_large)):
+        narrow = np.concatenate([carry[:, None], terms], axis=1).astype(kind)
+        return np.add.accumulate(narrow, axis=1)[:, 1:].astype(np.float32)
+    sums = np.empty_like(terms)
+    if len(terms) < _MANY_ROWS or rounding.is_random:
+        rounding = replace(rounding, via_f32=False)
+    if len(terms) < _MANY_ROWS:
+        for row, total in enumerate(carry.tolist()):
+            _follow_row(total, terms[row].astype(np.float64), drawn[row], sums[row], fmt, rounding)
+        return sums
+    for column in range(terms.shape[1]):
+        wide = carry.astype(np.float64) + terms[:, column]
+        sums[:, column] = carry = round_with_draws(wide, fmt, rounding, drawn[:, column])
+    return sums
+
+
+def _follow_row(
+    total: float, terms: Array, drawn: Array, sums: Array, fmt: Format, rounding: Rounding
+) -> None:
+    """Fills `sums` by guesses for as long as those pay, and otherwise term by term."""
+    done, guess_length, loop_length = 0, 4 * _GUESS_COST, _GUESS_COST
+    is_guessing = terms.size > _GUESS_COST
+    while done < terms.size:
+        part = slice(done, done + (guess_length if is_guessing else loop_length))
+        way = _by_a_guess if is_guessing else _one_by_one
+        found = way(total, terms[part], drawn[part], fmt, rounding)
+        sums[done : done + found.size] = found
+        done, total = done + found.size, float(found[-1])
+        if not is_guessing:
+            is_guessing, loop_length = True, min(2 * loop_length, _LONGEST_LOOP)
+        elif found.size < _GUESS_COST:
+            is_guessing, guess_length = False, 4 * _GUESS_COST
+        else:
+            guess_length, loop_length = min(2 * found.size, _LONGEST_GUESS), _GUESS_COST
+
+
+def _by_a_guess(total: float, terms: Array, drawn: Array, fmt: Format, rounding: Rounding) -> Array:
+    """The first partial sums, and at least one.
+
+    While a sum stays between the same two powers of two, what a term adds to it hardly depends on
+    the sum. So each term is added to the first sum, and a cumsum of those changes is the guess.
+    One true step from each guessed sum then shows how far the guess is right.
+    """
+    if not math.isfinite(total):
+        unrounded: Array = total + np.cumsum(terms)
+        return unrounded
+    changes = round_with_draws(total + terms, fmt, rounding, drawn).astype(np.float64) - total
+    guess = np.cumsum(np.append(total, changes[:-1]))
+    sums = round_with_draws(guess + terms, fmt, rounding, drawn)
+    # A zero of the wrong sign is wrong too.
+    is_wrong = sums[:-1].astype(np.float64).view(np.int64) != guess[1:].view(np.int64)
+    return sums[: is_wrong.argmax() + 1] if is_wrong.any() else sums
+
+
+def _one_by_one(total: float, terms: Array, drawn: Array, fmt: Format, rounding: Rounding) -> Array:
+    steps_away, can_grow = STEPS_AWAY[rounding.mode], rounding.mode is not Mode.TRUNCATE
+    lowest, highest = fmt.min_normal, fmt.max_value
+    ulp, fmod, ulps_in_a_step = math.ulp, math.fmod, fmt.epsilon / math.ulp(1.0)
+    sums = []
+    for term, draw in zip(terms.tolist(), drawn.tolist(), strict=True):
+        total += term
+        if lowest <= abs(total) <= highest:
+            step = ulp(total) * ulps_in_a_step
+            if rest := fmod(total, step):
+                total -= rest
+                if can_grow and steps_away(abs(rest) / step, total / step % 2 == 1, rest < 0, draw):
+                    total += step if rest > 0 else -step
+        elif abs(total) < lowest:
+            # Down here, a sum of two values of the format is exact.
+            total *= not rounding.ftz
+        elif math.isfinite(total):
+            total = round_with_draws(np.array([total]), fmt, rounding, np.array([draw])).item()
+        sums.append(total)
+    return np.array(sums)
