@@ -103,8 +103,12 @@ def to_bits(values: Array, fmt: Format) -> Array:
 
 def ordinals(values: Array, fmt: Format) -> Array:
     """Each value's place among the format's values, with both zeros at 0."""
-    magnitude = to_bits(np.abs(values), fmt).astype(np.int64)
-    return np.where(np.signbit(values), -magnitude, magnitude)
+    places = to_bits(np.abs(values), fmt).astype(np.int32 if fmt.width <= 16 else np.int64)
+    # -1 for a negative value and 0 for any other. With random signs, np.where is far slower.
+    sign = np.negative(np.signbit(values), dtype=places.dtype)
+    places ^= sign
+    places -= sign
+    return places
 
 
 def steps_between(first: Array, second: Array, fmt: Format) -> Array:

@@ -200,7 +200,9 @@ class Totals:
             return self._running.setdefault(step, narrow)
         if function == "cumsum":
             return self._running.setdefault(step, _WideRunningSum())
-        return _ExactSum(again) if policy.compute is Compute.IDEAL else _Pairwise(np.add)
+        # The ends of an interval need no exact sum, since they are widened by f32's noise.
+        is_reference = policy.compute is Compute.IDEAL and not policy.rounding_model
+        return _ExactSum(again) if is_reference else _Pairwise(np.add)
 
     def of_rows(
         self, steps: Sequence[Step], pieces: Callable[[], Iterator[Piece]]

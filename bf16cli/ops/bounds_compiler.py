@@ -9,7 +9,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import find_format
 from bf16cli.ops import bounds, catalogue, thresholds
-from bf16cli.ops.bounds import UNIT
+from bf16cli.ops.bounds import UNIT, Bounds
 from bf16cli.ops.chains import has_rows
 from bf16cli.ops.compiler import (
     Compiler,
@@ -29,14 +29,16 @@ _CORRECTLY_ROUNDED = ("add", "sub", "mul", "sqrt")
 _SUMS = ("sum", "block_sum", *LOSS_TOTALS)
 _EXACT = ("round", "floor", "ceil", "finite")
 _SMALLEST_F32 = 2.0**-149
+# To add the smallest f32 value to a larger number than this changes nothing, even in f64.
+_FAR_FROM_SUBNORMAL = _SMALLEST_F32 * 2.0**54
 
 
-def _input_bounds(values: Array, uncertainty: float, policy: Policy) -> Array:
+def _input_bounds(values: Array, uncertainty: float, policy: Policy) -> Bounds:
     """An input that was read from text is an interval where it has fewer digits than the format."""
-    point = bounds.spanning([values.astype(np.float64)])
+    point = bounds.spanning([values])
     if uncertainty:
         point = bounds.widened(
-            point, 0, 2 * uncertainty * (spacing(values, policy.fmt) < 2 * uncertainty)
+            point, 2 * uncertainty * (spacing(values, policy.fmt) < 2 * uncertainty)
         )
     return (
         bounds.within_f32(point, flushes=True)
@@ -45,7 +47,7 @@ def _input_bounds(values: Array, uncertainty: float, policy: Policy) -> Array:
     )
 
 
-def _approximation_error(function: str, result: Array) -> Array | float:
+def _approximation_error(function: str, result: Bounds) -> Array | float:
     """What a GPU's special-function unit errs beyond any f32 function.
 
     Its ex2 and rcp are within what is allowed to every exp and every division.
@@ -54,42 +56,43 @@ def _approximation_error(function: str, result: Array) -> Array | float:
         return thresholds.APPROXIMATE_LOG_ERROR
     if function != "tanh":
         return 0.0
-    least, most = (
-        pick(np.abs(result["low"]), np.abs(result["high"])) for pick in (np.fmin, np.fmax)
-    )
+    least, most = (pick(np.abs(result.low), np.abs(result.high)) for pick in (np.fmin, np.fmax))
     near_one = thresholds.APPROXIMATE_TANH_TAIL * np.sqrt(1 - least**2)
     error: Array = thresholds.APPROXIMATE_TANH_ERROR * np.fmin(most, near_one)
     return error
 
 
-def _inexactly(function: str, policy: Policy, *operands: Array) -> Array:
+def _inexactly(function: str, policy: Policy, *operands: Bounds) -> Bounds:
     """The bounds of one operation in f32, with its own error."""
     rounding_model = policy.rounding_model
     has_f32_range = rounding_model >= RoundingModel.RANGE
     if function == "exp":
-        operands = (bounds.widened(operands[0], thresholds.EXP_ARGUMENT_ROUNDINGS * UNIT),)
+        operands = (
+            bounds.with_relative_error(operands[0], thresholds.EXP_ARGUMENT_ROUNDINGS * UNIT),
+        )
     result = bounds.applied(function, *operands)
     if function in _CORRECTLY_ROUNDED:
-        result = bounds.widened(result, UNIT * ~bounds.is_f32_point(result))
+        result = bounds.with_f32_rounding(result)
     elif function == "div":
-        result = bounds.widened(result, thresholds.DIVISION_ROUNDINGS * UNIT)
+        result = bounds.with_relative_error(result, thresholds.DIVISION_ROUNDINGS * UNIT)
     else:
         relative = thresholds.FUNCTION_ROUNDINGS * UNIT
         absolute: Array | float = 0.0
         if function == "erf" and has_f32_range:
             # PyTorch and oneDNN take erf as 1 minus a product, so its error does not shrink near 0.
             absolute = relative
-        elif function == "exp" and has_f32_range:
+        elif function == "exp" and has_f32_range and not result.least > _FAR_FROM_SUBNORMAL:
             # A subnormal result may be one ULP off, which a later factor can magnify.
-            absolute = _SMALLEST_F32 * (result["low"] > _SMALLEST_F32)
+            absolute = _SMALLEST_F32 * (result.low > _SMALLEST_F32)
         elif policy.approximates and has_f32_range:
             absolute = _approximation_error(function, result)
-        result = bounds.widened(result, relative, absolute)
+        result = bounds.with_relative_error(result, relative)
+        result = bounds.widened(result, absolute) if np.any(absolute) else result
     flushes = rounding_model >= RoundingModel.FLUSH
     return bounds.within_f32(result, flushes) if has_f32_range else result
 
 
-def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
+def _summed(count: Array, low: Array, high: Array, squares: Array) -> Bounds:
     """Each of n additions errs by a rounding of a partial sum, and those errors add at random.
 
     In any ordinary order a partial sum is within the total plus a few times the terms' norm.
@@ -97,37 +100,44 @@ def _summed(count: Array, low: Array, high: Array, squares: Array) -> Array:
     total = bounds.spanning([low, high], np.isnan(squares))
     noise, norm = UNIT * np.sqrt(count), np.sqrt(np.nan_to_num(squares))
     relative = UNIT + noise * thresholds.PARTIAL_SUM_OF_TOTAL
-    return bounds.widened(total, relative, thresholds.PARTIAL_SUM_NORMS * noise * norm)
+    return bounds.widened(total, thresholds.PARTIAL_SUM_NORMS * noise * norm, relative)
 
 
-def _in_blocks(epsilon: float, total: Array, squares: Array) -> Array:
+def _in_blocks(epsilon: float, total: Bounds, squares: Array) -> Bounds:
     """The bounds of a sum that is added up in a tree in a narrow format, from the f32 sum's."""
     norm = np.sqrt(np.nan_to_num(squares))
     relative = thresholds.BLOCK_SUM_EPSILONS_OF_TOTAL * epsilon
-    return bounds.widened(total, relative, thresholds.BLOCK_SUM_EPSILONS_OF_NORM * epsilon * norm)
+    return bounds.widened(total, thresholds.BLOCK_SUM_EPSILONS_OF_NORM * epsilon * norm, relative)
 
 
-def _as_noise(low: Array, high: Array, unrounded: Array, squared_widths: Array) -> Array:
+def _as_noise(low: Array, high: Array, unrounded: Bounds, squared_widths: Array) -> Bounds:
     """The bounds of a sum whose terms are each rounded on their own, given its worst case.
 
     A term's bounds span its exact and its rounded value, so twice the shift of their middle is what
     the roundings add up to. Other roundings of that size add as a random walk around that.
     """
-    shift = low + high - unrounded["low"] - unrounded["high"]
+    shift = low + high - unrounded.low - unrounded.high
     walk = thresholds.ROUNDED_TERM_NORMS * np.sqrt(squared_widths)
-    least = np.fmax(low, unrounded["low"] + np.minimum(shift, 0) - walk)
-    most = np.fmin(high, unrounded["high"] + np.maximum(shift, 0) + walk)
+    least = np.fmax(low, unrounded.low + np.minimum(shift, 0) - walk)
+    most = np.fmin(high, unrounded.high + np.maximum(shift, 0) + walk)
     is_finite = np.isfinite(shift)
     return bounds.spanning([np.where(is_finite, least, low), np.where(is_finite, most, high)])
 
 
-def _or_cascaded(wide: Array, low: Array, high: Array) -> Array:
+def _squares(terms: Bounds) -> Array:
+    """The terms' squares, with NaN where a term may be that."""
+    squares: Array = np.square(terms.high)
+    return squares if terms.nan is None else np.where(terms.nan, np.nan, squares)
+
+
+def _or_cascaded(wide: Bounds, low: Array, high: Array) -> Bounds:
     """Rounded addition is monotonic, so the cascades of the ends bound every cascade."""
-    return np.where(np.isfinite(low - high), bounds.union(wide, bounds.spanning([low, high])), wide)
+    either = bounds.union(wide, bounds.spanning([low, high]))
+    return bounds.where(np.isfinite(low - high), either, wide)
 
 
 class BoundsCompiler:
-    """Like `Compiler`, but each step gives an array of `BOUNDS`."""
+    """Like `Compiler`, but each step gives `Bounds`."""
 
     def __init__(
         self, policy: Policy, scope: Mapping[str, Step], parameters: Mapping[str, float], count: int
@@ -165,9 +175,10 @@ class BoundsCompiler:
         return compiler
 
     def result(self, node: Node) -> Step:
+        """The bounds of the stored result, packed into one array."""
         policy = self._policy
         value = self._step(node, policy.rounding_model >= RoundingModel.STEPS)
-        return computed(partial(bounds.rounded, fmt=policy.fmt, rounding=policy.rounding), value)
+        return computed(lambda b: bounds.rounded(b, policy.fmt, policy.rounding).packed(), value)
 
     def _step(self, node: Node, rounds: bool) -> Step:
         if (node, rounds) not in self._steps:
@@ -228,15 +239,15 @@ class BoundsCompiler:
     def _total(self, function: str, node: Node, rounds: bool) -> Step:
         terms = self._step(node, rounds)
 
-        def total_of(part: Callable[[Array], Array]) -> Step:
+        def total_of(part: Callable[[Bounds], Array]) -> Step:
             return total_step(function, computed(part, terms), self._policy)
 
         if point := self._points.get(terms):
             low = high = total_step(function, point, self._policy)
             squares = total_step(function, computed(np.square, point), self._policy)
         else:
-            low, high = total_of(lambda b: b["low"]), total_of(lambda b: b["high"])
-            squares = total_of(lambda b: np.where(b["nan"], np.nan, np.square(b["high"])))
+            low, high = total_of(lambda b: b.low), total_of(lambda b: b.high)
+            squares = total_of(_squares)
         if function == "cascade":
             wide = self._total("total", node, rounds)
             is_taken = self._policy.rounding_model >= RoundingModel.STORES
@@ -246,10 +257,10 @@ class BoundsCompiler:
         # Terms that share a value of their row, such as its log-sum-exp, share its error too.
         are_independent = function in ROW_FUNCTIONS and not has_rows(node)
         if self._policy.rounding_model >= RoundingModel.STORES and are_independent and not point:
-            widths = total_of(lambda b: np.square(b["high"] - b["low"]))
+            widths = total_of(lambda b: np.square(b.high - b.low))
             unrounded = self._without_roundings._total(function, node, rounds=False)
             ends = computed(_as_noise, low, high, unrounded, widths)
-            low, high = computed(lambda b: b["low"], ends), computed(lambda b: b["high"], ends)
+            low, high = computed(lambda b: b.low, ends), computed(lambda b: b.high, ends)
         count = Step(constant=np.array(self._count))
         count = total_of(lambda b: np.ones(b.shape)) if function == "total" else count
         total = computed(_summed, count, low, high, squares)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -78,12 +79,15 @@ class Total:
 
 @fast_dataclass(eq=False)
 class Step:
-    """An array that is computed from `args`, or else given by `name`, or else `constant`."""
+    """An array that is computed from `args`, or else given by `name`, or else `constant`.
 
-    run: Callable[..., Array] | None = None
+    The inner steps of a `BoundsCompiler` give `Bounds` in place of an array.
+    """
+
+    run: Callable[..., Any] | None = None
     args: tuple["Step", ...] = ()
     name: str | None = None
-    constant: Array | None = None
+    constant: Any = None
     # Every value is one of the format's.
     narrow: bool = False
     # The given arrays that it depends on, and the rough time to compute it from them.
@@ -101,7 +105,7 @@ def given(name: str, narrow: bool) -> Step:
 
 
 def computed(
-    run: Callable[..., Array],
+    run: Callable[..., Any],
     *args: Step,
     narrow: bool = False,
     cost: int = 1,

@@ -95,9 +95,9 @@ class ContractionSample(ReferenceSample, Generic[Piece]):
         is_not_finite = ~np.isfinite(got) & ~np.isfinite(self.bounded.conventional[at])
         return {ErrorClass.CONVENTION: is_not_finite}
 
-    def _stored_range(self, *ends: Array, error_bound: Array | float = 0) -> Array:
+    def _stored_range(self, *ends: Array, error_bound: Array | float = 0) -> bounds.Bounds:
         """What the output can hold for a value between the ends, or within the bound of them."""
-        interval = bounds.widened(bounds.spanning(ends), 0, error_bound)
+        interval = bounds.widened(bounds.spanning(ends), error_bound)
         return bounds.rounded(interval, self.reference.fmt, self.reference.rounding)
 
     def error_units(self, fmt: Format) -> Array:
@@ -123,7 +123,7 @@ class MatmulSample(ContractionSample[Terms]):
             bias = self.contraction.bias_at(self.positions[at])
             error_bound = self.bounded.error_bound[at]
             product = self._stored_range(self.exact[at] - bias, error_bound=error_bound)
-            ends = [(product[end] + bias).astype(np.float32) for end in ("low", "high")]
+            ends = [(end + bias).astype(np.float32) for end in product.ends]
             masks[ErrorClass.ROUNDED_STEPS] = bounds.holds(self._stored_range(*ends), got)
         return masks
 

@@ -50,8 +50,7 @@ class MeasuredSample(ReferenceSample):
 
     def error_classes(self, got: Array) -> Array:
         def is_within(bound: Array) -> Array:
-            interval = bounds.widened(bounds.spanning([self.exact]), 0, bound[self.positions])
-            return bounds.holds(bounds.rounded(interval, self._reference.fmt, NEAREST), got)
+            return bounds.rounds_to(got, self.exact, bound[self.positions], self._reference.fmt)
 
         return np.select(
             [is_within(self._reference.f32_bound), is_within(self._reference.usual_bound)],

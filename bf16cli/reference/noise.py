@@ -21,8 +21,9 @@ _LAST_OCTAVE = 24
 
 
 def _octaves(exact: Array, sizes: Array) -> Array:
-    under = np.nan_to_num(np.ceil(-np.log2(np.abs(exact) / sizes)), nan=_LAST_OCTAVE)
-    octaves: Array = under.clip(0, _LAST_OCTAVE).astype(np.intp)
+    shares = np.fmax(np.abs(exact) / sizes, 2.0**-_LAST_OCTAVE).clip(max=1)
+    # The exponent's field of an f64 value is 1023 at 1, and one less in each octave below.
+    octaves: Array = 1023 - (shares.view(np.int64) >> 52)
     return octaves
 
 

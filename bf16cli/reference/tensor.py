@@ -83,8 +83,7 @@ class TensorSample(ReferenceSample):
         reference, exact = self._reference, self.exact
 
         def is_within(error_bound: Array) -> Array:
-            interval = bounds.widened(bounds.spanning([exact]), 0, error_bound)
-            return bounds.holds(bounds.rounded(interval, reference.fmt, reference.rounding), got)
+            return bounds.rounds_to(got, exact, error_bound, reference.fmt, reference.rounding)
 
         # Which way an exact tie goes depends on the kernel's cast, and is not noise.
         is_tie = np.abs(exact - self.expected(reference)) == spacing(exact, reference.fmt) / 2

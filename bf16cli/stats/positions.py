@@ -22,6 +22,24 @@ def distinct(*parts: Array) -> Array:
     return np.concatenate([rising[:1], rising[1:][rising[1:] != rising[:-1]]])
 
 
+def distinct_with_places(numbers: Array) -> tuple[Array, Array]:
+    """The distinct numbers in rising order, and the place of each given number among them."""
+    if numbers.size and (numbers[1:] >= numbers[:-1]).all():
+        starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
+        lengths = np.append(starts[1:], numbers.size) - starts
+        return numbers[starts], np.repeat(np.arange(starts.size), lengths)
+    found = distinct(numbers)
+    return found, np.searchsorted(found, numbers)
+
+
+def first_of_each(keys: Array) -> Array:
+    """The place at which each distinct key first occurs. Every NaN is distinct."""
+    order = np.argsort(keys)
+    rising = keys[order]
+    starts = np.flatnonzero(np.append(True, rising[1:] != rising[:-1]))
+    return np.minimum.reduceat(order, starts) if keys.size else order
+
+
 def drawn(wanted: int, count: int) -> Array:
     """One number from each of `wanted` equal ranges below `count`, the same at every call."""
     wanted = min(wanted, count)

@@ -5,6 +5,7 @@ import numpy as np
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16
 from bf16cli.stats import thresholds
+from bf16cli.stats.positions import distinct_with_places
 
 
 def outlier_bound(sizes: Array) -> float:
@@ -29,23 +30,37 @@ def neighbourhoods(positions: Array, shape: tuple[int, ...]) -> tuple[Array, Arr
     """
     length = row_length(shape)
     width = min(length, thresholds.MAX_RUN_LENGTH)
-    column = positions % length
+    # NumPy divides by a constant several times as fast as it takes a remainder.
+    column = positions - positions // length * length
     starts = positions - column + np.minimum(column // width * width, length - width)
-    starts, which = np.unique(starts, return_inverse=True)
+    starts, which = distinct_with_places(starts)
     return starts[:, None] + np.arange(width), which
+
+
+def _may_have_outliers(sizes: Array, counts: Array) -> Array:
+    """A mask of the rows whose largest size may be over OUTLIER_FACTOR times their median."""
+    is_large = thresholds.OUTLIER_FACTOR * sizes >= sizes.max(axis=1, keepdims=True)
+    mask: Array = 2 * is_large.sum(axis=1, dtype=np.int32) <= counts
+    return mask
 
 
 def typical_sizes(rows: Array) -> Array:
     """Each row's rms, over its distinct finite sizes that are not outlying."""
-    sizes = np.sort(round_array(np.abs(rows), BF16), axis=1).astype(np.float64)
-    counts = np.isfinite(sizes) & (np.diff(sizes, axis=1, prepend=0) > 0)
-    ranks = counts.cumsum(axis=1)
-    middle = (2 * ranks >= ranks[:, -1:]).argmax(axis=1)
-    counts &= sizes <= thresholds.OUTLIER_FACTOR * np.take_along_axis(
-        sizes, middle[:, None], axis=1
-    )
-    squares = np.square(sizes).sum(axis=1, where=counts)
-    typical: Array = np.sqrt(squares / np.maximum(counts.sum(axis=1), 1))
+    sizes = np.ascontiguousarray(round_array(np.abs(rows), BF16))
+    if not np.isfinite(sizes.max(initial=0)):
+        sizes[~np.isfinite(sizes)] = 0
+    sizes.sort(axis=1)
+    # A size that does not count becomes 0.
+    sizes[:, 1:] *= sizes[:, 1:] != sizes[:, :-1]
+    counts = (sizes > 0).sum(axis=1, dtype=np.int32)
+    counted = sizes.astype(np.float64)
+    mean_squares = np.vecdot(counted, counted) / np.maximum(counts, 1)
+    if (at := np.flatnonzero(_may_have_outliers(counted, counts))).size:
+        some = counted[at]
+        middle = (2 * (some > 0).cumsum(axis=1) >= counts[at, None]).argmax(axis=1)
+        some *= some <= thresholds.OUTLIER_FACTOR * some[np.arange(at.size), middle, None]
+        mean_squares[at] = np.vecdot(some, some) / np.maximum((some > 0).sum(axis=1), 1)
+    typical: Array = np.sqrt(mean_squares)
     return typical
 
 

@@ -11,6 +11,7 @@ from bf16cli.report.records import Region, RegionExample
 from bf16cli.stats import thresholds
 from bf16cli.stats.deviation import Deviation
 from bf16cli.stats.mergeable import Stats
+from bf16cli.stats.positions import first_of_each
 from bf16cli.stats.profile import position_format, position_keys
 
 MAX_REGIONS = 4
@@ -46,8 +47,8 @@ class RegionStats(Stats):
         furthest = np.zeros(1 << 16)
         np.maximum.at(furthest, keys, facts[1])
         candidates = np.flatnonzero(facts[1] == furthest[keys])
-        self.keys, first = np.unique(keys[candidates], return_index=True)
-        self.facts = facts[:, candidates[first]]
+        chosen = candidates[first_of_each(keys[candidates])]
+        self.keys, self.facts = keys[chosen], facts[:, chosen]
         self.facts[0] = np.bincount(keys, facts[0])[self.keys]
 
     def regions(self) -> list[Region]:

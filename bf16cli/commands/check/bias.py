@@ -17,6 +17,7 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.reference import thresholds as reference_thresholds
 from bf16cli.reference.base import ErrorClass, ReferenceSample
+from bf16cli.stats.positions import distinct_with_places
 from bf16cli.stats.sums import how_many, norm, ratio
 
 
@@ -158,7 +159,7 @@ class _ErrorScale:
         # Where the noise is many ULP, an element says little about a bias of half a ULP.
         self.weights = ulp / units
         self._units = units * max(1, thresholds.FINEST_ULP / sample.fmt.epsilon)
-        self._rows = np.unique(sample.reference_sample.rows[mask], return_inverse=True)[1]
+        self._rows = distinct_with_places(sample.reference_sample.rows[mask])[1]
         self._row_weights = self._sum_by_row(self.weights)
 
     def _sum_by_row(self, values: Array) -> Array:

@@ -57,6 +57,8 @@ def cause_of_correct(assessment: Assessment, diagnosis: Diagnosis | None) -> Cau
     if behaviour := assessment.framework_behaviour:
         covered = how_many(sample.differs & (sample.error_classes <= behaviour))
         explained = ratio(covered, how_many(sample.differs))
+        if sample.is_worth_screening:
+            sample = sample.at(sample.near_some(sample.error_classes == behaviour))
         usual_in = sample.reference_sample.usual_in(behaviour, sample.got)
         return findings.framework_cause(behaviour, sample.fmt, explained, usual_in)
     if diagnosis:

@@ -1,6 +1,6 @@
 """A sample of the output that is small enough for statistical tests and for every fault model."""
 
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,11 +14,15 @@ from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import is_far, same_values
 from bf16cli.formats.rounding import Rounding
 from bf16cli.reference.base import ErrorClass, Reference, ReferenceSample
-from bf16cli.stats.positions import distinct, drawn
+from bf16cli.stats.positions import distinct, drawn, first_of_each
 from bf16cli.stats.sums import how_many
 from bf16cli.tensors.tensor import Tensor
 
 AnyReferenceSample = TypeVar("AnyReferenceSample", bound=ReferenceSample, covariant=True)
+
+# A part of a sample holds this many runs, and of those at most so many errors and as many other
+# elements. A fault that fits 90% of the runs fits under half of 16 about once in 170,000 times.
+_SCREENED_RUNS, _SCREENED_ELEMENTS = 16, 4096
 
 
 @fast_dataclass
@@ -45,6 +49,12 @@ class Sample(Generic[AnyReferenceSample]):
     @property
     def exact(self) -> Array:
         return self.reference_sample.exact
+
+    @property
+    def is_worth_screening(self) -> bool:
+        """Whether it saves time to try something on a part of the sample first."""
+        is_large = self.got.size > 3 * _SCREENED_ELEMENTS
+        return is_large and self.reference.sampling.is_cheap_to_repeat
 
     @cached_property
     def differs(self) -> Array:
@@ -79,11 +89,35 @@ class Sample(Generic[AnyReferenceSample]):
         Elements with the same inputs and reference err alike, so only the first match and the first
         mismatch of each such group count in statistics.
         """
-        mask = np.zeros(self.got.size, bool)
+        mask, identities = np.zeros(self.got.size, bool), self.reference_sample.identities
         for at in (np.flatnonzero(self.differs), np.flatnonzero(~self.differs)):
-            identities = self.reference_sample.identities[at]
-            mask[at[np.unique(identities, return_index=True, equal_nan=False)[1]]] = True
+            mask[at[first_of_each(identities[at])]] = True
         return mask
+
+    def near_some(self, mask: Array) -> Array:
+        """The places of a small part of the sample: the runs of a fair few of the masked elements.
+
+        It also holds the worst error and a far one, so that it shows the same kinds of error.
+        """
+        masked, runs = np.flatnonzero(mask), self.reference_sample.positions
+        runs = runs // self.reference.sampling.run_length
+        chosen = masked[drawn(_SCREENED_RUNS, masked.size)]
+        is_near = reduce(np.logical_or, (runs == run for run in runs[chosen]), mask & False)
+        # Of long runs only some elements are kept, in each case with and without the mask.
+        parts = (np.flatnonzero(is_near & each) for each in (mask, ~mask))
+        kept = (part[:: 1 + part.size // _SCREENED_ELEMENTS] for part in parts)
+        return distinct(*kept, np.array([self.error_classes.argmax(), self.far.argmax()]))
+
+    def at(self, places: Array) -> "Sample[ReferenceSample]":
+        """A part of the sample."""
+        reference_sample = self.reference.at(self.reference_sample.positions[places])
+        columns = (values[places] for values in (self.got, self.expected, self.is_random))
+        part = Sample(self.reference, reference_sample, self.output, *columns)
+        # These cost the most to work out, and the second depends on the other elements.
+        vars(part).update(
+            error_classes=self.error_classes[places], is_distinct=self.is_distinct[places]
+        )
+        return part
 
     def has_enough_errors_above(self, error_class: ErrorClass) -> bool:
         """Whether enough errors are of a worse class to show a trend, or to prove a mistake."""

@@ -8,7 +8,7 @@ value has the error class of the first way whose range holds it.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F16, F32
 from bf16cli.ops import bounds
+from bf16cli.ops.bounds import Bounds
 from bf16cli.ops.call import NarrowForm
 from bf16cli.ops.compiler import RoundingModel
-from bf16cli.ops.expression import Node, apply, name, walk
+from bf16cli.ops.expression import Node, apply, name, rewritten, walk
 from bf16cli.ops.op import Compute, Extent, Family
 from bf16cli.ops.parser import CASTS
 from bf16cli.reference import thresholds
@@ -56,8 +57,19 @@ def bounded(evaluation: Evaluation, rounding_model: RoundingModel) -> Evaluation
     return evaluation.under(compute=Compute.IDEAL, rounding_model=rounding_model)
 
 
-def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
-    """In the order of their error classes."""
+def _as_in_f32(node: Node) -> Node:
+    """The node without what only a narrow format notices, so that equal formulas look alike."""
+    if node.function == "store" and not node.args[0].is_leaf:
+        return node.args[0]
+    return apply("sum", *node.args) if node.function == "block_sum" else node
+
+
+def _ways_to_compute(bound_call: BoundCall) -> Iterator[list[_Way]]:
+    """The ways in groups, with the least serious error classes first.
+
+    In a group, each way's range lies inside that of the way before it. So a value that is outside
+    one range need not be held to the rest.
+    """
     call = bound_call.call
 
     def way(
@@ -65,9 +77,9 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
     ) -> _Way:
         return _Way(error_class, bounded(replace(bound_call.fused, root=root), model), framework)
 
-    yield way(ErrorClass.NOISE, call.accurate, RoundingModel.NOISE)
+    yield [way(ErrorClass.NOISE, call.accurate, RoundingModel.NOISE)]
     for root in call.conventions:
-        yield way(ErrorClass.CONVENTION, root, RoundingModel.NOISE)
+        yield [way(ErrorClass.CONVENTION, root, RoundingModel.NOISE)]
 
     narrow_forms = call.narrow
     if call.divisor and not math.isfinite(call.divisor.stored):
@@ -85,53 +97,65 @@ def _ways_to_compute(bound_call: BoundCall) -> Iterator[_Way]:
         model_count = 1 if call.ends_reduced else 3 if call.variant.backward else 2
     else:
         f32_roots += [form.root for form in narrow_forms]
-    for error_class, model in _F32_MODELS[:model_count]:
-        yield from (way(error_class, root, model) for root in dict.fromkeys(f32_roots))
+    widest_first = _F32_MODELS[:model_count][::-1]
+    for root in {rewritten(root, _as_in_f32): root for root in f32_roots}.values():
+        yield [way(error_class, root, model) for error_class, model in widest_first]
 
     if bound_call.method.tree_accumulator:
-        yield way(ErrorClass.ROUNDED_STEPS, call.formula.root, RoundingModel.STORES)
+        yield [way(ErrorClass.ROUNDED_STEPS, call.formula.root, RoundingModel.STORES)]
     has_casts = any(node.function in CASTS for node in walk(call.formula.root))
     if bound_call.fmt is not F32 or has_casts:
         for form in narrow_forms:
             model = RoundingModel.STEPS if form.rounds_each_step else RoundingModel.STORES
-            yield way(ErrorClass.ROUNDED_STEPS, form.root, model, form.system)
+            yield [way(ErrorClass.ROUNDED_STEPS, form.root, model, form.system)]
 
 
 class ErrorBound:
     """Classifies a kernel's values, by the first way to compute the op that can give each."""
 
     def __init__(self, bound_call: BoundCall) -> None:
-        self._bound_call, self._plans = bound_call, dict[Evaluation, Plan]()
+        self._bound_call, self._plans = bound_call, dict[tuple[Evaluation, ...], Plan]()
 
     @cached_property
-    def _ways(self) -> list[_Way]:
+    def _ways(self) -> list[list[_Way]]:
         return list(_ways_to_compute(self._bound_call))
 
     def error_classes(self, inputs: Gathered, got: Array) -> Array:
         outside = np.full(got.size, ErrorClass.OUTSIDE)
         error_classes = np.where(self._may_be_anything(inputs), ErrorClass.CONVENTION, outside)
-        ulp = spacing(got, self._bound_call.fmt)
-        for way in self._ways:
-            # Each way is computed only for the elements that no earlier one accounts for.
-            left = np.flatnonzero(error_classes >= ErrorClass.ONE_ULP_OUTSIDE)
-            if not left.size:
-                break
-            their_inputs, values = self._bound_call.loop.narrowed(inputs, left), got[left]
-            interval = self._run(way.evaluation, their_inputs)
-            is_moderate = self._is_moderate(way.error_class, their_inputs, values)
-            is_near = bounds.holds(bounds.widened(interval, 0, ulp[left]), values)
-            is_near &= np.isfinite(values)
-            error_classes[left[is_moderate & is_near]] = ErrorClass.ONE_ULP_OUTSIDE
-            error_classes[left[is_moderate & bounds.holds(interval, values)]] = way.error_class
+        ulp, loop = spacing(got, self._bound_call.fmt), self._bound_call.loop
+        is_gross = cache(lambda: self._is_gross(inputs, got))
+
+        def lower(places: Array, error_class: ErrorClass) -> None:
+            error_classes[places] = np.minimum(error_classes[places], error_class)
+
+        for ways in self._ways:
+            # Each way is computed only for the elements whose class it may lower.
+            left = np.flatnonzero(error_classes > ways[-1].error_class)
+            for way in ways:
+                if not left.size:
+                    break
+                values = got[left]
+                interval = self._bounds(way, loop.narrowed(inputs, left))
+                is_inside = bounds.holds(interval, values)
+                is_near = bounds.holds(bounds.widened(interval, ulp[left]), values)
+                is_near &= np.isfinite(values)
+                is_framework_way = way.error_class >= ErrorClass.F32_FORMULA
+                if is_framework_way and (is_inside | is_near).any() and is_gross():
+                    is_excusable = ~is_gross()[way.error_class][left]
+                    is_inside, is_near = is_inside & is_excusable, is_near & is_excusable
+                lower(left[is_near], ErrorClass.ONE_ULP_OUTSIDE)
+                left = left[is_inside]
+                lower(left, way.error_class)
         return error_classes
 
-    def ranges(self, error_class: ErrorClass, inputs: Gathered) -> list[Array]:
+    def ranges(self, error_class: ErrorClass, inputs: Gathered) -> list[Bounds]:
         """The ranges of each way that has this error class."""
-        return [self._run(way.evaluation, inputs) for way in self._ways_of(error_class)]
+        return [self._bounds(way, inputs) for way in self._ways_of(error_class)]
 
     def usual_in(self, error_class: ErrorClass, inputs: Gathered, got: Array) -> str | None:
         def count_inside(way: _Way) -> int:
-            return int(bounds.holds(self._run(way.evaluation, inputs), got).sum())
+            return int(bounds.holds(self._bounds(way, inputs), got).sum())
 
         if error_class is ErrorClass.ROUNDED_STEPS:
             return max(self._ways_of(error_class), key=count_inside).framework
@@ -141,34 +165,36 @@ class ErrorBound:
         return _USUAL_IN.get(error_class)
 
     def _ways_of(self, error_class: ErrorClass) -> list[_Way]:
-        return [way for way in self._ways if way.error_class is error_class]
+        return [way for ways in self._ways for way in ways if way.error_class is error_class]
 
-    def _run(self, evaluation: Evaluation, inputs: Gathered) -> Array:
-        if evaluation not in self._plans:
+    def _bounds(self, way: _Way, inputs: Gathered) -> Bounds:
+        return bounds.unpacked(*self._run(inputs, way.evaluation))
+
+    def _run(self, inputs: Gathered, *evaluations: Evaluation) -> list[Array]:
+        if evaluations not in self._plans:
             loop = self._bound_call.loop
             is_sampled = loop.count < _TABULATED_FROM
-            self._plans[evaluation] = loop.plan([evaluation], is_sampled=is_sampled)
-        return self._plans[evaluation].on(inputs)[0]
+            self._plans[evaluations] = loop.plan(evaluations, is_sampled=is_sampled)
+        return self._plans[evaluations].on(inputs)
 
-    def _is_moderate(self, error_class: ErrorClass, inputs: Gathered, got: Array) -> Array | bool:
-        """A mask of the values whose error is small enough for a framework's formula to excuse.
+    def _is_gross(self, inputs: Gathered, got: Array) -> dict[ErrorClass, Array]:
+        """A mask of the errors that are too large for a class to excuse, for each that has some.
 
         In a softmax or a norm, the range of such a formula can be so wide that it holds any value.
         """
         rows, exact, call = self._bound_call.rows, self._bound_call.exact, self._bound_call.call
         # In a gradient or a user's formula a whole row may cancel, in the frameworks too.
         may_cancel = call.variant.backward or call.op.family is not Family.REDUCTION
-        if error_class < ErrorClass.F32_FORMULA or not rows or rows.gives_one_per_row or may_cancel:
-            return True
+        if not rows or rows.gives_one_per_row or may_cancel:
+            return {}
         row_peak = replace(exact, root=apply("amax", apply("abs", exact.root)))
         # An f32 output is given as much as an f16 one.
         share = thresholds.MAX_ROW_EPSILONS * max(self._bound_call.fmt.epsilon, F16.epsilon)
-        wanted = self._run(exact, inputs)
-        is_gross = np.abs(got - wanted) > share * self._run(row_peak, inputs)
-        if error_class < ErrorClass.ROUNDED_STEPS:
-            # What overflows in f32 becomes 0, inf or NaN in the frameworks too.
-            return np.where(is_gross, (got == 0) | ~np.isfinite(got), True)
-        return np.where(is_gross, False, np.isfinite(got) | ~np.isfinite(wanted))
+        wanted, peaks = self._run(inputs, exact, row_peak)
+        is_large, is_finite = np.abs(got - wanted) > share * peaks, np.isfinite(got)
+        # What overflows in f32 becomes 0, inf or NaN in the frameworks too.
+        in_f32 = dict.fromkeys(dict(_F32_MODELS), is_large & (got != 0) & is_finite)
+        return in_f32 | {ErrorClass.ROUNDED_STEPS: is_large | (~is_finite & np.isfinite(wanted))}
 
     def _may_be_anything(self, inputs: Gathered) -> Array | bool:
         """A mask of the gradients at an input of NaN, on which the frameworks disagree."""
@@ -176,4 +202,4 @@ class ErrorBound:
         if not call.variant.backward:
             return False
         first = replace(self._bound_call.exact, root=name(call.inputs[0].name))
-        return np.isnan(self._run(first, inputs))
+        return np.isnan(self._run(inputs, first)[0])

@@ -9,6 +9,8 @@ import numpy as np
 
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, IntegerFormat
+from bf16cli.ops.bounds import Bounds, unpacked
+from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import name, walk
 from bf16cli.ops.op import Compute
 from bf16cli.reference.base import (
@@ -20,7 +22,7 @@ from bf16cli.reference.base import (
     Sampling,
 )
 from bf16cli.reference.formula.bound_call import BoundCall
-from bf16cli.reference.formula.error_bound import ErrorBound
+from bf16cli.reference.formula.error_bound import ErrorBound, bounded
 from bf16cli.reference.formula.loop import Ending, Evaluation
 from bf16cli.tensors.tensor import CHUNK, Span
 
@@ -28,6 +30,8 @@ from bf16cli.tensors.tensor import CHUNK, Span
 _SAMPLED_INPUTS = 4 * CHUNK
 # Each third of a sample gets two rows at least, however long they are.
 _MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS = 6, _SAMPLED_INPUTS // 64
+# It spreads an input's few bits over a whole word.
+_ODD_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
 class FormulaSample(ReferenceSample):
@@ -41,6 +45,10 @@ class FormulaSample(ReferenceSample):
             evaluation = evaluation.under(rounding=evaluation.policy.rounding.for_inputs())
         return self.bound_call.loop.plan([evaluation], is_sampled=True).on(self._inputs)[0]
 
+    def bounds_of(self, evaluation: Evaluation, rounding_model: RoundingModel) -> Bounds:
+        """The range of values that another formula can give, under that rounding model."""
+        return unpacked(self.run(bounded(evaluation, rounding_model)))
+
     @cached_property
     def exact(self) -> Array:
         return self.run(self.bound_call.exact)
@@ -53,8 +61,13 @@ class FormulaSample(ReferenceSample):
 
     @property
     def identities(self) -> Array:
-        # Where an op saturates, many inputs share one reference. A complex number holds both.
-        return self.exact + 1j * self.first_input
+        # Where an op saturates, many inputs share one reference. So both are hashed into one key.
+        exact, first = ((v + 0.0).astype(np.float64) for v in (self.exact, self.first_input))
+        keys: Array = exact.view(np.uint64) + first.view(np.uint64).byteswap() * _ODD_FACTOR
+        # A NaN equals nothing, so each gets a key of its own.
+        nans = np.flatnonzero(np.isnan(exact) | np.isnan(first))
+        keys[nans] = nans + 1
+        return keys
 
     @property
     def rows(self) -> Array:
@@ -88,8 +101,8 @@ class FormulaSample(ReferenceSample):
     def with_rounded_constants(self) -> Iterator[Array]:
         """The smallest and the largest magnitudes that rounded constants can give."""
         for ends in self._error_bound.ranges(ErrorClass.ROUNDED_CONSTANT, self._inputs):
-            yield np.where(self.exact > 0, ends["low"], ends["high"])
-            yield np.where(self.exact > 0, ends["high"], ends["low"])
+            yield np.where(self.exact > 0, ends.low, ends.high)
+            yield np.where(self.exact > 0, ends.high, ends.low)
 
     def usual_in(self, error_class: ErrorClass, got: Array) -> str | None:
         return self._error_bound.usual_in(error_class, self._inputs, got)

@@ -13,7 +13,7 @@ from bf16cli.ops.accumulators import Piece, Totals
 from bf16cli.ops.compiler import POSITION, ROW, Step
 from bf16cli.ops.program import Program, expanded, in_order, tabulated
 from bf16cli.reference.formula.loop import Batch, Evaluation, Gathered, Loop, Plan
-from bf16cli.stats.positions import distinct
+from bf16cli.stats.positions import distinct, distinct_with_places
 from bf16cli.stats.workers import tasks_of
 from bf16cli.tensors.order import Order
 from bf16cli.tensors.tensor import CHUNK, Span, spans
@@ -57,7 +57,10 @@ class RowLoop(Loop):
         positions = gathered.positions[chosen]
         if gathered.inputs is None:
             return Gathered(positions, None)
-        kept = np.isin(distinct(self.rows_of(gathered.positions)), self.rows_of(positions))
+        rows, wanted = distinct(self.rows_of(gathered.positions)), distinct(self.rows_of(positions))
+        if wanted.size == rows.size:
+            return Gathered(positions, gathered.inputs)
+        kept = np.searchsorted(rows, wanted)
         arrays = {n: v.reshape(-1, self.length)[kept].ravel() for n, v in gathered.inputs.items()}
         return Gathered(positions, arrays)
 
@@ -81,10 +84,15 @@ class RowPlan(Plan):
         super().__init__(loop, evaluations, is_sampled)
         outputs = tabulated(self._row_outputs(), self.table_keys())
         # A long row is read once for each level of its totals, and then once more for the outputs.
-        levels = _levels_of_totals(outputs) if loop.length > CHUNK else []
-        totals = {step for level in levels for step in level}
-        self._passes = [(level, Program([s.args[0] for s in level], totals)) for level in levels]
-        self._program = Program(outputs, totals)
+        levels, is_long = _levels_of_totals(outputs), loop.length > CHUNK
+        self._outputs, self._row_totals = outputs, [step for level in levels for step in level]
+        known = set(self._row_totals if is_long else ())
+        self._passes = [
+            (level, Program([s.args[0] for s in level], known)) for level in levels if is_long
+        ]
+        self._program = Program(outputs, known)
+        self._has_running_sum = any(s.total and not s.per_row for s in in_order(outputs))
+        self._totals_by_row: dict[int, dict[Step, Array]] = {}
         self._resumed = threading.local()
 
     def _row_outputs(self) -> list[Step]:
@@ -119,12 +127,17 @@ class RowPlan(Plan):
         shape = (shape[0], 1) if self.loop.gives_one_per_row else shape
         return [expanded(values, shape).ravel() for values in outputs]
 
+    def _after_passes(self, block: Span) -> Totals:
+        """The block's totals, of which those of a long row are known by now."""
+        totals = Totals(self.loop.count)
+        for level, program in self._passes:
+            totals.known |= totals.of_rows(level, partial(self._terms, program, block, totals))
+        return totals
+
     def batches(self, span: Span) -> Iterator[Batch]:
         loop = self.loop
         for block in spans(*span, max(1, CHUNK // loop.length)):
-            totals = Totals(loop.count)
-            for level, program in self._passes:
-                totals.known |= totals.of_rows(level, partial(self._terms, program, block, totals))
+            totals = self._after_passes(block)
             for piece in self._pieces(block):
                 start, shape = int(piece[POSITION].flat[0]), piece[POSITION].shape
                 outputs = self._flat(self._run(self._program, piece, totals), shape)
@@ -139,16 +152,40 @@ class RowPlan(Plan):
 
     def on(self, gathered: Gathered) -> list[Array]:
         loop, positions = self.loop, gathered.positions
+        if gathered.inputs is None and self._has_running_sum:
+            return self._along_long_rows(positions)
+        rows, places = distinct_with_places(loop.rows_of(positions))
+        columns = 0 if loop.gives_one_per_row else positions - (rows * loop.length)[places]
         if gathered.inputs is None:
-            return self._on_long_rows(positions)
-        rows, places = np.unique(loop.rows_of(positions), return_inverse=True)
-        shape = (rows.size, loop.length)
+            flat = rows[places] * loop.length + columns
+            inputs = {i.name: loop.tensors[i.name].take(flat) for i in self.varying}
+            return self._given_totals(inputs, self._totals_of_long_rows(rows), places)
+        shape, picks = (rows.size, loop.length), places * loop.length + columns
         piece = self._piece(gathered.inputs, 0, shape)
-        picks = places if loop.gives_one_per_row else places * loop.length + positions % loop.length
+        if 4 * picks.size < rows.size * loop.length and not self._has_running_sum:
+            totals = self._run(Program(self._row_totals), piece, Totals(loop.count))
+            inputs = {name: values[picks] for name, values in gathered.inputs.items()}
+            return self._given_totals(inputs, totals, places)
         outputs = self._flat(self._run(self._program, piece, Totals(loop.count)), shape)
-        return [values[picks] for values in outputs]
+        return [values.take(places if loop.gives_one_per_row else picks) for values in outputs]
 
-    def _on_long_rows(self, positions: Array) -> list[Array]:
+    def _given_totals(
+        self, inputs: dict[str, Array], totals: list[Array], places: Array
+    ) -> list[Array]:
+        """The outputs of some elements alone. `places` has each one's place in the totals."""
+        shape = (places.size, 1)
+        known = {step: v[places] for step, v in zip(self._row_totals, totals, strict=True)}
+        outputs = Program(self._outputs, known).run(self._piece(inputs, 0, shape), shape, known)
+        return self._flat(outputs, shape)
+
+    def _totals_of_long_rows(self, rows: Array) -> list[Array]:
+        """They are kept, since each takes a pass over its row."""
+        for row in set(rows.tolist()) - self._totals_by_row.keys():
+            self._totals_by_row[row] = self._after_passes((row, row + 1)).known
+        known = [self._totals_by_row[row] for row in rows.tolist()]
+        return [np.concatenate([each[step] for each in known]) for step in self._row_totals]
+
+    def _along_long_rows(self, positions: Array) -> list[Array]:
         """Asked for ever later positions, it goes on where it stopped, and so stays linear."""
         order = np.argsort(positions)
         left, found, last = positions[order], [], self._resumed

@@ -1,7 +1,7 @@
 """Tries the fault models in turn, and keeps the prediction that explains the output best."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bf16cli.commands.check.faults import thresholds
@@ -28,7 +28,7 @@ def diagnose(
 ) -> Diagnosis | None:
     """The first convincing prediction, unless a later one is convincing and clearly better."""
     best: Diagnosis | None = None
-    for model in models:
+    for model in _screened(observed, models):
         for prediction in model.predict(observed):
             if best and not is_clearly_better(
                 prediction, best.prediction, observed.sample.is_distinct
@@ -46,6 +46,24 @@ def diagnose(
         if best and best.prediction.matches.all():
             break
     return best
+
+
+def _screened(
+    observed: Observation[ReferenceSample], models: Iterable[FaultModel[Any]]
+) -> Iterator[FaultModel[Any]]:
+    """Leaves out the models that fail on a small part of a large sample, as nearly all do."""
+    sample = observed.sample
+    if not sample.is_worth_screening:
+        yield from models
+        return
+    places = sample.near_some(observed.to_explain & sample.is_distinct)
+    part = Observation(
+        sample.at(places), observed.to_explain[places], observed.pattern, observed.has_bias
+    )
+    for model in models:
+        evidence = (Evidence(part.sample, part.to_explain, each) for each in model.predict(part))
+        if not model.can_be_screened or any(each.is_plausible() for each in evidence):
+            yield model
 
 
 def is_clearly_better(later: Prediction, earlier: Prediction, is_distinct: Array) -> bool:

@@ -41,6 +41,13 @@ class Evidence:
             and self._chance_of(self._predicted_errors & self._to_explain) <= thresholds.MAX_CHANCE
         )
 
+    def is_plausible(self) -> bool:
+        """For a part of the sample: whether the fault may be convincing on the whole of it."""
+        least, fitting = thresholds.MIN_SCREENED_SHARE, self._tested & self.prediction.fits
+        return self._share_explained >= least and how_many(fitting) >= least * how_many(
+            self._tested
+        )
+
     def is_decisive(self) -> bool:
         """Whether it predicts so many errors bit for bit that the kernel must have the fault."""
         sample, prediction = self.sample, self.prediction

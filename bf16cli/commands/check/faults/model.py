@@ -68,6 +68,8 @@ class FaultModel(Generic[AnyReferenceSample]):
     can_be_decisive: bool = True
     # Whether it is tried even if every error is small enough to be the noise of f32 arithmetic.
     is_tried_within_noise: bool = False
+    # Whether a part of the sample can rule it out. Not so if it looks at the errors as a whole.
+    can_be_screened: bool = True
     # Whether it is tried after the other models of the same cause. By default a generic model is
     # tried before those of a particular kind of reference.
     is_fallback: bool = False

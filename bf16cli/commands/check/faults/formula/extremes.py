@@ -21,7 +21,6 @@ from bf16cli.formats.printing import brief
 from bf16cli.ops import bounds
 from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
-from bf16cli.reference.formula.error_bound import bounded
 
 
 def overflow(observed: FormulaObservation) -> Iterator[Prediction]:
@@ -90,7 +89,7 @@ def f32_formula(observed: FormulaObservation) -> Iterator[Prediction]:
     forms, fits_any = bound_call.call.forms.textbook, np.zeros(sample.got.size, bool)
     for form in forms:
         evaluation = bound_call.written_as(form)
-        interval = sample.reference_sample.run(bounded(evaluation, RoundingModel.FLUSH))
+        interval = sample.reference_sample.bounds_of(evaluation, RoundingModel.FLUSH)
         fits = bounds.holds(interval, sample.got) & sample.differs
         fits_any |= fits
         lacks_shift = "amax" in bound_call.call.forms.usual and "amax" not in form

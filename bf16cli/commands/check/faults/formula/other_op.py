@@ -14,7 +14,6 @@ from bf16cli.ops.compiler import RoundingModel
 from bf16cli.ops.expression import Node, apply, literal, name, substitute, walk
 from bf16cli.ops.op import WEIGHT, Compute, Op, Role
 from bf16cli.reference.formula.bound_call import BoundCall
-from bf16cli.reference.formula.error_bound import bounded
 from bf16cli.reference.formula.reference import FormulaSample
 
 # Only the first few inputs are swapped, since each pair takes a replay.
@@ -64,7 +63,7 @@ def _in_place_of_the_op(observed: Observation[FormulaSample]) -> Iterator[Predic
         for form in other.forms.narrow_by_system:
             evaluation = replace(fused, root=other.node(form))
             yield replay_closely(observed, evaluation.under(compute=Compute.STEPWISE), message)
-            interval = sample.reference_sample.run(bounded(evaluation, RoundingModel.STEPS))
+            interval = sample.reference_sample.bounds_of(evaluation, RoundingModel.STEPS)
             fits = bounds.holds(interval, sample.got)
             affected = ~bounds.holds(interval, sample.expected)
             if affected.any():

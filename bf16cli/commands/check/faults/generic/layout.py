@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, permutations
+from itertools import combinations, compress, permutations
 
 import numpy as np
 
@@ -84,13 +84,11 @@ def _moved(observed: Observation[ReferenceSample], far: Array) -> Iterator[Predi
     sample, order = observed.sample, observed.sample.reference.order
     flat = order.flat(sample.reference_sample.positions)
     few, error = far[:: 1 + far.size // _SCREENED], error_to_explain(sample)
-    for text, move in _moves(order.shape):
-        found = sample.output.take(move(flat[few]) % order.count)
-        if (
-            nearly_equal(found, sample.exact[few], error[few]).mean()
-            < thresholds.MIN_SCREENED_SHARE
-        ):
-            continue
+    moves = list(_moves(order.shape))
+    # One read serves all moves, since each read of a file costs as much as many elements do.
+    screened = sample.output.take(np.concatenate([m(flat[few]) for _, m in moves]) % order.count)
+    is_near = nearly_equal(screened.reshape(len(moves), -1), sample.exact[few], error[few])
+    for text, move in compress(moves, is_near.mean(axis=1) >= thresholds.MIN_SCREENED_SHARE):
         found = sample.output.take(move(flat) % order.count).astype(np.float32)
         matches = same_values(found, sample.expected)
         is_repaired = sample.far & ~sample.is_far(found)

@@ -9,7 +9,13 @@ from bf16cli.report.ids import Id
 
 GENERIC_MODELS: tuple[FaultModel[Any], ...] = (
     FaultModel(Id.VIA_F32, casts.via_f32, ReferenceSample, can_be_decisive=False),
-    FaultModel(Id.NARROW_OUTPUT, casts.narrow_output, ReferenceSample, is_tried_within_noise=True),
+    FaultModel(
+        Id.NARROW_OUTPUT,
+        casts.narrow_output,
+        ReferenceSample,
+        is_tried_within_noise=True,
+        can_be_screened=False,
+    ),
     FaultModel(Id.TRUNCATION, casts.truncation, ReferenceSample),
     FaultModel(Id.TIES_AWAY, casts.ties_away, ReferenceSample),
     FaultModel(Id.ROUND_DOWN, casts.round_down, ReferenceSample),
@@ -25,5 +31,7 @@ GENERIC_MODELS: tuple[FaultModel[Any], ...] = (
         can_be_decisive=False,
         is_fallback=True,
     ),
-    FaultModel(Id.REGION, positions.region, ReferenceSample, can_be_decisive=False),
+    FaultModel(
+        Id.REGION, positions.region, ReferenceSample, can_be_decisive=False, can_be_screened=False
+    ),
 )
