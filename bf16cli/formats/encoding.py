@@ -103,7 +103,7 @@ def to_bits(values: Array, fmt: Format) -> Array:
 
 def ordinals(values: Array, fmt: Format) -> Array:
     """Each value's place among the format's values, with both zeros at 0."""
-    places = to_bits(np.abs(values), fmt).astype(np.int32 if fmt.width <= 16 else np.int64)
+    places: Array = to_bits(np.abs(values), fmt).astype(np.int32 if fmt.width <= 16 else np.int64)
     # -1 for a negative value and 0 for any other. With random signs, np.where is far slower.
     sign = np.negative(np.signbit(values), dtype=places.dtype)
     places ^= sign

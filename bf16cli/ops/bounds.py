@@ -124,7 +124,7 @@ def applied(function: str, *operands: Bounds) -> Bounds:
     corners = [operand.ends for operand in operands]
     if function in _BREAK_AT_ZERO or (function == "mul" and not are_finite):
         for ends in corners:
-            if len(ends) == 2 and (straddles := (ends[0] < 0) & (ends[1] > 0)).any():
+            if (straddles := np.signbit(ends[0]) & ~np.signbit(ends[-1])).any():
                 ends += [np.where(straddles, zero, ends[0]) for zero in (0.0, -0.0)]
     run = PRIMITIVES[function].run
     # An operand that is surely NaN is left to the function, since a comparison does not pass it on.

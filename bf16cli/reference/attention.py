@@ -128,10 +128,16 @@ def accumulated(fmt: Format, query_block: QueryBlock) -> Array:
     return running_sum((weights[:, :, n, None] * v[:, None, n] for n in range(v.shape[1])), fmt)
 
 
+def _finite_sizes(values: Array) -> Array:
+    """The magnitudes in f32, with 0 for NaN and inf."""
+    sizes: Array = np.abs(values, dtype=np.float32)
+    return sizes if sizes.max(initial=0) < np.inf else np.nan_to_num(sizes, posinf=0)
+
+
 def _repeats(keys: Array) -> Array:
     """How often each key occurs in its head. Equal keys make equal rounding errors."""
-    blend = np.random.default_rng(0).random((len(keys), 1, keys.shape[2]))
-    hashes = (keys * blend).sum(axis=2).ravel()
+    blend = np.random.default_rng(0).random((len(keys), keys.shape[2]))
+    hashes = np.einsum("hkf,hf->hk", keys, blend).ravel()
     _, kind, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     return counts[kind].reshape(len(keys), -1, 1)
 
@@ -191,10 +197,7 @@ class Attention(Contraction[QueryBlock]):
         # An absolute error of a score is a relative one of its weight.
         roundings = bound_thresholds.SCORE_NOISE_FACTOR * (math.sqrt(query_block.q.shape[2]) + 1)
         factor = UNIT * abs(self.scale) * roundings
-        q, k = (
-            np.nan_to_num(np.abs(x, dtype=np.float32), posinf=0)
-            for x in (query_block.q, query_block.k)
-        )
+        q, k = _finite_sizes(query_block.q), _finite_sizes(query_block.k)
         errors: Array = (factor * q) @ k.mT
         of_top_score = bound_thresholds.TOP_SCORE_SHARE * errors.max(axis=2, keepdims=True)
         errors += bound_thresholds.EXP_ROUNDINGS * UNIT + self._cast_error(fmt) + of_top_score
@@ -212,9 +215,9 @@ class Attention(Contraction[QueryBlock]):
     ) -> Array:
         errors = self._weight_errors(query_block, weights, fmt)
         # In units of each column's largest value, so that f32 can hold the squares.
-        v = np.nan_to_num(np.abs(query_block.v), posinf=0)
-        unit = v.max(axis=1, keepdims=True) + F32.min_normal
-        v, size = (v / unit).astype(np.float32), np.abs(exact) / unit
+        v = _finite_sizes(query_block.v)
+        unit = v.max(axis=1, keepdims=True).astype(np.float64) + F32.min_normal
+        v, size = v / unit.astype(np.float32), np.abs(exact) / unit
         # A weight's error moves the result through its value, and through the sum of the weights.
         summed = errors @ v + errors.sum(axis=2, keepdims=True) * size
         squares, repeats = np.square(errors, out=errors), _repeats(query_block.k).astype(np.float32)

@@ -11,6 +11,8 @@ from dataclasses import field
 from enum import IntEnum
 from functools import cached_property
 
+import numpy as np
+
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array, round_array, spacing
 from bf16cli.formats.elements import Format
@@ -62,11 +64,17 @@ class Sampling:
     # A sample is drawn in runs of this many neighbouring elements, and holds at most so many runs.
     run_length: int = 256
     max_runs: int = 512
-    # How many runs may be classified at once, within the memory that a worker has.
+    # How many runs are classified at once. With more, the work no longer fits a core's cache.
     max_classified_runs: int = 128
     # Whether a reference is cheap to compute a second time. If not, there is only one pass, and
     # each batch's elements are classified at once, by its own `sample_at`.
     is_cheap_to_repeat: bool = True
+
+    def portions(self, positions: Array) -> list[Array]:
+        """The places of these rising positions, in groups that can each be classified at once."""
+        most, runs = self.max_classified_runs, positions // self.run_length
+        run_starts = np.flatnonzero(runs[1:] != runs[:-1]) + 1
+        return np.split(np.arange(positions.size), run_starts[most - 1 :: most])
 
 
 @fast_dataclass(kw_only=True)

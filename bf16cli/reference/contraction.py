@@ -31,7 +31,7 @@ from bf16cli.reference.matmul import Matmul, Terms
 from bf16cli.reference.method import Method, Replay
 from bf16cli.stats import thresholds as stats_thresholds
 from bf16cli.tensors.order import Order
-from bf16cli.tensors.tensor import Span, spans
+from bf16cli.tensors.tensor import CHUNK, Span, spans
 
 # The size of the random sample that stands for the whole output, as in its effective bits.
 RANDOM_SAMPLE_SIZE = 8192
@@ -229,6 +229,8 @@ class ContractionReference(Reference):
         self.bound = self._bound_traits()
         # The last results that had to be computed. Most later samples are parts of them.
         self._computed: ContractionSample[Any] | None = None
+        # The bands of a small output, which are kept so that no sample computes them again.
+        self._bands: dict[Span, BoundedResult] = {}
         if kernel:
             self._kernel_errors = self._measured_errors(kernel)
             if kernel.replay is Replay.NONE:
@@ -252,6 +254,8 @@ class ContractionReference(Reference):
         first = span[0] * self.contraction.width
         of_block = self.contraction.bounded(self.contraction.block_of(span), self.fmt)
         band = BoundedResult(*(part.ravel() for part in of_block))
+        if self.order.count <= CHUNK:
+            self._bands[span] = band
 
         def sample_at(positions: Array) -> ReferenceSample:
             bounded = _picked(band, positions - first)
@@ -280,6 +284,9 @@ class ContractionReference(Reference):
         return sample
 
     def _bounded_at(self, positions: Array) -> BoundedResult:
+        if self._bands and len(self._bands) == len(self.tasks()):
+            parts = zip(*(self._bands[span] for span in self.tasks()), strict=True)
+            return _picked(BoundedResult(*map(np.concatenate, parts)), positions)
         bounded = partial(self.contraction.bounded, fmt=self.fmt)
         return BoundedResult(*self.contraction.gathered(bounded, positions))
 

@@ -89,11 +89,10 @@ def _find_far(reference: Reference, deviation: Deviation, figures: FigureStats) 
 
 
 def _in_portions(reference: Reference, parts: Iterable[Part]) -> Iterator[Part]:
-    """The same elements, a few runs at a time, since to classify one may read its whole row."""
-    length, most = reference.sampling.run_length, reference.sampling.max_classified_runs
+    """The same elements, in parts that can each be classified at once."""
     for part in pooled(parts):
-        run_starts = np.flatnonzero(np.diff(part.each_position // length)) + 1
-        yield from map(part.at, np.split(np.arange(part.got.size), run_starts[most - 1 :: most]))
+        places = reference.sampling.portions(part.each_position)
+        yield from map(part.at, places) if len(places) > 1 else [part]
 
 
 def _classify(output: JudgedOutput, stats: VerdictStats, part: Part) -> None:

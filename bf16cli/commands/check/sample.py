@@ -14,7 +14,7 @@ from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import is_far, same_values
 from bf16cli.formats.rounding import Rounding
 from bf16cli.reference.base import ErrorClass, Reference, ReferenceSample
-from bf16cli.stats.positions import distinct, drawn, first_of_each
+from bf16cli.stats.positions import NO_POSITIONS, distinct, drawn, first_of_each
 from bf16cli.stats.sums import how_many
 from bf16cli.tensors.tensor import Tensor
 
@@ -68,10 +68,15 @@ class Sample(Generic[AnyReferenceSample]):
     @cached_property
     def error_classes(self) -> Array:
         error_classes = np.full(self.got.size, ErrorClass.EXPECTED)
-        if (at := np.flatnonzero(self.differs)).size:
-            differing = self.reference.at(self.reference_sample.positions[at])
-            error_classes[at] = differing.error_classes(self.got[at])
+        error_classes[self.differs] = self.classes_of(self.got, self.differs)
         return error_classes
+
+    def classes_of(self, values: Array, mask: Array) -> Array:
+        """The error classes that these values would have, at the masked elements."""
+        positions, values = self.reference_sample.positions[mask], values[mask]
+        portions = (at for at in self.reference.sampling.portions(positions) if at.size)
+        classes = [self.reference.at(positions[at]).error_classes(values[at]) for at in portions]
+        return np.concatenate(classes or [NO_POSITIONS])
 
     @property
     def is_rounding_error(self) -> Array:

@@ -36,11 +36,9 @@ def _is_enough(moved: int, movable: int) -> bool:
 
 def _count_movable(sample: Sample[ReferenceSample], mask: Array) -> int:
     """How many of those elements rounding could move by two ULP, and so would be seen to move."""
-    reference_sample = sample.reference.at(sample.reference_sample.positions[mask])
-    expected = sample.expected[mask]
-    two_ulp = 2 * spacing(expected, sample.fmt)
+    expected, two_ulp = sample.expected, 2 * spacing(sample.expected, sample.fmt)
     above, below = (
-        reference_sample.error_classes(sample.stored(expected + by)) for by in (two_ulp, -two_ulp)
+        sample.classes_of(sample.stored(expected + by), mask) for by in (two_ulp, -two_ulp)
     )
     least = np.minimum(above, below)
     return how_many((least > ErrorClass.FLUSHED) & (least < ErrorClass.ONE_ULP_OUTSIDE))

@@ -6,6 +6,7 @@ value has the error class of the first way whose range holds it.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
@@ -25,10 +26,10 @@ from bf16cli.ops.parser import CASTS
 from bf16cli.reference import thresholds
 from bf16cli.reference.base import ErrorClass
 from bf16cli.reference.formula.bound_call import BoundCall
-from bf16cli.reference.formula.loop import Evaluation, Gathered, Plan
+from bf16cli.reference.formula.loop import Evaluation, Gathered
 
-# From this many elements on, it is quicker to look ranges up in a table of all inputs.
-_TABULATED_FROM = 1 << 22
+# Once a way has been computed for this many elements, it is worth a table of all 16-bit inputs.
+_TABULATED_FROM = 1 << 18
 # How a formula that is computed in f32 can lose accuracy. Each includes those before it.
 _F32_MODELS = (
     (ErrorClass.F32_FORMULA, RoundingModel.RANGE),
@@ -114,7 +115,8 @@ class ErrorBound:
     """Classifies a kernel's values, by the first way to compute the op that can give each."""
 
     def __init__(self, bound_call: BoundCall) -> None:
-        self._bound_call, self._plans = bound_call, dict[tuple[Evaluation, ...], Plan]()
+        self._bound_call, self._plan = bound_call, cache(bound_call.loop.plan)
+        self._elements_computed = Counter[tuple[Evaluation, ...]]()
 
     @cached_property
     def _ways(self) -> list[list[_Way]]:
@@ -171,11 +173,9 @@ class ErrorBound:
         return bounds.unpacked(*self._run(inputs, way.evaluation))
 
     def _run(self, inputs: Gathered, *evaluations: Evaluation) -> list[Array]:
-        if evaluations not in self._plans:
-            loop = self._bound_call.loop
-            is_sampled = loop.count < _TABULATED_FROM
-            self._plans[evaluations] = loop.plan(evaluations, is_sampled=is_sampled)
-        return self._plans[evaluations].on(inputs)
+        self._elements_computed[evaluations] += inputs.positions.size
+        is_sampled = self._elements_computed[evaluations] < _TABULATED_FROM
+        return self._plan(evaluations, is_sampled).on(inputs)
 
     def _is_gross(self, inputs: Gathered, got: Array) -> dict[ErrorClass, Array]:
         """A mask of the errors that are too large for a class to excuse, for each that has some.

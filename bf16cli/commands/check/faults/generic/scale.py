@@ -47,7 +47,7 @@ def _correct_without(sample: Sample[ReferenceSample], factor: float) -> Array | 
     if norm(residuals[is_finite]) > thresholds.MAX_RESIDUAL * norm(errors[is_finite]):
         return False
     unscaled = sample.stored(sample.got / factor)
-    return sample.reference_sample.error_classes(unscaled) < ErrorClass.ONE_ULP_OUTSIDE
+    return sample.classes_of(unscaled, np.ones(unscaled.size, bool)) < ErrorClass.ONE_ULP_OUTSIDE
 
 
 def factor_message(what: str, factor: float) -> str:
