@@ -16,7 +16,7 @@ from bf16cli.errors import InputError
 from bf16cli.formats.elements import FloatFormat
 from bf16cli.formats.parsing import MAX_NUMBER_LENGTH
 from bf16cli.formats.scaled import MAX_SCALED_VALUES
-from bf16cli.report.json import to_json
+from bf16cli.report.json import plain
 from bf16cli.text import quoted
 
 if TYPE_CHECKING:
@@ -38,8 +38,10 @@ class Form(Enum):
     JSON = auto()
 
 
-def choose_form(table: bool, plain: bool, as_json: bool) -> Form:
-    asked = [form for form, is_asked in zip(Form, (table, plain, as_json), strict=True) if is_asked]
+def choose_form(table: bool, is_plain: bool, as_json: bool) -> Form:
+    asked = [
+        form for form, is_asked in zip(Form, (table, is_plain, as_json), strict=True) if is_asked
+    ]
     if len(asked) > 1:
         raise InputError("Choose one of --table, --plain and --json.")
     default = Form.TABLE if sys.stdout.isatty() else Form.PLAIN
@@ -113,11 +115,10 @@ def print_numbers(groups: Iterable["Numbers[Any]"], as_json: bool) -> None:
         for group in filter(len, groups):
             show(group, as_json=False)
         return
-    opening = "["
-    for group in groups:
-        for entry in group.to_dict():
-            print(f"{opening}\n  {to_json(entry, indent=None)}", end="")
-            opening = ","
+    opening, as_line = "[", json.JSONEncoder(allow_nan=False, check_circular=False).encode
+    for record in chain.from_iterable(groups):
+        sys.stdout.write(f"{opening}\n  {as_line(plain(record))}")
+        opening = ","
     print("[]" if opening == "[" else "\n]")
 
 

@@ -65,7 +65,7 @@ class Format(ABC):
     def has_zero(self) -> bool:
         return True
 
-    @property
+    @cached_property
     def hex_digits(self) -> int:
         return -(-self.width // 4)
 
@@ -76,7 +76,7 @@ class Format(ABC):
         return type(self), astuple(self)
 
     def hex(self, bits: int) -> str:
-        return f"0x{bits:0{self.hex_digits}X}"
+        return "0x" + f"{bits:X}".zfill(self.hex_digits)
 
 
 @fast_dataclass
@@ -212,15 +212,20 @@ class FloatFormat(Format):
         return bits >> self.magnitude_bits, exponent, fraction
 
     def value(self, bits: int) -> float:
-        sign, exponent, fraction = self.fields(bits)
-        past_largest = (bits & (self.sign_mask - 1)) - self.max_bits
-        if past_largest > int(self.has_infinity) or bits == self.nan_bits:
+        magnitude = bits & (self.sign_mask - 1)
+        if magnitude > self.max_bits + self.has_infinity or bits == self.nan_bits:
             return math.nan
-        is_normal = bool(exponent) or not self.has_subnormals
-        power = max(exponent - self.bias, self.min_exponent) - self.fraction_bits
-        significand = fraction + (is_normal << self.fraction_bits)
-        size = math.inf if past_largest > 0 else math.ldexp(significand, power)
-        return -size if sign else size
+        # Each binade above the lowest normal one doubles the step. A subnormal has that one's step.
+        above = (magnitude >> self.fraction_bits) - self.has_subnormals
+        if magnitude > self.max_bits:
+            size = math.inf
+        elif above < 0:
+            size = math.ldexp(magnitude, self.min_exponent - self.fraction_bits)
+        else:
+            leading = 1 << self.fraction_bits
+            power = self.min_exponent + above - self.fraction_bits
+            size = math.ldexp(leading + magnitude % leading, power)
+        return -size if bits > magnitude else size
 
     def classify(self, bits: int) -> str:
         size = abs(self.value(bits))
@@ -232,7 +237,8 @@ class FloatFormat(Format):
         return "normal" if size >= self.min_normal else "subnormal" if size else "zero"
 
     def spacing(self, value: float) -> float:
-        exponent = math.frexp(max(abs(value), self.min_normal))[1] - 1
+        is_small = abs(value) < self.min_normal
+        exponent = self.min_exponent if is_small else math.frexp(value)[1] - 1
         return math.ldexp(1, exponent - self.fraction_bits)
 
 

@@ -1,9 +1,6 @@
 """Numbers and bit patterns, as people type them."""
 
-import math
 import re
-from decimal import Decimal
-from fractions import Fraction
 
 from bf16cli.errors import InputError
 from bf16cli.formats.elements import Format
@@ -28,21 +25,28 @@ _VERILOG = r"([0-9]{0,3})'([hbd])([0-9a-f]+)"
 
 
 def _clamp(exponent: str | None, limit: int) -> int:
-    return max(-limit, min(limit, int(exponent or 0)))
+    return max(-limit, min(limit, int(exponent))) if exponent else 0
 
 
-def _size(body: str) -> Fraction | float | None:
+def _scaled(digits: int, base: int, exponent: int) -> tuple[int, int]:
+    return (digits * base**exponent, 1) if exponent >= 0 else (digits, base**-exponent)
+
+
+def _size(body: str) -> tuple[int, int] | None:
+    """As the ratio of a `Number`."""
     if match := _DECIMAL.fullmatch(body):
-        return Fraction(Decimal(f"{match[1]}e{_clamp(match[2], _MAX_DECIMAL_EXPONENT)}"))
+        whole, _, fraction = match[1].replace("_", "").partition(".")
+        exponent = _clamp(match[2], _MAX_DECIMAL_EXPONENT) - len(fraction)
+        return _scaled(int(whole + fraction), 10, exponent)
     if match := re.fullmatch(_HEX_FLOAT, body):
         fraction = match[2] or ""
         exponent = _clamp(match[3], _MAX_BINARY_EXPONENT) - 4 * len(fraction)
-        return int(match[1] + fraction, 16) * Fraction(2) ** exponent
+        return _scaled(int(match[1] + fraction, 16), 2, exponent)
     if (match := re.fullmatch(_RATIO, body)) and int(match[2]):
-        return Fraction(int(match[1]), int(match[2]))
+        return int(match[1]), int(match[2])
     if re.fullmatch(_INFINITY, body):
-        return math.inf
-    return math.nan if re.fullmatch(_NAN, body) else None
+        return 1, 0
+    return (0, 0) if re.fullmatch(_NAN, body) else None
 
 
 def try_number(text: str) -> Number | None:
@@ -51,7 +55,7 @@ def try_number(text: str) -> Number | None:
         return None
     body = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     size = _size(body[1:] if body.startswith(("-", "+")) else body)
-    return None if size is None else Number(body.startswith("-"), size)
+    return None if size is None else Number(body.startswith("-"), *size)
 
 
 def parse_number(text: str) -> Number:

@@ -4,25 +4,38 @@ import json
 import math
 from dataclasses import Field, fields, is_dataclass
 from enum import Enum
+from functools import cache
 from typing import Any
 
+_PLAIN_TYPES = frozenset({str, int, bool, type(None)})
 
-def _is_listed(record: Any, field: Field[Any]) -> bool:
+
+def _mark(field: Field[Any]) -> str:
     """A field's annotation can keep it out of the JSON: see fields.py."""
-    (mark,) = getattr(field.type, "__metadata__", [None])
-    if mark is None:
-        return True
-    deciding = field.name if mark == "omissible" else mark.removeprefix("omitted without ")
-    return mark != "unlisted" and getattr(record, deciding) is not None
+    (mark,) = getattr(field.type, "__metadata__", [""])
+    return f"omitted without {field.name}" if mark == "omissible" else str(mark)
+
+
+@cache
+def _listed_fields(kind: type) -> list[tuple[str, str, str]]:
+    """Each one's name, its key, and the name of any field that must not be None."""
+    return [
+        (field.name, field.name.removesuffix("_"), _mark(field).removeprefix("omitted without "))
+        for field in fields(kind)
+        if _mark(field) != "unlisted"
+    ]
 
 
 def plain(value: Any) -> Any:
     """Only the types that JSON has, with non-finite numbers as strings."""
+    kind: type = type(value)
+    if kind in _PLAIN_TYPES or (kind is float and math.isfinite(value)):
+        return value
     if is_dataclass(value):
         return {
-            field.name.removesuffix("_"): plain(getattr(value, field.name))
-            for field in fields(value)
-            if _is_listed(value, field)
+            key: plain(getattr(value, name))
+            for name, key, needed in _listed_fields(kind)
+            if not needed or getattr(value, needed) is not None
         }
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
@@ -35,5 +48,5 @@ def plain(value: Any) -> Any:
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def to_json(record: Any, indent: int | None = 2) -> str:
-    return json.dumps(plain(record), indent=indent, allow_nan=False)
+def to_json(record: Any) -> str:
+    return json.dumps(plain(record), indent=2, allow_nan=False)

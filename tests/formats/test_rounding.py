@@ -141,7 +141,7 @@ def test_stochastic_rounding_is_unbiased_and_seeded(fmt):
 
 @given(st.fractions(min_value=Fraction(1, 10**45), max_value=10**38))
 def test_nearest_is_nearest(size):
-    bits = encode(Number(False, size), BF16)
+    bits = encode(Number(False, *size.as_integer_ratio()), BF16)
     error = abs(Fraction(BF16.value(bits)) - size)
     assert all(error <= abs(Fraction(BF16.value(b)) - size) for b in (max(bits - 1, 0), bits + 1))
 

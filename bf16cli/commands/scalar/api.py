@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast
 
-from bf16cli.commands.scalar.describe import describe_bits, describe_number, explain_rounding
+from bf16cli.commands.scalar.describe import Describer
 from bf16cli.commands.scalar.limits import limits_of
 from bf16cli.commands.scalar.options import (
     DecodeKeywords,
@@ -112,7 +112,10 @@ class LimitsReport(Report):
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:
     for given in values:
         value = given.tolist() if hasattr(given, "tolist") else given
-        yield from _flattened(value) if isinstance(value, list | tuple | range) else [value]
+        if isinstance(value, (list, tuple, range)):
+            yield from _flattened(value)
+        else:
+            yield value
 
 
 def _pattern(
@@ -139,6 +142,7 @@ class Encoder:
         self.fmt = F32 if self.scaled else cast(FloatFormat, chosen)
         self.bits_of = settings.from_bits
         self._rounding, self._done = settings.rounding_rule, 0
+        self._describer = Describer(self.fmt, self._rounding)
 
     def _number(self, value: Any) -> tuple[str, Number]:
         if self.bits_of:
@@ -148,7 +152,8 @@ class Encoder:
         # tie of f32 stands for itself, since those digits could round another way.
         if isinstance(value, float) and value / F32.spacing(value) % 0.5 == 0:
             return repr(value), Number.of(value)
-        return str(value), parse_number(str(value))
+        text = str(value)
+        return text, parse_number(text)
 
     def _numbers(self, values: Iterable[Any]) -> list[tuple[int, str, Number]]:
         """Each value's position in the whole stream, its text and its exact value."""
@@ -166,7 +171,7 @@ class Encoder:
         if self.scaled:
             return self._in_blocks(values, self.scaled)
         records = [
-            describe_number(text, number, self.fmt, self._rounding, position)
+            self._describer.encoded(text, number, position)
             for position, text, number in self._numbers(values)
         ]
         return Numbers(records, self.fmt)
@@ -177,7 +182,7 @@ class Encoder:
         records = []
         for n, text, number in self._numbers(values):
             word = parse_bits(text, F32) if self.bits_of is F32 else None
-            records.append(explain_rounding(text, number, self.fmt, self._rounding, n, word))
+            records.append(self._describer.rounded(text, number, n, word))
         return Numbers(records, self.fmt)
 
     def lines(self, words: Sequence[str]) -> str:
@@ -201,7 +206,7 @@ class Decoder:
     def __init__(self, options: Mapping[str, Any]) -> None:
         settings = DecodeSettings.parse(options)
         self.fmt = settings.dtype
-        self._decimal = settings.decimal
+        self._decimal, self._describer = settings.decimal, Describer(self.fmt)
         self._line = lru_cache(_CACHED_LINES)(self._uncached_line)
 
     def _uncached_line(self, word: str) -> str:
@@ -209,7 +214,7 @@ class Decoder:
 
     def report(self, words: Iterable[Any]) -> Numbers[Decoded]:
         patterns = (_pattern(word, self.fmt, self._decimal) for word in _flattened(words))
-        return Numbers([describe_bits(*pattern, self.fmt) for pattern in patterns], self.fmt)
+        return Numbers([self._describer.decoded(*pattern) for pattern in patterns], self.fmt)
 
     def lines(self, words: Sequence[str]) -> str:
         """The values alone, which is much quicker."""
