@@ -13,6 +13,8 @@ from bf16cli.formats.encoding import same_values
 
 # The search halves its stride this often, which finds a value to the 24 bits of f32.
 _REFINEMENTS = 24
+# It stops early where a stride changes the misfit by under this share, so that no value stands out.
+_FLAT = 1e-3
 
 
 def excess(got: Array, values: Array, fmt: Format) -> Array:
@@ -56,7 +58,10 @@ def fit(
     best = min(guesses, key=misfit)
     stride = abs(best) / 2
     for _ in range(_REFINEMENTS):
-        best = min((best, best - stride, best + stride), key=misfit)
+        tried = (best, best - stride, best + stride)
+        best = min(tried, key=misfit)
+        if max(map(misfit, tried)) <= (1 + _FLAT) * misfit(best):
+            break
         stride /= 2
     good_enough = thresholds.ROUND_NUMBER_RATIO * misfit(best) + thresholds.ROUND_NUMBER_MARGIN
     return next((v for v in _round_numbers_near(best) if misfit(v) <= good_enough), best)
