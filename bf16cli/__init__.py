@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bf16cli.random_state import imported_quietly
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from bf16cli.commands.check.api import CheckReport, check
