@@ -77,11 +77,15 @@ class NoiseSource:
 
     def scaled(self, values: Tensor, rms: float) -> Tensor:
         """With relative errors of this rms."""
+        table = _uniform(values.device)
 
-        def change(chunk: Tensor, draws: Tensor, out: Tensor) -> None:
-            torch.mul(chunk, (draws * (self._gain * rms)).add_(1), out=out)
+        def factors(draws: Tensor) -> Tensor:
+            return (draws * (self._gain * rms)).add_(1)
 
-        return self._by_chunks(values, _uniform(values.device), change)
+        # The factors are computed for the table or for each chunk, whichever has fewer elements.
+        if values.numel() > len(table):
+            return self._by_chunks(values, factors(table), lambda x, f, to: torch.mul(x, f, out=to))
+        return self._by_chunks(values, table, lambda x, d, to: torch.mul(x, factors(d), out=to))
 
     def errors_of(self, sizes: Tensor, rms: float) -> Tensor:
         """Errors alone, each in proportion to its size. A size that is not finite gives none."""

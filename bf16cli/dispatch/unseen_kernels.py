@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from bf16cli.dispatch.runs import OpLocation
 from bf16cli.dispatch.shadow_store import Shadow
-from bf16cli.dispatch.values import NARROW, is_plain
+from bf16cli.dispatch.values import NARROW, have_same_bits, is_plain
 
 # The name of the op that stands for such a kernel.
 UNSEEN = "unseen kernel"
@@ -83,7 +83,7 @@ def _has_changed(tensor: Tensor, before: GapInput) -> bool:
     if tensor.dtype != before.values.dtype or not is_same_memory:
         return False
     now = tensor.as_strided(view.shape, view.strides, view.offset)
-    return not torch.equal(_bytes_of(now), _bytes_of(before.values))
+    return not have_same_bits(now, before.values)
 
 
 class ExitDetector(TorchFunctionMode):  # type: ignore[misc]

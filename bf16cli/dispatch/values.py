@@ -91,6 +91,20 @@ def finite_part(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
+def _words(tensor: Tensor) -> Tensor:
+    """Its bits in a row, 64 to an element if that fits. torch.equal takes one element at a time."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    octets = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    if len(octets) % 8:
+        return octets
+    return (octets.clone() if octets.storage_offset() % 8 else octets).view(torch.int64)
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return is_alike and bool(torch.equal(_words(first), _words(second).to(first.device)))
+
+
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """A copy of nested tuples, lists and dicts, with `change` applied to each leaf."""
     kind = type(value)

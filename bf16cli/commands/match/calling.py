@@ -17,7 +17,7 @@ from bf16cli.commands.match.results import Results, Role
 from bf16cli.dispatch.private import is_zero_tensor
 from bf16cli.dispatch.source import call_as_outermost
 from bf16cli.dispatch.unpacking import leaves_by_path, tensors_within
-from bf16cli.dispatch.values import is_float8
+from bf16cli.dispatch.values import have_same_bits, is_float8
 from bf16cli.errors import InputError
 
 # For the gradients that flow into the outputs. A test is unlikely to have used it for its inputs.
@@ -67,7 +67,7 @@ def call(
     for name, tensor in given.items():
         after = replaced.get(name, copies.tensors.get(id(tensor)))
         is_expected = first is not None and (Role.IN_PLACE, name) in first.tensors
-        if after is not None and (is_expected or not partners.have_same_bits(after, tensor)):
+        if after is not None and (is_expected or not have_same_bits(after, tensor)):
             results.tensors[Role.IN_PLACE, name] = after
     return results
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
+
+from bf16cli.dispatch.values import have_same_bits
 
 # The name of a tensor that a closure or a global holds, before its number.
 CAPTURED = "captured tensor"
@@ -42,15 +43,6 @@ def of_tensors(own: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[
             if (theirs := next((n for n in free if are_partners(mine, n)), None)) is not None:
                 pairs[mine] = theirs
     return pairs
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-
-
-def have_same_bits(first: Tensor, second: Tensor) -> bool:
-    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return is_alike and bool(torch.equal(_bytes(first), _bytes(second).to(first.device)))
 
 
 def have_same_values(first: Tensor, second: Tensor) -> bool:

@@ -12,11 +12,11 @@ from bf16cli.commands.match.errors import Errors
 from bf16cli.commands.match.expectation import Expectation
 from bf16cli.commands.match.options import MatchSettings
 from bf16cli.commands.match.pairing import paired
-from bf16cli.commands.match.partners import have_same_bits
 from bf16cli.commands.match.record import MatchRecord, Sweep
 from bf16cli.commands.match.results import Results, name_of
 from bf16cli.commands.match.run import judge_results
 from bf16cli.commands.match.variations import Variation, tensors_of, variations
+from bf16cli.dispatch.values import have_same_bits
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.ids import Id
