@@ -134,10 +134,12 @@ def _fail(message: str, *lines: str) -> int:
 
 
 def _dispatch(args: list[str]) -> None:
+    # Only the commands that may run are built, which keeps start-up short.
     if args and args[0] in COMMANDS:
-        # Only the command that runs is built, which keeps start-up short.
         name, *words = args
         build([name]).commands[name].main(words, f"bf16 {name}")
+    elif args in ([], ["-h"], ["--help"], ["--version"]) and completions.VARIABLE not in os.environ:
+        build([]).main(args or ["--help"], "bf16")
     else:
         build().main(args or ["--help"], "bf16")
 

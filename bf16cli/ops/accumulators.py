@@ -19,11 +19,20 @@ from bf16cli.ops.op import Compute
 
 # Under this many elements a plain loop ends before ml_dtypes has loaded.
 LOOP_LIMIT = 300_000
+# NumPy adds a shorter row from left to right, so adding columns gives the same bits.
+_SHORT_ROW = 8
 # Far from the streams of draws that a formula's own steps take.
 _STREAM = 1 << 20
 
 # The terms of each of some totals, of shape (rows, columns), and the position of the first.
 Piece = tuple[Sequence[Array], int]
+
+
+def _of_each_row(function: np.ufunc, rows: Array) -> Array:
+    """NumPy's own reduction, which is up to ten times as slow on many short rows."""
+    is_short = rows.shape[1] < _SHORT_ROW
+    totals: Array = function.reduce(rows.T.copy()) if is_short else function.reduce(rows, axis=1)
+    return totals
 
 
 class _Adder(Protocol):
@@ -40,11 +49,10 @@ class _Pairwise:
         self._function, self._parts = function, list[Array]()
 
     def add(self, piece: Array, start: int) -> None:
-        self._parts.append(self._function.reduce(piece, axis=1))
+        self._parts.append(_of_each_row(self._function, piece))
 
     def result(self) -> Array:
-        total: Array = self._function.reduce(np.stack(self._parts, axis=1), axis=1, keepdims=True)
-        return total
+        return _of_each_row(self._function, np.stack(self._parts, axis=1))[:, None]
 
 
 class _ExactSum:
@@ -58,7 +66,7 @@ class _ExactSum:
         mass = np.sqrt(np.vecdot(piece, piece) * piece.shape[1])
         if not np.isfinite(mass).all():
             mass = np.abs(piece).sum(axis=1)
-        self._parts.append((piece.sum(axis=1), mass))
+        self._parts.append((_of_each_row(np.add, piece), mass))
 
     def result(self) -> Array:
         total, mass = np.sum(self._parts, axis=0)

@@ -72,6 +72,9 @@ def onednn_names(op: Op) -> list[str]:
     return [f"eltwise_{op.name}{suffix}" for suffix in suffixes]
 
 
+_BY_ONEDNN_NAME = {name: op for op in OPS.values() for name in onednn_names(op)}
+
+
 def normal_name(name: str) -> str:
     return name.lower().replace("-", "_").removeprefix("dnnl_")
 
@@ -83,8 +86,7 @@ def find(name: str, input_count: int = 1) -> Op | None:
     if name in ALIASES:
         target, defaults = ALIASES[name]
         return replace(OPS[target], parameters={**OPS[target].parameters, **defaults})
-    full_name = "eltwise_" + name.removeprefix("eltwise_")
-    return OPS.get(name) or next((op for op in OPS.values() if full_name in onednn_names(op)), None)
+    return OPS.get(name) or _BY_ONEDNN_NAME.get("eltwise_" + name.removeprefix("eltwise_"))
 
 
 def is_formula(text: str, given_names: Container[object]) -> bool:

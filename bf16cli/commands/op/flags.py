@@ -1,6 +1,7 @@
 """What happened at one step of a formula: the error that it adds, and the flags that it gets."""
 
-from functools import cached_property
+import math
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from bf16cli.formats.encoding import same_values
 from bf16cli.ops.parser import ROW_CALLS
 from bf16cli.ops.primitives import PRIMITIVES
 from bf16cli.report.ids import Id
+from bf16cli.stats.sums import largest
 
 # The flags, in the order of a report. Each but "nan" leads to a finding with the same id.
 FLAGS = (
@@ -25,6 +27,9 @@ FLAGS = (
     Id.F64_OVERFLOW,
 )
 
+# Masks that broadcast to any shape.
+NOWHERE, EVERYWHERE = np.zeros((1, 1), bool), np.ones((1, 1), bool)
+
 _SUMS = ("add", "sub")
 _ALGEBRAIC = ("div", "sqrt", "pow", "square", "round", "floor", "ceil")
 
@@ -36,6 +41,8 @@ def _fits_f32(values: Array) -> Array:
 
 @fast_dataclass
 class StepValues:
+    """Its arrays broadcast to (rows, columns): a constant is held once, and so is a row's total."""
+
     function: str
     # The step's value in the format, and in the reference.
     value: Array
@@ -45,9 +52,15 @@ class StepValues:
     operands: list["StepValues"]
 
     def _relative_error(self, values: Array) -> Array:
-        error = np.abs(values - self.reference) / np.abs(self.reference)
-        error = np.nan_to_num(error, nan=1).clip(0, 1)
-        return np.where(same_values(values, self.reference), 0, error)
+        error: Array = values - self.reference
+        error /= self.reference
+        np.abs(error, out=error)
+        most = largest(error.ravel())
+        if not most <= 1:
+            np.fmin(error, 1, out=error)
+        if math.isnan(most):
+            error *= ~same_values(values, self.reference)
+        return error
 
     @cached_property
     def error(self) -> Array:
@@ -58,20 +71,25 @@ class StepValues:
     def passed_on(self) -> list[Array]:
         """The share of each operand's relative error that reaches this step's result."""
         if self.function in _SUMS:
-            shares = [np.abs(operand.reference / self.reference) for operand in self.operands]
-        else:
-            most = np.max([operand.error for operand in self.operands], axis=0, initial=0)
-            shares = [self._relative_error(self.exact) / most] * len(self.operands)
-        return [np.fmin(share, 1) for share in shares]
+            return [np.fmin(np.abs(each.reference / self.reference), 1) for each in self.operands]
+        if not self.operands:
+            return []
+        most = reduce(np.maximum, (operand.error for operand in self.operands))
+        return [np.fmin(self._relative_error(self.exact) / most, 1)] * len(self.operands)
+
+    @cached_property
+    def is_finite(self) -> bool:
+        """If so, it has none of the flags for NaN and infinity. Huge values may give False."""
+        return all(math.isfinite(np.vdot(x, x)) for x in (self.value, self.exact, self.reference))
 
     @cached_property
     def added(self) -> Array:
         """The error of this step's own rounding."""
-        return np.where(same_values(self.value, self.exact), 0, self.value - self.exact)
+        added: Array = self.value - self.exact
+        return added if self.is_finite else np.where(same_values(self.value, self.exact), 0, added)
 
     def _any_operand(self, tests: list[Array]) -> Array:
-        found: Array = np.logical_or.reduce([np.zeros(self.value.shape, bool), *tests])
-        return found
+        return reduce(np.logical_or, tests) if tests else NOWHERE
 
     @cached_property
     def has_inexact_operand(self) -> Array:
@@ -97,37 +115,42 @@ class StepValues:
         return self.has_inexact_operand | own
 
     def cancels_in_f64(self) -> Array:
-        first = np.abs(self.operands[0].reference) if self.function in _SUMS else 0
-        size = thresholds.CANCELS_IN_F64 * first
-        cancels: Array = self.has_inexact_operand & (np.abs(self.reference) < size)
-        return cancels
+        if self.function not in _SUMS:
+            return NOWHERE
+        size = thresholds.CANCELS_IN_F64 * np.abs(self.operands[0].reference)
+        cancels: Array = np.abs(self.reference) < size
+        return cancels & self.has_inexact_operand if cancels.any() else NOWHERE
 
-    def flags(self, fmt: Format, inherited_error: Array) -> dict[str, Array]:
-        """A mask for each flag. `inherited_error` is the relative error from the operands."""
+    def _nonfinite_flags(self) -> dict[str, Array]:
         value, exact, args = self.value, self.exact, [operand.value for operand in self.operands]
-        was_finite = ~self._any_operand([~np.isfinite(arg) for arg in args])
-        was_nan = self._any_operand([np.isnan(arg) for arg in args])
-        flags: dict[str, Array] = {
-            Id.OVERFLOW: ~np.isfinite(value) & np.isfinite(exact),
-            Id.UNDERFLOW: (value == 0) & (np.abs(exact) > 0),
-            Id.INFINITY: np.isinf(exact) & was_finite & np.isfinite(self.reference),
-            "nan": np.isnan(exact) & ~was_nan & ~np.isnan(self.reference),
-        }
+        flags: dict[str, Array] = {Id.OVERFLOW: ~np.isfinite(value) & np.isfinite(exact)}
+        # In a reduction, another element of the row may have brought these two.
+        if self.function not in ROW_CALLS:
+            was_finite = ~self._any_operand([~np.isfinite(arg) for arg in args])
+            was_nan = self._any_operand([np.isnan(arg) for arg in args])
+            flags[Id.INFINITY] = np.isinf(exact) & was_finite & np.isfinite(self.reference)
+            flags["nan"] = np.isnan(exact) & ~was_nan & ~np.isnan(self.reference)
         if self.function in (*_SUMS, "mul", "square", "exp", "expm1"):
             lost = self._any_operand([~np.isfinite(o.reference) for o in self.operands])
             flags[Id.F64_OVERFLOW] = np.isinf(self.reference) & ~lost
-        if self.function == "f32":
-            # A zero that f32's range does not explain comes from a step inside.
-            flags[Id.UNDERFLOW] &= np.abs(exact) < F32.min_normal
-        if self.function in ROW_CALLS:
-            # Another element of the row may have brought these.
-            del flags[Id.INFINITY], flags["nan"]
+        return flags
+
+    def flags(self, fmt: Format, inherited_error: Array) -> dict[str, Array]:
+        """Masks, by flag. `inherited_error` is the relative error from the operands."""
+        value, exact, args = self.value, self.exact, [operand.value for operand in self.operands]
+        flags = {} if self.is_finite else self._nonfinite_flags()
+        if (is_zero := value == 0).any():
+            flags[Id.UNDERFLOW] = is_zero & (np.abs(exact) > 0)
+            if self.function == "f32":
+                # A zero that f32's range does not explain comes from a step inside.
+                flags[Id.UNDERFLOW] = flags[Id.UNDERFLOW] & (np.abs(exact) < F32.min_normal)
         if self.function in (*_SUMS, "mul", "div"):
-            is_operand = self._any_operand([np.abs(value) == np.abs(arg) for arg in args])
+            size = np.abs(value)
+            is_operand = self._any_operand([size == np.abs(arg) for arg in args])
             flags[Id.ABSORPTION] = is_operand & (value != exact) & np.isfinite(value)
         if self.function in _SUMS:
             factor = thresholds.CANCELLATION_FACTOR
             limit = thresholds.CANCELLED_STEP_EPSILONS * fmt.epsilon
             is_lost = self.error > np.maximum(limit, factor * inherited_error)
-            flags[Id.CANCELLATION] = is_lost & (np.abs(value) < np.abs(args[0]) / factor)
+            flags[Id.CANCELLATION] = is_lost & (size < np.abs(args[0]) / factor)
         return flags

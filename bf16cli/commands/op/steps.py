@@ -1,6 +1,7 @@
 """Follows a formula step by step, to find the one that loses the digits."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass, field, replace
 from functools import reduce
 from itertools import filterfalse
@@ -8,7 +9,7 @@ from itertools import filterfalse
 import numpy as np
 
 from bf16cli.commands.op import thresholds
-from bf16cli.commands.op.flags import FLAGS, StepValues
+from bf16cli.commands.op.flags import EVERYWHERE, FLAGS, NOWHERE, StepValues
 from bf16cli.errors import InputError
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32, Format
@@ -16,7 +17,7 @@ from bf16cli.ops.compiler import Compiler, Policy, given, operands_of
 from bf16cli.ops.expression import Formula, Node, apply, name, walk
 from bf16cli.ops.op import Compute
 from bf16cli.ops.parser import ROW_CALLS, parse
-from bf16cli.ops.program import Program
+from bf16cli.ops.program import Program, expanded
 from bf16cli.ops.unstable_forms import accurate_nodes, find_rewrite, rewritten_with
 from bf16cli.reference.computation import Computation
 from bf16cli.reference.formula.bound_call import BoundCall
@@ -24,7 +25,7 @@ from bf16cli.reference.formula.loop import Batch, Ending
 from bf16cli.report.ids import Id
 from bf16cli.report.records import FormulaStep, Steps
 from bf16cli.stats.mergeable import Stats, first, merged_by
-from bf16cli.stats.sums import how_many, ratio
+from bf16cli.stats.sums import how_many, largest, ratio
 from bf16cli.stats.workers import Workers
 from bf16cli.tensors.tensor import Span
 
@@ -54,6 +55,11 @@ def _alone(node: Node, fmt: Format) -> Program:
     return Program([compiler.value(apply(node.function, *map(name, names)))])
 
 
+def _within(live: Array, values: Array) -> Array:
+    """Zero, or False, for the elements that do not count."""
+    return values if live is EVERYWHERE else values * live
+
+
 @dataclass
 class _Blame(Stats):
     """The growth of the relative error, weighted by the final error in ULP and by its size."""
@@ -79,21 +85,34 @@ class _Row(Stats):
 
     @classmethod
     def of(
-        cls, step: StepValues, live: Array, flags: Mapping[str, Array], blame: _Blame, fmt: Format
+        cls,
+        step: StepValues,
+        live: Array,
+        flags: Mapping[str, Array],
+        blame: _Blame,
+        fmt: Format,
+        shape: tuple[int, ...],
     ) -> "_Row":
-        def most(sizes: Array) -> float:
-            return float(np.max(sizes, initial=0, where=live & np.isfinite(sizes)))
+        def counted(mask: Array) -> int:
+            return how_many(mask) * (math.prod(shape) // mask.size)
 
-        added = np.abs(step.added)
+        def most(sizes: Array) -> float:
+            if live is EVERYWHERE and (found := largest(sizes.ravel())) < math.inf:
+                return found
+            return float(np.where(live & np.isfinite(sizes), sizes, 0).max())
+
+        added, errors, is_zero = np.abs(step.added), expanded(step.error, shape), step.exact == 0
+        exact = np.where(is_zero, step.value, step.exact) if is_zero.any() else step.exact
         return cls(
-            how_many(live),
-            float(step.error[live].sum()),
-            {flag: how_many(found & live) for flag, found in flags.items()},
+            counted(live),
+            float((errors if live is EVERYWHERE else errors[expanded(live, shape)]).sum()),
+            {flag: counted(_within(live, found)) for flag, found in flags.items()},
             blame,
             most(added),
-            most(added / spacing(np.where(step.exact == 0, step.value, step.exact), fmt)),
+            most(added / spacing(exact, fmt)),
             most(step.error),
-            (step.reference.item(0), step.value.item(0), step.added.item(0)),
+            # Adding zero clears the sign of a zero.
+            (step.reference.item(0), step.value.item(0), step.added.item(0) + 0.0),
         )
 
 
@@ -148,9 +167,24 @@ class _Follower:
             n for n in self.nodes if accurate.get(n) in in_reference and not find_rewrite(n)
         }
 
+    def _shape(self, batch: Batch) -> tuple[int, int]:
+        """A batch is whole rows, or a part of one."""
+        size, rows = batch.outputs[0].size, self.bound_call.rows
+        width = min(size, rows.length) if rows else size
+        return size // width, width
+
+    def _outputs(self, batch: Batch) -> Iterator[Array]:
+        """Without the repeats of a constant, or of a row's one value."""
+        for step, output in zip(self.plan.outputs, batch.outputs, strict=True):
+            values = output.reshape(self._shape(batch))
+            if step.constant is not None:
+                yield values[:1, :1]
+            else:
+                yield values[:, :1].copy() if step.per_row else values
+
     def _values(self, batch: Batch) -> dict[Node, StepValues]:
         steps: dict[Node, StepValues] = {}
-        outputs, count = batch.outputs[1:], len(self.nodes)
+        outputs, count = list(self._outputs(batch))[1:], len(self.nodes)
         values, references = outputs[:count], outputs[count : 2 * count]
         unrounded = dict(zip(self.planned, outputs[2 * count :], strict=True))
         for node, value, reference in zip(self.nodes, values, references, strict=True):
@@ -159,7 +193,8 @@ class _Follower:
                 exact = unrounded[node].astype(np.float64)
             elif operands:
                 args = {str(position): operand.value for position, operand in enumerate(operands)}
-                (exact,) = self.alone[node].run(args, value.shape)
+                shape = np.broadcast_shapes(*(arg.shape for arg in args.values()))
+                (exact,) = self.alone[node].run(args, shape)
             steps[node] = StepValues(
                 node.function, value.astype(np.float64), reference, exact, operands
             )
@@ -167,44 +202,50 @@ class _Follower:
 
     def _live(self, steps: Mapping[Node, StepValues]) -> dict[Node, Array]:
         """The elements for which each step counts: not those that `where` or a 0 factor drops."""
-        live = {self.root: np.ones(steps[self.root].value.shape, bool)}
+        live = {self.root: EVERYWHERE}
         for node in reversed(self.nodes):
             step = steps[node]
             for position, operand in enumerate(_operands(node)):
                 mask = live[node]
                 if node.function == "where" and position:
                     mask = mask & ((step.operands[0].value != 0) == (position == 1))
-                elif node.function == "mul":
+                elif node.function == "mul" and (step.value == 0).any():
                     is_muted = (step.operands[1 - position].reference == 0) & (step.value == 0)
                     mask = mask & ~(is_muted & (steps[operand].reference != 0))
-                live[operand] = live.get(operand, False) | mask
+                either = live.get(operand, NOWHERE) | mask
+                live[operand] = EVERYWHERE if either.all() else either
         return live
 
     def _surviving(self, steps: Mapping[Node, StepValues]) -> dict[Node, Array]:
         """The share of each step's error that reaches the result: a small term's hardly does."""
-        shares = {self.root: np.ones(steps[self.root].value.shape)}
+        shares = {self.root: np.ones((1, 1))}
         for node in reversed(self.nodes):
             for operand, share in zip(_operands(node), steps[node].passed_on, strict=True):
-                shares[operand] = np.maximum(shares.get(operand, 0), shares[node] * share)
+                own = shares[node] * share
+                shares[operand] = np.maximum(shares[operand], own) if operand in shares else own
         return shares
 
     def rows(self, batch: Batch) -> _Rows:
         rows = {}
-        fmt, steps = self.bound_call.fmt, self._values(batch)
+        fmt, steps, shape = self.bound_call.fmt, self._values(batch), self._shape(batch)
         live, surviving, final = self._live(steps), self._surviving(steps), steps[self.root]
-        miss = np.where(final.error > 0, np.abs(final.value - final.reference), 0)
-        ulp_errors = np.fmin(miss / spacing(final.reference, fmt), thresholds.MAX_BLAMED_ULP)
-        by_ulp = np.where(miss == 0, 0, ulp_errors)
-        by_size = np.where(np.isfinite(miss), miss, 0)
+        miss = np.abs(final.value - final.reference)
+        if not final.is_finite:
+            miss = np.where(final.error > 0, miss, 0)
+        by_ulp = np.fmin(miss / spacing(final.reference, fmt), thresholds.MAX_BLAMED_ULP)
+        by_size = miss
+        if not final.is_finite:
+            by_ulp, by_size = np.where(miss == 0, 0, by_ulp), np.where(np.isfinite(miss), miss, 0)
         for node, step in steps.items():
             operands = zip(_operands(node), step.passed_on, strict=True)
-            errors = [steps[operand].error * live[operand] * share for operand, share in operands]
-            inherited = np.max([np.zeros(miss.shape), *errors], axis=0)
+            errors = [_within(live[each], steps[each].error) * share for each, share in operands]
+            inherited = reduce(np.maximum, errors) if errors else np.zeros((1, 1))
             flags = step.flags(fmt, inherited)
-            flags[Id.F64_CANCELLATION] = step.cancels_in_f64() & (node in self.as_written)
-            growth = (step.error - inherited).clip(0) * live[node] * surviving[node]
-            blame = _Blame(float((by_ulp * growth).sum()), float((by_size * growth).sum()))
-            rows[self.nodes.index(node)] = _Row.of(step, live[node], flags, blame, fmt)
+            if node in self.as_written:
+                flags[Id.F64_CANCELLATION] = step.cancels_in_f64()
+            growth = _within(live[node], (step.error - inherited).clip(0, 1)) * surviving[node]
+            blame = _Blame(*(float(expanded(by * growth, shape).sum()) for by in (by_ulp, by_size)))
+            rows[self.nodes.index(node)] = _Row.of(step, live[node], flags, blame, fmt, shape)
         return _Rows(rows)
 
     def step(
