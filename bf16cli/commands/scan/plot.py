@@ -35,7 +35,7 @@ def _as_percent(error: float, tick: int) -> str:
     return f"{100 * error:g}%"
 
 
-def _short(name: str, most: int = 40) -> str:
+def _short(name: str, most: int = 36) -> str:
     return printable(name if len(name) <= most else "…" + name[1 - most :])
 
 
@@ -65,6 +65,10 @@ def _draw_format(
     total, finite = _error(report.total), [error for error in errors if error < math.inf]
     state = ": exact" if math.isnan(total) else ": NaN or inf" if math.isinf(total) else ""
     label = f"{report.dtype}, {bits:.3g} bits{state}"
+    if len(names) > _NAMED and (inexact := [error for error in errors if error > 0]):
+        # The axis has no names, and beside their dots those of close formats would overlap.
+        worst = errors.index(max(inexact))
+        label += f"\nworst: {_short(names[worst])} (at {worst})"
     tensors.plot(places, errors, markersize=3 if len(names) > _NAMED else 6, label=label, **dots)
     if overflows := [
         place for place, error in zip(places, errors, strict=True) if error == math.inf
@@ -81,13 +85,6 @@ def _draw_format(
     middle = total if report.total.update_error else median_error(report) or math.nan
     costs.vlines(bits, min(finite), max(finite), colour, alpha=0.5)
     costs.plot(bits, middle, markersize=10, markeredgewidth=1.5, **dots)
-    if len(names) > _NAMED:
-        # The axis has no names, so the worst tensor gets its name beside its dot.
-        place = errors.index(max(finite))
-        side, gap = ("left", 5) if 2 * place < len(names) else ("right", -5)
-        style: dict[str, Any] = {"ha": side, "color": colour, "size": 8, "parse_math": False}
-        point = places[place], errors[place]
-        tensors.annotate(_short(names[place]), point, (gap, 2), textcoords="offset points", **style)
 
 
 def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
@@ -132,6 +129,9 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
         tensors.set_xticks(range(len(names)), _labels(names), parse_math=False, **style)
     for axes in (costs, tensors):
         axes.grid(alpha=0.25, which="both")
-    figure.legend(loc="outside lower center", ncols=min(len(reports), 5), markerscale=2)
+    columns, size = (3, 8.5) if len(names) > _NAMED else (5, 10)
+    legend = figure.legend(loc="outside lower center", ncols=columns, fontsize=size, markerscale=2)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     figure.suptitle(f"scan · {counted(first.tensors, 'tensor')} · {counted(first.count, 'value')}")
     return figure

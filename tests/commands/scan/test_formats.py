@@ -192,3 +192,15 @@ def test_a_plot_shows_the_error_that_outliers_hide():
 def test_a_clipped_value_has_one_exponent(dtype):
     report = bf16cli.scan([1, 200, 600, 1100], dtype=dtype, overflow="saturate")
     assert [(e.exponent, e.count) for e in report.exponents] == [(0, 1), (7, 1), (9, 1), (10, 1)]
+
+
+def test_the_plot_of_many_tensors_names_the_worst_in_its_legend():
+    pytest.importorskip("matplotlib")
+    from bf16cli.commands.scan.plot import scan_figure
+
+    weights = {f"layer{n}": np.linspace(0.1, 0.9, 64, dtype=np.float32) for n in range(20)}
+    weights["layer7"] = weights["layer7"] * 1e-6
+    figure = scan_figure(bf16cli.scan(weights, dtype="f16,bf16").formats)
+    assert "layer7 " in figure.legends[0].get_texts()[0].get_text()
+    # Text among the dots would overlap wherever two formats have about the same error.
+    assert not figure.axes[1].texts
