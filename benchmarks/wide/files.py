@@ -138,7 +138,7 @@ def compared_files(n):
 CASES = [
     Case(
         "scan, n tiny f32 tensors",
-        20_000,
+        5000,
         partial(tiny_tensors, stored=torch.float32, dtype="bf16"),
     ),
     Case(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
 from typing import Any, Self
 
 
@@ -24,6 +25,11 @@ def added(mine: Any, later: Any) -> Any:
     return mine.merge(later) if isinstance(mine, Stats) else mine + later
 
 
+@cache
+def _merging(kind: type) -> list[tuple[str, Callable[[Any, Any], Any]]]:
+    return [(part.name, part.metadata.get("merge", added)) for part in fields(kind)]
+
+
 @dataclass
 class Stats:
     """Statistics whose fields merge by adding, unless they are declared with `merged_by`.
@@ -32,7 +38,7 @@ class Stats:
     """
 
     def merge(self, later: Self) -> Self:
-        for part in fields(self):
-            combine = part.metadata.get("merge", added)
-            setattr(self, part.name, combine(getattr(self, part.name), getattr(later, part.name)))
+        kind: type = type(self)
+        for name, combine in _merging(kind):
+            setattr(self, name, combine(getattr(self, name), getattr(later, name)))
         return self

@@ -1,12 +1,12 @@
 """Counts what a cast does to the values of one tensor."""
 
 import math
-import operator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from bf16cli.commands.scan.cast import Cast
+from bf16cli.commands.scan.pattern_counts import PatternCounts
 from bf16cli.formats.arrays import Array, is_beyond_range, round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import all_values, table_index
@@ -41,10 +41,10 @@ class CastStats(Stats):
     subnormal: int = 0
     stuck: int = 0
     # How often each bit pattern is the result. It is empty if the format has too many.
-    patterns: Array = field(init=False, metadata={"merge": operator.iadd})
+    patterns: PatternCounts = field(init=False)
 
     def __post_init__(self) -> None:
-        self.patterns = np.zeros(1 << self.fmt.width if self.fmt.has_table else 0, np.int64)
+        self.patterns = PatternCounts(self.fmt.width)
 
     def _count_exponents(self, values: Array, weights: Array | None, which: Array) -> int:
         """Adds the selected values to `exponents`, and returns how many they are."""
@@ -72,13 +72,8 @@ class CastStats(Stats):
 
     def add_results(self, rounded: Array, step: float | None, weights: Array | None = None) -> None:
         """Counts the results' bit patterns. If there are too many, counts the figures."""
-        if size := self.patterns.size:
-            indexes = table_index(rounded, self.fmt)
-            # A checkpoint can have thousands of tensors that are far smaller than the table.
-            if weights is None and rounded.size > size // 16:
-                self.patterns += np.bincount(indexes, minlength=size)
-            else:
-                np.add.at(self.patterns, indexes, 1 if weights is None else weights)
+        if self.fmt.has_table:
+            self.patterns.add(table_index(rounded, self.fmt), weights)
             return
         counts = np.broadcast_to(1, rounded.size) if weights is None else weights
         if self.fmt is not F32:
@@ -137,11 +132,11 @@ def is_stuck(values: Array, fmt: Format, step: float | Array) -> Array:
     return stuck
 
 
-def _pattern_counts(tensor: Tensor, span: Span, width: int) -> Array:
-    counts = np.zeros(1 << width, np.int64)
-    # Each call of bincount also passes over all its bins, so it is given a long chunk.
+def _stored_patterns(tensor: Tensor, span: Span, width: int) -> PatternCounts:
+    counts = PatternCounts(width)
+    # Each count also passes over the whole table, so it is given a long chunk.
     for part in spans(*span, 2 * LONG_CHUNK):
-        counts += np.bincount(tensor.read(*part).astype(np.intp), minlength=counts.size)
+        counts.add(tensor.read(*part).astype(np.intp))
     return counts
 
 
@@ -155,9 +150,8 @@ def cast_stats(tensor: Tensor, span: Span, cast: Cast, step: float | None) -> Ca
 
     if stored and stored.has_table and stats.count and not cast.rounding.is_random:
         # One count of the stored patterns gives every statistic exactly.
-        counts = _pattern_counts(tensor, span, stored.width)
-        present = np.flatnonzero(counts != 0)
-        add(all_values(stored)[present], 0, counts[present])
+        present, counts = _stored_patterns(tensor, span, stored.width).present()
+        add(all_values(stored)[present], 0, counts)
     else:
         for start, stop in spans(*span, LONG_CHUNK):
             add(tensor.values(start, stop), start)

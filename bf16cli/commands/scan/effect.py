@@ -64,8 +64,8 @@ def effect_of(stats: CastStats, step: float | None) -> Effect:
         )
     if not fmt.has_table:
         return effect
-    present = np.flatnonzero(stats.patterns != 0)
-    values, counts = all_values(fmt)[present], stats.patterns[present]
+    present, counts = stats.patterns.present()
+    values = all_values(fmt)[present]
     return replace(
         effect,
         subnormal=int(counts[is_subnormal(values, fmt)].sum()),
@@ -83,9 +83,10 @@ def exponent_counts(stats: CastStats) -> list[ExponentCount]:
     """How many results there are at each power of two."""
     counts = Counter(stats.exponents)
     if stats.fmt.has_table:
-        values = all_values(stats.fmt)
-        held = (stats.patterns != 0) & np.isfinite(values) & (values != 0)
-        counts.update(by_exponent(values[held], stats.patterns[held]))
+        present, of_each = stats.patterns.present()
+        values = all_values(stats.fmt)[present]
+        held = np.isfinite(values) & (values != 0)
+        counts.update(by_exponent(values[held], of_each[held]))
     if stats.fmt is not F32:
         # A clipped value is counted where it came from, and so not at the largest value too.
         counts[math.frexp(stats.fmt.max_value)[1] - 1] -= stats.clipped

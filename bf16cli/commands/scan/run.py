@@ -122,6 +122,12 @@ def _size_or_name(update: Steps) -> float | str | None:
     return first.label.removesuffix(f":{first.name}")
 
 
+def _may_be_exact(effect: Effect, formats: Sequence[Format]) -> bool:
+    """One value rules out most tensors, which then need not be read again."""
+    least = effect.min or 0.0
+    return any(least % fmt.spacing(least) == 0 for fmt in formats)
+
+
 def _findings(
     tensors: Sequence[Tensor],
     rows: Sequence[TensorScan],
@@ -141,7 +147,8 @@ def _findings(
     # Weights that take a tensor of steps are expected to be rounded already.
     if measured.total.update_error is None:
         own = fmt if isinstance(fmt, Format) and fmt is not F32 else None
-        scanned = [tensors[number] for number in measured.effects]
+        formats = [own, *HALF_FORMATS] if own else HALF_FORMATS
+        scanned = [tensors[n] for n, e in measured.effects.items() if _may_be_exact(e, formats)]
         exact = {id(tensors[n]) for n, effect in measured.effects.items() if effect.exact}
         findings += already_rounded(scanned, own, HALF_FORMATS, lambda tensor: id(tensor) in exact)
     return findings
