@@ -49,14 +49,19 @@ class MeasuredSample(ReferenceSample):
         return np.fmax(spacing(self.exact, fmt), self._reference.f32_bound[self.positions])
 
     def error_classes(self, got: Array) -> Array:
-        def is_within(bound: Array) -> Array:
-            return bounds.rounds_to(got, self.exact, bound[self.positions], self._reference.fmt)
-
-        return np.select(
-            [is_within(self._reference.f32_bound), is_within(self._reference.usual_bound)],
-            [ErrorClass.NOISE, ErrorClass.ROUNDED_STEPS],
-            ErrorClass.OUTSIDE,
-        )
+        reference, classes = self._reference, np.full(got.shape, ErrorClass.NOISE.value)
+        # Most values are within the f32 bound even before that is rounded to the format.
+        with np.errstate(invalid="ignore"):
+            rest = np.flatnonzero(~(np.abs(got - self.exact) < reference.f32_bound[self.positions]))
+        if rest.size:
+            got, exact, positions = got[rest], self.exact[rest], self.positions[rest]
+            is_within = [
+                bounds.rounds_to(got, exact, bound[positions], reference.fmt)
+                for bound in (reference.f32_bound, reference.usual_bound)
+            ]
+            named = [ErrorClass.NOISE, ErrorClass.ROUNDED_STEPS]
+            classes[rest] = np.select(is_within, named, ErrorClass.OUTSIDE)
+        return classes
 
 
 class MeasuredReference(Reference):

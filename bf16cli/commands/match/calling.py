@@ -1,8 +1,8 @@
 """Calls a kernel or a reference, forward and backward, and names all that comes of it."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -22,16 +22,17 @@ from bf16cli.errors import InputError
 
 # For the gradients that flow into the outputs. A test is unlikely to have used it for its inputs.
 _SEED = 0x6AD1E47
+_Modes = Sequence[AbstractContextManager[Any]]
 
 
 def call(
     callee: Callee,
     inputs: Mapping[str, Any],
     first: Results | None = None,
-    mode: AbstractContextManager[Any] | None = None,
+    modes: _Modes = (),
     device: Any = None,
 ) -> Results:
-    """Runs the callee, and then its backward pass if any output has one. Both run under `mode`.
+    """Runs the callee on copies, and then its backward pass if it has one. Both run under `modes`.
 
     `first` has the results of the reference's first run. They give the names, and the gradients
     that flow into the outputs.
@@ -40,12 +41,12 @@ def call(
     own_inputs = copies.of(dict(inputs))
     before, bound = _contents(own_inputs), callee.bound(list(own_inputs.values()), copies)
     attributes = {} if first else callee.attributes()
-    with mode or nullcontext():
-        returned = call_as_outermost(bound)
-    outputs = _as_tensors(leaves_by_path(returned))
-    contents = _contents(own_inputs)
-    replaced = _as_tensors(_new_leaves(before, contents))
+    outputs = _as_tensors(leaves_by_path(_under(modes, bound)))
+    after = _contents(own_inputs)
+    # What it has put into the lists, dicts and objects that it was given.
+    replaced = _as_tensors(_new_leaves(before, after))
 
+    # Name everything as the first run did.
     leaves = {name: copies.leaves[id(t)] for name, t in given.items() if id(t) in copies.leaves}
     captured = _captured_leaves(outputs, leaves)
     given, leaves = given | captured, leaves | captured
@@ -58,26 +59,24 @@ def call(
     results = Results({(Role.OUTPUT, name): t for name, t in outputs.items()}, upstream, given)
     results.differentiable = frozenset(name for name, t in outputs.items() if t.requires_grad)
     if leaves and upstream and all(_takes(outputs.get(name), upstream[name]) for name in upstream):
-        _run_backward(results, leaves, mode)
+        _add_gradients(results, leaves, modes)
 
-    results.removed = frozenset(before.keys() - contents.keys())
+    results.removed = frozenset(before.keys() - after.keys())
     results.other_state = [] if first else list(_new_leaves(attributes, callee.attributes()))
-    results.spilled = [name for name, tensor in given.items() if copies.has_spilled(tensor)]
-    results.tensors |= {(Role.OUTPUT, n): t for n, t in replaced.items() if n not in given}
-    for name, tensor in given.items():
-        after = replaced.get(name, copies.tensors.get(id(tensor)))
-        is_expected = first is not None and (Role.IN_PLACE, name) in first.tensors
-        if after is not None and (is_expected or not have_same_bits(after, tensor)):
-            results.tensors[Role.IN_PLACE, name] = after
+    _add_changes_in_place(results, replaced, copies, first)
     return results
 
 
-def _run_backward(
-    results: Results, leaves: Mapping[str, Tensor], mode: AbstractContextManager[Any] | None
-) -> None:
-    """Adds the gradient of each leaf to the results."""
+def _under(modes: _Modes, function: Callable[[], Any]) -> Any:
+    with ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        return call_as_outermost(function)
+
+
+def _add_gradients(results: Results, leaves: Mapping[str, Tensor], modes: _Modes) -> None:
     outputs, upstream = results.outputs, results.upstream
-    if mode is None:
+    if not modes:
         # A kernel's backward pass may overwrite an output that it saved.
         results.tensors = {key: tensor.detach().clone() for key, tensor in results.tensors.items()}
     backward = partial(
@@ -87,13 +86,25 @@ def _run_backward(
         [gradient.to(outputs[name], copy=True) for name, gradient in upstream.items()],
         allow_unused=True,
     )
-    with mode or nullcontext():
-        gradients = call_as_outermost(backward)
-    for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
+    for (name, leaf), gradient in zip(leaves.items(), _under(modes, backward), strict=True):
         is_zero = gradient is None or is_zero_tensor(gradient)
         dense = torch.zeros_like(leaf) if is_zero else gradient.to_dense()
         results.tensors[Role.GRADIENT, name] = dense
     results.has_backward = True
+
+
+def _add_changes_in_place(
+    results: Results, replaced: Mapping[str, Tensor], copies: Copies, first: Results | None
+) -> None:
+    """A given tensor is a result if this call or the first changed it. A new entry is an output."""
+    given = results.given
+    results.spilled = [name for name, tensor in given.items() if copies.has_spilled(tensor)]
+    results.tensors |= {(Role.OUTPUT, n): t for n, t in replaced.items() if n not in given}
+    for name, tensor in given.items():
+        now = replaced.get(name, copies.tensors.get(id(tensor)))
+        is_expected = first is not None and (Role.IN_PLACE, name) in first.tensors
+        if now is not None and (is_expected or not have_same_bits(now, tensor)):
+            results.tensors[Role.IN_PLACE, name] = now
 
 
 def _by_name(callee: Callee, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -117,7 +128,6 @@ def _contents(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _new_leaves(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    """What a call has put into the lists, dicts and objects that it was given."""
     return {name: leaf for name, leaf in after.items() if before.get(name) is not leaf}
 
 

@@ -1,56 +1,29 @@
 """What a correct kernel may give: the reference's exact results, and the noise around them."""
 
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.callee import Callee
-from bf16cli.commands.match.calling import call
 from bf16cli.commands.match.options import MatchSettings
-from bf16cli.commands.match.results import Key, Results, Role, name_of
+from bf16cli.commands.match.results import ByResult, Results, Role, name_of
+from bf16cli.commands.match.runner import Runner
 from bf16cli.dispatch.noise_source import NoiseSource
 from bf16cli.dispatch.noisy_run import NoisyRun, RoundingModel
 from bf16cli.dispatch.op_kinds import ARITHMETIC, PICKING
-from bf16cli.dispatch.private import uncompiled
-from bf16cli.dispatch.runs import NarrowRun
-from bf16cli.dispatch.shadow_only_run import NoWideKernelError, ShadowOnlyRun
-from bf16cli.dispatch.snapshot import Snapshot
-from bf16cli.dispatch.surveyed_run import (
-    LeavesPyTorchError,
-    RandomDrawError,
-    StayInPyTorch,
-    SurveyedRun,
-)
-from bf16cli.dispatch.switches import shadowing_switches
+from bf16cli.dispatch.shadow_only_run import ShadowOnlyRun
+from bf16cli.dispatch.surveyed_run import SurveyedRun
 from bf16cli.dispatch.unpacking import tensors_within
 from bf16cli.dispatch.values import as_real, finite_part
 from bf16cli.errors import InputError
 from bf16cli.report.ids import Id
 
-# A tensor for each result.
-ByResult = dict[Key, Tensor]
-
-_RANDOM = (
-    "The reference draws random numbers ({}), so no kernel can be held to it. Draw them outside,"
-    " and pass them to both sides as an input, or call eval() on a module."
-)
-_NOT_IN_F64 = (
-    "The reference cannot run in f64: {}. Write that step in plain PyTorch ops, or judge the"
-    " kernel's output against a stored one with `compare`."
-)
-_HIDDEN_STATE = (
-    "The reference changes a tensor that is neither an input nor part of a module, so that change"
-    " cannot be judged. Pass the tensor to both sides as an input."
-)
 _ROUNDING_ERROR = (
     "The reference's {} is a rounding error, as in Kahan summation: in f64 nothing is left of it."
     " Judge the sum of the parts instead, or require equal bits with `compare` and `rtol=0`."
@@ -59,11 +32,6 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 # Beside a value, this share of it is only the rounding of f64.
 _NOTHING = 2.0**-30
 _ACCUMULATORS = {Id.BF16_ACCUMULATOR: torch.bfloat16, Id.F16_ACCUMULATOR: torch.float16}
-
-
-def _python_random_state() -> Any:
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
 def _usual_model(settings: MatchSettings, narrow: Any) -> RoundingModel:
@@ -78,20 +46,6 @@ def _usual_model(settings: MatchSettings, narrow: Any) -> RoundingModel:
     )
 
 
-class _Entered:
-    """Enters several contexts, as often as it is itself entered."""
-
-    def __init__(self, *contexts: Any) -> None:
-        self._contexts, self._stack = contexts, ExitStack()
-
-    def __enter__(self) -> None:
-        for context in self._contexts:
-            self._stack.enter_context(context)
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
-
-
 class Expectation:
     """Noisy runs are made only when they are asked for, and each only once."""
 
@@ -101,14 +55,11 @@ class Expectation:
         """Makes the exact run. It raises InputError for a reference that cannot be followed."""
         self.reference, self.inputs = reference, inputs
         tensors = [t for _, t in (*tensors_within(dict(inputs), ""), *reference.held())]
-        self._kind = next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
-        # Apple's GPUs have no f64.
-        self._device = torch.device("cpu") if self._kind == "mps" else None
-        self._snapshot = Snapshot(reference.function, [])
+        self._runner = Runner(reference, tensors)
 
         survey = SurveyedRun()
-        # The results in the dtypes that the reference gives, in f64, and rounded from that to f32.
-        self.first, self.exact = self._exact_run(survey)
+        # The results in the dtypes that the reference gives, and their values in f64 and in f32.
+        self.first, self.exact = self._runner.exact(survey, inputs)
         self.exact32 = {key: values.float() for key, values in self.exact.items()}
         self._learn_from(survey, {t.dtype for t in (*tensors, *self.first.tensors.values())})
 
@@ -145,7 +96,7 @@ class Expectation:
         self.overflows_f16 = is_f16 and survey.largest_product > torch.finfo(torch.float16).max
 
     def refuse_rounding_errors(self) -> None:
-        """Raises InputError for a result that only the reference's own casts make."""
+        """Raises InputError for a result that is nothing in f64, but something as written."""
         forward = (key for key in self.exact if key[0] is not Role.GRADIENT)
         sizes = {key: _largest(self.exact32[key]) for key in forward}
         least = _NOTHING * max(sizes.values(), default=0)
@@ -153,63 +104,10 @@ class Expectation:
             if sizes[key] < _NOTHING * _largest(self.as_written.tensors[key]):
                 raise InputError(_ROUNDING_ERROR.format(name_of(key)))
 
-    @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        """Whatever state the reference changes is put back. The caller's autocast stays on."""
-        kind, has_gradients = self._kind, torch.is_grad_enabled()
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        with (
-            shadowing_switches(kind),
-            self._snapshot.using({id(tensor): tensor for tensor in self._snapshot.state}),
-            torch.set_grad_enabled(has_gradients),
-            torch.autocast(kind, autocast, autocast is not None, cache_enabled=False),
-            # The fused kernels of attention and of oneDNN take no f64, and hide their steps.
-            sdpa_kernel(SDPBackend.MATH),
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
-        ):
-            yield
-
-    def _run(
-        self, mode: ShadowOnlyRun, first: Results | None, inputs: Mapping[str, Any], *more: Any
-    ) -> tuple[Results, ByResult]:
-        mode.protect([*self._snapshot.state, *self._snapshot.others])
-        try:
-            entered = _Entered(*more, mode)
-            results = uncompiled(lambda: call(self.reference, inputs, first, entered, self._device))
-            wide = {key: mode.values_of(t.detach()) for key, t in results.tensors.items()}
-            return results, {key: as_real(values).cpu() for key, values in wide.items()}
-        finally:
-            mode.undo_writes()
-
-    def _exact_run(self, survey: SurveyedRun) -> tuple[Results, ByResult]:
-        try:
-            with self._isolated():
-                before = _python_random_state()
-                results, exact = self._run(survey, None, self.inputs, StayInPyTorch())
-                if _python_random_state() != before:
-                    raise RandomDrawError("from Python or NumPy")
-                if survey.has_written_protected:
-                    raise InputError(_HIDDEN_STATE)
-        except RandomDrawError as error:
-            raise InputError(_RANDOM.format(error)) from None
-        except NoWideKernelError as error:
-            raise InputError(_NOT_IN_F64.format(f"{error} does not take it")) from None
-        except LeavesPyTorchError as error:
-            raise InputError(_NOT_IN_F64.format(f"it reads a tensor with {error}()")) from None
-        # Without their graph, which holds every saved tensor.
-        results.tensors = {key: tensor.detach() for key, tensor in results.tensors.items()}
-        return results, exact
-
     @cached_property
     def as_written(self) -> Results:
         """The reference's results when it runs in the dtypes that it asks for."""
-        with self._isolated():
-            mode = NarrowRun(follows_modules=False)
-            mode.protect([*self._snapshot.state, *self._snapshot.others])
-            try:
-                return uncompiled(lambda: call(self.reference, self.inputs, self.first, mode))  # type: ignore[no-any-return]
-            finally:
-                mode.undo_writes()
+        return self._runner.as_written(self.inputs, self.first)
 
     def errors_under(
         self,
@@ -218,9 +116,8 @@ class Expectation:
         inputs: Mapping[str, Any] | None = None,
     ) -> ByResult:
         """Each result's error in a run under that mode, in f32."""
-        with self._isolated():
-            first = self.first if with_gradients else replace(self.first, upstream={})
-            _, values = self._run(mode, first, inputs or self.inputs)
+        first = self.first if with_gradients else replace(self.first, upstream={})
+        values = self._runner.wide(mode, inputs or self.inputs, first)
         errors = {}
         for key, exact in self.exact.items():
             if key not in values or values[key].shape != exact.shape:
@@ -239,16 +136,16 @@ class Expectation:
             errors = self.errors_under(run)
         except Exception:  # The reference may raise anything on values that are a little off.
             return {}
-        chosen = {key: errors[key].clone() for key in self.indexes}
-        self.picks.append(chosen)
-        self.f32_picks += [] if model is self._usual_model else [chosen]
-        if all(error.sum().isfinite() for error in errors.values()):
+        self.picks.append({key: errors[key].clone() for key in self.indexes})
+        if model is not self._usual_model:
+            self.f32_picks.append(self.picks[-1])
+        if all(math.isfinite(error.sum()) for error in errors.values()):
             return errors
         if self._wide_dtype is torch.float32:
             # The reference may need the range of f64.
             self._wide_dtype = torch.float64
             return self._noise(model, seed, gain, is_shared)
-        return {key: error.nan_to_num_(0, 0, 0) for key, error in errors.items()}
+        return {key: finite_part(error) for key, error in errors.items()}
 
     def add_f32_run(self) -> None:
         # Where there are jumps, runs come in pairs with opposite errors, to break a tie both ways.
@@ -279,7 +176,7 @@ class Expectation:
 def difference(values: Tensor, exact: Tensor) -> Tensor:
     """In f32. It is 0 where both are the same NaN or inf, and inf where only one is."""
     errors = (values - exact).float()
-    if errors.sum().isfinite():
+    if math.isfinite(errors.sum()):
         return errors
     is_same = (values == exact) | (values.isnan() & exact.isnan())
     return errors.nan_to_num_(torch.inf, torch.inf, -torch.inf).masked_fill_(is_same, 0)

@@ -11,6 +11,7 @@ from bf16cli.commands.match.pairing import dtype_name
 from bf16cli.commands.match.partners import have_same_values
 from bf16cli.commands.match.record import LineCause
 from bf16cli.commands.match.results import Results, Role, name_of
+from bf16cli.dispatch.values import finite_part
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.text import listed, percent
@@ -75,7 +76,7 @@ def weak_test(results: Sequence[Errors], rounded: Sequence[Errors]) -> Iterator[
         if result.key not in result.expectation.exact or not result.errors.numel():
             continue
         name, exact = name_of(result.key), result.exact32
-        if result.is_float and not exact.nan_to_num(0, 0, 0).any():
+        if result.is_float and not finite_part(exact).numpy().any():
             message = f"The pass is weak: {name} holds no finite value but 0. Try other inputs."
             yield Finding(Id.WEAK_TEST, 1, message)
             continue

@@ -9,8 +9,8 @@ from torch import Tensor
 from bf16cli.commands.check.record import Reason
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.errors import Errors
-from bf16cli.commands.match.expectation import ByResult
 from bf16cli.commands.match.groups import Failure
+from bf16cli.commands.match.results import ByResult
 from bf16cli.dispatch.surveyed_run import Choice
 
 
@@ -19,6 +19,9 @@ class IndexErrors(Errors):
 
     def beyond_f32(self, errors: Tensor | None = None) -> Tensor:
         return self._is_wrong(errors, self.expectation.f32_picks)
+
+    def is_beyond_f32(self) -> bool:
+        return bool(self.beyond_f32().any())
 
     def is_far_beyond_f32(self) -> bool:
         return False  # Each run may break a tie in a new way.

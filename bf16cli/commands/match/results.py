@@ -14,6 +14,8 @@ class Role(StrEnum):
 
 # A result's role, and the name of the output or of the tensor that it belongs to.
 Key = tuple[Role, str]
+# A tensor for each result.
+ByResult = dict[Key, Tensor]
 
 
 def name_of(key: Key) -> str:

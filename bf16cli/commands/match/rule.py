@@ -48,7 +48,7 @@ def _faults(expectation: Expectation, rounded: Sequence[Errors]) -> dict[Key, Fa
 def beyond_f32(expectation: Expectation, results: Sequence[Errors]) -> list[Errors]:
     """The results that are not the rounding of a value which f32 arithmetic could give."""
     while True:
-        results = [result for result in results if result.beyond_f32().any()]
+        results = [result for result in results if result.is_beyond_f32()]
         # A tie among several indexes needs as many runs as a rare jump does.
         has_ties = any(result.key in expectation.indexes for result in results)
         most = thresholds.MAX_LOUD_RUNS if has_ties else thresholds.F32_RUNS

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.alterations.base import Alteration, AlteredRun
-from bf16cli.commands.match.errors import Errors
+from bf16cli.commands.match.errors import Errors, count_above
 from bf16cli.commands.match.expectation import Expectation, difference
 from bf16cli.commands.match.results import Role
 from bf16cli.fast_dataclass import fast_dataclass
@@ -46,7 +47,11 @@ class Search:
         # The ops that matter. Those of the forward pass come first, so each keeps its number.
         self.ops = [op for op in expectation.ops if self.has_gradients or not op.is_backward]
         self.errors = [result.errors for result in results]
-        self.cost = self.cost_of(self.errors)
+
+    @cached_property
+    def cost(self) -> float:
+        """That of the errors as they are."""
+        return self.cost_of(self.errors)
 
     def affordable(
         self, candidates: Iterable[_Candidate], work: float, least: int
@@ -156,9 +161,7 @@ def _is_made_worse(result: Errors, left: Tensor) -> bool:
     """Whether it fails with those errors, or is beyond f32 arithmetic where it was not."""
     if result.beyond_f32().any():
         return bool(result.failure(left))
-    return bool(
-        (result.excess(left) > result.f32_bound() + result.ulp * thresholds.FIT_SLACK).any()
-    )
+    return bool(count_above(result.excess(left), result.slack_bound()))
 
 
 def _lacks_an_infinity(result: Errors) -> bool:
