@@ -108,6 +108,7 @@ CASES = [
         make=lambda n: randn(n // 288 * 32, 3, 3),
         dtype="mxfp8",
     ),
+    scan("to bf16, half of it NaN", to_bf16, make=lambda n: weight(n).log()),
     call(bf16cli.scan, "--update 1e-5", lost_updates, update=1e-5),
     Case("scan --update, a tensor", SIZE, update_by_a_tensor),
     *(call(bf16cli.cast, f"to {name}", peer, dtype=name) for name, peer in PEERS.items()),

@@ -20,6 +20,13 @@ Array = NDArray[Any]
 
 # By item size: the word type, the exponent's mask and the largest power of two.
 _LAYOUTS = {4: (np.uint32, 0x7F80_0000, 2.0**127), 8: (np.uint64, 0x7FF0_0000_0000_0000, 2.0**1023)}
+# The modes in which NumPy rounds to whole numbers in one pass.
+_TO_WHOLE: dict[Mode, np.ufunc] = {
+    Mode.NEAREST_EVEN: np.rint,
+    Mode.TRUNCATE: np.trunc,
+    Mode.UP: np.ceil,
+    Mode.DOWN: np.floor,
+}
 
 
 def has_nan(values: Array) -> bool:
@@ -63,7 +70,7 @@ def _bias_round(values: Array) -> Array:
     biased &= 0xFFFF0000
     rounded = biased.view(np.float32)
     if has_nan(values):
-        rounded[np.isnan(values)] = np.nan
+        rounded.put(np.flatnonzero(np.isnan(values)), np.nan)
     return rounded
 
 
@@ -74,16 +81,16 @@ def _bias_round_f64(values: Array) -> Array:
         rounded = _bias_round(narrow)
         ties = np.flatnonzero(narrow.view(np.uint32) & 0xFFFF == 0x8000)
         if ties.size:
-            rounded.put(ties, _round_to_steps(values.take(ties), BF16, Mode.NEAREST_EVEN, None))
+            rounded.put(ties, round_to_steps(values.take(ties), BF16, Mode.NEAREST_EVEN, None))
     return rounded
 
 
-def _round_to_steps(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> Array:
+def round_to_steps(values: Array, fmt: Format, mode: Mode, draw: Array | None) -> Array:
     """As if the range had no end: count in steps of the spacing, round the count, scale back."""
     step = spacing(values, fmt)
     rounded: Array = values / step
-    if mode is Mode.NEAREST_EVEN:
-        np.rint(rounded, out=rounded)
+    if to_whole := _TO_WHOLE.get(mode):
+        to_whole(rounded, out=rounded)
     else:
         size = np.abs(rounded)
         kept = np.floor(size)
@@ -120,11 +127,12 @@ def _fit_range(rounded: Array, values: Array, fmt: FloatFormat, rounding: Roundi
     if not np.abs(rounded).max(initial=0) <= fmt.max_value:
         if not fmt.takes_nan and has_nan(values):
             raise no_nan(fmt)
-        beyond = np.abs(rounded) > fmt.max_value
-        outward = overflows_outward(rounding, np.signbit(values), np.isinf(values))
+        beyond = np.flatnonzero(np.abs(rounded) > fmt.max_value)
+        large = values.take(beyond)
+        outward = overflows_outward(rounding, np.signbit(large), np.isinf(large))
         size = np.where(outward, fmt.overflow_value, fmt.max_value)
-        rounded[beyond] = np.copysign(size, values)[beyond]
-        rounded[np.isnan(rounded)] = np.nan
+        rounded.put(beyond, np.copysign(size, large))
+        rounded.put(np.flatnonzero(np.isnan(rounded)), np.nan)
     if not fmt.has_subnormals:
         rounded[np.abs(rounded) < fmt.min_normal] = fmt.min_normal
         rounded[values == 0] = np.nan
@@ -157,7 +165,7 @@ def round_with_draws(values: Array, fmt: Format, rounding: Rounding, draw: Array
             values = values.astype(np.float32, copy=False)
         if isinstance(fmt, Codebook):
             return _round_to_levels(values, fmt, rounding.mode, draw)
-        rounded = _round_to_steps(values, fmt, rounding.mode, draw)
+        rounded = round_to_steps(values, fmt, rounding.mode, draw)
         if isinstance(fmt, FloatFormat):
             _fit_range(rounded, values, fmt, rounding)
         elif isinstance(fmt, IntegerFormat):
@@ -173,7 +181,7 @@ def round_with_draws(values: Array, fmt: Format, rounding: Rounding, draw: Array
 def is_beyond_range(values: Array, fmt: Format, rounding: Rounding) -> Array:
     """Which values would round past the largest one, if the format went on."""
     mode = Mode.TRUNCATE if rounding.is_random else rounding.mode
-    beyond: Array = np.abs(_round_to_steps(values, fmt, mode, None)) > fmt.max_value
+    beyond: Array = np.abs(round_to_steps(values, fmt, mode, None)) > fmt.max_value
     return beyond
 
 

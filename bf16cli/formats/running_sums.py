@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bf16cli.formats.arrays import Array, round_array, round_with_draws
+from bf16cli.formats.arrays import Array, round_array, round_to_steps, round_with_draws
 from bf16cli.formats.elements import BF16, F16, F32, Format
 from bf16cli.formats.rounding import NEAREST, STEPS_AWAY, Mode, Rounding
 
@@ -50,9 +50,11 @@ def running_sum(parts: Iterable[Array], fmt: Format, start: Array | None = None)
             return sums.astype(np.float32)
         for part in parts:
             total = total + part
-            # ml_dtypes casts f64 by way of f32, which would round twice.
-            is_cast = kind and (fmt is not BF16 or total.itemsize == 4)
-            total = total.astype(kind) if is_cast else round_array(total, fmt)
+            if fmt is BF16 and total.itemsize == 8:
+                # ml_dtypes would go by way of f32, and round twice. f32 has bf16's range.
+                total = round_to_steps(total, fmt, Mode.NEAREST_EVEN, None).astype(np.float32)
+            else:
+                total = total.astype(kind) if kind else round_array(total, fmt)
     return total.astype(np.float32, copy=False)
 
 
@@ -67,16 +69,28 @@ def partial_sums(
     if is_plain and (kind := _numpy_type(fmt, is_large)):
         narrow = np.concatenate([carry[:, None], terms], axis=1).astype(kind)
         return np.add.accumulate(narrow, axis=1)[:, 1:].astype(np.float32)
-    sums = np.empty_like(terms)
     if len(terms) < _MANY_ROWS or rounding.is_random:
         rounding = replace(rounding, via_f32=False)
-    if len(terms) < _MANY_ROWS:
-        for row, total in enumerate(carry.tolist()):
-            _follow_row(total, terms[row].astype(np.float64), drawn[row], sums[row], fmt, rounding)
-        return sums
-    for column in range(terms.shape[1]):
-        wide = carry.astype(np.float64) + terms[:, column]
-        sums[:, column] = carry = round_with_draws(wide, fmt, rounding, drawn[:, column])
+    if len(terms) >= _MANY_ROWS:
+        columns = terms.T.astype(np.float64, "C")
+        return _by_columns(carry, columns, drawn.T, fmt, rounding).T.copy()
+    sums = np.empty_like(terms)
+    for row, total in enumerate(carry.tolist()):
+        _follow_row(total, terms[row].astype(np.float64), drawn[row], sums[row], fmt, rounding)
+    return sums
+
+
+def _by_columns(total: Array, terms: Array, drawn: Array, fmt: Format, rounding: Rounding) -> Array:
+    """Each row of `terms` holds one term of every sum."""
+    is_simple = fmt.has_zero and not rounding.ftz and not rounding.via_f32
+    sums = np.empty(terms.shape, np.float32)
+    for place, (column, draw) in enumerate(zip(terms, drawn, strict=True)):
+        wide = total + column
+        total = round_to_steps(wide, fmt, rounding.mode, draw)
+        # Within the range that is all, and takes half the time of a full rounding.
+        if not (is_simple and np.vdot(total, total) <= fmt.max_value**2):
+            total = round_with_draws(wide, fmt, rounding, draw)
+        sums[place] = total
     return sums
 
 
@@ -119,18 +133,21 @@ def _by_a_guess(total: float, terms: Array, drawn: Array, fmt: Format, rounding:
 
 
 def _one_by_one(total: float, terms: Array, drawn: Array, fmt: Format, rounding: Rounding) -> Array:
-    steps_away, can_grow = STEPS_AWAY[rounding.mode], rounding.mode is not Mode.TRUNCATE
+    mode = rounding.mode
+    # These two cut off what the mode drops. The other modes truncate, and may then step away.
+    cut = math.remainder if mode is Mode.NEAREST_EVEN else math.fmod
+    steps_away = None if mode in (Mode.NEAREST_EVEN, Mode.TRUNCATE) else STEPS_AWAY[mode]
     lowest, highest = fmt.min_normal, fmt.max_value
-    ulp, fmod, ulps_in_a_step = math.ulp, math.fmod, fmt.epsilon / math.ulp(1.0)
+    ulp, ulps_in_a_step = math.ulp, fmt.epsilon / math.ulp(1.0)
     sums = []
     for term, draw in zip(terms.tolist(), drawn.tolist(), strict=True):
         total += term
         if lowest <= abs(total) <= highest:
             step = ulp(total) * ulps_in_a_step
-            if rest := fmod(total, step):
-                total -= rest
-                if can_grow and steps_away(abs(rest) / step, total / step % 2 == 1, rest < 0, draw):
-                    total += step if rest > 0 else -step
+            rest = cut(total, step)
+            total -= rest
+            if steps_away and steps_away(abs(rest) / step, False, rest < 0, draw):
+                total += step if rest > 0 else -step
         elif abs(total) < lowest:
             # Down here, a sum of two values of the format is exact.
             total *= not rounding.ftz

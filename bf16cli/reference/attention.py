@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +17,7 @@ from bf16cli.ops.bounds import UNIT
 from bf16cli.ops.op import Compute
 from bf16cli.reference import bound_thresholds
 from bf16cli.reference.blocked import (
+    BLOCK,
     BoundedResult,
     Contraction,
     Costs,
@@ -26,7 +27,7 @@ from bf16cli.reference.blocked import (
 )
 from bf16cli.reference.method import Method
 from bf16cli.tensors.pairing import describe
-from bf16cli.tensors.tensor import Tensor
+from bf16cli.tensors.tensor import Tensor, spans
 from bf16cli.text import joined, shape_text
 
 
@@ -276,17 +277,27 @@ class Attention(Contraction[QueryBlock]):
         return ((at, self.query_block(block), picks) for at, block, picks in self.blocks(positions))
 
     def alternatives(self, positions: Array, fmt: Format) -> dict[str, Array]:
-        ways = {
-            "f32 accumulator": partial(accumulated, F32),
-            "rounded weights (flash)": partial(flash, fmt),
-            "rounded scores (eager)": partial(stepwise, fmt),
-            "f16 accumulator": partial(accumulated, F16),
-            "bf16 accumulator": partial(accumulated, BF16),
-        }
-        values = np.empty((len(ways), positions.size))
+        rows, row_of = np.unique(positions // self.width, return_inverse=True)
+        weights, rounded = np.empty((rows.size, self.depth)), np.empty((2, positions.size))
         for at, query_block, picks in self.pieces(positions):
-            values[:, at] = [way(query_block).ravel()[picks] for way in ways.values()]
-        return dict(zip(ways, values, strict=True))
+            rounded[:, at] = [way(fmt, query_block).ravel()[picks] for way in (flash, stepwise)]
+            weights[rows.searchsorted(query_block.block)] = softmax(query_block.masked())
+        # All the narrow sums advance together, some keys at a time.
+        firsts, head_of = np.unique((rows - rows % self.height)[row_of], return_inverse=True)
+        sums = dict.fromkeys((F32, F16, BF16), np.zeros(positions.size, np.float32))
+        at_once = max(1, BLOCK // 8 // max(positions.size, firsts.size * self.width))
+        for start, stop in spans(0, self.depth, at_once):
+            v = self.inner_rows("v", firsts[:, None], start, stop)
+            terms = weights[row_of, start:stop] * v[head_of, :, positions % self.width]
+            by_key = np.ascontiguousarray(terms.T)
+            sums = {kept: running_sum(by_key, kept, total) for kept, total in sums.items()}
+        return {
+            "f32 accumulator": sums[F32],
+            "rounded weights (flash)": rounded[0],
+            "rounded scores (eager)": rounded[1],
+            "f16 accumulator": sums[F16],
+            "bf16 accumulator": sums[BF16],
+        }
 
     @cached_property
     def interleaved(self) -> "Attention":

@@ -297,10 +297,14 @@ class Matmul(Contraction[Terms]):
         exact, held = np.zeros((2, positions.size))
         at_once = _HOPPER_GROUP * max(1, BLOCK // 8 // _HOPPER_GROUP // positions.size)
         for span in spans(0, self.depth, at_once):
-            terms = self._of_terms(span).terms(positions)
+            # These terms name the whole product, which has found its operands' formats already.
+            part = self._of_terms(span)
+            terms = stored = replace(part.terms(positions), matmul=self)
+            if self.scales:
+                stored = replace(part.unscaled.terms(positions), matmul=self)
             products = terms.sums_of(1)
             sums = {kept: running_sum(products, kept, total) for kept, total in sums.items()}
-            held = _added_by_tensor_core(held, terms.unscaled, (0, len(products)), _HOPPER_GROUP)
+            held = _added_by_tensor_core(held, stored, (0, len(products)), _HOPPER_GROUP)
             exact += terms.total
         held *= self._of_terms((0, 1)).terms(positions).scales[:, 0]
         totals = {

@@ -26,11 +26,12 @@ def rows_of_terms(fmt):
     return round_array(x, fmt)
 
 
+@pytest.mark.parametrize("repeats", [1, 11])
 @pytest.mark.parametrize("mode", Mode)
 @pytest.mark.parametrize(("fmt", "ftz"), [(BF16, False), (F16, True), (E4M3, False), (TF32, False)])
 @np.errstate(all="ignore")
-def test_partial_sums_equal_a_rounding_for_each_term(fmt, ftz, mode):
-    terms, rounding = rows_of_terms(fmt), Rounding(mode, ftz=ftz)
+def test_partial_sums_equal_a_rounding_for_each_term(fmt, ftz, mode, repeats):
+    terms, rounding = np.tile(rows_of_terms(fmt), (repeats, 1)), Rounding(mode, ftz=ftz)
     drawn, carry = np.random.default_rng(0).random(terms.shape), np.zeros(len(terms))
     got = running_sums.partial_sums(carry, terms, fmt, rounding, drawn, is_large=False)
     expected = np.empty_like(got)

@@ -48,9 +48,11 @@ class CastStats(Stats):
 
     def _count_exponents(self, values: Array, weights: Array | None, which: Array) -> int:
         """Adds the selected values to `exponents`, and returns how many they are."""
-        counts = np.ones(how_many(which), np.int64) if weights is None else weights[which]
-        is_finite = np.isfinite(values[which])
-        for exponent, count in by_exponent(values[which][is_finite], counts[is_finite]).items():
+        chosen = values.compress(which)
+        counts = np.ones(chosen.size, np.int64) if weights is None else weights.compress(which)
+        is_finite = np.isfinite(chosen)
+        found = by_exponent(chosen.compress(is_finite), counts.compress(is_finite))
+        for exponent, count in found.items():
             self.exponents[exponent] = self.exponents.get(exponent, 0) + count
         return int(counts.sum())
 
@@ -89,24 +91,28 @@ class CastStats(Stats):
     def _add_with_special_values(
         self, values: Array, rounded: Array, rounding: Rounding, weights: Array | None
     ) -> None:
-        counts = np.ones(values.size, np.int64) if weights is None else weights
+        def counted(which: Array) -> int:
+            return how_many(which) if weights is None else int(weights.compress(which).sum())
+
+        # On a random mask, `compress` takes a fifth of the time of indexing.
         finite, is_nan = np.isfinite(values), np.isnan(values)
-        kept = finite & np.isfinite(rounded)
-        wide, roots = values[kept].astype(np.float64), np.sqrt(counts[kept])
+        kept, numbers = finite & np.isfinite(rounded), values.compress(finite)
+        wide = values.compress(kept).astype(np.float64)
+        roots = 1.0 if weights is None else np.sqrt(weights.compress(kept))
         self.add_finite(
-            float(np.min(values, initial=math.inf, where=finite)),
-            float(np.max(values, initial=-math.inf, where=finite)),
-            norm((rounded[kept] - wide) * roots),
+            float(numbers.min(initial=math.inf)),
+            float(numbers.max(initial=-math.inf)),
+            norm((rounded.compress(kept) - wide) * roots),
             norm(wide * roots),
         )
-        self.nan += int(counts[is_nan].sum())
-        self.inf += int(counts[~finite & ~is_nan].sum())
-        self.inf_to_nan += int(counts[np.isinf(values) & np.isnan(rounded)].sum())
+        self.nan += counted(is_nan)
+        self.inf += counted(~finite & ~is_nan)
+        self.inf_to_nan += counted(np.isinf(values) & np.isnan(rounded))
         overflows = finite & ~kept
         clipped = np.isfinite(rounded) & is_beyond_range(values, self.fmt, rounding)
         self.overflow += self._count_exponents(values, weights, overflows & (values != 0))
         # A format that has no zero, such as e8m0, turns a zero into NaN.
-        self.overflow += int(counts[overflows & (values == 0)].sum())
+        self.overflow += counted(overflows & (values == 0))
         self.clipped += self._count_exponents(values, weights, clipped)
         self.clips_infinity |= bool((clipped & ~finite).any())
 
