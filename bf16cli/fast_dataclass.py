@@ -36,3 +36,9 @@ def fast_dataclass(cls: Any = None, /, *, kw_only: bool = False, eq: bool = True
         cls.__eq__ = lambda mine, other: type(mine) is type(other) and values(mine) == values(other)
         cls.__hash__ = lambda mine: hash(values(mine))
     return cls
+
+
+@dataclass_transform(field_specifiers=(field,))
+def mutable_dataclass(cls: type[T], /) -> type[T]:
+    """The same, for a class whose fields mypy lets change."""
+    return fast_dataclass(cls)

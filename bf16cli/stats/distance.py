@@ -1,7 +1,6 @@
 """How far one tensor lies from another, measured without a verdict."""
 
-from dataclasses import dataclass
-
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.stats.deviation import Deviation
@@ -11,7 +10,7 @@ from bf16cli.stats.profile import ProfileStats
 from bf16cli.stats.tolerance import ToleranceStats
 
 
-@dataclass
+@mutable_dataclass
 class Distance(Stats):
     errors: ErrorStats
     tolerance: ToleranceStats | None

@@ -3,12 +3,12 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Self
 
 import numpy as np
 
-from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.fast_dataclass import fast_dataclass, mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import Format
 from bf16cli.formats.encoding import to_bits
@@ -66,7 +66,7 @@ class Example:
         )
 
 
-@dataclass
+@mutable_dataclass
 class Worst(Stats):
     """The elements with the largest ULP error; among equals, the first."""
 
@@ -103,7 +103,7 @@ class Worst(Stats):
         return self
 
 
-@dataclass
+@mutable_dataclass
 class Largest(Stats):
     """Of some elements, those with the largest absolute error; among equals, the first."""
 
@@ -130,7 +130,7 @@ class Largest(Stats):
         return self
 
 
-@dataclass
+@mutable_dataclass
 class Moments(Stats):
     total: float = 0.0
     norm: float = merged_by(math.hypot, 0.0)
@@ -148,7 +148,7 @@ class Moments(Stats):
         return self.largest, ratio(self.total, count), ratio(self.norm, math.sqrt(count))
 
 
-@dataclass
+@mutable_dataclass
 class ErrorStats(Stats):
     worst: Worst
     measured: int = 0

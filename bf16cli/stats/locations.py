@@ -1,10 +1,11 @@
 """A summary, in bounded memory, of the indexes at which some elements lie."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.stats.mergeable import Stats, first, merged_by
 from bf16cli.stats.positions import distinct
@@ -20,7 +21,7 @@ def _joined(mine: Array | None, later: Array | None) -> Array | None:
     return both if both is not None and both.size <= _MOST_LISTED else None
 
 
-@dataclass
+@mutable_dataclass
 class AxisPlaces(Stats):
     low: int = merged_by(min)
     high: int = merged_by(max)
@@ -43,7 +44,7 @@ class AxisPlaces(Stats):
         return cls(low, high, remainders, members if members.size <= _MOST_LISTED else None)
 
 
-@dataclass
+@mutable_dataclass
 class Places(Stats):
     shape: tuple[int, ...] = merged_by(first)
     count: int = 0

@@ -1,9 +1,11 @@
 """Totals that workers gather over parts of the data, and that merge in the parts' order."""
 
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, field, fields
 from functools import cache
 from typing import Any, Self
+
+from bf16cli.fast_dataclass import mutable_dataclass
 
 
 def merged_by(combine: Callable[[Any, Any], Any], default: Any = MISSING) -> Any:
@@ -30,7 +32,7 @@ def _merging(kind: type) -> list[tuple[str, Callable[[Any, Any], Any]]]:
     return [(part.name, part.metadata.get("merge", added)) for part in fields(kind)]
 
 
-@dataclass
+@mutable_dataclass
 class Stats:
     """Statistics whose fields merge by adding, unless they are declared with `merged_by`.
 

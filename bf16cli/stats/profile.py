@@ -1,10 +1,11 @@
 """The largest error at each input value, which is what a plot draws."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import BF16, F16, Format
 from bf16cli.formats.encoding import all_values, table_index
@@ -28,7 +29,7 @@ def position_keys(values: Array, fmt: Format) -> Array:
     return table_index(round_array(values, fine), fine)
 
 
-@dataclass
+@mutable_dataclass
 class ProfileStats(Stats):
     fmt: Format = merged_by(first)
     maxima: Array = field(

@@ -1,10 +1,8 @@
 """The tolerances that a user sets."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.fast_dataclass import fast_dataclass, mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.report.records import GateResult
 from bf16cli.stats.deviation import Deviation
@@ -28,7 +26,7 @@ class Tolerance:
         return np.flatnonzero(fails)
 
 
-@dataclass
+@mutable_dataclass
 class ToleranceStats(Stats):
     tolerance: Tolerance = merged_by(first)
     failures: int = 0

@@ -2,6 +2,7 @@
 
 import gfloat
 import gfloat.formats
+import ml_dtypes
 import numpy as np
 import pytest
 from support import normal
@@ -60,3 +61,10 @@ def test_running_sum_equals_gfloat(fmt, name, kind, count):
 def test_a_long_sum_in_a_format_that_ml_dtypes_lacks():
     report = bf16cli.op("sum", np.ones(400_000, np.float32), accumulate="tf32")
     assert report.reduced.result == 2048
+
+
+def test_a_long_matmul_carries_its_accumulators_from_part_to_part():
+    a = normal((12, 50_000)).astype(ml_dtypes.bfloat16)
+    report = bf16cli.op("matmul", a, np.ones(50_000, np.float32))
+    expected = np.add.accumulate(a, axis=1)[:, -1].astype(np.float32)
+    assert report.alternatives["bf16 accumulator"].results == expected.tolist()

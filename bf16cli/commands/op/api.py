@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from bf16cli.commands.op.evaluate import with_steps
 from bf16cli.commands.op.options import EvalKeywords, EvalSettings, OpKeywords, OpSettings
 from bf16cli.commands.op.record import OpRecord
 from bf16cli.commands.op.run import run_op
@@ -64,6 +63,8 @@ def _report(computation: Computation, session: Session[CallSettings], has_steps:
     results = Results(computation.fmt, computation.order) if output else None
     record = run_op(computation, session.report_options(), session.workers, results)
     if has_steps:
+        from bf16cli.commands.op.evaluate import with_steps
+
         record = with_steps(computation, record, session.workers)
     if output and results:
         write_output(output, Source([results.tensor()]), session.inputs)

@@ -1,12 +1,13 @@
 """All that `op` and `eval` gather from the batches of an emulation."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from bf16cli.commands.op.findings import Detectors
 from bf16cli.commands.op.record import Alternative, Budget
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.ops.accumulators import Stall
 from bf16cli.ops.op import Compute
@@ -36,7 +37,7 @@ def _nonfinite_inputs(batch: EmulatedBatch, method: Method) -> tuple[Array | Non
     return given, cast if cast is None or given is None else cast & ~given
 
 
-@dataclass
+@mutable_dataclass
 class BudgetStats(Stats):
     """The total absolute error from each of its three sources."""
 
@@ -67,7 +68,7 @@ class BudgetStats(Stats):
         return Budget(*(ratio(part, whole) for part in parts))
 
 
-@dataclass
+@mutable_dataclass
 class AlternativeStats(Stats):
     """The errors of another way to compute the results."""
 
@@ -86,7 +87,7 @@ class AlternativeStats(Stats):
         return Alternative(*sizes, errors.nonfinite_mismatches, self.listed or None)
 
 
-@dataclass
+@mutable_dataclass
 class OpStats(Stats):
     errors: ErrorStats
     tolerance: ToleranceStats | None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, field, replace
 from functools import reduce
 from itertools import filterfalse
 
@@ -11,6 +11,7 @@ import numpy as np
 from bf16cli.commands.op import thresholds
 from bf16cli.commands.op.flags import EVERYWHERE, FLAGS, NOWHERE, StepValues
 from bf16cli.errors import InputError
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array, spacing
 from bf16cli.formats.elements import F32, Format
 from bf16cli.ops.compiler import Compiler, Policy, given, operands_of
@@ -60,7 +61,7 @@ def _within(live: Array, values: Array) -> Array:
     return values if live is EVERYWHERE else values * live
 
 
-@dataclass
+@mutable_dataclass
 class _Blame(Stats):
     """The growth of the relative error, weighted by the final error in ULP and by its size."""
 
@@ -68,7 +69,7 @@ class _Blame(Stats):
     by_size: float = 0.0
 
 
-@dataclass
+@mutable_dataclass
 class _Row(Stats):
     """The statistics of one step, which make one row of the table."""
 
@@ -116,7 +117,7 @@ class _Row(Stats):
         )
 
 
-@dataclass
+@mutable_dataclass
 class _Rows(Stats):
     # By the step's place in the formula.
     rows: dict[int, _Row] = field(default_factory=dict)

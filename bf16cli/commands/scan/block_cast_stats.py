@@ -4,12 +4,13 @@ The tensor comes in pieces, as arrays whose columns are strips: the values of on
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bf16cli.commands.scan.cast_stats import CastStats, is_stuck
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.blocks import ScaledBlocks, clipped_values
 from bf16cli.formats.elements import F32
@@ -47,7 +48,7 @@ def _per_strip(flags: Array) -> Array:
     return counts
 
 
-@dataclass
+@mutable_dataclass
 class BlockCastStats(CastStats):
     blocks: int = 0
     bits: int = 0

@@ -1,12 +1,13 @@
 """Counts what a cast does to the values of one tensor."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from bf16cli.commands.scan.cast import Cast
 from bf16cli.commands.scan.pattern_counts import PatternCounts
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array, is_beyond_range, round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.encoding import all_values, table_index
@@ -16,7 +17,7 @@ from bf16cli.stats.sums import how_many, largest, norm
 from bf16cli.tensors.tensor import LONG_CHUNK, Span, Tensor, spans
 
 
-@dataclass
+@mutable_dataclass
 class CastStats(Stats):
     fmt: Format = merged_by(first)
     count: int = 0

@@ -1,10 +1,10 @@
 """How often each bit pattern of a narrow format occurs."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.stats.mergeable import Stats
 
@@ -12,7 +12,7 @@ from bf16cli.stats.mergeable import Stats
 _FEW = 1 / 16
 
 
-@dataclass
+@mutable_dataclass
 class PatternCounts(Stats):
     """A table of all patterns, which is made only once it is needed.
 

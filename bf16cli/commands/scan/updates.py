@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from bf16cli.commands.scan.cast import Cast
 from bf16cli.errors import InputError
-from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.fast_dataclass import fast_dataclass, mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.stats.mergeable import Stats, merged_by
 from bf16cli.stats.sums import how_many, norm
@@ -17,7 +17,7 @@ from bf16cli.tensors.tensor import ELEMENTS, Source, Span, Tensor, only_tensor, 
 from bf16cli.text import listed
 
 
-@dataclass
+@mutable_dataclass
 class UpdateStats(Stats):
     # The steps that are not zero, and those of them that change nothing.
     steps: int = 0

@@ -7,14 +7,14 @@ formula on them. A `Plan` is some evaluations, compiled for a loop.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from bf16cli.errors import InputError
-from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.fast_dataclass import fast_dataclass, mutable_dataclass
 from bf16cli.formats.arrays import Array, round_array
 from bf16cli.formats.elements import F32, Format
 from bf16cli.formats.printing import brief
@@ -73,7 +73,7 @@ class Evaluation:
         return replace(self, policy=replace(self.policy, **policy))
 
 
-@dataclass
+@mutable_dataclass
 class Batch:
     """Consecutive results. An input is an array of their length, or of one value."""
 

@@ -4,12 +4,13 @@ Each finding of a formula is one `Detector`, listed in `DETECTORS`. A computatio
 has no operands to look at element by element, so its findings come from its totals (totals.py).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Self
 
 from bf16cli.commands.op.findings import digits, losses, ranges, sums
 from bf16cli.commands.op.findings.detector import Detector, Elements, Outcome
 from bf16cli.commands.op.findings.totals import findings_from_totals
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import IntegerFormat
 from bf16cli.reference.computation import Computation
@@ -54,7 +55,7 @@ def probes_for(computation: Computation) -> dict[str, Evaluation]:
     return digits.gradient_from_output(bound_call) | sums.inner_sums(bound_call)
 
 
-@dataclass
+@mutable_dataclass
 class Detectors(Stats):
     """The detectors of one computation, with what they have counted."""
 

@@ -1,13 +1,13 @@
 """The base class of the detectors, and the data that they are given."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 import numpy as np
 
 from bf16cli.commands.op.record import Alternative, Budget, Reduced
-from bf16cli.fast_dataclass import fast_dataclass
+from bf16cli.fast_dataclass import fast_dataclass, mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.printing import brief
 from bf16cli.ops.accumulators import Stall
@@ -85,7 +85,7 @@ class Instance:
     reference: float
 
 
-@dataclass
+@mutable_dataclass
 class Detector(Stats):
     """Looks for one finding.
 

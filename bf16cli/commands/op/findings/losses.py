@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from bf16cli.commands.op import thresholds
 from bf16cli.commands.op.findings.detector import Detector, Elements, Outcome
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.reference.formula.bound_call import BoundCall
 from bf16cli.report.ids import Id
@@ -20,7 +20,7 @@ _BCE_EPSILON = 1e-12
 _USE_LOGITS = "Use bce_with_logits, or keep the loss in f32."
 
 
-@dataclass
+@mutable_dataclass
 class SaturatedProbability(Detector):
     id = Id.SATURATED_PROBABILITY
     at_zero: int = 0

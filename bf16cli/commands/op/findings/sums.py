@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import reduce
 
 import numpy as np
 
 from bf16cli.commands.op import thresholds
 from bf16cli.commands.op.findings.detector import Detector, Elements, Outcome
+from bf16cli.fast_dataclass import mutable_dataclass
 from bf16cli.formats.arrays import Array
 from bf16cli.formats.elements import F16, Format
 from bf16cli.formats.printing import brief, rough
@@ -54,7 +55,7 @@ def _larger(mine: dict[str, float], later: dict[str, float]) -> dict[str, float]
     return {kind: max(mine.get(kind, 0), later.get(kind, 0)) for kind in mine | later}
 
 
-@dataclass
+@mutable_dataclass
 class SumOverflow(Detector):
     """A sum or a count passes the format's end although the result fits."""
 
@@ -135,7 +136,7 @@ class SumOverflow(Detector):
         return self.explains if findings and findings[0].id != self.id else ()
 
 
-@dataclass
+@mutable_dataclass
 class RoundedNormaliser(Detector):
     """A likely class has a log-probability near 0, of which a rounded sum leaves few digits."""
 
