@@ -69,8 +69,6 @@ def partial_sums(
     if is_plain and (kind := _numpy_type(fmt, is_large)):
         narrow = np.concatenate([carry[:, None], terms], axis=1).astype(kind)
         return np.add.accumulate(narrow, axis=1)[:, 1:].astype(np.float32)
-    if len(terms) < _MANY_ROWS or rounding.is_random:
-        rounding = replace(rounding, via_f32=False)
     if len(terms) >= _MANY_ROWS:
         columns = terms.T.astype(np.float64, "C")
         return _by_columns(carry, columns, drawn.T, fmt, rounding).T.copy()
@@ -133,7 +131,7 @@ def _by_a_guess(total: float, terms: Array, drawn: Array, fmt: Format, rounding:
 
 
 def _one_by_one(total: float, terms: Array, drawn: Array, fmt: Format, rounding: Rounding) -> Array:
-    mode = rounding.mode
+    mode, via_f32 = rounding.mode, rounding.via_f32 and fmt is not F32
     # These two cut off what the mode drops. The other modes truncate, and may then step away.
     cut = math.remainder if mode is Mode.NEAREST_EVEN else math.fmod
     steps_away = None if mode in (Mode.NEAREST_EVEN, Mode.TRUNCATE) else STEPS_AWAY[mode]
@@ -141,7 +139,7 @@ def _one_by_one(total: float, terms: Array, drawn: Array, fmt: Format, rounding:
     ulp, ulps_in_a_step = math.ulp, fmt.epsilon / math.ulp(1.0)
     sums = []
     for term, draw in zip(terms.tolist(), drawn.tolist(), strict=True):
-        total += term
+        total = float(np.float32(total + term)) if via_f32 else total + term
         if lowest <= abs(total) <= highest:
             step = ulp(total) * ulps_in_a_step
             rest = cut(total, step)

@@ -58,6 +58,14 @@ def test_running_sum_equals_gfloat(fmt, name, kind, count):
     np.testing.assert_array_equal(running_sums.running_sum(parts, fmt), expected)
 
 
+@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize(("via_f32", "expected"), [(True, 1.0), (False, 0.99609375)])
+def test_via_f32_applies_to_each_partial_sum_of_any_number_of_rows(rows, via_f32, expected):
+    x = np.tile(np.float32([1, -(2.0**-30)]), (rows, 1))
+    options = {"accumulate": "bf16", "rounding": "truncate", "via_f32": via_f32}
+    assert bf16cli.op("sum", x, axis=1, **options).worst[0].result == expected
+
+
 def test_a_long_sum_in_a_format_that_ml_dtypes_lacks():
     report = bf16cli.op("sum", np.ones(400_000, np.float32), accumulate="tf32")
     assert report.reduced.result == 2048
