@@ -63,13 +63,7 @@ class Callee:
 
     def attributes(self) -> dict[str, Any]:
         """The values in a module's own attributes, by name."""
-        own = {
-            f"{prefix}.{name}".lstrip("."): value
-            for prefix, part in (self._module.named_modules() if self._module is not None else ())
-            for name, value in vars(part).items()
-            if name not in _OF_EVERY_MODULE
-        }
-        return leaves_by_path(own)
+        return {} if self._module is None else leaves_by_path(_attributes_of(self._module))
 
     def bound(self, inputs: Sequence[Any], copies: Copies) -> Callable[[], Any]:
         """The call on these inputs, and on copies of the tensors that it holds."""
@@ -91,15 +85,20 @@ class Callee:
         return call
 
 
-def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
-    """Its weights and buffers, and the tensors that are plain attributes."""
-    attributes = {
+def _attributes_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Those of it and of its submodules, other than what every module has."""
+    return {
         f"{prefix}.{name}".lstrip("."): value
         for prefix, part in module.named_modules()
         for name, value in vars(part).items()
-        if isinstance(value, Tensor)
+        if name not in _OF_EVERY_MODULE
     }
-    return stored_tensors(module) | attributes
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Its weights and buffers, and the tensors that are plain attributes."""
+    plain = {name: t for name, t in _attributes_of(module).items() if isinstance(t, Tensor)}
+    return stored_tensors(module) | plain
 
 
 def _parameter_names(function: Callable[..., Any]) -> list[str]:

@@ -109,7 +109,7 @@ def _add_changes_in_place(
 
 def _by_name(callee: Callee, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     """A tensor that is given twice keeps its first name."""
-    named = [pair for name, value in inputs.items() for pair in tensors_within(value, name)]
+    named = tensors_within(dict(inputs), "")
     named += [(f"{name}.grad", t.grad) for name, t in named if t.is_leaf and t.grad is not None]
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in (*named, *callee.held()):

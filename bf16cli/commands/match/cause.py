@@ -5,13 +5,12 @@ no alteration of another line fits as well.
 """
 
 import linecache
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.alterations import casts, numbers, sums
-from bf16cli.commands.match.alterations.base import Alteration, Line, is_removal
+from bf16cli.commands.match.alterations.base import Alteration, is_removal, place_of
 from bf16cli.commands.match.alterations.other_ops import other_ops
 from bf16cli.commands.match.errors import Errors
 from bf16cli.commands.match.expectation import Expectation
@@ -41,7 +40,8 @@ def _best(fits: Sequence[Fit], search: Search) -> list[Fit]:
     least = min(fit.cost for fit in fits)
     most = least * (1 + thresholds.EQUAL_COST) + thresholds.EQUAL_SHARE * search.cost
     fits = sorted((fit for fit in fits if fit.cost <= most), key=lambda fit: fit.squares)
-    count = sum(errors.numel() for errors in search.errors)
+    # Elements without an error, as in the untouched part of a cache, tell no fit from another.
+    count = sum(int(errors.count_nonzero()) for errors in search.errors)
     most = fits[0].squares * (1 + thresholds.EQUAL_SQUARES / count)
     fits = [fit for fit in fits if not fit.squares > most]
     rank = min(fit.alteration.rank for fit in fits)
@@ -99,10 +99,6 @@ def _verified(search: Search, fits: Iterable[Fit | None]) -> list[Fit]:
     return [fit for fit in best if search.is_explained_by(fit)]
 
 
-def _place(line: Line) -> str:
-    return f"{os.path.basename(line[0] or '')}:{line[1]}"
-
-
 def _cause(equals: Sequence[Fit]) -> LineCause:
     best = equals[0]
     what = f"The kernel behaves as if {best.alteration.describe(best.size)}"
@@ -110,8 +106,8 @@ def _cause(equals: Sequence[Fit]) -> LineCause:
     (file, number), cause = best.alteration.line, best.alteration.id
     if not file or not number:
         return LineCause(cause, None, None, f"{what}.")
-    message = f"{what} at {_place(lines[0])}."
-    if others := " or ".join(map(_place, lines[1:3])):
+    message = f"{what} at {place_of(lines[0])}."
+    if others := " or ".join(map(place_of, lines[1:3])):
         message += f" A change at {others} would do the same."
         # A path that the backward pass lacks is lacking in each line along it.
         if not (best.alteration.is_backward and is_removal(best.size)):

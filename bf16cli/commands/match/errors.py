@@ -158,8 +158,12 @@ class Errors:
         return far > max(16, self.errors.numel() / 20)
 
     def slack_bound(self) -> Tensor:
-        """The f32 bound, with room for an effect whose size was fitted and so is a little off."""
-        return self.f32_bound().add_(self.ulp * thresholds.FIT_SLACK)
+        """The f32 bound for what is left of the errors once a fitted effect is taken out.
+
+        The effect's size is a little off, and it may have moved a value to where ULPs are larger.
+        """
+        coarser = ulp(self.got.float(), self.got.dtype).sub_(self.ulp).clamp_(min=0)
+        return self.f32_bound().add_(self.ulp, alpha=thresholds.FIT_SLACK).add_(coarser, alpha=0.5)
 
     # --- Against the errors of rounding each step ---
 

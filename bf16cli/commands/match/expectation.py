@@ -22,6 +22,7 @@ from bf16cli.dispatch.surveyed_run import SurveyedRun
 from bf16cli.dispatch.unpacking import tensors_within
 from bf16cli.dispatch.values import as_real, finite_part
 from bf16cli.errors import InputError
+from bf16cli.ops.bounds import UNIT
 from bf16cli.report.ids import Id
 
 _ROUNDING_ERROR = (
@@ -151,8 +152,23 @@ class Expectation:
         # Where there are jumps, runs come in pairs with opposite errors, to break a tie both ways.
         seed, is_second = divmod(self.f32_runs, 2 if self.has_jumps else 1)
         model = RoundingModel(thresholds.CLOSE_F32_GAIN)
-        _keep_largest(self.f32_error, self._noise(model, seed, -1 if is_second else 1, False))
+        errors = self._noise(model, seed, -1 if is_second else 1, is_shared=False)
+        if not self.f32_runs:
+            self.f32_error = self._least_f32_errors(errors)
+        _keep_largest(self.f32_error, errors)
         self.f32_runs += 1
+
+    def _least_f32_errors(self, errors: ByResult) -> ByResult:
+        """A result that has any error gets a bound of one rounding, or more, in every element.
+
+        The runs are in f32, where errors are whole ULPs, so an element may show none in any run.
+        """
+        share = UNIT / thresholds.TIMES_THE_F32_ERROR
+        return {
+            key: finite_part(self.exact32[key]).abs_().mul_(share)
+            for key, error in errors.items()
+            if self.exact[key].is_floating_point() and error.numpy().any()
+        }
 
     def draw_samples(self, count: int) -> None:
         for number in range(len(self.samples), count):

@@ -18,6 +18,12 @@ from bf16cli.text import listed, percent
 
 
 def not_examined(first: Results, got: Results) -> Iterator[Finding]:
+    yield from _missing_gradients(first, got)
+    yield from _extra_gradients(first, got)
+    yield from _other_state(first)
+
+
+def _missing_gradients(first: Results, got: Results) -> Iterator[Finding]:
     wanting = [
         name
         for side in (first, got)
@@ -26,6 +32,7 @@ def not_examined(first: Results, got: Results) -> Iterator[Finding]:
         and not all((Role.GRADIENT, name) in s.tensors for s in (first, got))
     ]
     names = list(dict.fromkeys(wanting))
+    # A kernel that has no backward pass, though the reference has, fails for that.
     if not names or (first.upstream and not got.has_backward):
         return
     if not torch.is_grad_enabled():
@@ -38,7 +45,7 @@ def not_examined(first: Results, got: Results) -> Iterator[Finding]:
     yield Finding(Id.NOT_EXAMINED, len(names), message)
 
 
-def extra_gradients(first: Results, got: Results) -> Iterator[Finding]:
+def _extra_gradients(first: Results, got: Results) -> Iterator[Finding]:
     if names := sorted((got.differentiable & first.outputs.keys()) - first.differentiable):
         message = (
             f"The kernel's {listed(names)} has a gradient, and the reference's has none, so that"
@@ -47,7 +54,7 @@ def extra_gradients(first: Results, got: Results) -> Iterator[Finding]:
         yield Finding(Id.NOT_EXAMINED, len(names), message)
 
 
-def other_state(first: Results) -> Iterator[Finding]:
+def _other_state(first: Results) -> Iterator[Finding]:
     if names := first.other_state:
         message = (
             f"The reference also sets {listed(names)}, which was not judged. To judge state, keep"
@@ -89,12 +96,13 @@ def weak_test(results: Sequence[Errors], rounded: Sequence[Errors]) -> Iterator[
             yield Finding(Id.WEAK_TEST, 1, message)
 
 
-def rounded_constants() -> Finding:
-    message = (
-        "The kernel rounds the reference's constants to 16 bits, as JAX does. If that matters, keep"
-        " them in f32."
-    )
-    return Finding(Id.ROUNDED_CONSTANT, 1, message)
+def rounded_constants(changes: Sequence[str]) -> Iterator[Finding]:
+    if changes:
+        message = (
+            f"The kernel behaves as if {listed(changes)}. That is a rounding to 16 bits, as JAX"
+            " makes of a constant, so it passes. If it matters, compute that step in f32."
+        )
+        yield Finding(Id.ROUNDED_CONSTANT, len(changes), message)
 
 
 def differing_parameters(expectation: Expectation, got: Results) -> LineCause | None:

@@ -30,7 +30,7 @@ _MESSAGES = {
     Reason.DISTANCE: "{failing} further off than rounding each step explains.",
     Reason.SPREAD: "Each error is small, but together they are too large to be rounding.",
     Reason.BIAS: "The errors go {direction}, by more than rounding or chance explains.",
-    Reason.PATTERN: "The errors are small, but follow the effect of a wrong constant or factor.",
+    Reason.PATTERN: "The errors are small, but follow those of a wrong constant, op or factor.",
     Reason.KNOWN_MISTAKE: "Its errors are exactly those that a known mistake predicts.",
     Reason.STRICT: "{failing} further off than f32 arithmetic explains, which `strict` fails.",
 }
@@ -74,13 +74,14 @@ def output_record(
 def _reason(
     result: Errors, is_rounded: bool, failure: Failure | None, judgement: CheckRecord | None
 ) -> Reason | None:
-    judged = judgement.reason if judgement else None
-    if judged and is_rounded and judgement and _is_no_mistake(result, judgement):
-        judged = None
+    """That of our own rule, or of `check`'s judge, which knows mistakes too small for that rule."""
+    if not judgement or not judgement.reason or (is_rounded and _is_no_mistake(result, judgement)):
+        return failure.reason if failure else None
+    if not failure:
+        return judgement.reason
     # A known mistake says more than that a kernel is not strict enough.
-    if not failure or (failure.reason is Reason.STRICT and judged is Reason.KNOWN_MISTAKE):
-        return judged
-    return failure.reason
+    says_more = failure.reason is Reason.STRICT and judgement.reason is Reason.KNOWN_MISTAKE
+    return judgement.reason if says_more else failure.reason
 
 
 def _is_no_mistake(result: Errors, judgement: CheckRecord) -> bool:

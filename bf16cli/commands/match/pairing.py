@@ -12,12 +12,13 @@ from bf16cli.commands.match.indexes import IndexErrors
 from bf16cli.commands.match.record import OutputRecord
 from bf16cli.commands.match.results import Key, Results, Role, name_of
 from bf16cli.dispatch.values import as_real
+from bf16cli.tensors.tensor import element_named
 from bf16cli.text import shape_text
 
 
 def dtype_name(tensor: Tensor) -> str:
-    name = str(tensor.dtype).removeprefix("torch.")
-    return name.replace("float8_", "").replace("e4m3fn", "e4m3").replace("float", "f")
+    element = element_named(str(tensor.dtype))
+    return element.name if element else str(tensor.dtype).removeprefix("torch.")
 
 
 def paired(expectation: Expectation, got: Results) -> list[Errors | OutputRecord]:

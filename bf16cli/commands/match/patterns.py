@@ -1,4 +1,4 @@
-"""Errors that are no larger than noise, but follow the effect of a constant or of a factor."""
+"""Errors that are no larger than noise, but follow the effect of a slight alteration."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,20 @@ from torch import Tensor
 
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.alterations import numbers
+from bf16cli.commands.match.alterations.base import place_of
+from bf16cli.commands.match.alterations.other_ops import near_ops
 from bf16cli.commands.match.errors import Errors, count_above, norm
 from bf16cli.commands.match.expectation import Expectation
-from bf16cli.commands.match.search import PROBE, Search
+from bf16cli.commands.match.search import PROBE, Search, least_squares
 from bf16cli.dispatch.values import finite_part
+from bf16cli.ops.bounds import UNIT
 
 
 def hidden_pattern(expectation: Expectation, results: Sequence[Errors]) -> Errors | None:
-    """A result whose errors are within the noise, but follow a wrong constant or factor."""
+    """A result whose errors are within the noise, but follow a wrong constant, op or factor."""
     search, tests = Search(expectation, results), [_PatternTest(result) for result in results]
-    candidates = chain(numbers.constants(search.ops), numbers.factors(search.ops))
+    ops = search.ops
+    candidates = chain(numbers.constants(ops), near_ops(ops), numbers.factors(ops))
     for alteration in search.affordable(candidates, thresholds.WORK_FOR_A_PASS, 1):
         for test, effect in zip(tests, search.effect(alteration, PROBE) or (), strict=False):
             if test.follows(effect):
@@ -71,21 +75,24 @@ class _PatternTest:
         if not part.length:
             return False
         if part.is_beyond_chance():
-            return True
-        fitted = effect * (part.along / part.length)
-        return self._explains_all(fitted) and not part.is_shared_rounding()
+            # Every kernel rounds its constants to f32, and on many elements even that shows.
+            return self.result.relative(effect) * abs(part.along / part.length) > UNIT
+        return self._explains_all(effect) and not part.is_shared_rounding()
 
     def _explains_all(self, effect: Tensor) -> bool:
-        """Whether the kernel is as good as f32 without that effect, and is clearly not with it."""
+        """Whether the kernel is clearly worse than f32, and as good without a multiple of that."""
         if self._beyond_f32 < thresholds.MIN_EXPLAINED:
             return False
-        left = count_above(self.result.excess(self.result.errors - effect), self._bound)
+        # Such a kernel's only noise is that of storing its result, so that is what weighs the fit.
+        errors = self.result.errors
+        times = least_squares([(errors / self._bound, effect / self._bound)])
+        left = count_above(self.result.excess(errors - effect * times), self._bound)
         return left < thresholds.MAX_LEFT_BEYOND_F32 * self._beyond_f32
 
 
-def excuse_rounded_constants(expectation: Expectation, results: Sequence[Errors]) -> bool:
-    """If the kernel rounds constants to 16 bits, and that costs little, takes the effect out."""
-    search, is_excused = Search(expectation, results), False
+def excuse_rounded_constants(expectation: Expectation, results: Sequence[Errors]) -> list[str]:
+    """Takes out the slight effects of constants that are rounded to 16 bits, and describes them."""
+    search, excused = Search(expectation, results), []
     candidates = numbers.rounded_constants(search.ops, expectation.narrow)
     for alteration, size in search.affordable(candidates, thresholds.WORK_FOR_A_PASS, 1):
         effect = search.effect(alteration, size)
@@ -95,8 +102,8 @@ def excuse_rounded_constants(expectation: Expectation, results: Sequence[Errors]
         if abs(times - 1) < thresholds.ROUNDED_CONSTANT_FIT:
             for result, moved in zip(results, effect, strict=True):
                 result.excuse(moved)
-            is_excused = True
-    return is_excused
+            excused.append(f"{alteration.describe(size)} at {place_of(alteration.line)}")
+    return excused
 
 
 def _is_slight(result: Errors, effect: Tensor) -> bool:

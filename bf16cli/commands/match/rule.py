@@ -20,7 +20,8 @@ class Decision:
     # The results whose errors are more than f32 arithmetic and one last rounding explain.
     rounded: list[Errors]
     failures: dict[Key, Failure] = field(default_factory=dict)
-    has_rounded_constants: bool = False
+    # For each constant that the kernel is excused for rounding, what it became and where.
+    rounded_constants: list[str] = field(default_factory=list)
 
 
 def decide(expectation: Expectation, results: Sequence[Errors], is_strict: bool) -> Decision:
@@ -28,13 +29,13 @@ def decide(expectation: Expectation, results: Sequence[Errors], is_strict: bool)
     if not rounded:
         return Decision([])
     failures = _faults(expectation, rounded)
-    is_excused = bool(failures) and excuse_rounded_constants(expectation, rounded)
-    if is_excused:
+    excused = excuse_rounded_constants(expectation, rounded) if failures else []
+    if excused:
         failures = _faults(expectation, rounded)
     if is_strict:
         strict = {each.key: Failure(Reason.STRICT, each.beyond_f32()) for each in rounded}
         failures = strict | failures
-    return Decision(rounded, failures, is_excused and not failures)
+    return Decision(rounded, failures, [] if failures else excused)
 
 
 def _faults(expectation: Expectation, rounded: Sequence[Errors]) -> dict[Key, Failure]:

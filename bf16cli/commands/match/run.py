@@ -52,12 +52,12 @@ def judge_results(
         for pair in pairs
     ]
     verdict = max((output.verdict for output in outputs), key=VERDICTS.index)
-    found = [*findings.not_examined(expectation.first, got)]
-    found += findings.extra_gradients(expectation.first, got)
-    found += findings.other_state(expectation.first)
-    found += findings.other_dtypes(expectation.first, results)
-    found += [findings.rounded_constants()] if decision.has_rounded_constants else []
-    found += findings.weak_test(results, decision.rounded) if verdict != "fail" else ()
+    found = [
+        *findings.not_examined(expectation.first, got),
+        *findings.other_dtypes(expectation.first, results),
+        *findings.rounded_constants(decision.rounded_constants),
+        *findings.weak_test(results if verdict != "fail" else (), decision.rounded),
+    ]
     return MatchRecord(
         verdict=verdict,
         outputs=outputs,
@@ -86,8 +86,9 @@ def _cause(
         cause = LineCause(Id(known.id), None, None, _MESSAGES.get(known.id, known.message))
         if cause.id not in _VAGUE:
             return cause
-    fails = {
-        p: o.verdict == "fail" for p, o in zip(pairs, outputs, strict=True) if isinstance(p, Errors)
-    }
-    failing, passing = [r for r in fails if fails[r]], [r for r in fails if not fails[r]]
+    failing: list[Errors] = []
+    passing: list[Errors] = []
+    for pair, output in zip(pairs, outputs, strict=True):
+        if isinstance(pair, Errors):
+            (failing if output.verdict == "fail" else passing).append(pair)
     return line_cause(expectation, failing, passing) or cause

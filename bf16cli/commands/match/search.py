@@ -6,14 +6,14 @@ from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from bf16cli.commands.match import thresholds
 from bf16cli.commands.match.alterations.base import Alteration, AlteredRun
-from bf16cli.commands.match.errors import Errors, count_above
+from bf16cli.commands.match.errors import Errors, count_above, norm
 from bf16cli.commands.match.expectation import Expectation, difference
 from bf16cli.commands.match.results import Role
+from bf16cli.dispatch.values import finite_part
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.report.ids import Id
 
@@ -56,7 +56,7 @@ class Search:
     def affordable(
         self, candidates: Iterable[_Candidate], work: float, least: int
     ) -> list[_Candidate]:
-        """As many as that much work pays for. A clock would make the answer vary."""
+        """As many as that much work pays for, or `least`. A clock would make the answer vary."""
         of_a_run = sum(_OVERHEAD + sum(map(math.prod, op.result_shapes)) for op in self.ops)
         return list(islice(candidates, max(least, int(work / (of_a_run or 1)))))
 
@@ -81,27 +81,23 @@ class Search:
         scaled = (scores.div_(thresholds.COST_UNIT) for scores in self._scores(errors))
         return sum(float(scores.square_().log1p_().sum()) for scores in scaled)
 
-    def _squares(self, errors: Sequence[Tensor]) -> float:
+    def _excess_squares(self, errors: Sequence[Tensor]) -> float:
         return sum(float(scores.double().square_().sum()) for scores in self._scores(errors))
 
     def multiple(self, errors: Sequence[Tensor], effect: Sequence[Tensor]) -> float:
         """How many times the errors hold the effect, by least squares in standard deviations."""
-        along = length = 0.0
-        for result, error, moved in zip(self.results, errors, effect, strict=True):
-            if result.got.itemsize == 1 or not result.is_float:
-                continue  # A small change moves a few of its elements by a whole ULP.
-            scores, moves = (
-                (each / result.sigma).nan_to_num_(0, 0, 0).double().flatten()
-                for each in (error, moved)
-            )
-            along += float(moves @ scores)
-            length += float(moves @ moves)
-        return along / length if length else 0.0
+        return least_squares(
+            (error / result.sigma, moved / result.sigma)
+            for result, error, moved in zip(self.results, errors, effect, strict=True)
+            # A small change moves a few elements of an integer or of fp8, each by a whole ULP.
+            if result.is_float and result.got.itemsize > 1
+        )
 
     def _left(self, alteration: Alteration, size: float, effect: Sequence[Tensor]) -> Fit:
+        """What is left of the errors once that effect is taken out."""
         left = _differences(self.errors, effect)
         scores = (each / result.sigma for result, each in zip(self.results, left, strict=True))
-        squares = sum(float(torch.linalg.vector_norm(each)) ** 2 for each in scores)
+        squares = sum(norm(each) ** 2 for each in scores)
         return Fit(alteration, size, self.cost_of(left), squares)
 
     def fit(self, alteration: Alteration) -> Fit | None:
@@ -128,10 +124,14 @@ class Search:
             if here is None or near is None:
                 break
             tried.append(self._left(alteration, size, here))
-            step = probe * self.multiple(_differences(self.errors, here), _differences(near, here))
-            if not abs(step) > abs(size) / 1000:  # Three digits are printed.
+            left, slope = _differences(self.errors, here), _differences(near, here)
+            times = self.multiple(left, slope)
+            # Three digits are printed, but in f32 it takes more to tell this fit from another.
+            predicted = self.cost_of(_differences(left, [moved * times for moved in slope]))
+            is_settled = tried[-1].cost - predicted <= thresholds.EQUAL_SHARE * self.cost
+            if is_settled and not abs(times * probe) > abs(size) / 1000:
                 break
-            size += step
+            size += times * probe
         return min(tried, key=lambda each: each.cost, default=fit)
 
     def is_explained_by(self, fit: Fit) -> bool:
@@ -150,11 +150,21 @@ class Search:
         residuals = _differences(self.errors, effect[:count])
         if _any_fails(self.results, residuals):
             # The kernel has a second fault, or the alteration is only much like the first.
-            share = self._squares(residuals) / self._squares(self.errors)
+            share = self._excess_squares(residuals) / self._excess_squares(self.errors)
             return share < thresholds.MAX_SQUARES_LEFT
         # Errors that are within the noise, and fail for their pattern or under `strict`, say less.
         is_beyond_noise = _any_fails(self.results, self.errors)
         return is_beyond_noise or fit.cost < thresholds.MAX_COST_LEFT_WITHIN_NOISE * self.cost
+
+
+def least_squares(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The one factor on the second of each pair that comes nearest to the first."""
+    along = length = 0.0
+    for pair in pairs:
+        scores, moves = (finite_part(each).double().flatten() for each in pair)
+        along += float(moves @ scores)
+        length += float(moves @ moves)
+    return along / length if length else 0.0
 
 
 def _is_made_worse(result: Errors, left: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Every number that changes a verdict or a cause of `match`, with where it comes from.
 
-The corpus is `tests/corpus/matching.py`, and `benchmarks/matching.py` scores it. A number that is
+The corpus is `tests/corpus/matching/`, and `benchmarks/matching.py` scores it. A number that is
 called a judgement was set by hand.
 """
 

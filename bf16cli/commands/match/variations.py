@@ -129,7 +129,7 @@ class Variation:
 
 
 def tensors_of(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    return dict(pair for name, value in inputs.items() for pair in tensors_within(value, name))
+    return dict(tensors_within(dict(inputs), ""))
 
 
 def variations(

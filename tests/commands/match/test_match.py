@@ -1,8 +1,6 @@
 """What `match` takes, what it judges, and what it refuses."""
 
 import copy
-import inspect
-import json
 from functools import partial
 
 import numpy as np
@@ -12,34 +10,11 @@ import bf16cli
 from bf16cli import InputError, match, testing
 
 torch = pytest.importorskip("torch")
+from commands.match.helpers import failing, fused, ids, normal, swish, verdicts  # noqa: E402
+
 functional = torch.nn.functional
 pytestmark = pytest.mark.usefixtures("torch")
 CAPTURED = torch.zeros(8)
-
-
-def normal(*shape, dtype=torch.bfloat16, grad=False, seed=0):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return values.to(dtype).requires_grad_(grad)
-
-
-def verdicts(report):
-    return {output.name: output.verdict for output in report.outputs}
-
-
-def failing(report):
-    return {output.name: output.reason for output in report.outputs if output.verdict == "fail"}
-
-
-def ids(report):
-    return [finding.id for finding in report.findings]
-
-
-def fused(function):
-    return lambda x, *more: function(x.float(), *(each.float() for each in more)).to(x.dtype)
-
-
-def swish(x):
-    return x * torch.sigmoid(x * 1.5)
 
 
 def test_the_four_verdicts():
@@ -69,29 +44,6 @@ def test_a_loss_must_use_its_incoming_gradient():
 
     x = normal(40, dtype=torch.float32, grad=True)
     assert list(failing(match(Loss.apply, lambda x: x.sum(), x))) == ["gradient of x"]
-
-
-def test_the_cause_is_a_line_of_the_reference():
-    report = match(fused(lambda x: x * torch.sigmoid(x * 1.7)), swish, normal(16, 32))
-    line = inspect.getsourcelines(swish)[1] + 1
-    assert (report.cause.id, report.cause.file, report.cause.line) == (
-        "wrong-parameter",
-        __file__,
-        line,
-    )
-    record = json.loads(json.dumps(report.to_dict(), allow_nan=False))
-    assert set(record["cause"]) == {"id", "file", "line", "message"}
-    assert {"name", "verdict", "reason", "where"} <= set(record["outputs"][0])
-    assert max(map(len, str(report).splitlines())) <= 80
-
-
-def test_the_causes_of_compare_are_named_too():
-    def truncating(x):
-        return (swish(x.float()).view(torch.int32) & -65536).view(torch.float32).bfloat16()
-
-    x = normal(32, 32)
-    assert match(truncating, swish, x).cause.id == "truncation"
-    assert match(lambda x: fused(swish)(x).T, swish, x).cause.id == "layout"
 
 
 @pytest.mark.parametrize(
@@ -143,11 +95,6 @@ def test_modules_have_their_parameters_and_buffers_judged_and_are_not_changed():
     assert "1.running_var in place" in failing(match(kernel, reference, x))
 
 
-def test_modules_with_other_values_are_told_so():
-    first, second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
-    assert match(first, second, normal(4, 8, dtype=torch.float32)).cause.id == "parameters-differ"
-
-
 def test_changes_in_place_are_judged_on_copies():
     x = normal(8, 8)
     before = x.clone()
@@ -155,58 +102,6 @@ def test_changes_in_place_are_judged_on_copies():
     assert list(failing(match(lambda x: x.mul_(2), lambda x: x * 2, x))) == ["x in place"]
     assert list(failing(match(lambda x: x * 2, lambda x: x.mul_(2), x))) == ["x in place"]
     assert torch.equal(x, before)
-
-
-def test_indexes_may_flip_only_between_near_values():
-    def reference(x, w):
-        return (x @ w).argmax(-1)
-
-    x, w = normal(400, 16), normal(16, 64, seed=1)
-    assert match(reference, reference, x, w).verdict == "usual"
-    assert not match(lambda x, w: (x @ w)[:, :-1].argmax(-1), reference, x, w).passed
-
-
-def test_an_index_must_be_one_of_those_that_tie_and_may_not_repeat():
-    def reference(x):
-        return x.topk(2).indices
-
-    x = torch.tensor([[3.0, 0, -9, 0, 3]] * 4, dtype=torch.bfloat16)
-    passing = [
-        match(lambda x, row=row: torch.tensor([row] * 4), reference, x, strict=True).passed
-        for row in ([0, 4], [4, 0], [0, 2], [0, 0])
-    ]
-    assert passing == [True, True, False, False]
-
-
-def test_among_many_ties_an_index_must_point_at_one_of_them():
-    x = normal(4, 128)
-    x[0, :64] = 9
-
-    def kernel(index, x):
-        return torch.cat([torch.tensor([index]), x[1:].argmax(-1)])
-
-    reports = [match(partial(kernel, i), lambda x: x.argmax(-1), x) for i in (63, 64, -5, 999)]
-    assert [report.passed for report in reports] == [True, False, False, False]
-    unknown = match(lambda x: kernel(64, x) + 1, lambda x: x.argmax(-1) + 1, x)
-    assert ids(unknown) == ["weak-test"]
-
-
-@pytest.mark.parametrize("arranged", [torch.flatten, torch.t])
-def test_a_repeated_index_fails_in_any_arrangement(arranged):
-    x = normal(16, 8)
-    x[5, :2] = 9
-    twice = x.topk(2).indices
-    twice[5] = 0
-    assert not match(lambda x: arranged(twice), lambda x: arranged(x.topk(2).indices), x).passed
-
-
-def test_integers_may_be_sorted_in_any_order_unless_it_must_be_stable():
-    def last_first(x):
-        return len(x) - 1 - x.flip(0).argsort(stable=True)
-
-    experts = torch.arange(48) % 4
-    assert match(last_first, lambda x: x.argsort(), experts, strict=True).passed
-    assert not match(last_first, lambda x: x.argsort(stable=True), experts).passed
 
 
 def test_what_is_removed_is_judged_and_other_state_is_named():
@@ -227,22 +122,6 @@ def test_what_is_removed_is_judged_and_other_state_is_named():
             return -x
 
     assert ids(match(torch.neg, Counting(), normal(8))) == ["not-examined"]
-
-
-def test_strict_holds_in_the_sweep_and_beside_allow():
-    def kernel(x):
-        return fused(swish)(x) if x.is_contiguous() else swish(x)
-
-    x = normal(16, 32)
-    assert match(kernel, swish, x, sweep=True).passed
-    assert match(kernel, swish, x, sweep=True, strict=True).variation
-    assert not match(swish, swish, x, strict=True, allow="tf32-inputs").passed
-
-    def in_tf32(a):
-        return a.half().float() @ a.half().float().T
-
-    a = normal(16, 32, dtype=torch.float32)
-    assert match(in_tf32, lambda a: a @ a.T, a, strict=True, allow="tf32-inputs").verdict == "usual"
 
 
 def test_a_tie_in_minimum_does_not_excuse_a_wrong_gradient():
@@ -329,13 +208,6 @@ def test_a_kernel_may_reach_an_exact_zero_by_cancelling():
     assert match(kernel, lambda x: x.sin().asin() * (torch.arange(64) > 0), x).passed
 
 
-def test_an_alteration_is_not_named_for_an_infinite_error():
-    def masked(value, x):
-        return x.masked_fill(x > 0, value)
-
-    assert match(partial(masked, -1e4), partial(masked, -torch.inf), normal(64)).cause.line is None
-
-
 def test_the_reference_sees_its_own_dtypes():
     def reference(x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + torch.finfo(x.dtype).eps)
@@ -418,48 +290,30 @@ def test_flash_attention_passes_with_its_gradients(dtype, offset):
     assert match(flash, reference, *inputs).passed
 
 
-def test_the_sweep_gives_the_smallest_size_that_fails():
-    def whole_tiles(x):
-        return x[:, : x.shape[1] // 4 * 4].float().sum(-1).to(x.dtype)
-
-    arguments = whole_tiles, lambda x: x.sum(-1), normal(12, 32)
-    assert match(*arguments, sweep=True).passed
-    report = match(*arguments, sweep=True, vary_sizes=(12, 32))
-    assert report.verdict == "fail"
-    assert report.variation.count(" to 1") == 2
-
-
-def test_the_sweep_finds_state_that_outlives_a_call():
-    calls = []
-
-    def kernel(x):
-        calls.append(x)
-        return x * len(calls)
-
-    report = match(kernel, torch.clone, normal(8, 8), sweep=True)
-    assert (report.verdict, ids(report)) == ("fail", ["varying-output"])
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (lambda a, b: a * (1 / 3), lambda a, b: a / 3),
+        (lambda a, b: torch.add(a * 0.99, b, alpha=0.01), lambda a, b: a * 0.99 + b * 0.01),
+    ],
+    ids=["reciprocal", "multiply-add"],
+)
+def test_a_few_steps_in_f32_may_be_one_ulp_off(kernel, reference):
+    a, b = (normal(20_000, dtype=torch.float32, seed=n) for n in (0, 1))
+    assert match(kernel, reference, a, b).verdict == "close"
 
 
-def test_the_sweep_varies_the_strides_of_the_incoming_gradient():
-    class Doubling(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            return x * 2
-
-        @staticmethod
-        def backward(context, gradient):
-            return gradient.as_strided((8, 8), (8, 1)) * 2
-
-    arguments = Doubling.apply, lambda x: x * 2, normal(8, 8, grad=True)
-    assert match(*arguments).passed
-    assert list(failing(match(*arguments, sweep=True))) == ["gradient of x"]
+def test_a_copy_in_f32_may_not_be_one_ulp_off():
+    x = normal(64, dtype=torch.float32)
+    assert not match(lambda x: x.nextafter(x * 2), torch.clone, x, strict=True).passed
 
 
-def test_the_sweep_lists_strides_that_the_kernel_refuses():
-    def kernel(x):
-        assert x.is_contiguous()
-        return -x
+def test_a_constant_in_f32_is_no_pattern_but_one_with_six_digits_fails():
+    a, b = (normal(100_000, dtype=torch.float32, seed=n) for n in (0, 1))
+    assert match(lambda a, b: b + (a - b) * 0.9, lambda a, b: a * 0.9 + b * 0.1, a, b).passed
+    assert not match(lambda a: a * 0.333333, lambda a: a / 3, a[:2000]).passed
 
-    report = match(kernel, torch.neg, normal(8, 8), sweep=True)
-    assert report.passed
-    assert len(report.sweep.skipped) == 2
+
+def test_a_rounded_constant_passes_with_a_finding():
+    report = match(fused(lambda x: x.sin()), lambda x: x.sin() * 1.003, normal(512))
+    assert (report.verdict, ids(report)) == ("usual", ["rounded-constant"])

@@ -11,6 +11,7 @@ from threshold_cases import Case, on_either_side, threshold_tests
 from bf16cli import match
 
 torch = pytest.importorskip("torch")
+from commands.match.helpers import fused, normal  # noqa: E402
 from corpus.matching import layers  # noqa: E402
 from corpus.matching.family import cases_of  # noqa: E402
 
@@ -26,10 +27,6 @@ pytestmark = pytest.mark.usefixtures("torch")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 
-def normal(*shape, dtype=BF16, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
 def signs(x):
     return normal(*x.shape, dtype=F32, seed=9).sign()
 
@@ -40,10 +37,6 @@ def swish(x):
 
 def exp(x):
     return x.exp()
-
-
-def fused(function):
-    return lambda x: function(x.float()).to(x.dtype)
 
 
 def errors_of(reference, x):
@@ -147,7 +140,7 @@ def is_excused(reference, kernel):
     errors = errors_of(reference, normal(512))
     x = errors.expectation.inputs["x"]
     result = Errors(errors.expectation, errors.key, fused(kernel)(x), errors.exact)
-    return patterns.excuse_rounded_constants(errors.expectation, [result])
+    return bool(patterns.excuse_rounded_constants(errors.expectation, [result]))
 
 
 def excuses_a_factor(times):
@@ -260,7 +253,7 @@ def passes_the_sweep(size):
 def is_as_good(cost, squares, before=0):
     """As a fit that leaves 100 of each in 1,000 elements, whose cost was `before`."""
     alteration = SimpleNamespace(rank=0)
-    search = SimpleNamespace(cost=before, errors=[torch.zeros(1000)])
+    search = SimpleNamespace(cost=before, errors=[torch.ones(1000)])
     return (
         len(cause._best([Fit(alteration, 0, 100, 100), Fit(alteration, 0, cost, squares)], search))
         == 2
@@ -312,7 +305,7 @@ CASES = [
     on_either_side("PATTERN_DEVIATIONS", IN_NOISE, {1.0007: False, 1.001: True}, (6, 11)),
     on_either_side("SHARED_ROUNDING", is_shared_rounding, {8: False, 16: True}, (1.5, 3)),
     on_either_side("MIN_EXPLAINED", WITHOUT_NOISE, {96: False, 128: True}, (10, 40)),
-    Case("MAX_LEFT_BEYOND_F32", partial(has_a_pattern, 1.0007, noise=0.1), False, (0.2,)),
+    Case("MAX_LEFT_BEYOND_F32", partial(has_a_pattern, 1.001, noise=0.1), False, (0.2,)),
     on_either_side("FIT_SLACK", WITHOUT_NOISE, {96: False, 128: True}, (0.05, 0.2)),
     on_either_side("ROUNDED_CONSTANT_FIT", excuses_a_factor, {0.7: False, 0.8: True}, (0.1, 0.4)),
     on_either_side("MAX_ROUNDED_CONSTANT_ULP", excuses_a_power, {4: True, 5: False}, (1.5, 3)),

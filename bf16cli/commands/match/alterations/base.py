@@ -1,6 +1,7 @@
 """What an alteration is, how it is run, and the parts that alterations are made of."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -83,6 +84,10 @@ def sites(ops: Sequence[OpRecord]) -> Iterator[Site]:
         yield Site(first, numbers)
         if 1 < len(numbers) <= thresholds.MAX_REPEATS_TRIED_SINGLY and not first.is_exact:
             yield from (Site(ops[number], [number]) for number in numbers)
+
+
+def place_of(line: Line) -> str:
+    return f"{os.path.basename(line[0] or '')}:{line[1]}"
 
 
 def is_removal(size: float) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import add, not_
 from typing import Any
@@ -25,6 +26,7 @@ from bf16cli.report.ids import Id
 _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NEAR_COMPARISONS = {"lt": "le", "le": "lt", "gt": "ge", "ge": "gt"}
 _FLAGS = ("align_corners", "count_include_pad", "ceil_mode")
+_NORMS = ("native_layer_norm", "native_group_norm")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "the erf form of GELU": torch.nn.functional.gelu,
     "the tanh form of GELU": partial(torch.nn.functional.gelu, approximate="tanh"),
@@ -46,8 +48,18 @@ def other_ops(ops: Sequence[OpRecord]) -> Iterator[Alteration]:
             yield from kind(site)
     for site in sites(ops):
         yield from _other_flags(site)
-    for site in forward:
+    for site in sites(ops):
         yield from _left_out(site)
+
+
+def near_ops(ops: Sequence[OpRecord]) -> Iterator[Alteration]:
+    """Those whose effect can hide in the noise, and is not that of a factor on one op."""
+    for site in (site for site in sites(ops) if not site.op.is_backward):
+        if site.op.name == "gelu":
+            is_tanh = site.op.kwargs.get("approximate") == "tanh"
+            yield _as_activation(site, f"the {'erf' if is_tanh else 'tanh'} form of GELU")
+        if site.op.name in _NORMS:
+            yield from _other_divisors(site)
 
 
 def _instead(function: Callable[[Tensor], Tensor]) -> Change:
@@ -58,10 +70,13 @@ def _instead(function: Callable[[Tensor], Tensor]) -> Change:
     return changed
 
 
+def _as_activation(site: Site, name: str) -> Alteration:
+    return site.altered(Id.OTHER_OP, _instead(_ACTIVATIONS[name]), f"{{op}} were {name}")
+
+
 def _other_functions(site: Site) -> Iterator[Alteration]:
     if site.op.name in ("gelu", "silu", "relu"):
-        for name, function in _ACTIVATIONS.items():
-            yield site.altered(Id.OTHER_OP, _instead(function), f"{{op}} were {name}")
+        yield from (_as_activation(site, name) for name in _ACTIVATIONS)
     if site.op.name == "round":
         for name, function in _ROUNDINGS.items():
             what = f"it {name} where the reference rounds"
@@ -101,6 +116,22 @@ def _other_divisors(site: Site) -> Iterator[Alteration]:
         yield site.altered(
             Id.UNBIASED_VARIANCE, lambda step, _: step.run(kwargs=step.kwargs | other), what
         )
+    if op.name in _NORMS:
+        yield site.altered(Id.UNBIASED_VARIANCE, _unbiased_norm, "the variance divided by n - 1")
+
+
+def _unbiased_norm(step: WideOp, _: float) -> Any:
+    """A factor on the variance is the same as one on the weight and one on eps."""
+    named = dict(zip(argument_names(step.op), step.args, strict=True))
+    x = named["input"]
+    shape = named.get("normalized_shape") or [named["C"]]
+    terms = math.prod(shape) * named.get("HxW", 1) // named.get("group", 1)
+    weight = x.new_ones(shape) if named["weight"] is None else named["weight"]
+    named["weight"], named["eps"] = (
+        weight * math.sqrt(1 - 1 / terms),
+        named["eps"] * (1 - 1 / terms),
+    )
+    return step.run(tuple(named.values()))
 
 
 def _other_flags(site: Site) -> Iterator[Alteration]:
@@ -115,12 +146,21 @@ def _other_flags(site: Site) -> Iterator[Alteration]:
 
 
 def _left_out(site: Site) -> Iterator[Alteration]:
+    """An operand of the result's shape is passed on in its place."""
     op = site.op
     if not op.result_shapes or op.name in ("to_copy", "clone", "copy") or op.name.endswith("_like"):
         return
     for place, operand in enumerate(op.args[: 2 if op.name in ("add", "mul") else 1]):
-        if operand == TensorShape(op.result_shapes[0], is_float=True):
-            yield site.altered(Id.MISSING_STEP, partial(_passed_on, place), "{op} were left out")
+        if operand != TensorShape(op.result_shapes[0], is_float=True):
+            continue
+        change = partial(_passed_on, place)
+        if not op.is_backward or op.name.endswith("_backward"):
+            yield site.altered(Id.MISSING_STEP, change, "{op} were left out")
+        elif op.name == "add":
+            # A factor of 0 on the op that made the term says more, where that fits too.
+            lost = site.altered(Id.MISSING_STEP, change, "a term of a gradient were lost", rank=4)
+            # The second operand is this line's term. The first came from lines that are not known.
+            yield lost if place == 0 else replace(lost, line=(None, None))
 
 
 def _passed_on(place: int, step: WideOp, _: float) -> Any:
