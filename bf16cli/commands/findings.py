@@ -511,11 +511,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             MATCH,
             "A gradient, or the state in an attribute, was not judged.",
-            [
-                match_findings.not_examined,
-                match_findings.extra_gradients,
-                match_findings.other_state,
-            ],
+            [match_findings.not_examined],
         ),
         Use(
             DIFF,
