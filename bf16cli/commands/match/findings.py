@@ -18,49 +18,38 @@ from bf16cli.text import listed, percent
 
 
 def not_examined(first: Results, got: Results) -> Iterator[Finding]:
-    yield from _missing_gradients(first, got)
-    yield from _extra_gradients(first, got)
-    yield from _other_state(first)
-
-
-def _missing_gradients(first: Results, got: Results) -> Iterator[Finding]:
-    wanting = [
-        name
-        for side in (first, got)
-        for name, tensor in side.given.items()
-        if tensor.requires_grad
-        and not all((Role.GRADIENT, name) in s.tensors for s in (first, got))
-    ]
-    names = list(dict.fromkeys(wanting))
-    # A kernel that has no backward pass, though the reference has, fails for that.
-    if not names or (first.upstream and not got.has_backward):
-        return
-    if not torch.is_grad_enabled():
-        why = "gradients are turned off"
-    elif not first.upstream:
-        why = "no output of the reference has a gradient"
-    else:
-        why = "the other side has no such tensor that requires one"
-    message = f"No gradient was judged for {listed(names)}, since {why}."
-    yield Finding(Id.NOT_EXAMINED, len(names), message)
-
-
-def _extra_gradients(first: Results, got: Results) -> Iterator[Finding]:
+    if names := _without_gradient(first, got):
+        message = f"No gradient was judged for {listed(names)}, since {_why_no_gradient(first)}."
+        yield Finding(Id.NOT_EXAMINED, len(names), message)
     if names := sorted((got.differentiable & first.outputs.keys()) - first.differentiable):
         message = (
             f"The kernel's {listed(names)} has a gradient, and the reference's has none, so that"
             " was not judged. Detach it on both sides, or on neither."
         )
         yield Finding(Id.NOT_EXAMINED, len(names), message)
-
-
-def _other_state(first: Results) -> Iterator[Finding]:
     if names := first.other_state:
         message = (
             f"The reference also sets {listed(names)}, which was not judged. To judge state, keep"
             " it in a buffer, or return it."
         )
         yield Finding(Id.NOT_EXAMINED, len(names), message)
+
+
+def _without_gradient(first: Results, got: Results) -> list[str]:
+    """The tensors that require a gradient, and did not get one on both sides."""
+    if first.upstream and not got.has_backward:
+        return []  # The kernel fails for the output that has no gradient.
+    wanting = [name for side in (first, got) for name, t in side.given.items() if t.requires_grad]
+    on_both = first.tensors.keys() & got.tensors.keys()
+    return [name for name in dict.fromkeys(wanting) if (Role.GRADIENT, name) not in on_both]
+
+
+def _why_no_gradient(first: Results) -> str:
+    if not torch.is_grad_enabled():
+        return "gradients are turned off"
+    if not first.upstream:
+        return "no output of the reference has a gradient"
+    return "the other side has no such tensor that requires one"
 
 
 def other_dtypes(first: Results, results: Sequence[Errors]) -> Iterator[Finding]:
