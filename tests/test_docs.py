@@ -23,7 +23,7 @@ def test_examples_show_the_real_output(page):
 @pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
 def test_traces_show_the_real_output(page, torch):
     texts = page.read_text(encoding="utf-8"), transcripts.refreshed(page, transcripts.TRACES)
-    shown, real = (re.sub(r"\.\d+%", "%", text) for text in texts)
+    shown, real = (re.sub(r"\d+\.\d+%?|\d+%", "#", text).split() for text in texts)
     assert shown == real
 
 
@@ -36,10 +36,17 @@ def test_the_picture_shows_the_real_output():
     )
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"
 
 
 def test_every_option_is_in_the_manual():

@@ -1,6 +1,6 @@
 """Runs the console examples of the README and the manual.
 
-Run this file to write their output, and the manual's picture, afresh.
+Run this file to write their output, and the manual's picture, afresh. That needs PyTorch.
 """
 
 import io
@@ -71,5 +71,6 @@ def picture():
 
 if __name__ == "__main__":
     for path in PAGES:
-        path.write_text(refreshed(path), encoding="utf-8")
+        for blocks in (_BLOCK, TRACES):
+            path.write_text(refreshed(path, blocks), encoding="utf-8")
     PICTURE.write_text(picture(), encoding="utf-8")

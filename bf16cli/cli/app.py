@@ -92,6 +92,8 @@ def _bf16(
 ) -> None:
     """Inspect bfloat16 numerics: how wrong a number is, why, and what to do.
 
+    To test any PyTorch kernel and its gradients, call bf16cli.testing.assert_matches in Python.
+
     Exit status: 0 done or within tolerance, 1 a check failed, 2 bad usage or input.
 
     Examples:
@@ -100,7 +102,9 @@ def _bf16(
       bf16 eval 'log(1 + x)' x=0.001
       bf16 check gelu in.npy --got out.npy
       bf16 scan model.safetensors --dtype f16
-      bf16 trace infer.py
+      bf16 trace train.py
+      bf16 diff reference.py port.py
+      bf16 trace --dtype fp8_row,nvfp4 infer.py
     """
 
 

@@ -17,7 +17,7 @@ def trace(
     as_json: AsJson = False,
     **options: Unpack[ScriptKeywords],
 ) -> None:
-    """Which line of my PyTorch model is to blame for its error?
+    """Which line of my PyTorch model or training loop is to blame?
 
     It runs the script unchanged, and watches each model call and each step of training for NaN and
     inf. It compares a spread of them with f32, with their losses, gradients and updates, and

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from bf16cli.errors import InputError, suggestion
 from bf16cli.fast_dataclass import fast_dataclass
-from bf16cli.formats.elements import FLOAT_FORMATS, TF32, FloatFormat
+from bf16cli.formats.elements import F32, FLOAT_FORMATS, TF32, FloatFormat
 from bf16cli.formats.parsing import try_number
 from bf16cli.formats.scalar import keep_side
 from bf16cli.formats.scaled import (
@@ -77,6 +77,8 @@ def format_of(dtype: Dtype, allowed: Sequence[Chosen]) -> Chosen:
             f"{found.name} is {found.element.name} with a scale for each block, which only encode,"
             " scan, convert, op and trace take."
         )
+    elif found is F32:
+        problem = "This command measures narrow formats, and f32 is not one."
     elif Q8_0 in allowed and re.match(r"u?int\d", name.lower()):
         raise InputError(
             f"{quoted(name)} will not do: an integer format has {INTEGER_WIDTHS[0]} to"

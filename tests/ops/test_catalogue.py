@@ -124,7 +124,7 @@ def test_rounding_applies_to_results_and_ftz_to_inputs_too(bf16):
         ("tanh 1 --alpha 1", "tanh has no --alpha"),
         ("tanh 1 --dtype u8", "relu, linear and clip"),
         ("relu 1 --dtype s8 --backward", "forward pass"),
-        ("relu 1 --dtype f32", "no format 'f32'"),
+        ("relu 1 --dtype f32", "f32 is not one"),
         ("round 1 --backward", "no gradient"),
         ("gelu 1 --backward --from-output", "no gradient from its output"),
         ("tanh 1 --from-output", "Add --backward"),

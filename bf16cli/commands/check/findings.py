@@ -38,7 +38,7 @@ FRAMEWORK_BEHAVIOURS = {
     ),
     ErrorClass.F32_FORMULA: FrameworkBehaviour(
         Id.F32_FORMULA,
-        "The formula cancels or overflows in f32",
+        "The usual formula loses digits even in f32, where it cancels or overflows",
         "If such values matter, use the op's accurate form.",
     ),
     ErrorClass.FLUSHED: FrameworkBehaviour(

@@ -329,7 +329,9 @@ def _error_lines(judgement: Judgement, count: int) -> list[str]:
     if judgement.ulp_error.max < thresholds.MAX_SHOWN_ULP:
         largest += f", max ULP {rough(judgement.ulp_error.max)}"
     if judgement.floor_ratio is not None:
-        largest = f"{rough(judgement.floor_ratio)} times the rounding error; {largest}"
+        times = rough(judgement.floor_ratio)
+        size = "about" if times == "1" else f"{times} times"
+        largest = f"{size} the rounding error; {largest}"
     if judgement.measured < count and judgement.nonfinite_mismatches:
         largest += " where finite"
     return [largest, counts_line(judgement)]
