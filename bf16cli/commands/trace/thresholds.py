@@ -259,3 +259,8 @@ MAX_LAST_LOSS_GAP: float = 0.1
 # Skipped steps, and updates that are lost only from some step on, speak for a run if they are more
 # than this fraction of its steps: a majority.
 MOST_STEPS: float = 0.5
+
+# A row is padding if it moves with the masked inputs, so many times more than any real row does.
+# Real rows move by rounding alone, as when experts get other batches. It is a judgement: the rows
+# of a pooled or transposed output all move by about the same.
+PADDING_CHANGE_FACTOR: float = 8

@@ -115,6 +115,31 @@ def test_the_mask_of_a_model_with_learned_queries_is_of_its_keys():
     assert rows_of(model, IDS, attention_mask=REAL.long()) == IN_DOUBT
 
 
+class AsLongAsTheMask(nn.Module):
+    """It has 40 rows for each example. Only as "tokens" are they those of the masked sequence."""
+
+    def __init__(self, rows):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rows, self.slots = rows, nn.Parameter(torch.randn(40, 32))
+        self.attention, self.out = nn.MultiheadAttention(32, 4, batch_first=True), nn.Linear(32, 40)
+
+    def forward(self, x, key_padding_mask):
+        asking = self.slots.expand(2, -1, -1) if self.rows == "slots" else x
+        y = self.out(self.attention(asking, x, x, key_padding_mask=key_padding_mask)[0])
+        if self.rows == "pooled":
+            return y.mean(1)[..., None] * self.slots
+        return y.transpose(1, 2) if self.rows == "channels" else y
+
+
+@pytest.mark.parametrize("rows", ["tokens", "slots", "pooled", "channels"])
+def test_a_row_is_padding_only_if_it_moves_with_the_masked_inputs(rows):
+    model, x = AsLongAsTheMask(rows), torch.randn(2, 40, 32)
+    expected = LEFT_OUT if rows == "tokens" else IN_DOUBT
+    assert rows_of(model, x, key_padding_mask=~REAL) == expected
+    assert bf16cli.trace(model, (x, ~REAL)).top1.rows == expected[0]
+
+
 @pytest.mark.parametrize("batch", [2, 40])
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_either_axis_may_be_the_batch(batch, batch_first):

@@ -337,6 +337,8 @@ class Viewing(nn.Module):
         if how == "fused":
             both = torch.randn(64, 32)
             self.a.weight.data, self.b.weight.data, self.view = both[:32], both[32:], both.T
+        elif how == "parameter":
+            self.view = nn.Parameter(self.a.weight.T)
         elif how == "buffer":
             self.register_buffer("view", self.a.weight.detach().T)
         else:
@@ -346,7 +348,9 @@ class Viewing(nn.Module):
         return (x @ self.view)[:, :32] + 0.01 * self.b(x)
 
 
-@pytest.mark.parametrize(("how", "layers"), [("buffer", 2), ("fused", 2), ("copy", 1)])
+@pytest.mark.parametrize(
+    ("how", "layers"), [("buffer", 2), ("parameter", 2), ("fused", 2), ("copy", 1)]
+)
 def test_a_view_of_a_weight_is_cast_with_it(how, layers):
     model, x = Viewing(how), torch.randn(80, 32)
     report, wanted = bf16cli.trace(model, x, dtype="int4_g32"), model(x).detach()
@@ -378,6 +382,15 @@ def test_an_alias_that_cannot_be_cast_is_refused(alias, use):
     with pytest.raises(bf16cli.InputError, match="module 0"):
         bf16cli.trace(model, x, dtype="int4_g32")
     assert bf16cli.trace(model, x, dtype="int4_g32", skip="0").weights.layers == 1
+
+
+def test_an_op_that_takes_only_a_weights_shape_does_not_read_it():
+    model, x = nn.Linear(32, 32), torch.randn(8, 32)
+    model.idle, held = nn.Linear(32, 32), model.weight
+    model.register_forward_hook(
+        lambda _, __, y: y + held.new_zeros(1) + torch.zeros_like(model.idle.weight)[0]
+    )
+    assert bf16cli.trace(model, x, dtype="int4_g32").weights.layers == 1
 
 
 def test_a_weight_that_goes_to_numpy_in_the_call_is_cast():

@@ -17,6 +17,7 @@ from commands.trace.parts import Branches, Cancellation, chain, normal, rounding
 from commands.trace.zoo import Apply  # noqa: E402
 
 from bf16cli.commands.trace.measurement import memory  # noqa: E402
+from bf16cli.commands.trace.measurement.padding_probe import moves_only  # noqa: E402
 from bf16cli.commands.trace.record import Steps, Verification  # noqa: E402
 from bf16cli.commands.trace.recording.module_outputs import ModuleOutputs  # noqa: E402
 from bf16cli.commands.trace.watching.survey import Survey  # noqa: E402
@@ -242,6 +243,10 @@ def blames_later_loss(fraction):
     return watched(train).culprit is not None
 
 
+def is_padding(factor):
+    return moves_only(torch.tensor([[0.01, 0.01 * factor]]), torch.tensor([[False, True]]))
+
+
 def blames_growth(factor):
     model = chain(torch.nn.Linear(4, 4), lambda x: x * factor).half()
     x = torch.ones(1000, 4).half()
@@ -366,6 +371,7 @@ RELIABILITY = [
         0.375,
         0.4375,
     ),
+    flips("PADDING_CHANGE_FACTOR", is_padding, 7, 9),
     flips("SMALL_OUTPUT_FACTOR", lambda k: blames(chain(Cancellation(k), sum_in_rows)), 7, 10.5),
     flips(
         "MIN_REPORTED_SHARE",

@@ -12,6 +12,7 @@ from bf16cli.commands.trace.measurement.outputs import (
     measure_outputs,
     mismatches,
 )
+from bf16cli.commands.trace.measurement.padding_probe import Probe
 from bf16cli.commands.trace.measurement.runs import ReferenceRun
 from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.record import (
@@ -52,6 +53,7 @@ def compare_runs(
         {name: values for name, values in outputs.floats.items() if name not in varying}
         for outputs in (narrow, wide)
     )
+    traced.padding.confirm(wanted, Probe(traced))
     target, errors, masked = measure_outputs(got, wanted, metric, traced.padding)
     errors += mismatches(narrow.discrete, wide.discrete)
     found = [

@@ -16,6 +16,7 @@ from bf16cli.commands.trace.measurement.padding_marks import (
     hidden_by_mask,
     is_matrix,
 )
+from bf16cli.commands.trace.measurement.padding_probe import Probe, moves_only
 from bf16cli.dispatch.unpacking import tensors_by_path
 
 _MASKS = ("attention_mask", "src_key_padding_mask", "key_padding_mask", "padding_mask")
@@ -36,6 +37,8 @@ class _Mark(NamedTuple):
     source: str
     # None where its sense, or its sequence, is in doubt.
     hidden: Tensor | None
+    # A mask speaks of an input's positions, which need not be the output's rows.
+    is_of_an_input: bool = False
 
 
 def _named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
@@ -80,6 +83,8 @@ class Padding:
             written += self._labels()
         if (finished := finished_sequences(model)) is not None:
             written.append(_Mark("generate()", finished))
+        # The masks that were not shown to fit an output, each with that output's name.
+        self._unconfirmed: set[tuple[str, str]] = set()
         # Then a mask covers earlier tokens too, which have no row of the output.
         self._gives_last_rows = not isinstance(kept := given.get("logits_to_keep"), Tensor) and (
             bool(kept) or given.get("past_key_values") is not None
@@ -115,7 +120,7 @@ class Padding:
             if len(masks) == 1 and hidden is not None and not hidden.any():
                 continue
             is_sure = len(masks) == 1 and not self._may_be_of_another_sequence(masks[0])
-            yield _Mark(name, hidden if is_sure else None)
+            yield _Mark(name, hidden if is_sure else None, is_of_an_input=True)
 
     def _labels(self) -> Iterator[_Mark]:
         """Without a decoder, ignored labels may be those of real text, so the tokens must agree."""
@@ -142,7 +147,7 @@ class Padding:
     def _rows(self, name: str, values: Tensor, mark: _Mark) -> Tensor | None:
         """The mark, laid over the output's two leading axes. None if it is unsure which way."""
         hidden, shape = mark.hidden, values.shape[:2]
-        if hidden is None:
+        if hidden is None or (mark.source, name) in self._unconfirmed:
             return None
         if self._gives_last_rows:
             hidden = hidden[:, -shape[1] :]
@@ -160,6 +165,30 @@ class Padding:
             rows = self._rows(name, values, mark)
             if rows is None or rows.any():
                 yield mark.source, rows
+
+    def _masked_inputs(self, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each input that the mask fits, with the positions that it would hide there."""
+        data = {id(t): t for name, t in self._tensors if not _ABOUT_TOKENS.search(name)}
+        for tensor in (t for t in data.values() if t.dim() > 1):
+            last = hidden[:, -tensor.shape[1] :] if self._gives_last_rows else hidden
+            ways = (last, hidden.T)
+            yield from ((tensor, w) for w in ways if w.shape == tensor.shape[:2] and w.any())
+
+    def confirm(self, outputs: Mapping[str, Tensor], probe: Probe) -> None:
+        """From now on, a mask hides rows only if those alone move with the masked positions.
+
+        Names and shapes cannot tell that: an output may be as long as the mask by chance.
+        """
+        for mark in (*self._inputs, *self._decoders):
+            if not mark.is_of_an_input or mark.hidden is None:
+                continue
+            found = ((n, dict(self._found(n, v)).get(mark.source)) for n, v in outputs.items())
+            claims = {name: rows for name, rows in found if rows is not None}
+            for given, positions in self._masked_inputs(mark.hidden):
+                for name, changes in probe.changes(given, positions).items() if claims else ():
+                    if name in claims and moves_only(changes, claims[name]):
+                        del claims[name]
+            self._unconfirmed |= {(mark.source, name) for name in claims}
 
     def of(self, name: str, values: Tensor) -> Tensor | None:
         """Marks the padded rows of an output with a batch, a sequence and features."""

@@ -37,8 +37,9 @@ def uncast_weights(selection: Selection) -> list[Finding]:
 
 def unused_layers(names: Sequence[str]) -> list[Finding]:
     message = (
-        f"The call does not use {counted(len(names), 'layer')}, so the figures leave out"
-        f" {listed(names, 2)}. Trace a call that uses them."
+        f"The call does not read the weights of {counted(len(names), 'layer')}, so the figures"
+        f" leave out {listed(names, 2)}. Either it does not need them, or it uses a copy that was"
+        " made before. Trace a call that reads them."
     )
     return [Finding(Id.NOT_CAST, len(names), message)] if names else []
 

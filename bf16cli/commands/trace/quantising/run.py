@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bf16cli.commands.trace import findings as trace_findings
 from bf16cli.commands.trace.measurement import memory
+from bf16cli.commands.trace.measurement.padding_probe import Probe
 from bf16cli.commands.trace.quantising import thresholds
 from bf16cli.commands.trace.quantising.casts import CastStore, weight_bytes
 from bf16cli.commands.trace.quantising.errors import (
@@ -51,6 +52,13 @@ def _views(call: QuantisedCall, selection: Selection) -> list[tuple[Tensor, list
     return memory.views(tensor for tensor in call.tensors if id(tensor) not in wide)
 
 
+def _without_views(call: QuantisedCall, selection: Selection) -> Selection:
+    """A parameter that only shows the weights of some layers is cast with those."""
+    cast = {id(view) for view, shown in call.views if view.numel() <= sum(x.count for x in shown)}
+    uncast = {n: size for n, size in selection.uncast.items() if id(call.stored[n]) not in cast}
+    return replace(selection, uncast=uncast)
+
+
 class ModelStudy:
     """`has_more_calls` says whether it is worth keeping the cast weights."""
 
@@ -66,6 +74,7 @@ class ModelStudy:
         """Raises an error if the call cannot be measured."""
         plan, selection = self._plan, select_layers(call.model, self._plan.skip)
         call.activations, call.views = plan.activations, _views(call, selection)
+        selection = _without_views(call, selection)
         with shadowing_switches(call.device.type):
             reporter.progress("running the model", 0, None)
             reference = call.run(counted := CountingRun(call.memory_of(selection.layers)))
@@ -74,6 +83,7 @@ class ModelStudy:
                 raise InputError(
                     f"This call of {call.name} uses none of the weights that would be cast."
                 )
+            call.padding.confirm(reference.floats, Probe(call))
             examined = ExaminedCall(
                 number, call, selection, reference, output, counted.ops, plan, used
             )

@@ -59,7 +59,9 @@ class _ReadingRun(NarrowRun):
         return super().view(op, args, kwargs)
 
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._note_reads((args, kwargs))
+        # zeros_like and new_zeros, for example, take only a shape, a type and a device.
+        if not (name := traits(op).name).endswith("_like") and not name.startswith("new_"):
+            self._note_reads((args, kwargs))
         return super().compute(op, args, kwargs)
 
 

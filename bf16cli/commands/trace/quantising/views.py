@@ -19,7 +19,7 @@ class UncastAlias(InputError):
 
     def __init__(self, layer: Layer, way: str) -> None:
         super().__init__(
-            f"The model reaches the weight of {module_text(layer.name)} through {way}, where it"
+            f"The model reaches the weight of {module_text(layer.name)} through {way}. There it"
             " would stay wide. Take the weight from its layer in forward, or `skip` the layer."
         )
 
@@ -80,7 +80,7 @@ class WeightMemory:
             for _, layer in self._at(
                 _span(array.ctypes.data, array.shape, array.strides, array.itemsize)
             ):
-                raise UncastAlias(layer, "a NumPy array")
+                raise UncastAlias(layer, "a NumPy array, if it uses the one that it holds")
 
 
 def view_after(view: Tensor, changes: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
