@@ -106,7 +106,7 @@ USES: dict[Id, list[Use]] = {
         Use(
             SCAN_CONVERT + COMPARE,
             "A quantised checkpoint has a scale that cannot be right.",
-            [bad_scales.bad_scales],
+            [bad_scales.bad_scales, bad_scales.bad_activation_scales],
         )
     ],
     Id.BASELINE: [
@@ -755,7 +755,7 @@ USES: dict[Id, list[Use]] = {
     Id.SETTINGS_DIFFER: [
         Use(
             COMPARE,
-            "A config contradicts its tensors, or a GGUF file's settings are not its original's.",
+            "A config contradicts its tensors, or a model's settings are not its original's.",
             [settings_differ],
         )
     ],

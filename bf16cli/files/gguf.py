@@ -30,6 +30,8 @@ _KIND = "a GGUF file"
 _HEADER = struct.Struct("<4xIQQ")
 # The type of an array's items, and their count.
 _ARRAY_HEADER = struct.Struct("<IQ")
+# An array with a flag for each block is read, up to this length.
+_MOST_FLAGS = 1024
 # What tells how llama.cpp's converter has treated the tensors.
 _SETTING = re.compile(r"general\.architecture|(?!general\.|tokenizer\.|GGUF\.).*")
 _PLAIN = {
@@ -46,6 +48,8 @@ def _open(gguf: Any, file: DiskFile) -> Any:
                 return super()._get_field_parts(offset, kind)
             data, end = memoryview(self.data), offset + _ARRAY_HEADER.size
             item, count = _ARRAY_HEADER.unpack_from(data, offset)
+            if item == gguf.GGUFValueType.BOOL and count <= _MOST_FLAGS:
+                return super()._get_field_parts(offset, kind)
             if item == gguf.GGUFValueType.STRING:
                 for _ in range(count):
                     end += 8 + struct.unpack_from("<Q", data, end)[0]
@@ -109,7 +113,7 @@ def read(blob: Blob, request: ReadRequest) -> Source:
         if (parts := reader.get_field("split.count")) and (count := parts.parts[-1].item()) > 1:
             request.note(f"it is one of the {count} files of a model, and is read alone.")
         settings = {
-            key: None if field.types[0] == gguf.GGUFValueType.ARRAY else field.contents()
+            key: None if field.types == [gguf.GGUFValueType.ARRAY] else field.contents()
             for key, field in reader.fields.items()
             if _SETTING.fullmatch(key)
         }

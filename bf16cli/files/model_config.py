@@ -1,6 +1,7 @@
 """A model's config.json, as it is, and made true of the weights that `convert` writes."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,13 @@ def config_beside(checkpoint: Path) -> Mapping[str, Any]:
         return load_config(checkpoint.with_name("config.json"))
     except (ValueError, RecursionError):
         return {}
+
+
+def has_head(config: Mapping[str, Any]) -> bool:
+    """Whether its class gives a score for each token. An encoder's does not."""
+    return bool(
+        re.search("CausalLM|LMHead|ConditionalGeneration", str(config.get("architectures")))
+    )
 
 
 def updated_config(path: Path, stored: Format, was_quantised: bool) -> bytes:

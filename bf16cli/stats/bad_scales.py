@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from bf16cli.formats.printing import brief, rough
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
@@ -47,6 +49,25 @@ def bad_scales(tensors: Iterable[tuple[Tensor, bool]]) -> Iterator[Finding]:
     )
     count = sum(bad.count if bad else 1 for _, bad in found)
     yield Finding(Id.BAD_SCALE, count, f"{_describe(*found[0])}{also} {advice}")
+
+
+def bad_activation_scales(tensors: Iterable[Tensor]) -> Iterator[Finding]:
+    """A layer divides by such a scale, so it must be a positive number."""
+    found: dict[str, float] = {}
+    for scale in (s for t in tensors if t.quantised for s in t.quantised.activation_scales):
+        if scale.element.is_float and not scale.refusal:
+            values = scale.values(0, scale.count)
+            if (bad := values[~(np.isfinite(values) & (values > 0))]).size:
+                found[scale.name] = float(bad[0])
+    if found:
+        name, *others = found
+        likewise = f" Also bad: {listed(others, 2)}." if others else ""
+        yield Finding(
+            Id.BAD_SCALE,
+            len(found),
+            f"The scale of activations {name} is {brief(found[name]).replace('nan', 'NaN')}."
+            f"{likewise} Calibrate on data that reaches each layer, or leave such layers wide.",
+        )
 
 
 def may_only_be_dead(tensors: Iterable[Tensor]) -> bool:

@@ -156,6 +156,8 @@ class Quantised:
     # scales and zero points of their groups.
     first_rows: Callable[[int], tuple[Array, Array, Array]] | None = None
     stored_order: Callable[[], StoredOrder | None] = lambda: None
+    # What its layer stores to quantise its inputs, its outputs or its cache.
+    activation_scales: "tuple[Tensor, ...]" = ()
 
 
 @fast_dataclass

@@ -73,6 +73,15 @@ SKIP, EMBEDDING = "llm_int8_skip_modules", "model.embed_tokens"
         ("bnb_nf4", {"quant_method": "fp8"}, None, True),
         ("mlx_4", {FIRST: False}, None, True),
         ("mlx_4", {}, SECOND, False),
+        ("mlx_4", {SECOND: True}, SECOND, True),
+        ("bnb_nf4", {}, "lm_head", False),
+        ("bnb_nf4", {SKIP: []}, "lm_head", True),
+        ("bnb_nf4", {SKIP: ["lm_head"]}, "lm_head", False),
+        ("bnb_nf4", {}, "model.layers.0.mlp.down_proj", True),
+        ("bnb_nf4", {}, "model.layers.0.mlp.experts.0.down_proj", False),
+        # In a model of several modalities, transformers has other names for the layers.
+        ("bnb_nf4", {SKIP: ["model.layers.0"]}, "visual.proj", False),
+        ("bnb_nf4", {SKIP: ["model.language_model"]}, "visual.proj", False),
     ],
 )
 def test_the_layers_must_be_those_that_the_config_chooses(bf16, library, settings, wide, fails):
@@ -187,3 +196,124 @@ def test_scattered_groups_need_desc_act(bf16, desc_act):
     arrays, config = as_gptq(WEIGHT, order=np.random.default_rng(0).permutation(64))
     config["quantization_config"]["desc_act"] = desc_act
     assert is_refused(arrays, config) != desc_act
+
+
+QUERIES = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.mark.parametrize(("module", "is_sure"), [(QUERIES, True), ("embed_out", False)])
+def test_a_skip_list_is_judged_only_where_the_names_are_known(bf16, module, is_sure):
+    arrays, config, weights = layer("bnb_nf4", module)
+    config["quantization_config"] = {"quant_method": "bitsandbytes", SKIP: [module]}
+    assert contradicts(arrays, config, weights) == is_sure
+    notes = bf16cli.compare(saved(arrays, config), weights).notes
+    assert any("cannot tell" in note for note in notes) != is_sure
+
+
+@pytest.mark.parametrize(
+    ("change", "of_weights", "fails"),
+    [
+        ({}, {}, False),
+        ({"targets": ["Conv2d"]}, {}, True),
+        ({"targets": ["FalconLinear"]}, {}, False),
+        ({"format": "int-quantized"}, {}, True),
+        ({}, {"dynamic": True}, True),
+    ],
+)
+def test_a_group_must_describe_its_layers_as_they_are_stored(bf16, change, of_weights, fails):
+    arrays, config, weights = layer("ct_4", QUERIES)
+    entries = config["quantization_config"]
+    entries["format"] = change.get("format", entries["format"])
+    entries["config_groups"]["group_0"] |= change
+    entries["config_groups"]["group_0"]["weights"] |= of_weights
+    assert contradicts(arrays, config, weights) == fails
+
+
+@pytest.mark.parametrize(("named", "fails"), [("self_attn.q_proj", False), ("mlp.up_proj", True)])
+def test_gptq_quantises_only_the_modules_that_it_lists(bf16, named, fails):
+    arrays, config, weights = layer("gptq", QUERIES)
+    config["quantization_config"]["modules_in_block_to_quantize"] = [[named]]
+    assert contradicts(arrays, config, weights) == fails
+
+
+@pytest.mark.parametrize(("library", "fails"), [("ct_4", True), ("awq", True), ("mlx_4", False)])
+def test_a_quantising_config_needs_a_quantised_weight(bf16, library, fails):
+    _, config, weights = layer(library)
+    assert contradicts(weights, config, weights) == fails
+
+
+@pytest.mark.parametrize(
+    ("ignore", "kind", "fails"),
+    [
+        ([], "LlamaForCausalLM", True),
+        (["lm_head"], "LlamaForCausalLM", False),
+        ([], "Llama", False),
+    ],
+)
+def test_a_tied_head_cannot_be_quantised_alone(bf16, ignore, kind, fails):
+    arrays, config, weights = layer("ct_4")
+    config |= {"tie_word_embeddings": True, "architectures": [kind]}
+    config["quantization_config"]["ignore"] = ignore
+    more = {f"{EMBEDDING}.weight": WEIGHT}
+    assert contradicts(arrays | more, config, weights | more) == fails
+
+
+@pytest.mark.parametrize("value", [1, 0, -1, np.nan, np.inf])
+@pytest.mark.parametrize("name", [f"{QUERIES}.input_scale", "model.layers.0.self_attn.k_scale"])
+def test_a_scale_of_activations_must_be_a_positive_number(bf16, name, value):
+    arrays, config, weights = layer("ct_4", QUERIES)
+    arrays |= {name: np.full(1, value, np.float32), f"{QUERIES}.input_zero_point": np.zeros(1)}
+    folder = saved(arrays, config)
+    compared = bf16cli.compare(folder, weights, max_error=1)
+    for report in (compared, bf16cli.scan(folder)):
+        assert ("bad-scale" in finding_ids(report.to_dict())) == (value != 1)
+    assert compared.passed == (value == 1)
+    assert not is_refused(arrays, config)
+
+
+ROTARY = {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "fails"),
+    [
+        ({"rms_norm_eps": 1e-6}, {"rms_norm_eps": 1e-5}, True),
+        ({"dtype": "float16", "pad_token_id": 1}, {"dtype": "bfloat16", "pad_token_id": 0}, False),
+        (
+            {"rope_parameters": {"rope_theta": 5e5, "rope_type": "linear", "factor": 2.0}},
+            ROTARY,
+            False,
+        ),
+        (ROTARY | {"rope_theta": 1e4}, ROTARY, True),
+        (ROTARY | {"rope_scaling": None}, ROTARY, True),
+        ({}, ROTARY, False),
+        ({"text_config": {"hidden_act": "gelu"}}, {"text_config": {"hidden_act": "silu"}}, True),
+        ({"sliding_window": 8}, {"sliding_window": 16}, True),
+        ({"sliding_window": 8, "use_sliding_window": False}, {"sliding_window": 16}, False),
+        ({"model_type": "llama"}, {"tie_word_embeddings": True}, True),
+        ({"model_type": "gemma"}, {"tie_word_embeddings": True}, False),
+    ],
+)
+def test_the_configs_other_settings_must_be_the_originals(bf16, mine, theirs, fails):
+    arrays, config, weights = layer("gptq")
+    more = {f"{EMBEDDING}.weight": WEIGHT}
+    original = saved(weights | more, theirs, "original")
+    assert contradicts(arrays | more, config | mine, original) == fails
+
+
+def test_weights_whose_scales_are_not_yet_applied_get_no_verdict(bf16):
+    _, config, weights = layer("ct_4")
+    config["quantization_config"] |= {"format": "dense", "quantization_status": "frozen"}
+    folder = saved(weights | {f"{FIRST}.weight_scale": np.ones((64, 2), np.float32)}, config)
+    with pytest.raises(bf16cli.InputError, match="save_compressed"):
+        bf16cli.compare(folder, weights)
+
+
+def test_rearranged_experts_get_no_verdict_but_a_missing_one_fails(bf16):
+    arrays, config, weights = layer("gptq")
+    arrays["moe.switch_mlp.up_proj.weight"] = np.stack([WEIGHT, WEIGHT])
+    experts = {f"moe.experts.{n}.w3.weight": WEIGHT for n in range(2)}
+    with pytest.raises(bf16cli.InputError, match="stacked"):
+        bf16cli.compare(saved(arrays, config), weights | experts)
+    experts["moe.experts.2.w3.weight"] = WEIGHT
+    assert not bf16cli.compare(saved(arrays, config), weights | experts).passed

@@ -5,16 +5,20 @@ from dataclasses import replace
 from bf16cli.commands.check.record import CheckRecord, Reason
 from bf16cli.commands.compare.checkpoints import judge_checkpoint
 from bf16cli.commands.compare.comparison import Comparison
+from bf16cli.commands.compare.config_settings import changed_settings
 from bf16cli.commands.compare.dumps import in_saved_order
 from bf16cli.commands.compare.max_error import with_error_limits
+from bf16cli.commands.compare.model_config import whole_config_of
 from bf16cli.commands.compare.one_tensor import compare_tensors
 from bf16cli.commands.compare.pairing import pairs_by_name
 from bf16cli.commands.compare.plain import PlainJudge
 from bf16cli.commands.compare.record import CheckpointRecord
 from bf16cli.commands.compare.tied_head import with_tied_head, wrongly_tied
 from bf16cli.errors import InputError
+from bf16cli.files.quantisation_signs import SCALE_OF_WEIGHT
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
+from bf16cli.stats.bad_scales import bad_activation_scales
 from bf16cli.text import listed
 
 
@@ -40,8 +44,12 @@ def run_compare(comparison: Comparison) -> CheckRecord | CheckpointRecord:
     fails_strictly = comparison.settings.strict and record.verdict == "fail"
     if limits and not fails_strictly:
         record = with_error_limits(record, limits)
-    if of_settings:
-        found = [settings_differ(of_settings), *record.findings]
+    # No tolerance of the weights excuses these.
+    faults = [settings_differ(of_settings)] if of_settings else []
+    if comparison.judges_quantisation:
+        faults += bad_activation_scales(comparison.got.tensors)
+    if faults:
+        found = [*faults, *record.findings]
         record = replace(record, verdict="fail", reason=Reason.UNEQUAL, findings=found)
     if isinstance(record, CheckpointRecord) and record.is_dump:
         return in_saved_order(record, comparison)
@@ -56,7 +64,7 @@ def _config_faults(comparison: Comparison) -> list[str]:
     """Sentences on why a library would not load the weights that are compared."""
     sources = (comparison.got, *comparison.got.parts.values())
     faults = dict.fromkeys(fault for source in sources for fault in source.config_faults)
-    return [*faults, *wrongly_tied(comparison)]
+    return [*faults, *wrongly_tied(comparison), *changed_settings(comparison)]
 
 
 def _compare_checkpoints(comparison: Comparison) -> CheckpointRecord:
@@ -65,11 +73,25 @@ def _compare_checkpoints(comparison: Comparison) -> CheckpointRecord:
             "`logits` and a KL are for one tensor. Name it on each side, as FILE:NAME."
         )
     _note_differing_metadata(comparison)
+    _refuse_unapplied_scales(comparison)
     if not comparison.judges_quantisation:
         return judge_checkpoint(PlainJudge(comparison, comparison.settings.dtype))
     from bf16cli.commands.compare.quantised.judge import QuantisedJudge
 
     return judge_checkpoint(QuantisedJudge(comparison))
+
+
+def _refuse_unapplied_scales(comparison: Comparison) -> None:
+    """compressed-tensors can save wide weights, which it quantises each time that they are used."""
+    got, theirs = comparison.got, {tensor.name for tensor in comparison.reference.tensors}
+    added = (t for t in got.tensors if t.name not in theirs and not t.refusal)
+    scale = next((t.name for t in added if SCALE_OF_WEIGHT.fullmatch(t.name)), None)
+    if scale and "quantization_config" in whole_config_of(got):
+        raise InputError(
+            f"The weights of GOT are still wide, beside scales such as {scale} that are not yet"
+            " applied, so they cannot tell what quantising costs. Save the model with"
+            " save_compressed=True."
+        )
 
 
 def _with_rules_for_text(comparison: Comparison) -> Comparison:

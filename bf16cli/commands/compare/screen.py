@@ -13,6 +13,10 @@ from bf16cli.text import counted, listed, shape_text
 
 # So many layers of a dump are listed, unless `top` asks for more.
 _LAYERS = 40
+_WHAT_A_PASS_COVERS = (
+    "A pass covers the weights' values and the settings that bf16 checks, not whether a library"
+    " will load the model."
+)
 
 
 def _unpaired(report: CheckpointRecord) -> str:
@@ -62,6 +66,8 @@ def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
     found = {finding.id for finding in report.findings}
     if Id.SETTINGS_DIFFER in found:
         reasons.append("A library would not load it as the original.")
+    if has_failed and Id.BAD_SCALE in found and "fail" not in verdicts:
+        reasons.append("It has a bad scale.")
     if report.gate and report.headline:
         reasons += [report.headline, gate_message(report.gate, report.count)]
     # A tolerance that is met is no reason for a failure.
@@ -80,6 +86,8 @@ def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
         reasons.append(f"{start} is what quantising costs, and no row, column or block stands out.")
     if Id.ASSUMED_ARCHITECTURE in found and (not has_failed or report.reason is Reason.STRICT):
         reasons.append("It rests on an assumption, which is stated below.")
+    if not has_failed:
+        reasons.append(_WHAT_A_PASS_COVERS)
     if report.nonfinite_mismatches:
         reasons.append(f"NaN or inf on one side only: {report.nonfinite_mismatches:,}.")
     strict = " That passes without `strict`." if report.reason is Reason.STRICT else ""

@@ -6,11 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from bf16cli.commands.compare.comparison import Comparison
-from bf16cli.commands.compare.model_config import config_of
+from bf16cli.commands.compare.model_config import config_of, whole_config_of
+from bf16cli.files.model_config import has_head
 from bf16cli.files.quantisation_signs import EMBEDDING
 from bf16cli.tensors.tensor import Source, Tensor
 
-_HEAD = re.compile(r"((.*\.)?(lm_head|embed_out)|output)\.weight")
+_HEAD = re.compile(r"((.*\.)?(lm_head|embed_out|predictions\.decoder)|output|proj_out)\.weight")
+# The types of model whose default is known, for a config that leaves out `tie_word_embeddings`.
+_UNTIED_IN_TRANSFORMERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "olmo2")
+_TIED_IN_MLX = ("llama", "mistral", "qwen2")
 _EMBEDDING = re.compile(rf"{EMBEDDING}\.weight")
 
 
@@ -22,6 +26,22 @@ def _is_tied(source: Source) -> bool | None:
     """None if no config tells."""
     stated = config_of(source).get("tie_word_embeddings")
     return stated if isinstance(stated, bool) else None
+
+
+def _is_tied_by_default(source: Source) -> bool | None:
+    """None if that is not known."""
+    config = whole_config_of(source)
+    kind = config.get("model_type")
+    if "quantization" in config:
+        return True if kind in _TIED_IN_MLX else None
+    return False if kind in _UNTIED_IN_TRANSFORMERS else None
+
+
+def _may_store_head(got: Source, reference: Source) -> bool:
+    """Whatever its name, a matrix that it adds in its embedding's shape may be one."""
+    shapes, theirs = {t.shape for t in _named(got, _EMBEDDING)}, {t.name for t in reference.tensors}
+    added = (t for t in got.tensors if t.name not in theirs and not _EMBEDDING.fullmatch(t.name))
+    return bool(_named(got, _HEAD)) or any(tensor.shape in shapes for tensor in added)
 
 
 def _is_copy(head: Tensor, embedding: Tensor) -> bool:
@@ -74,11 +94,19 @@ def wrongly_tied(comparison: Comparison) -> list[str]:
     if got.gguf_settings is not None or not _named(got, _EMBEDDING) or len(got.tensors) == 1:
         return []
     mine, theirs = _is_tied(got), _is_tied(reference)
-    if mine is False and theirs is not False and not _named(got, _HEAD):
-        # An encoder has no head, and a shard that is given alone may have none.
-        classes = str(config_of(got).get("architectures"))
-        if theirs or (got.parts and re.search("CausalLM|LMHead|ConditionalGeneration", classes)):
-            return ["The config has tie_word_embeddings false, but no head is stored."]
+    says = f"The config has tie_word_embeddings {str(mine).lower()}"
+    if mine is None and theirs is not None:
+        mine = _is_tied_by_default(got)
+        says = f"The config lacks tie_word_embeddings, whose default is {str(mine).lower()}"
+        if mine is None and config_of(got) and comparison.judges_quantisation:
+            comparison.session.reporter.note(
+                "only the original's config has tie_word_embeddings, so bf16 cannot tell whether"
+                " the head is tied as it is there."
+            )
+    # An encoder has no head, and a shard that is given alone may have none.
+    needs_head = theirs or (theirs is None and got.parts and has_head(config_of(got)))
+    if mine is False and needs_head and not _may_store_head(got, reference):
+        return [f"{says}, but no head is stored."]
     if mine and theirs is False and _named(_without_copied_heads(reference), _HEAD):
-        return ["The config has tie_word_embeddings true, but the original has a head of its own."]
+        return [f"{says}, but the original has a head of its own."]
     return []

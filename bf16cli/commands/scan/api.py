@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -19,6 +20,7 @@ from bf16cli.options.keywords import Data, Dtype
 from bf16cli.report.base import Report
 from bf16cli.report.side_by_side import SideBySide
 from bf16cli.session import open_session
+from bf16cli.stats.bad_scales import bad_activation_scales
 from bf16cli.tensors.tensor import Source
 
 if TYPE_CHECKING:
@@ -97,6 +99,9 @@ def scan(*inputs: Data, **options: Unpack[ScanKeywords]) -> ScanReport | ScanRep
             # A bad path should fail before the work.
             session.plot_destination()
             record = run_scan(sources, Cast(fmt, session.rounding), update, session.workers)
+            # These do not matter to `convert`, which leaves them out.
+            bad = bad_activation_scales(t for source in sources for t in source.tensors)
+            record = replace(record, findings=[*bad, *record.findings])
             reports[fmt.name] = ScanReport.of(record, **extras)
         if session.settings.plot is not None:
             from bf16cli.commands.scan.plot import scan_figure

@@ -17,7 +17,11 @@ from bf16cli.files.quantised.arrangement import recent_results
 from bf16cli.files.quantised.assumptions import assumptions
 from bf16cli.files.quantised.bitsandbytes import fitted_4_bits
 from bf16cli.files.quantised.config import Config, config_for
-from bf16cli.files.quantised.contradictions import contradictions
+from bf16cli.files.quantised.contradictions import (
+    contradictions,
+    unchecked_list,
+    without_quantised_weights,
+)
 from bf16cli.files.quantised.fitting import fitted, without_block_axis
 from bf16cli.files.quantised.integer_fitting import fitted_integers
 from bf16cli.files.quantised.layouts import LAYOUTS, SCALED_FP8, Layout
@@ -97,10 +101,21 @@ class _Checkpoint:
         rest = [tensor for tensor in self.tensors.values() if tensor.name not in self.scales]
         others = [tensor for tensor in rest if tensor.name not in self.weights]
         self.of_activations = set(activation_scales(others, self.weights.values()))
+        self._attach_activation_scales()
         self.rest = [tensor for tensor in rest if tensor.name not in self.of_activations]
         unused = {t.name: t for t in others if t.name not in self.of_activations}
         self.neighbours = Neighbours({**unused, **dict.fromkeys(config.elsewhere)})
         self._refuse_what_is_unexplained(unused.values())
+
+    def _attach_activation_scales(self) -> None:
+        """Each goes to a weight of its layer. One of the cache goes to any of its attention's."""
+        owners = {module_of(module_of(name)): name for name in self.weights}
+        owners |= {module_of(name): name for name in self.weights}
+        for scale in map(self.tensors.__getitem__, sorted(self.of_activations)):
+            weight = self.weights.get(owner := owners.get(module_of(scale.name), ""))
+            if weight and (how := weight.quantised) and "zero" not in scale.name.rpartition(".")[2]:
+                how = replace(how, activation_scales=(*how.activation_scales, scale))
+                self.weights[owner] = replace(weight, quantised=how)
 
     def _refuse_what_is_unexplained(self, unused: Iterable[Tensor]) -> None:
         """A tensor that no layout has used may still change what its neighbour's values mean."""
@@ -258,6 +273,13 @@ class _Checkpoint:
         return list(dict.fromkeys(name + layout.scale for name, layout in likely))
 
 
+def _with_faults(source: Source, faults: tuple[str, ...], request: ReadRequest) -> Source:
+    if not faults:
+        return source
+    request.note(f"its library would not load these weights as they are. {' '.join(faults)}")
+    return replace(source, config_faults=faults)
+
+
 def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Source:
     """The weights under their plain names. One that cannot be had is there as `unscaled`."""
     config = config_for(source, path) if path else Config()
@@ -268,7 +290,8 @@ def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Sour
     checkpoint = _Checkpoint(source, config, request.place)
     weights = checkpoint.weights
     if not weights and not checkpoint.markers:
-        return source
+        is_wide = wants_all and not any(map(is_narrow, source.tensors))
+        return _with_faults(source, without_quantised_weights(config, path) * is_wide, request)
     kept = {tensor.name: weights.get(tensor.name, tensor) for tensor in checkpoint.rest}
     if weights and all(weight.quantised for weight in weights.values()):
         schemes = joined(sorted({weight.dtype for weight in weights.values()}))
@@ -281,12 +304,13 @@ def dequantised(source: Source, path: Path | None, request: ReadRequest) -> Sour
             request.note(assumption)
     # A file for ComfyUI describes itself, whatever config lies beside it.
     is_judged = wants_all and not checkpoint.markers and not checkpoint.is_scaled_fp8
-    faults = contradictions(config, checkpoint.readable, checkpoint.tensors) if is_judged else ()
-    if faults:
-        request.note(f"its library would not load these weights as they are. {' '.join(faults)}")
+    if is_judged:
+        for doubt in unchecked_list(config, checkpoint.readable, checkpoint.tensors):
+            request.note(doubt)
+        faults = contradictions(config, checkpoint.readable, checkpoint.tensors)
+        source = _with_faults(source, faults, request)
     return replace(
         source,
-        config_faults=faults,
         tensors=list(kept.values()),
         # These would tell a loader that the weights are still quantised.
         metadata={k: v for k, v in source.metadata.items() if k not in (MARKERS_KEY, _CONFIG_KEY)},

@@ -23,6 +23,10 @@ from bf16cli.files.quantised.layer_patterns import (
 
 _ANY, _HEAD = re.compile(""), re.compile("lm_head$")
 _USUAL_LINEAR = re.compile(r"(.*\.)?([qkvo]|qkv|gate|up|gate_up|down)_proj$")
+# Those that are surely no experts, which transformers may fuse into a layer of another class.
+_PLAIN_LINEAR = re.compile(rf"(?=model\.layers\.\d+\.(self_attn|mlp)\.\w+$){_USUAL_LINEAR.pattern}")
+_OTHER_LAYER = re.compile(f"(?!{_PLAIN_LINEAR.pattern})")
+_UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
 # The classes that a layer's name is enough to tell apart.
 _CLASSES = {
     "Embedding": re.compile(rf"{EMBEDDING}$"),
@@ -37,6 +41,10 @@ class Scheme:
     width: object = None
     # What each must store for its activations. Each entry has the names of which one will do.
     scales: tuple[tuple[str, ...], ...] = ()
+    # Its library expects a byte for each value, and so no `weight_packed`.
+    is_unpacked: bool = False
+    # Its library makes the weights' scales as it runs, and loads none.
+    is_dynamic: bool = False
 
 
 @fast_dataclass
@@ -50,6 +58,12 @@ class ChosenLayers:
     of_classes: Sequence[tuple[Pattern, Scheme]] = ((_ANY, Scheme()),)
     # The names that alone show a layer to be of a class that the library can quantise.
     known: Sequence[Pattern] = ()
+    # The layers that the config says one by one are quantised.
+    listed: Sequence[Pattern] = ()
+    # The key of a list that transformers fits to its own names for the layers, not to the file's.
+    by_loaded_names: str | None = None
+    # Whether the library surely expects some weight to be stored quantised.
+    expects_any: bool = False
 
     def scheme_of(self, module: str) -> Scheme | None:
         names = names_once_loaded(module)
@@ -66,6 +80,8 @@ class ChosenLayers:
 
     def is_quantised(self, module: str, is_linear: bool) -> bool:
         """Whether it surely is. `is_linear` is false where the caller cannot tell."""
+        if fits(self.listed, module):
+            return True
         if OTHER_MODALITY.search(module) or not (is_linear or fits(self.known, module)):
             return False
         is_spared = any(fits(self.perhaps_wide, name) for name in names_once_loaded(module))
@@ -86,10 +102,20 @@ def _activation_scales(group: Entries) -> tuple[tuple[str, ...], ...]:
     return tuple((name,) for name in names)
 
 
+def _scheme(group: Entries, file_format: object) -> Scheme:
+    weights = mapping(group["weights"])
+    return Scheme(
+        weights.get("num_bits"),
+        _activation_scales(group),
+        is_unpacked=file_format in _UNPACKED and group.get("format") in (None, *_UNPACKED),
+        is_dynamic=weights.get("dynamic") is True,
+    )
+
+
 def _compressed_tensors(entries: Entries) -> ChosenLayers:
     groups, ignored = groups_by_target(entries), texts(entries.get("ignore"))
     schemes = {
-        target: Scheme(mapping(group["weights"]).get("num_bits"), _activation_scales(group))
+        target: _scheme(group, entries.get("format"))
         for target, group in groups.items()
         if group.get("weights")
     }
@@ -101,12 +127,16 @@ def _compressed_tensors(entries: Entries) -> ChosenLayers:
         for given in (schemes, ignored)
     )
     takes_any = has_other_target or not schemes
+    if takes_any:
+        may_be_linear = not schemes or any("Linear" in target for target in schemes)
+        of_classes = [(_ANY if may_be_linear else _OTHER_LAYER, Scheme())]
     return ChosenLayers(
         wide={"ignore": wide},
         perhaps_wide=[_ANY] if takes_any or ignores_other else wide,
         named=[(name_or_pattern(t), scheme) for t, scheme in schemes.items() if not is_class(t)],
-        of_classes=[(_ANY, Scheme())] if takes_any else of_classes,
+        of_classes=of_classes,
         known=[_HEAD, _USUAL_LINEAR, _CLASSES["Embedding"]],
+        expects_any=bool(schemes) and entries.get("quantization_status") == "compressed",
     )
 
 
@@ -119,13 +149,19 @@ def _gptq(entries: Entries) -> ChosenLayers:
             earlier += f"(?!{pattern.pattern})"
     head = entries.get("lm_head")
     wide = {"dynamic": spared, "lm_head": [_HEAD] * (head is False)}
-    return ChosenLayers(wide, perhaps_wide=spared, known=[_HEAD] * (head is True))
+    steps = entries.get("modules_in_block_to_quantize")
+    if names := [n for step in (steps if isinstance(steps, list) else ()) for n in texts(step)]:
+        others = f"(?!.*({'|'.join(map(re.escape, names))})$){_PLAIN_LINEAR.pattern}"
+        wide["modules_in_block_to_quantize"] = [re.compile(others)]
+    known = [_HEAD] * (head is True)
+    return ChosenLayers(wide, perhaps_wide=spared, known=known, expects_any=True)
 
 
 def _mlx(entries: Entries) -> ChosenLayers:
     """MLX takes a layer as quantised if it has scales, unless the config names it."""
     spared = [name_or_pattern(name) for name, own in entries.items() if own is False]
-    return ChosenLayers({"entry for it": spared})
+    listed = [name_or_pattern(n) for n, own in entries.items() if own is True or mapping(own)]
+    return ChosenLayers({"entry for it": spared}, listed=listed)
 
 
 def _with_skip_list(entries: Entries, key: str, scheme: Scheme) -> ChosenLayers:
@@ -143,7 +179,13 @@ def _with_skip_list(entries: Entries, key: str, scheme: Scheme) -> ChosenLayers:
             anywhere.append(re.compile(f".*(?:{entry.lstrip('*')})"))
     # With no list, transformers spares the head.
     wide += [_HEAD] * (entries.get(key) is None and key == "llm_int8_skip_modules")
-    return ChosenLayers({key: wide}, anywhere, of_classes=[(_ANY, scheme)])
+    return ChosenLayers(
+        {key: wide},
+        anywhere,
+        of_classes=[(_ANY, scheme)],
+        by_loaded_names=key if set(listed) - {"lm_head"} else None,
+        expects_any=True,
+    )
 
 
 def chosen_layers(entries: Entries) -> ChosenLayers:
@@ -158,7 +200,8 @@ def chosen_layers(entries: Entries) -> ChosenLayers:
             return _with_skip_list(entries, "modules_to_not_convert", Scheme())
         case "bitsandbytes":
             width = next((n for n in (4, 8) if entries.get(f"load_in_{n}bit")), None)
-            return _with_skip_list(entries, "llm_int8_skip_modules", Scheme(width))
+            layers = _with_skip_list(entries, "llm_int8_skip_modules", Scheme(width))
+            return replace(layers, known=[_HEAD, _PLAIN_LINEAR])
         case "modelopt":
             groups = groups_by_target(entries).values()
             inputs = (mapping(group.get("input_activations")) for group in groups)

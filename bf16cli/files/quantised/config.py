@@ -7,7 +7,7 @@ from typing import Any
 
 from bf16cli.errors import InputError
 from bf16cli.fast_dataclass import fast_dataclass
-from bf16cli.files.model_config import load_config
+from bf16cli.files.model_config import has_head, load_config
 from bf16cli.files.quantisation_signs import (
     CONFIG_FILES,
     GPTQ_CONFIG,
@@ -54,6 +54,8 @@ class Config:
     uncompressed_status: str | None = None
     # Whether transformers would load the checkpoint by the config.json beside it.
     is_a_models: bool = False
+    # The model has a head, and the config says that it is the embedding.
+    has_tied_head: bool = False
 
     def method_of(self, module: str) -> object:
         """As a layout `needs` it. Each layer of MLX has a mode."""
@@ -152,9 +154,11 @@ def _config_in(folder: Path) -> Config:
         model_type = model_type or whole.get("model_type")
         if entries := _entries(path, whole):
             try:
-                return replace(_parsed(entries, str(path)), model_type=model_type)
+                config = _parsed(entries, str(path))
             except ValueError as error:
                 raise _damaged(path, error) from None
+            is_tied = whole.get("tie_word_embeddings") is True and has_head(whole)
+            return replace(config, model_type=model_type, has_tied_head=is_tied)
     return Config(model_type=model_type)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 Pattern = re.Pattern[str]
 Entries = Mapping[str, Any]
 _CLASS = re.compile(r"[A-Z]\w*")
+_NEVER_RENAMED = re.compile(r"model\.(embed_tokens|layers\.\d+\.(self_attn\.|mlp\.)?\w+)")
 
 
 def mapping(value: object) -> Entries:
@@ -44,6 +45,11 @@ def names_once_loaded(module: str) -> Iterator[str]:
     bare = re.sub(r"^((model|language_model)\.)*", "", module)
     starts = ("", "model.", "language_model.", "model.language_model.", "language_model.model.")
     yield from (start + bare for start in starts)
+
+
+def keeps_its_name(module: str, is_multimodal: bool) -> bool:
+    """Whether transformers surely calls the layer as its file does. It renames many on loading."""
+    return module == "lm_head" or (not is_multimodal and bool(_NEVER_RENAMED.fullmatch(module)))
 
 
 def groups_by_target(entries: Entries) -> dict[str, Entries]:

@@ -33,6 +33,7 @@ def converted(
 ):
     writer = gguf.GGUFWriter(path, architecture)
     adders = {float: writer.add_float32, int: writer.add_uint32, str: writer.add_string}
+    adders[list] = writer.add_array
     for key, value in (SETTINGS | settings).items():
         if value is not None:
             adders[type(value)](f"{architecture}.{key}", value)
@@ -160,6 +161,41 @@ def test_its_settings_must_be_the_configs(bf16, kind, settings, changes, differs
         assert (
             (report["verdict"] == "fail") == ("settings-differ" in finding_ids(report)) == differs
         )
+
+
+LONG = {"rope_type": "longrope", "original_max_position_embeddings": 256}
+LONG_CONFIG = {"max_position_embeddings": 4096, "rope_scaling": LONG}
+# By hand: the root of 1 + log(16) / log(256).
+LONG_FILE = {"rope.scaling.attn_factor": 1.5**0.5}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "context_length": 256}
+YARN_CONFIG = {"rope_scaling": LONG | {"rope_type": "yarn", "factor": 4}}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "changes", "differs"),
+    [
+        ("qwen3", {"attention.key_length": 128, "attention.value_length": 128}, {}, False),
+        ("qwen3", {}, {}, True),
+        ("smollm3", {}, {"no_rope_layers": [1]}, False),
+        ("smollm3", {}, {"no_rope_layer_interval": 1}, True),
+        ("smollm3", {"attention.rope_pattern": [False]}, {"no_rope_layers": [0]}, False),
+        ("smollm3", {"attention.rope_pattern": [False]}, {}, True),
+        ("llama", LONG_FILE, LONG_CONFIG, False),
+        ("llama", {}, LONG_CONFIG, True),
+        ("llama", LONG_FILE, LONG_CONFIG | {"rope_scaling": LONG | {"attention_factor": 2}}, True),
+        ("llama", YARN, YARN_CONFIG, False),
+        ("llama", YARN | {"rope.scaling.original_context_length": 64}, YARN_CONFIG, True),
+    ],
+)
+def test_the_settings_of_single_architectures(bf16, architecture, settings, changes, differs):
+    got = converted(architecture, **settings)
+    report = bf16cli.compare(got, with_config(model_type=architecture, **changes))
+    assert ("settings-differ" in finding_ids(report.to_dict())) == differs
+
+
+def test_a_note_names_the_settings_that_are_not_checked(bf16):
+    original = with_config(sliding_window=8, rope_scaling={"beta_fast": 8})
+    assert "beta_fast, sliding_window" in " ".join(bf16cli.compare(converted(), original).notes)
 
 
 def test_a_table_of_nan_fails_without_a_config(bf16):

@@ -52,3 +52,11 @@ def test_a_plain_copy_may_add_no_head_to_an_untied_model(bf16):
 def test_a_tied_head_may_gain_no_bias(bf16, size):
     bias = {"lm_head.bias": size * OTHER[0]}
     assert compared((None, True), (None, True), **bias).passed == (size == 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("cls.predictions.decoder", "close"), ("x", "usual")]
+)
+def test_an_untied_head_may_have_another_name(bf16, name, verdict):
+    report = compared((None, False), (None, True), **{f"{name}.weight": EMBEDDING})
+    assert report.verdict == verdict

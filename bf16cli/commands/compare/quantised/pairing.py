@@ -1,5 +1,6 @@
 """Pairs a quantised checkpoint with its original, whose names and shapes may differ a little."""
 
+import re
 from dataclasses import replace
 from operator import gt
 
@@ -14,12 +15,33 @@ from bf16cli.tensors.tensor import Source, Tensor, only_tensor
 from bf16cli.tensors.views import cropped, padded_shape
 from bf16cli.text import shape_text
 
+_EXPERT = re.compile(r"\.(experts|switch_mlp)\.")
+
+
+def _refuse_rearranged_experts(got: Source, original: Source, pairing: Pairing) -> None:
+    """Libraries rename a mixture's experts, or stack them. As many values are then left over."""
+    mine, theirs = (
+        [t for t in source.tensors if t.name in names and _EXPERT.search(t.name)]
+        for source, names in (
+            (got, set(pairing.only_in_got)),
+            (original, set(pairing.only_in_reference)),
+        )
+    )
+    if mine and theirs and sum(t.count for t in mine) == sum(t.count for t in theirs):
+        raise InputError(
+            f"The experts are renamed or stacked, and bf16 cannot pair them: {mine[0].name} is"
+            f" {shape_text(mine[0].shape)}, where the original has {theirs[0].name},"
+            f" {shape_text(theirs[0].shape)}. Give the original as the same library saves it"
+            " without quantising."
+        )
+
 
 def pair_with_original(got: Source, original: Source, report_options: ReportOptions) -> Pairing:
     """It refuses two inputs in which nothing pairs."""
     got = _without_padding(got, original)
     if got.is_checkpoint and original.is_checkpoint:
         pairing = Pairing.by_name(got, original, report_options)
+        _refuse_rearranged_experts(got, original, pairing)
         if any(mine.count for mine, _ in pairing.pairs):
             return pairing
         if pairing.shape_mismatches:
