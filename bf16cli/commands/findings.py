@@ -797,8 +797,8 @@ USES: dict[Id, list[Use]] = {
     Id.STALE_CAST: [
         Use(
             TRACE,
-            "Autocast reuses its casts of weights that have been updated since.",
-            [stale_casts.StaleCasts.fault],
+            "Autocast reuses its casts of weights that have changed since.",
+            [stale_casts.fault_of],
         )
     ],
     Id.STALE_K_TAIL: [

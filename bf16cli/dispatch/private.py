@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -198,23 +199,33 @@ def newest_node_number() -> int:
     return int(torch.autograd._get_sequence_nr()) - 1
 
 
-def is_inside_autocast() -> bool:
-    """Whether any autocast block is open, even one that is off. Its cache lives until then."""
-    torch.autocast_increment_nesting()
-    return bool(torch.autocast_decrement_nesting())
+@contextmanager
+def wrapped_gradient_hooks(
+    weights: list[torch.Tensor], wrapper: Callable[[Callable[[], Any], Any], Any]
+) -> Iterator[None]:
+    """Meanwhile, each of the weights' hooks runs as `wrapper(run_the_hook, the_gradient)`."""
 
+    def wrapped(hook: Callable[[Any], Any], gets_weight: bool, given: Any) -> Any:
+        return wrapper(partial(hook, given), given.grad if gets_weight else given)
 
-def casts_of_leaves(tensors: list[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each cast of a leaf in the tensors' autograd graph: the number of its node, and the leaf."""
-    pending, seen = [tensor.grad_fn for tensor in tensors], set()
-    while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        earlier = [each for each, _ in node.next_functions]
-        if node.name() == "ToCopyBackward0" and hasattr(earlier[0], "variable"):
-            yield int(node._sequence_nr()), earlier[0].variable
-        pending += earlier
+    replaced = [
+        (hooks, key, hook, gets_weight)
+        for weight in weights
+        for gets_weight, hooks in enumerate(
+            (weight._backward_hooks, weight._post_accumulate_grad_hooks)
+        )
+        if hooks
+        for key, hook in hooks.items()
+    ]
+    for hooks, key, hook, gets_weight in replaced:
+        hooks[key] = partial(wrapped, hook, bool(gets_weight))
+    try:
+        yield
+    finally:
+        for hooks, key, hook, _ in replaced:
+            # A hook may have removed itself.
+            if key in hooks:
+                hooks[key] = hook
 
 
 def running_node_number() -> int | None:

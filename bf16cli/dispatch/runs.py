@@ -1,8 +1,6 @@
 """The dispatch modes under which a call runs as it is, or in a wide format. Each serves one run."""
 
-import sys
 from collections.abc import Collection, Iterable, Mapping
-from traceback import walk_stack
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -18,7 +16,7 @@ from bf16cli.dispatch.private import (
     running_node_number,
     unintercepted,
 )
-from bf16cli.dispatch.source import source_line
+from bf16cli.dispatch.source import current_line
 from bf16cli.dispatch.unpacking import float_tensors
 from bf16cli.dispatch.values import all_widened, is_plain, tensors_in
 from bf16cli.errors import InputError
@@ -118,7 +116,7 @@ class Run(Interceptor):
     def locate(self, op_name: str) -> OpLocation:
         """The module and the source line that the run has reached."""
         nodes = self._node_locations
-        file, line = source_line(walk_stack(sys._getframe()), stops_at_backward=nodes is not None)
+        file, line = current_line(stops_at_backward=nodes is not None)
         # Gradient checkpointing runs forward code again inside the backward pass.
         if nodes and not torch.is_grad_enabled() and (number := running_node_number()) in nodes:
             forward = nodes[number]
@@ -134,6 +132,11 @@ class Run(Interceptor):
     @property
     def has_written_protected(self) -> bool:
         return bool(self._backups)
+
+    def has_written_to(self, tensor: Tensor) -> bool:
+        """Only for one that is protected."""
+        storage = tensor.untyped_storage() if is_plain(tensor) else None
+        return any(storage is written for written, _ in self._backups)
 
     def undo_writes(self) -> None:
         for storage, backup in self._backups:
@@ -159,8 +162,12 @@ class Run(Interceptor):
 class NarrowRun(Run):
     """Runs every op as it is, except that random numbers are the wide run's, rounded."""
 
+    # Whether it has drawn any, so that its results may differ from those of a plain run.
+    has_drawn = False
+
     def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if traits(op).is_draw:
+            self.has_drawn = True
             return draw_wide(op, args, kwargs, self.wide_dtype)
         return op(*args, **kwargs)
 

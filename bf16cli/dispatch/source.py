@@ -1,8 +1,9 @@
 """Tells the user's code from PyTorch's and ours, and finds the line at which something happens."""
 
 import os
+import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -50,10 +51,22 @@ def call_as_if_at(place: Place, function: Callable[[], Any]) -> Any:
     return function()
 
 
-def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:
-    """The innermost file and line that belong to no library."""
-    places = ((frame.f_code.co_filename, line) for frame, line in frames)
+def _frames() -> Iterator[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def current_users_line() -> Place:
+    """The innermost file and line that is running and belongs to no library."""
+    places = ((frame.f_code.co_filename, line) for frame, line in _frames())
     return next((place for place in places if is_users_file(place[0])), (None, None))
+
+
+def current_line(stops_at_backward: bool = False) -> Place:
+    """The `source_line` of the code that is running."""
+    return source_line(_frames(), stops_at_backward)
 
 
 def source_line(frames: Iterable[tuple[FrameType, int]], stops_at_backward: bool = False) -> Place:

@@ -1,7 +1,5 @@
 """The exact run of some code, which also lists its ops and the line that each came from."""
 
-import sys
-from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from bf16cli.dispatch import op_kinds
 from bf16cli.dispatch.op_call import traits
 from bf16cli.dispatch.private import argument_names, newest_node_number, running_node_number
 from bf16cli.dispatch.shadow_only_run import ShadowOnlyRun, WideOp, has_floats
-from bf16cli.dispatch.source import source_line
+from bf16cli.dispatch.source import current_line
 from bf16cli.dispatch.unseen_kernels import ExitDetector
 from bf16cli.dispatch.values import as_real, is_float8, mapped, tensors_in
 from bf16cli.fast_dataclass import fast_dataclass
@@ -104,7 +102,7 @@ class SurveyedRun(ShadowOnlyRun):
         return op(*args, **kwargs)
 
     def _line(self) -> tuple[str | None, int | None]:
-        line = source_line(walk_stack(sys._getframe()))
+        line = current_line()
         if (node := running_node_number()) is None:
             self._line_of_node.setdefault(newest_node_number(), line)
         elif not line[0]:

@@ -1,6 +1,7 @@
 """The main flow of `trace`, for one call of a model."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from bf16cli.commands.trace import findings
 from bf16cli.commands.trace.attribution.breakdown import with_shares
@@ -15,6 +16,7 @@ from bf16cli.commands.trace.recording.recorder import record_tape
 from bf16cli.commands.trace.sites import Site
 from bf16cli.dispatch.runs import NarrowRun
 from bf16cli.dispatch.switches import shadowing_switches
+from bf16cli.dispatch.unpacking import NamedOutputs
 from bf16cli.reporter import Reporter
 
 
@@ -60,10 +62,20 @@ def _locate_rounded_inputs(traced: TracedCall, sites: list[Site]) -> None:
                 (site.file, site.line), site.is_outside = rounded.place, True
 
 
-def measure(traced: TracedCall, format_name: str | None, metric: str | None) -> TraceRecord:
+class Measured(NamedTuple):
+    record: TraceRecord
+    # The narrow run, and its outputs.
+    run: NarrowRun
+    outputs: NamedOutputs
+    reference: NamedOutputs
+
+
+def measure(traced: TracedCall, format_name: str | None, metric: str | None) -> Measured:
     """Only the errors of the outputs, which take one run in each format."""
     with shadowing_switches(traced.device.type):
         reference = run_reference(traced, Reporter(), follows_modules=False)
         dtype = traced.choose_format(format_name, reference.autocast.dtype)
-        narrow = run_narrow(traced, NarrowRun(follows_modules=False), reference, dtype)
-        return compare_runs(traced, reference, narrow, dtype, metric)[0]
+        run = NarrowRun(follows_modules=False)
+        narrow = run_narrow(traced, run, reference, dtype)
+        record, _ = compare_runs(traced, reference, narrow, dtype, metric)
+        return Measured(record, run, narrow, reference.outputs)

@@ -29,6 +29,7 @@ class Loop(NamedTuple):
 
 LOOPS: dict[str, Loop] = {}
 LOST, OVERFLOWS = (("lost-update",), "update"), (("overflow",), "update")
+STALE = ("stale-cast",), "forward"
 
 
 def faulty(phase, *causes):
@@ -229,6 +230,116 @@ def with_a_logged_nan(lr):
     return losses
 
 
+def with_a_slow_second_moment(steps):
+    model = mlp().to(BF16)
+    return classify(model, adam(model, betas=(0.9, 0.999), foreach=True), steps)
+
+
+def with_batch_norm_in_f16(size):
+    model = nn.Sequential(nn.Linear(12, 32), nn.BatchNorm1d(32), nn.Linear(32, 5)).half()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for x, y in batches(8, dtype=F16):
+        descend(optimizer, functional.cross_entropy(model(x * size).float(), y))  # blamed
+    return model[1].state_dict()["running_var"].max().item()
+
+
+def with_a_sum_of_squares(where):
+    """Each call adds about 10,000 to an f16 total, which is kept as `where` says."""
+    model, kept = mlp().half(), {"total": torch.zeros(12, dtype=F16)}
+    model.register_buffer("total", torch.zeros(12, dtype=F16))
+
+    def add_in_place(x):
+        kept["total"] += x.square().sum(0)  # blamed
+
+    def replace_buffer(module, args):
+        module.total = module.total + args[0].square().sum(0)  # blamed
+
+    if where == "hook":
+        model[0].register_forward_pre_hook(lambda module, args: add_in_place(args[0]))
+    elif where == "buffer":
+        model.register_forward_pre_hook(replace_buffer)
+    with torch.no_grad():
+        for x, _ in batches(10, dtype=F16):
+            model(x := 15 * x)
+            if where == "script":
+                add_in_place(x)
+    return kept["total"].tolist(), model.total.tolist()
+
+
+def updating_in_hooks(lr):
+    model = mlp().to(BF16)
+
+    @torch.no_grad()
+    def update(weight):
+        weight.sub_(lr * weight.grad)  # blamed
+        weight.grad.zero_()
+
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    for x, y in batches(6, dtype=BF16):
+        functional.cross_entropy(model(x).float(), y).backward()
+    return model[0].weight.tolist()
+
+
+def updating_after_autograd_grad(lr):
+    model = mlp().to(BF16)
+    weights = list(model.parameters())
+    for x, y in batches(6, dtype=BF16):
+        gradients = torch.autograd.grad(functional.cross_entropy(model(x).float(), y), weights)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.data = weight.data - lr * gradient  # blamed
+    return weights[0].tolist()
+
+
+def changing_weights_under_autocast(change):
+    model = mlp()
+    with autocast(), torch.no_grad():
+        model(torch.ones(4, 12))
+        change(model)
+        return model(torch.ones(4, 12)).tolist()  # blamed
+
+
+def load_other_weights(model):
+    model.load_state_dict(mlp().state_dict())
+
+
+def load_the_same_weights(model):
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+
+def swap_data(model):
+    model[0].weight.data = model[0].weight.data / 2
+
+
+def skipping_by_the_norm(scale, backoff):
+    """Loss scaling by hand. The norm of the scaled gradients overflows before they do."""
+    model, skipped = mlp().half(), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for x, y in batches(12, dtype=F16):
+        optimizer.zero_grad()
+        (functional.cross_entropy(model(x).float(), y) * scale).backward()
+        norm = sum(weight.grad.square().sum() for weight in model.parameters())  # blamed
+        if norm.isfinite():
+            for weight in model.parameters():
+                weight.grad /= scale
+            optimizer.step()
+        else:
+            scale, skipped = scale * backoff, skipped + 1
+    return skipped
+
+
+def with_a_scaler(scaler):
+    model = mlp()
+    optimizer = adam(model)
+    for x, y in batches(8):
+        with autocast(F16):
+            loss = functional.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)  # blamed
+        scaler.update()
+
+
 def merged(size):
     model = mlp().to(BF16).eval()
     model[0].weight.data += (torch.randn(32, 12) * size).to(BF16)  # blamed
@@ -246,7 +357,7 @@ def calibrated(momentum):
 # The same code with a fault and without
 
 for name, run, *fault in [
-    ("stale_casts", partial(under_one_autocast, True), ("stale-cast",), "forward"),
+    ("stale_casts", partial(under_one_autocast, True), *STALE),
     ("one_autocast_without_a_cache", partial(under_one_autocast, False)),
     ("small_steps_in_hooks", lambda: stepping_in_hooks(mlp().to(BF16), 1e-5), *LOST),
     ("steps_in_hooks_under_autocast", lambda: stepping_in_hooks(mlp(), 1e-2)),
@@ -270,6 +381,27 @@ for name, run, *fault in [
     ("large_merge", partial(merged, 1e-2)),
     ("slow_calibration", partial(calibrated, 0.001), ("stalled-sum",), "update"),
     ("quick_calibration", partial(calibrated, 0.1)),
+    ("short_run_without_decay", partial(with_a_slow_second_moment, 12)),
+    ("running_variance_overflows", partial(with_batch_norm_in_f16, 700), *OVERFLOWS),
+    ("running_variance_in_range", partial(with_batch_norm_in_f16, 100)),
+    ("total_overflows_in_the_script", partial(with_a_sum_of_squares, "script"), *OVERFLOWS),
+    ("total_overflows_in_a_hook", partial(with_a_sum_of_squares, "hook"), *OVERFLOWS),
+    ("total_overflows_in_a_buffer", partial(with_a_sum_of_squares, "buffer"), *OVERFLOWS),
+    ("small_updates_in_hooks", partial(updating_in_hooks, 1e-3), *LOST),
+    ("large_updates_in_hooks", partial(updating_in_hooks, 1.0)),
+    ("small_updates_after_autograd_grad", partial(updating_after_autograd_grad, 1e-3), *LOST),
+    ("large_updates_after_autograd_grad", partial(updating_after_autograd_grad, 1.0)),
+    ("loaded_under_autocast", partial(changing_weights_under_autocast, load_other_weights), *STALE),
+    ("swapped_under_autocast", partial(changing_weights_under_autocast, swap_data), *STALE),
+    ("reloaded_under_autocast", partial(changing_weights_under_autocast, load_the_same_weights)),
+    ("scale_by_hand_that_falls", partial(skipping_by_the_norm, 4096, 0.5)),
+    ("scale_by_hand_that_stays", partial(skipping_by_the_norm, 4096, 1), *OVERFLOWS),
+    (
+        "scale_that_falls_slowly",
+        lambda: with_a_scaler(torch.amp.GradScaler("cpu", 2.0**26, backoff_factor=0.9)),
+        ("skipped-steps",),
+        "update",
+    ),
 ]:
     LOOPS[name] = Loop(run, *fault)
 
@@ -320,7 +452,71 @@ def choice_among_long_answers():
     return chances.tolist()
 
 
+@faulty("forward", "stale-cast")
+def stale_casts_between_examined_steps():
+    model = mlp()
+    optimizer, data = adam(model), list(batches(7))
+    for group in [*([batch] for batch in data[:5]), data[5:]]:
+        with autocast():
+            for x, y in group:
+                descend(optimizer, functional.cross_entropy(model(x), y))  # blamed
+
+
+@faulty("forward", "stale-cast")
+def stale_cast_outside_the_model():
+    model, head = mlp().requires_grad_(False), torch.zeros(5, 5, requires_grad=True)
+    optimizer = torch.optim.Adam([head], 0.1)
+    with autocast():
+        for x, y in batches(8):
+            descend(optimizer, functional.cross_entropy(model(x) @ head, y))  # blamed
+
+
+@faulty("update", "lost-update")
+def masters_rounded_by_a_cast_of_the_model():
+    model = mlp()
+    optimizer = adam(model, 1e-5)
+    for x, y in batches(6, dtype=BF16):
+        model.to(BF16).zero_grad()  # blamed
+        functional.cross_entropy(model(x).float(), y).backward()
+        model.float()
+        optimizer.step()
+
+
+@faulty("update", "lost-update")
+def masters_replaced_by_their_copies():
+    model = mlp().to(BF16)
+    pairs = [(weight.detach().float(), weight) for weight in model.parameters()]
+    optimizer = torch.optim.Adam([master for master, _ in pairs], 1e-5)
+    for x, y in batches(6, dtype=BF16):
+        functional.cross_entropy(model(x).float(), y).backward()
+        for master, weight in pairs:
+            master.data, master.grad = weight.data.float(), weight.grad.float()  # blamed
+        optimizer.step()
+        for master, weight in pairs:
+            weight.data, weight.grad = master.to(BF16), None
+
+
 # NaN and inf
+
+
+@faulty("backward", "cancellation")
+def distance_that_rounds_to_zero():
+    model, ((x, _),) = mlp(), batches(1)
+    with autocast():
+        a, b = model(x), model(x + 1e-5)
+    (a - b).float().square().sum(1).sqrt().mean().backward()  # blamed
+
+
+@faulty("forward", "overflow")
+def hidden_overflow_with_steps_in_hooks():
+    model = mlp().half()
+    optimizers = {weight: torch.optim.SGD([weight], 0.1) for weight in model.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+    for step, (x, _) in enumerate(batches(4, dtype=F16), 1):
+        model.zero_grad()
+        powers = (model(x) * (100 if step == 3 else 1)).exp()  # blamed
+        powers.float().clamp(max=1e4).mean().backward()
 
 
 @faulty("forward", "overflow")
@@ -475,8 +671,7 @@ def decay_that_is_rounded_away():
 
 @faulty("update", "stalled-sum")
 def second_moment_never_decays():
-    model = mlp().to(BF16)
-    return classify(model, adam(model, betas=(0.9, 0.999), foreach=True))
+    return with_a_slow_second_moment(40)
 
 
 @faulty("update", "stalled-sum")
@@ -532,6 +727,17 @@ def layer_norm_over_many_tokens():
     optimizer = adam(model, 5e-2)
     for x in torch.randn(2, 8192, 16).to(BF16):
         descend(optimizer, (model(x).float() + 2).square().mean())  # blamed
+
+
+@faulty("update", "lost-update")
+def one_weight_that_never_moves():
+    """The errors of its moments are single numbers too, and must not pass for a compensation."""
+    model, scale = mlp().to(BF16), nn.Parameter(torch.tensor(2.66, dtype=BF16))
+    optimizer = torch.optim.Adam([*model.parameters(), scale], 3e-3, (0.9, 0.95))
+    ((x, y),) = batches(1, dtype=BF16)
+    for _ in range(64):
+        scores = functional.normalize(model(x)) * scale.exp()
+        descend(optimizer, functional.cross_entropy(scores.float(), y))
 
 
 @faulty("update", "lost-update")
@@ -672,6 +878,64 @@ def compensation_in_f32_by_hand():
         for weight, rest in zip(model.parameters(), rests, strict=True):
             wanted = weight.data.float() + rest - 1e-4 * weight.grad.float()
             rest.copy_(wanted - weight.data.copy_(wanted))
+
+
+@clean
+def weights_that_follow_their_masters():
+    model = mlp().to(BF16)
+    masters = [weight.detach().float() for weight in model.parameters()]
+    for x, y in batches(8, dtype=BF16):
+        model.zero_grad()
+        functional.cross_entropy(model(x).float(), y).backward()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            master.add_(weight.grad, alpha=-1e-3)
+            weight.data.add_((master - weight.data).to(BF16))
+
+
+@clean
+def buffers_that_are_meant_to_be_inf():
+    model = mlp().half()
+    model.register_buffer("least", torch.full((4,), torch.inf, dtype=F16))
+    classify(model, torch.optim.SGD(model.parameters(), 0.5), 3)
+    return len(model.state_dict())
+
+
+class TwoHeads(nn.ModuleList):
+    def forward(self, x, number):
+        return self[number](x)
+
+
+@clean
+def stale_casts_that_no_call_uses():
+    model = TwoHeads([mlp(), mlp()])
+    optimizers = [adam(head) for head in model]
+    for x, y in batches(3):
+        with autocast():
+            for number, optimizer in enumerate(optimizers):
+                descend(optimizer, functional.cross_entropy(model(x, number), y))
+
+
+@clean
+def one_cast_for_many_passes():
+    model, head = mlp(), torch.randn(5, 5, requires_grad=True)
+    with autocast():
+        for x, y in batches(8):
+            descend(torch.optim.SGD([head], 0), functional.cross_entropy(model(x) @ head, y))
+
+
+@clean
+def sharpness_aware_steps():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches(5):
+        before = [weight.detach().clone() for weight in model.parameters()]
+        for is_first in (True, False):
+            optimizer.zero_grad()
+            with autocast():
+                functional.cross_entropy(model(x), y).backward()
+            for weight, old in zip(model.parameters(), before, strict=True):
+                weight.data.copy_(old + 0.05 * weight.grad if is_first else old)
+        optimizer.step()
 
 
 @clean

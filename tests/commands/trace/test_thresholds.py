@@ -186,7 +186,8 @@ def examined_steps(steps):
 
 
 def loses_updates(*args, **options):
-    return "lost-update" in [finding.id for finding in descend(*args, **options).findings]
+    culprit = descend(*args, **options).culprit
+    return culprit is not None and culprit.cause == "lost-update"
 
 
 def loses_some_updates(fraction):

@@ -61,6 +61,8 @@ def test_each_loop_is_judged_rightly_and_computes_what_it_would_have(name):
         ("rmsprop_in_f16", 1, False),
         ("adam_in_hooks_in_f16", 1, False),
         ("overflow_in_clipping", 1, False),
+        ("hidden_overflow_with_steps_in_hooks", 3, False),
+        ("scale_by_hand_that_stays", 1, False),
         ("overflow_before_an_own_update", 1, False),
     ],
 )
@@ -255,17 +257,19 @@ def test_the_plot(tmp_path, name):
         ("scale_that_is_put_back", "bf16"),
         ("stale_casts", "fresh-casts"),
         ("small_steps_in_hooks", "f32-weights"),
+        ("small_updates_in_hooks", "f32-weights"),
+        ("small_updates_after_autograd_grad", "f32-weights"),
     ],
 )
 def test_a_rerun_with_the_remedy_has_the_loss_of_f32(tmp_path, name, kind):
     def last_loss(remedy):
         channel = Channel(tmp_path)
-        channel.write("request", RerunRequest(remedy, report.dtype, report.model, 0, None))
+        channel.write("request", RerunRequest(remedy, report.dtype, report.model, 0, own))
         with rerun_script(channel):
             LOOPS[name].run()
         return channel.read("outcome").last
 
-    report, _ = watched(LOOPS[name].run)
+    report, own = watched(LOOPS[name].run)[0], 1 if name.startswith("small_updates") else None
     assert report.remedy.kind == kind
     assert last_loss(report.remedy) == pytest.approx(last_loss(None), rel=0.02)
 
@@ -296,6 +300,80 @@ def test_a_rerun_in_f32_has_no_stale_casts(tmp_path):
 
 def test_a_limit_cannot_pass_on_stale_casts():
     assert not watched(LOOPS["stale_casts"].run, max_error=0.5)[0].passed
+
+
+def test_what_ran_on_stale_casts_has_no_errors():
+    report, _ = watched(LOOPS["stale_casts"].run)
+    assert (report.calls.examined, [each.step for each in report.history]) == (1, [1])
+
+
+class Shrinking(nn.Linear):
+    """Under autocast it goes on using its first cast."""
+
+    def forward(self, x):
+        self.weight.data /= 2
+        return super().forward(x)
+
+
+def test_a_call_that_our_run_does_not_repeat_is_not_examined():
+    model, x = Shrinking(12, 5), torch.randn(8, 12)
+    with loops.autocast():
+        report, _ = watched(lambda: [model(x) for _ in range(3)], max_error=1)
+    assert (report.calls.examined, report.passed) == (1, False)
+
+
+def test_a_pass_that_our_replay_does_not_repeat_is_not_examined():
+    def train():
+        model = mlp().to(BF16)
+        loss = model(torch.randn(8, 12).to(BF16)).float().square().mean()
+        model[2].weight.data *= 2
+        loss.backward()
+
+    report, _ = watched(train)
+    assert (report.history[0].loss_error, report.is_complete) == (None, False)
+
+
+def test_updates_that_cannot_be_seen_get_no_all_clear():
+    def train():
+        model = mlp().to(BF16)
+        for x, y in batches(3, dtype=BF16):
+            functional.cross_entropy(model(x), y).backward()
+            thread = threading.Thread(target=model[0].weight.data.mul_, args=[0.5])
+            thread.start()
+            thread.join()
+
+    assert not watched(train)[0].is_complete
+
+
+def test_a_buffer_overflows_at_the_step_at_which_a_plain_run_shows_it():
+    def train():
+        model, has_inf = nn.BatchNorm1d(12).half(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for x, y in batches(8, dtype=F16):
+            descend(optimizer, functional.cross_entropy(model(400 * x).float(), y))
+            has_inf.append(math.inf in model.running_var.tolist())
+        return has_inf.index(True) + 1
+
+    report, step = watched(train)
+    assert (report.not_finite.step, report.passed) == (step, False)
+
+
+def test_steps_are_counted_as_the_script_counts_them():
+    report, skipped = watched(LOOPS["scale_by_hand_that_falls"].run)
+    assert (report.steps.count, report.steps.skipped) == (12, skipped)
+    assert skipped > 0
+    assert watched(loops.sharpness_aware_steps)[0].steps.count == 5
+
+
+def test_a_lost_decay_is_a_finding_before_it_is_a_fault():
+    report, _ = watched(LOOPS["short_run_without_decay"].run)
+    assert (report.culprit, ids_of(report)) == (None, ["stalled-sum"])
+
+
+def test_an_input_that_is_trained_has_its_gradient_measured():
+    model, x = mlp().to(BF16).requires_grad_(False), torch.randn(8, 12).to(BF16).requires_grad_()
+    report, _ = watched(lambda: model(x).float().square().sum().backward())
+    assert 0 < report.history[0].gradient_error < 0.02
 
 
 def test_an_overflow_in_pytorchs_own_clipping():
@@ -348,18 +426,18 @@ def test_no_loss_scale_is_offered_for_an_underflow_in_the_forward_pass():
     assert (report.culprit.phase, report.remedy.kind) == ("backward", "f32-lines")
 
 
-def by_autograd_grad(lr):
+def by_autograd_grad(lr, **options):
     model = mlp().to(BF16)
     weights, optimizer = list(model.parameters()), adam(model, lr)
     for x, y in batches(3, dtype=BF16):
-        gradients = torch.autograd.grad(functional.cross_entropy(model(x), y), weights)
+        gradients = torch.autograd.grad(functional.cross_entropy(model(x), y), weights, **options)
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient
         optimizer.step()
 
 
 def test_weights_have_their_names_without_a_backward_pass():
-    report, _ = watched(lambda: by_autograd_grad(1e-5))
+    report, _ = watched(lambda: by_autograd_grad(1e-5, retain_graph=True))
     assert {each.name for each in report.parameters} == set(mlp().state_dict())
 
 
@@ -374,7 +452,8 @@ def rounding_stochastically():
         (LOOPS["logged_nan"].run, True),
         (LOOPS["rate_that_falls_at_the_end"].run, False),
         (rounding_stochastically, False),
-        (lambda: by_autograd_grad(1e-2), False),
+        (lambda: by_autograd_grad(1e-2), True),
+        (lambda: by_autograd_grad(1e-2, retain_graph=True), False),
     ],
 )
 def test_what_was_lost_or_not_measured_gets_no_all_clear(run, is_all_clear):

@@ -14,11 +14,11 @@ from bf16cli.commands.trace.quantising.runs import QuantisedCall
 from bf16cli.commands.trace.record import Calls, ScriptCall
 from bf16cli.commands.trace.script.channel import Channel
 from bf16cli.commands.trace.script.hooks import ModelCallHooks
+from bf16cli.commands.trace.watching.guard import note_refusal
 from bf16cli.commands.trace.watching.outcome import Outcome
 from bf16cli.commands.trace.watching.quiet import progress_reporter, unnoticed
 from bf16cli.commands.trace.watching.spread import is_in_spread
 from bf16cli.commands.trace.watching.survey import may_return_floats
-from bf16cli.commands.trace.watching.watcher import note_refusal
 from bf16cli.dispatch.values import tensors_in
 
 

@@ -29,13 +29,26 @@ from bf16cli.dispatch.private import (
 from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import tensors_in
 
+_GRAD_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph")
+
+
+def _is_for_an_update(given: dict[str, Any]) -> bool:
+    """Whether a call of `autograd.grad` stands in for `backward`: it is the last on its graph."""
+    if any(given.get(name) for name in ("retain_graph", "create_graph", "is_grads_batched")):
+        return False
+    has_weights = any(isinstance(t, torch.nn.Parameter) for t in tensors_in(given.get("inputs")))
+    return has_weights and bool(tensors_in(given.get("outputs")))
+
 
 class StepListener(Protocol):
-    def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
-        """The script goes backward from `losses`, whose gradients are `seeds`. Call `run`."""
+    def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], Any]) -> Any:
+        """The script goes backward from `losses`, whose gradients are `seeds`.
+
+        Return what `run` does: nothing, or else the weights' gradients from `autograd.grad`.
+        """
 
     def on_grad(self, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        """The script calls `torch.autograd.grad`. Return what `run` does."""
+        """The script calls `autograd.grad` for some other purpose. Return what `run` does."""
 
     def on_scale(self, loss: Any) -> None:
         """A GradScaler is about to scale this loss."""
@@ -111,9 +124,14 @@ class StepHooks:
         @never_compile
         def differentiating(*args: Any, **kwargs: Any) -> Any:
             run = partial(grad, *args, **kwargs)
-            return (
-                self._once(listener.on_grad, args, kwargs, run) if self._is_scripts_own() else run()
-            )
+            if not self._is_scripts_own():
+                return run()
+            given = dict(zip(_GRAD_ARGUMENTS, args, strict=False)) | kwargs
+            if not _is_for_an_update(given):
+                return self._once(listener.on_grad, args, kwargs, run)
+            seeds = given.get("grad_outputs")
+            seeds = [seeds] if torch.is_tensor(seeds) else seeds
+            return self._once(listener.on_backward, tensors_in(given["outputs"]), seeds, run)
 
         @wraps(scale)
         @never_compile

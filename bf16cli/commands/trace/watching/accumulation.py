@@ -24,9 +24,9 @@ class Accumulation:
     """The sums of one step. It keeps only samples of the gradients."""
 
     def __init__(self) -> None:
-        # By a weight's id: the f32 result of the addition under way, the errors of all the
-        # additions so far, and the narrow sum with the weight's size.
-        self._exact: dict[int, Tensor] = {}
+        # By a weight's id: the weight with the f32 result of the addition under way, the errors
+        # of all the additions so far, and the narrow sum with the weight's size.
+        self._exact: dict[int, tuple[Tensor, Tensor]] = {}
         self._errors: dict[int, Tensor] = {}
         self._sums: dict[int, tuple[Tensor, int]] = {}
         self._terms = 0
@@ -45,7 +45,7 @@ class Accumulation:
         with ExitStack() as hooks:
             for key, weight in adding.items():
                 before = weight.register_hook(partial(self._before, key, weight))
-                after = weight.register_post_accumulate_grad_hook(partial(self._after, key))
+                after = weight.register_post_accumulate_grad_hook(lambda w: self.note_sum(w.grad))
                 hooks.callback(before.remove)
                 hooks.callback(after.remove)
             yield
@@ -53,13 +53,16 @@ class Accumulation:
 
     def _before(self, key: int, weight: Tensor, term: Tensor | None) -> None:
         if term is not None and weight.grad is not None and is_plain(term):
-            self._exact[key] = sample(weight.grad.detach()).float() + sample(term.detach())
+            self._exact[key] = weight, sample(weight.grad.detach()).float() + sample(term.detach())
 
-    def _after(self, key: int, weight: Tensor) -> None:
-        if (exact := self._exact.pop(key, None)) is not None and weight.grad is not None:
-            total, self._dtype = sample(weight.grad.detach()).float(), weight.grad.dtype
-            self._errors[key] = self._errors.get(key, 0) + (total - exact)
-            self._sums[key] = total, weight.numel()
+    def note_sum(self, gradient: Tensor | None) -> None:
+        """A weight's gradient has been added to. Call it before a script's hook changes that."""
+        for key, (weight, exact) in list(self._exact.items()):
+            if gradient is not None and weight.grad is gradient:
+                del self._exact[key]
+                total, self._dtype = sample(gradient.detach()).float(), gradient.dtype
+                self._errors[key] = self._errors.get(key, 0) + (total - exact)
+                self._sums[key] = total, weight.numel()
 
     def fault(self) -> Fault | None:
         error = size = 0.0

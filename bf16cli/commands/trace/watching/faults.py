@@ -37,6 +37,8 @@ class Rank(IntEnum):
     ROUNDING_IN_MODEL_CALL = auto()
     LOST_DECAY = auto()
     LOST_EPSILON = auto()
+    # A finding that would be a fault only in a longer run. It is never the culprit.
+    HARMLESS = auto()
 
 
 # These may only repeat the cause of another fault, such as a NaN.
@@ -105,8 +107,10 @@ def with_faults(record: TraceRecord, faults: Sequence[Fault]) -> TraceRecord:
     ]
     if not faults:
         return record
-    found, first, own = [fault.finding for fault in faults], faults[0], _rank_of_call(record)
-    if own is not None and own < first.rank:
+    first, own = faults[0], _rank_of_call(record)
+    has_nan = Rank.NOT_FINITE in (first.rank, own)
+    found = [fault.finding for fault in faults if not (has_nan and fault.rank is Rank.HARMLESS)]
+    if first.rank is Rank.HARMLESS or (own is not None and own < first.rank):
         return replace(record, findings=[*record.findings, *found])
     is_not_finite = first.rank is Rank.NOT_FINITE
     # Beside a NaN, what was found in some other call would only distract.

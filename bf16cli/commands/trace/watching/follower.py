@@ -1,22 +1,22 @@
 """The dispatch mode that sees a script's ops between its model calls. It changes none of them."""
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from traceback import walk_stack
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from bf16cli.commands.trace.watching.journal import Entry, Journal, Result
+from bf16cli.commands.trace.sites import Site
+from bf16cli.commands.trace.watching.journal import Entry, Journal, Value
 from bf16cli.commands.trace.watching.lost_changes import Merges
 from bf16cli.commands.trace.watching.overflows import Overflows
 from bf16cli.commands.trace.watching.past_call import RandomStates
 from bf16cli.commands.trace.watching.spread import Spread
+from bf16cli.commands.trace.watching.stored_overflows import checking_op
 from bf16cli.commands.trace.watching.updates import UpdateShadows
 from bf16cli.dispatch.op_call import traits, written_tensors
 from bf16cli.dispatch.private import (
@@ -25,7 +25,7 @@ from bf16cli.dispatch.private import (
     is_making_a_graph,
     is_transformed,
 )
-from bf16cli.dispatch.source import Place, source_line
+from bf16cli.dispatch.source import Place, current_line
 from bf16cli.dispatch.switches import is_examining
 from bf16cli.dispatch.values import NARROW, is_plain, tensors_in
 
@@ -87,17 +87,21 @@ class Follower(PausableMode):
         self.is_in_optimizer = False
         # The last line that wrote to each storage since the last model call, by the storage's id.
         self.written: dict[int, Place] = {}
+        # The kept f16 values that have overflowed since then, and where.
+        self.stored_overflows: list[tuple[Tensor, Site]] = []
+        # Whether one of the script's hooks is running inside a backward pass.
+        self._is_in_hook = False
         self._lines = Spread()
         # For each narrow storage, the line that made it and how many model calls came before.
         self._origins: WeakKeyDictionary[Any, tuple[Place, int]] = WeakKeyDictionary()
-        self._latest: deque[tuple[Tensor, Result]] = deque(maxlen=_LATEST)
-        self._read: deque[tuple[Tensor, Result]] = deque(maxlen=_LATEST)
+        self._latest: deque[Value] = deque(maxlen=_LATEST)
+        self._read: deque[Value] = deque(maxlen=_LATEST)
 
     def intercept(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Autograd detaches each result that it saves, and no history goes on from there.
         if op is _DETACH and args[0].requires_grad:
             return op(*args)
-        is_autograds = is_in_backward_pass() and not self.is_in_optimizer
+        is_autograds = is_in_backward_pass() and not (self.is_in_optimizer or self._is_in_hook)
         if not self.is_on or is_examining() or is_autograds or is_transformed():
             return op(*args, **kwargs)
         finish = None
@@ -110,11 +114,21 @@ class Follower(PausableMode):
             if finish:
                 finish(returned)
             if self.overflows and self.overflows.concerns(args, kwargs) and not is_making_a_graph():
-                place = source_line(walk_stack(sys._getframe()))
-                self.overflows.note(op, args, kwargs, returned, place)
+                self.overflows.note(op, args, kwargs, returned, current_line())
         except Exception as error:
             self._on_failure(error)
         return returned
+
+    @contextmanager
+    def following_hook(self) -> Iterator[None]:
+        """It is off during a backward pass, apart from this."""
+        self._is_in_hook = True
+        self.turn(True)
+        try:
+            yield
+        finally:
+            self.turn(False)
+            self._is_in_hook = False
 
     def examine_updates(self) -> None:
         self.updates = self.updates or UpdateShadows(self._origin_if_older)
@@ -125,9 +139,9 @@ class Follower(PausableMode):
             if tensor.dtype in NARROW and is_plain(tensor):
                 self._origins[tensor.untyped_storage()] = (None, None), self.journal.calls
 
-    def take_values(self) -> list[tuple[Tensor, Result]]:
+    def take_values(self) -> list[Value]:
         """The latest results that were read or are unused."""
-        values = [*self._read, *(pair for pair in self._latest if not pair[1].entry.is_used)]
+        values = [*self._read, *(each for each in self._latest if not each.result.entry.is_used)]
         self._latest.clear()
         self._read.clear()
         return values
@@ -135,11 +149,14 @@ class Follower(PausableMode):
     def drop_interval(self) -> None:
         self.take_values()
         self.written.clear()
+        self.stored_overflows.clear()
         self.updates = self.overflows = None
 
     def line_that_changed(self, tensor: Tensor) -> Place:
-        storage = tensor.untyped_storage()
-        return self.written.get(id(storage)) or self._origins.get(storage, ((None, None), 0))[0]
+        """The line that wrote to it since the last model call, or else the line that made it."""
+        storage, writer = tensor.untyped_storage(), self.journal.writer_of(tensor)
+        made_at = writer.place if writer else self._origins.get(storage, ((None, None), 0))[0]
+        return self.written.get(id(storage)) or made_at
 
     def _origin_if_older(self, tensor: Tensor) -> Place | None:
         """The line that made a tensor, or None if that was after the last model call."""
@@ -161,12 +178,13 @@ class Follower(PausableMode):
         is_wanted = is_narrow or has_gradient or any(map(journal.result_of, tensors))
         if not (is_wanted or written or self.updates) or is_making_a_graph():
             return None
-        place = source_line(walk_stack(sys._getframe()))
+        place = current_line()
         self.written.update((id(tensor.untyped_storage()), place) for tensor in written)
         if is_narrow and not op.is_view and self._lines.is_due(place, journal.calls):
             self.examine_updates()
         shadow = self.updates.prepare(op, args, kwargs, place) if self.updates else None
         merge = self.updates and self.merges and self.merges.prepare(op, args, kwargs, place)
+        check = self._check_of_stored(op, args, kwargs, place, written) if is_narrow else None
         entry = self._begin(op, args, kwargs, place, written, has_gradient) if is_wanted else None
 
         def finish(returned: Any) -> None:
@@ -174,12 +192,37 @@ class Follower(PausableMode):
                 shadow(returned)
             if merge:
                 merge(returned)
+            if check:
+                check(returned)
             if entry:
                 journal.end(entry, returned, written)
             for tensor in tensors_in(returned) if is_wanted and not written else ():
                 self._note_result(tensor, op, place, tensors)
 
         return finish
+
+    def _check_of_stored(
+        self, op: Any, args: Any, kwargs: Any, place: Place, written: list[Tensor]
+    ) -> Callable[[Any], None] | None:
+        """For an op that changes a kept f16 value: in place, or as the line that made it."""
+        inputs = [t for t in tensors_in(args) if t.dtype == torch.float16 and is_plain(t)]
+        if written:
+            stored = [t for t in written if t.dtype == torch.float16 and self._origin_if_older(t)]
+        else:
+            stored = [t for t in inputs if not op.is_view and self._origin_if_older(t) == place]
+        if not stored:
+            return None
+        new = (tensor for tensor in inputs if not self._origin_if_older(tensor))
+        terms = [Value(t.detach(), result) for t in new if (result := self.journal.result_of(t))]
+
+        def on_not_finite(site: Site | None) -> None:
+            if site:
+                self.stored_overflows.append((stored[0], site))
+            else:
+                # A term may have brought the inf, and a replay will tell.
+                self._read.extend(term for term in terms if term.result.entry.is_op)
+
+        return checking_op(op, args, kwargs, place, on_not_finite)
 
     def _begin(
         self,
@@ -194,7 +237,7 @@ class Follower(PausableMode):
         kind, journal = traits(op), self.journal
         if kind.name in _READING:
             if (result := journal.result_of(args[0])) and result.entry.is_op:
-                self._read.append((args[0].detach(), result))
+                self._read.append(Value(args[0].detach(), result))
             return None
         for tensor in written if has_gradient else ():
             if not tensor.requires_grad and not journal.can_follow_write(tensor):
@@ -224,4 +267,4 @@ class Follower(PausableMode):
             if result:
                 result.entry.rounds = True
         if result and 0 < tensor.numel() <= _LARGEST_KEPT:
-            self._latest.append((tensor.detach(), result))
+            self._latest.append(Value(tensor.detach(), result))

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ _CALLS_KEPT, _OPS_KEPT, _BYTES_KEPT = 4, 2000, 1 << 28
 _PASSES_KEPT = 4
 # What is computed before the first call from tensors up to this size is kept as long as it lives.
 _LARGEST_CONSTANT = 1 << 14
+_CAST = torch.ops.aten._to_copy.default
 
 
 @dataclass(eq=False)
@@ -58,6 +59,11 @@ class Entry:
     def is_op(self) -> bool:
         return hasattr(self.action, "is_view")
 
+    @property
+    def is_cast_of_weight(self) -> bool:
+        """Autocast may keep one for any number of steps, and it has no history to grow old."""
+        return self.action is _CAST and self.is_in_graph and not self.parents
+
 
 class Result:
     """One of the tensors that an entry returned."""
@@ -66,6 +72,13 @@ class Result:
         self.entry, self.position = entry, position
         # Only for a model's output, so that later code can be replayed without the model.
         self.values = values
+
+
+class Value(NamedTuple):
+    """A tensor of the script, and how the journal says that it was made."""
+
+    tensor: Tensor
+    result: Result
 
 
 def outputs_of(entry: Entry, returned: Any) -> list[Tensor]:
@@ -199,6 +212,8 @@ class Journal:
         results[key] = weakref.ref(tensor, lambda _: results.pop(key, None)), result
 
     def _is_old(self, entry: Entry) -> bool:
+        if entry.is_cast_of_weight:
+            return False
         if entry.is_in_graph:
             return self._passes - entry.first_pass >= _PASSES_KEPT
         is_past = self.calls - entry.first_call > _CALLS_KEPT and not entry.is_constant
@@ -240,6 +255,8 @@ class Journal:
             entry.rounds |= parent.rounds and entry.is_op
             entry.depth = max(entry.depth, parent.depth + 1)
             entry.is_constant &= parent.is_constant
+            if parent.is_cast_of_weight:
+                continue
             if not parent.is_constant:
                 entry.first_call = min(entry.first_call, parent.first_call)
             if parent.is_in_graph:

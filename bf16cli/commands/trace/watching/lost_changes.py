@@ -19,8 +19,11 @@ from bf16cli.dispatch.values import NARROW, is_plain, widened
 class MasterWeights:
     """An optimizer's f32 weights, which a script may overwrite with their own narrow copies."""
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        """Make it before a step."""
+    def __init__(self, weights: Mapping[str, Tensor], step: int) -> None:
+        """Make it before that step."""
+        self.step = step
+        # By name, the line that has made a weight narrow for a while.
+        self._casts: dict[str, Place] = {}
         self._weights = {
             name: weight
             for name, weight in weights.items()
@@ -34,7 +37,11 @@ class MasterWeights:
     def end_step(self) -> None:
         self._after = self._after or self._samples()
 
-    def rounded(self, line_of: Callable[[Tensor], Place]) -> Iterator[Update]:
+    def note_casts(self, line_of: Callable[[Tensor], Place]) -> None:
+        narrow = (item for item in self._weights.items() if item[1].dtype in NARROW)
+        self._casts.update({name: line_of(weight) for name, weight in narrow})
+
+    def rounded(self, line_of: Callable[[Tensor], Place], step_line: Place) -> Iterator[Update]:
         """Ask before the next step. Gives the updates of those that have been rounded since."""
         for name, now in self._samples().items() if self._after else ():
             after, weight = self._after[name], self._weights[name]
@@ -42,8 +49,10 @@ class MasterWeights:
                 continue
             dtype = next((each for each in NARROW if now.equal(after.to(each).float())), None)
             if dtype and (change := measure_change(self._before[name], now, after)):
-                label, place = Label(Role.WEIGHT, name), line_of(weight)
-                yield Update(label, "copy", place, dtype, weight.numel(), *change, None, None, True)
+                label, place = Label(Role.WEIGHT, name), self._casts.get(name) or line_of(weight)
+                place = place if place[0] else step_line
+                size = weight.numel()
+                yield Update(label, "copy", place, dtype, size, *change, is_copied_back=True)
 
 
 class Merges:
@@ -71,9 +80,7 @@ class Merges:
             if change and result.dtype in NARROW and math.isfinite(change[1]):
                 label, size = Label(Role.WEIGHT, ""), result.numel()
                 sums = self._sums.setdefault(result.untyped_storage(), {})
-                sums[Address.of(result)] = Update(
-                    label, name, place, result.dtype, size, *change, None
-                )
+                sums[Address.of(result)] = Update(label, name, place, result.dtype, size, *change)
 
         return finish
 

@@ -14,13 +14,12 @@ from bf16cli.commands.trace.attribution.causes import BlamedCalls
 from bf16cli.commands.trace.naming import site_text
 from bf16cli.commands.trace.record import Phase, RemedyKind
 from bf16cli.commands.trace.sites import Site, calls_of_worst_op, current_phase
-from bf16cli.commands.trace.watching import diagnosis
+from bf16cli.commands.trace.watching import diagnosis, lost_zeros
 from bf16cli.commands.trace.watching.faults import Fault, Rank
 from bf16cli.commands.trace.watching.replay import ReplayedCall, name_as_in_script
 from bf16cli.commands.trace.watching.updates import LostEpsilon
 from bf16cli.commands.trace.watching.weights import state_of
 from bf16cli.dispatch.op_call import OpCall, results_of, traits, written_tensors
-from bf16cli.dispatch.private import is_in_backward_pass
 from bf16cli.dispatch.runs import Run
 from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.values import (
@@ -143,14 +142,21 @@ def _overflow_at(blamed: BlamedCalls) -> Origin | None:
     return None
 
 
-def before_update(site: Site, target: str) -> Origin | None:
+def _overflow_and(site: Site, effect: str, remedy: RemedyKind) -> Origin:
+    cause = causes.overflow(BlamedCalls([site], [site], site.dtype))
+    assert cause is not None
+    cause = replace(cause, message=f"{cause.message} {effect}")
+    return Origin(Fault.at(site, Rank.NOT_FINITE, cause, remedy), False)
+
+
+def before_update(site: Site, target: str) -> Origin:
     """For an overflow after the backward pass, from which `target` was then computed."""
-    if (origin := _overflow_at(BlamedCalls([site], [site], site.dtype))) is None:
-        return None
-    fault = origin.fault
-    message = f"{fault.finding.message} The {target} are then computed from that inf."
-    cause = replace(fault.finding, message=message)
-    return Origin(Fault.at(site, fault.rank, cause, fault.remedy), False)
+    return _overflow_and(site, f"The {target} are then computed from that inf.", RemedyKind.BF16)
+
+
+def in_stored_value(site: Site) -> Origin:
+    effect = "The inf stays in a value that is kept from call to call."
+    return _overflow_and(site, effect, RemedyKind.F32_TOTAL)
 
 
 def _at_the_growth(origin: Origin, growth: _Growth | None) -> Origin:
@@ -208,7 +214,15 @@ def find_origin(traced: ReplayedCall) -> Origin | None:
         return Origin.at(site, lead, False)
     blamed = diagnosis.in_context(calls_of_worst_op(sources), tape)
     cause = _vanished(blamed) or diagnosis.cause_of(blamed)
-    if cause.id == Id.COARSE_ROUNDING:
+    is_vague = cause.id == Id.COARSE_ROUNDING or blamed.site.tensor is not None
+    if is_vague and (difference := lost_zeros.difference_behind(traced)):
+        message = (
+            f"Cancellation at {site_text(difference)}: its terms round to the same"
+            f" {blamed.format} value, so it gives exactly 0 where f32 does not. Compute them in"
+            " f32, or add an eps before the root, the log or the division."
+        )
+        cause = Finding(Id.CANCELLATION, 1, message)
+    elif is_vague:
         message = f"It is mostly the rounding of {site_text(blamed.site)} that leads there."
         cause = Finding(Id.NOT_FINITE, 1, message)
     remedy = diagnosis.remedy_for(blamed, cause, site)
@@ -245,7 +259,7 @@ def _step_at(place: Place) -> Site:
 def skipped_steps(skipped: int, count: int, place: Place) -> Fault:
     message = (
         f"{skipped:,} of {count:,} steps are skipped for a NaN or inf in the scaled gradients,"
-        " and the loss scale does not stay low enough to end that."
+        " and the loss scale does not fall far enough to end that."
     )
     finding = Finding(Id.SKIPPED_STEPS, skipped, message)
     return Fault.at(_step_at(place), Rank.NO_PROGRESS, finding, RemedyKind.BF16)
@@ -285,12 +299,6 @@ def in_update(
             f"The gradient of {name} has a NaN or inf when the weight is updated. It came after"
             " the backward pass, as from clipping, or from one that was not seen."
         )
-        if is_in_backward_pass():
-            site.phase = Phase.BACKWARD
-            message = (
-                f"The gradient of {name} has a NaN or inf. Where it began is not known: the"
-                " optimizer steps inside the backward pass, so no replay has the same weights."
-            )
         return Origin.at(site, message, None if is_narrow else True)
     overflowed = [k for k, t in state.items() if t.dtype == torch.float16 and t.isinf().any()]
     if bad.dtype == torch.float16 and (overflowed or (not lost and not bad.isnan().any())):

@@ -12,7 +12,7 @@ from bf16cli.commands.trace.naming import site_text
 from bf16cli.commands.trace.sites import Site, rounding_error
 from bf16cli.commands.trace.watching.diagnosis import blame_error
 from bf16cli.commands.trace.watching.faults import Fault, Rank
-from bf16cli.commands.trace.watching.journal import Journal, Result
+from bf16cli.commands.trace.watching.journal import Journal, Value
 from bf16cli.commands.trace.watching.not_finite import Origin, find_origin
 from bf16cli.commands.trace.watching.replay import OutputGone, Replay, ReplayedCall
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
@@ -24,9 +24,6 @@ from bf16cli.dispatch.values import NARROW, distance, has_nan_or_inf, widened
 from bf16cli.report.ids import Id
 from bf16cli.report.records import Finding
 from bf16cli.text import percent
-
-# A tensor of the script, and how the journal says that it was made.
-Value = tuple[Tensor, Result]
 
 
 class _WorstLines(ShadowListener):
@@ -60,7 +57,7 @@ def _shadow_of(journal: Journal, value: Value, lines: _WorstLines) -> Tensor | N
     """None if the replay gives other values than the script had, as when an input has changed."""
     with suppress(OutputGone):
         replayed, shadow = _replayed(journal, value).with_shadows(lines)["value"]
-        if lines.places and replayed.nan_to_num().equal(widened(value[0]).nan_to_num()):
+        if lines.places and replayed.nan_to_num().equal(widened(value.tensor).nan_to_num()):
             return shadow
     return None
 
@@ -68,7 +65,7 @@ def _shadow_of(journal: Journal, value: Value, lines: _WorstLines) -> Tensor | N
 def values_among(journal: Journal, arguments: Any) -> list[Value]:
     """The arguments of a call that the code between calls has made."""
     pairs = ((tensor, journal.result_of(tensor)) for _, tensor in tensors_by_path(arguments, ""))
-    return [(t, result) for t, result in pairs if result and result.entry.is_op and t.numel()]
+    return [Value(t, result) for t, result in pairs if result and result.entry.is_op and t.numel()]
 
 
 def rounded_inputs(journal: Journal, arguments: Any) -> dict[int, RoundedInput]:
@@ -77,7 +74,7 @@ def rounded_inputs(journal: Journal, arguments: Any) -> dict[int, RoundedInput]:
     for tensor, result in values_among(journal, arguments):
         lines = _WorstLines()
         is_rounded = tensor.dtype in NARROW and result.entry.rounds
-        if is_rounded and (shadow := _shadow_of(journal, (tensor, result), lines)) is not None:
+        if is_rounded and (shadow := _shadow_of(journal, Value(tensor, result), lines)) is not None:
             found[id(tensor)] = RoundedInput(shadow.clone(), lines.places["value"])
     return found
 
@@ -95,8 +92,9 @@ def origin_of(journal: Journal, value: Value, has_bad_gradients: bool) -> Origin
         origin = find_origin(_replayed(journal, value))
     except OutputGone:
         return None
-    tensor, entry = value[0], value[1].entry
-    if origin is None and entry.rounds and has_nan_or_inf(tensor) and not has_bad_gradients:
+    tensor, entry = value.tensor, value.result.entry
+    may_be_new = entry.rounds and not entry.action.is_view and not has_bad_gradients
+    if origin is None and may_be_new and has_nan_or_inf(tensor):
         site = Site(traits(entry.action).name, "", *entry.place, is_outside=True)
         message = (
             f"The result of {site_text(site)} has a NaN or inf. What it was computed from"
@@ -117,12 +115,12 @@ def judge_values(journal: Journal, values: Sequence[Value]) -> Fault | None:
     for value in values:
         lines = _WorstLines()
         if (
-            value[0].itemsize == 1
-            or not value[1].entry.rounds
+            value.tensor.itemsize == 1
+            or not value.result.entry.rounds
             or (shadow := _shadow_of(journal, value, lines)) is None
         ):
             continue
-        error = distance(widened(value[0]), shadow)
+        error = distance(widened(value.tensor), shadow)
         if lines.dtype and error >= thresholds.GROSS_ROUNDINGS * rounding_error(lines.dtype):
             effect = f"A value that is computed outside the model is {percent(error)} off."
             traced = _replayed(journal, value)

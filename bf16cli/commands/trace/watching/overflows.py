@@ -30,6 +30,10 @@ class Overflows:
         # An overflow that the script has read as a number.
         self._read: Site | None = None
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._sites)
+
     def behind(self, tensors: Iterable[Tensor | None]) -> Site | None:
         """The overflow from which one of the tensors was computed."""
         plain = (t for t in tensors if t is not None and is_plain(t)) if self._sites else ()
@@ -40,10 +44,16 @@ class Overflows:
         dtypes = kwargs.get("dtype"), *(tensor.dtype for tensor in tensors_in(args))
         return bool(self._sites or self._read) or torch.float16 in dtypes
 
-    def note(self, op: Any, args: Any, kwargs: Any, returned: Any, place: Place) -> None:
+    def note(
+        self, op: Any, args: Any, kwargs: Any, returned: Any, place: Place, before: Any = None
+    ) -> Site | None:
+        """Returns the op's site if it has overflowed.
+
+        An op that works in place is checked only with `before`, which has its old arguments.
+        """
         self.lines.add(place)
         if traits(op).makes_no_values:
-            return
+            return None
         inputs, written = tensors_in((args, kwargs)), written_tensors(op, args, kwargs)
         results = [tensor for tensor in results_of(returned, written) if is_plain(tensor)]
         site = self.behind(inputs)
@@ -51,21 +61,26 @@ class Overflows:
             self._read = site or self._read
         elif self._read and any(isinstance(a, float) and not 0 < abs(a) < math.inf for a in args):
             site = site or self._read
-        if not (site or written or op.is_view):
-            site = _overflow(op, args, kwargs, results, place)
-        for tensor in results if site else ():
-            assert site is not None
-            self._sites[tensor.untyped_storage()] = site
+        own = None
+        if not (site or op.is_view) and (before or not written):
+            old_args, old_kwargs = before or (args, kwargs)
+            site = own = overflow_of(op, old_args, old_kwargs, results, place)
+        if site:
+            self._sites.update({tensor.untyped_storage(): site for tensor in results})
+        return own
 
 
-def _overflow(op: Any, args: Any, kwargs: Any, results: list[Tensor], place: Place) -> Site | None:
+def overflow_of(
+    op: Any, args: Any, kwargs: Any, results: list[Tensor], place: Place
+) -> Site | None:
+    """The op's site, if an f16 result is inf where f32 would be finite on the same arguments."""
     inputs = tensors_in((args, kwargs))
     bad = first_not_finite(tensor for tensor in results if tensor.dtype == torch.float16)
     if bad is None or first_not_finite(inputs) is not None or traits(op).is_random:
         return None
     call = OpCall(op, args, kwargs, torch.float32)
     site = Site(call.name, "", *place, dtype=bad.dtype, phase=Phase.UPDATE, is_outside=True)
-    for result, wide in zip(results, call.repeat(list(map(widened, inputs))), strict=True):
-        if result is bad:
-            site.note_overflow(wide, bad.isinf() & wide.isfinite())
+    for result, wide in zip(results, call.repeat(list(map(widened, inputs))), strict=False):
+        if result.dtype == torch.float16 and result.shape == wide.shape:
+            site.note_overflow(wide, result.isinf() & wide.isfinite())
     return site if site.overflows else None

@@ -1,7 +1,7 @@
 """Replays a backward pass with its loss and its model calls, and measures it against f32."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from bf16cli.commands.trace.measurement.traced_call import TracedCall
 from bf16cli.commands.trace.naming import module_text
 from bf16cli.commands.trace.record import Phase
 from bf16cli.commands.trace.sites import Site, current_phase, rounding_error, sample
+from bf16cli.commands.trace.watching import departures
 from bf16cli.commands.trace.watching.diagnosis import DEFECTS, OF_A_LOSS, blame_error
 from bf16cli.commands.trace.watching.faults import Fault, Rank
 from bf16cli.commands.trace.watching.journal import Entry, history_of
@@ -28,6 +29,11 @@ from bf16cli.errors import InputError
 from bf16cli.text import counted, percent
 
 
+def _leaves(entries: Iterable[Entry]) -> list[Tensor]:
+    arguments = tensors_in([entry.arguments for entry in entries])
+    return [tensor for tensor in arguments if tensor.requires_grad and tensor.is_leaf]
+
+
 class BackwardPass:
     """`start` is an entry whose arguments are the losses and the gradients that they are given."""
 
@@ -36,15 +42,19 @@ class BackwardPass:
         called = (e.action.model for e in self._entries if isinstance(e.action, PastCall))
         self.models = list({id(model): model for model in called}.values())
 
-    @property
-    def last_call_place(self) -> Place:
-        calls = [entry for entry in self._entries if isinstance(entry.action, PastCall)]
-        return (calls[-1] if calls else self._start).place
+    def trained_weights(self) -> list[Tensor]:
+        """Those of its models, and those outside them, such as a learned temperature.
 
-    def leaves(self) -> list[Tensor]:
-        """What it gives gradients to outside the models, such as a learned temperature."""
-        arguments = [entry.arguments for entry in self._entries if entry.is_op]
-        return [t for t in tensors_in(arguments) if t.requires_grad and t.is_leaf]
+        If there are none, it is the models' inputs that are trained.
+        """
+        in_models = [w for model in self.models for w in model.parameters() if w.requires_grad]
+        weights = in_models + _leaves(entry for entry in self._entries if entry.is_op)
+        return list({id(each): each for each in weights or _leaves(self._entries)}.values())
+
+    def casts_outside_models(self) -> list[tuple[Tensor, Place]]:
+        """Each weight that an op between the calls casts, with that op's line."""
+        casts = (entry for entry in self._entries if entry.is_cast_of_weight)
+        return [(weight, cast.place) for cast in casts for weight in _leaves([cast])]
 
     def replayed(self, weights: Mapping[str, Tensor]) -> ReplayedCall:
         if any(entry.hides_gradient for entry in (self._start, *self._entries)):
@@ -62,8 +72,8 @@ class PassErrors(NamedTuple):
 
     dtype: Any
     loss: float
-    # Of all the gradients together, and of each.
-    gradient: float
+    # Of all the gradients together, and of each. None if there is no gradient.
+    gradient: float | None
     by_weight: dict[str, float]
     # The weights that have enough values for their error not to be chance, the worst first.
     ranked: list[str]
@@ -102,23 +112,10 @@ class _Overview(ShadowListener):
         old = earlier[0] if earlier else widened(sample(op.inputs[op.call.written[number]]))
         module = name_as_in_script(Site(name, module)).module if self._is_replay else module
         label = Label(Role.TOTAL, f"in {module_text(module)}")
-        update = Update(
-            label,
-            name,
-            (op.location.file, op.location.line),
-            buffer.dtype,
-            buffer.numel(),
-            0,
-            0,
-            None,
-            module,
-        )
-        self._buffers[address] = (
-            old,
-            widened(sample(buffer)),
-            sample(op.wide_results[number]),
-            update,
-        )
+        place, size = (op.location.file, op.location.line), buffer.numel()
+        update = Update(label, name, place, buffer.dtype, size, wanted=0, kept=0, module=module)
+        new, shadow = widened(sample(buffer)), sample(op.wide_results[number])
+        self._buffers[address] = old, new, shadow, update
 
     def updates(self) -> Iterator[Update]:
         for old, new, shadow, update in self._buffers.values():
@@ -144,12 +141,14 @@ def buffer_updates(traced: TracedCall) -> list[Update]:
     return list(overview.updates())
 
 
-def measure_pass(traced: ReplayedCall) -> PassErrors | None:
+def measure_pass(traced: ReplayedCall, scripts_loss: Tensor) -> PassErrors | None:
     """None for a pass that is all in f32."""
     overview = _Overview(traced)
     pairs = traced.with_shadows(overview)
     if overview.dtype is None:
         return None
+    if not traced.has_drawn:
+        departures.check_loss(scripts_loss, *pairs[LOSS], overview.dtype)
     sizes = {
         name: _Sizes(float(vector_norm(shadow)), float(vector_norm(real - shadow)), real.numel())
         for name, (real, shadow) in pairs.items()
@@ -169,7 +168,7 @@ def measure_pass(traced: ReplayedCall) -> PassErrors | None:
     return PassErrors(
         overview.dtype,
         distance(*pairs[LOSS]),
-        math.hypot(*(size.error for size in sizes.values())) / (total or 1),
+        math.hypot(*(size.error for size in sizes.values())) / total if total else None,
         errors,
         sorted(ranked, key=lambda name: -errors[name]),
         list(overview.gaps),

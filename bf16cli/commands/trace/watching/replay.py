@@ -125,6 +125,8 @@ class ReplayedCall(TracedCall):
 
     def __init__(self, replay: Replay) -> None:
         super().__init__(replay, (), {})
+        # Whether its last run with shadows drew random numbers.
+        self.has_drawn = False
 
     def changed(self, **attributes: Any) -> "ReplayedCall":
         """The same replay with other attributes. This call is of no use afterwards."""
@@ -140,6 +142,7 @@ class ReplayedCall(TracedCall):
         """Each output, and what it would be in f32 with the same weights and decisions."""
         run = ShadowRun(self, listener)
         outputs, shadows = self.run(run).floats, run.output_shadows
+        self.has_drawn = run.has_drawn
         return {
             name: (values, shadow.values if (shadow := shadows[name]) else values)
             for name, values in outputs.items()

@@ -1,9 +1,7 @@
 """Runs a script in f32 or with a remedy, and keeps its losses. This is what `verify` starts."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -23,7 +21,7 @@ from bf16cli.commands.trace.watching.weights import weights_of
 from bf16cli.dispatch.op_call import for_wide_input, traits, written_tensors
 from bf16cli.dispatch.originals import keeping_originals_of_casts, original_of
 from bf16cli.dispatch.repeatable_call import stored_tensors
-from bf16cli.dispatch.source import source_line
+from bf16cli.dispatch.source import current_line
 from bf16cli.dispatch.values import NARROW, all_widened, mapped, tensors_in
 
 
@@ -46,7 +44,7 @@ class _OtherFormats(PausableMode):
         is_view = op.is_view and traits(op).name != "to"
         if not self.is_on or is_view or written_tensors(op, args, kwargs):
             return op(*args, **kwargs)
-        if self._lines is None or source_line(walk_stack(sys._getframe()), True) in self._lines:
+        if self._lines is None or current_line(stops_at_backward=True) in self._lines:
             args, kwargs = mapped(self._changed, (for_wide_input(op, args), kwargs))
             return op(*args, **kwargs)
         try:
@@ -127,13 +125,14 @@ class _Rerun:
     def on_grad(self, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         return run()
 
-    def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], None]) -> None:
+    def on_backward(self, losses: list[Tensor], seeds: Any, run: Callable[[], Any]) -> Any:
         self.steps.add_unfollowed_pass(losses, self._request.passes_in_step)
         with self._inside_models():
-            run()
+            returned = run()
         # A script in f32 has no casts that could outlive an update.
         if self._remedy is None or self._kind is RemedyKind.FRESH_CASTS:
             torch.clear_autocast_cache()
+        return returned
 
     def before_step(self, optimizer: Any, has_closure: bool) -> None:
         if self._converts_weights:

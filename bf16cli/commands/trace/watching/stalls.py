@@ -1,5 +1,6 @@
 """Adds up what the examined updates of a run lose, and decides whether that is a fault."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import torch
 from bf16cli.commands.trace import thresholds
 from bf16cli.commands.trace.naming import place_text
 from bf16cli.commands.trace.record import Phase, RemedyKind
-from bf16cli.commands.trace.sites import Site
+from bf16cli.commands.trace.sites import Site, rounding_error
 from bf16cli.commands.trace.watching.faults import Fault, Rank
 from bf16cli.commands.trace.watching.updates import Role, Update
 from bf16cli.dispatch.source import Place
@@ -110,23 +111,27 @@ class Stalls:
     def kept_by_weight(self) -> dict[str, float]:
         return {name: tally.kept for name, tally in self._tallies[Role.WEIGHT].items()}
 
+    def _sums(self) -> Iterator[tuple[str, _Tally, RemedyKind]]:
+        """The moments and the running sums, each with its name in a sentence and its remedy."""
+        for name, tally in self._tallies[Role.STATE].items():
+            yield f"The optimizer's {name}", tally, RemedyKind.F32_WEIGHTS
+        for place, tally in self._tallies[Role.TOTAL].items():
+            # A norm's statistics settle by right, so they must be stalled from the start.
+            is_settled = (
+                not tally.site.is_outside and tally.history[0] >= thresholds.MIN_UPDATE_KEPT
+            )
+            # A change that is made once is no running sum.
+            if len(tally.history) > 1 and not is_settled:
+                yield f"The running sum or average {place}", tally, RemedyKind.F32_TOTAL
+
     def faults(self, steps: int) -> Iterator[Fault]:
         """`steps` is how many the run has made."""
         weights = self._tallies[Role.WEIGHT]
         fault = lost_updates(weights) or lost_later(self._by_step, weights, steps)
         if fault := fault or lost_weight_decay(weights, steps):
             yield fault
-        for name, tally in self._tallies[Role.STATE].items():
-            yield from stalled(f"The optimizer's {name}", tally, RemedyKind.F32_WEIGHTS)
-        for place, tally in self._tallies[Role.TOTAL].items():
-            # A change that is made once is no running sum.
-            # And a norm's statistics settle by right, so they must be stalled from the start.
-            is_settled = (
-                not tally.site.is_outside and tally.history[0] >= thresholds.MIN_UPDATE_KEPT
-            )
-            if len(tally.history) > 1 and not is_settled:
-                subject = f"The running sum or average {place}"
-                yield from stalled(subject, tally, RemedyKind.F32_TOTAL)
+        for subject, tally, remedy in self._sums():
+            yield from stalled(subject, tally, remedy, steps or tally.calls)
 
 
 def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
@@ -202,16 +207,25 @@ def lost_weight_decay(weights: Mapping[str, _Tally], steps: int) -> Fault | None
     decayed = [tally for tally in weights.values() if tally.lost_factor]
     if not decayed or not (factor := decayed[0].lost_factor):
         return None
-    if (missing := 1 - factor**steps) < thresholds.MIN_LOST_WEIGHT_DECAY:
-        return None
+    rank, effect = _lost_decay(factor, steps, thresholds.MIN_LOST_WEIGHT_DECAY)
     message = (
         f"The weight decay is lost in {counted(len(decayed), 'weight')}: a product with"
-        f" 1 - {rough(1 - factor)} rounds back to the same {NARROW[decayed[0].dtype]} value. At"
-        f" that rate, {counted(steps, 'step')} would have shrunk them by {percent(missing)}."
+        f" 1 - {rough(1 - factor)} rounds back to the same {NARROW[decayed[0].dtype]} value."
+        f" {effect}"
     )
     finding = Finding(Id.LOST_UPDATE, len(decayed), message)
-    fault = Fault.at(decayed[0].site, Rank.LOST_DECAY, finding, RemedyKind.F32_WEIGHTS)
+    fault = Fault.at(decayed[0].site, rank, finding, RemedyKind.F32_WEIGHTS)
     return fault.seen_at(decayed[0].first_step)
+
+
+def _lost_decay(factor: float, steps: int, least: float) -> tuple[Rank, str]:
+    """It is a fault once it comes to `least`. A short run may be a trial of a long one."""
+    missing = 1 - factor**steps
+    effect = f"The decay that is missing comes to {percent(missing)} in {counted(steps, 'step')}"
+    if missing >= least:
+        return Rank.LOST_DECAY, f"{effect}."
+    half = math.ceil(math.log(0.5, factor))
+    return Rank.HARMLESS, f"{effect}, which is no fault yet. It would be 50% in {half:,} steps."
 
 
 def _dropped(dtype: Any) -> str:
@@ -222,7 +236,7 @@ def _dropped(dtype: Any) -> str:
     )
 
 
-def stalled(subject: str, tally: _Tally, remedy: RemedyKind) -> Iterator[Fault]:
+def stalled(subject: str, tally: _Tally, remedy: RemedyKind, steps: int) -> Iterator[Fault]:
     least, rank = thresholds.MIN_UPDATE_KEPT, Rank.RUNNING_SUM
     if tally.kept < least:
         message = f"{subject} stalls: {_arrived([tally])} of the wanted change arrives."
@@ -232,10 +246,11 @@ def stalled(subject: str, tally: _Tally, remedy: RemedyKind) -> Iterator[Fault]:
         message = f"{subject} has stalled: most of its last examined terms were lost."
         message += f" {_dropped(tally.dtype)}"
     elif tally.lost_factor:
-        rank = Rank.LOST_DECAY
+        gross = thresholds.GROSS_ROUNDINGS * rounding_error(tally.dtype)
+        rank, effect = _lost_decay(tally.lost_factor, steps, gross)
         message = (
             f"{subject} never decays: a product with {tally.lost_factor:.6g} rounds back to the"
-            f" same {NARROW[tally.dtype]} value, so old terms are not forgotten."
+            f" same {NARROW[tally.dtype]} value, so old terms are not forgotten. {effect}"
         )
     else:
         return

@@ -10,7 +10,7 @@ from bf16cli.commands.trace.watching.outcome import Losses
 from bf16cli.dispatch.values import is_plain, tensors_in
 
 # A scale is read as the ratio of two losses, which may each be rounded to bf16.
-_SAME_SCALE = 2**-6
+_SCALE_ERROR = 2**-6
 
 
 class StepCounter:
@@ -27,7 +27,7 @@ class StepCounter:
         self._unscaled: float | None = None
         self._first: float | None = None
         self._loss = math.nan
-        # The skipped steps whose GradScaler's scale was no lower than at the skipped one before.
+        # The skipped steps whose scale had not been halved since the last, as a GradScaler does.
         self.skipped_in_vain = 0
         self._scale, self._skipped_scale = math.nan, math.inf
 
@@ -75,13 +75,19 @@ class StepCounter:
             self._optimizers, self._is_skipped = set(), False
         self._optimizers.add(id(optimizer))
         if is_skipped and not self._is_skipped:
-            is_same = math.isclose(self._scale, self._skipped_scale, rel_tol=_SAME_SCALE)
-            self.skipped_in_vain += is_same or self._scale > self._skipped_scale
+            is_halved = self._scale <= self._skipped_scale / 2 * (1 + _SCALE_ERROR)
+            self.skipped_in_vain += not is_halved and not math.isnan(self._scale)
             self.skipped, self._skipped_scale = self.skipped + 1, self._scale
         self._is_skipped |= is_skipped
         self.count, self.is_open, self.is_scaled = number, False, False
         if self._first is None:
             self._first = self._loss
+
+    def take_back_own_step(self) -> None:
+        """One change before an optimizer's first step is part of that step, as in SAM."""
+        if self.count == 1 and self._optimizers == {id(None)} and self.is_open:
+            self._loss += self._first or 0.0
+            self.count, self._first, self._optimizers = 0, None, set()
 
     def add_own_skip(self) -> None:
         """For a script that scales its loss by itself, and has discarded the gradients."""

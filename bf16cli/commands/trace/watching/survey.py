@@ -28,6 +28,7 @@ from bf16cli.commands.trace.record import (
     worst_errors,
 )
 from bf16cli.commands.trace.run import explain, measure
+from bf16cli.commands.trace.watching.departures import ExpectedOutputs
 from bf16cli.commands.trace.watching.spread import is_in_spread
 from bf16cli.dispatch.runs import NarrowRun
 from bf16cli.dispatch.unpacking import unpacked
@@ -123,6 +124,9 @@ class Survey:
         self.step: int | None = None
         # Whether a narrow model has been traced in the other narrow format.
         self.changes_format = False
+        # Of the call that was examined last: what it should return, and what it writes to.
+        self._expected: ExpectedOutputs | None = None
+        self.written: list[torch.Tensor] = []
 
     @property
     def has_not_finite_fault(self) -> bool:
@@ -138,9 +142,10 @@ class Survey:
         rounded_inputs: Mapping[int, RoundedInput] | None = None,
     ) -> TraceRecord | None:
         """Returns the call's errors if it has any. Raises an error if it cannot be compared."""
+        self._expected, self.written = None, []
         traced = TracedCall(model, args, kwargs, method, rounded_inputs)
         try:
-            record = measure(traced, self._dtype, self._metric)
+            measured = measure(traced, self._dtype, self._metric)
         except FormatFailure as failure:
             self._note_failure(number, failure.record)
             return None
@@ -153,9 +158,14 @@ class Survey:
                 raise
             self._examined += 1
             return None
+        record = measured.record
         self.changes_format |= traced.other_format is not None
+        if traced.other_format is None:
+            self._expected = ExpectedOutputs(measured)
+            held = (*traced.snapshot.state, *traced.snapshot.others)
+            self.written = list(filter(measured.run.has_written_to, held))
         # Its copy of the weights must go before the explanation makes another.
-        del traced
+        del traced, measured
         if record.not_finite:
             self._note_not_finite(number, record.not_finite.in_f32_too)
         for finding in record.findings:
@@ -171,6 +181,15 @@ class Survey:
         self._add_to_totals(number, record)
         self._examined, self._compared = self._examined + 1, number
         return record
+
+    def compare_with_script(self, output: Any) -> None:
+        """Raises an error if the script's own run of the last examined call gave another output."""
+        try:
+            if self._expected:
+                self._expected.check(output)
+        except InputError:
+            self._examined -= 1
+            raise
 
     def _add_to_totals(self, number: int, record: TraceRecord) -> None:
         if top1 := record.top1:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from bf16cli.commands.trace import thresholds
-from bf16cli.commands.trace.sites import sample
+from bf16cli.commands.trace.sites import rounding_error, sample
 from bf16cli.dispatch.op_call import OpCall, results_of, traits, written_tensors
 from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.values import NARROW, is_float8, is_plain, tensors_in, widened
@@ -73,7 +73,7 @@ class Update(NamedTuple):
     wanted: float
     kept: float
     # A decay, such as 0.999, that was rounded away.
-    lost_factor: float | None
+    lost_factor: float | None = None
     # The module whose buffer it is, if it is one.
     module: str | None = None
     # Whether it arrived in an f32 weight, which was then overwritten with its narrow copy.
@@ -118,6 +118,9 @@ class UpdateShadows:
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         # Stochastic rounding draws numbers or works on bits. What comes of those is not judged.
         self._dithered: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Samples of the f32 tensors that were read, among which may be master weights.
+        self._wide: weakref.WeakKeyDictionary[Any, dict[Address, Tensor]]
+        self._wide = weakref.WeakKeyDictionary()
         self._ops = 0
         self.lost_epsilon: LostEpsilon | None = None
 
@@ -189,6 +192,9 @@ class UpdateShadows:
                 inputs.append(_Shadowed(values, values, {Address.of(tensor): source}))
             else:
                 inputs.append(_Shadowed(values, values))
+            is_kept = tensor.dtype == torch.float32 and tensor.untyped_storage() not in self._made
+            if is_kept and expanded.shape == tensor.shape:
+                self._wide.setdefault(tensor.untyped_storage(), {})[Address.of(tensor)] = values
         return inputs
 
     def _shadow(
@@ -231,13 +237,18 @@ class UpdateShadows:
                     replacing.append((address, shadowed, label, source))
                 if source or label.role is Role.STATE or _is_only_error(shadowed):
                     errors[address.size].append((address, shadowed.real - shadowed.shadow))
+        wide = defaultdict[int, list[Tensor]](list)
+        for address, values in (item for each in self._wide.values() for item in each.items()):
+            wide[address.size].append(values.flatten())
         for address, shadowed, label, source in replacing:
             change = measure_change(source.values, shadowed.real, shadowed.shadow)
             if change is None or shadowed.dtype not in NARROW:
                 continue
             (wanted, kept), factor = change, source.lost_factor
             others = [error for other, error in errors[address.size] if other != address]
-            if _is_carried(shadowed.real - shadowed.shadow, others):
+            # Nothing is lost either if an f32 tensor holds the value that was wanted.
+            others += [shadowed.real - each.to(shadowed.real) for each in wide[address.size]]
+            if _is_carried(shadowed, others):
                 kept, factor = 1.0, None
             op, place = shadowed.op, shadowed.place
             yield Update(label, op, place, shadowed.dtype, address.size, wanted, kept, factor)
@@ -276,10 +287,14 @@ def _replaced(
     return min(earlier, key=lambda s: float(torch.dist(s.values, shadowed.shadow)), default=None)
 
 
-def _is_carried(error: Tensor, others: list[Tensor]) -> bool:
+def _is_carried(shadowed: _Shadowed, others: list[Tensor]) -> bool:
     """Whether another tensor has taken up the error, as the compensation of a Kahan sum does."""
+    error, most = shadowed.real - shadowed.shadow, thresholds.MAX_LEFT_BY_COMPENSATION
+    if len(error) < thresholds.FEW_VALUES:
+        # A few values come that close by chance, but a compensation is right to a few roundings.
+        most = thresholds.GROSS_ROUNDINGS * rounding_error(shadowed.dtype)
     if not others or not (size := vector_norm(error)):
         return False
     stacked = torch.stack([other.to(error.device) for other in others])
     left = torch.minimum(vector_norm(stacked - error, dim=1), vector_norm(stacked + error, dim=1))
-    return bool((left <= thresholds.MAX_LEFT_BY_COMPENSATION * size).any())
+    return bool((left <= most * size).any())
