@@ -24,7 +24,8 @@ _WATCHED = (*NARROW, torch.float32)
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its elements lie in one storage: it is not sparse, nested or a wrapper."""
-    is_ordinary = not has_own_kernels(type(tensor)) and not tensor.is_nested
+    kind = type(tensor)
+    is_ordinary = (kind is Tensor or not has_own_kernels(kind)) and not tensor.is_nested
     return bool(is_ordinary and tensor.layout is torch.strided and not tensor.is_meta)
 
 
@@ -49,11 +50,13 @@ def first_not_finite(tensors: Iterable[Tensor | None]) -> Tensor | None:
         if is_watched and (values := _own_part(tensor)) is not None:
             by_device.setdefault(values.device, []).append((tensor, values))
     for device, group in by_device.items():
-        parts = [values for _, values in group]
-        with torch.no_grad():
-            totals = list(map(torch.sum, parts)) if device.type == "cpu" else norms(parts)
+        parts = [values.detach() for _, values in group]
+        if device.type == "cpu":
+            total = sum(part.sum().item() for part in parts)
+        else:
+            total = torch.stack(norms(parts)).sum().item()
         # A total may overflow though each of its terms is finite.
-        if not math.isfinite(torch.stack(totals).sum(dtype=torch.float32)):
+        if not math.isfinite(total):
             for tensor, values in group:
                 if not values.isfinite().all():
                     return tensor
@@ -120,11 +123,20 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (tuple, list)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found: list[Tensor] = []
+    _add_tensors((value,), found)
+    return found
+
+
+def _add_tensors(items: Iterable[Any], found: list[Tensor]) -> None:
+    for item in items:
+        if type(item) is Tensor:
+            found.append(item)
+        elif isinstance(item, (tuple, list, dict)):
+            if item:
+                _add_tensors(item.values() if isinstance(item, dict) else item, found)
+        elif isinstance(item, Tensor):
+            found.append(item)
 
 
 def distance(values: Tensor, reference: Tensor) -> float:

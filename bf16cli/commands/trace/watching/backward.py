@@ -74,6 +74,8 @@ class BackwardWatch:
         self.has_bad_gradients = False
         # Whether the script is known to compute in a narrow format.
         self.is_narrow = False
+        # Whether an optimizer steps from the hooks. It is followed, so they need not be.
+        self.has_steps_inside = False
 
     def run(
         self,
@@ -147,6 +149,8 @@ class BackwardWatch:
                 self._accumulation.note_sum(gradient)
             self._check(current, [gradient])
             self._examine_if_due(current)
+        if self.has_steps_inside:
+            return hook()
         with self._follower.following_hook():
             return hook()
 

@@ -168,18 +168,25 @@ class Follower(PausableMode):
         if self.is_in_optimizer:
             return self.updates.prepare(op, args, kwargs, (None, None)) if self.updates else None
         tensors, journal = tensors_in((args, kwargs)), self.journal
-        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        written = [t for t in written_tensors(op, args, kwargs) if is_plain(t)]
-        is_narrow = (
-            any(t.dtype in NARROW for t in tensors)
-            or kwargs.get("dtype") in NARROW
-            or any(arg is torch.bfloat16 or arg is torch.float16 for arg in args)
-        )
-        is_wanted = is_narrow or has_gradient or any(map(journal.result_of, tensors))
+        written = list(filter(is_plain, written_tensors(op, args, kwargs)))
+        is_narrow = kwargs.get("dtype") in NARROW
+        needs_gradient = has_history = False
+        # This runs for every op of the script, and plain loops are much the fastest.
+        for tensor in tensors:
+            is_narrow = is_narrow or tensor.dtype in NARROW
+            needs_gradient = needs_gradient or tensor.requires_grad
+            has_history = has_history or journal.result_of(tensor) is not None
+        for arg in args:
+            is_narrow = is_narrow or arg is torch.bfloat16 or arg is torch.float16
+        has_gradient = needs_gradient and torch.is_grad_enabled()
+        is_wanted = is_narrow or has_gradient or has_history
         if not (is_wanted or written or self.updates) or is_making_a_graph():
             return None
         place = current_line()
-        self.written.update((id(tensor.untyped_storage()), place) for tensor in written)
+        for tensor in written:
+            self.written[id(tensor.untyped_storage())] = place
+        if not (is_wanted or self.updates):
+            return None
         if is_narrow and not op.is_view and self._lines.is_due(place, journal.calls):
             self.examine_updates()
         shadow = self.updates.prepare(op, args, kwargs, place) if self.updates else None

@@ -55,16 +55,27 @@ class Guard:
             self._reasons.add(lines)
             self.miss(f"{what} was not examined. {' '.join(lines)}")
 
-    @contextmanager
-    def watching(self, what: str) -> Iterator[None]:
+    def watching(self, what: str) -> "_Catching":
         """An error inside ends the block, and `what` is then reported as not examined."""
-        try:
-            yield
-        except Exception as error:
-            self.note_failure(what, error)
+        return _Catching(self, what)
 
     @contextmanager
     def examining(self, what: str) -> Iterator[None]:
         """The same, for a block that runs the script's code again."""
         with self.watching(what), unnoticed(), shadowing_switches(self.device):
             yield
+
+
+class _Catching:
+    """A step enters a dozen of these, and a class is faster than `contextmanager`."""
+
+    def __init__(self, guard: Guard, what: str) -> None:
+        self._guard, self._what = guard, what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._guard.note_failure(self._what, error)
+        return isinstance(error, Exception)

@@ -41,8 +41,9 @@ class Overflows:
 
     def concerns(self, args: Any, kwargs: Any) -> bool:
         """Whether an op may overflow, or pass an overflow on."""
-        dtypes = kwargs.get("dtype"), *(tensor.dtype for tensor in tensors_in(args))
-        return bool(self._sites or self._read) or torch.float16 in dtypes
+        if self._sites or self._read or kwargs.get("dtype") is torch.float16:
+            return True
+        return torch.float16 in [tensor.dtype for tensor in tensors_in(args)]
 
     def note(
         self, op: Any, args: Any, kwargs: Any, returned: Any, place: Place, before: Any = None

@@ -88,5 +88,6 @@ class CallSpread:
         return is_due
 
     def note_examined(self, model: torch.nn.Module, ops: int) -> None:
-        weights = sum(weight.numel() for weight in model.parameters())
-        self._work += ops + weights / thresholds.WEIGHTS_PER_OP
+        """Each tensor is saved, cast and restored, which costs as much as an op."""
+        sizes = [weight.numel() for weight in model.parameters()]
+        self._work += ops + len(sizes) + sum(sizes) / thresholds.WEIGHTS_PER_OP

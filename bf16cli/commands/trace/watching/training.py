@@ -23,6 +23,7 @@ from bf16cli.commands.trace.watching.stale_casts import StaleCasts
 from bf16cli.commands.trace.watching.steps import StepCounter
 from bf16cli.commands.trace.watching.updates import Address, Label, LostEpsilon
 from bf16cli.commands.trace.watching.weights import state_of, weights_of
+from bf16cli.dispatch.private import is_in_backward_pass
 from bf16cli.dispatch.source import Place, current_users_line
 from bf16cli.dispatch.values import NARROW, first_not_finite, is_plain
 
@@ -117,6 +118,7 @@ class Training:
         if not self._has_optimizer:
             self._steps.take_back_own_step()
         self._has_optimizer = True
+        self.backward.has_steps_inside |= is_in_backward_pass()
         self.backward.skips.before_update()
         if self._follower.updates:
             self._add_updates(self._names.labels(self._names.all_weights()), None)
