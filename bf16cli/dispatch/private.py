@@ -19,6 +19,8 @@ CONVERTING_METHOD = "_apply"
 COMPILER = "torch._dynamo"
 # The function through which every backward pass starts.
 BACKWARD_ENTRY = "_engine_run_backward"
+# The op that to() and autocast run.
+CAST_OP = torch.ops.aten._to_copy.default
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.commands.trace.watching.past_call import PastCall, RandomStates, rebuilt
-from bf16cli.dispatch.private import base_of
+from bf16cli.dispatch.private import CAST_OP, base_of
 from bf16cli.dispatch.source import Place
 from bf16cli.dispatch.unpacking import tensors_by_path
 from bf16cli.dispatch.values import NARROW, is_plain, mapped, tensors_in
@@ -26,7 +26,6 @@ _CALLS_KEPT, _OPS_KEPT, _BYTES_KEPT = 4, 2000, 1 << 28
 _PASSES_KEPT = 4
 # What is computed before the first call from tensors up to this size is kept as long as it lives.
 _LARGEST_CONSTANT = 1 << 14
-_CAST = torch.ops.aten._to_copy.default
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ class Entry:
     @property
     def is_cast_of_weight(self) -> bool:
         """Autocast may keep one for any number of steps, and it has no history to grow old."""
-        return self.action is _CAST and self.is_in_graph and not self.parents
+        return self.action is CAST_OP and self.is_in_graph and not self.parents
 
 
 class Result:
