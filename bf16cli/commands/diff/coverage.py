@@ -8,7 +8,7 @@ import numpy as np
 from bf16cli.commands.diff import findings
 from bf16cli.commands.diff.afterwards import steps_afterwards
 from bf16cli.commands.diff.gaps import Measured
-from bf16cli.commands.diff.pairing.paired import Pairing
+from bf16cli.commands.diff.pairing.paired import Pair, Pairing
 from bf16cli.commands.diff.record import Sides
 from bf16cli.commands.diff.recorded import Recording
 from bf16cli.commands.diff.tolerances import row_distances
@@ -74,10 +74,23 @@ def left_out(sides: Sides[Recording], pairing: Pairing) -> Iterator[Finding]:
         yield findings.unused_caches(list(dict.fromkeys(caches)))
 
 
+def _is_invalid_in_b_alone(pair: Pair) -> bool:
+    """Whether B has a NaN or +inf that was not compared. Filler may be -inf."""
+    outputs = pair.outputs.a, pair.outputs.b
+    if not pair.rows or pair.rows.b.real.size == pair.outputs.b.real.size:
+        return False
+    a, b, compared = (bool((each.real < np.inf).all()) for each in (*outputs, pair.rows.b))
+    return a and compared and not b
+
+
 def remarks(sides: Sides[Recording], every: Sequence[Measured]) -> Iterator[Finding]:
     """On a comparison in which the outputs agree."""
     if permuted := next((each.pair for each in every if each.pair.is_permuted), None):
         yield findings.permuted_axes(permuted)
+    if banned := next((each.gap for each in every if each.pair.has_other_bans), None):
+        yield findings.other_bans(banned.name.b)
+    if invalid := next(filter(_is_invalid_in_b_alone, (each.pair for each in every)), None):
+        yield findings.invalid_padding(invalid.outputs.b.name)
     rows = [each.pair.rows.a for each in every if each.pair.rows]
     if all(output.is_discrete for output in rows):
         yield findings.only_discrete()
@@ -92,18 +105,20 @@ def remarks(sides: Sides[Recording], every: Sequence[Measured]) -> Iterator[Find
             yield findings.flipped_decisions(side, recording)
 
 
-def unread_masks(recording: Recording, differing: Measured) -> Iterator[Finding]:
+def unread_masks(recording: Recording, differing: Measured) -> Iterator[str]:
     """A mask that was not taken for padding, if the outputs differ only where it has one value."""
     if (rows := differing.pair.rows) is None:
         return
     shape = differing.pair.outputs.a.wide.shape
     for mask in recording.calls[differing.pair.calls.a].inputs:
-        if mask.is_auxiliary and mask.values.shape == shape[:2] == shape[:-1]:
+        if mask.values.shape == shape[:2] == shape[:-1]:
+            values = np.unique(mask.values).tolist()
             apart, norms = row_distances(rows.b.wide, rows.a.wide)
-            if len(apart) == mask.values.size and len(np.unique(mask.values)) == 2:
+            is_mask = len(values) == 2 if mask.is_auxiliary else values == [0, 1]
+            if is_mask and len(apart) == mask.values.size:
                 marks = mask.values.ravel()[apart > differing.gap.tolerance * norms]
                 if len(np.unique(marks)) == 1:
-                    yield findings.unread_mask(mask.name)
+                    yield mask.name
 
 
 def missed(sides: Sides[Recording]) -> list[Finding]:

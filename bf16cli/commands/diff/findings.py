@@ -90,16 +90,30 @@ def overwritten_inputs(names: Sequence[str]) -> Finding:
     return Finding(Id.INPUT_MODIFIED, len(names), message)
 
 
+def swapped_outputs(name: str, other: str) -> Finding:
+    return Finding(Id.LAYOUT, 1, f"B's {name} has the values of A's {other}.")
+
+
+def other_distributions(classes: Sides[list[str]]) -> Finding:
+    message = f"A's distribution is {listed(classes.a)}, and B's is {listed(classes.b)}."
+    return Finding(Id.LAYOUT, 1, message)
+
+
+def differs_before_a_gap() -> Finding:
+    message = "The outputs are within the coarse limit, but the sides differ where both are in f32."
+    return Finding(Id.GAP, 1, message)
+
+
 def differs_afterwards() -> Finding:
     message = "The models' outputs agree. What the scripts then compute from them does not."
     return Finding(Id.AFTER_THE_MODEL, 1, message)
 
 
 def unread_mask(name: str) -> Finding:
-    message = (
-        f"The rows that {name} marks were compared too. If they are padding, pass that as"
-        " attention_mask or padding_mask."
-    )
+    advice = "If they are padding, pass that as attention_mask or padding_mask."
+    if name.rpartition(".")[2] in ("attention_mask", "padding_mask", "key_padding_mask"):
+        advice = "It is not sure that they are padding. If they are, zero them on both sides."
+    message = f"The outputs differ only in rows for which {name} has one value. {advice}"
     return Finding(Id.MASK, 1, message)
 
 
@@ -129,6 +143,22 @@ def permuted_axes(pair: Pair) -> Finding:
         f" {shape_text(a.wide.shape)}."
     )
     return Finding(Id.LAYOUT, 1, message)
+
+
+def other_bans(name: str) -> Finding:
+    message = (
+        f"Both sides fill the same places of {name} with a very low value, but not with the same"
+        " one. Those places were taken as equal."
+    )
+    return Finding(Id.MASK, 1, message)
+
+
+def invalid_padding(name: str) -> Finding:
+    message = (
+        f"B's {name} has a NaN or inf in rows that were not compared, and A's has none. Multiplying"
+        " by a mask will not remove it."
+    )
+    return Finding(Id.MASK, 1, message)
 
 
 def _could_miss(limit: float) -> str:
@@ -223,8 +253,8 @@ def not_compared(lone: Sequence[str], masked: Sequence[str], parted_after: int |
         parts.append(f"Not compared, as a mask calls it padding: {listed(masked)}.")
     if parted_after is not None:
         parts.append(
-            f"After {counted(parted_after, 'token')} the scripts go on with different ones, as a"
-            " near tie or sampling can make them. Give both the same text to compare all of it."
+            f"After {counted(parted_after, 'token')} a near tie or sampling makes the scripts go on"
+            " with different ones. Give both the same text to compare all of it."
         )
     return Finding(Id.NOT_EXAMINED, len(lone) + len(masked), " ".join(parts))
 

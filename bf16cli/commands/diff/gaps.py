@@ -12,7 +12,13 @@ from bf16cli.commands.diff.outliers import levelled
 from bf16cli.commands.diff.pairing.paired import Pair
 from bf16cli.commands.diff.record import Gap, OutputGap, Sides
 from bf16cli.commands.diff.recorded import Output, Recording
-from bf16cli.commands.diff.tolerances import allowed_error, distance, fine_tolerance, worst_row
+from bf16cli.commands.diff.tolerances import (
+    allowed_error,
+    distance,
+    fine_tolerance,
+    judged_rows,
+    worst_row,
+)
 
 
 class Measured(NamedTuple):
@@ -36,6 +42,13 @@ class Measured(NamedTuple):
         has_other_code = self.pair.outputs.a.has_other_code or self.pair.outputs.b.has_other_code
         is_measured = has_other_code and self.allowed_error < math.inf
         return max(self.gap.tolerance, self.allowed_error if is_measured else 0)
+
+    @property
+    def plain_gap(self) -> float:
+        """That of the worst row, if no small value and no small row is judged by its own size."""
+        rows = self.pair.unscaled or self.pair.rows
+        is_fine = rows and not (self.is_coarse or self.gap.is_discrete)
+        return worst_row(rows.b.wide, rows.a.wide, 1) if rows and is_fine else math.inf
 
     @property
     def is_less_precise(self) -> bool:
@@ -115,7 +128,10 @@ def _measured(pair: Pair, sides: Sides[Recording], usual: _Usual) -> Measured:
         return _of_integers(pair, rows, allowed if is_coarse else 0.0, is_coarse)
 
     # Do they compute the same thing?
-    worst = worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
+    if is_coarse or a.wide.shape[1] < thresholds.MIN_WIDTH:
+        worst = worst_row(b.wide, a.wide, thresholds.FEW_VALUES if is_coarse else 1)
+    else:
+        worst, tolerance = judged_rows(b.wide, a, sides.a.noise_dtype, tolerance)
     row_errors = Sides(*(worst_row(o.judged, o.wide, thresholds.FEW_VALUES) for o in (a, b)))
     if is_coarse:
         tolerance = max(tolerance, allowed)
@@ -127,7 +143,9 @@ def _measured(pair: Pair, sides: Sides[Recording], usual: _Usual) -> Measured:
     error_a = distance(a.real, a.wide) if sides.a.rounds else 0.0
     error = Sides(error_a, distance(b.real, b.wide) if sides.b.rounds else 0.0)
     record = OutputGap(_names(pair), a.wide.size, worst <= tolerance, gap, error, worst, tolerance)
-    record = replace(record, is_coarse=is_coarse)
+    record = replace(record, is_coarse=is_coarse, is_scaled=pair.unscaled is not None)
+    if error.a == error.b == math.inf:
+        return Measured(pair, record)
 
     # Does B lose more, as a whole or else in its worst row?
     judged = distance(b.judged, b.wide)
@@ -157,6 +175,18 @@ def has_other_order(differing: Measured) -> bool:
     )
 
 
+def swapped_with(differing: Measured, every: Sequence[Measured]) -> str | None:
+    """Another of A's outputs that has the values of B's, and that differs from its own partner."""
+    ours = differing.pair.outputs.b.wide
+    for each in every:
+        theirs = each.pair.outputs.a
+        is_other = each is not differing and each.pair.calls == differing.pair.calls
+        is_alike = is_other and not each.gap.agrees and theirs.wide.shape == ours.shape
+        if is_alike and np.ptp(ours) and distance(ours, theirs.wide) <= each.gap.tolerance:
+            return theirs.name
+    return None
+
+
 def _pooled(gaps: Sequence[OutputGap]) -> OutputGap:
     """One output over all its calls. Each call weighs as much as it has values."""
     weights = [max(each.count, 1) for each in gaps]
@@ -171,6 +201,7 @@ def _pooled(gaps: Sequence[OutputGap]) -> OutputGap:
         gap=Gap(mean([each.gap.narrow for each in gaps]), mean([each.gap.f32 for each in gaps])),
         error=Sides(mean([each.error.a for each in gaps]), mean([each.error.b for each in gaps])),
         worst_row=max(each.worst_row for each in gaps),
+        is_scaled=any(each.is_scaled for each in gaps),
         row_errors=next(filter(None, (each.row_errors for each in gaps)), None),
     )
 

@@ -61,6 +61,8 @@ class OutputGap:
     is_coarse: Unlisted[bool] = False
     # The error of each side's worst row, if only that makes B less precise.
     row_errors: Unlisted[Sides[float] | None] = None
+    # Whether the figures are of values that were scaled to one size.
+    is_scaled: Unlisted[bool] = False
 
 
 @fast_dataclass
@@ -89,6 +91,8 @@ class DiffRecord:
     verdict: Verdict
     model: Sides[str]
     dtype: Sides[str]
+    # The format of the shadows, and so of `gap.f32`.
+    wide_dtype: str
     calls: Sides[int]
     # The numbers of the calls, from 1, that show a verdict other than `rounding`.
     call: Sides[int] | None

@@ -4,6 +4,7 @@ import linecache
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Flag
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,15 @@ class Fingerprints(NamedTuple):
     in_order: np.ndarray
 
 
+class TokenAxes(Flag):
+    """Where a tensor has one entry for each token of the input."""
+
+    NONE = 0
+    # Along any axis but the last.
+    ROWS = 1
+    COLUMNS = 2
+
+
 @dataclass(slots=True, eq=False)
 class Node:
     location: Location
@@ -64,6 +74,9 @@ class Node:
     is_opaque: bool = False
     is_coarse: bool = False
     has_channels: bool = False
+    # Whether the model itself computes it in f32, so that its noise says nothing of f32's error.
+    is_wide: bool = False
+    token_axes: TokenAxes = TokenAxes.NONE
     # Whether the script made it, outside any model call.
     is_the_scripts: bool = False
     # The weights and buffers that its op uses, directly or through tables.
@@ -104,7 +117,7 @@ class Input:
     values: np.ndarray
     # Whether it is a mask, positions or lengths, which each side may spell in its own way.
     is_auxiliary: bool
-    # What the f32 run leaves in it, if it overwrites it.
+    # What the f32 run leaves in it or in its place, if that is other values. Empty if it is gone.
     left: np.ndarray | None = None
 
 
@@ -125,6 +138,8 @@ class Output:
     has_other_code: bool = False
     # For each sequence and position, whether the call's own mask calls that row padding.
     padding: np.ndarray | None = None
+    # False if every way to it sums over the input's tokens, so that its rows are other things.
+    has_token_rows: bool = True
 
 
 @dataclass(eq=False)
@@ -138,6 +153,10 @@ class Call:
     # For each sequence, the one of that call that it continues, if the script has reordered them.
     origins: list[int] | None = None
     caches: list[str] = field(default_factory=list)
+    # Those of the tensors in its `caches`.
+    cached_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    # The classes of the torch.distributions that it returns.
+    distributions: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
     @property
@@ -203,11 +222,15 @@ class Recording:
     # The format that it computes in, and the one whose rounding its noise is.
     dtype: str = "f32"
     noise_dtype: str = "f32"
+    # That of the shadows.
+    wide_dtype: str = "f32"
     # Whether any op has a narrow result.
     rounds: bool = False
     # Where f32 decided a near tie otherwise than the narrow run, once for each such value.
     flips: dict[Location, int] = field(default_factory=dict)
     first_draw: Location | None = None
+    # Whether the script draws random numbers for a call's results, as sampling does.
+    samples: bool = False
     # Why each call that has no shadows at all has none.
     unshadowed: dict[int, str] = field(default_factory=dict)
     # A buffer or a constant that only this side has rounded, and that counts as a gap.
@@ -228,3 +251,4 @@ class Request(NamedTuple):
     noise: float | None = None
     dtype: str = "f32"
     noise_dtype: str = "f32"
+    wide_dtype: str = "f32"

@@ -7,7 +7,7 @@ from bf16cli.commands.diff.record import DiffRecord, Place, Sides, Verdict
 from bf16cli.commands.diff.wording import gap_text, line_text, module_text, place_text
 from bf16cli.report.ids import Id
 from bf16cli.report.screen import BAD, FAINT, GOOD, Cell, Screen, styled
-from bf16cli.text import counted
+from bf16cli.text import counted, listed
 
 # With more outputs than this, the table leaves out some that agree.
 _MAX_ROWS = 6
@@ -55,20 +55,26 @@ def _figures(record: DiffRecord) -> list[tuple[str, Cell]]:
     if lead.is_discrete:
         return [
             ("as run", f"{gap_text(record.gap.narrow)} of the values of {names} differ"),
-            ("in f32", f"{gap_text(record.gap.f32)} differ"),
+            (f"in {record.wide_dtype}", f"{gap_text(record.gap.f32)} differ"),
         ]
     is_finite = math.isfinite(record.gap.narrow)
     as_run = f"{gap_text(record.gap.narrow)} apart" if is_finite else "only one has a NaN or inf"
     if (error.a or error.b) and not lead.is_coarse:
         as_run += (
-            f"; the error against f32 is {gap_text(error.a)} in A and {gap_text(error.b)} in B"
+            f"; the error against {record.wide_dtype} is {gap_text(error.a)} in A and"
+            f" {gap_text(error.b)} in B"
         )
     if worst := lead.row_errors:
         as_run += f", but in the worst row {gap_text(worst.a)} and {gap_text(worst.b)}"
     rows = f"the worst row {gap_text(lead.worst_row)}; rounding allows {gap_text(lead.tolerance)}"
     is_finite = math.isfinite(record.gap.f32)
     wide = f"{gap_text(record.gap.f32)} apart, {rows}" if is_finite else "only one has a NaN or inf"
-    return [("as run", as_run), ("part f32" if lead.is_coarse else "in f32", wide)]
+    label = f"{'part' if lead.is_coarse else 'in'} {record.wide_dtype}"
+    facts: list[tuple[str, Cell]] = [("as run", as_run), (label, wide)]
+    if scaled := [each.name.b for each in record.outputs if each.is_scaled]:
+        text = f"the figures take the far larger values of {listed(scaled)} at the size of the rest"
+        facts.append(("scaled", text))
+    return facts
 
 
 def _scope(record: DiffRecord) -> str:
@@ -114,7 +120,7 @@ def _show_outputs(screen: Screen, record: DiffRecord) -> None:
         for each in record.outputs[:_MAX_ROWS]
     ]
     screen.gap()
-    screen.table(("output", "", "as run", "in f32"), rows, "llr")
+    screen.table(("output", "", "as run", f"in {record.wide_dtype}"), rows, "llr")
     if len(record.outputs) > _MAX_ROWS:
         screen.line(f"and {len(record.outputs) - _MAX_ROWS:,} more")
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from bf16cli.commands.diff import thresholds
+from bf16cli.commands.diff.recorded import Output
 
 _MANTISSA_BITS = {"bf16": 7, "f16": 10, "f32": 23, "f64": 52}
 # From here on a value is taken for a mask. Its square is still finite in f32.
@@ -50,21 +51,53 @@ def row_distances(values: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray
         return np.nan_to_num(_norms(difference), nan=np.inf, posinf=np.inf), _norms(reference)
 
 
-def worst_row(values: np.ndarray, reference: np.ndarray, least_width: int) -> float:
-    """Each row's distance is taken over its own norm, or over a usual row's if that is larger.
+def _usual_norm(norms: np.ndarray) -> float:
+    """The median, so that a few large rows hide nothing in the others.
 
-    A usual row is the median, so that a few large rows hide nothing in the others. But most rows
-    may be what is left of a cancellation, so it is at most a cliff below the rms.
+    But most rows may be what is left of a cancellation, so it is at most a cliff below the rms.
     """
+    median = np.median(norms[norms > 0]) if norms.any() else 0
+    rms = np.sqrt(np.mean(norms**2))
+    return float(np.clip(median, rms / 2**thresholds.CLIFF, rms))
+
+
+def _shares(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.where(parts > 0, parts / wholes, 0)
+
+
+def worst_row(values: np.ndarray, reference: np.ndarray, least_width: int) -> float:
+    """Each row's distance is taken over its own norm, or over a usual row's if that is larger."""
     apart, norms = row_distances(values, reference)
     if (joined := -(-least_width // reference.shape[1])) > 1:
         starts = np.arange(0, max(len(apart) - joined + 1, 1), joined)
         apart, norms = (np.sqrt(np.add.reduceat(each**2, starts)) for each in (apart, norms))
-    median = np.median(norms[norms > 0]) if norms.any() else 0
-    rms = np.sqrt(np.mean(norms**2))
-    scales = np.maximum(norms, np.clip(median, rms / 2**thresholds.CLIFF, rms))
-    with np.errstate(all="ignore"):
-        return float(np.where(apart > 0, apart / scales, 0).max())
+    return float(_shares(apart, np.maximum(norms, _usual_norm(norms))).max())
+
+
+def judged_rows(
+    values: np.ndarray, reference: Output, noise_dtype: str, tolerance: float
+) -> tuple[float, float]:
+    """The gap of the worst row and its limit, where no row's size or noise excuses another row.
+
+    A small row is judged by its own norm, unless its error shows that it is what is left of a
+    cancellation. `tolerance` is for the output as a whole, and no row gets more.
+    """
+    apart, norms = row_distances(values, reference.wide)
+    errors, usual = row_distances(reference.judged, reference.wide)[0], _usual_norm(norms)
+    scales = np.maximum(norms, usual)
+    noise = max(float(np.median(_shares(errors, norms))), one_rounding(noise_dtype))
+    is_own = (norms > usual * thresholds.MIN_TOLERANCE) & np.isfinite(errors)
+    scales[is_own] = np.clip(errors[is_own] / noise, norms[is_own], scales[is_own])
+    gaps, limits = _shares(apart, scales), np.full(len(norms), tolerance)
+    if len(norms) >= thresholds.FEW_ROWS and noise < math.inf:
+        times = np.maximum(_shares(errors, scales) / noise, 1) * thresholds.TIMES_THE_NOISE
+        own = times * noise_in("bf16", noise, noise_dtype) * thresholds.SHARE_OF_NOISE
+        limits = np.clip(own, thresholds.MIN_TOLERANCE, tolerance)
+    if (gaps <= limits).all():
+        return float(gaps.max()), tolerance
+    worst = (gaps / limits).argmax()
+    return float(gaps[worst]), float(limits[worst])
 
 
 def distance(values: np.ndarray, reference: np.ndarray) -> float:

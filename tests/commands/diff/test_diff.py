@@ -349,13 +349,13 @@ def test_a_loss_in_one_row_of_many_is_seen():
         (1, None, 2, True),
         (1, 2, 3, True),
         (1, 2, 2, False),
-        (1, 2, None, False),
+        (1, 2, None, True),
         (0, 2, None, True),
         (0, 2, 3, True),
         (0, 2, 2, False),
     ],
 )
-@pytest.mark.parametrize("name", ["state", "positions", "kv_cache"])
+@pytest.mark.parametrize("name", ["state", "positions", "past_values", "kv_cache"])
 def test_what_a_call_leaves_in_an_argument_is_compared(name, start, a, b, differs):
     def adding(factor):
         def model(x, **given):

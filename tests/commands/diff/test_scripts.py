@@ -178,11 +178,47 @@ def test_a_script_may_call_the_parts_of_a_model(factor, verdict):
     assert (report.verdict, left_out(report)) == (verdict, 0)
 
 
-def test_generation_is_compared_until_the_texts_part():
-    other = torch.cat([IDS[:, :10], IDS[:, 10:] % 49 + 1], 1)
-    report = diff_of(decoding(), decoding(ids=other))
-    assert (report.verdict, report.outputs[0].count) == ("rounding", 2 * 10 * 50)
-    assert left_out(report)
+def generating(pick, model=lambda: DecoderPort().bfloat16()):
+    def script():
+        ids, made = IDS[:1], model()
+        for _ in range(3):
+            ids = torch.cat([ids, pick(made(ids)[:, -1]).view(1, 1)], 1)
+
+    return script
+
+
+def sampling(seed):
+    source = torch.Generator().manual_seed(seed)
+    return generating(lambda scores: torch.multinomial(scores.softmax(-1), 1, generator=source))
+
+
+def test_sampled_texts_are_compared_until_they_part():
+    report = diff_of(sampling(0), sampling(1))
+    assert (report.verdict, bool(left_out(report))) == ("rounding", True)
+
+
+def test_a_near_tie_may_part_two_texts():
+    def choosing(order):
+        """In f32 the second score is the higher. In bf16 one order of summing loses that."""
+        terms = torch.tensor([[0.0, 2**-8], [0.0, 2**-8], [1.0, 1.0]]).bfloat16()[order]
+        step = Step(lambda ids: sum(terms, (ids[..., None] * 0).bfloat16()))
+        return generating(torch.argmax, lambda: step)
+
+    report = diff_of(choosing([2, 0, 1]), choosing([0, 1, 2]))
+    assert (report.verdict, bool(left_out(report))) == ("rounding", True)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (generating(torch.argmax), generating(torch.argmin)),
+        (generating(torch.argmax), sampling(1)),
+        (reference(), decoding(ids=torch.cat([IDS[:, :10], IDS[:, 9:11]], 1))),
+    ],
+)
+def test_texts_that_part_for_no_seen_reason_are_no_pass(a, b):
+    with pytest.raises(InputError, match="inputs differ"):
+        diff_of(a, b)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +242,7 @@ def test_inputs_that_differ_are_an_error(inputs):
         ([IDS, IDS.flip(1)], [IDS]),
         ([IDS], [IDS.flip(1), IDS]),
         ([IDS], [IDS[:, :7]]),
+        ([IDS], [IDS[:, :-1]]),
         ([IDS], [IDS[:1]]),
     ],
 )

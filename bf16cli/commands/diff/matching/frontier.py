@@ -136,6 +136,12 @@ class Frontier:
     def is_coarse(self) -> bool:
         return self.first is not None and self.nodes[self.first].is_coarse
 
+    def starts_in_f32(self) -> bool:
+        """Whether the model itself computes in f32 one of the first suspects, or their tables."""
+        numbers = [] if self.first is None else [self.maker(self.first), *self.nearby()]
+        tables = [p for n in numbers for p in self.nodes[n].parents if not self.nodes[p].is_data]
+        return any(self.nodes[n].is_wide for n in {*numbers, *ancestors(self.nodes, tables)})
+
     @cached_property
     def _last_agreeing(self) -> int | None:
         if self.first is None:

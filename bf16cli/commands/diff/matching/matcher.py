@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
+from bf16cli.commands.diff import thresholds
 from bf16cli.commands.diff.afterwards import difference_afterwards
 from bf16cli.commands.diff.gaps import Measured
 from bf16cli.commands.diff.matching.causes import steps, tables, weights
@@ -12,7 +13,7 @@ from bf16cli.commands.diff.matching.rounded_constants import (
     excuse_a_rounded_constant,
     excuse_other_formats,
 )
-from bf16cli.commands.diff.matching.twins import Twins
+from bf16cli.commands.diff.matching.twins import Twin, Twins
 from bf16cli.commands.diff.matching.weights import WeightFinder
 from bf16cli.commands.diff.pairing.paired import Pairing
 from bf16cli.commands.diff.record import GapAlong, Matched, Place, Sides
@@ -21,10 +22,13 @@ from bf16cli.commands.diff.tolerances import allowed_error
 
 
 def _nodes_of(outputs: Sequence[Output], recording: Recording, call: int) -> list[int]:
-    """An array or a number has no node, and stands for the last tensor of its call."""
-    numbers = [output.node for output in outputs if output.node is not None]
-    latest = (n for n, node in enumerate(recording.nodes) if node.call == call and node.is_data)
-    return numbers or list(latest)[-1:]
+    """An array or a number has no node. It stands for the last tensor that no output comes from."""
+    if numbers := [output.node for output in outputs if output.node is not None]:
+        return numbers
+    nodes, returned = recording.nodes, (output.node for output in recording.calls[call].outputs)
+    used = ancestors(nodes, [number for number in returned if number is not None])
+    own = (n for n, node in enumerate(nodes) if node.call == call and node.is_data)
+    return [number for number in own if number not in used][-1:]
 
 
 class Matcher:
@@ -47,8 +51,8 @@ class Matcher:
         if self._differing:
             calls = self._differing[0].pair.calls
             outputs = self._output_nodes([e for e in self._differing if e.pair.calls == calls])
-        elif (number := self.difference_before_a_gap) is not None:
-            outputs = Sides([self._twins.b.nearest[number].node], [number])
+        elif numbers := self.difference_before_a_gap:
+            outputs = Sides([numbers.a], [numbers.b])
         else:
             outputs = self._output_nodes(self.every)
         a, b = self._twins.a, self._twins.b
@@ -71,12 +75,23 @@ class Matcher:
         if not any(each.is_coarse for each in (sides.a, sides.b)):
             finders += [tables.find_wrong_table, steps.find_missing_step]
             finders += [steps.find_missing_layer, steps.find_missing_terms, steps.find_wrong_move]
+            finders += [steps.find_misplaced_operand]
         for find in finders:
             # A weight that only A has may belong to a step that B lacks.
             is_only_in_a = parting.weight is not None and parting.weight.b is None
             if len(parting.findings) <= is_only_in_a:
                 find(parting, sides)
         return parting
+
+    def parts_at_one_of(self, inputs: Sequence[str]) -> bool:
+        """Whether B's first differing op has an operand that comes from these inputs alone."""
+        nodes, first = self.sides.b.nodes, self.parting.node
+        wanted = {f"input {name}" for name in inputs}
+        for operand in () if first is None else nodes[first].parents:
+            ops = {nodes[number].location.op for number in ancestors(nodes, [operand])}
+            if (given := {op for op in ops if op.startswith("input ")}) and given <= wanted:
+                return True
+        return False
 
     @cached_property
     def _compared(self) -> list[int]:
@@ -98,23 +113,47 @@ class Matcher:
             return True
         return excuse_a_rounded_constant(self._frontiers)
 
+    def may_be_the_error_of_f32(self) -> bool:
+        """Whether f32's own error, which A's noise does not show everywhere, may be all the gap."""
+        gaps = [(each.plain_gap, each.gap.tolerance) for each in self._differing]
+        if not gaps or any(gap > thresholds.MAX_TOLERANCE for gap, _ in gaps):
+            return False
+        if all(gap <= tolerance for gap, tolerance in gaps):
+            return True
+        sides = self._frontiers.a, self._frontiers.b
+        return not self.parting.weight and any(each.starts_in_f32() for each in sides)
+
     @cached_property
-    def difference_before_a_gap(self) -> int | None:
-        """B's first layer whose result is nearly one of A's, where both are still exact."""
+    def difference_before_a_gap(self) -> Sides[int] | None:
+        """The first results that are nearly but not quite equal, where both are still exact."""
         twins, a, b = self._twins.b, self.sides.a, self.sides.b
         if not any(each.is_coarse for each in self.every):
             return None
-        frontier = Frontier(twins, self._output_nodes(self.every).b)
+        outputs = self._output_nodes(self.every).b
+        frontier = Frontier(twins, outputs)
 
-        def is_exact_result(node: Node) -> bool:
-            return bool(node.weights) and not node.is_coarse and node.returned_by is not None
+        def are_near(number: int, twin: Twin) -> bool:
+            ours, theirs = b.nodes[number], a.nodes[twin.node]
+            is_slight = twin.gap < allowed_error(theirs.noise, a.noise_dtype, (a.dtype, b.dtype))
+            return is_slight and not (ours.is_coarse or theirs.is_coarse)
+
+        def are_returned(*nodes: Node) -> bool:
+            return all(node.returned_by is not None for node in nodes)
 
         for number in filter(frontier.is_contradicted, frontier.suspects):
             twin = twins.nearest[number]
             ours, theirs = b.nodes[number], a.nodes[twin.node]
-            is_slight = twin.gap < allowed_error(theirs.noise, a.noise_dtype, (a.dtype, b.dtype))
-            if is_slight and is_exact_result(ours) and is_exact_result(theirs):
-                return number
+            if are_near(number, twin) and theirs.weights and are_returned(ours, theirs):
+                return Sides(twin.node, number)
+        # After the last layer, only steps count that are surely each other's counterparts.
+        cleared_a, cleared_b = self._twins.a.finely_cleared(), twins.finely_cleared()
+        for number in sorted((ancestors(b.nodes, outputs) - cleared_b) & twins.fine.keys()):
+            twin = twins.fine[number]
+            ours, theirs = b.nodes[number], a.nodes[twin.node]
+            is_alike = ours.location.op == theirs.location.op or are_returned(ours, theirs)
+            is_step = not ours.is_move and bool(ours.parents) and twin.node not in cleared_a
+            if is_step and is_alike and are_near(number, twin):
+                return Sides(twin.node, number)
         return None
 
     def difference_afterwards(self) -> Sides[Place | None] | None:
@@ -136,7 +175,18 @@ class Matcher:
                 first = places
                 break
             last = places
+        if first.b is None:
+            first = Sides(None, frontiers.b.place(self._start_of_the_error(deciding)))
         return last, first
+
+    def _start_of_the_error(self, deciding: Measured) -> int | None:
+        """Goes back from B's output for as long as the tensors err more than the output may."""
+        nodes, start = self.sides.b.nodes, None
+        numbers = self._output_nodes([deciding]).b
+        while numbers := [n for n in numbers if nodes[n].noise > deciding.allowed_error]:
+            start = max(numbers, key=lambda number: nodes[number].noise)
+            numbers = list(nodes[start].parents)
+        return start
 
     def places_of_weights(self, names: Sides[str | None]) -> Sides[Place | None]:
         def place(recording: Recording, name: str | None) -> Place | None:

@@ -1,6 +1,7 @@
 """Finds for each node of one side the node of the other side that has its rows."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum, IntEnum
@@ -88,11 +89,16 @@ class Twins:
     @cached_property
     def agreeing(self) -> dict[int, Twin]:
         coarse = self.nearest if self.has_gaps else {}
-        return {n: t for found in (coarse, self._fine) for n, t in found.items() if t.agreement}
+        return {n: t for found in (coarse, self.fine) for n, t in found.items() if t.agreement}
 
     @cached_property
-    def _fine(self) -> dict[int, Twin]:
+    def fine(self) -> dict[int, Twin]:
+        """For each exact node the exact one that is most like it, however far off that is."""
         return self._search(_Rows.SORTED)
+
+    def finely_cleared(self) -> set[int]:
+        """The nodes that agree exactly, and all that they came from."""
+        return ancestors(self.ours.nodes, [n for n, twin in self.fine.items() if twin.agreement])
 
     @cached_property
     def nearest(self) -> dict[int, Twin]:
@@ -108,7 +114,9 @@ class Twins:
         by_line: dict[Location, list[Twin | None]] = defaultdict(list)
         for number, node in enumerate(self.ours.nodes):
             if node.fingerprints and not node.is_move and node.call in self.shares:
-                by_line[node.location].append(self.agreeing.get(number))
+                # The members of a list of modules run one line.
+                module = re.sub(r"\.\d+$", "", node.location.module)
+                by_line[node.location._replace(module=module)].append(self.agreeing.get(number))
         whole = (twins for twins in by_line.values() if all(twins))
         return {t.node for twins in whole for t in twins if t and t.agreement is Agreement.TIGHT}
 

@@ -1,12 +1,17 @@
 """Chooses which output of one call goes with which output of the other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from bf16cli.commands.diff.pairing.paired import Selection
 from bf16cli.commands.diff.record import Sides
 from bf16cli.commands.diff.recorded import Output
 from bf16cli.commands.diff.tolerances import distance
+
+# Of many outputs, only so many next in order and so many nearest in norm are tried, if one fits.
+_TRIED_FIRST = 4
 
 
 class Fit(NamedTuple):
@@ -55,13 +60,25 @@ def chosen(
         found.append(best(x, y) or (x, y, None))
         a.remove(x)
         b.remove(y)
-    has_spares = len(a) != len(b)
-    for each in list(a if len(a) <= len(b) else b):
-        pairs = [(each, y) for y in b] if each in a else [(x, each) for x in a]
-        options = [best(x, y) for x, y in pairs if x.is_discrete == y.is_discrete]
+    has_spares, is_a_shorter = len(a) != len(b), len(a) <= len(b)
+    ours, theirs = (a, b) if is_a_shorter else (b, a)
+    norms = np.array([np.linalg.norm(each.wide) for each in theirs])
+
+    def options(each: Output, places: Iterable[int]) -> list[_Option]:
+        others = (theirs[n] for n in places if theirs[n].is_discrete == each.is_discrete)
+        return list(
+            filter(None, (best(each, o) if is_a_shorter else best(o, each) for o in others))
+        )
+
+    for each in ours:
+        everyone = range(len(theirs))
+        alike = [] if has_spares else np.abs(norms - np.linalg.norm(each.wide)).argsort().tolist()
+        likely = options(each, sorted({*everyone[:_TRIED_FIRST], *alike[:_TRIED_FIRST]}))
         # Among spare outputs, such as hidden states, the nearest would hide a missing last step.
-        if pair := min(filter(None, options), key=_rank if has_spares else _nearness, default=None):
+        key = _rank if has_spares else _nearness
+        if pair := min(likely or options(each, everyone), key=key, default=None):
             found.append(pair)
-            a.remove(pair[0])
-            b.remove(pair[1])
+            place = theirs.index(pair[1] if is_a_shorter else pair[0])
+            del theirs[place]
+            norms = np.delete(norms, place)
     return found

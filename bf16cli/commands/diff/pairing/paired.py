@@ -28,6 +28,10 @@ class Pair(NamedTuple):
     # None if their shapes do not fit.
     rows: Sides[Output] | None
     is_permuted: bool = False
+    # The rows as they were, if some of their values have been scaled.
+    unscaled: Sides[Output] | None = None
+    # Whether the sides ban the same values with different numbers, which were taken as equal.
+    has_other_bans: bool = False
 
 
 @dataclass
@@ -44,5 +48,7 @@ class Pairing:
     is_shifted: bool = False
     # After how many tokens the two sides went on with different ones.
     parted_after: int | None = None
+    # The same, where no near tie between the two tokens explains it.
+    parted_clearly_after: int | None = None
     # How many of A's tokens, other than padding, B is not given.
     tokens_only_in_a: int = 0

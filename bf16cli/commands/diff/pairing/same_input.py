@@ -43,6 +43,8 @@ def _is_alike_in_padding(a: Output, b: Output, every: Selection, unmasked: Selec
 
 def _padding(a: Output, b: Output, tokens: Tokens | None) -> np.ndarray | None:
     """The rows of A's output in which each side may leave what it likes."""
+    if not (a.has_token_rows or b.has_token_rows):
+        return None
     named = ~tokens.is_kept if tokens and tokens.is_named_padding else None
     marks = (each for each in (a.padding, b.padding, named) if each is not None and each.any())
     return next((each for each in marks if each.shape == a.wide.shape[:2]), None)

@@ -85,27 +85,56 @@ def _best_partner(
 
 
 def _tokens_only_in_a(sequences: list[_Sequence], reached: dict[_Sequence, int]) -> int:
-    """`reached` has how far each was compared. A run of one token at the end is padding."""
+    """`reached` has how far each was compared."""
     texts = [each.text for each, length in reached.items() if length == len(each.ids)]
     # Generating without a cache passes the start of a text many times.
     lone = [each for each in sequences if not any(text.startswith(each.text) for text in texts)]
-    rests = (each.ids[reached.get(each, 0) :] for each in lone)
-    return sum(len(rest) for rest in rests if len(set(rest)) > 1)
+    return sum(len(each.ids) - reached.get(each, 0) for each in lone)
 
 
-def _paired_tokens(pairing: Pairing, sequences: Sides[list[_Sequence]]) -> np.ndarray | None:
+@dataclass
+class _Side:
+    calls: dict[int, Call]
+    sequences: list[_Sequence]
+    tokens: dict[int, Tokens]
+
+    def scores_after(self, start: np.ndarray) -> Iterator[np.ndarray]:
+        """The output rows of the last token of `start`, as the script got them."""
+        text = start.tobytes()
+        places = (s.places[len(start) - 1] for s in self.sequences if s.text.startswith(text))
+        for call, index in {tuple(place.tolist()) for place in places}:
+            for output in self.calls[call].outputs:
+                placed = self.tokens[call].rows_of(output)
+                if placed and (row := placed[0].ravel()[index]) >= 0:
+                    yield rows_at(output.real, placed[1], row)
+
+
+def _is_the_best(side: _Side, start: np.ndarray, token: int) -> bool:
+    """Whether the token had the highest score as the script ran.
+
+    If each side's did, and their scores agree in f32, only rounding has parted them.
+    """
+    scores = side.scores_after(start)
+    return any(0 <= token < len(each) and each[token] == each.max() for each in scores)
+
+
+def _paired_tokens(pairing: Pairing, sides: Sides[_Side]) -> np.ndarray | None:
     """A row for each pair: A's call and index, and B's. None if each side has input of its own."""
     found, partnered, reached = [], set(), dict[_Sequence, int]()
-    for ours, theirs in ((sequences.a, sequences.b), (sequences.b, sequences.a)):
-        for sequence in ours:
-            if partner := _best_partner(sequence, theirs):
+    sequences = Sides(sides.a.sequences, sides.b.sequences)
+    for ours, theirs in ((sides.a, sides.b), (sides.b, sides.a)):
+        for sequence in ours.sequences:
+            if partner := _best_partner(sequence, theirs.sequences):
                 other, offset, length = partner
                 places = [sequence.places[:length], other.places[offset : offset + length]]
-                found.append(np.hstack(places if ours is sequences.a else places[::-1]))
+                found.append(np.hstack(places if ours is sides.a else places[::-1]))
                 partnered |= {sequence, other}
                 pairing.is_shifted |= offset > 0
                 if length < min(len(sequence.ids), len(other.ids) - offset):
                     pairing.parted_after = min(length, pairing.parted_after or length)
+                    ends = (ours, sequence.ids, length), (theirs, other.ids, offset + length)
+                    if not all(_is_the_best(side, ids[:n], ids[n]) for side, ids, n in ends):
+                        pairing.parted_clearly_after = pairing.parted_clearly_after or length
                 for each, end in ((sequence, length), (other, offset + length)):
                     reached[each] = max(end, reached.get(each, 0))
     pairing.tokens_only_in_a = _tokens_only_in_a(sequences.a, reached)
@@ -139,9 +168,9 @@ def _shares(places: np.ndarray, tokens: dict[int, Tokens]) -> dict[int, float]:
 
 
 def pair_by_tokens(calls: Sides[dict[int, Call]]) -> Pairing | None:
-    (sequences_a, tokens_a), (sequences_b, tokens_b) = map(_sequences_of, (calls.a, calls.b))
-    pairing = Pairing()
-    if (paired := _paired_tokens(pairing, Sides(sequences_a, sequences_b))) is None:
+    sides = Sides(*(_Side(each, *_sequences_of(each)) for each in (calls.a, calls.b)))
+    pairing, tokens_a, tokens_b = Pairing(), sides.a.tokens, sides.b.tokens
+    if (paired := _paired_tokens(pairing, sides)) is None:
         return None
     pairing.shares = Sides(_shares(paired[:, :2], tokens_a), _shares(paired[:, 2:], tokens_b))
     seen: dict[Output, set[int]] = defaultdict(set)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.commands.diff import thresholds
-from bf16cli.commands.diff.recorded import Location, Node, Recording
+from bf16cli.commands.diff.recorded import Location, Node, Recording, TokenAxes
 from bf16cli.commands.diff.recording.fingerprints import (
     LARGEST_TABLE,
     array_of,
@@ -43,7 +45,10 @@ class Graph:
 
     def __init__(self, recording: Recording) -> None:
         self.recording, self.nodes = recording, recording.nodes
-        self.shadows = ShadowStore(torch.float32)
+        self.wide_dtype = torch.float64 if recording.wide_dtype == "f64" else torch.float32
+        # How many tokens the inputs have in a sequence.
+        self.lengths: set[int] = set()
+        self.shadows = ShadowStore(self.wide_dtype)
         self._contents: WeakKeyDictionary[Any, _Contents] = WeakKeyDictionary()
         # The bytes of all that the recording holds.
         self.kept_bytes = 0
@@ -73,6 +78,7 @@ class Graph:
             tuple(dict.fromkeys(parents)),
             is_data=any(parent.is_data for parent in made_from),
             is_coarse=any(parent.is_coarse for parent in made_from),
+            token_axes=reduce(or_, (parent.token_axes for parent in made_from), TokenAxes.NONE),
             weights=tuple(dict.fromkeys(weights))[:_MOST_NAMES],
             constants=tuple(
                 sorted(constants.values(), key=lambda c: not c.is_rounded)[:_MOST_NAMES]

@@ -21,7 +21,9 @@ class TooLargeError(InputError):
 
 
 class MemoryGuard:
-    def __init__(self) -> None:
+    def __init__(self, shadow_bytes: int = 4) -> None:
+        """`shadow_bytes` is the size of one value of a shadow."""
+        self._bytes = shadow_bytes
         self._granted, self._calls, self._widest_weight = 0, 0, 0
         self._shape: Sequence[int] | None = None
 
@@ -29,12 +31,12 @@ class MemoryGuard:
         self._calls += 1
         self._shape = max(inputs, key=torch.numel).shape if inputs else None
         # An op widens its weight while it runs.
-        self._widest_weight = 4 * max(map(torch.numel, weights), default=0)
+        self._widest_weight = self._bytes * max(map(torch.numel, weights), default=0)
         self._granted = 0
 
     def before_recording(self, results: Sequence[Tensor], kept_bytes: int) -> None:
         """Call this when an op has run, and before it is repeated in f32."""
-        working = 4 * thresholds.COPIES_OF_A_RESULT * sum(map(torch.numel, results))
+        working = self._bytes * thresholds.COPIES_OF_A_RESULT * sum(map(torch.numel, results))
         needed = working + self._widest_weight + _COPIES_OF_A_RECORDING * kept_bytes
         if needed <= self._granted:
             return

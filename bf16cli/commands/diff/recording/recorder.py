@@ -55,6 +55,15 @@ def _by_kind(tensors: Sequence[Tensor]) -> dict[Any, list[Tensor]]:
     return groups
 
 
+def _distributions(output: Any) -> list[str]:
+    """Two kinds of distribution may have the same parameters."""
+    if isinstance(output, torch.distributions.Distribution):
+        return [next(k.__name__ for k in type(output).__mro__ if k.__module__.startswith("torch."))]
+    parts = list(output.values()) if isinstance(output, Mapping) else output
+    is_nested = isinstance(parts, tuple | list)
+    return [name for part in parts for name in _distributions(part)] if is_nested else []
+
+
 def _fused_module(model: Module) -> str | None:
     kinds = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer
     fused = (
@@ -66,8 +75,9 @@ def _fused_module(model: Module) -> str | None:
 class Recorder:
     def __init__(self, request: Request, has_more_calls: bool = True) -> None:
         self._has_more_calls = has_more_calls
-        self.recording, self._request = Recording(), request
-        self.graph, self.guard = Graph(self.recording), MemoryGuard()
+        self.recording, self._request = Recording(wide_dtype=request.wide_dtype), request
+        self.graph = Graph(self.recording)
+        self.guard = MemoryGuard(self.graph.wide_dtype.itemsize)
         self._start = Start(self.graph, request.other)
         # What the examined run left behind, until the real run has left the same.
         self._left: list[Tensor] = []
@@ -175,12 +185,12 @@ class Recorder:
                         shadows[name] = array_of(graph.wide(tensor)).copy(), run.node_of(tensor)
                         if tensor.dtype in NARROW and recording.dtype == "f32":
                             recording.dtype = NARROW[tensor.dtype]
-                if run.has_written_protected:
-                    now = dict(named_inputs(call.model, args, kwargs, method))
-                    for each in (each for each in inputs if each.name in now):
-                        left = as_real(now[each.name].detach())
-                        if not np.array_equal(array_of(left), given[each.name], equal_nan=True):
-                            each.left = array_of(graph.wide(left)).copy()
+                now = dict(named_inputs(call.model, args, kwargs, method))
+                for each in inputs:
+                    left = as_real(now.get(each.name, torch.empty(0)).detach())
+                    if not np.array_equal(array_of(left), given[each.name], equal_nan=True):
+                        each.left = array_of(graph.wide(left)).copy()
+                recording.calls[-1].distributions = _distributions(output)
                 if self._has_more_calls:
                     self._left = held_tensors(call.model, args, kwargs, output)
 
@@ -195,12 +205,15 @@ class Recorder:
         # An array or a number has no node, and may come from any of them.
         has_coarse_nodes = run.has_narrow_exits or any(n.is_coarse for n in graph.nodes[first:])
         for name, values in _arrays(outputs).items():
-            wide, node = shadows.get(name, (values, None))
+            wide, node = shadows.pop(name, (values, None))
             is_discrete = name in outputs.discrete
             is_coarse = node is None and has_coarse_nodes
             wide = values if is_discrete else wide
             output = Output(name, values, wide, values, node, is_discrete, is_coarse or is_in_doubt)
+            if node is not None and graph.nodes[node].is_data:
+                output.has_token_rows = bool(graph.nodes[node].token_axes)
             recording.calls[-1].outputs.append(output)
+        recording.calls[-1].cached_shapes = {values.shape for values, _ in shadows.values()}
 
     def _carry_to(self, real: list[Tensor]) -> None:
         """Hands the nodes and shadows of what the examined run left to what the real run left."""

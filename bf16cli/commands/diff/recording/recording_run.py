@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bf16cli.commands.diff.recorded import Constant, Location, Node, is_within
+from bf16cli.commands.diff.recording import token_axes
 from bf16cli.commands.diff.recording.fingerprints import constant_of, edges_of, fits_narrow
 from bf16cli.commands.diff.recording.graph import Graph
 from bf16cli.commands.diff.recording.memory import MemoryGuard
@@ -68,7 +69,7 @@ class RecordingRun(ShadowRun, ShadowListener):
         reporter: Reporter,
         rounds_steps: bool = False,
     ) -> None:
-        super().__init__(call, self, shadows=graph.shadows)
+        super().__init__(call, self, graph.wide_dtype, graph.shadows)
         self._graph, self._guard, self._reporter = graph, guard, reporter
         self._rounds_steps, self._is_own_run = rounds_steps, call is None
         self._exits = Exits()
@@ -120,6 +121,7 @@ class RecordingRun(ShadowRun, ShadowListener):
         )
         if kind.is_draw:
             self.has_draws = True
+            self._graph.recording.samples |= self._is_own_run
             self._graph.recording.first_draw = self._graph.recording.first_draw or location
         results, first = results_of(returned, written), len(self._graph.nodes)
         if not all(map(is_plain, results)):
@@ -159,7 +161,7 @@ class RecordingRun(ShadowRun, ShadowListener):
         results, shadows = _plain_tensors(returned), []
         with suppress(Exception):  # Each op refuses with an error of its own.
             wide = mapped(lambda v: graph.wide(v) if isinstance(v, Tensor) else v, (args, kwargs))
-            wide_args, wide_kwargs = all_widened(wide, torch.float32)
+            wide_args, wide_kwargs = all_widened(wide, graph.wide_dtype)
             shadows = _plain_tensors(op(*wide_args, **wide_kwargs))
         for tensor, shadow in zip_longest(results, shadows):
             node = graph.new_node(location, tensor, parents)
@@ -208,6 +210,8 @@ class RecordingRun(ShadowRun, ShadowListener):
         # A lookup in a weight is no move, since its rows become data there.
         node.is_move = name in _MOVES and any(each.is_data == node.is_data for _, each in floats)
         node.is_move &= tensor.is_floating_point() and not is_float8(tensor)
+        node.is_wide = tensor.dtype == torch.float32 and not node.is_move
+        node.token_axes = token_axes.after_op(node, [each for _, each in sources])
         node.has_channels = tensor.ndim > 2 and (
             name == "convolution"
             or any(e.has_channels and t.ndim == tensor.ndim for t, e in floats)
@@ -261,6 +265,8 @@ class RecordingRun(ShadowRun, ShadowListener):
                 continue
             node = graph.new_node(Location(*self.locate(traits(op).name)), tensor, [number])
             node.is_move, node.is_part, node.is_the_scripts = True, is_part, self._is_own_run
+            if last_axes[0] != last_axes[1]:
+                node.token_axes = token_axes.after_view(node, source, tensor, graph.lengths)
             graph.add(node, tensor, is_view=True)
             is_copied = parent.is_move and parent.location.op not in _COPIES
             if not (is_copied and not parent.fingerprints and last_axes[0] == last_axes[1]):

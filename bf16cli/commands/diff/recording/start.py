@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16cli.commands.diff.recorded import Input, Location, Storage
+from bf16cli.commands.diff.recorded import Input, Location, Storage, TokenAxes
 from bf16cli.commands.diff.recording.examined_call import ExaminedCall
 from bf16cli.commands.diff.recording.fingerprints import (
     array_of,
@@ -98,7 +98,8 @@ class Start:
         node.is_data = not is_auxiliary
         if node.is_data:
             self._lend_rounded(tensor)
-            node.has_channels = tensor.ndim > 3
+            node.has_channels, node.token_axes = tensor.ndim > 3, TokenAxes.ROWS
+            self._graph.lengths.update(tensor.shape[1:2])
         self._graph.add(node, tensor)
         self._graph.measure(node, tensor)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import permutations
 
 from bf16cli.commands.diff import findings
 from bf16cli.commands.diff.matching.frontier import Frontier
@@ -148,3 +149,23 @@ def find_wrong_move(parting: Parting, sides: Sides[Frontier]) -> None:
     )
     if (a.nodes[a.first].weights and b.nodes[b.first].weights) or (is_returned and is_joined_alike):
         parting.first = Sides(parting.first.a, b.place(wrong))
+
+
+def find_misplaced_operand(parting: Parting, sides: Sides[Frontier]) -> None:
+    """One of B's modules only moves values, and B combines them with a tensor that agrees.
+
+    That tensor lies as A's does, so the moved values must too.
+    """
+    b = sides.b
+    if b.first is None or parting.first.b != b.place(b.first) or not step_of(b, b.first):
+        return
+    operands = [n for n in b.nodes[b.first].parents if b.nodes[n].size == b.nodes[b.first].size]
+    for moved, other in permutations(operands, 2):
+        node = b.nodes[moved]
+        is_moved = node.is_move and node.returned_by not in (
+            None,
+            b.nodes[b.maker(moved)].returned_by,
+        )
+        is_wrong = node.fingerprints and not b.twins.agrees_in_order(moved)
+        if is_moved and is_wrong and b.twins.agrees_in_order(other):
+            parting.first = Sides(parting.first.a, b.place(moved))
