@@ -30,8 +30,6 @@ class Case:
     peers: dict[str, list[str]]
     stdin: str = os.devnull
     rounds_factor: int = 1
-    # Whether release 0.1.0 can do it.
-    is_old: bool = True
 
 
 def script(name: str, arguments: str = "") -> dict[str, list[str]]:
@@ -66,7 +64,6 @@ CASES = [
             f"check sum, {name}",
             f"check sum x.npy --got sum_{name}.npy@{name}",
             {"op bce": [BF16, *_BCE.split()]},
-            is_old=False,
         )
         for name in ("bf16", "f32")
     ),
@@ -75,7 +72,6 @@ CASES = [
             f"scan to {name}",
             f"scan bf16.safetensors --dtype {name}",
             script("torchao", f"{name} bf16.safetensors"),
-            is_old=False,
         )
         for name in ("mxfp4", "nvfp4")
     ),
@@ -105,7 +101,7 @@ def measure(command: list[str], folder: Path, stdin: str) -> tuple[float, float]
 
 def run_case(case: Case, folder: Path, rounds: int, release: Path | None) -> None:
     commands = {"bf16": [BF16, *case.ours.split()], **case.peers}
-    if release and case.is_old:
+    if release:
         commands["the earlier release"] = [str(release.absolute()), *case.ours.split()]
     # The first round only warms the cache.
     samples = [
