@@ -14,7 +14,7 @@ from bf16cli.text import counted, listed, shape_text
 # So many layers of a dump are listed, unless `top` asks for more.
 _LAYERS = 40
 _WHAT_A_PASS_COVERS = (
-    "A pass covers the weights' values and the settings that bf16 checks, not whether a library"
+    "This covers the weights and the config's main settings. It does not show that a library"
     " will load the model."
 )
 
@@ -82,8 +82,10 @@ def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
     elif "usual" in verdicts and (not has_failed or report.reason is Reason.STRICT):
         reasons.append(_what_could_hide(report, Id.MOVED_SCALES in found))
     elif not has_failed and report.verdict != "exact":
-        start = "In the tensors that pair, that" if _unpaired(report) else "That"
-        reasons.append(f"{start} is what quantising costs, and no row, column or block stands out.")
+        scope = " of the tensors that pair" if _unpaired(report) else ""
+        reasons.append(
+            f"Quantising explains the errors{scope}, and no row, column or block stands out."
+        )
     if Id.ASSUMED_ARCHITECTURE in found and (not has_failed or report.reason is Reason.STRICT):
         reasons.append("It rests on an assumption, which is stated below.")
     if not has_failed:
@@ -97,13 +99,14 @@ def _show_reasons(screen: Screen, report: CheckpointRecord) -> None:
 
 def _show_distances(screen: Screen, report: CheckpointRecord, top: int) -> None:
     findings = lead_with_bad_scales(screen, report.findings)
+    _show_reasons(screen, report)
+    screen.gap()
     scope = " in the tensors that pair" if _unpaired(report) else ""
     answer = f"The relative L2 error is {l2_text(report)}{scope}."
     errors = [row.rel_l2 or 0 for row in report.tensors if row.dtype in (report.quantised or ())]
     if len(errors) > 1:
         answer += f" The quantised tensors range from {rough(min(errors))} to {rough(max(errors))}."
-    screen.paragraph(answer, style="bold")
-    _show_reasons(screen, report)
+    screen.paragraph(answer)
     screen.findings(findings)
     shown = report.tensors[:top]
     rows = [

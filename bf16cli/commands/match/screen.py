@@ -32,6 +32,8 @@ def _facts(report: MatchRecord, failing: list[OutputRecord]) -> list[tuple[str, 
     if cause := report.cause:
         facts.append(("cause", f"{cause.id}. {cause.message}"))
         facts += [("", styled(cause.text))] if cause.text else []
+    elif failing and failing[0].rel_l2 is not None:
+        facts.append(("cause", "Not found. None of the known mistakes fits these errors."))
     if (sweep := report.sweep) and not failing:
         facts.append(
             ("sweep", f"{counted(sweep.tried, 'variation passes', 'variations pass')} too")
@@ -50,7 +52,7 @@ def _show_results(screen: Screen, outputs: list[OutputRecord]) -> None:
         ("dtype", [output.dtype or "" for output in shown]),
         ("verdict", [styled(o.verdict, _STYLES.get(o.verdict, GOOD)) for o in shown]),
         ("L2 error", ["" if o.rel_l2 is None else rough(o.rel_l2) for o in shown]),
-        ("if steps round", ["" if o.noise is None else rough(o.noise) for o in shown]),
+        ("expected in eager", ["" if o.noise is None else rough(o.noise) for o in shown]),
     ]
     screen.columns([column for column in columns if any(column[1])], "lllr")
     if is_cut:

@@ -13,6 +13,7 @@ from bf16cli.commands.trace.record import (
     MISMATCH,
     Culprit,
     MaxErrorResult,
+    Phase,
     Remedy,
     TraceRecord,
 )
@@ -249,6 +250,8 @@ def _error_rows(record: TraceRecord) -> Iterator[tuple[str, Cell]]:
 
 def _culprit_rows(record: TraceRecord, culprit: Culprit, width: int) -> Iterator[tuple[str, Cell]]:
     op = "cast" if culprit.op == "to_copy" else culprit.op
+    if culprit.phase is Phase.UPDATE and op == "step":
+        op = "the optimizer"
     where = f"{place_text(culprit.file, culprit.line)}, {op}" if culprit.file else op
     if record.is_culprit_of_run and culprit.module:
         where += f" in {culprit.module}"

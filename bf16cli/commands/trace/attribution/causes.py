@@ -88,8 +88,9 @@ def overflow(blamed: BlamedCalls) -> Finding | None:
     return Finding(
         Id.OVERFLOW,
         site.overflows,
-        f"Overflow at {site_text(site)}: {counted(site.overflows, 'value')} up to"
-        f" {rough(site.peak)}, where {blamed.format} ends at {rough(largest)}."
+        f"Overflow at {site_text(site)}: {counted(site.overflows, 'value is', 'values are')} too"
+        f" large for {blamed.format}, which ends at {rough(largest)}. The largest is"
+        f" {rough(site.peak)}."
         f"{more} Scale them down, or compute this in {wider}.",
     )
 

@@ -151,13 +151,14 @@ def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
     if not losing:
         return None
     name, worst = min(losing.items(), key=lambda item: item[1].kept)
-    which = f"all {len(weights):,} {NARROW[worst.dtype]} weights"
+    which, overall = f"the {len(weights):,} {NARROW[worst.dtype]} weights", ""
     if len(losing) < len(weights) or len(weights) == 1:
-        others = f" and {counted(len(losing) - 1, 'other weight')}" * (len(losing) > 1)
-        which = f"{name}{others}, and {_arrived(weights.values())} over all {len(weights):,}"
+        which = name + f" and {counted(len(losing) - 1, 'other weight')}" * (len(losing) > 1)
+    if len(losing) < len(weights):
+        overall = f" Over all {len(weights):,} weights, it is {_arrived(weights.values())}."
     message = (
-        f"Updates are lost: {_arrived(losing.values())} of the wanted change arrives in"
-        f" {which}. {_dropped(worst.dtype)}"
+        f"Only {_arrived(losing.values())} of the wanted change arrives in {which}.{overall}"
+        f" {_dropped(worst.dtype)}"
     )
     if worst.is_copied_back:
         message = (
