@@ -166,8 +166,8 @@ USES: dict[Id, list[Use]] = {
         ),
         Use(
             TRACE,
-            "A later subtraction makes one rounding many times larger.",
-            [causes.amplified_rounding],
+            "A later subtraction makes one rounding many times larger, or wrongly gives 0.",
+            [causes.amplified_rounding, not_finite.find_origin],
         ),
     ],
     Id.CAST_INPUTS: [
@@ -339,6 +339,7 @@ USES: dict[Id, list[Use]] = {
                 diff_findings.no_shadows,
                 diff_findings.other_code,
                 diff_findings.coarse_output,
+                diff_findings.differs_before_a_gap,
             ],
         ),
     ],
@@ -410,6 +411,8 @@ USES: dict[Id, list[Use]] = {
                 diff_findings.other_shapes,
                 diff_findings.permuted_axes,
                 diff_findings.lone_outputs,
+                diff_findings.swapped_outputs,
+                diff_findings.other_distributions,
             ],
         ),
     ],
@@ -435,6 +438,11 @@ USES: dict[Id, list[Use]] = {
             DIFF,
             "Tokens that may be padding are hidden by no mask that is known to mean that.",
             [diff_findings.shifted_tokens, diff_findings.unread_mask],
+        ),
+        Use(
+            DIFF,
+            "The sides differ only in masked places.",
+            [diff_findings.other_bans, diff_findings.invalid_padding],
         ),
     ],
     Id.MISPLACED_EPS: [
