@@ -1,5 +1,6 @@
 """Small pieces of wording that messages in every layer share."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -56,3 +57,8 @@ def index_text(index: Sequence[int]) -> str:
 def joined(words: Sequence[str]) -> str:
     """As in 'a, b and c'."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def in_layer_order(name: str) -> list[str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]

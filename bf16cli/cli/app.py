@@ -2,9 +2,7 @@
 
 import inspect
 import os
-import shutil
 import sys
-import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -16,7 +14,7 @@ from typer.core import TyperGroup
 from bf16cli import __version__
 from bf16cli.cli import completions
 from bf16cli.cli.command import OperandCommand, with_flags
-from bf16cli.cli.flags import as_flags
+from bf16cli.cli.flags import for_stderr
 from bf16cli.errors import InputError
 from bf16cli.text import printable
 
@@ -126,11 +124,7 @@ def build(names: Iterable[str] = COMMANDS) -> Any:
 
 
 def _fail(message: str, *lines: str) -> int:
-    text = "Error: " + printable(as_flags(message))
-    if sys.stderr.isatty():
-        # A terminal would break in the middle of a word, or of a flag to be copied.
-        width = shutil.get_terminal_size().columns
-        text = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+    text = for_stderr(f"Error: {message}")
     # Where stderr fails too, the status is all that can be told.
     with suppress(OSError):
         print("\n  ".join([text, *map(printable, lines)]), file=sys.stderr)

@@ -7,7 +7,14 @@ from typer import Argument, Context, Option
 
 import bf16cli
 from bf16cli.cli.command import AsJson
-from bf16cli.cli.streaming import choose_form, joined_fields, print_numbers, split_values, stream
+from bf16cli.cli.streaming import (
+    choose_form,
+    joined_fields,
+    print_numbers,
+    refuse_offsets,
+    split_values,
+    stream,
+)
 from bf16cli.cli.terminal import show
 from bf16cli.commands.scalar.options import DecodeKeywords, EncodeKeywords
 from bf16cli.formats.elements import FLOAT_FORMATS
@@ -73,6 +80,7 @@ def decode(
     decoder = Decoder(options)
 
     def split(text: str) -> list[str]:
+        refuse_offsets(text)
         return split_values(joined_fields(text, decoder.fmt), are_numbers=False)
 
     # The fields of one pattern may come as several operands: decode 0 10000000 1001001.

@@ -28,6 +28,8 @@ _AMBIGUOUS_COMMA = (
     r"(?<!\S)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?(?!\S)"
     r"|(?<!\S)-?[0-9]{1,3}(?:,[0-9]{3})+\.[0-9]+(?!\S)"
 )
+# The offset that od or hexdump prints before a line's words, and the first of those.
+_OFFSET = r"\s*(0[0-9a-fA-F]{5,8}):?[ \t]+(\w+)"
 
 Result = TypeVar("Result")
 
@@ -60,6 +62,15 @@ def split_values(text: str, are_numbers: bool) -> list[str]:
     for mark in ',;[]"':
         text = text.replace(mark, " ")
     return text.split()
+
+
+def refuse_offsets(text: str) -> None:
+    """The offsets of a dump would be decoded too. They have another width than its words."""
+    if (found := re.match(_OFFSET, text)) and len(found[1]) != len(found[2]):
+        raise InputError(
+            f"{quoted(found[1])} looks like an offset of a dump. Dump with od -An -v -tx2, which"
+            " prints none. If it is a bit pattern, put 0x before it."
+        )
 
 
 def joined_fields(text: str, fmt: FloatFormat) -> str:

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from bf16cli.cli.flags import as_flags
+from bf16cli.cli.flags import as_flags, for_stderr
 from bf16cli.report.base import Report
 from bf16cli.report.json import to_json
 from bf16cli.reporter import Item, Reporter, Result
-from bf16cli.text import printable
 
 if TYPE_CHECKING:
     from bf16cli.report.progress import DelayedBar
@@ -31,7 +30,7 @@ class Terminal(Reporter):
 
     def note(self, message: str) -> None:
         if message not in self.notes:
-            print(f"Note: {printable(as_flags(message))}", file=sys.stderr)
+            print(for_stderr(f"Note: {message}"), file=sys.stderr)
         super().note(message)
 
     def progress(self, task: str, done: int, total: int | None) -> None:

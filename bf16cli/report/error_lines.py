@@ -83,7 +83,7 @@ def gate_message(gate: GateResult, count: int) -> str:
     message = f"{gate.failures:,} of {count:,} {'fails' if gate.failures == 1 else 'fail'} {asked}."
     if gate.floor_failures:
         message += (
-            f" So would {gate.floor_failures:,} if correctly rounded:"
-            " no kernel can meet this tolerance."
+            f" A correctly rounded result fails in {gate.floor_failures:,}, so no kernel can meet"
+            " this tolerance."
         )
     return message

@@ -17,18 +17,28 @@ if TYPE_CHECKING:
 
     from bf16cli.report.records import FailureMap, Where
 
-_FINE, _OFF, _GUIDE = "#2a6fbb", "#d1452b", "#555555"
+_GUIDE = "#555555"
+# The errors up to each number of ULP, with their colour and their name.
+_BANDS = (
+    (0.5, "#2a6fbb", "within 0.5 ULP"),
+    (1.0, "#e39a1c", "within 1 ULP"),
+    (math.inf, "#d1452b", "beyond 1 ULP"),
+)
 # Inputs that reach past this, or that span this factor, take a logarithmic axis.
 _WIDE_RANGE = 1000
 # The axis of absolute errors ends at this share of the largest.
 _FAINTEST = 1e-12
 
 
+def _band_of(ulps: "np.ndarray | list[float]") -> np.ndarray:
+    return np.searchsorted([limit for limit, _, _ in _BANDS[:-1]], ulps)
+
+
 def _scatter(axes: "Axes", profile: ErrorProfile, errors: np.ndarray, label: str) -> None:
-    is_off, drawn = profile.ulp > 1, np.isfinite(errors)
+    bands, drawn = _band_of(profile.ulp), np.isfinite(errors)
     size = 4 if errors.size > 2000 else 12
-    for chosen, colour, name in ((~is_off, _FINE, "within 1 ULP"), (is_off, _OFF, "beyond 1 ULP")):
-        points = chosen & drawn
+    for band, (_, colour, name) in enumerate(_BANDS):
+        points = (bands == band) & drawn
         if points.any():
             axes.scatter(
                 profile.inputs[points],
@@ -76,6 +86,7 @@ def _draw_map(axes: "Axes", failures: "FailureMap", message: str, matrix: str) -
         title.append(f"(rows are of each {matrix}, which has {failures.shape[-2]:,})")
     axes.set_title("\n".join(title), fontsize=10, parse_math=False)
     axes.set(xlabel="column", ylabel=f"row, {matrix} after {matrix}" if stacked > 1 else "row")
+    axes.locator_params(integer=True)
     # A margin, so that a failing edge is not hidden under the frame.
     axes.set(xlim=(-0.03 * columns - 0.5, 1.03 * columns), ylim=(1.03 * rows, -0.03 * rows - 0.5))
 
@@ -103,12 +114,12 @@ def error_figure(
     )
     figure.suptitle(f"{printable(title)}\n{summary}", parse_math=False)
 
-    _scatter(ulp, profile, profile.ulp, "largest error (ULP)")
-    ulp.axhline(0.5, color=_GUIDE, linestyle="--", linewidth=1, label="correct rounding, 0.5 ULP")
+    _scatter(ulp, profile, profile.ulp, "largest error at each input (ULP)")
+    ulp.axhline(0.5, color=_GUIDE, linestyle="--", linewidth=1, label="correct rounding")
     ulp.set_yscale("symlog", linthresh=1)
     ulp.set_ylim(0, max(1.3, 3 * errors.ulp_error.max if errors.ulp_error.max > 1 else 0))
     ulp.legend(
-        loc="lower left", bbox_to_anchor=(0, 1), ncols=4, markerscale=2, fontsize=8, frameon=False
+        loc="lower left", bbox_to_anchor=(0, 1), ncols=5, markerscale=2, fontsize=8, frameon=False
     )
 
     _scatter(absolute, profile, profile.absolute, "largest absolute error")
@@ -119,7 +130,7 @@ def error_figure(
     absolute.set_xlabel(printable(profile.axis), parse_math=False)
 
     counts = [part.count for part in errors.histogram]
-    colours = [_FINE if part.high <= 1 else _OFF for part in errors.histogram]
+    colours = [_BANDS[band][1] for band in _band_of([part.high for part in errors.histogram])]
     bars = histogram.barh([bin_label(part) for part in errors.histogram], counts, color=colours)
     histogram.bar_label(bars, [f"{count:,}" if count else "" for count in counts], padding=3)
     histogram.set_xlim(0.5, 30 * max(1, *counts))

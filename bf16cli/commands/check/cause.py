@@ -6,6 +6,7 @@ from bf16cli.commands.check import findings, thresholds
 from bf16cli.commands.check.assess import Assessment
 from bf16cli.commands.check.faults.diagnose import Diagnosis, diagnose
 from bf16cli.commands.check.faults.model import FaultModel, Observation
+from bf16cli.commands.check.faults.noisy_part import diagnose_noisy_part
 from bf16cli.commands.check.faults.table import fault_models_for
 from bf16cli.commands.check.locate import Locator
 from bf16cli.commands.check.record import Cause
@@ -33,7 +34,11 @@ def try_fault_models(assessment: Assessment, locator: Locator) -> Diagnosis | No
     # The output has passed so far. A model can still fail it, by predicting it bit for bit.
     looks_correct = bool(assessment.framework_behaviour or assessment.is_mostly_noise)
     is_settled = looks_correct and not sample.has_enough_errors_above(ErrorClass.FLUSHED)
-    return diagnose(observation, (m for m in models if _could_matter(m, assessment, is_settled)))
+    tried = [model for model in models if _could_matter(model, assessment, is_settled)]
+    whole = diagnose(observation, tried)
+    if not tried or (whole and whole.is_decisive):
+        return whole
+    return diagnose_noisy_part(observation, tried) or whole
 
 
 def _could_matter(

@@ -206,7 +206,9 @@ def _guessed_format(judgement: Judgement) -> str:
         return " The output is judged as bf16."
     if judgement.format_of_figures:
         return f" Each {judgement.stored_as} output that has only bf16 values is judged as bf16."
-    return f" The {judgement.stored_as} values are all bf16 values, so are judged as bf16."
+    return (
+        f" The output is {judgement.stored_as} but holds only bf16 values, so it is judged as bf16."
+    )
 
 
 def _cause(judgement: Judgement) -> str | None:
@@ -227,6 +229,9 @@ def _cause(judgement: Judgement) -> str | None:
         return (
             None if is_correct or judgement.verdict != "fail" else f"unexplained. {cause.message}"
         )
+    if cause.id == Id.F32_FORMULA and judgement.gate and judgement.gate.floor_failures:
+        # It is the tolerance that fails such an output, and not this noise.
+        return None
     if cause.id == Id.F32_FORMULA and judgement.verdict == "close":
         # The noise of a correct kernel is no mistake that needs a name.
         return cause.message

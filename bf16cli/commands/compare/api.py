@@ -54,10 +54,11 @@ def judge_pair(
         record = run_compare(Comparison(judged, wanted, trusted, report_options, session))
         if isinstance(record, CheckRecord):
             return reported(record, session)
-        if record.is_dump and settings.plot is not None:
-            from bf16cli.commands.compare.plot import layer_figure
+        if (record.is_dump or record.quantised) and settings.plot is not None:
+            from bf16cli.commands.compare.plot import layer_figure, quantised_figure
 
-            session.save_plot(lambda: layer_figure(record))
+            figure = layer_figure if record.is_dump else quantised_figure
+            session.save_plot(lambda: figure(record))
         else:
             save_plot(record, session)
         return CheckpointReport.of(record, notes=session.reporter.notes, _top=session.top)

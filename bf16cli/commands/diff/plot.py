@@ -15,13 +15,14 @@ _NAMED_CALLS = 12
 
 def gap_figure(record: DiffRecord) -> "Figure":
     along = record.along
+    first = next((place for place, each in enumerate(along) if each.has_parted), len(along))
     figure = figure_along(
         f"{answer(record)}\nA is {record.model.a} · B is {record.model.b}",
         ("B's tensors that have a counterpart in A, in order", "relative gap in f32, worst row"),
         [each.module or "(the model)" for each in along],
         [each.gap for each in along],
         ("what rounding allows", [each.tolerance for each in along]),
-        next((place for place, each in enumerate(along) if each.has_parted), None),
+        ("from the first that differs", range(first, len(along))),
     )
     starts = [n for n, each in enumerate(along) if not n or each.call != along[n - 1].call]
     if len(starts) > 1:

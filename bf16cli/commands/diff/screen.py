@@ -36,10 +36,10 @@ def answer(record: DiffRecord) -> str:
         )
     if record.weight:
         name = f"B's {record.weight.b}" if record.weight.b else f"A's {record.weight.a}"
-        return f"They have different weights, from {name} on."
+        return f"They have different weights, starting with {name}."
     if not place and all(each.agrees for each in record.outputs):
         return "The outputs that pair agree, but the two sides do not give the same results."
-    return "They compute different things" + (f", from {where} on." if where else ".")
+    return "They compute different things" + (f", starting at {where}." if where else ".")
 
 
 def _formats(record: DiffRecord) -> str:

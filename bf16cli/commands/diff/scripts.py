@@ -51,7 +51,7 @@ class _Script:
             )
         self._has_run = True
         if sys.stderr.isatty():
-            print(f"Running {side}: {printable(name)}", file=sys.stderr)
+            print(f"Running {side}: {printable(shlex.join(self._words))}", file=sys.stderr)
         finished = run_script(self._words, _RECORD, request)
         if finished.is_interrupted:
             raise KeyboardInterrupt

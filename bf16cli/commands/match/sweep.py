@@ -48,7 +48,7 @@ class _Sweeper:
             expectation = Expectation(self.given.reference, inputs, self.session.settings)
         except Exception:  # The reference's own code may raise anything.
             raise _Unusable("the reference refuses it") from None
-        if _count_not_finite(expectation) > _count_not_finite(self.given):
+        if _count_not_finite(expectation.first) > _count_not_finite(self.given.first):
             raise _Unusable("the exact results are not finite in their dtype")
         return expectation
 
@@ -93,7 +93,9 @@ class _Sweeper:
     def shrunk(self, trial: _Trial) -> _Trial:
         for variation in self._simpler(trial.variation):
             try:
-                if simpler := self.failing(variation):
+                simpler = self.failing(variation)
+                # A new NaN, as from the variance of one value, is another failure.
+                if simpler and _count_not_finite(simpler.got) <= _count_not_finite(trial.got):
                     return self.shrunk(simpler)
             except Exception:  # Whatever goes wrong with it, it is not the failure that was found.
                 continue
@@ -110,14 +112,14 @@ class _Sweeper:
             small, of_small = trial, record
         cause = of_small.cause
         if small is not trial and record.cause and not (cause and cause.line):
-            found_on = f"That was found on other inputs: {trial.variation.words}."
+            found_on = f"That was found before shrinking: {trial.variation.words}."
             cause = replace(record.cause, message=f"{record.cause.message} {found_on}")
         return replace(of_small, cause=cause, variation=small.variation.words)
 
 
-def _count_not_finite(expectation: Expectation) -> int:
+def _count_not_finite(results: Results) -> int:
     """The results that hold a NaN or inf."""
-    tensors = (t for t in expectation.first.tensors.values() if t.is_floating_point())
+    tensors = (t for t in results.tensors.values() if t.is_floating_point())
     return sum(not tensor.float().isfinite().all() for tensor in tensors)
 
 

@@ -267,7 +267,7 @@ def subnormal(results: ScanResults, fmt: AnyFormat) -> Finding | None:
         or results.total.subnormal < thresholds.MIN_SUBNORMAL_SHARE * results.total.count
     ):
         return None
-    count, which = results.values_that("become{s} subnormal", lambda effect: effect.subnormal)
+    count, which = results.values_that("end{s} up subnormal", lambda effect: effect.subnormal)
     return Finding(
         Id.SUBNORMAL,
         count,
@@ -326,7 +326,7 @@ def lost_update(results: ScanResults, fmt: AnyFormat) -> Finding | None:
     return Finding(
         Id.LOST_UPDATE,
         max(stuck, 1),
-        f"The update is {percent(error)} wrong in {fmt.name}, and"
-        f" {counted(stuck, 'step changes', 'steps change')} nothing. Add it to f32 weights, or keep"
+        f"The update is {percent(error)} wrong in {fmt.name}, and is lost whole in"
+        f" {counted(stuck, 'value')}. Add it to f32 weights, or keep"
         " an adapter apart from its base.",
     )

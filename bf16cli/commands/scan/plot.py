@@ -1,14 +1,18 @@
 """The picture of a scan: error against size for each format, and each tensor's error."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from bf16cli.commands.scan.ranking import headline_error, median_error, ranked_tensors
+from bf16cli.commands.scan.ranking import (
+    headline_error,
+    leaves_out_vectors,
+    median_error,
+    ranked_tensors,
+)
 from bf16cli.commands.scan.record import Effect, ScanRecord
-from bf16cli.text import counted, printable
+from bf16cli.text import counted, in_layer_order, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,11 +23,6 @@ _NAMED = 16
 _LABEL_LENGTH = 28
 # They are drawn hollow, so that formats with the same error all show.
 _MARKERS = "os^Dv<>ph"
-
-
-def _in_layer_order(name: str) -> list[str]:
-    """A sort key that puts layer 2 before layer 10."""
-    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 
 
 def _error(effect: Effect) -> float:
@@ -93,9 +92,10 @@ def scan_figure(reports: Mapping[str, ScanRecord]) -> "Figure":
 
     figure = Figure((11, 5.6), 130, layout="constrained")
     costs, tensors = figure.subplots(1, 2, sharey=True, width_ratios=(1, 2.6))
-    tensors.set(xlabel="tensor, in the order of the names", title="each tensor")
+    kind = "matrix" if any(map(leaves_out_vectors, reports.values())) else "tensor"
+    tensors.set(xlabel=f"{kind}, in the order of the names", title="each tensor")
     fewest = min((ranked_tensors(report) for report in reports.values()), key=len)
-    names = sorted((row.name for row in fewest), key=_in_layer_order)
+    names = sorted((row.name for row in fewest), key=in_layer_order)
     for number, report in enumerate(reports.values()):
         shift = 0.6 * ((number + 0.5) / len(reports) - 0.5)
         _draw_format(costs, tensors, report, names, number, shift)

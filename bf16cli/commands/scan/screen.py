@@ -182,12 +182,15 @@ def _show_exponents(screen: Screen, exponents: Sequence[ExponentCount], fmt: Flo
             return " "
         return "┄" if start + step <= fmt.min_exponent else "━"
 
-    seen = f"2^{exponents[0].exponent} to 2^{exponents[-1].exponent}"
+    seen = f"data {exponents[0].exponent} to {exponents[-1].exponent}"
     screen.facts(
         [
             ("magnitudes", bars),
             (f"{fmt.name} range", styled("".join(map(mark, starts)).rstrip())),
-            ("", styled(f"data {seen}; {fmt.name} 2^{lowest} to 2^{highest}, ┄ subnormal", FAINT)),
+            (
+                "",
+                styled(f"exponents: {seen}; {fmt.name} {lowest} to {highest}, ┄ subnormal", FAINT),
+            ),
         ]
     )
 

@@ -68,8 +68,9 @@ def _worst_errors(reports: list[ScanRecord]) -> str:
     if not costs:
         return ""
     whose = "the worst tensor's" if reports[0].total.tensors > 1 else "it"
-    aside = " without a few outliers," if any(row.rel_l2_ordinary for row, _ in worst) else ""
-    return f"But{aside} {whose} is {joined(costs)}."
+    if any(row.rel_l2_ordinary for row, _ in worst):
+        return f"But a few large values hide the damage: on the others, {whose} is {joined(costs)}."
+    return f"But {whose} is {joined(costs)}."
 
 
 def _cast_summary(reports: Scans) -> str:

@@ -1,7 +1,7 @@
 """The picture of a trace: the shares along the model, or the errors along a run of training."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import TYPE_CHECKING
 
 from bf16cli.commands.trace.record import TraceRecord
@@ -43,9 +43,12 @@ def _run_figure(record: TraceRecord) -> "Figure":
         parse_math=False,
     )
     panels = figure.subplots(1 + bool(kept), sharex=True, squeeze=False)[:, 0]
-    for name, points in errors.items():
+    # The markers are hollow and unlike, so that equal errors both show.
+    for (name, points), marker in zip(errors.items(), cycle("oxs^"), strict=False):
         if shown := [(at, value) for at, value in points if value and math.isfinite(value)]:
-            panels[0].semilogy(*zip(*shown, strict=True), marker="o", label=printable(name))
+            panels[0].semilogy(
+                *zip(*shown, strict=True), marker=marker, mfc="none", label=printable(name)
+            )
     panels[0].set_ylabel("error against f32")
     if kept:
         panels[1].plot(*zip(*kept, strict=True), marker="o", color=_SUM_COLOUR)

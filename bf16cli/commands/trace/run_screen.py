@@ -138,6 +138,9 @@ def _verification_text(record: TraceRecord, found: Verification) -> str:
     if found.loss_remedy is not None:
         parts.insert(1, f"{_loss_text(found.loss_remedy)} with the remedy")
     text = f"At the last step: {', '.join(parts)}."
+    errors = [each.loss_error or 0.0 for each in record.history or ()]
+    if errors and thresholds.MAX_LAST_LOSS_GAP < errors[-1] < math.inf:
+        text += f" The first figure misleads: the script computes its loss {_size(errors[-1])} off."
     if record.remedy and found.loss_remedy is None:
         text += " No run with the remedy was completed."
     if not found.start_alike:

@@ -88,7 +88,10 @@ def _verified(
     # An average or a total is kept where no rerun can reach it.
     if remedy and remedy.kind is not RemedyKind.F32_TOTAL:
         remedied = losses_with(remedy)
-    are_alike = start_alike(first.losses.first, in_f32.first)
+    # The fault itself may change the first loss, and then the remedy's is the one to compare.
+    first_error = (record.history[0].loss_error or 0) if record.history else 0
+    start = remedied if first_error > thresholds.MAX_FIRST_LOSS_GAP else first.losses
+    are_alike = start_alike(start.first, in_f32.first)
     found = Verification(first.losses.last, in_f32.last, remedied.last, are_alike)
     if remedy:
         remedy = replace(

@@ -33,6 +33,10 @@ _FAULTS = {
     r"0x\w+": "is too wide. If it is an address, remove it from each line.",
     _WORD.pattern: "is too wide, or in another base. Put 0x before hex and 0b before binary.",
     r"[0-9a-fxz?_]+": "has unknown bits (x or z), so it has no value.",
+    r"[0-9a-f]{7,8}:": (
+        "is an address, as xxd prints it. xxd also shows a little-endian word with its bytes"
+        " swapped. Give the raw file, or dump it with od -An -v -tx2."
+    ),
     r".*:|<.*|/\*.*": "is an address, a label or an open comment. Remove it from each line.",
     r"(?s).*": "is not a bit pattern. For numbers, drop the @ suffix.",
 }

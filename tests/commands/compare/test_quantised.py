@@ -80,6 +80,16 @@ def test_a_few_bad_parts_do_not_hide(scheme, where, factor):
         assert report.failures == weight[where].size
 
 
+def test_the_plot_marks_the_tensor_that_fails(tmp_path):
+    pytest.importorskip("matplotlib")
+    from bf16cli.commands.compare.plot import quantised_figure
+
+    got = quantised(WEIGHT * 1.5, "fp8_row")
+    report = bf16cli.compare(got, {"l.weight": WEIGHT}, plot=tmp_path / "errors.png")
+    (axes,) = quantised_figure(report).axes
+    assert axes.collections[1].get_offsets().tolist() == [[0, report.tensors[0].rel_l2]]
+
+
 def test_a_small_factor_fails_and_a_tolerance_decides():
     got = quantised(WEIGHT, "fp8_block")
     got["l.weight_scale"][3, 1] *= 1.03

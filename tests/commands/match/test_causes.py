@@ -77,6 +77,26 @@ def test_an_unbiased_variance_is_named_inside_a_norm(reference):
     assert cause_of(fused(kernel), reference, x) == "unbiased-variance"
 
 
+def test_an_unbiased_variance_is_named_where_only_a_gradient_shows_it():
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            variance, mean = torch.var_mean(x.float(), -1, keepdim=True)
+            context.scale = (variance + 1e-5).rsqrt()
+            context.normed = (x - mean) * context.scale
+            return (context.normed + 64).to(x.dtype)
+
+        @staticmethod
+        def backward(context, grad):
+            along = context.normed * (grad * context.normed).mean(-1, keepdim=True)
+            return context.scale * (grad - grad.float().mean(-1, keepdim=True) - along)
+
+    x = normal(64, 32, grad=True)
+    report = match(Kernel.apply, lambda x: functional.layer_norm(x, (32,)) + 64, x)
+    assert report.outputs[0].verdict != "fail"
+    assert report.cause.id == "unbiased-variance"
+
+
 def test_a_derivative_that_is_left_out_is_named():
     def straight_through(x):
         return x + (x.tanh() - x).detach()

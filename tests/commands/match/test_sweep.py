@@ -37,6 +37,17 @@ def test_the_sweep_gives_the_smallest_size_that_fails():
     assert report.variation.count(" to 1") == 2
 
 
+@pytest.mark.filterwarnings("ignore:var")
+def test_shrinking_does_not_lead_to_another_failure():
+    def kernel(x):
+        return x.float().var(-1).to(x.dtype)
+
+    arguments = kernel, lambda x: x.var(-1, correction=0), normal(12, 32)
+    report = match(*arguments, sweep=True, vary_sizes=(32,))
+    assert report.verdict == "fail"
+    assert report.outputs[0].rel_l2 == pytest.approx(1, rel=0.02)
+
+
 def test_the_sweep_finds_state_that_outlives_a_call():
     calls = []
 

@@ -50,6 +50,12 @@ def test_decode_reads(bf16, words):
     assert bf16("decode", words).out == "3.140625\n"
 
 
+@pytest.mark.parametrize("offset", ["0000000", "000000", "00000000:", "0000020"])
+def test_the_offsets_of_a_dump_are_not_decoded(bf16, offset):
+    assert offset.strip(":") in bf16.error("decode", stdin=f"{offset} 4049 bdcd\n")
+    assert bf16("decode", stdin="00004049 00003f80").out == "3.140625\n1.0\n"
+
+
 def test_four_digits_are_always_hex(bf16):
     assert [record["bits"] for record in bf16.json("decode 0b10 1010 0b1")] == [
         "0x0B10",

@@ -116,7 +116,7 @@ def test_outliers_do_not_hide_the_error_of_the_other_values(bf16, columns, rows)
     assert report["total"]["rel_l2_ordinary"] == pytest.approx(expected, rel=0.05)
     assert "flattered" in finding_ids(report)
     words = bf16("scan", weights, "--dtype bf16,fp8_row").words
-    assert ("But without a few outliers, it is 0.026" in words) == (columns == 1)
+    assert ("on the others, it is 0.026" in words) == (columns == 1)
 
 
 @pytest.mark.parametrize("dtype", ["fp8_row", "fp8_block", "mxfp4", "nvfp4"])

@@ -324,6 +324,22 @@ def test_verify_runs_the_script_twice_more(run):
     assert remedy["loss_after"] == pytest.approx(remedy["loss_f32"], rel=1e-3)
 
 
+def test_verify_does_not_blame_the_seeds_for_a_first_loss_that_the_fault_changes(run):
+    source = """
+    import torch
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for x in torch.rand(4, 64, 1) - 0.5:
+        guess = model(x.bfloat16()) + 600
+        torch.nn.functional.mse_loss(guess, torch.full_like(guess, 600)).backward()
+        optimizer.step()
+    """
+    verification = reported(run([source], "--json", "--verify"))[1]["verification"]
+    assert verification["loss"] == 0 < verification["loss_f32"]
+    assert verification["start_alike"]
+
+
 def test_a_script_that_is_interrupted_is_reported_and_not_run_again(run):
     source = """
     import signal

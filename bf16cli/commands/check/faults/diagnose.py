@@ -56,10 +56,7 @@ def _screened(
     if not sample.is_worth_screening:
         yield from models
         return
-    places = sample.near_some(observed.to_explain & sample.is_distinct)
-    part = Observation(
-        sample.at(places), observed.to_explain[places], observed.pattern, observed.has_bias
-    )
+    part = observed.at(sample.near_some(observed.to_explain & sample.is_distinct))
     for model in models:
         evidence = (Evidence(part.sample, part.to_explain, each) for each in model.predict(part))
         if not model.can_be_screened or any(each.is_plausible() for each in evidence):

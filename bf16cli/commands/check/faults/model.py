@@ -9,7 +9,7 @@ from bf16cli.commands.check.index_patterns import IndexPattern
 from bf16cli.commands.check.sample import AnyReferenceSample, Sample
 from bf16cli.fast_dataclass import fast_dataclass
 from bf16cli.formats.arrays import Array
-from bf16cli.reference.base import ErrorClass
+from bf16cli.reference.base import ErrorClass, ReferenceSample
 from bf16cli.report.ids import Id
 
 _Result = TypeVar("_Result")
@@ -31,6 +31,11 @@ class Observation(Generic[AnyReferenceSample]):
     @property
     def reference_sample(self) -> AnyReferenceSample:
         return self.sample.reference_sample
+
+    def at(self, places: Array) -> "Observation[ReferenceSample]":
+        """A part of it."""
+        part, to_explain = self.sample.at(places), self.to_explain[places]
+        return Observation(part, to_explain, self.pattern, self.has_bias)
 
     def cached(self, compute: Callable[["Observation[AnyReferenceSample]"], _Result]) -> _Result:
         """Returns `compute(self)`, which is computed once however many fault models ask for it."""

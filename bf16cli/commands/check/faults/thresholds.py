@@ -39,6 +39,15 @@ MAX_RESIDUAL: float = 1 / 8
 # of them. It is well under MIN_EXPLAINED, so that a true fault is seldom dropped.
 MIN_SCREENED_SHARE: float = 0.5
 
+# --- A mistake in a part of the output (noisy_part.py) ---
+
+# A run's noise is its mean error beyond that of rounding, plus this many ULP, so that a few
+# near-ties do not make it noisy. A judgement: it is 1/32 of the 1/8 that truncation gives.
+QUIET_RUN_ULP: float = 1 / 256
+# The quietest run of the noisy part has this many times the noise of any other run. A judgement:
+# the noise of a correct kernel varies from row to row, but by degrees.
+MIN_GAP_BETWEEN_PARTS: float = 4
+
 # --- Fitting a factor or a parameter (fit.py) ---
 
 # A larger distance, or a NaN, counts as this. A judgement: it is beyond the 2**24 ULP by which a

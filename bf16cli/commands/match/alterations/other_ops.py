@@ -127,11 +127,11 @@ def _unbiased_norm(step: WideOp, _: float) -> Any:
     shape = named.get("normalized_shape") or [named["C"]]
     terms = math.prod(shape) * named.get("HxW", 1) // named.get("group", 1)
     weight = x.new_ones(shape) if named["weight"] is None else named["weight"]
-    named["weight"], named["eps"] = (
-        weight * math.sqrt(1 - 1 / terms),
-        named["eps"] * (1 - 1 / terms),
-    )
-    return step.run(tuple(named.values()))
+    factor = math.sqrt(1 - 1 / terms)
+    named["weight"], named["eps"] = weight * factor, named["eps"] * factor**2
+    output, mean, reciprocal_deviation = step.run(tuple(named.values()))
+    # The backward pass reads the last result.
+    return output, mean, reciprocal_deviation * factor
 
 
 def _other_flags(site: Site) -> Iterator[Alteration]:

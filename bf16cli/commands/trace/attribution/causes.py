@@ -325,8 +325,8 @@ def coarse_rounding(blamed: BlamedCalls) -> Finding:
     return Finding(
         Id.COARSE_ROUNDING,
         len(blamed.calls),
-        f"The results of {site_text(site)} reach about {rough(largest)}, where {blamed.format} has"
-        f" steps of {rough(step)}. That is too coarse for the ops that use them.",
+        f"The results of {site_text(site)} reach about {rough(largest)}, where one ULP of"
+        f" {blamed.format} is {rough(step)}. That is too coarse for the ops that use them.",
     )
 
 

@@ -25,15 +25,25 @@ def _figure(record: QuantisedRecord, value: float) -> str:
     return error_text(record, value).removeprefix("KL ")
 
 
+def _beats(one: QuantisedRecord, other: QuantisedRecord) -> bool:
+    """The bits are compared as the table shows them."""
+    is_no_larger = round(one.bits_per_weight, 2) <= round(other.bits_per_weight, 2)
+    return is_no_larger and one.error.value < other.error.value
+
+
 def _answer(records: Records) -> str:
     first, ordered = records[0], sorted(records, key=lambda record: record.error.value)
     name = "KL" if first.error.metric == "kl" else "relative L2 error"
     costs = [f"{_figure(r, r.error.value)} in {r.dtype}" for r in ordered]
     sentences = [f"Quantising gives a {name} of {joined(costs)}."]
-    for place, record in enumerate(ordered):
-        better = (r for r in ordered[:place] if r.error.value < record.error.value)
-        if other := next((r for r in better if r.bits_per_weight <= record.bits_per_weight), None):
-            sentences.append(f"{record.dtype} is no smaller than {other.dtype}, and worse.")
+    beaten_by = defaultdict(list)
+    for record in ordered:
+        if other := next((r for r in ordered if _beats(r, record)), None):
+            beaten_by[other.dtype].append(record.dtype)
+    sentences += [
+        f"{best} is more accurate than {joined(others)}, and no larger."
+        for best, others in beaten_by.items()
+    ]
     return " ".join(sentences)
 
 

@@ -151,7 +151,7 @@ def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
     if not losing:
         return None
     name, worst = min(losing.items(), key=lambda item: item[1].kept)
-    which, overall = f"the {len(weights):,} {NARROW[worst.dtype]} weights", ""
+    which, overall = f"the {len(weights):,} {NARROW[worst.dtype]} weight tensors", ""
     if len(losing) < len(weights) or len(weights) == 1:
         which = name + f" and {counted(len(losing) - 1, 'other weight')}" * (len(losing) > 1)
     if len(losing) < len(weights):

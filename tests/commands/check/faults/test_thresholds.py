@@ -31,6 +31,7 @@ from bf16cli.commands.check.faults.formula.extremes import in_failing_ranges
 from bf16cli.commands.check.faults.generic.layout import layout
 from bf16cli.commands.check.faults.generic.positions import is_sorted, stands_out
 from bf16cli.commands.check.faults.model import Observation
+from bf16cli.commands.check.faults.noisy_part import in_noisy_part
 from bf16cli.commands.check.faults.prediction import Prediction, predict_values
 from bf16cli.commands.check.record import Reason
 from bf16cli.formats.arrays import spacing
@@ -119,6 +120,24 @@ def a_reversal_is_tried_if_it_fits_so_many_of_30(count):
     got = np.where(np.arange(30) < count, exact[::-1], 100).astype(BFLOAT16)
     predictions = layout(observed(stages(bf16cli.compare, got, exact).sample))
     return any(prediction.fits.any() for prediction in predictions)
+
+
+# --- A mistake in a part of the output ---
+
+
+def has_a_noisy_part(*counts):
+    """Each run of 256 results has so many errors of one ULP, which is half a ULP too much."""
+    return in_noisy_part(sample_of(np.concatenate([both_ways(256, n) for n in counts]))).any()
+
+
+@case("QUIET_RUN_ULP", (5, 7), moved=(1 / 330, 1 / 200))
+def so_many_errors_make_a_run_noisy_beside_an_exact_one(count):
+    return has_a_noisy_part(0, count)
+
+
+@case("MIN_GAP_BETWEEN_PARTS", (156, 176), moved=(3.7, 4.3))
+def so_many_errors_make_a_run_noisy_beside_one_with_40(count):
+    return has_a_noisy_part(40, count)
 
 
 # --- Fitting a factor or a parameter ---
