@@ -272,6 +272,7 @@ def test_a_scale_of_activations_must_be_a_positive_number(bf16, name, value):
 
 
 ROTARY = {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}
+SLIDING_BASE = {"rope_parameters": {"full_attention": {}, "sliding_attention": {"rope_theta": 1e4}}}
 
 
 @pytest.mark.parametrize(
@@ -289,7 +290,16 @@ ROTARY = {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}
         ({}, ROTARY, False),
         ({"text_config": {"hidden_act": "gelu"}}, {"text_config": {"hidden_act": "silu"}}, True),
         ({"sliding_window": 8}, {"sliding_window": 16}, True),
-        ({"sliding_window": 8, "use_sliding_window": False}, {"sliding_window": 16}, False),
+        ({"sliding_window": None}, {"sliding_window": 16}, True),
+        ({"sliding_window": None}, {"sliding_window": 16, "use_sliding_window": False}, False),
+        ({"final_logit_softcapping": None}, {"final_logit_softcapping": 30.0}, True),
+        ({"head_dim": 64}, {"head_dim": None}, False),
+        ({"layer_types": ["full_attention"]}, {"layer_types": ["sliding_attention"]}, True),
+        (SLIDING_BASE, {"rope_local_base_freq": 1e4}, False),
+        (SLIDING_BASE, {"rope_local_base_freq": 1e6}, True),
+        ({"use_parallel_residual": False}, {"use_parallel_residual": True}, True),
+        ({"model_type": "gemma"}, {"model_type": "gemma2"}, True),
+        ({"text_config": {"model_type": "qwen2_vl_text"}}, {"model_type": "qwen2_vl"}, False),
         ({"model_type": "llama"}, {"tie_word_embeddings": True}, True),
         ({"model_type": "gemma"}, {"tie_word_embeddings": True}, False),
     ],
@@ -299,6 +309,14 @@ def test_the_configs_other_settings_must_be_the_originals(bf16, mine, theirs, fa
     more = {f"{EMBEDDING}.weight": WEIGHT}
     original = saved(weights | more, theirs, "original")
     assert contradicts(arrays | more, config | mine, original) == fails
+
+
+def test_a_setting_that_is_not_known_is_named_if_it_differs(bf16):
+    arrays, config, weights = layer("gptq")
+    folder = saved(arrays, config | {"swiglu_limit": 7, "use_cache": False})
+    original = saved(weights, {"swiglu_limit": 5, "use_cache": True}, "original")
+    said = bf16("compare", str(folder), str(original)).err
+    assert ("swiglu_limit" in said, "use_cache" in said) == (True, False)
 
 
 def test_weights_whose_scales_are_not_yet_applied_get_no_verdict(bf16):

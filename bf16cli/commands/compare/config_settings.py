@@ -1,5 +1,6 @@
 """Holds a quantised model's config to its original's: quantising changes none of these settings."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,31 +21,63 @@ _COMPARED = (
     *("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"),
     *("hidden_act", "hidden_activation", "activation_function", "attention_bias", "mlp_bias"),
     *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
-    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
-    "no_rope_layers",
+    *("query_pre_attn_scalar", "logit_scale", "routed_scaling_factor", "scale_attn_weights"),
+    *("no_rope_layers", "layer_types", "use_parallel_residual", "do_layer_norm_before"),
+)
+# For these, null turns something off. For the others it asks for a default.
+_OFF_IF_NULL = ("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")
+# These may differ: they tell how a model is stored, loaded or sampled from, or are compared apart.
+_OTHER_MATTERS = re.compile(
+    r"_.*|.*(dtype|_version|_token_id|_config|dropout|pdrop)|quantization|use_cache|rope_.*"
+    r"|tie_word_embeddings|use_sliding_window|architectures|auto_map|name_or_path"
 )
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     found = {key: config.get(key) for key in _COMPARED} | rotary_settings(config)
-    found["sliding_window"] = sliding_window(config)
+    if "model_type" in config:
+        found["model_type"] = str(config["model_type"]).removesuffix("_text")
+    found |= {key: config[key] or "off" for key in _OFF_IF_NULL if key in config}
+    if "sliding_window" in config:
+        found["sliding_window"] = sliding_window(config) or "off"
     return {key: value for key, value in found.items() if value is not None}
 
 
+def _differences(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    return [
+        key
+        for key, wanted in theirs.items()
+        if None not in (mine.get(key), wanted)
+        and mine[key] != wanted
+        and not settings_agree(mine[key], wanted)
+    ]
+
+
+def _difference_text(key: str, mine: Any, theirs: Any) -> str:
+    if isinstance(mine, list) or isinstance(theirs, list):
+        return f"{key} has other entries"
+    return f"{key} is {setting_text(mine)}, not {setting_text(theirs)}"
+
+
 def changed_settings(comparison: Comparison) -> list[str]:
-    """A sentence, if any differ. A note names those that only the original gives."""
+    """A sentence, if any differ. Notes name those that cannot be judged."""
     config = config_of(comparison.got) if comparison.got.gguf_settings is None else {}
     if not config or not comparison.judges_quantisation:
         return []
-    mine, theirs = _settings(config), _settings(config_of(comparison.reference))
+    original = config_of(comparison.reference)
+    mine, theirs = _settings(config), _settings(original)
+    others = [key for key in _differences(config, original) if key not in theirs]
+    if others := [key for key in others if not _OTHER_MATTERS.fullmatch(key)]:
+        comparison.session.reporter.note(
+            f"the configs differ in {listed(others)}. bf16 cannot tell whether that changes what"
+            " the model computes."
+        )
     if left_out := [key for key in theirs if key not in mine]:
         comparison.session.reporter.note(
             f"only the original's config has {listed(left_out)}, so bf16 cannot tell whether the"
             " defaults are the same."
         )
     found = "; ".join(
-        f"{key} is {setting_text(mine[key])}, not {setting_text(wanted)}"
-        for key, wanted in theirs.items()
-        if key in mine and mine[key] != wanted and not settings_agree(mine[key], wanted)
+        _difference_text(key, mine[key], theirs[key]) for key in _differences(mine, theirs)
     )
     return [f"The config's settings are not the original's: {found}."] if found else []

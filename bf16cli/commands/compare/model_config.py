@@ -34,12 +34,16 @@ def config_of(source: Source, subfolder: str = "") -> Mapping[str, Any]:
 def rotary_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """By the keys of `rope_parameters`, wherever a version of transformers keeps them.
 
-    Where layers differ, they are those of full attention.
+    Where layers differ, they are those of full attention, and the sliding layers' have a prefix.
     """
     rope = {key: config.get(key) for key in _OF_ROTATION}
     own = config.get("rope_parameters") or config.get("rope_scaling")
-    own = own.get("full_attention", own) if isinstance(own, dict) else {}
-    rope |= own if isinstance(own, dict) else {}
+    own = own if isinstance(own, dict) else {}
+    full, sliding = own.get("full_attention", own), own.get("sliding_attention")
+    rope |= full if isinstance(full, dict) else {}
+    if not isinstance(sliding, dict):
+        sliding = {"rope_theta": config.get("rope_local_base_freq")}
+    rope |= {f"sliding_attention.{key}": value for key, value in sliding.items()}
     kind = rope.pop("type", None)
     if "rope_parameters" in config or "rope_scaling" in config:
         kind = str(rope.get("rope_type") or kind or "default")

@@ -179,7 +179,10 @@ def error_rows(record: TraceRecord) -> Iterator[Row]:
         amount = low if low == high else f"{low} to {high}"
         yield "updates", f"{amount} of the wanted change to the narrow weights arrives."
     if count := record.unmeasured_updates:
-        why = "they are computed from random numbers or bits, as in stochastic rounding"
+        why = (
+            "they are computed from random numbers or bits, as in stochastic rounding, or in one"
+            " vector of all the weights"
+        )
         yield "" if kept else "updates", f"Not measured in {counted(count, 'weight')}: {why}."
 
 

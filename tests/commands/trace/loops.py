@@ -1139,3 +1139,43 @@ def sampling_with_a_mask_and_metrics():
             best.append((scores.min().item(), scores.softmax(-1).max().item()))
             ids = torch.cat([ids, scores.softmax(-1).multinomial(1)], 1)
     return ids.tolist(), best
+
+
+@clean
+def running_extremes():
+    model, (largest, least, last) = mlp(), (torch.zeros((), dtype=BF16) for _ in range(3))
+    optimizer = adam(model)
+    for step, (x, y) in enumerate(batches(60)):
+        with autocast():
+            loss = functional.cross_entropy(model(x), y)
+        descend(optimizer, loss)
+        seen = torch.tensor(3 + step * 1e-4)
+        largest.copy_(torch.max(largest, seen))
+        least = torch.minimum(least, -seen).to(BF16)
+        last.copy_(seen)
+    return largest.item(), least.item(), last.item()
+
+
+class Observed(nn.Linear):
+    """It keeps the range of its inputs, and the mean of the latest, in narrow buffers."""
+
+    def __init__(self):
+        super().__init__(12, 5)
+        for name in ("largest", "latest"):
+            self.register_buffer(name, torch.zeros((), dtype=BF16))
+
+    def forward(self, x):
+        self.largest.copy_(torch.max(self.largest, x.amax()))
+        self.latest.copy_(x.mean())
+        return super().forward(x)
+
+
+@clean
+def observers_in_a_model():
+    model, x = Observed(), torch.rand(48, 12)
+    optimizer = adam(model)
+    for step in range(40):
+        with autocast():
+            loss = model(x + 3 + step * 1e-4).float().square().mean()
+        descend(optimizer, loss)
+    return model.largest.item(), model.latest.item()

@@ -248,7 +248,7 @@ def test_a_truncating_cast_that_the_f32_run_makes_too_has_no_error_to_remedy():
 
 
 def test_an_overflow_is_told_in_the_format_that_overflows():
-    assert "f16 ends at 65,504" in traced(zoo.case("hidden_f16_cast")).culprit.message
+    assert "f16, which ends at 65,504" in traced(zoo.case("hidden_f16_cast")).culprit.message
 
 
 def test_shares_that_cancel_blame_nobody():

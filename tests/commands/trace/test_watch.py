@@ -16,6 +16,7 @@ from commands.trace import loops  # noqa: E402
 from commands.trace.loops import BF16, F16, LOOPS, adam, batches, descend, mlp, watched  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.nn.utils import parameters_to_vector, vector_to_parameters  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from bf16cli.commands.trace import run_screen  # noqa: E402
@@ -446,12 +447,24 @@ def rounding_stochastically():
     loops.classify(model, loops.Compensated(model.parameters(), 1e-3, is_stochastic=True), 3)
 
 
+def updating_one_vector():
+    model = mlp().to(BF16)
+    weights = list(model.parameters())
+    for x, y in batches(4, dtype=BF16):
+        model.zero_grad()
+        functional.cross_entropy(model(x).float(), y).backward()
+        with torch.no_grad():
+            change = 1e-4 * parameters_to_vector(weight.grad for weight in weights)
+            vector_to_parameters(parameters_to_vector(weights) - change, weights)
+
+
 @pytest.mark.parametrize(
     ("run", "is_all_clear"),
     [
         (LOOPS["logged_nan"].run, True),
         (LOOPS["rate_that_falls_at_the_end"].run, False),
         (rounding_stochastically, False),
+        (updating_one_vector, False),
         (lambda: by_autograd_grad(1e-2), True),
         (lambda: by_autograd_grad(1e-2, retain_graph=True), False),
     ],

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -19,7 +20,14 @@ from bf16cli.commands.trace.watching.faults import Fault, Rank
 from bf16cli.commands.trace.watching.journal import Entry, history_of
 from bf16cli.commands.trace.watching.past_call import PastCall
 from bf16cli.commands.trace.watching.replay import LOSS, Replay, ReplayedCall, name_as_in_script
-from bf16cli.commands.trace.watching.updates import Address, Label, Role, Update, measure_change
+from bf16cli.commands.trace.watching.updates import (
+    SELECTING,
+    Address,
+    Label,
+    Role,
+    Update,
+    measure_change,
+)
 from bf16cli.dispatch.listener import ShadowedOp, ShadowListener
 from bf16cli.dispatch.runs import OpLocation
 from bf16cli.dispatch.shadow_run import ShadowRun
@@ -90,6 +98,8 @@ class _Overview(ShadowListener):
         self.gaps: dict[str, None] = {}
         # Samples of each buffer that is written to: as it was, and as the last such op left it.
         self._buffers: dict[Address, tuple[Tensor, Tensor, Tensor, Update]] = {}
+        # The storages of those from which something is computed. Any other is only overwritten.
+        self._read: WeakSet[Any] = WeakSet()
 
     def on_op(self, op: ShadowedOp) -> None:
         self._memory.add(sum(4 * tensor.numel() for tensor in op.results))
@@ -97,12 +107,18 @@ class _Overview(ShadowListener):
         if op.is_gap:
             self.gaps[op.location.op] = None
             return
-        written = op.results[: len(op.call.written)] if current_phase() is Phase.FORWARD else ()
+        if current_phase() is not Phase.FORWARD:
+            return
+        if op.call.name not in SELECTING:
+            read = range(op.call.name == "copy", len(op.inputs))
+            self._read.update(op.inputs[n].untyped_storage() for n in read if op.is_stored(n))
+        written = op.results[: len(op.call.written)]
         for number, result in enumerate(written):
             if (
                 result.dtype in NARROW
                 and number in op.result_views
                 and result.untyped_storage() in op.stored
+                and (op.call.name != "copy" or result.untyped_storage() in self._read)
             ):
                 self._note_buffer(op, number, result)
 

@@ -54,8 +54,9 @@ class _Tally:
         return self.arrived / self.wanted
 
     @property
-    def is_always_lost(self) -> bool:
-        return len(self.history) > 2 and max(self.history) < thresholds.MIN_UPDATE_KEPT
+    def is_usually_lost(self) -> bool:
+        lost = sum(kept < thresholds.MIN_UPDATE_KEPT for kept in self.history)
+        return lost > 2 * (1 + len(self.history) - lost)
 
     def add(self, updates: list[Update], step: int, calls: int) -> None:
         kept, span = _kept(updates) or 0.0, max(calls - self.calls, 1)
@@ -143,8 +144,8 @@ def lost_updates(weights: Mapping[str, _Tally]) -> Fault | None:
         name: tally
         for name, tally in weights.items()
         if tally.kept < thresholds.MIN_UPDATE_KEPT
-        # What arrives in a few values is mostly chance, unless it is little each time.
-        and (tally.size >= thresholds.FEW_VALUES or tally.is_always_lost)
+        # What arrives in a few values is mostly chance, unless it is usually little.
+        and (tally.size >= thresholds.FEW_VALUES or tally.is_usually_lost)
         and tally.wanted / tally.size
         >= thresholds.NEGLIGIBLE_UPDATE * wanted[tally.group] / sizes[tally.group]
     }

@@ -181,8 +181,7 @@ class Training:
         self._first_samples = []
         self._found.stalls.has_converged = self._steps.has_converged
         if shadows := self._follower.updates:
-            dithered = [w for w in weights if w.dtype in NARROW and shadows.is_dithered(w)]
-            self._found.unmeasured.update(self._names.named(dithered))
+            self._found.unmeasured.update(self._names.named(filter(shadows.is_unmeasured, weights)))
             self._lost_epsilon = None
             self._add_updates(self._names.labels(weights, optimizer), line)
             if self._lost_epsilon:

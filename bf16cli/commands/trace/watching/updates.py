@@ -26,6 +26,9 @@ from bf16cli.dispatch.values import NARROW, is_float8, is_plain, tensors_in, wid
 # Ops on lists of tensors, and the elementwise ops that PyTorch does not tag as such.
 _ON_LISTS = ("foreach", "fused")
 _COPYING = ("to", "to_copy", "copy")
+_JOINING = ("cat", "stack")
+# A running maximum or minimum is one of its terms, rounded once. Nothing adds up in it.
+SELECTING = ("max", "min", "maximum", "minimum", "fmax", "fmin")
 # Gaussian noise is part of the wanted change, as in Langevin dynamics. No rounding uses it.
 _NOISE = ("randn", "normal")
 # In a loop that calls no model, shadowing stops after so many ops.
@@ -118,6 +121,8 @@ class UpdateShadows:
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         # Stochastic rounding draws numbers or works on bits. What comes of those is not judged.
         self._dithered: weakref.WeakSet[Any] = weakref.WeakSet()
+        # What comes of older tensors that were joined into one, as by parameters_to_vector.
+        self._joined: weakref.WeakSet[Any] = weakref.WeakSet()
         # Samples of the f32 tensors that were read, among which may be master weights.
         self._wide: weakref.WeakKeyDictionary[Any, dict[Address, Tensor]]
         self._wide = weakref.WeakKeyDictionary()
@@ -138,6 +143,8 @@ class UpdateShadows:
         storages = [tensor.untyped_storage() for tensor in tensors]
         is_dithered = (kind.is_draw and not kind.name.startswith(_NOISE)) or is_bit_view
         is_dithered = is_dithered or any(storage in self._dithered for storage in storages)
+        is_joined = kind.name in _JOINING and any(map(self._older, tensors))
+        is_joined = is_joined or any(storage in self._joined for storage in storages)
         written = written_tensors(op, args, kwargs)
         is_elementwise = kind.is_pointwise or kind.name in _COPYING
         is_elementwise |= kind.name.startswith(_ON_LISTS) and not kind.name.endswith(
@@ -153,6 +160,8 @@ class UpdateShadows:
             for storage in (tensor.untyped_storage() for tensor in results):
                 if is_dithered:
                     self._dithered.add(storage)
+                if is_joined:
+                    self._joined.add(storage)
                 if not any(storage is other for other in storages):
                     self._made.add(storage)
             if call and inputs and not (op.is_view and results[0].dtype == tensors[0].dtype):
@@ -160,8 +169,13 @@ class UpdateShadows:
 
         return finish
 
-    def is_dithered(self, tensor: Tensor) -> bool:
-        return is_plain(tensor) and tensor.untyped_storage() in self._dithered
+    def is_unmeasured(self, weight: Tensor) -> bool:
+        """Whether it has changed in a way that its shadow does not follow."""
+        if weight.dtype not in NARROW or not is_plain(weight):
+            return False
+        storage, shadowed = weight.untyped_storage(), self._find(weight)
+        is_followed = shadowed is not None and bool(shadowed.sources)
+        return storage in self._dithered or (storage in self._joined and not is_followed)
 
     def _older(self, tensor: Tensor) -> Place | None:
         is_new = tensor.dtype not in NARROW or tensor.untyped_storage() in self._made
@@ -212,6 +226,9 @@ class UpdateShadows:
             sources = {
                 a: s for each in own for a, s in each.sources.items() if a.size == address.size
             }
+            if call.name in SELECTING:
+                terms = [each.shadow.flatten() for each in own]
+                sources = {a: s for a, s in sources.items() if not any(map(s.values.equal, terms))}
             if constant and result.dtype in NARROW:
                 if call.name.endswith("mul") and 0 < constant < 1 and real.any():
                     for key, source in sources.items():
