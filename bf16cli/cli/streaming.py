@@ -144,7 +144,7 @@ def stream(
     """Answers the operands, or else stdin's values: as they arrive, unless `at_once`."""
 
     def groups(convert: Callable[[list[str]], Result]) -> Iterable[Result]:
-        if operands:
+        if operands and list(operands) != ["-"]:
             lists = (split(text) if "," in text else [text] for text in operands)
             return [convert(list(chain.from_iterable(lists)))]
         blocks = _stdin_blocks(context)

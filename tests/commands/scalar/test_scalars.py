@@ -56,6 +56,11 @@ def test_the_offsets_of_a_dump_are_not_decoded(bf16, offset):
     assert bf16("decode", stdin="00004049 00003f80").out == "3.140625\n1.0\n"
 
 
+def test_a_dash_is_stdin(bf16):
+    assert bf16("decode -", stdin="4049").out == "3.140625\n"
+    assert bf16("encode -", stdin="3.14").out == "0x4049\n"
+
+
 def test_four_digits_are_always_hex(bf16):
     assert [record["bits"] for record in bf16.json("decode 0b10 1010 0b1")] == [
         "0x0B10",
