@@ -295,6 +295,8 @@ SLIDING_BASE = {"rope_parameters": {"full_attention": {}, "sliding_attention": {
         ({"final_logit_softcapping": None}, {"final_logit_softcapping": 30.0}, True),
         ({"head_dim": 64}, {"head_dim": None}, False),
         ({"layer_types": ["full_attention"]}, {"layer_types": ["sliding_attention"]}, True),
+        ({"sliding_window": 8, "layer_types": ["full_attention"]}, {"sliding_window": 8}, True),
+        ({"model_type": "ministral"}, {"model_type": "mistral"}, False),
         (SLIDING_BASE, {"rope_local_base_freq": 1e4}, False),
         (SLIDING_BASE, {"rope_local_base_freq": 1e6}, True),
         ({"use_parallel_residual": False}, {"use_parallel_residual": True}, True),

@@ -22,7 +22,8 @@ _COMPARED = (
     *("hidden_act", "hidden_activation", "activation_function", "attention_bias", "mlp_bias"),
     *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
     *("query_pre_attn_scalar", "logit_scale", "routed_scaling_factor", "scale_attn_weights"),
-    *("no_rope_layers", "layer_types", "use_parallel_residual", "do_layer_norm_before"),
+    *("no_rope_layers", "layer_types", "sliding_window_pattern"),
+    *("use_parallel_residual", "do_layer_norm_before"),
 )
 # For these, null turns something off. For the others it asks for a default.
 _OFF_IF_NULL = ("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")
@@ -36,7 +37,11 @@ _OTHER_MATTERS = re.compile(
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     found = {key: config.get(key) for key in _COMPARED} | rotary_settings(config)
     if "model_type" in config:
-        found["model_type"] = str(config["model_type"]).removesuffix("_text")
+        kind = str(config["model_type"]).removesuffix("_text")
+        # transformers renames these two as it loads a config.
+        found["model_type"] = "mistral" if kind == "ministral" else kind
+        if kind == "gemma" and found["hidden_act"] == "gelu":
+            found["hidden_act"] = "gelu_pytorch_tanh"
     found |= {key: config[key] or "off" for key in _OFF_IF_NULL if key in config}
     if "sliding_window" in config:
         found["sliding_window"] = sliding_window(config) or "off"

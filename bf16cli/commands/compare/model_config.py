@@ -52,8 +52,14 @@ def rotary_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sliding_window(config: Mapping[str, Any]) -> Any:
-    """None if it has none, or turns it off."""
-    return None if config.get("use_sliding_window") is False else config.get("sliding_window")
+    """None if it has none, or if no layer uses it."""
+    kinds, first = config.get("layer_types"), config.get("max_window_layers")
+    if isinstance(kinds, list):
+        is_used = "sliding_attention" in kinds
+    else:
+        is_used = first is None or first != config.get("num_hidden_layers")
+    is_on = is_used and config.get("use_sliding_window") is not False
+    return config.get("sliding_window") if is_on else None
 
 
 def settings_agree(mine: Any, theirs: Any) -> bool:

@@ -25,24 +25,16 @@ def _cuts(sizes: np.ndarray) -> list[float]:
 
 
 def _with_one_ban(rows: Sides[Output]) -> Sides[Output] | None:
-    """If each side fills the same places with a very low value of its own, both become -inf.
-
-    A log_softmax shifts that value by a little in each row.
-    """
+    """If each side fills the same places with a very low value of its own, both become -inf."""
     a, b = rows.a.wide, rows.b.wide
     least = a.min(), b.min()
-    if not all(each < -thresholds.OUTLIER for each in least):
+    if least[0] == least[1] or not all(each < -thresholds.OUTLIER for each in least):
         return None
-    is_banned = a <= least[0] / 2
+    is_banned = a == least[0]
     rest = np.abs(a[~is_banned])
-    if not rest.size or not np.array_equal(is_banned, b <= least[1] / 2):
+    if not rest.size or not np.array_equal(is_banned, b == least[1]):
         return None
-    highest = a[is_banned].max(), b[is_banned].max()
-    is_one_value = least == highest
-    # Values that vary must be far apart on the two sides, or they may be results that differ.
-    if least[0] == least[1] or not (is_one_value or min(highest) <= 2 * max(least)):
-        return None
-    if not max(highest) < -thresholds.OUTLIER * rest.max():
+    if not max(least) < -thresholds.OUTLIER * rest.max():
         return None
 
     def ban(values: np.ndarray) -> np.ndarray:

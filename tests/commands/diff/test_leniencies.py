@@ -91,12 +91,10 @@ def test_each_side_may_ban_logits_with_its_own_value(b, value, first, verdict):
     assert (report.verdict, "mask" in ids_of(report)) == (verdict, verdict == "rounding")
 
 
-@pytest.mark.parametrize(("b", "verdict"), [(exact, "rounding"), (approximate, "differs")])
-def test_a_log_softmax_may_follow_the_bans(b, verdict):
-    def banning(model, value):
-        return lambda x: model(x).masked_fill(COLUMNS >= 20, value).log_softmax(-1)
-
-    assert bf16cli.diff(banning(exact, -torch.inf), banning(b, -1e4), X).verdict == verdict
+def test_results_that_underflow_are_not_taken_for_bans():
+    x = X.where(~ONE_ROW, -3e4 - 1e3 * X.abs())
+    report = bf16cli.diff(torch.nn.functional.logsigmoid, lambda x: x.sigmoid().log(), x)
+    assert not report.passed
 
 
 def test_the_screen_says_when_values_are_scaled():

@@ -1166,6 +1166,7 @@ class Observed(nn.Linear):
 
     def forward(self, x):
         self.largest.copy_(torch.max(self.largest, x.amax()))
+        self.largest.copy_(torch.where(x.amax() > self.largest, x.amax(), self.largest))
         self.latest.copy_(x.mean())
         return super().forward(x)
 

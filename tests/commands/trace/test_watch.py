@@ -447,15 +447,17 @@ def rounding_stochastically():
     loops.classify(model, loops.Compensated(model.parameters(), 1e-3, is_stochastic=True), 3)
 
 
-def updating_one_vector():
+def updating_one_vector(has_optimizer):
     model = mlp().to(BF16)
-    weights = list(model.parameters())
+    weights, optimizer = list(model[0].parameters()), adam(model[2])
     for x, y in batches(4, dtype=BF16):
         model.zero_grad()
         functional.cross_entropy(model(x).float(), y).backward()
         with torch.no_grad():
             change = 1e-4 * parameters_to_vector(weight.grad for weight in weights)
             vector_to_parameters(parameters_to_vector(weights) - change, weights)
+        if has_optimizer:
+            optimizer.step()
 
 
 @pytest.mark.parametrize(
@@ -464,7 +466,8 @@ def updating_one_vector():
         (LOOPS["logged_nan"].run, True),
         (LOOPS["rate_that_falls_at_the_end"].run, False),
         (rounding_stochastically, False),
-        (updating_one_vector, False),
+        (lambda: updating_one_vector(has_optimizer=False), False),
+        (lambda: updating_one_vector(has_optimizer=True), False),
         (lambda: by_autograd_grad(1e-2), True),
         (lambda: by_autograd_grad(1e-2, retain_graph=True), False),
     ],

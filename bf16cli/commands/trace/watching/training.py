@@ -109,7 +109,7 @@ class Training:
             self._finish_update(weights, None, None)
             self.backward.close_step()
         elif follower.updates:
-            self._add_updates(self._names.labels(self._names.all_weights()), None)
+            self._add_updates(self._names.all_weights())
 
     # An optimizer's steps
 
@@ -121,7 +121,7 @@ class Training:
         self.backward.has_steps_inside |= is_in_backward_pass()
         self.backward.skips.before_update()
         if self._follower.updates:
-            self._add_updates(self._names.labels(self._names.all_weights()), None)
+            self._add_updates(self._names.all_weights())
         self._measure_masters(optimizer)
         if self._spread.is_due(id(optimizer), step := self._steps.number_for(optimizer)):
             weights = weights_of(optimizer)
@@ -168,11 +168,16 @@ class Training:
             origin = not_finite.before_update(site, target)
             self._found.add_not_finite(origin, step, self._follower.journal.calls)
 
-    def _add_updates(self, labels: dict[Address, Label], line: Place | None) -> None:
+    def _add_updates(
+        self, weights: list[Tensor], optimizer: Any = None, line: Place | None = None
+    ) -> None:
         shadows, self._follower.updates = self._follower.updates, None
         assert shadows is not None
         step, calls = self._steps.count, self._follower.journal.calls
-        kept = self._found.stalls.add(shadows.updates(self._labels, labels), step, calls, line)
+        unmeasured = filter(shadows.is_unmeasured, weights)
+        self._found.unmeasured.update(self._names.named(unmeasured))
+        updates = shadows.updates(self._labels, self._names.labels(weights, optimizer))
+        kept = self._found.stalls.add(updates, step, calls, line)
         self._found.add_update_kept(kept if step else None, step)
         self._lost_epsilon = shadows.lost_epsilon or self._lost_epsilon
 
@@ -180,10 +185,9 @@ class Training:
         step, place = self._steps.count, line or self._follower.line_that_changed(weights[0])
         self._first_samples = []
         self._found.stalls.has_converged = self._steps.has_converged
-        if shadows := self._follower.updates:
-            self._found.unmeasured.update(self._names.named(filter(shadows.is_unmeasured, weights)))
+        if self._follower.updates:
             self._lost_epsilon = None
-            self._add_updates(self._names.labels(weights, optimizer), line)
+            self._add_updates(weights, optimizer, line)
             if self._lost_epsilon:
                 self._found.add_fault(not_finite.lost_epsilon(self._lost_epsilon, place), step)
         # Only f16 has a range that a moment can leave.

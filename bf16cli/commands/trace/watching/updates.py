@@ -28,7 +28,7 @@ _ON_LISTS = ("foreach", "fused")
 _COPYING = ("to", "to_copy", "copy")
 _JOINING = ("cat", "stack")
 # A running maximum or minimum is one of its terms, rounded once. Nothing adds up in it.
-SELECTING = ("max", "min", "maximum", "minimum", "fmax", "fmin")
+SELECTING = ("max", "min", "maximum", "minimum", "fmax", "fmin", "where", "clamp", "clamp_min")
 # Gaussian noise is part of the wanted change, as in Langevin dynamics. No rounding uses it.
 _NOISE = ("randn", "normal")
 # In a loop that calls no model, shadowing stops after so many ops.
@@ -224,11 +224,12 @@ class UpdateShadows:
             address, real = Address.of(result), widened(sample(result))
             own = inputs[number % stride :: stride]
             sources = {
-                a: s for each in own for a, s in each.sources.items() if a.size == address.size
+                key: source
+                for each in own
+                for key, source in each.sources.items()
+                if key.size == address.size
+                and not (call.name in SELECTING and source.values.equal(each.shadow.flatten()))
             }
-            if call.name in SELECTING:
-                terms = [each.shadow.flatten() for each in own]
-                sources = {a: s for a, s in sources.items() if not any(map(s.values.equal, terms))}
             if constant and result.dtype in NARROW:
                 if call.name.endswith("mul") and 0 < constant < 1 and real.any():
                     for key, source in sources.items():
