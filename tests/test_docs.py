@@ -23,7 +23,8 @@ def test_examples_show_the_real_output(page):
 @pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
 def test_traces_show_the_real_output(page, torch):
     texts = page.read_text(encoding="utf-8"), transcripts.refreshed(page, transcripts.TRACES)
-    shown, real = (re.sub(r"\d+\.\d+%?|\d+%", "#", text).split() for text in texts)
+    # These figures vary with the processor and with PyTorch's version.
+    shown, real = (re.sub(r"\d+[.,]\d+%?|\d+%", "#", text).split() for text in texts)
     assert shown == real
 
 

@@ -31,6 +31,8 @@ def test_no_false_alarm_miss_or_wrong_cause(torch, module):
     assert {
         bad: names[bad] for bad in ("false alarm", "missed", "wrong cause") if bad in names
     } == {}
+    if module in ("contractions", "models"):
+        pytest.importorskip("jax", reason="the counts include JAX's kernels")
     found = counts(names)
     assert found["passed"] >= correct
     assert found["named"] + found["unnamed"] + found["caught"] >= faulty
