@@ -23,8 +23,9 @@ def test_examples_show_the_real_output(page):
 @pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
 def test_traces_show_the_real_output(page, torch):
     texts = page.read_text(encoding="utf-8"), transcripts.refreshed(page, transcripts.TRACES)
-    # These figures vary with the processor and with PyTorch's version.
-    shown, real = (re.sub(r"\d+[.,]\d+%?|\d+%", "#", text).split() for text in texts)
+    # The number of elements that fail in `match` varies with PyTorch's version.
+    varying = r"\d+\.\d+%?|\d+%|[\d,]+(?= of [\d,]+ are further off)"
+    shown, real = (re.sub(varying, "#", text).split() for text in texts)
     assert shown == real
 
 

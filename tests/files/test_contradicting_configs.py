@@ -290,6 +290,7 @@ SLIDING_BASE = {"rope_parameters": {"full_attention": {}, "sliding_attention": {
         ({}, ROTARY, False),
         ({"text_config": {"hidden_act": "gelu"}}, {"text_config": {"hidden_act": "silu"}}, True),
         ({"sliding_window": 8}, {"sliding_window": 16}, True),
+        ({"sliding_window": 8, "use_sliding_window": False}, {"sliding_window": 16}, True),
         ({"sliding_window": None}, {"sliding_window": 16}, True),
         ({"sliding_window": None}, {"sliding_window": 16, "use_sliding_window": False}, False),
         ({"final_logit_softcapping": None}, {"final_logit_softcapping": 30.0}, True),
