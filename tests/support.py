@@ -66,5 +66,9 @@ def normal(count, seed=0, scale=1.0):
     return (scale * np.random.default_rng(seed).standard_normal(count)).astype(np.float32)
 
 
+def ids_of(report):
+    return [finding.id for finding in report.findings]
+
+
 def finding_ids(report):
     return [finding["id"] for finding in report["findings"]]

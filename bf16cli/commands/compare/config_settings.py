@@ -71,8 +71,8 @@ def changed_settings(comparison: Comparison) -> list[str]:
         return []
     original = config_of(comparison.reference)
     mine, theirs = _settings(config), _settings(original)
-    others = [key for key in _differences(config, original) if key not in theirs]
-    if others := [key for key in others if not _OTHER_MATTERS.fullmatch(key)]:
+    changed = _differences(config, original)
+    if others := [key for key in changed if not (key in theirs or _OTHER_MATTERS.fullmatch(key))]:
         comparison.session.reporter.note(
             f"the configs differ in {listed(others)}. bf16 cannot tell whether that changes what"
             " the model computes."

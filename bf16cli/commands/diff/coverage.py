@@ -113,9 +113,9 @@ def unread_masks(recording: Recording, differing: Measured) -> Iterator[str]:
     for mask in recording.calls[differing.pair.calls.a].inputs:
         if mask.values.shape == shape[:2] == shape[:-1]:
             values = np.unique(mask.values).tolist()
-            apart, norms = row_distances(rows.b.wide, rows.a.wide)
             is_mask = len(values) == 2 if mask.is_auxiliary else values == [0, 1]
-            if is_mask and len(apart) == mask.values.size:
+            if is_mask and len(rows.a.wide) == mask.values.size:
+                apart, norms = row_distances(rows.b.wide, rows.a.wide)
                 marks = mask.values.ravel()[apart > differing.gap.tolerance * norms]
                 if len(np.unique(marks)) == 1:
                     yield mask.name

@@ -15,6 +15,10 @@ BFLOAT16 = DTYPES["bf16"]
 ULP = 2.0**-7
 
 
+def truncated(values, bits=16):
+    return (values.astype(np.float32).view(np.uint32) >> bits << bits).view(np.float32)
+
+
 def scattered(shape, counts, seed=0):
     """Zeros, but for `counts[value]` elements of each value. One seed fills the same places."""
     flat = np.zeros(np.prod(shape))

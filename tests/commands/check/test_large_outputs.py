@@ -3,6 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
+from commands.check.outputs import truncated
 from support import ALL_DTYPES, cast, every_value, normal
 
 import bf16cli
@@ -106,10 +107,6 @@ def test_the_reference_of_a_large_bce_is_mpmaths(p, target):
         loss = (t - 1) * max(mpmath.log(1 - p), -100) - t * max(mpmath.log(p), -100)
     reference = bf16cli.op("bce", preds, targets).worst[0].reference
     assert np.float32(reference) == np.float32(loss)
-
-
-def truncated(values):
-    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
 
 
 @pytest.mark.parametrize(

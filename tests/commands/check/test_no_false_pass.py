@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from commands.check.outputs import stages
+from commands.check.outputs import stages, truncated
 from support import DTYPES, cast, every_value, normal
 
 import bf16cli
@@ -21,10 +21,6 @@ def ids(report):
 
 def outcome(report):
     return report.verdict, report.cause and report.cause.id
-
-
-def truncated(values, bits=16):
-    return (values.astype(np.float32).view(np.uint32) >> bits << bits).view(np.float32)
 
 
 @pytest.mark.parametrize("narrow", ["bfloat16", "float16"])

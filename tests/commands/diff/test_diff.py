@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from support import ids_of
 
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
@@ -26,10 +27,6 @@ X = drawn("x", 8, 32).bfloat16()
 def net(middle=F.silu, first=lambda x: x, dtype=torch.bfloat16):
     layers = [loaded(nn.Linear(32, 32), name) for name in "abc"]
     return nn.Sequential(layers[0], Step(first), layers[1], Step(middle), layers[2]).to(dtype)
-
-
-def ids_of(report):
-    return [finding.id for finding in report.findings]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from support import ids_of
 
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
@@ -25,10 +26,6 @@ def exact(x):
 
 def approximate(x):
     return F.gelu(LINEAR(x), approximate="tanh")
-
-
-def ids_of(report):
-    return [finding.id for finding in report.findings]
 
 
 def distances(x):

@@ -8,6 +8,7 @@ from collections import deque
 from types import SimpleNamespace
 
 import pytest
+from support import ids_of
 
 import bf16cli
 
@@ -23,10 +24,6 @@ def traced(function, **options):
     report = bf16cli.trace(zoo.Apply(function), x, **options)
     assert max(map(len, str(report).splitlines())) <= 80
     return report
-
-
-def ids_of(report):
-    return [finding.id for finding in report.findings]
 
 
 def waves(count, dtype):

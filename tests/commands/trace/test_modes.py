@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support import ids_of
 
 import bf16cli
 from bf16cli.reporter import Reporter
@@ -27,10 +28,6 @@ from bf16cli.commands.trace.watching.survey import Survey  # noqa: E402
 
 nn = torch.nn
 pytestmark = pytest.mark.usefixtures("torch")
-
-
-def ids_of(report):
-    return [finding.id for finding in report.findings]
 
 
 def distance(got, wanted):

@@ -8,6 +8,7 @@ import weakref
 from dataclasses import replace
 
 import pytest
+from support import ids_of
 
 import bf16cli
 
@@ -27,10 +28,6 @@ from bf16cli.commands.trace.watching.outcome import RerunRequest  # noqa: E402
 from bf16cli.commands.trace.watching.rerun import rerun_script  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("torch")
-
-
-def ids_of(report):
-    return [finding.id for finding in report.findings]
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -110,7 +110,8 @@ class _Overview(ShadowListener):
         if current_phase() is not Phase.FORWARD:
             return
         if op.call.name not in SELECTING and any(t.is_floating_point() for t in op.results):
-            read = range(op.call.name == "copy", len(op.inputs))
+            # A copy only overwrites its first argument.
+            read = range(1 if op.call.name == "copy" else 0, len(op.inputs))
             self._read.update(op.inputs[n].untyped_storage() for n in read if op.is_stored(n))
         written = op.results[: len(op.call.written)]
         for number, result in enumerate(written):

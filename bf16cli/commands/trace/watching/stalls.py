@@ -55,8 +55,10 @@ class _Tally:
 
     @property
     def is_usually_lost(self) -> bool:
+        """That takes three losses, and two more for each update that arrived."""
         lost = sum(kept < thresholds.MIN_UPDATE_KEPT for kept in self.history)
-        return lost > 2 * (1 + len(self.history) - lost)
+        arrived = len(self.history) - lost
+        return lost >= 3 + 2 * arrived
 
     def add(self, updates: list[Update], step: int, calls: int) -> None:
         kept, span = _kept(updates) or 0.0, max(calls - self.calls, 1)

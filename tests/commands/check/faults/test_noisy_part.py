@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from commands.check.outputs import BFLOAT16
+from commands.check.outputs import BFLOAT16, truncated
 from scipy.special import softmax
 
 import bf16cli
@@ -10,10 +10,6 @@ import bf16cli
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def truncated(values):
-    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32).astype(BFLOAT16)
 
 
 @pytest.mark.parametrize("part", [np.s_[:0], np.s_[:24], np.s_[-4:], np.s_[:, 32:]], ids=str)
@@ -34,7 +30,7 @@ def test_a_gradient_that_is_truncated_in_some_rows(rows):
     p, wide = softmax(x.astype(np.float32), -1), grad.astype(np.float32)
     result = p * (wide - (p * wide).sum(-1, keepdims=True))
     got = result.astype(BFLOAT16)
-    got[:rows] = truncated(result[:rows])
+    got[:rows] = truncated(result[:rows]).astype(BFLOAT16)
     report = bf16cli.check("softmax", x, backward=True, grad=grad, got=got)
     assert report.passed == (not rows)
     assert not rows or report.cause.id == "truncation"

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from commands.check.outputs import truncated
 from support import cast
 
 import bf16cli
@@ -12,10 +13,6 @@ SHAPES = {"short rows": (40, 700), "rows of several chunks": (2, 70_000)}
 def softmax(x):
     exponentials = np.exp(x - x.max(axis=-1, keepdims=True))
     return exponentials / exponentials.sum(axis=-1, keepdims=True)
-
-
-def truncated(y):
-    return (y.view(np.uint32) & 0xFFFF0000).view(np.float32)
 
 
 def with_padding(x):
